@@ -1,0 +1,101 @@
+"""Column names and types. Polars' data types are the vocabulary, whichever engine computes."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from pipecfg.errors import Mistake
+
+Columns = Mapping[str, pl.DataType]
+
+INTEGER, FLOAT, TEXT, BOOLEAN, DATE = pl.Int64(), pl.Float64(), pl.String(), pl.Boolean(), pl.Date()
+TIMESTAMP = pl.Datetime("us")
+EMPTY = pl.Null()  # of a column without values, which fits any type
+
+_BY_NAME: dict[str, pl.DataType] = {
+    "integer": INTEGER,
+    "float": FLOAT,
+    "text": TEXT,
+    "boolean": BOOLEAN,
+    "date": DATE,
+    "timestamp": TIMESTAMP,
+}
+MAX_DIGITS = 38
+
+
+def find_column(name: str, columns: Iterable[str]) -> str:
+    """The column that `name` means: the exact one, or else the only one that differs just in case."""
+    if name in columns:
+        return name
+    alike = [column for column in columns if column.casefold() == name.casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    if alike:
+        raise Mistake(f"column '{name}' could be {' or '.join(map(repr, alike))}; spell it exactly", name)
+    names = list(columns)
+    listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
+    raise Mistake(f"unknown column '{name}' (there are: {listed or 'none'})", name, names)
+
+
+def parse_type(name: str) -> pl.DataType:
+    """
+    >>> parse_type("decimal(10, 2)")
+    Decimal(precision=10, scale=2)
+    """
+    if digits := re.fullmatch(r"decimal\s*\(\s*(\d+)\s*,\s*(\d+)\s*\)", name.strip().lower()):
+        precision, scale = map(int, digits.groups())
+        if not max(scale, 1) <= precision <= MAX_DIGITS:
+            raise Mistake(f"in decimal(p,s), p is 1 to {MAX_DIGITS} and s is at most p", name)
+        return pl.Decimal(precision, scale)
+    if known := _BY_NAME.get(name.strip().lower()):
+        return known
+    names = [*_BY_NAME, "decimal(p,s)"]
+    raise Mistake(f"unknown type '{name}' (there are: {', '.join(names)})", name, _BY_NAME)
+
+
+def type_name(dtype: pl.DataType) -> str:
+    """The type as users know it."""
+    if isinstance(dtype, pl.Decimal):
+        return f"decimal({dtype.precision},{dtype.scale})"
+    if isinstance(dtype, pl.List):
+        return f"list of {type_name(dtype.inner)}"  # type: ignore[arg-type]
+    if dtype.is_numeric():
+        return "integer" if dtype.is_integer() else "float"
+    names = {"String": "text", "Datetime": "timestamp", "Duration": "interval", "Struct": "record", "Null": "empty"}
+    kind = dtype.base_type().__name__
+    return names.get(kind, kind.lower())
+
+
+def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
+    """The type that holds the values of both, if there is one. Text mixes with nothing."""
+    if one == other or other == EMPTY:
+        return one
+    if one == EMPTY:
+        return other
+    if one.is_numeric() and other.is_numeric():
+        return _common_number(one, other)
+    if {one.base_type(), other.base_type()} <= {pl.Date, pl.Datetime}:
+        stamps = [dtype for dtype in (one, other) if isinstance(dtype, pl.Datetime)]
+        zone = "UTC" if any(stamp.time_zone for stamp in stamps) else None
+        return pl.Datetime("ns" if any(stamp.time_unit == "ns" for stamp in stamps) else "us", zone)
+    if isinstance(one, pl.List) and isinstance(other, pl.List):
+        inner = common_type(one.inner, other.inner)  # type: ignore[arg-type]
+        return None if inner is None else pl.List(inner)
+    if isinstance(one, pl.Struct) and isinstance(other, pl.Struct):
+        ours, theirs = pl.Schema(one.to_schema()), pl.Schema(other.to_schema())
+        fields = {name: common_type(ours.get(name, EMPTY), theirs.get(name, EMPTY)) for name in (*ours, *theirs)}
+        known = {name: dtype for name, dtype in fields.items() if dtype is not None}
+        return pl.Struct(known) if len(known) == len(fields) else None
+    return None
+
+
+def _common_number(one: pl.DataType, other: pl.DataType) -> pl.DataType:
+    if one.is_float() or other.is_float():
+        return FLOAT
+    if one.is_integer() and other.is_integer():
+        return INTEGER
+    shapes = [(each.precision, each.scale) if isinstance(each, pl.Decimal) else (19, 0) for each in (one, other)]
+    scale = max(scale for _, scale in shapes)
+    whole = max(precision - scale for precision, scale in shapes)
+    return pl.Decimal(min(whole + scale, MAX_DIGITS), scale)
