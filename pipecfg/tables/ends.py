@@ -1,0 +1,64 @@
+"""The two ends of a plan: where rows come from, and where they go."""
+
+from abc import ABC, abstractmethod
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.tables.columns import Columns
+
+
+class Source(ABC):
+    """Rows that can be read any number of times, and are the same each time.
+
+    A large file without types is typed from a sample. A scan that meets a value which the guess
+    does not allow corrects `columns` and raises `Retyped`; the plan is then built and run again.
+    """
+
+    label: str  # as the user wrote it, without any password
+    columns: Columns
+
+    @abstractmethod
+    def scan(self) -> pl.LazyFrame:
+        """The rows, in order. Only the columns that a query uses are read and typed."""
+
+    def finish(self) -> None:  # noqa: B027
+        """After a query: inspect the rows that it did not wait for, so that a `limit` hides nothing."""
+
+    def confirm(self) -> bool:
+        """Replace every guessed type by the true one. Says whether any changed."""
+        return False
+
+    def why(self, column: str) -> str | None:
+        """For a text column that mostly holds something else: the value that made it text, and where it stands."""
+        return None
+
+
+class Retyped(Exception):
+    """A source has corrected its `columns`."""
+
+
+class SourceError(DataError):
+    """A source cannot be read. It is named because the error may surface many steps later."""
+
+    def __init__(self, source: Source, message: str) -> None:
+        super().__init__(message)
+        self.source = source
+
+
+class Sink(ABC):
+    """An output that is all or nothing: staged while the query runs, made visible once every check has passed."""
+
+    label: str  # as the user wrote it, without any password
+
+    @abstractmethod
+    def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """A query that puts the rows aside, unseen. It may be asked for again after `discard`."""
+
+    @abstractmethod
+    def commit(self, staged: pl.DataFrame) -> None:
+        """Make the output visible. `staged` is the result of that query."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Remove whatever is staged. Harmless if nothing is."""
