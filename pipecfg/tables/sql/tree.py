@@ -1,5 +1,6 @@
 """A column expression once its names and types are known: what every engine is given."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
@@ -33,3 +34,114 @@ class SortKey:
     expression: Expression
     descending: bool = False
     nulls_last: bool = True
+
+
+@dataclass(frozen=True)
+class Aggregate(Expression):
+    """A function of a group's rows. `count` without arguments counts them."""
+
+    function: str
+    arguments: tuple[Expression, ...]
+    where: Expression | None = None
+    distinct: bool = False
+    order: tuple[SortKey, ...] = ()
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The rows that a window sees, as offsets from the current one; None is the edge of the partition.
+
+    With `peers`, an offset of 0 takes in the rows that tie with the current one, as in SQL's RANGE.
+    """
+
+    start: int | None = None
+    end: int | None = 0
+    peers: bool = True
+
+
+@dataclass(frozen=True)
+class Window(Expression):
+    """A value for each row, from the rows around it. `function` is an aggregate, or a call such as `rank`."""
+
+    function: Aggregate | Call
+    partition: tuple[Expression, ...] = ()
+    order: tuple[SortKey, ...] = ()
+    frame: Frame = Frame()
+    ignore_nulls: bool = False
+
+
+_ORDERED_AGGREGATES = {"first", "last", "any_value", "list", "string_agg", "arg_min", "arg_max", "mode"}
+_BLIND_TO_TIES = {"rank", "dense_rank", "percent_rank", "cume_dist"}
+
+
+def children(expression: Expression) -> tuple[Expression, ...]:
+    """The operands. Those of a window's function count as the window's own."""
+    match expression:
+        case Call(arguments=arguments):
+            return arguments
+        case Aggregate(arguments=arguments, where=where, order=order):
+            return (*arguments, *([where] if where else []), *(key.expression for key in order))
+        case Window(function=function, partition=partition, order=order):
+            return (*children(function), *partition, *(key.expression for key in order))
+    return ()
+
+
+def walk(expression: Expression) -> Iterator[Expression]:
+    """The expression and all that it is made of. A part that is used twice comes once."""
+    waiting, seen = [expression], set()
+    while waiting:
+        part = waiting.pop()
+        if id(part) not in seen:
+            seen.add(id(part))
+            yield part
+            waiting.extend(reversed(children(part)))
+
+
+def columns_in(expression: Expression) -> set[str]:
+    return {part.name for part in walk(expression) if isinstance(part, Column)}
+
+
+def is_rowwise(expression: Expression) -> bool:
+    """Whether each result comes from one row alone."""
+    return not any(isinstance(part, Aggregate | Window) for part in walk(expression))
+
+
+def depends_on_order(expression: Expression) -> bool:
+    """Whether the same rows in another order could give another answer, if only by how ties fall."""
+    return any(map(_sees_order, walk(expression)))
+
+
+def _sees_order(part: Expression) -> bool:
+    match part:
+        case Aggregate(function=function):
+            return function in _ORDERED_AGGREGATES
+        case Window(function=Aggregate() as function, frame=frame):
+            return _sees_order(function) or not (frame.peers or frame.start is frame.end is None)
+        case Window(function=function):
+            return function.function not in _BLIND_TO_TIES
+    return False
+
+
+def can_cast(source: pl.DataType, target: pl.DataType) -> bool:
+    """Whether `cast`, `try_cast` and `exact_cast` lead from one type to the other, for some values at least."""
+    if source in (target, pl.Null):
+        return True
+    if isinstance(source, pl.List | pl.Array) and isinstance(target, pl.List):
+        return can_cast(source.inner, target.inner)  # type: ignore[arg-type]
+    if isinstance(source, pl.Struct) and isinstance(target, pl.Struct):
+        fields = pl.Schema(source.to_schema())
+        return all(
+            can_cast(fields.get(name, pl.Null()), dtype) for name, dtype in pl.Schema(target.to_schema()).items()
+        )
+    families = {_family(source), _family(target)}
+    return None not in families and (len(families) == 1 or families in ({"text", "number"}, {"text", "moment"}))
+
+
+def _family(dtype: pl.DataType) -> str | None:
+    if dtype.is_numeric() or dtype == pl.Boolean:
+        return "number"
+    if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
+        return "text"
+    if isinstance(dtype, pl.Date | pl.Datetime):
+        return "moment"
+    return "interval" if isinstance(dtype, pl.Duration) else None

@@ -1,0 +1,40 @@
+"""Raises errors from inside a query, and puts them in the user's terms."""
+
+import re
+
+import polars as pl
+
+# Polars has no expression that raises, but a strict cast does, and quotes the value. A prefix says what went wrong.
+_PREFIXED = re.compile(r'\["¡([^¡]*)¡(.*?)"?(?:, "¡.*|, … .*)?\]$', re.MULTILINE | re.DOTALL)
+_CONVERSION = re.compile(r"conversion from `(.+?)` to `(.+?)` failed.*? values: \[([^,\]]*)", re.DOTALL)
+
+
+def or_fail(result: pl.Expr, source: pl.Expr, target: str) -> pl.Expr:
+    """`result`, or an error where it is null though `source` is not. Both should be cheap to repeat."""
+    culprit = pl.when(result.is_null()).then(source).cast(pl.String)
+    alarm = (pl.lit(f"¡{target}¡") + culprit).cast(pl.Int8)
+    return pl.when(alarm.is_null()).then(result)
+
+
+def explain(error: Exception) -> str:
+    """What a Polars error means, if one of these expressions raised it; otherwise its first paragraph."""
+    message = str(error).split("\n\n")[0].strip()
+    if found := _PREFIXED.search(message):
+        target, value = found.groups()
+        if target == "format":
+            return f"cannot read '{value}' with that date format; try_strptime gives null for such values"
+        return f"cannot cast '{value}' to {target}"
+    if found := _CONVERSION.search(message):
+        source, target, value = found.groups()
+        if target.startswith("decimal"):
+            return f"decimal overflow: {value} does not fit in {target.replace('[', '(').replace(']', ')')}"
+        if source.startswith("f") and target == "i64":
+            return f"cannot cast {value} to integer: it is out of range"
+        if target == "i64":
+            return f"integer overflow: {value} does not fit in 64 bits"
+        return f"{value} is out of range for a date"
+    if found := re.search(r"Invalid (date|time) components \((.*?)\)", message):
+        return f"there is no {found[1]} ({found[2]})"
+    if "overflow" in message and "decimal" in message:
+        return f"decimal overflow: a result needs more than 38 digits ({message})"
+    return message
