@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.tables.columns import Columns
+from pipecfg.tables.columns import TEXT, Columns
 
 
 class Source(ABC):
@@ -32,6 +32,18 @@ class Source(ABC):
     def why(self, column: str) -> str | None:
         """For a text column that mostly holds something else: the value that made it text, and where it stands."""
         return None
+
+    def rejected(self) -> "Source":
+        """The rows that `rejects` keeps out of `scan`, as they came, as text, with an `_error` column."""
+        return _NoRejects(self)
+
+
+class _NoRejects(Source):
+    def __init__(self, source: Source) -> None:
+        self.label, self.columns = source.label, dict.fromkeys([*source.columns, "_error"], TEXT)
+
+    def scan(self) -> pl.LazyFrame:
+        return pl.LazyFrame(schema=dict(self.columns))
 
 
 class Retyped(Exception):

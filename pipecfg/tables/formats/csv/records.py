@@ -1,0 +1,83 @@
+"""The careful CSV parser. It defines what a file means; Polars is only used where it gives the same."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|\Z)")
+_LINE_END = re.compile(r"\r*\n|\r")
+_NEVER_CLOSED = re.compile(r' *"(?:[^"]++|"")*+\Z')
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A space as the separator stands for any run of spaces and tabs. `spaced` files put spaces after theirs."""
+
+    separator: str
+    spaced: bool = False
+
+    def split(self, line: str) -> list[str]:
+        """The cells of a line, taking no notice of quotes."""
+        if self.separator == " ":
+            return re.split("[ \t]+", line.strip(" \t"))
+        cells = line.split(self.separator)
+        return [cell.lstrip(" ") for cell in cells] if self.spaced else cells
+
+    @cached_property
+    def cell(self) -> re.Pattern[str]:
+        """A quoted or a bare cell, and the separator after it, if any."""
+        if self.separator == " ":
+            marks, before, after, following = " \t", "[ \t]*+", "", r"(?:[ \t]*+(?=[\r\n]|\Z)|([ \t]))"
+        else:
+            marks, before, after = re.escape(self.separator), " *+" if self.spaced else "", " *+"
+            following = rf"(?:([{marks}])|(?=[\r\n]|\Z))"
+        quoted = rf'"((?:[^"]++|"")*+)"{after}'
+        with_quotes = rf'(?:"[^"\r\n]*+"[^"{marks}\r\n]*+)++'  # such as "Big" Joe, which is kept as it stands
+        return re.compile(rf'{before}(?:{quoted}|({with_quotes}|(?!")[^{marks}\r\n]*+)){following}')
+
+
+class Record(NamedTuple):
+    line: int  # the number of lines before it
+    start: int
+    end: int
+    cells: list[str]
+    unclosed: int | None = None  # where a quote opens that does not close; the record is then just its first line
+
+
+def records(text: str, dialect: Dialect) -> Iterator[Record]:
+    r"""
+    >>> [record.cells for record in records('1,"a,""b""\nc"\r\n3" pipe,"Big" Joe', Dialect(","))]
+    [['1', 'a,"b"\nc'], ['3" pipe', '"Big" Joe']]
+    """
+    line = start = 0
+    while start < len(text) and (first := LINE.match(text, start)):
+        if '"' in first[1]:
+            record = _with_quotes(text, dialect, line, first)
+        else:
+            record = Record(line, start, first.end(), dialect.split(first[1]))
+        yield record
+        line += 1 if record.end == first.end() else count_lines(text[start : record.end])
+        start = record.end
+
+
+def _with_quotes(text: str, dialect: Dialect, line: int, first: re.Match[str]) -> Record:
+    cells, position = [], first.start()
+    while cell := dialect.cell.match(text, position):
+        quoted, bare, separator = cell.groups()
+        cells.append(bare if quoted is None else quoted.replace('""', '"'))
+        position = cell.end()
+        if separator is None:
+            end = _LINE_END.match(text, position)
+            return Record(line, first.start(), end.end() if end else position, cells)
+    return Record(line, first.start(), first.end(), dialect.split(first[1]), unclosed=position)
+
+
+def runs_to_end(text: str, quote: int) -> bool:
+    """Whether more text could yet close this quote."""
+    return bool(_NEVER_CLOSED.match(text, quote))
+
+
+def count_lines(text: str) -> int:
+    return len(_LINE_END.findall(text))

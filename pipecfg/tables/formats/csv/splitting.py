@@ -1,0 +1,164 @@
+"""Splits a block of lines into text cells: by Polars where it is sure to agree with `records`, else by that."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from pipecfg.tables.columns import TEXT
+from pipecfg.tables.formats.csv.layout import Layout
+from pipecfg.tables.formats.csv.records import Record, count_lines, records, runs_to_end
+
+_ROW_END = "\x1d\x1e"
+_SMALL_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Split:
+    cells: pl.DataFrame
+    lines: int  # that were used up
+    rest: bytes = b""  # the start of a row whose quote is still open
+    too_long: list[tuple[int, Record]] = field(default_factory=list)  # each with the number of good rows before it
+    unclosed: int | None = None  # the number of lines before a quote that cannot be closed
+
+
+class Splitter:
+    """Gives the `columns` of blocks that begin at the start of a row."""
+
+    def __init__(self, layout: Layout, columns: Sequence[int], verbatim: Collection[int]) -> None:
+        self._dialect, self._count, self._width = layout.dialect, len(layout.names), layout.width
+        self._columns, self._verbatim = columns, verbatim
+        self._mark = mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
+        cell = f'(?:[^"{mark}\r\n]*|"(?:[^"]|"")*")'
+        self._well_formed = f"\\A(?:{cell}(?:{mark}|\r?\n))*\\z"
+
+    def quickly(self, block: bytes) -> Split | None:
+        """None if the block needs the careful parser."""
+        separator, spaced = self._dialect.separator, self._dialect.spaced
+        if separator in " " + _ROW_END or not separator.isascii() or not block or (spaced and b'"' in block):
+            return None
+        if b"\n" not in block and b'"' not in block:
+            block = block.replace(b"\r", b"\n")
+        if not block.endswith(b"\n"):
+            block += b"\r\n" if b"\r" in block and not block.endswith(b"\r") else b"\n"
+        try:
+            return self._regular(block) or self._irregular(block)
+        except pl.exceptions.PolarsError:
+            return None
+
+    def carefully(self, block: bytes) -> tuple[Split, list[int]]:
+        """Also gives the number of lines before each row."""
+        text, count = block.decode(), self._count
+        rows: list[list[str]] = []
+        lines, too_long = [], []
+        end, unclosed = len(text), None
+        for record in records(text, self._dialect):
+            if record.unclosed is not None:
+                end = record.start
+                if not runs_to_end(text, record.unclosed):
+                    unclosed = count_lines(text[: record.unclosed])
+                break
+            cells = record.cells
+            if len(cells) > count and "".join(cells[count:]).strip():
+                too_long.append((len(rows), record))
+            elif "".join(cells).strip():
+                rows.append(cells + [""] * (count - len(cells)))
+                lines.append(record.line)
+        columns = [pl.Series(str(place), [row[place] or None for row in rows], TEXT) for place in self._columns]
+        cells_found = pl.DataFrame(columns, height=len(rows))
+        return Split(cells_found, count_lines(text[:end]), text[end:].encode(), too_long, unclosed), lines
+
+    def _regular(self, block: bytes) -> Split | None:
+        """For a row on each line, all equally wide. Only the wanted columns are parsed.
+
+        Polars then overlooks extra cells and lets a stray quote swallow lines. So each line gets a last cell of
+        our own: if that turns up in its column once for every line, nothing of the kind has happened.
+        """
+        separator, first, second = self._dialect.separator, _ROW_END[0], _ROW_END[1]
+        if b"\r" in block:
+            marked = block.replace(b"\r", f"{separator}{first}".encode()).replace(b"\n", f"{second}\n".encode())
+        else:
+            marked = block.replace(b"\n", f"{separator}{_ROW_END}\n".encode())
+        places = {0, *self._columns, *range(self._count, self._width + 1)}
+        try:
+            cells = self._parse(marked, sorted(places))
+        except pl.exceptions.PolarsError:
+            return None
+        added = len(marked) - len(block)
+        if (
+            added != cells.height * (2 if b"\r" in block else 3)
+            or not cells[str(self._width)].eq_missing(_ROW_END).all()
+        ):
+            return None
+        if b'"' in block and self._may_have_lost_quotes(block, cells):
+            return None
+        cells = cells.drop(str(self._width))
+        if cells.width < self._width and _blank_rows(cells) is not None:  # the other columns decide
+            cells = self._parse(marked, range(self._width))
+        return self._finish(cells, cells.height)
+
+    def _irregular(self, block: bytes) -> Split | None:
+        """For short rows, blank lines and cells of several lines, provided that every quote is in its place."""
+        end = len(block)
+        odd = block.count(b'"') % 2
+        while odd and end:  # the block ends inside a cell
+            start = block.rfind(b"\n", 0, end - 1) + 1
+            odd, end = (odd + block.count(b'"', start, end)) % 2, start
+        whole = block[:end]
+        if not whole or not _as_text(whole).str.contains(self._well_formed).item():
+            return None
+        if whole.count(b"\r") != whole.count(b"\r\n"):
+            return None
+        split = self._finish(self._parse(whole, range(self._width + 1)), whole.count(b"\n"))
+        return split and Split(split.cells, split.lines, block[end:])
+
+    def _parse(self, block: bytes, places: Sequence[int]) -> pl.DataFrame:
+        # Polars would take some first bytes for a byte order mark or, like x^, for compression.
+        shielded = block[0] in b"x(\x1f\xef"
+        rows = pl.scan_csv(
+            b"\n" + block if shielded else block,
+            skip_lines=int(shielded),
+            has_header=False,
+            separator=self._dialect.separator,
+            schema={str(place): TEXT for place in range(self._width + 1)},
+            missing_columns="insert",
+            null_values=[""] if b'"' in block else None,
+        )
+        return rows.select(map(str, places)).collect()
+
+    def _may_have_lost_quotes(self, block: bytes, cells: pl.DataFrame) -> bool:
+        """Polars drops the inner quotes of "a "b" c". The search is slow, and spared where cells are single words."""
+        columns = (cells[str(place)] for place in self._verbatim)
+        if len(block) > _SMALL_BYTES and not any(each.str.join("").str.contains(r"[^\w.-]").item() for each in columns):
+            return False
+        text, inner = _as_text(block), f'[^"{self._mark}\r\n]'
+        strays = (f'{inner}"(?:"")*{inner}', f'{self._mark}""{inner}', f'\n""{inner}', f'\\A""{inner}')
+        return any(text.str.contains(stray).item() for stray in strays)
+
+    def _finish(self, cells: pl.DataFrame, lines: int) -> Split | None:
+        beyond = [column for column in cells if int(column.name) >= self._count]
+        if any(column.count() and (column.str.strip_chars() != "").any() for column in beyond):
+            return None
+        if (blank := _blank_rows(cells)) is not None:
+            cells = cells.filter(~blank)
+        columns = [cells[str(place)] for place in self._columns]
+        if self._dialect.spaced:
+            columns = [column.str.strip_chars_start(" ").replace("", None) for column in columns]
+        return Split(pl.DataFrame(columns, height=cells.height), lines)
+
+
+def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
+    """A mask of the rows without a value, if there are any."""
+    blank = None
+    for column in cells:
+        if not column.has_nulls() and column.min() >= "!" and column.max() < "\x7f":  # type: ignore[operator]
+            return None
+        empty = (column.str.strip_chars() == "").fill_null(True)
+        blank = empty if blank is None else blank & empty
+        if not blank.any():
+            return None
+    return blank
+
+
+def _as_text(block: bytes) -> pl.Series:
+    return pl.Series([block], dtype=pl.Binary).cast(TEXT)

@@ -1,0 +1,153 @@
+"""The bytes of an input file, which stay the same for as long as anything may read them."""
+
+import io
+import os
+import shutil
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from pipecfg.errors import DataError
+
+MAX_HELD_BYTES = 64 << 20  # for each read
+MAX_KEPT_OPEN = 32  # for each read; a process may have as few as 256 descriptors
+
+
+class File(ABC):
+    """Bytes that can be read any number of times, by several threads at once."""
+
+    label: str  # for messages and the `source` column
+    name: str  # its suffix tells the format
+    size: int  # as stored, so before any unpacking
+    partition: Mapping[str, str | None] = {}  # from the key=value folders above it
+
+    @abstractmethod
+    def open(self) -> BinaryIO:
+        """A new stream at the first byte. Those of stored files can seek."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise `DataError` if the bytes are no longer the ones first seen."""
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        with self.open() as stream:
+            while chunk := stream.read(size):
+                self.check()
+                yield chunk
+        self.check()
+
+    def content(self) -> bytes:
+        return b"".join(self.chunks(8 << 20))
+
+
+class HeldFile(File):
+    """A file in memory."""
+
+    def __init__(self, label: str, content: bytes) -> None:
+        self.label, self.name, self.size, self._content = label, label, len(content), content
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self._content)
+
+    def content(self) -> bytes:
+        return self._content
+
+
+class DiskFile(File):
+    """A file that is too large to hold. While kept open, it outlives being moved, deleted or replaced."""
+
+    def __init__(self, label: str, path: Path, keep_open: bool) -> None:
+        self.label, self.name, self.path = label, label, path.resolve()
+        self.descriptor: int | None = None
+        if keep_open and hasattr(os, "pread"):
+            self.descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self.descriptor)
+        self._first_seen = self._state()
+        self.size = self._first_seen[0]
+        _ON_DISK.add(self)
+
+    def open(self) -> BinaryIO:
+        self.check()
+        if self.descriptor is None:
+            return self.path.open("rb")
+        return io.BufferedReader(_OwnPosition(self.descriptor, self.size))
+
+    def check(self) -> None:
+        try:
+            unchanged = self._state() == self._first_seen
+        except OSError:
+            unchanged = False
+        if not unchanged:
+            raise DataError(f"{self.label} has changed since it was first read; run the pipeline again")
+
+    def set_aside(self) -> None:
+        """Go on with a private link or copy."""
+        folder = tempfile.mkdtemp(prefix="pipecfg-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        spare = Path(folder, self.path.name)
+        try:
+            self.check()
+        except DataError:
+            return  # too late; whoever reads it is told
+        try:
+            os.link(self.path, spare)
+        except OSError:
+            shutil.copyfile(self.path, spare)
+        self.path = spare
+        self._first_seen = self._state()
+
+    def _state(self) -> tuple[int, int, int]:
+        status = os.stat(self.path if self.descriptor is None else self.descriptor)
+        return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+class _OwnPosition(io.RawIOBase):
+    """Reads a shared descriptor without moving it."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self._descriptor, self._size, self._position = descriptor, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._size)[whence])
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        count = os.preadv(self._descriptor, [buffer], self._position)
+        self._position += count
+        return count
+
+
+_ON_DISK: weakref.WeakSet[DiskFile] = weakref.WeakSet()
+
+
+def hold(paths: Sequence[tuple[str, Path]]) -> list[File]:
+    """The files at these labelled paths, in memory as far as the limit allows."""
+    files: list[File] = []
+    room, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
+    for label, path in paths:
+        try:
+            if not path.is_file() or path.stat().st_size <= room:  # a pipe can be read only once
+                files.append(HeldFile(label, path.read_bytes()))
+                room -= files[-1].size
+            else:
+                files.append(DiskFile(label, path, keep_open=descriptors > 0))
+                descriptors -= 1
+        except OSError as error:
+            raise DataError(f"{label} cannot be read: {error.strerror}") from error
+    return files
+
+
+def protect(path: Path) -> None:
+    """Let whatever reads this file or folder keep its present rows when another is renamed into its place."""
+    target = path.resolve()
+    for file in list(_ON_DISK):
+        if file.descriptor is None and file.path.is_relative_to(target):
+            file.set_aside()

@@ -1,0 +1,54 @@
+"""The options of `read`."""
+
+import codecs
+from dataclasses import dataclass
+
+from pipecfg.errors import Mistake
+from pipecfg.tables.columns import parse_type
+
+DATE_ORDERS = ("day-first", "month-first")
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What the user says about the files. Whatever is left out is found in them."""
+
+    source: str | None = None  # the name of a column for each row's file or sheet
+    format: str | None = None
+    sheet: str | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    skip: int | None = None  # lines above the header
+    header: bool | tuple[str, ...] | None = None  # names are for a file that has none
+    types: tuple[tuple[str, str], ...] = ()
+    nulls: tuple[str, ...] = ()
+    decimal: str | None = None
+    dates: str | None = None
+    rejects: bool = False
+
+    def check(self) -> None:
+        """Refuse values that suit no file."""
+        if self.decimal not in (None, ".", ","):
+            raise Mistake(f'`decimal` is "." or ",", not {self.decimal!r}', self.decimal)
+        if self.dates is not None and self.dates not in DATE_ORDERS and "%" not in self.dates:
+            message = f"`dates` is day-first, month-first or a format such as %d%m%Y, not '{self.dates}'"
+            raise Mistake(message, self.dates, DATE_ORDERS)
+        if self.skip is not None and self.skip < 0:
+            raise Mistake("`skip` is a number of lines, 0 or more", "skip")
+        if isinstance(self.header, tuple) and not 0 < len(set(self.header)) == len(self.header):
+            raise Mistake("`header` needs a different name for each column", "header")
+        for _, name in self.types:
+            parse_type(name)
+        if self.encoding is not None:
+            try:
+                codecs.getincrementaldecoder(self.encoding)
+                "".encode(self.encoding)  # refuses codecs that are not for text, such as hex
+            except LookupError:
+                known = ("utf-8", "utf-16", "windows-1252", "latin-1", "shift_jis")
+                raise Mistake(f"unknown encoding '{self.encoding}'", self.encoding, known) from None
+
+    def refuse(self, kind: str, *names: str) -> None:
+        """Refuse those of the named options that are set, since they mean nothing for this kind of file."""
+        for name in names:
+            if getattr(self, name) not in (None, ()):
+                raise Mistake(f"`{name}` does not apply to {kind}", name)

@@ -1,0 +1,25 @@
+"""Opens files of any format as a source of rows."""
+
+from importlib import import_module
+from pathlib import Path
+
+from pipecfg.errors import Mistake
+from pipecfg.tables.ends import Source
+from pipecfg.tables.formats.files import protect
+from pipecfg.tables.formats.finding import MissingFile, find_files
+from pipecfg.tables.formats.options import ReadOptions
+from pipecfg.tables.formats.suffixes import format_of
+
+__all__ = ["MissingFile", "ReadOptions", "format_of", "open_files", "protect"]
+
+
+def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
+    """The rows of a file, folder or glob, which starts at `folder` if it is relative. Only a sample is parsed."""
+    options.check()
+    files = find_files(location, folder, options.format)
+    formats = sorted({format_of(file.name, options.format) for file in files})
+    if len(formats) > 1:
+        message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"
+        raise Mistake(message, location)
+    source: Source = import_module(f"{__package__}.{formats[0]}").read(location, files, options)
+    return source

@@ -1,0 +1,113 @@
+"""Numbers: decimal points and commas, thousands marks, and digits that only look like a number."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+
+import polars as pl
+
+from pipecfg.tables.columns import FLOAT, INTEGER, TEXT
+from pipecfg.tables.formats.text.spellings import Spelling, compute
+
+_GAPS = " \u00a0\u202f\u2009'’"  # thousands marks that go with either decimal mark
+_SAFE_DIGITS = 15  # a float holds any number of this many digits
+
+
+@dataclass(frozen=True)
+class Number(Spelling):
+    """`convention` is the decimal mark; integers without one have no thousands marks either.
+
+    Where the user has `declared` the type, `007` and `+49` are numbers, and floats may round.
+    """
+
+    dtype: pl.DataType
+    convention: str = ""
+    declared: bool = False
+
+    @cached_property
+    def _pattern(self) -> str:
+        whole = "[0-9]+" if self.declared else "0|[1-9][0-9]*"
+        if self.convention == ".":
+            whole += f"|[1-9][0-9]{{0,2}}(?:[,{_GAPS}][0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}"
+        elif self.convention == ",":
+            whole += f"|[1-9][0-9]{{0,2}}(?:[.{_GAPS}][0-9]{{3}})+"
+        sign = "[-−+]?" if self.declared else "[-−]?"
+        if self.dtype == INTEGER and not self.declared:
+            return f"^{sign}(?:{whole})$"
+        fraction = f"[-−+]?(?:{whole})?[{self.convention}][0-9]+"
+        return f"^(?:(?:{sign}(?:{whole})[{self.convention}]?|{fraction})(?:[eE][-+]?[0-9]+)?|[-+]?(?i:inf|infinity))$"
+
+    def may_spell(self, value: str) -> bool:
+        return bool(re.match(self._pattern, value))
+
+    def parse_plain(self, cells: pl.Series) -> pl.Series | None:
+        if self.dtype not in (INTEGER, FLOAT) or (self.dtype == FLOAT and self.convention != "."):
+            return None
+        values = cells.cast(self.dtype, strict=False)
+        if values.null_count() != cells.null_count():
+            return None
+        return values if _are_plain(cells, values) else None
+
+    def parse(self, values: pl.Series) -> pl.Series:
+        value = pl.first()
+        thousands = [*_GAPS, "." if self.convention == "," else ","]
+        changes = dict.fromkeys(thousands, "") | {"−": "-"} | ({",": "."} if self.convention == "," else {})
+        digits = compute(values, pl.when(value.str.contains(self._pattern)).then(value.str.replace_many(changes)))
+        if self.dtype == FLOAT:
+            return digits.cast(FLOAT, strict=False) if self.declared else _exact_floats(digits)
+        if self.declared:
+            return _without_rounding(digits, self.dtype)
+        return digits.cast(INTEGER, strict=False)
+
+
+def _are_plain(cells: pl.Series, values: pl.Series) -> bool:
+    """Whether Polars' cast, which also takes `007`, `+49`, `nan` and any number of digits, was right to."""
+    cell = pl.first()
+    if values.dtype == FLOAT:
+        longest: int | None = cells.str.len_bytes().max()  # type: ignore[assignment]
+        if (longest or 0) > _SAFE_DIGITS or not values.is_finite().all():
+            return False
+        tiny = cells.filter(values.abs() < 1e-300)  # zeros, or what has become one
+        if tiny.str.contains("[eE]").any():
+            return False
+    low = cells.filter(cells < "1")  # those that begin with a sign, a point or a zero
+    if low.is_empty():
+        return True
+    odd = cell.str.starts_with("+") | (cell.str.starts_with("-0") & (cell >= "-00") & (cell < "-0:"))
+    return not compute(low, (odd | (cell >= "00") & (cell < "0:")).any()).item()
+
+
+def _exact_floats(digits: pl.Series) -> pl.Series:
+    """Null for a number that would change on becoming a float."""
+    floats = digits.cast(FLOAT, strict=False)
+    risky = (digits.str.len_bytes() > _SAFE_DIGITS) | digits.str.contains("[eE][-+]?[0-9]{3}")
+    doubtful = digits.filter(risky & (floats.cast(TEXT) != digits)).unique()
+    changed = [text for text in doubtful if not _survives(text)]
+    return floats.set(digits.is_in(changed).fill_null(False), None) if changed else floats
+
+
+def _survives(text: str) -> bool:
+    """Whether the float, printed to as many digits, gives the text back.
+
+    >>> _survives("0.10000000000000001"), _survives("9007199254740993"), _survives("1e999")
+    (True, False, False)
+    """
+    if text.lstrip("-").isdigit():
+        return len(text) <= 20 and abs(int(text)) < 2**63 and float(text) == int(text)
+    try:
+        exact, nearest = Decimal(text), float(text)
+    except ArithmeticError:
+        return False
+    return exact in (Decimal(repr(nearest)), Decimal(f"{nearest:.{len(exact.as_tuple().digits) - 1}e}"))
+
+
+def _without_rounding(digits: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Integers or decimals; null for a number with more places than they have."""
+    places = dtype.scale if isinstance(dtype, pl.Decimal) else 0
+    exponents = digits.filter(digits.str.contains("[eE][-+]?[0-9]{1,2}$")).unique()
+    if len(exponents):
+        digits = digits.replace(exponents, [f"{Decimal(text):f}" for text in exponents])
+    fits = pl.first().str.contains(f"^[-+]?[0-9]*(?:[.][0-9]{{0,{places}}}0*)?$")
+    number = pl.first() if isinstance(dtype, pl.Decimal) else pl.first().str.replace("[.]0*$", "")
+    return compute(digits, pl.when(fits).then(number).cast(dtype, strict=False))

@@ -1,0 +1,88 @@
+"""What a format without types provides: sheets of text cells, batch by batch."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import polars as pl
+
+from pipecfg.errors import DataError
+
+MAX_COLUMNS = 20_000
+
+
+class BadRow(NamedTuple):
+    """A row that has no place in the table."""
+
+    position: int  # the number of good rows before it in its batch
+    cells: Sequence[str]
+    problem: str  # says where, too
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive rows. Empty cells are null, and rows without any value are left out."""
+
+    cells: pl.DataFrame  # text; its height counts even where it has no columns
+    place: Callable[[int], str]  # of a row, such as "in.csv, line 3"
+    bad_rows: Sequence[BadRow] = ()
+
+
+class Sheet(ABC):
+    """A CSV file, one sheet of a workbook, or the like."""
+
+    label: str  # for the `source` column
+    names: Sequence[str]
+    partition: Mapping[str, str | None] = {}
+    doubts: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
+
+    @abstractmethod
+    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
+        """All rows, with these columns in this order, under any names. Those in `verbatim` will stay text."""
+
+    @abstractmethod
+    def sample(self) -> tuple[Batch, bool]:
+        """The first rows, with every column, and whether they are all there is."""
+
+
+def column_names(label: str, header: Sequence[str]) -> list[str]:
+    """A distinct name for each cell of a header.
+
+    >>> column_names("in.csv", [" q", "q_2", "", "q"])
+    ['q', 'q_2', 'column_3', 'q_3']
+    """
+    if len(header) > MAX_COLUMNS:
+        raise DataError(f"{label} has {len(header):,} columns; the limit is {MAX_COLUMNS:,}")
+    given = {cell.strip() for cell in header}
+    names: dict[str, None] = {}
+    repeats: dict[str, int] = {}
+    for number, cell in enumerate(header, 1):
+        name = stem = cell.strip() or f"column_{number}"
+        while name in names or (name != cell.strip() and name in given):
+            repeats[stem] = repeats.get(stem, 1) + 1
+            name = f"{stem}_{repeats[stem]}"
+        names[name] = None
+    return list(names)
+
+
+def align_names(headers: Iterable[Sequence[str]]) -> list[list[str]]:
+    """The names of each file's columns when stacked: one that differs only in case joins the earlier column.
+
+    >>> align_names([["Id", "n"], ["N", "ID", "x"]])
+    [['Id', 'n'], ['n', 'Id', 'x']]
+    """
+    seen: dict[str, set[str]] = {}
+    aligned = []
+    for header in headers:
+        folded: dict[str, list[str]] = {}
+        for name in header:
+            folded.setdefault(name.casefold(), []).append(name)
+        names = []
+        for name in header:
+            earlier = seen.get(name.casefold(), set())
+            names.append(min(earlier) if len(earlier) == len(folded[name.casefold()]) == 1 else name)
+        for name in names:
+            seen.setdefault(name.casefold(), set()).add(name)
+        aligned.append(names)
+    return aligned

@@ -1,0 +1,214 @@
+"""Sheets of text as a source of typed rows."""
+
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from pipecfg.errors import DataError
+from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column, parse_type
+from pipecfg.tables.ends import Retyped, Source, SourceError
+from pipecfg.tables.formats.options import ReadOptions
+from pipecfg.tables.formats.parallel import map_ahead
+from pipecfg.tables.formats.text import messages
+from pipecfg.tables.formats.text.guess import Guess
+from pipecfg.tables.formats.text.sheets import Batch, Sheet
+from pipecfg.tables.formats.text.spellings import Spelling
+from pipecfg.tables.formats.text.stack import Stack
+
+# To count rows, Polars asks for the narrowest column. This one is offered, so that no real one counts as used.
+_NO_COLUMN = "\0"
+
+Misfits = dict[str, pl.Series]  # masks, for the columns that have any
+
+
+class TextSource(Source):
+    """Guesses types from a sample, and holds every cell that a query reads against the guess."""
+
+    def __init__(self, label: str, sheets: Sequence[Sheet], options: ReadOptions) -> None:
+        self.label, self._rejects = label, options.rejects
+        self._stack = stack = Stack(sheets, options)
+        declared = {find_column(name, stack.names): parse_type(kind) for name, kind in options.types}
+        if options.source is not None:
+            declared.setdefault(options.source, TEXT)
+        self._guesses = {name: Guess.start(options, stack.doubts, declared.get(name)) for name in stack.names}
+        # These columns decide which rows there are, so every query uses them.
+        self._gates = [name for name, dtype in declared.items() if options.rejects and dtype != TEXT]
+        sample, whole = stack.sample()
+        self._learn(sample, stack.names)
+        self._settled = {name for name, guess in self._guesses.items() if whole or guess.is_text}
+        self.columns = self._types()
+        self._lock = threading.RLock()
+        self._unfinished: set[str] | None = None  # what queries have used since the last `finish`
+        self._inspected: set[str] | None = None  # what has been read to the end without a fault
+
+    def scan(self) -> pl.LazyFrame:
+        self._unfinished = self._unfinished or set()
+        rows = partial(self._produce, self.columns)
+        schema = {_NO_COLUMN: EMPTY, **self.columns}
+        return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(_NO_COLUMN)
+
+    def finish(self) -> None:
+        with self._lock:
+            used, self._unfinished = self._unfinished, None
+        if used is not None and (self._inspected is None or not used <= self._inspected):
+            for _ in self._rows([name for name in self.columns if name in used - (self._inspected or set())]):
+                pass
+
+    def confirm(self) -> bool:
+        before = self.columns
+        self._settle(list(before))
+        return self.columns != before
+
+    def why(self, column: str) -> str | None:
+        guess = self._guesses.get(column)
+        if guess is None or guess.declared is not None or not guess.is_text:
+            return None
+        with self._blamed():
+            return messages.why_text(column, guess.allowed, self._stack.batches([column], [column]))
+
+    def rejected(self) -> Source:
+        return _Rejected(self) if self._rejects else super().rejected()
+
+    def rejected_rows(self) -> Iterator[pl.DataFrame]:
+        """The rows that `scan` leaves out, in order, as text, each followed by what is wrong with it."""
+        names = self._stack.names
+        self._settle(self._gates)
+        spellings = self._spellings(self._gates)
+        with self._blamed():
+            for batch in self._stack.batches(names, names):
+                found = [((row.position, 0), [*row.cells, row.problem]) for row in batch.bad_rows]
+                problems: dict[int, str] = {}
+                for name, mask in _typed(spellings, batch)[2].items():
+                    for row in mask.arg_true():
+                        problems.setdefault(row, messages.misfit(name, spellings[name].dtype, batch, row))
+                found += [((row, 1), [*batch.cells.row(row), problem]) for row, problem in problems.items()]
+                rows = [[cell or None for cell in cells] for _, cells in sorted(found, key=lambda each: each[0])]
+                yield pl.DataFrame(rows, {str(place): TEXT for place in range(len(names) + 1)}, orient="row")
+
+    def _produce(
+        self, planned: Columns, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        asked = [_NO_COLUMN, *planned] if asked is None else asked
+        # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
+        used = {*asked, *(name for name, dtype in planned.items() if dtype == EMPTY)}
+        names = [name for name in planned if name in used]
+        with self._lock:
+            self._unfinished = {*(self._unfinished or ()), *names}
+        for rows in self._rows(names, planned):
+            columns = {column.name: column for column in rows}
+            columns[_NO_COLUMN] = pl.Series(_NO_COLUMN, [None]).new_from_index(0, rows.height)
+            rows = pl.DataFrame([columns[name] for name in asked], height=rows.height)
+            if limit is not None:
+                rows = rows.head(limit)
+                limit -= rows.height
+            yield rows if keep is None else rows.filter(keep)
+            if limit == 0:
+                return
+
+    def _rows(self, used: Sequence[str], planned: Columns | None = None) -> Iterator[pl.DataFrame]:
+        planned = planned or self.columns
+        names = list(dict.fromkeys([*used, *self._gates]))
+        self._settle([name for name in names if self._guesses[name].rival or name in self._gates])
+        spellings = self._spellings(names)
+        if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
+            raise Retyped
+        verbatim = [name for name in names if spellings[name].dtype == TEXT]
+        with self._blamed():
+            for batch, rows, misfits in map_ahead(partial(_typed, spellings), self._stack.batches(names, verbatim)):
+                if batch.bad_rows and not self._rejects:
+                    raise DataError(batch.bad_rows[0].problem)
+                if gates := [misfits[name] for name in self._gates if name in misfits]:
+                    good = ~pl.DataFrame(gates).max_horizontal()
+                    rows = rows.filter(good)
+                    misfits = {name: mask & good for name, mask in misfits.items() if (mask & good).any()}
+                if misfits:
+                    self._settle(names, hint=batch)
+                    if self._spellings(names) != spellings:
+                        raise Retyped
+                    name, mask = next(iter(misfits.items()))
+                    raise DataError(messages.misfit(name, spellings[name].dtype, batch, mask.arg_true()[0]))
+                yield rows
+        with self._lock:
+            self._settled.update(names)
+            self._inspected = {*(self._inspected or ()), *names}
+
+    def _spellings(self, names: Sequence[str]) -> dict[str, Spelling]:
+        """How to read these columns. One that could be read in two ways, or in none, is an error."""
+        with self._lock, self._blamed():
+            for name in names:
+                guess = self._guesses[name]
+                if guess.clash is not None:
+                    raise DataError(messages.ambiguous(name, guess, self._stack.batches([name])))
+                if guess.is_text and guess.declared not in (None, TEXT):
+                    raise DataError(messages.mixed(self.label, name, guess))
+            return {name: self._guesses[name].spelling for name in names}
+
+    def _settle(self, names: Collection[str], hint: Batch | None = None) -> None:
+        """Find the true types of these columns. `hint` is a batch that is known to matter."""
+        with self._lock, self._blamed():
+            names = [name for name in names if name not in self._settled]
+            if hint is not None:
+                self._learn(hint.cells, names)
+            pending = names
+            while pending := [name for name in pending if not self._guesses[name].is_text]:
+                before = {name: (self._guesses[name].spelling, self._guesses[name].rival) for name in pending}
+                for batch in self._stack.batches(list(dict.fromkeys([*pending, *self._gates]))):
+                    self._learn(batch.cells, pending)
+                # A spelling taken up midway has not been held against the rows before.
+                after = {name: (self._guesses[name].spelling, self._guesses[name].rival) for name in pending}
+                pending = [name for name in pending if after[name] not in (before[name], (before[name][0], None))]
+            self._settled.update(names)
+            self.columns = self._types()
+
+    def _learn(self, cells: pl.DataFrame, names: Sequence[str]) -> None:
+        for name in self._gates:  # a row that is rejected says nothing about the others
+            cells = cells.filter(~self._guesses[name].unreadable(cells[name]))
+        for name in names:
+            self._guesses[name] = self._guesses[name].learn(cells[name])
+
+    def _types(self) -> Columns:
+        return {name: guess.declared or guess.spelling.dtype for name, guess in self._guesses.items()}
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except SourceError:
+            raise
+        except DataError as error:
+            raise SourceError(self, str(error)) from error
+
+
+def _typed(spellings: Mapping[str, Spelling], batch: Batch) -> tuple[Batch, pl.DataFrame, Misfits]:
+    columns, misfits = [], {}
+    for name, spelling in spellings.items():
+        values, mask = spelling.read(batch.cells[name])
+        columns.append(values.alias(name))
+        if mask is not None:
+            misfits[name] = mask.alias(name)
+    return batch, pl.DataFrame(columns, height=batch.cells.height), misfits
+
+
+class _Rejected(Source):
+    def __init__(self, source: TextSource) -> None:
+        self.label, self._source = source.label, source
+        self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
+
+    def scan(self) -> pl.LazyFrame:
+        return register_io_source(self._produce, schema=dict(self.columns), is_pure=True)
+
+    def _produce(
+        self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for cells in self._source.rejected_rows():
+            # Rejects that are read again have an `_error` already, which the new one replaces.
+            rows = pl.DataFrame(dict(zip([*self._source.columns, "_error"], cells, strict=True)))
+            if limit is not None:
+                rows = rows.head(limit)
+                limit -= rows.height
+            rows = rows if keep is None else rows.filter(keep)
+            yield rows if asked is None else rows[asked]

@@ -1,0 +1,95 @@
+"""The ways in which a column of text can spell its values."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import polars as pl
+
+from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT
+
+NULL_WORDS = ("na", "n/a", "null", "nan", "#n/a")
+
+
+class Spelling(ABC):
+    dtype: pl.DataType
+    convention: str = ""  # the option value that picks it, where the same text could be read in another way
+
+    @abstractmethod
+    def parse(self, values: pl.Series) -> pl.Series:
+        """Trimmed text as `dtype`, with null for whatever is not spelled this way."""
+
+    def may_spell(self, value: str) -> bool:
+        """A test of one value without Polars, to rule a spelling out cheaply."""
+        return True
+
+    def parse_plain(self, cells: pl.Series) -> pl.Series | None:
+        """A shortcut for cells as programs write them: what `read` gives, or None unless all are like that."""
+        return None
+
+    def read(self, cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+        """The values of the cells, and a mask of those that do not fit, if any."""
+        if (values := self.parse_plain(cells)) is not None:
+            return values, None
+        trimmed = trim(cells)
+        values = self.parse(trimmed)
+        if values.null_count() == trimmed.null_count():
+            return values, None
+        return values, values.is_null() & trimmed.is_not_null()
+
+
+def trim(cells: pl.Series) -> pl.Series:
+    """The cells without spaces around them, and null where they are blank or say that there is no value."""
+    cell = pl.first().str.strip_chars()
+    no_value = f"(?i)^(?:{'|'.join(NULL_WORDS)})?$"
+    return compute(cells, pl.when(~cell.str.contains(no_value)).then(cell))
+
+
+def compute(cells: pl.Series, expression: pl.Expr) -> pl.Series:
+    """An expression over `pl.first()`."""
+    return cells.to_frame().select(expression).to_series()
+
+
+@dataclass(frozen=True)
+class Text(Spelling):
+    dtype: pl.DataType = TEXT
+
+    def parse(self, values: pl.Series) -> pl.Series:
+        return values
+
+    def parse_plain(self, cells: pl.Series) -> pl.Series:
+        return cells
+
+
+@dataclass(frozen=True)
+class NoValues(Spelling):
+    """Blank cells only or, as text, null words only: nothing says yet that NA is not Namibia."""
+
+    dtype: pl.DataType = EMPTY
+
+    def may_spell(self, value: str) -> bool:
+        return False
+
+    def parse(self, values: pl.Series) -> pl.Series:
+        return pl.Series(dtype=self.dtype).extend_constant(None, len(values))
+
+    def read(self, cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+        values = self.parse(cells) if self.dtype == EMPTY else cells
+        if cells.null_count() == len(cells):
+            return values, None
+        misfits = (cells.str.strip_chars() != "").fill_null(False) if self.dtype == EMPTY else trim(cells).is_not_null()
+        return values, misfits if misfits.any() else None
+
+
+@dataclass(frozen=True)
+class Boolean(Spelling):
+    true: str = "true"
+    false: str = "false"
+    dtype: pl.DataType = BOOLEAN
+
+    def may_spell(self, value: str) -> bool:
+        return bool(re.fullmatch(f"{self.true}|{self.false}", value, re.IGNORECASE))
+
+    def parse(self, values: pl.Series) -> pl.Series:
+        true, false = (pl.first().str.contains(f"(?i)^(?:{words})$") for words in (self.true, self.false))
+        return compute(values, pl.when(true | false).then(true))
