@@ -8,7 +8,7 @@ from pipecfg.errors import Mistake
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.sql.functions import condition
-from pipecfg.tables.sql.intervals import refuse_loose_months
+from pipecfg.tables.sql.intervals import has_months
 from pipecfg.tables.sql.nodes import bind_node
 from pipecfg.tables.sql.parse import TOO_DEEP, parse
 from pipecfg.tables.sql.scope import Scope
@@ -41,5 +41,6 @@ def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
         level = list({id(child): child for part in level for child in children(part)}.values())
     if level:
         raise Mistake(TOO_DEEP)
-    refuse_loose_months(expression)
+    if has_months(expression):
+        raise Mistake("an interval of months or years can only be added to a date, or taken from one", "interval")
     return expression

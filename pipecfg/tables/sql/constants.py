@@ -106,7 +106,23 @@ _CHECKS: dict[str, dict[int, Callable[[Any], object]]] = {
 
 def check_constants(function: str, arguments: tuple[Expression, ...]) -> tuple[Expression, ...]:
     checks = _CHECKS.get(function, {})
-    return tuple(
+    checked = tuple(
         literal(checks[place](argument.value)) if place in checks and isinstance(argument, Literal) else argument
         for place, argument in enumerate(arguments)
     )
+    _check_together(function, [argument.value for argument in checked[1:] if isinstance(argument, Literal)])
+    return checked
+
+
+def _check_together(function: str, settings: list[object]) -> None:
+    match function, settings:
+        case "regexp_replace", [str(pattern), str(replacement), *_]:
+            groups = len(pl.Series([""]).str.extract_groups(f"({pattern})").struct.fields) - 1
+            if any(each.isdigit() and int(each) > groups for each in re.findall(r"\\(.)", replacement)):
+                raise Mistake(f"the replacement '{replacement}' names a group that '{pattern}' lacks", replacement)
+        case "regexp_extract_all", [str(pattern), *_] if pl.Series([""]).str.contains(pattern).item():
+            raise Mistake(f"regexp_extract_all needs a pattern that cannot match '', unlike '{pattern}'", pattern)
+        case "regexp_extract_all", [str(pattern), int(group), *_] if group and re.search(r"\\[bB]", pattern):
+            raise Mistake("regexp_extract_all cannot pick a group from a pattern with \\b", pattern)
+        case "like" | "ilike", [str(pattern), str(escape)] if (len(pattern) - len(pattern.rstrip(escape))) % 2:
+            raise Mistake(f"the pattern '{pattern}' ends with its escape character", pattern)

@@ -10,8 +10,8 @@ from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.sql.coercion import cast, coerce, is_text_literal, name_of, unify, widened, word_in
 from pipecfg.tables.sql.constants import check_constants, date_part
-from pipecfg.tables.sql.intervals import interval_of, shift
-from pipecfg.tables.sql.literals import INTERVAL, UTC_TIMESTAMP, Given, fold_cast, literal
+from pipecfg.tables.sql.intervals import has_months, interval_of, shift
+from pipecfg.tables.sql.literals import INTERVAL, NULL, UTC_TIMESTAMP, Given, fold_cast, literal
 from pipecfg.tables.sql.overloads import check_count, resolve
 from pipecfg.tables.sql.signatures import AGGREGATES, ALIASES
 from pipecfg.tables.sql.tree import Aggregate, Call, Expression, Literal, Window, can_cast
@@ -28,6 +28,7 @@ __all__ = [
     "explicit_cast",
     "is_in",
     "row_number_over",
+    "window_call",
 ]
 
 _COMPARISONS = ("=", "<>", "<", "<=", ">", ">=", "is_not_distinct")
@@ -59,6 +60,14 @@ def aggregate_call(function: str, arguments: Sequence[Expression], typed: str) -
     return Aggregate(dtype, function, check_constants(function, fitted))
 
 
+def window_call(function: str, arguments: Sequence[Expression], typed: str) -> Call:
+    if function in ("lag", "lead") and len(arguments) == 3 and arguments[0].type.is_numeric():
+        value, steps, default = arguments
+        arguments = [value, steps, coerce(default, widened(value.type)) if default.type.is_numeric() else default]
+    fitted, dtype = resolve(function, arguments, typed)
+    return Call(dtype, function, check_constants(function, fitted))
+
+
 def call(function: str, *arguments: Expression, typed: str | None = None) -> Expression:
     """A function or operator of `signatures`. `typed` is the user's name for it."""
     typed = typed or function
@@ -68,9 +77,13 @@ def call(function: str, *arguments: Expression, typed: str | None = None) -> Exp
     fitted, dtype = resolve(function, arguments, typed)
     if function in ("<", "<=", ">", ">=", "greatest", "least"):
         _refuse_nested(typed, fitted)
+    is_open = function in ("+", "-", "*") and any(each.type == EMPTY for each in arguments)
+    if is_open and not any(map(has_months, arguments)):  # it could be a number, a date or an interval
+        return Call(EMPTY, function, arguments)
+    if function == "nullif" and dtype != widened(arguments[0].type):  # it keeps the type of the first
+        return case([call("=", *arguments, typed=typed)], [NULL, arguments[0]])
     result = _simplified(Call(dtype, function, check_constants(function, fitted)))
-    zoned = function == "to_timestamp" or any(getattr(each.type, "time_zone", None) for each in arguments)
-    return cast(result, UTC_TIMESTAMP) if zoned and result.type == TIMESTAMP else result
+    return cast(result, UTC_TIMESTAMP) if result.type == TIMESTAMP and _is_zoned(function, arguments) else result
 
 
 def condition(expression: Expression, what: str) -> Expression:
@@ -105,6 +118,13 @@ def explicit_cast(expression: Expression, target: pl.DataType, function: str = "
         told = f"{name_of(expression)} is {type_name(expression.type)}"
         raise TypeMistake(f"{told}, which cannot be cast to {type_name(target)}", word_in(expression))
     return cast(expression, target, function)
+
+
+def _is_zoned(function: str, arguments: Sequence[Expression]) -> bool:
+    """Timestamps are worked on in UTC without a zone. This tells whether the result gets its zone back."""
+    if function.endswith("strptime"):
+        return isinstance(arguments[1], Literal) and "%z" in str(arguments[1].value)
+    return function == "to_timestamp" or any(getattr(each.type, "time_zone", None) for each in arguments)
 
 
 def _refuse_nested(typed: str, arguments: Sequence[Expression]) -> None:

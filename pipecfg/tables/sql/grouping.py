@@ -6,9 +6,7 @@ from dataclasses import replace
 from sqlglot import exp
 
 from pipecfg.errors import Mistake
-from pipecfg.tables.sql.constants import check_constants
-from pipecfg.tables.sql.functions import aggregate_call, condition
-from pipecfg.tables.sql.overloads import resolve
+from pipecfg.tables.sql.functions import aggregate_call, condition, window_call
 from pipecfg.tables.sql.parse import arguments_of, function_name
 from pipecfg.tables.sql.scope import Scope
 from pipecfg.tables.sql.signatures import AGGREGATES, PERCENTILES, WINDOWS
@@ -54,8 +52,7 @@ def bind_window(node: exp.Window, scope: Scope, bind: Bind) -> Expression:
     function = _AS_WINDOWS.get(function_name(called), function_name(called)) if is_plain else function_name(called)
     made: Aggregate | Call
     if function in WINDOWS and is_plain:
-        arguments, dtype = resolve(function, [bind(each, scope) for each in arguments_of(called)], name)
-        made = Call(dtype, function, check_constants(function, arguments))
+        made = window_call(function, [bind(each, scope) for each in arguments_of(called)], name)
     else:
         made = _aggregate(inner, scope, bind)
     partition = tuple(bind(each, scope) for each in node.args.get("partition_by") or ())
@@ -94,7 +91,7 @@ def _aggregate(node: exp.Expr, scope: Scope, bind: Bind) -> Aggregate:
 
 def _within_group(called: exp.Anonymous) -> exp.Expr:
     keys = called.parent.expression.expressions if isinstance(called.parent, exp.WithinGroup) else []
-    if called.name.lower() not in (*PERCENTILES, "mode") or len(keys) != 1 or keys[0].args.get("desc"):
+    if called.name.lower() not in PERCENTILES or len(keys) != 1 or keys[0].args.get("desc"):
         raise Mistake("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
     operand: exp.Expr = keys[0].this
     return operand
@@ -111,7 +108,8 @@ def _frame(spec: exp.Expr | None, scope: Scope, bind: Bind) -> Frame:
         return Frame()
     kind = spec.text("kind").lower()
     start, end = (_offset(spec, edge, scope, bind) for edge in ("start", "end"))
-    if spec.args.get("exclude") or kind not in ("rows", "range") or (kind == "range" and (start or end)):
+    is_known = kind == "rows" or (kind == "range" and not start and not end)
+    if spec.args.get("exclude") or not spec.args.get("start") or not is_known:
         raise Mistake(
             "this window frame is not supported; use one like: rows between 2 preceding and current row", kind
         )
@@ -130,5 +128,7 @@ def _offset(spec: exp.Expr, edge: str, scope: Scope, bind: Bind) -> int | None:
         return None
     rows = bind(bound, scope)
     if not (isinstance(rows, Literal) and type(rows.value) is int and rows.value >= 0):
-        raise Mistake("a window frame counts rows with a constant, as in: rows 2 preceding", spec.text("kind"))
+        raise Mistake(
+            "a window frame can only count a fixed number of rows, as in: rows 2 preceding", spec.text("kind")
+        )
     return min(rows.value, _MAX_OFFSET) * (-1 if is_before else 1)

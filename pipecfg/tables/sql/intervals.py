@@ -47,9 +47,8 @@ def shift(moment: Expression, sign: str, interval: Expression) -> Expression:
     return moment if rest is None else _step(moment, sign, rest)
 
 
-def refuse_loose_months(expression: Expression) -> None:
-    if any(isinstance(part, Call) and part.function == "months" for part in walk(expression)):
-        raise Mistake("an interval of months or years can only be added to a date, or taken from one", "interval")
+def has_months(expression: Expression) -> bool:
+    return any(isinstance(part, Call) and part.function == "months" for part in walk(expression))
 
 
 def _length(count: float, unit: str) -> Literal:

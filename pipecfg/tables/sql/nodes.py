@@ -114,9 +114,11 @@ def _column(node: exp.Column, scope: Scope) -> Expression:
 
 
 def _dot(node: exp.Dot, scope: Scope) -> Expression:
-    if not isinstance(node.expression, exp.Identifier):
+    if isinstance(node.expression, exp.Anonymous):
         name = node.expression.name
         raise Mistake(f"a function takes its value in brackets: write {name}(x), not x.{name}()", name)
+    if not isinstance(node.expression, exp.Identifier):
+        raise _unsupported(node)
     return field_of(bind_node(node.this, scope), node.expression.name)
 
 

@@ -57,6 +57,8 @@ def resolve(function: str, arguments: Sequence[Expression], typed: str) -> tuple
     """The arguments with their implicit casts, and the result's type. `typed` is the user's name for the function."""
     check_count(function, len(arguments), typed)
     candidates = [signature for signature in signatures_of(function) if signature.takes(len(arguments))]
+    if arguments and arguments[0].type == EMPTY:  # which fits them all, so take one that asks for no constants
+        candidates.sort(key=lambda signature: "!" in "".join(signature.parameters))
     for read_text in (False, True):
         for signature in candidates:
             kinds = signature.kinds(len(arguments))

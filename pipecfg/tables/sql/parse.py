@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from sqlglot import exp
 from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
 from sqlglot.parsers.duckdb import DuckDBParser
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Sql
@@ -33,6 +34,7 @@ class _Parser(DuckDBParser):
     """Leaves each call as it was typed (`exp.Anonymous`), where sqlglot would rewrite it for other dialects."""
 
     FUNCTIONS: ClassVar = {}
+    EXTRACT_FUNCTIONS: ClassVar = {}
     FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _WITH_KEYWORDS}
     PLACEHOLDER_PARSERS: ClassVar = {TokenType.PLACEHOLDER: lambda self: exp.Placeholder(this=self._prev.text)}
 
@@ -57,6 +59,9 @@ def parse(sql: Sql) -> exp.Expr:
     node = read(sql, exp.Condition)
     if node.find(exp.Query):
         raise Mistake("an expression cannot hold a subquery; use a join or the sql step", "select")
+    if shift := node.find(exp.BitwiseRightShift, exp.BitwiseLeftShift):  # which is how sqlglot reads `a > > 1`
+        sign = ">" if isinstance(shift, exp.BitwiseRightShift) else "<"
+        raise Mistake(f"broken SQL near '{sign}': there are two in a row", sign)
     check_calls(node)
     return node
 
@@ -78,6 +83,8 @@ def read(sql: Sql, into: type[exp.Expr] | None = None) -> exp.Expr:
     except TokenError:
         raise Mistake(f"a quote or comment is never closed in: {_shown(text)}") from None
     except ParseError as error:
+        if _ran_out_of_stack(error):
+            raise Mistake(TOO_DEEP) from None
         word = _shown(error.errors[0].get("highlight") or "") if error.errors else ""
         raise Mistake(f"broken SQL near '{word}' in: {_shown(text)}{_advice(tokens)}", word or None) from None
     except RecursionError:
@@ -140,13 +147,19 @@ def _with_values(tokens: list[Token], values: Sequence[object]) -> list[Token]:
     return tokens
 
 
+def _ran_out_of_stack(error: BaseException | None) -> bool:
+    while error is not None and not isinstance(error, RecursionError):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
 def _advice(tokens: Sequence[Token]) -> str:
     kinds = [token.token_type for token in tokens]
     if kinds.count(TokenType.L_PAREN) != kinds.count(TokenType.R_PAREN):
         return "; its brackets do not match"
     if TokenType.SELECT in kinds:
         return ""
-    if len(kinds) == 1 or any(pair == (TokenType.VAR, TokenType.VAR) for pair in zip(kinds, kinds[1:], strict=False)):
+    if len(kinds) == 1 or any(pair == (TokenType.VAR, TokenType.VAR) for pair in pairwise(kinds)):
         return "; text goes in 'single quotes', and an unusual column name in \"double quotes\""
     return ""
 

@@ -36,7 +36,7 @@ class Scope:
             if name.casefold() in known or not quoted:
                 raise
             hint = f"Double quotes name a column; text takes single quotes: '{name}'"
-            raise Mistake(f"{mistake}{'' if mistake.suggestion else '.'} {hint}", name) from None
+            raise type(mistake)(f"{mistake}{'' if mistake.suggestion else '.'} {hint}", name) from None
         for part in path[length:]:
             found = field_of(found, part)
         return found

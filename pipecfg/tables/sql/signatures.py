@@ -21,10 +21,10 @@ _SAME_NUMBER = "integer -> integer; decimal -> same; float -> float"
 _ROUNDING = "integer, integer!? -> integer; decimal, integer!? -> decimal; float, integer? -> float"
 
 OPERATORS = {
-    "+": f"{_ARITHMETIC}; date, integer -> date; integer, date -> date; interval, interval -> interval;"
-    "timestamp, interval -> timestamp; interval, timestamp -> timestamp",
-    "-": f"{_ARITHMETIC}; date, integer -> date; date, date -> integer; interval, interval -> interval;"
-    "timestamp, timestamp -> interval; timestamp, interval -> timestamp",
+    "+": f"{_ARITHMETIC}; date, integer -> date; integer, date -> date; timestamp, interval -> timestamp;"
+    "interval, interval -> interval; interval, timestamp -> timestamp",
+    "-": f"{_ARITHMETIC}; date, integer -> date; date, date -> integer; timestamp, timestamp -> interval;"
+    "timestamp, interval -> timestamp; interval, interval -> interval",
     "*": f"{_ARITHMETIC}; interval, integer -> interval; integer, interval -> interval",
     "/": "float, float -> float",
     "//": "integer, integer -> integer; float, float -> float",

@@ -8,6 +8,8 @@ import polars as pl
 
 @dataclass(frozen=True)
 class Expression:
+    """One whose type is `pl.Null` is null in every row, whatever it is made of."""
+
     type: pl.DataType
 
 

@@ -39,7 +39,8 @@ def reduce_with(reduce: Share, node: Aggregate, inputs: Inputs) -> pl.Expr:
         else _seen(value, node, inputs)
         for place, (argument, value) in enumerate(zip(node.arguments, inputs.values, strict=True))
     ]
-    return AGGREGATES[node.function](Site(node.type, node.arguments, reduce), *values).cast(node.type)
+    implementation = _count_distinct if node.distinct and node.function == "count" else AGGREGATES[node.function]
+    return implementation(Site(node.type, node.arguments, reduce), *values).cast(node.type)
 
 
 def _seen(value: pl.Expr, node: Aggregate, inputs: Inputs) -> pl.Expr:
@@ -52,9 +53,7 @@ def _seen(value: pl.Expr, node: Aggregate, inputs: Inputs) -> pl.Expr:
     if keys and depends_on_order(node):
         _, descending, nulls_last = zip(*inputs.order, strict=True)
         value = value.sort_by(keys, descending=descending, nulls_last=nulls_last, maintain_order=True)
-    if node.distinct and node.function != "count":
-        return value.unique(maintain_order=True)
-    return value.drop_nulls().unique() if node.distinct else value
+    return value.unique(maintain_order=True) if node.distinct and node.function != "count" else value
 
 
 def summable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
@@ -78,25 +77,20 @@ def _quantile(site: Site, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
     fraction = site.constant(1, 0.5)
     if site.type == FLOAT:
         return site.share(value.quantile(fraction, "linear"))
-    units = site.share(value.to_physical().cast(FLOAT).quantile(fraction, "linear"))
-    return (
-        from_units(units.truncate(), site.type.scale)
-        if isinstance(site.type, pl.Decimal)
-        else units.round().cast(INTEGER)
-    )
+    units = value.to_physical().cast(FLOAT)
+    if not isinstance(site.type, pl.Decimal):
+        return site.share(units.quantile(fraction, "linear")).round().cast(INTEGER)
+    # DuckDB cuts off what the scale cannot hold, so even the float error has to be the same as there.
+    low, high = site.share(units.quantile(fraction, "lower")), site.share(units.quantile(fraction, "higher"))
+    weight = (site.share(value.count()).cast(FLOAT) - 1) * fraction % 1
+    between = pl.when(low == high).then(low).otherwise(low * (1 - weight) + high * weight)
+    return from_units(between.truncate(), site.type.scale)
 
 
 def _discrete_quantile(site: Site, value: pl.Expr, _: pl.Expr) -> pl.Expr:
     # Rounded first, so that 0.07 of 100 values is the 7th, though the float product is above 7.
     place = ((value.count() * site.constant(1)).round(9).ceil().cast(INTEGER) - 1).clip(0)
     return site.share(value.drop_nulls().sort().slice(place, 1).first())
-
-
-def _mode(site: Site, value: pl.Expr) -> pl.Expr:
-    """Of equally frequent values, the first to appear."""
-    known = value.drop_nulls()
-    by_count = known.unique(maintain_order=True).sort_by(known.unique_counts(), descending=True, maintain_order=True)
-    return site.share(by_count.first())
 
 
 def _arg_extreme(descending: bool) -> Implementation:
@@ -133,6 +127,10 @@ def _count(site: Site, value: pl.Expr) -> pl.Expr:
     return site.share(value.is_not_null().sum() if site.source == EMPTY else value.count())
 
 
+def _count_distinct(site: Site, value: pl.Expr) -> pl.Expr:
+    return site.share(value.n_unique()) - site.share(value.is_null().any()).cast(INTEGER)
+
+
 _WITH_SETTING = ("quantile_cont", "quantile_disc", "string_agg")
 AGGREGATES: dict[str, Implementation] = {
     "count": _count,
@@ -147,7 +145,7 @@ AGGREGATES: dict[str, Implementation] = {
     "first": _plain(pl.Expr.first),
     "last": _plain(pl.Expr.last),
     "any_value": _plain(lambda value: value.first(ignore_nulls=True)),
-    "mode": _mode,
+    "mode": _plain(lambda value: value.drop_nulls().mode(maintain_order=True).first()),
     "arg_min": _arg_extreme(descending=False),
     "arg_max": _arg_extreme(descending=True),
     "median": _quantile,

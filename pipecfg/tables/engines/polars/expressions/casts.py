@@ -1,4 +1,4 @@
-"""Casts. `cast` fails on a value that does not fit, `try_cast` gives null, and `exact_cast` also where it would round."""
+"""Where a value does not fit, `cast` fails and `try_cast` gives null; `exact_cast` also does where it rounds."""
 
 import polars as pl
 

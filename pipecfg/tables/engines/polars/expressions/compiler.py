@@ -1,7 +1,8 @@
 """Turns the typed tree into Polars expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 import polars as pl
 
@@ -19,8 +20,8 @@ FUNCTIONS = {
 }
 # These mention each argument once, so it needs no working column.
 _LINEAR = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
-_CHECKED = {"+", "-", "*", "//", "%", "negate", "abs", "round", "trunc", "list_sum"}
-_FALLIBLE = {"strptime", "make_date", "make_timestamp", "add_months", "to_timestamp"}
+_CHECKED = {"+", "-", "*", "//", "negate", "abs", "round", "trunc", "list_sum"}
+_FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp"}
 
 
 def can_fail(node: Expression) -> bool:
@@ -38,6 +39,11 @@ def constant(node: Literal) -> pl.Expr:
     return pl.lit(node.value, dtype=node.type)
 
 
+class _Done(NamedTuple):
+    node: Expression  # kept, so that its id is not given to another
+    value: pl.Expr
+
+
 class Compiler:
     """Compiles the expressions of one query. With `rows` they are about groups, and `rows` compiles what is in those.
 
@@ -48,7 +54,8 @@ class Compiler:
     def __init__(self, stages: Stages, rows: "Compiler | None" = None) -> None:
         self.stages, self._rows = stages, rows
         self.reductions: dict[str, pl.Expr] = {}
-        self._done: dict[tuple[int, int], tuple[Expression, pl.Expr | None, pl.Expr]] = {}
+        self._done: dict[tuple[int, int], _Done] = {}  # by the ids of a node and a guard
+        self._guards: dict[int, tuple[pl.Expr, pl.Expr | None]] = {}  # by id: each, and the one it narrows
         self._by_value: dict[Expression, pl.Expr] = {}
 
     def compile(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
@@ -63,10 +70,11 @@ class Compiler:
                 self._by_value[node] = self._window(node) if isinstance(node, Window) else self._aggregate(node)
             return self._by_value[node]
         assert isinstance(node, Call)
-        key = (id(node), id(guard))
-        # The node and guard are kept, so that their ids are not given to others. Its second use makes it a column.
-        value = self.stages.share(self._done[key][2]) if key in self._done else self._call(node, guard)
-        self._done[key] = (node, guard, value)
+        # A second use makes it a column, provided that the first covered all the rows that are wanted now.
+        keys = ((id(node), id(wider)) for wider in self._widening(guard))
+        key = next((key for key in keys if key in self._done), None)
+        value = self._call(node, guard) if key is None else self.stages.share(self._done[key].value)
+        self._done[key or (id(node), id(guard))] = _Done(node, value)
         return value
 
     def condition(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
@@ -90,7 +98,7 @@ class Compiler:
         if node.function not in _LINEAR and not is_cast:
             # Some Polars functions do not stretch a constant first argument to the length of the others.
             values = [self.stages.share(each) if place in (0, *varying) else each for place, each in enumerate(values)]
-        result = FUNCTIONS[node.function](Site(node.type, node.arguments, self.stages.share), *values)
+        result: pl.Expr = FUNCTIONS[node.function](Site(node.type, node.arguments, self.stages.share), *values)
         return result if is_cast or node.type == BOOLEAN else result.cast(node.type)
 
     def _until_decided(self, node: Call, guard: pl.Expr | None) -> pl.Expr:
@@ -122,7 +130,15 @@ class Compiler:
         )
 
     def _narrowed(self, guard: pl.Expr | None, test: pl.Expr) -> pl.Expr:
-        return self.stages.share(test if guard is None else guard & test)
+        narrow = self.stages.share(test if guard is None else guard & test)
+        self._guards[id(narrow)] = (narrow, guard)
+        return narrow
+
+    def _widening(self, guard: pl.Expr | None) -> Iterator[pl.Expr | None]:
+        while guard is not None:
+            yield guard
+            _, guard = self._guards[id(guard)]
+        yield None
 
     def _aggregate(self, node: Aggregate) -> pl.Expr:
         assert self._rows is not None, "an aggregate needs groups"
@@ -136,7 +152,7 @@ class Compiler:
 
     def _inputs(self, node: Aggregate | Call) -> Inputs:
         where = node.where if isinstance(node, Aggregate) else None
-        guard = None if where is None else self.stages.share(self.condition(where))
+        guard = None if where is None else self._narrowed(None, self.condition(where))
         values = [self._column(argument, guard) for argument in node.arguments]
         return Inputs(values, guard, self._keys(node.order, guard) if isinstance(node, Aggregate) else [])
 

@@ -15,6 +15,11 @@ _MONTHS = {"month": 1, "quarter": 3, "year": 12}
 _CODES = {"%f": "%6f", "%g": "%3f", "%z": "%#z"}
 
 
+def _small(part: pl.Expr) -> pl.Expr:
+    """Fails for a number that is no part of any date, which Polars would turn into null."""
+    return part.cast(pl.Int16).cast(pl.Int32)
+
+
 def _clock_part(unit: str, within: str) -> Implementation:
     """How many of `unit` there are since the last whole `within`."""
 
@@ -70,14 +75,15 @@ def _try_strptime(site: Site, text: pl.Expr, _: pl.Expr) -> pl.Expr:
 
 
 def _make_timestamp(_: Site, *parts: pl.Expr) -> pl.Expr:
-    year, month, day, hour, minute, seconds = parts
-    microseconds = (seconds * 1e6).round(0, "half_away_from_zero").cast(INTEGER)
+    year, month, day, hour, minute = map(_small, parts[:5])
+    microseconds = (parts[5] * 1e6).round(0, "half_away_from_zero").cast(INTEGER)
     return pl.datetime(year, month, day, hour, minute, microseconds // 10**6, microseconds % 10**6)
 
 
 def _epoch_ms(site: Site, value: pl.Expr) -> pl.Expr:
     if site.type == INTEGER:
-        return whole_quotient(value.to_physical(), 1000)
+        count = value.to_physical()
+        return (count.abs() + 500) // 1000 * count.sign()
     return (value.cast(pl.Int128) * 1000).cast(INTEGER)
 
 
@@ -99,10 +105,10 @@ FUNCTIONS: dict[str, Implementation] = {
     "dayname": lambda _, moment: moment.dt.to_string("%A"),
     "monthname": lambda _, moment: moment.dt.to_string("%B"),
     "last_day": lambda _, moment: moment.cast(DATE).dt.month_end(),
-    "add_months": lambda _, moment, months: moment.dt.offset_by(months.cast(pl.Int16).cast(TEXT) + "mo"),
+    "add_months": lambda _, moment, months: moment.dt.offset_by(_small(months).cast(TEXT) + "mo"),
     "date_trunc": _truncate,
     "date_diff": _difference,
-    "make_date": lambda _, year, month, day: pl.date(year, month, day),
+    "make_date": lambda _, year, month, day: pl.date(_small(year), _small(month), _small(day)),
     "make_timestamp": _make_timestamp,
     "strftime": lambda site, moment, _: moment.dt.to_string(_layout(site.constant(1))),
     "strptime": lambda site, text, layout: or_fail(site.share(_try_strptime(site, text, layout)), text, "format"),

@@ -20,8 +20,8 @@ def _slice(site: Site, items: pl.Expr, first: pl.Expr, last: pl.Expr) -> pl.Expr
 
 def _contains(site: Site, items: pl.Expr, item: pl.Expr) -> pl.Expr:
     if site.arguments[1].type == pl.Null:
-        return pl.lit(None, pl.Boolean)
-    return pl.when(item.is_not_null()).then(items.list.contains(item))
+        return pl.when(items.list.len() == 0).then(False)
+    return pl.when(item.is_not_null() | (items.list.len() == 0)).then(items.list.contains(item))
 
 
 def _has_any(site: Site, ours: pl.Expr, theirs: pl.Expr) -> pl.Expr:
@@ -33,6 +33,11 @@ def _has_any(site: Site, ours: pl.Expr, theirs: pl.Expr) -> pl.Expr:
 def _sum(site: Site, items: pl.Expr) -> pl.Expr:
     wide = items.cast(pl.List(pl.Int128)) if site.type == INTEGER else items
     return pl.when(items.list.drop_nulls().list.len() > 0).then(wide.list.sum())
+
+
+def _join(_: Site, items: pl.Expr, separator: pl.Expr) -> pl.Expr:
+    known = items.list.drop_nulls()
+    return pl.when((known.list.len() > 0) | (items.list.len() == 0)).then(known.list.join(separator))
 
 
 def _max(site: Site, items: pl.Expr) -> pl.Expr:
@@ -53,5 +58,5 @@ FUNCTIONS: dict[str, Implementation] = {
     "list_max": _max,
     "list_sum": _sum,
     "list_avg": method("list.mean"),
-    "array_to_string": lambda _, items, separator: items.list.join(separator, ignore_nulls=True),
+    "array_to_string": _join,
 }

@@ -9,9 +9,12 @@ from functools import reduce
 import polars as pl
 
 from pipecfg.tables.columns import DATE, FLOAT, INTEGER, MAX_DIGITS
+from pipecfg.tables.engines.polars.expressions.failures import or_fail
 from pipecfg.tables.engines.polars.expressions.stages import Implementation, Site, method
 
 Operator = Callable[[pl.Expr, pl.Expr], pl.Expr]
+
+_MAX_DAYS = 90_000_000  # from 1970; Polars crashes on printing a date much further off
 
 
 def quotient(dividend: pl.Expr, divisor: pl.Expr | float) -> pl.Expr:
@@ -49,8 +52,11 @@ def _arithmetic(apply: Operator) -> Implementation:
             values = tuple(value.to_physical() for value in values)
         first, *rest = values
         for value in rest:
-            first = apply(_wide(first), _wide(value)).cast(pl.Int32 if site.type == DATE else INTEGER)
-        return first
+            first = apply(_wide(first), _wide(value)).cast(INTEGER)
+        if site.type != DATE:
+            return first
+        days = site.share(first)
+        return or_fail(pl.when(days.is_between(-_MAX_DAYS, _MAX_DAYS)).then(days), days, "days")
 
     return calculate
 
@@ -72,6 +78,9 @@ def _float_remainder(site: Site, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr
     """Polars rounds the product in `a - floor(a / b) * b`. This carries the rounding error along (Dekker's method)."""
     divisor = site.share(divisor)
     times = site.share(quotient(dividend, divisor).floor())
+    times = site.share(
+        or_fail(pl.when((times < 2.0**53) | ~dividend.is_finite() | times.is_nan()).then(times), times, "remainder")
+    )
     (a, b), (c, d) = (_halves(site, factor) for factor in (times, divisor))
     product = times * divisor
     rest = site.share((dividend - product) - ((a * c - product) + a * d + b * c + b * d))

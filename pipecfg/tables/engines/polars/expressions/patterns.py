@@ -6,8 +6,8 @@ import polars as pl
 
 from pipecfg.tables.engines.polars.expressions.stages import Implementation, Site
 
-# In DuckDB these classes are ASCII; in Polars they would take in every script.
-_ASCII = {
+# In DuckDB these classes are ASCII; in Polars they would take in every script. The last four are plain characters.
+_RESPELLED = {
     r"\d": "[0-9]",
     r"\D": "[^0-9]",
     r"\w": "[0-9A-Za-z_]",
@@ -18,12 +18,14 @@ _ASCII = {
     r"\B": r"(?-u:\B)",
     r"\<": "<",
     r"\>": ">",
+    "&": r"\&",
+    "~": r"\~",
 }
 _WILDCARDS = {"%": ".*", "_": "."}
 
 
 def _regex(site: Site, options_place: int, around: str = "{}") -> str:
-    pattern = re.sub(r"\\.", lambda found: _ASCII.get(found[0], found[0]), site.constant(1))
+    pattern = re.sub(r"\\.|[&~]", lambda found: _RESPELLED.get(found[0], found[0]), site.constant(1))
     options = site.constant(options_place, "")
     flags = ("i" if options.rfind("i") > options.rfind("c") else "") + ("s" if "s" in options else "")
     return around.format(f"(?{flags}:{pattern})")

@@ -9,7 +9,8 @@ from pipecfg.tables.sql.literals import TRUTHS
 
 _MOMENT = (
     r"^(?<year>[0-9]{1,4})[-/ ](?<month>[0-9]{1,2})[-/ ](?<day>[0-9]{1,2})"
-    r"(?:(?:T| +)(?<hour>[01]?[0-9]|2[0-3]):(?<minute>[0-5]?[0-9])(?::(?<second>[0-5]?[0-9])(?:\.(?<fraction>[0-9]*))?)?"
+    r"(?:(?:T| +)(?<hour>[01]?[0-9]|2[0-3]):(?<minute>[0-5]?[0-9])"
+    r"(?::(?<second>[0-5]?[0-9])(?:\.(?<fraction>[0-9]*))?)?"
     r"(?:Z| UTC|(?<sign>[+-])(?<hours>[0-9]{2})(?::?(?<minutes>[0-9]{2}))?)?)?$"
 )
 
@@ -46,7 +47,7 @@ def read(text: pl.Expr, target: pl.DataType, share: Share, exact: bool) -> pl.Ex
         number = _decimal(rest, 0, share, exact).cast(INTEGER, strict=False)
         return pl.coalesce(usual, number, hexadecimal).cast(target, strict=False)
     layout = "%Y-%m-%d" if target == DATE else "%Y-%m-%d %H:%M:%S"
-    usual = share(text.str.strptime(DATE if target == DATE else TIMESTAMP, layout, strict=False))  # type: ignore[arg-type]
+    usual = share(text.str.strptime(DATE if target == DATE else TIMESTAMP, layout, strict=False))
     rest = pl.when(usual.is_null()).then(text).str.strip_chars()
     return pl.coalesce(usual.cast(target), _moment(share(rest.str.extract_groups(_MOMENT)), target, share, exact))
 

@@ -14,6 +14,18 @@ def _length(text: pl.Expr) -> pl.Expr:
     return text.str.len_chars().cast(INTEGER)
 
 
+def _size(site: Site, value: pl.Expr) -> pl.Expr:
+    return _length(value) if site.source == TEXT else value.list.len()
+
+
+def _strip_accents(_: Site, text: pl.Expr) -> pl.Expr:
+    return text.str.normalize("NFD").str.replace_all(r"\p{M}", "").str.normalize("NFC")
+
+
+def _contains(_: Site, text: pl.Expr, part: pl.Expr) -> pl.Expr:
+    return text.str.contains(part, literal=True)
+
+
 def _substr(site: Site, text: pl.Expr, start: pl.Expr, count: pl.Expr | None = None) -> pl.Expr:
     first, size = site.constant(1), site.constant(2, _FAR if count is None else None)
     if first is not None and size is not None and first > 0 and size >= 0:
@@ -25,6 +37,19 @@ def _substr(site: Site, text: pl.Expr, start: pl.Expr, count: pl.Expr | None = N
     return pl.when(other.is_not_null()).then(text.str.slice(low, pl.max_horizontal(edge, other).clip(0) - low))
 
 
+def _recased(name: str, unusual: str, swaps: dict[str, str]) -> Implementation:
+    """DuckDB maps one letter to one. Polars spells ß as SS and looks at a sigma's place, so those go by letter."""
+
+    def recase(site: Site, text: pl.Expr) -> pl.Expr:
+        letter = method(name)(site, pl.element().replace(swaps))
+        letter = pl.when(letter.str.len_chars() == 1).then(letter).otherwise(pl.element())
+        is_unusual = site.share(text.str.contains(unusual))
+        by_letter = pl.when(is_unusual).then(text).str.split("").list.eval(letter).list.join("")
+        return pl.when(is_unusual).then(by_letter).otherwise(method(name)(site, text))
+
+    return recase
+
+
 def _trim(name: str) -> Implementation:
     def trim(site: Site, text: pl.Expr, characters: pl.Expr | None = None) -> pl.Expr:
         if characters is None:
@@ -34,8 +59,8 @@ def _trim(name: str) -> Implementation:
     return trim
 
 
-def _repeat(text: pl.Expr, times: pl.Expr) -> pl.Expr:
-    return text.repeat_by(times.clip(0)).list.join("")
+def _repeat(_: Site, text: pl.Expr, times: pl.Expr) -> pl.Expr:
+    return pl.when(text.is_not_null()).then(text.repeat_by(times.clip(0)).list.join(""))
 
 
 def _pad(on_left: bool) -> Implementation:
@@ -45,7 +70,7 @@ def _pad(on_left: bool) -> Implementation:
         if len(filler) == 1:
             return kept.str.pad_start(width, filler) if on_left else kept.str.pad_end(width, filler)
         missing = site.share((width - _length(text)).clip(0))
-        padding = _repeat(site.share(pl.lit(filler)), missing).str.head(missing)
+        padding = _repeat(site, site.share(pl.lit(filler)), missing).str.head(missing)
         return padding + kept if on_left else kept + padding
 
     return pad
@@ -64,7 +89,7 @@ def _translate(site: Site, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     return text.str.replace_many(swaps) if swaps else text
 
 
-def _split(text: pl.Expr, separator: pl.Expr) -> pl.Expr:
+def _split(_: Site, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
     whole = pl.when(text.is_not_null()).then(pl.list(text))
     return pl.when((text == "") | separator.is_null()).then(whole).otherwise(text.str.split(separator))
 
@@ -92,27 +117,26 @@ FUNCTIONS: dict[str, Implementation] = {
     "||": _join,
     "concat": lambda _, *texts: pl.concat_str(texts, ignore_nulls=True),
     "concat_ws": _concat_ws,
-    # DuckDB maps letter by letter; Polars spells ß as SS and looks at a sigma's place in the word.
-    "lower": lambda _, text: text.str.replace_many({"İ": "i", "Σ": "σ"}).str.to_lowercase(),
-    "upper": lambda _, text: text.str.replace_all("ß", "ẞ", literal=True).str.to_uppercase(),
-    "strip_accents": lambda _, text: text.str.normalize("NFD").str.replace_all(r"\p{M}", "").str.normalize("NFC"),
-    "length": lambda site, value: value.str.len_chars() if site.source == TEXT else value.list.len(),
+    "lower": _recased("str.to_lowercase", "[İΣ]", {"İ": "i"}),
+    "upper": _recased("str.to_uppercase", "[ßŉǰΐΰևẖ-ẚὐ-ῼﬀ-ﬗ]", {"ß": "ẞ"}),
+    "strip_accents": _strip_accents,
+    "length": _size,
     "trim": _trim("str.strip_chars"),
     "ltrim": _trim("str.strip_chars_start"),
     "rtrim": _trim("str.strip_chars_end"),
     "substr": _substr,
     "left": method("str.head"),
     "right": method("str.tail"),
-    "repeat": lambda _, text, times: pl.when(text.is_not_null()).then(_repeat(text, times)),
+    "repeat": _repeat,
     "lpad": _pad(on_left=True),
     "rpad": _pad(on_left=False),
     "reverse": method("str.reverse"),
     "replace": _replace,
     "translate": _translate,
-    "contains": lambda _, text, part: text.str.contains(part, literal=True),
+    "contains": _contains,
     "starts_with": method("str.starts_with"),
     "ends_with": method("str.ends_with"),
     "strpos": _strpos,
     "split_part": _split_part,
-    "string_split": lambda _, text, separator: _split(text, separator),
+    "string_split": _split,
 }
