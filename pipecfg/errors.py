@@ -16,7 +16,9 @@ class Fault:
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
-        return f"{place}: {self.message}" + (f"\n    {self.text}" if self.text else "")
+        headline, *details = self.message.split("\n")
+        quoted = [f"{self.line} | {self.text}"] if self.text else []
+        return "\n    ".join([f"{place}: {headline}", *quoted, *details])
 
 
 class PipelineError(Exception):
@@ -37,17 +39,28 @@ class ConfigError(PipelineError):
 class StepError(PipelineError):
     """A step failed. `input`, `arguments` and `rows` (the bad ones, if any) are there for debugging."""
 
-    input: Any = None
-    arguments: Mapping[str, Any] = {}
-    rows: Any = None
-
     def __init__(self, fault: Fault, job: str, step: str) -> None:
         super().__init__(fault, job, step)
         self.fault, self.job, self.step = fault, job, step
         self.file, self.line = fault.file, fault.line
+        self.frames = ""  # of the user's own code, as in a traceback
+        self.number = 0  # how many steps had started before this one
+        self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
 
     def __str__(self) -> str:
         return str(self.fault)
+
+    @property
+    def input(self) -> Any:
+        return self.details.get("input")
+
+    @property
+    def arguments(self) -> Any:
+        return self.details.get("arguments", {})
+
+    @property
+    def rows(self) -> Any:
+        return self.details.get("rows")
 
 
 class Mistake(PipelineError):
@@ -60,11 +73,21 @@ class Mistake(PipelineError):
     def __init__(self, message: str, near: str | None = None, among: Iterable[str] = ()) -> None:
         self.near = near
         self.suggestion = closest(near, among) if near else None
+        self.argument: str | None = None  # the one that it is in, where known
+        self.line: int | None = None
         super().__init__(f"{message}. Did you mean '{self.suggestion}'?" if self.suggestion else message)
 
 
 class TypeMistake(Mistake):
     """A mistake that another column type would cure, so guessed types are confirmed before it is believed."""
+
+
+class UnknownColumn(Mistake):
+    """`near` is its name."""
+
+
+class Missing(Mistake):
+    """A file or an environment variable is not there, which matters only to a step that will run."""
 
 
 class DataError(PipelineError):

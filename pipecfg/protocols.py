@@ -1,6 +1,119 @@
 """What the layers share."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
+from logging import LoggerAdapter
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from pipecfg.errors import StepError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Frame = Literal["pandas", "polars", "lazy", "arrow", "records"]
+
+
+class Table(ABC):
+    """A table as steps hand it to one another: immutable, and not computed until something needs its rows."""
+
+    computed: bool  # as far as anything has needed it
+
+    @property
+    @abstractmethod
+    def known_rows(self) -> int | None:
+        """How many rows it has, if that takes no computing."""
+
+    @abstractmethod
+    def type_names(self) -> dict[str, str]:
+        """Each column's type, as users know it."""
+
+    @abstractmethod
+    def to(self, frame: Frame) -> Any:
+        """The rows, in an object that the caller is free to change."""
+
+    @abstractmethod
+    def column(self, name: str) -> list[Any]: ...
+
+    @abstractmethod
+    def demand(self) -> None:
+        """Have the whole table computed with the rest of the backlog."""
+
+    @abstractmethod
+    def preview(self, rows: int) -> str:
+        """The first rows, for people."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def __str__(self) -> str:
+        return self.preview(20)
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        yield from self.to("records")
+
+
+class Backlog(list[Any]):
+    """Checks and writes that steps have put off, so that one pass over the data serves them all."""
+
+    def __init__(self, *, dry: bool = False) -> None:
+        self.dry = dry  # while a config is being checked, nothing is computed
+
+
+class StepContext(ABC):
+    """What a step may know about its run. A parameter annotated with this class gets it."""
+
+    job: str
+    step: str
+    folder: Path
+    backlog: Backlog
+    sources: dict[object, Any]  # opened since the last step that may have changed a file
+
+    @property
+    @abstractmethod
+    def environment(self) -> Mapping[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def store(self) -> Mapping[str, Any]: ...
+
+    @property
+    @abstractmethod
+    def log(self) -> "LoggerAdapter[Any]": ...
+
+    def path(self, relative: str | Path) -> Path:
+        """A path as the config means it: from the config's folder."""
+        return self.folder / Path(relative).expanduser()
+
+    @abstractmethod
+    def mask(self, text: str) -> str:
+        """The text without the run's secrets."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Carry out the backlog."""
+
+    @abstractmethod
+    def failure(self, cause: BaseException) -> StepError:
+        """The error that blames this step, even if its work was done while a later one ran."""
+
+    @abstractmethod
+    def wrote(self, target: str, rows: int) -> None:
+        """Report an output."""
+
+
+current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
+
+
+class NotYet(Exception):
+    """While a config is being checked: only the run can tell this value."""
+
+
+class Stop(Exception):
+    """Ends the run as a success, with `output` as the result of the current job."""
+
+    def __init__(self, output: object) -> None:
+        self.output = output
 
 
 @dataclass(frozen=True)
@@ -15,3 +128,29 @@ class Sql:
 
     def __str__(self) -> str:
         return "".join(f"{piece}{value}" for piece, value in zip(self.pieces, (*self.values, ""), strict=True))
+
+
+@dataclass(frozen=True)
+class Verified:
+    """In `Annotated[…]`: a test of the argument on its own, which can be made before the step's input is known."""
+
+    test: Callable[[Any], object]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a strategy says about itself that its signature cannot."""
+
+    plans: bool = False  # it only describes work, so `check` may call it, and the backlog can wait
+    passes_on: bool = False  # its output is its input
+    takes_input: bool = True
+    reads: str | None = None  # the parameter that names the file it reads
+    writes: str | None = None
+
+
+def traits(**settings: Any) -> Callable[[Function], Function]:
+    def mark(function: Function) -> Function:
+        function.traits = Traits(**settings)  # type: ignore[attr-defined]
+        return function
+
+    return mark

@@ -1,0 +1,1 @@
+"""From YAML to an immutable model that knows its lines."""

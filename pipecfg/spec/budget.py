@@ -1,0 +1,82 @@
+"""How much one `${…}` may compute. Each operation pays, before it runs, for what it reads and will make."""
+
+import re
+from collections.abc import Iterator, Sequence, Sized
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from pipecfg.errors import Mistake
+
+MAX_UNITS = 10_000_000  # a unit is one item of a list or mapping, or one character
+MAX_BITS = 10_000
+_CALL = 20  # what a call costs, in units, on top of its arguments
+
+_left: ContextVar[list[int]] = ContextVar("units_left")
+
+
+@contextmanager
+def allowance() -> Iterator[None]:
+    token = _left.set([MAX_UNITS])
+    try:
+        yield
+    finally:
+        _left.reset(token)
+
+
+def size(value: object) -> int:
+    """The units in a value, counting a list again wherever it recurs. Counting stops just past the limit."""
+    total, waiting = 0, [value]
+    while waiting and total <= MAX_UNITS:
+        item = waiting.pop()
+        if isinstance(item, str | bytes | range):
+            total += len(item)
+        elif isinstance(item, list | tuple | dict):
+            total += len(item)
+            parts = [*item, *item.values()] if isinstance(item, dict) else item
+            if not {int, float, bool, type(None)}.issuperset(map(type, parts)):
+                waiting += parts
+    return total
+
+
+def spend_on_operator(operator: str, left: Any, right: Any) -> None:
+    if isinstance(left, int) and isinstance(right, int):
+        bits = (left.bit_length() - 1) * right if operator == "**" else left.bit_length() + right.bit_length()
+        if bits > MAX_BITS:
+            raise Mistake(f"this ${{…}} makes too large a number: the limit is {MAX_BITS:,} bits")
+    elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
+        _spend(size(right) * left if isinstance(left, int) else size(left) * right)
+    else:
+        spend_on_call("format" if operator == "%" else operator, [left, right])
+
+
+def spend_on_call(name: str, arguments: Sequence[Any]) -> None:
+    subject, *rest = arguments or [None]
+    _spend(_CALL + size(rest) + (0 if name in ("length", "count", "first", "last", "get") else size(subject)))
+    widest = max((abs(each) for each in rest if isinstance(each, int)), default=0)
+    if name in ("ljust", "rjust", "zfill"):
+        _spend(widest)
+    elif name == "round":
+        spend_on_operator("**", 10, widest)
+    elif name == "replace" and len(rest) > 1:
+        _spend((size(subject) + 1) // max(size(rest[0]), 1) * size(rest[1:]))
+    elif name == "join" and rest:  # the separator is the subject of the method, and the argument of the filter
+        _spend(_length(subject) * _length(rest[0]))
+    elif name == "sum" and any(isinstance(each, list | tuple) for each in rest):
+        _spend(_length(subject) * size(subject))
+    elif name == "format" and isinstance(subject, str):
+        if re.search(r"%[^%a-z]*\*|\)[^%a-z]*\*|\{[^{}]*\{[^{]", subject.replace("{{", "")):
+            raise Mistake("a format in ${…} must spell out its widths")
+        widths = re.findall(r"\d+", " ".join(re.findall(r"[%)][^%a-z]*|:[^{}]*\}", subject)))
+        _spend(sum(int(width[:20]) for width in widths) + (subject.count("%") + subject.count("{")) * size(rest))
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, Sized) else 0
+
+
+def _spend(units: int) -> None:
+    left = _left.get()
+    left[0] -= max(units, 0)
+    if left[0] < 0:
+        raise Mistake(f"this ${{…}} computes too much: the limit is {MAX_UNITS:,} items and characters")

@@ -1,0 +1,173 @@
+"""YAML text to lists, mappings and scalars that know their lines. No tag builds anything."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
+
+from pipecfg.errors import ConfigError, Fault
+from pipecfg.spec.scalars import scalar
+
+MAX_BYTES = 2_000_000
+MAX_DEPTH = 50
+MAX_VALUES = 1_000_000  # with every alias expanded
+MAX_CHARACTERS = 20_000_000  # likewise
+
+
+class Pairs(dict[Any, Any]):
+    lines: dict[Any, int]  # of each key
+
+
+class Items(list[Any]):
+    lines: dict[int, int]  # of each item
+
+
+def line_of(container: object, key: Any, default: int | None = None) -> int | None:
+    """Where a key or an item stands. A config given as a Python mapping has no lines."""
+    return container.lines.get(key, default) if isinstance(container, Pairs | Items) else default
+
+
+@dataclass(frozen=True)
+class Document:
+    file: str
+    lines: list[str] = field(default_factory=list)
+
+    def fault(self, line: int | None, message: str) -> Fault:
+        text = self.lines[line - 1].strip() if line and line <= len(self.lines) else ""
+        return Fault(self.file, line, message, text if len(text) <= 200 else f"{text[:200]}…")
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ConfigError([Fault(str(path), None, f"cannot be read: {error.strerror}")]) from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError([Fault(str(path), None, f"is too large: the limit is {MAX_BYTES:,} bytes")])
+    if data.isascii():  # spares nearly every start an import
+        return data.decode()
+    from charset_normalizer import from_bytes
+
+    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1).best()
+    if text is None:
+        raise ConfigError([Fault(str(path), None, "is not text: save it as UTF-8")])
+    return str(text).removeprefix("\ufeff")
+
+
+def parse_yaml(text: str, file: str) -> tuple[Document, object, list[Fault]]:
+    """The document, its value and its faults. Raises `ConfigError` where there is no value to go on with."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    document = Document(file, text.split("\n"))
+    builder = _Builder(document, YAML(typ="base", pure=True).parse(text))
+    try:
+        return document, builder.root(), builder.faults
+    except MarkedYAMLError as error:
+        line = min(error.problem_mark.line + 1, text.rstrip().count("\n") + 1)
+        raise builder.refusal(line, f"this is not valid YAML: {error.problem}") from None
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise builder.refusal(line, f"the control character U+{error.character:04X} is not allowed") from None
+
+
+class _Builder:
+    """Builds values straight from the parser's events, counting as it goes, so that a limit is met early."""
+
+    def __init__(self, document: Document, stream: Iterator[Any]) -> None:
+        self.document, self.stream = document, stream
+        self.faults: list[Fault] = []
+        self.anchors: dict[str, tuple[object, int, int, int]] = {}  # value, values, characters, height
+        self.values = self.characters = self.deepest = 0
+
+    def refusal(self, line: int, message: str) -> ConfigError:
+        return ConfigError([*self.faults, self.document.fault(line, message)])
+
+    def root(self) -> object:
+        found = []
+        for event in self.stream:
+            if isinstance(event, events.NodeEvent) and (value := self.value(event, 1)) is not None:
+                found.append(value)
+                if len(found) > 1:
+                    raise self.refusal(event.start_mark.line + 1, "a second YAML document starts here; one is allowed")
+        return found[0] if found else None
+
+    def value(self, event: Any, depth: int) -> object:
+        line = event.start_mark.line + 1
+        if isinstance(event, events.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise self.refusal(line, f"no anchor &{event.anchor} is defined above")
+            value, values, characters, height = self.anchors[event.anchor]
+            self.count(line, values, characters, depth + height)
+            return value
+        if event.ctag and event.tag not in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
+            self.faults.append(self.document.fault(line, "YAML tags are not allowed; quote text that starts with !"))
+        values, characters, deepest = self.values, self.characters, self.deepest
+        self.deepest = 0
+        if isinstance(event, events.ScalarEvent):
+            self.count(line, 1, len(event.value), depth)
+            value = self.scalar(event)
+        else:
+            self.count(line, 1, 0, depth)
+            value = self.items(depth) if isinstance(event, events.SequenceStartEvent) else self.pairs(depth)
+        if event.anchor:
+            grown = self.values - values, self.characters - characters, self.deepest - depth
+            self.anchors[event.anchor] = value, *grown
+        self.deepest = max(self.deepest, deepest)
+        return value
+
+    def count(self, line: int, values: int, characters: int, depth: int) -> None:
+        self.values += values
+        self.characters += characters
+        self.deepest = max(self.deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self.refusal(line, f"nested too deeply: the limit is {MAX_DEPTH} levels")
+        if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
+            limit = f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters"
+            raise self.refusal(line, f"too large once its aliases are expanded: the limit is {limit}")
+
+    def scalar(self, event: Any) -> object:
+        if event.style == '"':  # JSON spells an emoji as two escapes
+            return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return event.value if event.style or event.ctag else scalar(event.value)
+
+    def items(self, depth: int) -> Items:
+        items = Items()
+        items.lines = {}
+        while not isinstance(event := next(self.stream), events.SequenceEndEvent):
+            items.lines[len(items)] = event.start_mark.line + 1
+            items.append(self.value(event, depth + 1))
+        return items
+
+    def pairs(self, depth: int) -> Pairs:
+        pairs = Pairs()
+        pairs.lines = {}
+        own: set[object] = set()
+        while not isinstance(event := next(self.stream), events.MappingEndEvent):
+            line = event.start_mark.line + 1
+            key = self.value(event, depth + 1)
+            if isinstance(key, list | dict):
+                raise self.refusal(line, "a key cannot be a list or a mapping; a template is written ${name}")
+            if isinstance(event, events.ScalarEvent) and not isinstance(key, int):
+                key = key if isinstance(key, str) else event.value
+            value = self.value(next(self.stream), depth + 1)
+            if key == "<<" and not event.style:
+                self.merge(pairs, value, line)
+            elif key in own:
+                message = f"the key '{key}' is repeated; it is first on line {pairs.lines[key]}"
+                self.faults.append(self.document.fault(line, message))
+            else:
+                own.add(key)
+                pairs[key], pairs.lines[key] = value, line
+        return pairs
+
+    def merge(self, pairs: Pairs, sources: object, line: int) -> None:
+        for source in sources if isinstance(sources, list) else [sources]:
+            if not isinstance(source, Pairs):
+                raise self.refusal(line, "<< takes a mapping or a list of mappings")
+            for key in source:
+                if key not in pairs:
+                    pairs[key], pairs.lines[key] = source[key], source.lines[key]

@@ -1,0 +1,65 @@
+"""A config, as the checker and the runner see it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pipecfg.errors import Fault, Mistake
+from pipecfg.spec.document import Document
+from pipecfg.spec.templates import Placeholder, placeholders
+
+
+@dataclass(frozen=True)
+class Step:
+    """A call of the strategy `name`. Values may hold placeholders."""
+
+    name: str
+    job: str
+    line: int | None
+    last_line: int | None
+    options: Mapping[str, object] = field(default_factory=dict)
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    shorthand: object = None
+    lines: Mapping[str, int | None] = field(default_factory=dict)  # of each argument
+
+    def placeholders(self) -> Iterator[Placeholder]:
+        return placeholders([self.shorthand, *self.arguments.values(), *self.options.values()])
+
+
+@dataclass(frozen=True)
+class Job(Step):
+    """A step that is made of steps."""
+
+    steps: tuple[Step, ...] = ()
+
+    def placeholders(self) -> Iterator[Placeholder]:
+        yield from super().placeholders()
+        for step in self.steps:
+            yield from step.placeholders()
+
+
+@dataclass(frozen=True)
+class Config:
+    document: Document
+    folder: Path
+    faults: tuple[Fault, ...] = ()
+    jobs: tuple[Job, ...] = ()
+    name: str | None = None
+    description: str | None = None
+    environment: Mapping[str, object] = field(default_factory=dict)
+    modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
+
+    def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
+        """A problem of a step, at the most exact line that can be found for it."""
+        line = self._line_of(problem, step) if isinstance(problem, Mistake) else step.line
+        return self.document.fault(line, message or str(problem))
+
+    def _line_of(self, mistake: Mistake, step: Step) -> int | None:
+        start = mistake.line or step.lines.get(mistake.argument or "") or step.line
+        if start and mistake.near and step.line and step.last_line and start >= step.line:
+            word = re.compile(rf"(?<!\w){re.escape(mistake.near)}(?!\w)", re.IGNORECASE)
+            for number in range(start, step.last_line + 1):
+                if word.search(re.sub(r"(^|\s)#.*", "", self.document.lines[number - 1])):
+                    return number
+        return start

@@ -1,0 +1,171 @@
+"""What stands inside `${…}`: a Jinja expression that can reach no Python internals and change nothing."""
+
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from dataclasses import dataclass
+from functools import cache, lru_cache, wraps
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from pipecfg.errors import Mistake, PipelineError
+from pipecfg.protocols import NotYet, Table
+from pipecfg.spec import budget
+from pipecfg.spec.scalars import as_text
+
+MAX_LENGTH = 2_000
+
+FILTERS = {
+    *("abs", "capitalize", "count", "default", "dictsort", "first", "float", "format", "int", "items", "join"),
+    *("last", "length", "list", "lower", "map", "max", "min", "reject", "rejectattr", "replace", "reverse", "round"),
+    *("select", "selectattr", "sort", "string", "sum", "title", "trim", "truncate", "unique", "upper", "urlencode"),
+}
+TEXT_METHODS = {
+    *("capitalize", "count", "endswith", "find", "format", "isalpha", "isdigit", "join", "ljust", "lower", "lstrip"),
+    *("partition", "removeprefix", "removesuffix", "replace", "rjust", "rsplit", "rstrip", "split", "splitlines"),
+    *("startswith", "strip", "title", "upper", "zfill"),
+}
+
+
+@dataclass(frozen=True)
+class Expression:
+    text: str
+    names: frozenset[str]
+    references: frozenset[str] | None  # the keys that it takes from `context`; None if it may take any
+    compiled: Callable[..., Any]
+
+    def __call__(self, scope: Mapping[str, Any]) -> Any:
+        variables = {name: scope[name] for name in self.names}
+        try:
+            with budget.allowance():
+                return self.compiled(variables)
+        except (PipelineError, NotYet):
+            raise
+        except Exception as error:
+            raise Mistake(f"${{{self.text}}} cannot be worked out: {error}") from None
+
+
+@lru_cache(maxsize=4096)
+def compile_expression(text: str) -> Expression:
+    if len(text) > MAX_LENGTH:
+        raise Mistake(f"this ${{…}} is too long: the limit is {MAX_LENGTH:,} characters")
+    jinja = _jinja()
+    try:
+        parser = Parser(jinja, text, state="variable")
+        body = parser.parse_expression()
+        if not parser.stream.eos:
+            raise jinja2.TemplateSyntaxError(f"unexpected '{parser.stream.current.value}'", 1)
+        tree = nodes.Template([nodes.Assign(nodes.Name("result", "store"), nodes.Filter(body, "", [], [], None, None))])
+        for node in tree.find_all((nodes.Filter, nodes.Test)):
+            kind, known = ("filter", jinja.filters) if isinstance(node, nodes.Filter) else ("test", jinja.tests)
+            if node.name not in known:
+                raise Mistake(f"unknown {kind} '{node.name}' in ${{{text}}}", node.name, known)
+        used = [node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"]
+        keys = list(_context_keys(tree))
+        template = jinja.from_string(_JoinAsTyped().visit(tree).set_lineno(1).set_environment(jinja))
+    except jinja2.TemplateSyntaxError as error:
+        raise Mistake(f"${{{text}}} is not a valid expression: {error.message}") from None
+    except (RecursionError, SyntaxError, MemoryError):
+        raise Mistake("this ${…} is nested too deeply") from None
+    references = frozenset(keys) if len(keys) == used.count("context") else None
+    compiled = jinja2.environment.TemplateExpression(template, undefined_to_none=False)
+    return Expression(text, frozenset(used) - jinja.globals.keys(), references, compiled)
+
+
+def _context_keys(tree: nodes.Node) -> Iterator[str]:
+    called = {id(call.node) for call in tree.find_all(nodes.Call)}
+    for node in tree.find_all((nodes.Getattr, nodes.Getitem)):
+        owner = node.node  # type: ignore[attr-defined]
+        if isinstance(owner, nodes.Name) and owner.name == "context" and id(node) not in called:
+            if isinstance(node, nodes.Getattr):
+                yield node.attr
+            elif isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const):
+                yield str(node.arg.value)
+
+
+class _JoinAsTyped(NodeTransformer):
+    """Sends `a ~ b` through the `join` filter, which the budget covers."""
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Filter:
+        return nodes.Filter(nodes.List([self.visit(part) for part in node.nodes]), "join", [], [], None, None)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(["+", "*", "**", "%"])
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if isinstance(obj, Table):
+            return obj.column(attribute)
+        if isinstance(obj, Mapping) and attribute in obj:
+            return obj[attribute]
+        if isinstance(obj, Mapping) and attribute not in ("get", "items", "keys", "values"):
+            return self.undefined(str(Mistake(f"there is no key '{attribute}'", attribute, obj)))
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        if isinstance(obj, Table):
+            return obj.column(argument) if isinstance(argument, str) else list(obj)[argument]
+        if isinstance(obj, Mapping) and argument not in obj:
+            return self.undefined(str(Mistake(f"there is no key '{argument}'", str(argument), obj)))
+        return super().getitem(obj, argument)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if isinstance(obj, str | bytes | int | float):
+            return attr in TEXT_METHODS
+        return super().is_safe_attribute(obj, attr, value)
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
+        owner = [method.__self__] if hasattr(method, "__self__") else []
+        budget.spend_on_call(getattr(method, "__name__", ""), [*owner, *args, *kwargs.values()])
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        budget.spend_on_operator(operator, left, right)
+        return super().call_binop(context, operator, left, right)
+
+
+def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    own = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some filters an argument of its own
+
+    @wraps(function)
+    def metered(*args: Any, **kwargs: Any) -> Any:
+        budget.spend_on_call(name, [*args[own:], *kwargs.values()])
+        result = function(*args, **kwargs)
+        return list(result) if isinstance(result, Iterator) else result
+
+    return metered
+
+
+def _join(items: Any, separator: str = "") -> str:
+    return separator.join(as_text(_defined(item)) for item in items)
+
+
+def _integer(value: Any) -> int:
+    """Jinja's own filter answers 0 for what is no number."""
+    return int(value)
+
+
+def _defined(value: Any) -> Any:
+    if isinstance(value, jinja2.Undefined):
+        value._fail_with_undefined_error()
+    if isinstance(value, dict):
+        return {key: _defined(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range | KeysView | ValuesView | ItemsView):
+        return [_defined(item) for item in value]
+    return value
+
+
+@cache
+def _jinja() -> _Sandbox:
+    jinja = _Sandbox(undefined=jinja2.StrictUndefined, optimized=False)
+    filters: dict[str, Any] = {name: jinja.filters[name] for name in FILTERS}
+    # The nameless filter is put around every expression.
+    filters |= {"": _defined, "join": _join, "int": _integer, "float": float, "string": lambda value: _join([value])}
+    jinja.filters = {name: _metered(name, function) for name, function in filters.items()}
+    jinja.tests = {name: _metered(name, function) for name, function in jinja.tests.items()}
+    jinja.globals = {"range": jinja.globals["range"]}
+    return jinja

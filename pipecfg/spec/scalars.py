@@ -1,0 +1,74 @@
+"""Unquoted YAML scalars mean what was typed: only the everyday spellings are anything but text."""
+
+import re
+from datetime import date, datetime
+
+_WORDS = {
+    **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
+    **dict.fromkeys(["true", "True", "TRUE"], True),
+    **dict.fromkeys(["false", "False", "FALSE"], False),
+}
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
+_FLOAT = re.compile(r"-?((0|[1-9][0-9]{0,99})(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+
+
+class TypedNumber(float):
+    """A number that keeps its spelling inside text: `1.10`."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+
+class TypedDate(date):
+    """A date to SQL, tables and `${}`, and the text that was typed to a function that does not ask for a date."""
+
+
+def scalar(text: str) -> object:
+    """
+    >>> [scalar(text) for text in ("00420", "12:30", "no", "true", "-3", "1.10", "~")]
+    ['00420', '12:30', 'no', True, -3, 1.1, None]
+    """
+    if text in _WORDS:
+        return _WORDS[text]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text):
+        number = TypedNumber(text)
+        number.spelling = text
+        return number
+    if _DATE.fullmatch(text):
+        try:
+            return TypedDate.fromisoformat(text)
+        except ValueError:
+            return text
+    return text
+
+
+def plain(value: object) -> object:
+    """A scalar as Python code gets it."""
+    if type(value) is TypedNumber:
+        return float(value)
+    return value.isoformat() if type(value) is TypedDate else value
+
+
+def as_text(value: object) -> str:
+    """A value as it reads inside text.
+
+    >>> as_text([True, None, "a", {"b": scalar("1.10")}])
+    '[true, null, a, {b: 1.10}]'
+    """
+    match value:
+        case None:
+            return "null"
+        case bool():
+            return str(value).lower()
+        case datetime():
+            return value.isoformat()
+        case list() | tuple():
+            return f"[{', '.join(map(as_text, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
+    return str(value)

@@ -1,0 +1,203 @@
+"""The parts of a config that stand for something else: `${…}` and `context:NAME`.
+
+They are picked out once, when the config is loaded. So text that arrives later, from data or
+from the command line, can never be taken for one.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pipecfg.errors import Mistake
+from pipecfg.protocols import NotYet, Sql, Table
+from pipecfg.spec.document import MAX_DEPTH, line_of
+from pipecfg.spec.scalars import as_text
+
+if TYPE_CHECKING:
+    from pipecfg.spec.sandbox import Expression
+
+Scope = Mapping[str, Any]
+MAX_TEXT = 10_000_000
+
+_REFERENCE = re.compile(r"context:(\S.*)")
+_OPENING = re.compile(r"\$?\$\{")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[{}]""", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Placeholder(ABC):
+    line: int | None
+
+    @property
+    @abstractmethod
+    def names(self) -> frozenset[str]:
+        """What it takes from the scope."""
+
+    @property
+    @abstractmethod
+    def references(self) -> frozenset[str] | None:
+        """The paths that it takes from `context`; None if it may take any."""
+
+    @abstractmethod
+    def value(self, scope: Scope) -> object: ...
+
+    def sql(self, scope: Scope) -> Sql:
+        return Sql(("", ""), (self.value(scope),))
+
+
+@dataclass(frozen=True)
+class Reference(Placeholder):
+    path: str
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset()
+
+    @property
+    def references(self) -> frozenset[str]:
+        return frozenset([self.path])
+
+    def value(self, scope: Scope) -> object:
+        name = referent(self.path, scope["context"])
+        value = scope["context"][name]
+        for key in self.path[len(name) :].split(".")[1:]:
+            if isinstance(value, Table):
+                value = value.column(key)
+                continue
+            if not isinstance(value, Mapping):
+                raise Mistake(f"context:{self.path} asks for '{key}' of something that is not a mapping", key)
+            keys = {as_text(each): each for each in value}
+            if key not in keys:
+                raise Mistake(f"context:{self.path}: there is no key '{key}'", key, keys)
+            value = value[keys[key]]
+        return value
+
+
+def referent(path: str, names: Mapping[str, object]) -> str:
+    """The name that `NAME.KEY…` starts with. A name may hold dots itself."""
+    name = path
+    while name not in names:
+        if "." not in name:
+            raise Mistake(f"there is no stored result or environment value '{name}'", name, names)
+        name = name.rpartition(".")[0]
+    return name
+
+
+@dataclass(frozen=True)
+class Template(Placeholder):
+    """`expressions[i]` stands between `pieces[i]` and `pieces[i + 1]`."""
+
+    pieces: tuple[str, ...]
+    expressions: tuple["Expression", ...]
+
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset().union(*(expression.names for expression in self.expressions))
+
+    @property
+    def references(self) -> frozenset[str] | None:
+        each = [expression.references for expression in self.expressions]
+        return None if None in each else frozenset().union(*filter(None, each))
+
+    def value(self, scope: Scope) -> object:
+        if self.pieces == ("", ""):
+            return self.expressions[0](scope)
+        parts, size = [self.pieces[0]], 0
+        for expression, piece in zip(self.expressions, self.pieces[1:], strict=True):
+            parts += as_text(expression(scope)), piece
+            size += len(parts[-2])
+            if size > MAX_TEXT:
+                raise Mistake(f"this text is too large: the limit is {MAX_TEXT:,} characters")
+        return "".join(parts)
+
+    def sql(self, scope: Scope) -> Sql:
+        return Sql(self.pieces, tuple(expression(scope) for expression in self.expressions))
+
+
+@dataclass(frozen=True)
+class Broken(Reference):
+    """A template that does not parse. Its fault is reported; it has no value."""
+
+    @property
+    def references(self) -> frozenset[str]:
+        return frozenset()
+
+    def value(self, scope: Scope) -> object:
+        raise NotYet
+
+
+def with_placeholders(value: object, line: int | None, report: Callable[[Mistake], None], depth: int = 0) -> Any:
+    """A copy of a config's value in which each template and reference is a `Placeholder`."""
+    try:
+        if depth > MAX_DEPTH:
+            raise Mistake(f"nested too deeply: the limit is {MAX_DEPTH} levels")
+        if isinstance(value, str):
+            return _read(value, line)
+    except Mistake as mistake:
+        mistake.line = line
+        report(mistake)
+        return Broken(line, "")
+    if isinstance(value, dict):
+        return {k: with_placeholders(v, line_of(value, k, line), report, depth + 1) for k, v in value.items()}
+    if isinstance(value, list):
+        return [with_placeholders(v, line_of(value, i, line), report, depth + 1) for i, v in enumerate(value)]
+    return value
+
+
+def _read(text: str, line: int | None) -> object:
+    if "${" not in text:
+        found = _REFERENCE.fullmatch(text)
+        return Reference(line, found[1]) if found else text
+    from pipecfg.spec.sandbox import compile_expression
+
+    pieces, expressions, at = [""], [], 0
+    while opening := _OPENING.search(text, at):
+        pieces[-1] += text[at : opening.start()]
+        at = opening.end()
+        if opening[0] == "$${":
+            pieces[-1] += "${"
+            continue
+        end = _closing_brace(text, at)
+        expressions.append(compile_expression(text[at:end]))
+        pieces.append("")
+        at = end + 1
+    pieces[-1] += text[at:]
+    if expressions and re.match(r"context:(?! )", pieces[0]):
+        raise Mistake("a reference cannot hold a template; write ${context[…]} to choose a result by name")
+    return Template(line, tuple(pieces), tuple(expressions)) if expressions else pieces[0]
+
+
+def _closing_brace(text: str, start: int) -> int:
+    depth = 1
+    for token in _TOKEN.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
+        if not depth:
+            return token.start()
+    raise Mistake("a ${ is never closed; write $${ to mean those two characters")
+
+
+def placeholders(value: object) -> Iterator[Placeholder]:
+    if isinstance(value, Placeholder):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from placeholders(item)
+
+
+def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
+    """The value with its placeholders filled in. With `sql`, each scalar becomes `Sql`."""
+    if isinstance(value, Placeholder):
+        try:
+            return value.sql(scope) if sql else value.value(scope)
+        except Mistake as mistake:
+            mistake.line = mistake.line or value.line
+            raise
+    if isinstance(value, dict):
+        return {key: resolve(item, scope, sql=sql) for key, item in value.items()}
+    if isinstance(value, list):
+        return [resolve(item, scope, sql=sql) for item in value]
+    if not sql:
+        return value
+    return Sql((as_text(value),)) if isinstance(value, str | int | float) else Sql(("", ""), (value,))
