@@ -1,0 +1,36 @@
+"""What a run tells its listeners: progress and reports hang on these."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pipecfg.errors import StepError
+from pipecfg.run.values import given
+from pipecfg.spec.model import Step
+
+
+@dataclass(frozen=True)
+class Event:
+    spec: Step
+    raw: object = None  # the output as the run keeps it: reading `output` computes a lazy table
+    error: StepError | None = None
+    target: str | None = None  # of a write
+    rows: int | None = None
+
+    @property
+    def job(self) -> str:
+        return self.spec.job
+
+    @property
+    def step(self) -> str:
+        return self.spec.name
+
+    @property
+    def output(self) -> Any:
+        return given(self.raw)
+
+
+class Listeners(list[object]):
+    def tell(self, what: str, event: Event) -> None:
+        for listener in self:
+            if method := getattr(listener, what, None):
+                method(event)

@@ -1,0 +1,95 @@
+"""The user's own modules, which the config lists under `strategies`."""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pipecfg.errors import Mistake
+from pipecfg.run.frames import users_frames
+
+
+class Modules:
+    """Keeps one project's modules apart from another's, which may well have the same names."""
+
+    def __init__(self, folder: Path, listed: list[str]) -> None:
+        self._folder = folder
+        beside = [(folder / name).parent for name in listed if name.endswith(".py")]
+        self._roots = list(dict.fromkeys([*beside, folder])) if listed else []
+        self._own: dict[str, ModuleType] = {}
+
+    @contextmanager
+    def importable(self) -> Iterator[None]:
+        """Within this block the project's modules can import their neighbours."""
+        if not self._roots:
+            yield
+            return
+        entries = [str(root) for root in self._roots]
+        shadowed = {name: sys.modules[name] for name in self._own if name in sys.modules}
+        before = set(sys.modules) - set(shadowed)
+        sys.modules.update(self._own)
+        sys.path[:0] = entries
+        importlib.invalidate_caches()
+        try:
+            yield
+        finally:
+            new = {name: module for name, module in list(sys.modules.items()) if name not in before}
+            self._own |= {name: module for name, module in new.items() if self._is_local(name, module)}
+            for name in self._own:
+                sys.modules.pop(name, None)
+            sys.modules.update(shadowed)
+            for entry in entries:
+                sys.path.remove(entry)
+
+    def _is_local(self, name: str, module: ModuleType) -> bool:
+        top = sys.modules.get(name.partition(".")[0], module)
+        spec = getattr(top, "__spec__", None)
+        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        return any(place and Path(place).parent in self._roots for place in places)
+
+    def functions(self, name: str) -> dict[str, Callable[..., Any]]:
+        """The public functions that a file or module defines."""
+        try:
+            module = self._load_file(name) if name.endswith(".py") else self._import(name)
+        except Mistake:
+            raise
+        except (Exception, SystemExit) as error:
+            message = f"{name} cannot be imported: {type(error).__name__}: {error}\n{users_frames(error)}"
+            raise Mistake(message.rstrip()) from error
+        return {
+            key: value
+            for key, value in vars(module).items()
+            if not key.startswith("_") and callable(value) and not isinstance(value, type)
+            if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "__name__")
+        }
+
+    def _import(self, name: str) -> ModuleType:
+        try:
+            return importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            if error.name and f"{name}.".startswith(f"{error.name}."):
+                neighbours = [path.stem for path in self._folder.glob("*.py")]
+                raise Mistake(f"there is no module '{name}'", name, neighbours) from None
+            raise
+
+    def _load_file(self, name: str) -> ModuleType:
+        path = self._folder / name
+        if not path.is_file():
+            neighbours = [str(Path(name).with_name(each.name)) for each in path.parent.glob("*.py")]
+            raise Mistake(f"there is no file '{name}'", name, neighbours)
+        known = sys.modules.get(path.stem)
+        if known and getattr(known, "__file__", None) == str(path):
+            return known
+        taken = known or path.stem in sys.stdlib_module_names
+        spec = importlib.util.spec_from_file_location(f"{path.stem}_{id(self)}" if taken else path.stem, path)
+        assert spec and spec.loader
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[spec.name]
+            raise
+        return module

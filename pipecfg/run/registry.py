@@ -1,0 +1,53 @@
+"""Strategies by name. The standard ones and those of other packages are imported at first use."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from importlib import import_module
+from typing import Any
+
+from pipecfg.errors import Mistake
+from pipecfg.run.strategy import Strategy, strategy_of
+
+Loader = Callable[[], Callable[..., Any]]
+
+
+class Registry:
+    def __init__(self, standard: dict[str, str]) -> None:
+        """`standard` maps each name to the module that has a function of that name."""
+        self._standard = {name: partial(_function, module, name) for name, module in standard.items()}
+        self._strategies: dict[str, Strategy] = {}
+        self._registered: set[str] = set()
+
+    def register(self, strategy: Strategy) -> None:
+        self._strategies[strategy.name] = strategy
+        self._registered.add(strategy.name)
+
+    def offer(self, strategy: Strategy) -> None:
+        """Add a strategy from the config's modules, which gives way to one that the program registers."""
+        if strategy.name not in self._registered:
+            self._strategies[strategy.name] = strategy
+
+    def names(self) -> list[str]:
+        return sorted({*self._strategies, *self._standard, *self._installed})
+
+    def __getitem__(self, name: str) -> Strategy:
+        if name not in self._strategies:
+            load = self._standard.get(name) or self._installed.get(name)
+            if load is None:
+                raise Mistake(f"unknown strategy '{name}'", name, self.names())
+            try:
+                function = load()
+            except ImportError as error:
+                raise Mistake(f"the strategy '{name}' cannot be loaded: {error}", name) from error
+            self._strategies[name] = strategy_of(function, name)
+        return self._strategies[name]
+
+    @cached_property
+    def _installed(self) -> dict[str, Loader]:
+        from importlib.metadata import entry_points
+
+        return {entry.name: entry.load for entry in entry_points(group="pipecfg.strategies")}
+
+
+def _function(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)

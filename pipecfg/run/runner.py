@@ -1,0 +1,114 @@
+"""The step loop."""
+
+from collections import deque
+from collections.abc import Container, Sequence
+
+from pipecfg.errors import StepError
+from pipecfg.protocols import Stop, Table, current_step
+from pipecfg.run.binding import bind
+from pipecfg.run.events import Event
+from pipecfg.run.session import RunningStep, Session
+from pipecfg.run.values import mapped, taken
+from pipecfg.spec.model import Job, Step
+
+
+class Runner:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._stored_at: dict[str, int] = {}
+        self._unconfirmed: deque[Event] = deque()  # jobs that have ended, but whose tables may yet fail
+
+    def run(self, jobs: Sequence[Job], input: object, in_use: Container[str]) -> None:
+        """A job whose result is `in_use` by a later one is computed only as far as that one needs."""
+        try:
+            try:
+                for job in jobs:
+                    self._finish(job, self.job(job, input), in_use=job.name in in_use)
+            except Stop as stop:
+                self._finish(job, stop.output, in_use=False)
+            self._compute_the_rest()
+        except StepError as error:
+            self._forget_since(error)
+            self.session.listeners.tell("on_error", Event(job, error=error))
+            raise
+
+    def job(self, job: Job, input: object) -> object:
+        output, before = input, None
+        for step in job.steps:
+            self.session.listeners.tell("before_step", Event(step))
+            output, before = self.step(step, output, before), step
+            self.session.listeners.tell("after_step", Event(step, output))
+            self._confirm()
+        return output
+
+    def step(self, step: Step, previous: object, before: Step | None) -> object:
+        session = self.session
+        session.steps_started += 1
+        context = RunningStep(session, step)
+        token = current_step.set(context)
+        try:
+            strategy = session.registry[step.name]
+            binding = bind(strategy, step, opens_job=before is None)
+            scope = session.environment.scope(session.results, previous=previous)
+            context.input = binding.input_value(previous, scope)
+            if before and previous is None and strategy.input and binding.input is None:
+                context.hint = f" (the step before it, '{before.name}', returned nothing)"
+            context.arguments = arguments = binding.prepared_arguments(scope, context)
+            input = binding.prepared_input(context.input, context)
+            if not strategy.traits.plans:
+                session.settle()  # what it does may be seen, so all before it must have happened
+                session.sources.clear()
+            return taken(strategy.call(input, arguments, context))
+        except (StepError, Stop):
+            raise
+        except (Exception, SystemExit) as cause:
+            error = context.failure(cause)
+        finally:
+            current_step.reset(token)
+        session.settle()  # the steps before it still take effect, and an earlier failure comes first
+        raise error
+
+    def _finish(self, job: Job, output: object, *, in_use: bool) -> None:
+        self.session.results[job.name] = output
+        self._stored_at[job.name] = self.session.steps_started
+        if not in_use:
+            self._demand(job, output)
+        self._unconfirmed.append(Event(job, output))
+        self._confirm()
+
+    def _demand(self, job: Step, output: object) -> None:
+        token = current_step.set(RunningStep(self.session, job))
+        for table in _tables_in(output):
+            table.demand()
+        current_step.reset(token)
+
+    def _compute_the_rest(self) -> None:
+        self.session.settle()
+        for event in reversed(self._unconfirmed):  # named by a later job, which then did not need it
+            if not _computed(event.raw):
+                self._demand(event.spec, event.raw)
+                self.session.settle()
+        self._confirm()
+
+    def _confirm(self) -> None:
+        while self._unconfirmed and not self.session.backlog and _computed(self._unconfirmed[0].raw):
+            self.session.listeners.tell("after_job", self._unconfirmed.popleft())
+
+    def _forget_since(self, error: StepError) -> None:
+        """A lazy step fails late, but the store must look as if nothing had run after it."""
+        for name, number in self._stored_at.items():
+            if number >= error.number:
+                del self.session.results[name]
+        for event in self._unconfirmed:
+            if event.job in self.session.results:
+                self.session.listeners.tell("after_job", event)
+
+
+def _tables_in(value: object) -> list[Table]:
+    found: list[Table] = []
+    mapped(value, lambda leaf: found.append(leaf) if isinstance(leaf, Table) else None)
+    return found
+
+
+def _computed(value: object) -> bool:
+    return all(table.computed for table in _tables_in(value))

@@ -1,0 +1,115 @@
+"""A function seen as a strategy: which parameter is the input, and what the others take."""
+
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from inspect import Parameter
+from typing import Any, Literal
+
+from pipecfg.protocols import StepContext, Traits
+from pipecfg.run.values import is_lazy
+
+POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    function: Callable[..., Any]
+    traits: Traits
+    signature: tuple[Parameter, ...]  # without *args and **kwargs
+    parameters: Mapping[str, Parameter]  # those that a step may name
+    rest: Parameter | None  # **kwargs
+    input: Parameter | None
+
+    @property
+    def standard(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("pipecfg.strategies.")
+
+    @property
+    def sees_store(self) -> bool:
+        return not self.standard and any(map(_is_context, self.signature))
+
+    def call(self, input: object, arguments: Mapping[str, object], context: StepContext) -> Any:
+        positional, named = [], dict(arguments)
+        for parameter in self.signature:
+            if parameter is self.input:
+                value = input
+            elif _is_context(parameter):
+                value = context
+            elif parameter.kind is Parameter.POSITIONAL_ONLY:
+                value = named.pop(parameter.name, parameter.default)
+            else:
+                continue
+            if parameter.kind is Parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                named[parameter.name] = value
+        return self.function(*positional, **named)
+
+
+def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:
+    try:
+        declared = list(inspect.signature(function).parameters.values())
+    except ValueError:  # some built-ins do not say
+        declared = [Parameter("input", Parameter.POSITIONAL_ONLY)]
+    declared = [each.replace(annotation=_evaluated(each.annotation, function)) for each in declared]
+    rest = next((each for each in declared if each.kind is Parameter.VAR_KEYWORD), None)
+    signature = tuple(each for each in declared if each is not rest and each.kind is not Parameter.VAR_POSITIONAL)
+    parameters = {each.name: each for each in signature if not _is_context(each)}
+    traits = found if isinstance(found := getattr(function, "traits", None), Traits) else Traits()
+    if input and input not in parameters:
+        raise ValueError(f"'{name}' has no parameter '{input}' to be its input")
+    chosen = parameters[input] if input else None
+    if input is None and traits.takes_input:
+        chosen = _input_of(parameters)
+    if chosen and rest and chosen.kind is Parameter.POSITIONAL_ONLY:
+        del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
+    return Strategy(name, function, traits, signature, parameters, rest, chosen)
+
+
+def _input_of(parameters: Mapping[str, Parameter]) -> Parameter | None:
+    if "input" in parameters:
+        return parameters["input"]
+    first = next(iter(parameters.values()), None)
+    if first and first.kind in POSITIONAL and first.default is Parameter.empty:
+        return first
+    return next((each for each in parameters.values() if each.default is None), None)
+
+
+def _is_context(parameter: Parameter) -> bool:
+    return parameter.annotation is StepContext or parameter.annotation == StepContext | None
+
+
+def takes_table(parameter: Parameter) -> bool:
+    return any(map(is_lazy, (parameter.annotation, *typing.get_args(parameter.annotation))))
+
+
+def _evaluated(annotation: object, function: Callable[..., Any]) -> Any:
+    if annotation is Parameter.empty:
+        return Any
+    if not isinstance(annotation, str):
+        return annotation
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    names = {"StepContext": StepContext, **getattr(function, "__globals__", vars(module) if module else {})}
+    holder = type("Holder", (), {"__annotations__": {"it": annotation}})
+    while True:
+        try:
+            return typing.get_type_hints(holder, names, names, include_extras=True)["it"]
+        except NameError as error:  # imported only for type checkers, or inside a function
+            if error.name not in _USUAL_IMPORTS:
+                return Any
+            names[error.name] = import_module(_USUAL_IMPORTS[error.name])
+        except (AttributeError, SyntaxError, TypeError):
+            return Any
+
+
+_USUAL_IMPORTS = {"pd": "pandas", "pl": "polars", "pa": "pyarrow"}
+_USUAL_IMPORTS |= {name: name for name in (*_USUAL_IMPORTS.values(), "pipecfg")}

@@ -1,0 +1,112 @@
+"""Values crossing between the run and the user's code. Each side gets its own copy of whatever can be changed."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from pipecfg.protocols import Frame, Table
+from pipecfg.spec.scalars import plain
+
+_ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
+FRAMES: dict[tuple[str, str], Frame] = {
+    ("pandas", "DataFrame"): "pandas",
+    ("polars", "DataFrame"): "polars",
+    ("polars", "LazyFrame"): "lazy",
+    ("pyarrow", "Table"): "arrow",
+}
+
+
+def frame_of(kind: object) -> Frame | None:
+    """Which table class this is, found without importing any table library."""
+    if isinstance(kind, type):
+        for (library, name), frame in FRAMES.items():
+            if library in sys.modules and issubclass(kind, getattr(sys.modules[library], name, ())):
+                return frame
+    return None
+
+
+def is_lazy(kind: object) -> bool:
+    """Whether this is the run's own table class, which the standard strategies take."""
+    return isinstance(kind, type) and issubclass(kind, Table)
+
+
+def is_tabular(value: object) -> bool:
+    """Whether a table strategy can take this: a table, a Series, or a list of mappings."""
+    if isinstance(value, list | tuple):
+        return all(isinstance(row, Mapping) for row in value)
+    series = tuple(sys.modules[library].Series for library in ("pandas", "polars") if library in sys.modules)
+    return isinstance(value, (Table, *series)) or frame_of(type(value)) is not None
+
+
+def taken(value: object) -> Any:
+    """A value from the user's code, as the run keeps it."""
+    return mapped(value, _take)
+
+
+def given(value: object) -> Any:
+    """A value of the run, as the user's code gets it."""
+    return mapped(value, _give)
+
+
+def as_table(value: object) -> Table:
+    from pipecfg.tables.table import table_of
+
+    return table_of(value)
+
+
+def _take(value: object) -> object:
+    return as_table(value) if frame_of(type(value)) else value
+
+
+def _give(value: Any) -> object:
+    if isinstance(value, Table):
+        return value.to("pandas")
+    if frame_of(type(value)):  # written into a config that is a Python mapping
+        return as_table(value).to("pandas")
+    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series):
+        return value.copy(deep=False)
+    return plain(value)
+
+
+def mapped(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | None = None) -> Any:
+    """A copy of nested lists, mappings, sets and tuples, with `leaf` applied to all in them but plain scalars."""
+    if type(value) in _ATOMS:
+        return value
+    if not isinstance(value, list | dict | tuple | set | bytearray):
+        return leaf(value)
+    seen = {} if seen is None else seen
+    if id(value) in seen:
+        return seen[id(value)]
+    if isinstance(value, tuple):
+        items = [mapped(item, leaf, seen) for item in value]
+        return getattr(type(value), "_make", tuple)(items) if type(value) is tuple or hasattr(value, "_make") else value
+    twin: Any = copy.copy(value)
+    seen[id(value)] = twin
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in _ATOMS:
+                twin[key] = mapped(item, leaf, seen)
+    return twin
+
+
+class View(Mapping[str, Any]):
+    """A read-only mapping of the run's values, as the user's code gets them."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.raw = values
+
+    def __getitem__(self, name: str) -> Any:
+        return given(self.raw[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.raw
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.raw)
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    def __repr__(self) -> str:
+        return f"<{', '.join(self.raw)}>"
