@@ -1,0 +1,1 @@
+"""The lazy table: what table strategies build, and how it is computed."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import Mistake, UnknownColumn
 
 Columns = Mapping[str, pl.DataType]
 
@@ -35,7 +35,7 @@ def find_column(name: str, columns: Iterable[str]) -> str:
         raise Mistake(f"column '{name}' could be {' or '.join(map(repr, alike))}; spell it exactly", name)
     names = list(columns)
     listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
-    raise Mistake(f"unknown column '{name}' (there are: {listed or 'none'})", name, names)
+    raise UnknownColumn(f"unknown column '{name}' (there are: {listed or 'none'})", name, names)
 
 
 def parse_type(name: str) -> pl.DataType:

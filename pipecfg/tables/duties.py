@@ -1,0 +1,146 @@
+"""The work that makes lazy tables real: holding a result, asserting a rule, writing an output.
+
+Steps put duties in the backlog. `settle` computes them all in one pass, then concludes them in the
+order of their steps. So a write is committed only after every check above it has passed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+import polars as pl
+
+from pipecfg.errors import DataError, PipelineError
+from pipecfg.protocols import NotYet, StepContext, current_step
+from pipecfg.tables.ends import Retyped, Sink, SourceError
+from pipecfg.tables.engines.polars import engine
+from pipecfg.tables.plan import Aggregate, Scan, ancestry, to_compute
+from pipecfg.tables.sql.functions import count_rows
+from pipecfg.tables.table import LazyTable
+
+
+class Duty(ABC):
+    sink: Sink | None = None
+
+    def __init__(self, table: LazyTable) -> None:
+        self.table, self.origin = table, current_step.get() or table.origin
+
+    @abstractmethod
+    def conclude(self, result: engine.Result) -> None: ...
+
+
+class Hold(Duty):
+    def __init__(self, table: LazyTable) -> None:
+        super().__init__(table)
+        table.in_backlog = True
+
+    def conclude(self, result: engine.Result) -> None:
+        self.table.plan.held = result.frame
+
+
+class Count(Duty):
+    """`judge` gets the number of rows, and may raise."""
+
+    def __init__(self, table: LazyTable, judge: Callable[[int], None]) -> None:
+        super().__init__(counted(table))
+        self.judge = judge
+
+    def conclude(self, result: engine.Result) -> None:
+        self.judge(result.frame.item())
+
+
+class Write(Duty):
+    sink: Sink
+
+    def __init__(self, table: LazyTable, sink: Sink) -> None:
+        super().__init__(table)
+        self.sink, table.in_backlog = sink, True
+
+    def conclude(self, result: engine.Result) -> None:
+        self.sink.commit(result.frame)
+        self.table.counted_rows = result.rows
+        if self.origin:
+            self.origin.wrote(self.sink.label, result.rows)
+
+
+def counted(table: LazyTable) -> LazyTable:
+    return table.then(lambda plan: Aggregate(plan, (), {"rows": count_rows()}))
+
+
+def defer(duty: Duty) -> None:
+    assert duty.origin
+    if not duty.origin.backlog.dry:
+        duty.origin.backlog.append(duty)
+
+
+def now(*duties: Duty) -> None:
+    """Carry these out at once, and the backlog with them."""
+    step = current_step.get()
+    if step and step.backlog.dry:
+        raise NotYet
+    backlog = step.backlog if step else []
+    backlog += duties
+    settle(backlog)
+
+
+def settle(backlog: list[Duty]) -> None:
+    duties = backlog.copy()
+    backlog.clear()
+    with ExitStack() as staged:
+        for duty in duties:
+            if duty.sink:
+                staged.callback(duty.sink.discard)
+        outcome = _compute(duties)
+        if not isinstance(outcome, Exception):
+            for duty, result in zip(duties, outcome, strict=True):
+                _conclude(duty, result)
+            return
+    if len(duties) == 1:
+        raise _blame(duties[0], outcome)
+    for duty in duties:  # one at a time, so that the steps before the failing one still take effect
+        settle([duty])
+
+
+def _conclude(duty: Duty, result: engine.Result) -> None:
+    token = current_step.set(duty.origin)
+    try:
+        duty.conclude(result)
+    except Exception as cause:
+        error = _failure(duty.origin, cause)
+    else:
+        for table in ancestry([duty.table], lambda table: () if table.computed else table.parents):
+            table.computed = True
+        return
+    finally:
+        current_step.reset(token)
+    raise error
+
+
+def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
+    while True:
+        try:
+            return engine.compute([(duty.table.plan, duty.sink) for duty in duties])
+        except Retyped:
+            LazyTable.revision += 1
+            for duty in duties:
+                if duty.sink:
+                    duty.sink.discard()
+        except (Exception, pl.exceptions.PanicException) as cause:
+            return cause if isinstance(cause, Exception) else DataError(str(cause))
+
+
+def _blame(duty: Duty, cause: Exception) -> BaseException:
+    """Name the step that caused the failure, not the one that happened to need the rows."""
+    if isinstance(cause, SourceError):
+        scans = (plan for plan in to_compute(duty.table.plan) if isinstance(plan, Scan))
+        return _failure(next((scan.origin for scan in scans if scan.source is cause.source), duty.origin), cause)
+    if isinstance(cause, pl.exceptions.PolarsError):
+        culprit, message = engine.first_to_fail(duty.table.plan, cause)
+        return _failure((culprit and culprit.origin) or duty.origin, DataError(message))
+    return _failure(duty.origin, cause)
+
+
+def _failure(origin: StepContext | None, cause: Exception) -> BaseException:
+    if isinstance(cause, OSError) and not isinstance(cause, PipelineError):
+        cause = DataError(f"{cause.filename}: {cause.strerror}" if cause.filename else str(cause))
+    return origin.failure(cause) if origin else cause

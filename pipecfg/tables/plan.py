@@ -1,0 +1,191 @@
+"""The operations that a table is made of. They say what is meant; an engine decides how.
+
+Every operation keeps its rows' order, or defines a new one.
+"""
+
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, TypeVar
+
+import polars as pl
+
+from pipecfg.protocols import StepContext, current_step
+from pipecfg.tables.columns import Columns
+from pipecfg.tables.ends import Source
+from pipecfg.tables.sql.tree import Column, Expression
+
+Node = TypeVar("Node")
+How = Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
+
+
+@dataclass(eq=False, repr=False)
+class Plan:
+    origin: StepContext | None = field(default_factory=current_step.get, init=False)  # the step to blame
+    held: pl.DataFrame | None = field(default=None, init=False)  # its rows, once they have been computed in full
+
+    @property
+    def parents(self) -> Sequence["Plan"]:
+        return ()
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self.parents[0].columns
+
+    def column(self, name: str) -> Column:
+        return Column(self.columns[name], name)
+
+    def kept(self, names: Iterable[str] | None = None) -> dict[str, Expression]:
+        """Columns as they are, for a `Select`."""
+        return {name: self.column(name) for name in (self.columns if names is None else names)}
+
+
+@dataclass(eq=False, repr=False)
+class Rows(Plan):
+    frame: pl.DataFrame
+
+    def __post_init__(self) -> None:
+        self.held, self.columns, self.origin = self.frame, self.frame.schema, None
+
+
+@dataclass(eq=False, repr=False)
+class Scan(Plan):
+    source: Source
+
+    def __post_init__(self) -> None:
+        self.columns = dict(self.source.columns)
+
+
+@dataclass(eq=False, repr=False)
+class Derived(Plan):
+    parent: Plan
+
+    def __post_init__(self) -> None:
+        self.columns  # noqa: B018 - known at once, so that asking for them never recurses down a long chain
+
+    @property
+    def parents(self) -> Sequence[Plan]:
+        return (self.parent,)
+
+
+@dataclass(eq=False, repr=False)
+class Select(Derived):
+    outputs: Mapping[str, Expression]
+
+    @cached_property
+    def columns(self) -> Columns:
+        return {name: expression.type for name, expression in self.outputs.items()}
+
+
+@dataclass(eq=False, repr=False)
+class Filter(Derived):
+    condition: Expression
+
+
+@dataclass(eq=False, repr=False)
+class Aggregate(Derived):
+    """One row for each group, in order of first appearance."""
+
+    keys: Sequence[str]
+    outputs: Mapping[str, Expression]
+
+    @cached_property
+    def columns(self) -> Columns:
+        keys = {name: self.parent.columns[name] for name in self.keys}
+        return keys | {name: expression.type for name, expression in self.outputs.items()}
+
+
+@dataclass(frozen=True)
+class Order:
+    column: str
+    descending: bool = False
+    nulls_last: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class Sort(Derived):
+    """Stable."""
+
+    keys: Sequence[Order]
+
+
+@dataclass(eq=False, repr=False)
+class Limit(Derived):
+    rows: int | None
+    offset: int = 0
+
+
+@dataclass(eq=False, repr=False)
+class Distinct(Derived):
+    """The first row of each key."""
+
+    keys: Sequence[str]
+
+
+@dataclass(eq=False, repr=False)
+class Join(Derived):
+    """Rows follow the left table, then the right. The two share no column name, and paired keys have one type.
+
+    With `asof`, a left row meets only the last right row whose value is at or before its own.
+    """
+
+    right: Plan
+    keys: Sequence[tuple[str, str]]
+    how: How
+    asof: tuple[str, str] | None = None
+
+    @property
+    def parents(self) -> Sequence[Plan]:
+        return self.parent, self.right
+
+    @cached_property
+    def columns(self) -> Columns:
+        return self.parent.columns if self.how in ("semi", "anti") else {**self.parent.columns, **self.right.columns}
+
+
+@dataclass(eq=False, repr=False)
+class Union(Derived):
+    """Tables with the same columns, one below the other."""
+
+    others: Sequence[Plan]
+
+    @property
+    def parents(self) -> Sequence[Plan]:
+        return self.parent, *self.others
+
+
+@dataclass(eq=False, repr=False)
+class Explode(Derived):
+    """A row for each item of lists of one length; a row of nulls where the lists are empty."""
+
+    lists: Sequence[str]
+
+    @cached_property
+    def columns(self) -> Columns:
+        inner = {name: self.parent.columns[name].inner for name in self.lists}  # type: ignore[attr-defined]
+        return {**self.parent.columns, **inner}
+
+
+def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Each root and all that it stands on, once, parents first. A loop, since chains can be thousands long."""
+    seen: set[int] = set()
+    waiting = [(root, False) for root in reversed(list(roots))]
+    while waiting:
+        node, expanded = waiting.pop()
+        if expanded:
+            yield node
+        elif id(node) not in seen:
+            seen.add(id(node))
+            waiting += [(node, True), *((parent, False) for parent in reversed(list(parents(node))))]
+
+
+def to_compute(*plans: Plan) -> list[Plan]:
+    """The operations that computing these plans takes."""
+    return list(ancestry(plans, lambda plan: plan.parents if plan.held is None else ()))
+
+
+def spare_name(name: str, *tables: Container[str]) -> str:
+    """A name for a working column that none of these tables has."""
+    while any(name in columns for columns in tables):
+        name += "_"
+    return name

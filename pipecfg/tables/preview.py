@@ -1,0 +1,55 @@
+"""A table's first rows, for people."""
+
+import shutil
+import unicodedata
+
+import polars as pl
+
+from pipecfg.protocols import current_step
+from pipecfg.spec.scalars import as_text
+from pipecfg.tables.duties import Count, Hold, now
+from pipecfg.tables.plan import Limit
+from pipecfg.tables.table import LazyTable
+
+MAX_CELL = 40
+
+
+def preview(table: LazyTable, rows: int) -> str:
+    first = table.then(lambda plan: Limit(plan, rows))
+    total: list[int] = []
+    now(Hold(first), Count(table, total.append))
+    shown = first.collect()
+    count = counting(total[0], "row") if total[0] == shown.height else f"the first {shown.height} of {total[0]:,} rows"
+    return f"{grid(shown)}\n({count})".lstrip("\n")
+
+
+def counting(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def grid(frame: pl.DataFrame) -> str:
+    """Columns that do not fit the terminal go on below."""
+    room, blocks = shutil.get_terminal_size((120, 0)).columns, [[""] * (frame.height + 2)]
+    for column in frame:
+        cells = [_cell(column.name), *map(_cell, column.to_list())]
+        width = max(map(_width, cells))
+        gaps = [" " * (width - _width(cell)) for cell in cells]
+        head, *body = (
+            gap + cell if column.dtype.is_numeric() else cell + gap for gap, cell in zip(gaps, cells, strict=True)
+        )
+        if blocks[-1][1] and len(blocks[-1][1]) + width > room:
+            blocks.append([""] * (frame.height + 2))
+        blocks[-1] = [f"{line}{cell}  " for line, cell in zip(blocks[-1], [head, "-" * width, *body], strict=True)]
+    return "\n\n".join("\n".join(line.rstrip() for line in block) for block in blocks).strip("\n")
+
+
+def _cell(value: object) -> str:
+    step = current_step.get()
+    text = repr(float(f"{value:.15g}")) if isinstance(value, float) else as_text(value)
+    text = step.mask(text) if step else text  # before it is cut, or the start of a secret would show
+    text = text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(each) else 1 + (unicodedata.east_asian_width(each) in "WF") for each in text)

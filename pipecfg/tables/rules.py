@@ -1,0 +1,104 @@
+"""Rules that every row must keep, whatever becomes of the row later."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from pipecfg.errors import DataError, StepError
+from pipecfg.tables.columns import BOOLEAN, INTEGER, TEXT
+from pipecfg.tables.duties import Count, defer
+from pipecfg.tables.plan import Aggregate, Filter, Limit, Plan, Select, spare_name
+from pipecfg.tables.preview import counting, grid
+from pipecfg.tables.sql.functions import aggregate_of, count_over
+from pipecfg.tables.sql.tree import Call, Expression, Literal
+from pipecfg.tables.table import LazyTable
+
+ERROR = "_error"
+SHOWN_ROWS, SHOWN_COLUMNS = 5, 8
+
+
+@dataclass(frozen=True)
+class Rule:
+    broken: Expression  # null counts as false
+    complaint: str
+    about: Sequence[str]  # the columns to show
+
+
+# From the plans of the tables, gives the rules, and the plan with any working columns that they need.
+Rules = Callable[..., tuple[Plan, Sequence[Rule]]]
+
+
+def enforce(table: LazyTable, rules_for: Rules, *others: LazyTable, advice: str = "") -> LazyTable:
+    """Fail the step if any row breaks a rule."""
+    flags: dict[str, Rule] = {}
+
+    def flag(plan: Plan, *others: Plan) -> Plan:
+        working, rules = rules_for(plan, *others)
+        flags.clear()
+        flags.update({spare_name(f"broke rule {index}", working.columns): rule for index, rule in enumerate(rules)})
+        marks = {name: _call("coalesce", rule.broken, Literal(BOOLEAN, False)) for name, rule in flags.items()}
+        return Select(working, plan.kept() | marks)
+
+    def any_broken(plan: Plan) -> Expression:
+        never = Literal(BOOLEAN, False)
+        return _call("or", never, *map(plan.column, flags)) if flags else never
+
+    def own(plan: Plan) -> dict[str, Expression]:
+        return plan.kept(name for name in plan.columns if name not in flags)
+
+    def explained(plan: Plan) -> Plan:
+        complaints = (
+            Call(TEXT, "case", (plan.column(name), Literal(TEXT, rule.complaint), Literal(TEXT, None)))
+            for name, rule in flags.items()
+        )
+        return Select(
+            plan, own(plan) | {ERROR: Call(TEXT, "concat_ws", (Literal(TEXT, "; "), Literal(TEXT, None), *complaints))}
+        )
+
+    flagged = table.then(flag, *others)
+    broken = flagged.then(lambda plan: Filter(plan, any_broken(plan)))
+    bad = broken.then(explained)
+
+    def judge(rows: int) -> None:
+        if rows:
+            raise DataError(f"{_summary(broken, flags, rows)}{advice}\n{_sample(bad, flags)}", bad)
+
+    defer(Count(broken, judge))
+    return table
+
+
+def _call(function: str, *arguments: Expression) -> Expression:
+    return Call(BOOLEAN, function, arguments)
+
+
+def _summary(broken: LazyTable, flags: dict[str, Rule], rows: int) -> str:
+    def tally(plan: Plan) -> Plan:
+        counts = {name: aggregate_of("count_if", plan.column(name)) for name in flags}
+        return Aggregate(plan, (), counts)
+
+    counts = broken.then(tally).collect().row(0, named=True)
+    failed = [(rule.complaint, counts[name]) for name, rule in flags.items() if counts[name]]
+    if len(failed) == 1:
+        return f"{failed[0][0]} in {counting(rows, 'row')}"
+    return f"{counting(rows, 'bad row')}: " + "; ".join(f"{complaint} in {count:,}" for complaint, count in failed)
+
+
+def _sample(bad: LazyTable, flags: dict[str, Rule]) -> str:
+    about = list(dict.fromkeys(name for rule in flags.values() for name in rule.about))
+    others = [name for name in bad.columns if name not in about and name != ERROR][: max(SHOWN_COLUMNS - len(about), 0)]
+    first = bad.then(lambda plan: Limit(plan, SHOWN_ROWS))
+    try:
+        return grid(first.narrowed([name for name in bad.columns if name in (*about, *others)]).collect())
+    except StepError:  # one of the other columns cannot be read, which is no concern of this step
+        return grid(first.narrowed(about or [ERROR]).collect())
+
+
+def unique(plan: Plan, names: Sequence[str]) -> Rule:
+    """Every row of a repeated key breaks it. A key with a null in it repeats nothing, as in SQL."""
+    key = [plan.column(name) for name in names]
+    repeated = _call(">", count_over(key), Literal(INTEGER, 1))
+    whole = (_call("not", _call("is_null", column)) for column in key)
+    return Rule(_call("and", repeated, *whole), f"{quoted(names)} is repeated", names)
+
+
+def quoted(names: Sequence[str]) -> str:
+    return f"'{names[0]}'" if len(names) == 1 else f"({', '.join(names)})"

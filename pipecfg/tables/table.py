@@ -1,0 +1,188 @@
+"""The table that steps hand to one another."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import polars as pl
+
+from pipecfg.errors import Mistake, TypeMistake, UnknownColumn
+from pipecfg.protocols import Frame, Table, current_step
+from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
+from pipecfg.tables.ends import Source
+from pipecfg.tables.plan import Plan, Rows, Scan, Select, ancestry, to_compute
+from pipecfg.tables.records import frame_of_records, without_categories
+from pipecfg.tables.sql.tree import Literal
+
+
+class LazyTable(Table):
+    """A recipe for a plan, not the plan itself: when a source corrects a guessed type, plans are built again."""
+
+    revision: ClassVar[int] = 0  # how often any source has done so
+
+    def __init__(self, build: Callable[..., Plan], *parents: "LazyTable") -> None:
+        """`build` gets the plan of each parent."""
+        self.build, self.parents, self.origin = build, parents, current_step.get()
+        self.computed = False
+        self.counted_rows: int | None = None
+        self.in_backlog = False  # with all its rows and columns
+        self.open: bool = any(parent.open for parent in parents)  # stems from an empty list, which has every column
+        self._plan: Plan | None = None
+        self._built_at = -1
+
+    def then(self, build: Callable[..., Plan], *others: "LazyTable") -> "LazyTable":
+        """The table that `build` makes of this one's plan and the others'. A mistake in it is raised at once."""
+        table = LazyTable(build, self, *others)
+        try:
+            table.plan  # noqa: B018
+        except UnknownColumn as mistake:
+            name = str(mistake.near)
+            parents = [each._with_empty(name) if each.open else each for each in table.parents]
+            if tuple(parents) == table.parents:
+                raise
+            return parents[0].then(build, *parents[1:])
+        except TypeMistake:
+            if not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
+                raise
+            LazyTable.revision += 1
+            table.plan  # noqa: B018
+        return table
+
+    def _with_empty(self, name: str) -> "LazyTable":
+        if name in self.columns:
+            return self
+        return self.then(lambda plan: Select(plan, plan.kept() | {name: Literal(EMPTY, None)}))
+
+    def closed(self, *, unless: bool = False) -> "LazyTable":
+        """For the output of a step that says what all its columns are."""
+        self.open = unless
+        return self
+
+    def sources(self) -> list[Source]:
+        return [each.source for each in to_compute(*(p.plan for p in self.parents)) if isinstance(each, Scan)]
+
+    @property
+    def plan(self) -> Plan:
+        if not self._fresh():
+            for table in ancestry([self], lambda table: () if table._fresh() else table.parents):
+                if not table._fresh():
+                    table._rebuild()
+        assert self._plan
+        return self._plan
+
+    def _fresh(self) -> bool:
+        return self._plan is not None and (self._built_at == LazyTable.revision or self._plan.held is not None)
+
+    def _rebuild(self) -> None:
+        token = current_step.set(self.origin)
+        try:
+            self._plan, self._built_at = self.build(*(parent.plan for parent in self.parents)), LazyTable.revision
+        except Mistake as mistake:
+            if isinstance(mistake, TypeMistake) and mistake.near:
+                reasons = filter(None, (source.why(mistake.near) for source in self.sources()))
+                mistake.args = ("\n".join([str(mistake), *reasons]),)
+            if self.origin and self._plan:  # it was sound with the guessed types, and its step is long past
+                raise self.origin.failure(mistake) from mistake
+            raise
+        finally:
+            current_step.reset(token)
+
+    @property
+    def columns(self) -> Columns:
+        return self.plan.columns
+
+    def type_names(self) -> dict[str, str]:
+        return {name: type_name(dtype) for name, dtype in self.columns.items()}
+
+    @property
+    def known_rows(self) -> int | None:
+        return self._plan.held.height if self._plan and self._plan.held is not None else self.counted_rows
+
+    def collect(self) -> pl.DataFrame:
+        """The rows, computed together with the backlog, and kept for whoever asks next."""
+        from pipecfg.tables.duties import Hold, now
+
+        if self.plan.held is None:
+            now(Hold(self))
+        assert self.plan.held is not None
+        return self.plan.held
+
+    def demand(self) -> None:
+        from pipecfg.tables.duties import Hold, defer
+
+        if self.plan.held is None and not self.in_backlog:
+            defer(Hold(self))
+
+    def to(self, frame: Frame) -> Any:
+        rows = self.collect().clone()
+        match frame:
+            case "pandas":
+                from pipecfg.tables.pandas_frames import to_pandas
+
+                return to_pandas(rows)
+            case "lazy":
+                return rows.lazy()
+            case "arrow":
+                return rows.to_arrow(compat_level=pl.CompatLevel.oldest())
+            case "records":
+                return rows.to_dicts()
+        return rows
+
+    def narrowed(self, names: list[str]) -> "LazyTable":
+        return self.then(
+            lambda plan: Select(plan, plan.kept(find_column(name, plan.columns) for name in names))
+        ).closed()
+
+    def column(self, name: str) -> list[Any]:
+        return self.narrowed([name]).collect().to_series().to_list()
+
+    def __len__(self) -> int:
+        from pipecfg.tables.duties import counted
+
+        return int(counted(self).collect().item()) if self.known_rows is None else self.known_rows
+
+    def preview(self, rows: int) -> str:
+        from pipecfg.tables.preview import preview
+
+        return preview(self, rows)
+
+
+class PandasTable(LazyTable):
+    """A function's pandas table. Only a table strategy has it converted, so the next function gets it whole."""
+
+    def __init__(self, frame: Any) -> None:
+        from pipecfg.tables.pandas_frames import from_pandas, own_copy, with_index_as_columns
+
+        self.frame = frame = with_index_as_columns(own_copy(frame))
+        super().__init__(lambda: Rows(from_pandas(frame)))
+        self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
+
+    def to(self, frame: Frame) -> Any:
+        from pipecfg.tables.pandas_frames import own_copy
+
+        return own_copy(self.frame) if frame == "pandas" else super().to(frame)
+
+    def demand(self) -> None:
+        pass
+
+
+def table_of(value: Any) -> LazyTable:
+    """Any kind of table that users have, as ours."""
+    if isinstance(value, LazyTable):
+        return value
+    pandas, pyarrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
+    if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
+        named = value if value.ndim == 2 else value.to_frame("value" if value.name is None else value.name)
+        return PandasTable(named)
+    if isinstance(value, pl.DataFrame | pl.LazyFrame):
+        frame = value.lazy().collect()
+    elif isinstance(value, pl.Series):
+        frame = value.to_frame(value.name or "value")
+    elif pyarrow and isinstance(value, pyarrow.Table):
+        frame = pl.DataFrame(value)
+    else:
+        frame = frame_of_records(value)
+    rows = Rows(without_categories(frame))
+    table = LazyTable(lambda: rows)
+    table.computed, table.origin, table.open = True, None, frame.shape == (0, 0)
+    return table
