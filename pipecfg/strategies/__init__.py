@@ -1,0 +1,12 @@
+"""The standard strategies: plain functions, by subject. To add one, write it and list it here."""
+
+SUBJECTS = {
+    "files": ("read", "write"),
+    "columns": ("select", "drop", "rename", "derive", "cast", "fill", "unnest"),
+    "rows": ("filter", "sort", "limit", "distinct", "explode"),
+    "combine": ("join", "union"),
+    "groups": ("aggregate", "pivot", "unpivot"),
+    "checks": ("check",),
+    "basics": ("use", "log", "show", "now", "stop", "fail"),
+}
+STANDARD = {name: f"{__name__}.{subject}" for subject, names in SUBJECTS.items() for name in names}

@@ -1,0 +1,50 @@
+"""The kinds of argument that table strategies share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+from pipecfg.errors import Mistake
+from pipecfg.protocols import Sql, Verified
+from pipecfg.tables.columns import Columns, find_column, parse_type
+
+
+def _parse(sql: Sql) -> None:
+    from pipecfg.tables.sql.parse import parse  # only a pipeline with expressions pays for importing the parser
+
+    parse(sql)
+
+
+Formula = Annotated[Sql, Verified(_parse)]
+TypeName = Annotated[str, Verified(parse_type)]
+Names = str | list[str]
+Keys = str | list[str | dict[str, str]] | dict[str, str]
+
+
+def listed(names: Names | None, columns: Columns) -> Sequence[str]:
+    """One name, a list, or `a, b`, unless a column is really called that."""
+    if isinstance(names, str):
+        is_column = any(names.casefold() == column.casefold() for column in columns)
+        return [names] if is_column else [name.strip() for name in names.split(",")]
+    return names or []
+
+
+def find_columns(names: Names | None, columns: Columns) -> list[str]:
+    return list(dict.fromkeys(find_column(name, columns) for name in listed(names, columns)))
+
+
+def find_pairs(keys: Keys | None, left: Columns, right: Columns) -> list[tuple[str, str]]:
+    """Names that two tables share, or `{left: right}` where they differ."""
+    entries = [keys] if isinstance(keys, dict) else listed(keys, left) if isinstance(keys, str) else keys or []
+    pairs = (pair for entry in entries for pair in (entry.items() if isinstance(entry, dict) else [(entry, entry)]))
+    return [(find_column(ours, left), find_column(theirs, right)) for ours, theirs in pairs]
+
+
+@contextmanager
+def about(argument: str) -> Iterator[None]:
+    """Put a mistake at that argument's line."""
+    try:
+        yield
+    except Mistake as mistake:
+        mistake.argument = mistake.argument or argument
+        raise

@@ -1,0 +1,77 @@
+"""Strategies that need no table."""
+
+import logging
+import sys
+from datetime import datetime
+from typing import Any, Literal
+
+from pipecfg.errors import PipelineError
+from pipecfg.protocols import StepContext, Stop, Table, traits
+from pipecfg.spec.scalars import as_text
+
+
+@traits(plans=True)
+def use(*, value: Any) -> Any:
+    """Make a value the output: another job's result, a template, or rows written out.
+
+    - use: context:orders
+    - use: {value: [{id: 1}, {id: 2}]}
+    """
+    return value
+
+
+@traits(passes_on=True)
+def log(
+    context: StepContext, *, input: Any, message: Any, level: Literal["debug", "info", "warning", "error"] = "info"
+) -> Any:
+    """Log a message, and hand the input on.
+
+    - log: Found ${previous | length} orders
+    """
+    context.log.log(logging.getLevelNamesMapping()[level.upper()], as_text(message))
+    return input
+
+
+@traits(passes_on=True)
+def show(context: StepContext, *, input: Any, n: int = 10) -> Any:
+    """Print the input's first `n` rows to standard error, and hand it on.
+
+    - show: 5
+    """
+    print(context.mask(brief(input, n)), file=sys.stderr)
+    return input
+
+
+def brief(value: object, rows: int) -> str:
+    if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+        from pipecfg.tables.table import table_of
+
+        value = table_of(value)
+    return value.preview(rows) if isinstance(value, Table) else as_text(value)
+
+
+def now(*, format: str = "") -> str:
+    """The local date and time as text: ISO 8601, or in a strftime `format`.
+
+    - now: "%Y-%m-%d"
+    """
+    moment = datetime.now().astimezone()
+    return moment.strftime(format) if format else moment.isoformat(timespec="seconds")
+
+
+def stop(context: StepContext, *, input: Any, message: Any = "") -> None:
+    """End the run as a success. The input is the job's result, and later jobs do not run.
+
+    - stop: Nothing to do today
+    """
+    if message:
+        context.log.info(as_text(message))
+    raise Stop(input)
+
+
+def fail(*, message: Any = "the pipeline was told to fail") -> None:
+    """Fail the run with a message.
+
+    - fail: The export is empty
+    """
+    raise PipelineError(as_text(message))

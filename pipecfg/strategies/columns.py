@@ -1,0 +1,181 @@
+"""Strategies that change a table's columns and keep its rows."""
+
+from typing import Any
+
+import polars as pl
+
+from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.protocols import traits
+from pipecfg.spec.scalars import as_text
+from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
+from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, find_column, parse_type, type_name
+from pipecfg.tables.plan import Plan, Select
+from pipecfg.tables.rules import Rule, enforce
+from pipecfg.tables.sql.coercion import widened
+from pipecfg.tables.sql.functions import call, explicit_cast
+from pipecfg.tables.sql.literals import fold_cast, literal
+from pipecfg.tables.sql.scope import field_of
+from pipecfg.tables.sql.tree import Call, Expression, columns_in
+from pipecfg.tables.stacking import widen
+from pipecfg.tables.table import LazyTable
+
+
+@traits(plans=True)
+def select(input: LazyTable, columns: Names) -> LazyTable:
+    """Keep these columns, in this order.
+
+    - select: [id, amount]
+    """
+    return input.then(lambda plan: _some(plan, plan.kept(find_columns(columns, plan.columns)))).closed()
+
+
+@traits(plans=True)
+def drop(input: LazyTable, columns: Names) -> LazyTable:
+    """Remove these columns.
+
+    - drop: country
+    """
+
+    def build(plan: Plan) -> Plan:
+        dropped = find_columns(columns, plan.columns)
+        kept = plan.kept(name for name in plan.columns if name not in dropped)
+        return Select(plan, kept) if input.open else _some(plan, kept)
+
+    return input.then(build)
+
+
+def _some(plan: Plan, outputs: dict[str, Expression]) -> Plan:
+    if not outputs:
+        raise Mistake("no column would be left")
+    return Select(plan, outputs)
+
+
+@traits(plans=True)
+def rename(input: LazyTable, /, **names: str) -> LazyTable:
+    """Give columns new names.
+
+    - rename: {id: order_id}
+    """
+
+    def build(plan: Plan) -> Plan:
+        new = {find_column(old, plan.columns): name for old, name in names.items()}
+        return Select(plan, _distinctly_named([(new.get(name, name), each) for name, each in plan.kept().items()]))
+
+    return input.then(build)
+
+
+def _distinctly_named(columns: list[tuple[str, Expression]]) -> dict[str, Expression]:
+    outputs: dict[str, Expression] = {}
+    for name, expression in columns:
+        if name in outputs:
+            raise Mistake(f"there would be two columns named '{name}'; rename or drop the other first", name)
+        outputs[name] = expression
+    return outputs
+
+
+@traits(plans=True)
+def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
+    """Add or replace columns, each from an SQL expression. One may use those above it.
+
+    - derive:
+        gross: round(amount * 1.19, 2)
+        large: gross > 100
+    """
+    from pipecfg.tables.sql.bind import bind
+
+    def build(plan: Plan) -> Plan:
+        known, waiting = dict(plan.columns), dict[str, Expression]()
+        for name, formula in columns.items():
+            with about(name):
+                expression = bind(formula, known)
+            used = columns_in(expression)
+            if used & waiting.keys():
+                plan, waiting = Select(plan, plan.kept() | waiting), {}
+            if name not in known:  # `amount: amount * 2` replaces Amount
+                name = next((each for each in used if each.casefold() == name.casefold()), name)
+            waiting[name], known[name] = expression, expression.type
+        return Select(plan, plan.kept() | waiting)
+
+    return input.then(build)
+
+
+@traits(plans=True)
+def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
+    """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
+
+    - cast: {id: text, amount: "decimal(10,2)"}
+    """
+
+    def casts(plan: Plan) -> dict[str, Expression]:
+        found = {find_column(name, plan.columns): parse_type(kind) for name, kind in types.items()}
+        return {name: explicit_cast(plan.column(name), dtype, "exact_cast") for name, dtype in found.items()}
+
+    def rules(plan: Plan) -> tuple[Plan, list[Rule]]:
+        return plan, [
+            Rule(_lost(plan.column(name), new), f"'{name}' cannot become {type_name(new.type)} unchanged", [name])
+            for name, new in casts(plan).items()
+            if new.type not in (TEXT, plan.columns[name])
+        ]
+
+    return enforce(input, rules).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
+
+
+def _lost(before: Expression, after: Expression) -> Expression:
+    return call("and", call("not", Call(BOOLEAN, "is_null", (before,))), Call(BOOLEAN, "is_null", (after,)))
+
+
+@traits(plans=True)
+def fill(input: LazyTable, /, **values: Any) -> LazyTable:
+    """Put a value in the place of each null.
+
+    - fill: {amount: 0, country: unknown}
+    """
+
+    def build(plan: Plan) -> Plan:
+        found = {find_column(name, plan.columns): value for name, value in values.items()}
+        return Select(plan, plan.kept() | {name: _filled(plan, name, value) for name, value in found.items()})
+
+    return input.then(build)
+
+
+def _filled(plan: Plan, name: str, value: object) -> Expression:
+    column = plan.column(name)
+    if value is None:
+        return column
+    if column.type == EMPTY:
+        return literal(value)
+    if exact := fold_cast(literal(as_text(value)), widened(column.type)) if column.type != TEXT else None:
+        return call("coalesce", column, exact)
+    if column.type == TEXT:
+        return call("coalesce", column, literal(as_text(value)))
+    if column.type.is_numeric() and isinstance(value, float):
+        return call("coalesce", widen(column, pl.Float64()), literal(value))
+    wrong = f"'{name}' is {type_name(column.type)}, so it cannot be filled with '{as_text(value)}'"
+    raise TypeMistake(f"{wrong}; cast it first", name)
+
+
+@traits(plans=True)
+def unnest(input: LazyTable, column: Names) -> LazyTable:
+    """Turn a column of records into a column for each field, named `column.field`.
+
+    - use: {value: [{id: 1, address: {city: Rome, zip: "00100"}}]}
+    - unnest: address
+    """
+
+    def build(plan: Plan) -> Plan:
+        outputs: list[tuple[str, Expression]] = []
+        records = find_columns(column, plan.columns)
+        for name, each in plan.kept().items():
+            if name not in records or each.type == EMPTY:
+                outputs.append((name, each))
+            elif isinstance(each.type, pl.Struct):
+                outputs += [(f"{name}.{field}", field_of(each, field)) for field in each.type.to_schema()]
+            else:
+                first = "; explode it first" if isinstance(each.type, pl.List) else ""
+                raise TypeMistake(f"unnest needs records, but '{name}' is {type_name(each.type)}{first}", name)
+        return Select(plan, _distinctly_named(outputs))
+
+    table = input.then(build)
+    # A column without values may stand for any record, so its fields are anyone's guess.
+    table.open |= any(table.columns.get(name) == EMPTY for name in find_columns(column, table.parents[0].columns))
+    return table

@@ -1,0 +1,78 @@
+"""Strategies that put tables together."""
+
+from typing import Literal
+
+from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.protocols import traits
+from pipecfg.strategies.arguments import Keys, about, find_pairs
+from pipecfg.tables.columns import EMPTY, type_name
+from pipecfg.tables.joining import Pair, joined
+from pipecfg.tables.plan import How, Plan
+from pipecfg.tables.rules import enforce, unique
+from pipecfg.tables.stacking import stacked
+from pipecfg.tables.table import LazyTable
+
+
+@traits(plans=True)
+def join(
+    input: LazyTable,
+    table: LazyTable,
+    on: Keys | None = None,
+    how: How = "inner",
+    expect: Literal["many-to-one", "one-to-one", "one-to-many"] | None = None,
+    asof: Keys | None = None,
+) -> LazyTable:
+    """Add the columns of another table's matching rows.
+
+    `on` is a name, a list, or `{left: right}`. Null keys match nothing. Rows follow the left table; keys
+    appear once, under the left name, and other names that clash get `_right`. `expect` fails the step if a key
+    is repeated on a "one" side. With `asof: {left: right}`, a row meets only the latest one at or before it.
+
+    - join: {table: "context:customers", on: {customer_id: id}, how: left, expect: many-to-one}
+    """
+    if how == "cross" and (on or asof or expect):
+        raise Mistake("a cross join pairs every row with every row, so it takes no 'on', 'asof' or 'expect'")
+    if how != "cross" and not (on or asof):
+        raise Mistake("'join' needs 'on': a column that both tables have, or {left: right}")
+    if asof and how in ("right", "full"):
+        raise Mistake(f"'asof' looks up a row for each left row, so it cannot be a {how} join", "asof")
+
+    def pairs(left: Plan, right: Plan) -> tuple[list[Pair], list[Pair]]:
+        with about("on"):
+            keys = find_pairs(on, left.columns, right.columns)
+        with about("asof"):
+            moments = find_pairs(asof, left.columns, right.columns)
+        if len(moments) > 1:
+            raise Mistake("'asof' takes one pair of columns", "asof")
+        for name, _ in moments:
+            if not ((dtype := left.columns[name]).is_numeric() or dtype.is_temporal() or dtype == EMPTY):
+                raise TypeMistake(f"'asof' needs dates or numbers, but '{name}' is {type_name(dtype)}", name)
+        return keys, moments
+
+    def build(left: Plan, right: Plan) -> Plan:
+        keys, moments = pairs(left, right)
+        return joined(left, right, keys, how, *moments)
+
+    result = input.then(build, table)
+    if expect:
+        keys, moments = pairs(*(parent.plan for parent in result.parents))
+        for side, (label, count) in enumerate(zip(("left", "right"), expect.split("-to-"), strict=True)):
+            if count == "one":
+                names = [pair[side] for pair in (*keys, *moments)]
+                advice = f" of the {label} table, but the join expects {expect}"
+                enforce(result.parents[side], lambda plan, names=names: (plan, [unique(plan, names)]), advice=advice)
+    return result.closed(unless=input.open) if how in ("semi", "anti") else result
+
+
+@traits(plans=True)
+def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
+    """Put other tables below this one, by column name. A column that one lacks is null there.
+
+    As a job's first step, it stacks just the `tables`.
+
+    - union: ["context:orders"]
+    """
+    if input is None and not tables:
+        raise Mistake("'union' needs a table")
+    every = [*([] if input is None else [input]), *tables]
+    return every[0].then(lambda *plans: stacked(plans), *every[1:]).closed(unless=all(each.open for each in every))
