@@ -1,0 +1,3 @@
+from pipecfg.cli import main
+
+main(prog_name="pipecfg")

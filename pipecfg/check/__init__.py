@@ -1,0 +1,1 @@
+"""Finds a config's faults before it runs."""

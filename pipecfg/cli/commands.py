@@ -1,0 +1,65 @@
+"""`pipecfg run` and `pipecfg check`."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import click
+
+from pipecfg import __version__
+from pipecfg.cli import render
+from pipecfg.cli.options import environment_options, json_value, overrides
+from pipecfg.cli.outcome import Commands
+from pipecfg.cli.progress import Progress, log_to_stderr
+from pipecfg.context import PipelineContext
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pipecfg")
+def main() -> None:
+    """Run data pipelines that are written as YAML.
+
+    The exit status is 0; 1 if the run failed; 2 for a fault in the config or the call.
+    """
+
+
+@main.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--job", "jobs", multiple=True, metavar="NAME", help="Run only this job and what it needs.")
+@environment_options
+@click.option("--input", callback=json_value, metavar="JSON", help="What each job's first step gets.")
+@click.option("--format", type=click.Choice(["json", "csv"]), help="Print all of the last job's result like this.")
+@click.option("-v", "--verbose", is_flag=True, help="Log each step.")
+def run(
+    file: Path,
+    jobs: tuple[str, ...],
+    settings: tuple[str, ...],
+    env_file: Path | None,
+    input: object,
+    format: str | None,
+    verbose: bool,
+) -> None:
+    """Check a pipeline, run it, and show the last job's result, or what was written."""
+    pc = PipelineContext(file, environment=overrides(settings, env_file))
+    log_to_stderr(pc, verbose=verbose)
+    with pc, Progress(verbose=verbose) as progress, redirect_stdout(sys.stderr):  # a step's prints are no result
+        pc.hook(progress)
+        results = pc.execute(input, jobs or None).raw
+    result = results[progress.last_job]
+    if format:
+        render.in_full(result, format)
+    elif progress.last_job not in progress.ending_in_write:
+        click.echo(pc.secrets.mask(render.in_brief(result)))
+    for line in progress.written:
+        click.echo(line, err=bool(format))
+
+
+@main.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@environment_options
+def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:
+    """Find a pipeline's faults without running it, and show each job's columns."""
+    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, redirect_stdout(sys.stderr):
+        jobs = pc.check()
+    click.echo(pc.secrets.mask(render.columns_by_job(jobs)))
+    click.echo(f"{file}: no faults", err=True)

@@ -1,0 +1,69 @@
+"""Options that several commands take."""
+
+import json
+import re
+from pathlib import Path
+
+import click
+
+from pipecfg.errors import ConfigError, Mistake
+from pipecfg.protocols import Function
+from pipecfg.spec.document import line_of, parse_yaml, read_text
+from pipecfg.spec.scalars import as_text, scalar
+from pipecfg.spec.templates import with_placeholders
+
+_ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*=(.*)")
+
+
+def environment_options(command: Function) -> Function:
+    settings = click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="Set an environment value.")
+    file = click.option(
+        "--env-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Set environment values from a YAML mapping or KEY=VALUE lines.",
+    )
+    return settings(file(command))
+
+
+def overrides(settings: tuple[str, ...], env_file: Path | None) -> dict[str, object]:
+    return (_environment_file(env_file) if env_file else {}) | assignments(settings)
+
+
+def assignments(texts: tuple[str, ...]) -> dict[str, object]:
+    for text in texts:
+        if "=" not in text:
+            raise click.UsageError(f"'{text}' is not KEY=VALUE")
+    return {key.strip(): _value(value) for key, _, value in (text.partition("=") for text in texts)}
+
+
+def _value(text: str) -> object:
+    quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", text)
+    return quoted[1] or quoted[2] or "" if quoted else scalar(text)
+
+
+def _environment_file(path: Path) -> dict[str, object]:
+    text = read_text(path)
+    lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    if all(found := [_ASSIGNMENT.fullmatch(line) for line in lines]):
+        uncommented = ((each[1], re.sub(r"""\s+#[^'"]*$""", "", each[2]).strip()) for each in found if each)
+        return {key: _value(value) for key, value in uncommented}
+    document, values, faults = parse_yaml(text, str(path))
+    if not isinstance(values, dict):
+        raise ConfigError([document.fault(1, "an environment file is a YAML mapping, or KEY=VALUE lines")])
+
+    def report(mistake: Mistake) -> None:
+        faults.append(document.fault(line_of(values, key), str(mistake)))
+
+    environment = {}
+    for key, value in values.items():
+        environment[as_text(key)] = with_placeholders(value, None, report)
+    if faults:
+        raise ConfigError(faults)
+    return environment
+
+
+def json_value(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"this is not JSON: {error}") from None

@@ -1,0 +1,33 @@
+"""Errors as messages and exit statuses."""
+
+from typing import Any
+
+import click
+
+from pipecfg.errors import ConfigError, PipelineError, StepError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ConfigError as error:
+            _complain(str(error))
+            if len(error.faults) > 1:
+                click.echo(f"{len(error.faults)} faults", err=True)
+            ctx.exit(2)
+        except StepError as error:
+            _complain(f"{error}\n{error.frames}".rstrip())
+            ctx.exit(1)
+        except PipelineError as error:
+            _complain(str(error))
+            ctx.exit(1)
+        except KeyboardInterrupt:
+            _complain("Interrupted.")
+            ctx.exit(130)
+
+
+def _complain(message: str) -> None:
+    for line in message.split("\n"):
+        line = "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in line)
+        click.secho(line, err=True, fg=None if line.startswith(" ") else "red")

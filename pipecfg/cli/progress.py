@@ -1,0 +1,73 @@
+"""What a run says on standard error as it goes."""
+
+import logging
+import sys
+from typing import Any, Self
+
+import click
+
+from pipecfg.context import PipelineContext
+from pipecfg.protocols import Table
+from pipecfg.run.events import Event
+
+
+def log_to_stderr(pc: PipelineContext, *, verbose: bool) -> None:
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+            job = f"{record.job}: " if hasattr(record, "job") else ""
+            print(pc.secrets.mask(f"{job}{level}{self.format(record)}"), file=sys.stderr)
+
+    logging.basicConfig(handlers=[Handler()], format="%(message)s", force=True)
+    logging.getLogger("pipecfg").setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+class Progress:
+    """A line for each job once it is known to have succeeded, and on a terminal, the step that is running."""
+
+    def __init__(self, *, verbose: bool) -> None:
+        self.last_job = ""
+        self.written: list[str] = []
+        self.ending_in_write: set[str] = set()
+        self._verbose = verbose
+        self._spinner: Any = None
+
+    def __enter__(self) -> Self:
+        if sys.stderr.isatty():
+            from rich.console import Console
+
+            self._spinner = Console(stderr=True, markup=False, highlight=False).status("checking")
+            self._spinner.start()
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        if self._spinner:
+            self._spinner.stop()
+        if kind:
+            for line in self.written:
+                click.echo(line, err=True)
+
+    def before_step(self, event: Event) -> None:
+        self.ending_in_write.discard(event.job)
+        if self._spinner:
+            from rich.text import Text
+
+            self._spinner.update(Text(f"{event.job}: {event.step}"))
+        if self._verbose:
+            print(f"{event.job}: {event.step} (line {event.spec.line})", file=sys.stderr)
+
+    def after_step(self, event: Event) -> None:
+        if event.step == "write":
+            self.ending_in_write.add(event.job)
+
+    def after_write(self, event: Event) -> None:
+        self.written.append(f"wrote {event.target} ({_rows(event.rows or 0)})")
+
+    def after_job(self, event: Event) -> None:
+        self.last_job = event.job
+        rows = event.raw.known_rows if isinstance(event.raw, Table) else None
+        print(f"ok  {event.job}" + ("" if rows is None else f" ({_rows(rows)})"), file=sys.stderr)
+
+
+def _rows(count: int) -> str:
+    return f"{count:,} row{'' if count == 1 else 's'}"

@@ -1,0 +1,49 @@
+"""Results, as they are printed."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from pipecfg.check.outline import JobOutline
+from pipecfg.errors import PipelineError
+from pipecfg.protocols import Table
+from pipecfg.run.scope import UNKNOWN
+from pipecfg.run.to_json import to_json
+from pipecfg.run.values import as_table, is_tabular
+
+ROWS = 20
+
+
+def in_brief(result: object) -> str:
+    if isinstance(result, Table) or (is_tabular(result) and len(result)):  # type: ignore[arg-type]
+        try:
+            return as_table(result).preview(ROWS)
+        except PipelineError:
+            if isinstance(result, Table):
+                raise
+    return result if isinstance(result, str) else to_json(result)
+
+
+def in_full(result: object, format: str) -> None:
+    if format == "json":
+        sys.stdout.buffer.write(f"{to_json(result)}\n".encode())
+    elif is_tabular(result) or isinstance(result, dict):
+        from pipecfg.tables.formats.writing.files import write_csv
+
+        write_csv(as_table([result] if isinstance(result, dict) else result).to("polars"), sys.stdout.buffer)
+    else:
+        raise PipelineError("the result is not a table, so it cannot be printed as CSV; use --format json")
+
+
+def columns_by_job(jobs: Iterable[JobOutline]) -> str:
+    return "\n".join(f"{each.job.name}\n{_columns(each.output)}" for each in jobs)
+
+
+def _columns(output: Any) -> str:
+    if output is UNKNOWN:
+        return "  (known once it runs)"
+    if not isinstance(output, Table):
+        return "  (not a table)" if not is_tabular(output) else _columns(as_table(output))
+    types = output.type_names()
+    width = max(map(len, types), default=0)
+    return "\n".join(f"  {name:{width}}  {kind}" for name, kind in types.items()) or "  (no columns)"

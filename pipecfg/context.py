@@ -1,0 +1,123 @@
+"""`PipelineContext`: loads a config, and puts the checker and the runner to work on it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pipecfg.check.checker import check
+from pipecfg.check.outline import JobOutline
+from pipecfg.errors import ConfigError, Fault, Mistake
+from pipecfg.protocols import Function
+from pipecfg.run.events import Listeners
+from pipecfg.run.modules import Modules
+from pipecfg.run.registry import Registry
+from pipecfg.run.runner import Runner
+from pipecfg.run.scope import UNKNOWN, Environment
+from pipecfg.run.secrets import Secrets
+from pipecfg.run.session import Session
+from pipecfg.run.strategy import strategy_of
+from pipecfg.run.values import View, taken
+from pipecfg.spec.load import load
+from pipecfg.strategies import STANDARD
+
+
+class PipelineContext:
+    """One pipeline, with its strategies and its results.
+
+    >>> with PipelineContext({"pipeline": [{"use": 20}, "double"]}) as pc:
+    ...     _ = pc.register(lambda n: n * 2, name="double")
+    ...     pc.execute()["main"]
+    40
+    """
+
+    def __init__(self, config: str | Path | Mapping[str, Any], *, environment: Mapping[str, Any] | None = None) -> None:
+        """`config` is a path or a mapping. `environment` overrides values that the config declares."""
+        self.config = load(config)
+        self.registry = Registry(STANDARD)
+        self.secrets = Secrets()
+        self._overrides = dict(environment or {})
+        self._modules = Modules(self.config.folder, list(self.config.modules))
+        self._unloaded = dict(self.config.modules)
+        self._listeners = Listeners()
+        self._session = self._new_session()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._session.sources.clear()
+
+    @property
+    def store(self) -> View:
+        """The results of the latest run, by job."""
+        return View(self._session.results)
+
+    @property
+    def environment(self) -> View:
+        return View(self._session.environment)
+
+    def register(self, fn: Function, name: str | None = None, input: str | Literal[False] | None = None) -> Function:
+        """Make a function a strategy, in place of any of that name.
+
+        `input` names the parameter that gets the previous step's output; False means none does.
+        """
+        self.registry.register(strategy_of(fn, name or _name_of(fn), input))
+        return fn
+
+    def hook(self, listener: object) -> None:
+        """Have whichever of `before_step`, `after_step` and `on_error` the listener has called with each event."""
+        self._listeners.append(listener)
+
+    def check(self) -> list[JobOutline]:
+        """Raise `ConfigError` with every fault that can be found without running."""
+        with self._modules.importable():
+            return self._checked(self._new_session(), UNKNOWN, None)
+
+    def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
+        """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
+        session, input = self._new_session(), taken(input)
+        self._session = session
+        with self._modules.importable():
+            chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
+            in_use = {name for each in chosen for name in each.uses}
+            Runner(session).run([each.job for each in chosen], input, in_use)
+        return self.store
+
+    def _new_session(self) -> Session:
+        environment = Environment(self.config.environment, self._overrides, self.secrets)
+        return Session(self.config, self.registry, environment, self._listeners)
+
+    def _checked(self, session: Session, input: object, jobs: Iterable[str] | None) -> list[JobOutline]:
+        if faults := self._load_modules():  # its strategies would all be unknown
+            raise ConfigError([*self.config.faults, *faults])
+        outline = check(session, input)
+        wanted = list(outline.jobs if jobs is None else jobs)
+        if outline.jobs:
+            faults += self._unknown(wanted, outline.jobs, "there is no job '{}'")
+            faults += self._unknown(self._overrides, self.config.environment, "the environment has no '{}' to set")
+        chosen = outline.needed_for(wanted)
+        if faults := [*faults, *outline.faults, *(fault for each in chosen for fault in each.lacks)]:
+            raise ConfigError(faults)
+        return chosen
+
+    def _unknown(self, names: Iterable[str], known: Mapping[str, object], message: str) -> list[Fault]:
+        mistakes = (Mistake(message.format(name), name, known) for name in names if name not in known)
+        return [self.config.document.fault(None, str(mistake)) for mistake in mistakes]
+
+    def _load_modules(self) -> list[Fault]:
+        faults = []
+        for module, line in list(self._unloaded.items()):
+            try:
+                for name, function in self._modules.functions(module).items():
+                    self.registry.offer(strategy_of(function, name))
+                del self._unloaded[module]
+            except Mistake as mistake:
+                faults.append(self.config.document.fault(line, str(mistake)))
+        return faults
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if not callable(function):
+        raise TypeError(f"a strategy is a callable, not {type(function).__name__}")
+    named = getattr(function, "func", function)  # a functools.partial
+    return str(getattr(named, "__name__", type(named).__name__))
