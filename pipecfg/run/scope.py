@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from datetime import date
 from typing import Any
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import Missing, Mistake
 from pipecfg.protocols import NotYet
 from pipecfg.run.secrets import Secrets, getenv
 from pipecfg.run.values import taken
 from pipecfg.spec import budget
-from pipecfg.spec.templates import Placeholder, resolve
+from pipecfg.spec.templates import placeholders, resolve
 
 MAX_CHAIN = 40
 
@@ -51,6 +51,7 @@ class Environment(Mapping[str, Any]):
         self.secrets = secrets
         self.declared = {name: overrides.get(name, value) for name, value in declared.items()}
         self._values: dict[str, Any] = {}
+        self._mistakes: dict[str, Mistake] = {}
         self._resolving: list[str] = []
         self._functions = {"getenv": getenv, "secret": secrets.read, "today": date.today()}
 
@@ -59,8 +60,16 @@ class Environment(Mapping[str, Any]):
         return Names({"context": Names(results, self), **step}, self, self._functions)
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._mistakes:
+            raise self._mistakes[name]
         if name not in self._values:
-            self._values[name] = self._resolve(name)
+            try:
+                self._values[name] = self._resolve(name)
+            except Mistake as mistake:
+                mistake.line = mistake.line or next((each.line for each in placeholders(self.declared[name])), None)
+                if not isinstance(mistake, Missing):  # which a step may yet set
+                    self._mistakes[name] = mistake  # so that all that builds on it has this one fault
+                raise
         return self._values[name]
 
     def _resolve(self, name: str) -> object:
@@ -75,7 +84,7 @@ class Environment(Mapping[str, Any]):
             value = resolve(declared, self.scope({}))
         finally:
             self._resolving.pop()
-        if isinstance(declared, Placeholder | list | dict) and budget.size(value) > budget.MAX_UNITS:
+        if any(placeholders(declared)) and budget.size(value) > budget.MAX_UNITS:
             raise Mistake(f"'{name}' is too large: the limit is {budget.MAX_UNITS:,} items and characters")
         return taken(value)
 

@@ -31,7 +31,9 @@ class Secrets:
     def mask(self, text: str) -> str:
         if not self._spellings:
             return text
-        return re.sub("|".join(map(re.escape, sorted(self._spellings, key=len, reverse=True))), MASK, text)
+        cut_short = (f"{each[:length]}…" for each in self._spellings for length in range(4, min(len(each), 200)))
+        spellings = [*self._spellings, *(cut_short if "…" in text else ())]
+        return re.sub("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))), MASK, text)
 
     def scrubbed(self, error: BaseException) -> BaseException:
         """The exception without secrets, since Python prints it and its causes with the error that it caused."""

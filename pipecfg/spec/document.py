@@ -11,6 +11,7 @@ from ruamel.yaml.reader import ReaderError
 
 from pipecfg.errors import ConfigError, Fault
 from pipecfg.spec.scalars import scalar
+from pipecfg.spec.traps import explain
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 50
@@ -67,8 +68,7 @@ def parse_yaml(text: str, file: str) -> tuple[Document, object, list[Fault]]:
     try:
         return document, builder.root(), builder.faults
     except MarkedYAMLError as error:
-        line = min(error.problem_mark.line + 1, text.rstrip().count("\n") + 1)
-        raise builder.refusal(line, f"this is not valid YAML: {error.problem}") from None
+        raise builder.refusal(*explain(error, document.lines)) from None
     except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise builder.refusal(line, f"the control character U+{error.character:04X} is not allowed") from None

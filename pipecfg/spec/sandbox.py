@@ -164,7 +164,7 @@ def _jinja() -> _Sandbox:
     jinja = _Sandbox(undefined=jinja2.StrictUndefined, optimized=False)
     filters: dict[str, Any] = {name: jinja.filters[name] for name in FILTERS}
     # The nameless filter is put around every expression.
-    filters |= {"": _defined, "join": _join, "int": _integer, "float": float, "string": lambda value: _join([value])}
+    filters.update({"": _defined, "join": _join, "int": _integer, "float": float, "string": lambda one: _join([one])})
     jinja.filters = {name: _metered(name, function) for name, function in filters.items()}
     jinja.tests = {name: _metered(name, function) for name, function in jinja.tests.items()}
     jinja.globals = {"range": jinja.globals["range"]}

@@ -5,7 +5,6 @@ import unicodedata
 
 import polars as pl
 
-from pipecfg.protocols import current_step
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.duties import Count, Hold, now
 from pipecfg.tables.plan import Limit
@@ -44,9 +43,7 @@ def grid(frame: pl.DataFrame) -> str:
 
 
 def _cell(value: object) -> str:
-    step = current_step.get()
     text = repr(float(f"{value:.15g}")) if isinstance(value, float) else as_text(value)
-    text = step.mask(text) if step else text  # before it is cut, or the start of a secret would show
     text = text if len(text) <= MAX_CELL else f"{text[: MAX_CELL - 1]}…"
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
