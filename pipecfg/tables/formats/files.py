@@ -61,7 +61,7 @@ class DiskFile(File):
     def __init__(self, label: str, path: Path, keep_open: bool) -> None:
         self.label, self.name, self.path = label, label, path.resolve()
         self.descriptor: int | None = None
-        if keep_open and hasattr(os, "pread"):
+        if keep_open and hasattr(os, "preadv"):
             self.descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self.descriptor)
         self._first_seen = self._state()

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, Missing
 from pipecfg.tables.formats.archives import unpack
 from pipecfg.tables.formats.files import File, hold
 from pipecfg.tables.formats.suffixes import format_by_suffix, format_of
@@ -15,7 +15,7 @@ from pipecfg.tables.formats.suffixes import format_by_suffix, format_of
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class MissingFile(Mistake):
+class MissingFile(Missing):
     """Nothing is found at a location."""
 
 

@@ -54,7 +54,11 @@ class ParquetSource(Source):
         rows = _scan(self._files[index])
         values = {name: pl.lit(each.slice(index, 1)).first() for name, each in self._constants.items()}
         values |= {name: pl.nth(place) for place, name in enumerate(self._names[index])}
-        typed = {name: values.get(name, pl.lit(None)).cast(dtype) for name, dtype in self.columns.items()}
+        # Only a lenient cast matches the fields of records by name.
+        typed = {
+            name: values.get(name, pl.lit(None)).cast(dtype, strict=not dtype.is_nested())
+            for name, dtype in self.columns.items()
+        }
         return rows.select(**typed)
 
 

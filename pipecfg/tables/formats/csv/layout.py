@@ -132,7 +132,7 @@ def _read(text: str, dialect: Dialect, search: bool) -> _Reading | None:
 def _is_spaced(text: str, reading: _Reading) -> bool:
     """Whether a space follows the separators of the header and of the rows, as in `name, n`."""
     mark = re.escape(reading.dialect.separator)
-    lines = [re.sub('"[^"]*"', "q", text[each.start : each.end]) for each in reading.found[reading.header :]]
+    lines = [re.sub('"[^"]*"', " ", text[each.start : each.end]) for each in reading.found[reading.header :]]
     return reading.rows[reading.header].is_prose and not any(re.search(rf"{mark}[^\s{mark}]", line) for line in lines)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-LINE = re.compile(r"([^\r\n]*)(?:\r*\n|\r|\Z)")
-_LINE_END = re.compile(r"\r*\n|\r")
+# Two CRs before the LF are what CRLF becomes when Windows translates it once more.
+LINE = re.compile(r"([^\r\n]*)(?:\r{0,2}\n|\r|\Z)")
+_LINE_END = re.compile(r"\r{0,2}\n|\r")
 _NEVER_CLOSED = re.compile(r' *"(?:[^"]++|"")*+\Z')
 
 

@@ -8,6 +8,7 @@ import polars as pl
 from pipecfg.tables.columns import TEXT
 from pipecfg.tables.formats.csv.layout import Layout
 from pipecfg.tables.formats.csv.records import Record, count_lines, records, runs_to_end
+from pipecfg.tables.formats.text.sheets import table_of
 
 _ROW_END = "\x1d\x1e"
 _SMALL_BYTES = 1 << 20
@@ -31,6 +32,7 @@ class Splitter:
         self._mark = mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
         cell = f'(?:[^"{mark}\r\n]*|"(?:[^"]|"")*")'
         self._well_formed = f"\\A(?:{cell}(?:{mark}|\r?\n))*\\z"
+        self._open_row = f'\\A(?:{cell}{mark})*"(?:[^"]|"")*\\z'
 
     def quickly(self, block: bytes) -> Split | None:
         """None if the block needs the careful parser."""
@@ -40,6 +42,8 @@ class Splitter:
         if b"\n" not in block and b'"' not in block:
             block = block.replace(b"\r", b"\n")
         if not block.endswith(b"\n"):
+            if block.count(b'"') % 2:  # the line end might be added to a cell
+                return None
             block += b"\r\n" if b"\r" in block and not block.endswith(b"\r") else b"\n"
         try:
             return self._regular(block) or self._irregular(block)
@@ -65,7 +69,7 @@ class Splitter:
                 rows.append(cells + [""] * (count - len(cells)))
                 lines.append(record.line)
         columns = [pl.Series(str(place), [row[place] or None for row in rows], TEXT) for place in self._columns]
-        cells_found = pl.DataFrame(columns, height=len(rows))
+        cells_found = table_of(columns, len(rows))
         return Split(cells_found, count_lines(text[:end]), text[end:].encode(), too_long, unclosed), lines
 
     def _regular(self, block: bytes) -> Split | None:
@@ -107,9 +111,10 @@ class Splitter:
         whole = block[:end]
         if not whole or not _as_text(whole).str.contains(self._well_formed).item():
             return None
-        if whole.count(b"\r") != whole.count(b"\r\n"):
+        if end < len(block) and not _as_text(block[end:]).str.contains(self._open_row).item():
             return None
-        split = self._finish(self._parse(whole, range(self._width + 1)), whole.count(b"\n"))
+        lines = count_lines(whole.decode()) if b"\r" in whole else whole.count(b"\n")
+        split = self._finish(self._parse(whole, range(self._width + 1)), lines)
         return split and Split(split.cells, split.lines, block[end:])
 
     def _parse(self, block: bytes, places: Sequence[int]) -> pl.DataFrame:
@@ -144,7 +149,7 @@ class Splitter:
         columns = [cells[str(place)] for place in self._columns]
         if self._dialect.spaced:
             columns = [column.str.strip_chars_start(" ").replace("", None) for column in columns]
-        return Split(pl.DataFrame(columns, height=cells.height), lines)
+        return Split(table_of(columns, cells.height), lines)
 
 
 def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:

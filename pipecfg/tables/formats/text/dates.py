@@ -21,6 +21,7 @@ _TIME = (
     "(?:(?:T|,? +)([0-9]{1,2}):([0-9]{2})(?::([0-9]{2})(?:[.,]([0-9]{1,9}))?)?"
     "(?: ?([AaPp])[Mm])?(?: ?(Z|UTC|GMT|[-+][0-9]{2}(?::?[0-5][0-9])?))?)?"
 )
+_YEAR_1000 = -354_285  # days from 1970
 _CLOCK = ("hour", "minute", "second", "fraction", "half", "zone")
 
 # Each form, with the order of its year, month and day.
@@ -68,10 +69,9 @@ class Moment(Spelling):
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
         if self.dtype == DATE:
-            # Polars also takes short years, signs and spaces; at this length, only the first character can be one.
             values = cells.str.to_date("%Y-%m-%d", strict=False, cache=False)
-            plain = (cells.str.len_bytes() == 10).all() and not (cells < "1").any()
-            plain = plain and not (values < pl.Series([-354285]).cast(DATE)).any()  # before the year 1000
+            # Polars also takes short years and signs.
+            plain = (cells.str.len_bytes() == 10).all() and not (values.to_physical() < _YEAR_1000).any()
         elif isinstance(self.dtype, pl.Datetime):
             first = cells.drop_nulls().first()
             mark, zone = "T" if "T" in str(first) else " ", "Z" if self.dtype.time_zone else ""
@@ -142,6 +142,8 @@ class Formatted(Spelling):
 
     @classmethod
     def of(cls, format: str) -> "Formatted":
+        if unknown := re.search("%(?![-_0:#.369]*[aAbBcCdDeFfGghHIjklmMpPRsSTuUVwWxXyYzZ+%]).?", format):
+            raise Mistake(f"`dates` cannot hold '{unknown[0]}', which stands for no part of a date", format)
         zone = "UTC" if re.search("%[:#]*z", format) else None
         spelling = cls(pl.Datetime("us", zone) if re.search("%-?[HIklTRXcs+]", format) else DATE, format)
         try:

@@ -37,10 +37,7 @@ class Guess:
 
     @property
     def spelling(self) -> Spelling:
-        first = self.spellings[0]
-        if self.declared is not None and isinstance(first, Number | Moment | Formatted):
-            return replace(first, dtype=self.declared)
-        return first
+        return self._as_declared(self.spellings[0])
 
     @property
     def is_text(self) -> bool:
@@ -75,15 +72,20 @@ class Guess:
                 return replace(self, spellings=tuple(spellings), rival=rival, clash=clash)
         return replace(self, spellings=tuple(spellings), rival=None, clash=None)
 
-    def unreadable(self, cells: pl.Series) -> pl.Series:
-        """A mask of the cells that spell no value of the declared type, by any convention."""
+    def unreadable(self, cells: pl.Series, exactly: bool = False) -> pl.Series:
+        """A mask of the cells that by no convention spell a value of the declared kind, or `exactly` of that type."""
         mask = cells.is_not_null()
-        for spelling in self.allowed:
+        for spelling in map(self._as_declared, self.allowed) if exactly else self.allowed:
             misfits = spelling.read(cells)[1]
             if misfits is None:
                 return mask & False
             mask &= misfits
         return mask
+
+    def _as_declared(self, spelling: Spelling) -> Spelling:
+        if self.declared is not None and isinstance(spelling, Number | Moment | Formatted):
+            return replace(spelling, dtype=self.declared)
+        return spelling
 
     def _rivals(self, spellings: list[Spelling]) -> list[Spelling]:
         first = spellings[0]

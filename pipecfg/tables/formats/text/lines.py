@@ -1,6 +1,7 @@
 """A text file as blocks of whole lines in UTF-8."""
 
 import codecs
+import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,7 +10,8 @@ from pipecfg.errors import DataError
 from pipecfg.tables.formats.files import File
 
 MAX_ROW_BYTES = 32 << 20
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+# In order of preference. Almost any bytes are valid Windows-1252, so it must also look like Western text.
+_MAX_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "cp1252": 0.5}
 
 
 class TextFile:
@@ -36,10 +38,12 @@ class TextFile:
 
         if len(block) % 2 and block.endswith((b"\n", b"\r")):  # the cut may have halved a UTF-16 line end
             block = block[:-1]
-        match = from_bytes(block, cp_isolation=_ENCODINGS, preemptive_behaviour=False).best()
-        if match is None:
+        # Its own ranking would read "12,50 €" in UTF-8 as Windows-1252, so it is asked for all that fit.
+        matches = from_bytes(block, cp_isolation=list(_MAX_CHAOS), threshold=math.inf, preemptive_behaviour=False)
+        fitting = {match.encoding for match in matches if match.chaos <= _MAX_CHAOS[match.encoding]}
+        if not fitting:
             raise DataError(f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`")
-        return match.encoding
+        return min(fitting, key=list(_MAX_CHAOS).index)
 
     def _recode(self, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)()

@@ -7,7 +7,7 @@ import polars as pl
 
 from pipecfg.tables.columns import TEXT, type_name
 from pipecfg.tables.formats.text.guess import Guess
-from pipecfg.tables.formats.text.sheets import Batch
+from pipecfg.tables.formats.text.sheets import Batch, column_of
 from pipecfg.tables.formats.text.spellings import Spelling, trim
 
 _DECIMAL_OPTIONS = '`decimal: "."` or `decimal: ","`'
@@ -23,7 +23,7 @@ def misfit(name: str, dtype: pl.DataType, batch: Batch, row: int) -> str:
 
 
 def ambiguous(name: str, guess: Guess, batches: Iterable[Batch]) -> str:
-    matches = ((batch, (batch.cells[name].str.strip_chars() == guess.clash).arg_true()) for batch in batches)
+    matches = ((batch, (column_of(batch.cells, name).str.strip_chars() == guess.clash).arg_true()) for batch in batches)
     place = next(batch.place(rows[0]) for batch, rows in matches if len(rows))
     if guess.spelling.dtype.is_numeric():
         doubt = f"could have decimals or a thousands mark; set {_DECIMAL_OPTIONS}"
@@ -39,10 +39,10 @@ def mixed(label: str, name: str, guess: Guess) -> str:
 
 def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[Batch]) -> str | None:
     """The first value that keeps a column from the type that most of its first values have."""
-    filled = (batch for batch in batches if trim(batch.cells[name]).count())
+    filled = (batch for batch in batches if trim(column_of(batch.cells, name)).count())
     if (first := next(filled, None)) is None:
         return None
-    values = trim(first.cells[name]).drop_nulls().head(1000)
+    values = trim(column_of(first.cells, name)).drop_nulls().head(1000)
     counts = {spelling: spelling.parse(values).count() for spelling in spellings if spelling.dtype != TEXT}
     usual = max(counts, key=lambda spelling: counts[spelling])
     if counts[usual] * 2 < len(values):
@@ -50,9 +50,9 @@ def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[Batch])
     # Among numbers, a fraction further down is not what made the column text.
     wider = [each for each in counts if type(each) is type(usual) and counts[each] == counts[usual]]
     for batch in chain([first], filled):
-        while (misfits := usual.read(batch.cells[name])[1]) is not None:
+        while (misfits := usual.read(column_of(batch.cells, name))[1]) is not None:
             row = misfits.arg_true()[0]
-            fitting = [each for each in wider if each.read(batch.cells[name].slice(row, 1))[1] is None]
+            fitting = [each for each in wider if each.read(column_of(batch.cells, name).slice(row, 1))[1] is None]
             if not fitting:
                 return f"column '{name}' is text because of {shown(batch.cells[name][row])} ({batch.place(row)})"
             usual, wider = fitting[0], fitting

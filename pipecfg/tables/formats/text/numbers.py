@@ -35,8 +35,10 @@ class Number(Spelling):
         sign = "[-−+]?" if self.declared else "[-−]?"
         if self.dtype == INTEGER and not self.declared:
             return f"^{sign}(?:{whole})$"
-        fraction = f"[-−+]?(?:{whole})?[{self.convention}][0-9]+"
-        return f"^(?:(?:{sign}(?:{whole})[{self.convention}]?|{fraction})(?:[eE][-+]?[0-9]+)?|[-+]?(?i:inf|infinity))$"
+        fraction = f"(?:{whole})?[{self.convention}][0-9]+"
+        number = f"(?:{sign}(?:{whole})[{self.convention}]?|[-−+]?{fraction})(?:[eE][-+]?[0-9]+)?"
+        amount = f"(?:{whole}|{fraction})" if self.declared else fraction  # a bare (1) may be a footnote
+        return f"^(?:{number}|[(]{amount}[)]|{amount}-|[-+]?(?i:inf|infinity))$"
 
     def may_spell(self, value: str) -> bool:
         return bool(re.match(self._pattern, value))
@@ -47,13 +49,24 @@ class Number(Spelling):
         values = cells.cast(self.dtype, strict=False)
         if values.null_count() != cells.null_count():
             return None
-        return values if _are_plain(cells, values) else None
+        if _has_plus_or_leading_zero(cells):
+            return None
+        if self.dtype == INTEGER:
+            return values
+        if not values.is_finite().all():  # such as nan or 1e999
+            return None
+        if (cells.str.len_bytes() > _SAFE_DIGITS).any() or cells.filter(values.abs() < 1e-300).str.contains(
+            "[eE]"
+        ).any():
+            values = _exact_floats(cells)
+        return values if values.null_count() == cells.null_count() else None
 
     def parse(self, values: pl.Series) -> pl.Series:
         value = pl.first()
         thousands = [*_GAPS, "." if self.convention == "," else ","]
         changes = dict.fromkeys(thousands, "") | {"−": "-"} | ({",": "."} if self.convention == "," else {})
-        digits = compute(values, pl.when(value.str.contains(self._pattern)).then(value.str.replace_many(changes)))
+        plain = value.str.replace_many(changes).str.replace("^[(](.*)[)]$|^(.*)-$", "-${1}${2}")  # as accountants write
+        digits = compute(values, pl.when(value.str.contains(self._pattern)).then(plain))
         if self.dtype == FLOAT:
             return digits.cast(FLOAT, strict=False) if self.declared else _exact_floats(digits)
         if self.declared:
@@ -61,21 +74,13 @@ class Number(Spelling):
         return digits.cast(INTEGER, strict=False)
 
 
-def _are_plain(cells: pl.Series, values: pl.Series) -> bool:
-    """Whether Polars' cast, which also takes `007`, `+49`, `nan` and any number of digits, was right to."""
-    cell = pl.first()
-    if values.dtype == FLOAT:
-        longest: int | None = cells.str.len_bytes().max()  # type: ignore[assignment]
-        if (longest or 0) > _SAFE_DIGITS or not values.is_finite().all():
-            return False
-        tiny = cells.filter(values.abs() < 1e-300)  # zeros, or what has become one
-        if tiny.str.contains("[eE]").any():
-            return False
-    low = cells.filter(cells < "1")  # those that begin with a sign, a point or a zero
-    if low.is_empty():
+def _has_plus_or_leading_zero(numbers: pl.Series) -> bool:
+    """Polars' cast takes these too. Comparing text is far quicker than matching it; ":" sorts just after "9"."""
+    lowest = str(numbers.min())
+    if lowest.startswith("+"):
         return True
-    odd = cell.str.starts_with("+") | (cell.str.starts_with("-0") & (cell >= "-00") & (cell < "-0:"))
-    return not compute(low, (odd | (cell >= "00") & (cell < "0:")).any()).item()
+    prefixes = [prefix for prefix in ("-0", "0") if lowest < f"{prefix}:"]
+    return any(((numbers >= f"{prefix}0") & (numbers < f"{prefix}:")).any() for prefix in prefixes)
 
 
 def _exact_floats(digits: pl.Series) -> pl.Series:

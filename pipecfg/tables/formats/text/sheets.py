@@ -46,6 +46,16 @@ class Sheet(ABC):
         """The first rows, with every column, and whether they are all there is."""
 
 
+def table_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
+    """A table that keeps its height even without columns."""
+    return pl.DataFrame(columns) if columns else pl.DataFrame(height=height)
+
+
+def column_of(cells: pl.DataFrame, name: str) -> pl.Series:
+    """A column without its name, which Polars' own methods would take for a pattern if it were * or ^x$."""
+    return cells[name].alias("")
+
+
 def column_names(label: str, header: Sequence[str]) -> list[str]:
     """A distinct name for each cell of a header.
 

@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -15,7 +16,7 @@ from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.parallel import map_ahead
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess
-from pipecfg.tables.formats.text.sheets import Batch, Sheet
+from pipecfg.tables.formats.text.sheets import Batch, Sheet, column_of, table_of
 from pipecfg.tables.formats.text.spellings import Spelling
 from pipecfg.tables.formats.text.stack import Stack
 
@@ -42,21 +43,27 @@ class TextSource(Source):
         self._settled = {name for name, guess in self._guesses.items() if whole or guess.is_text}
         self.columns = self._types()
         self._lock = threading.RLock()
-        self._unfinished: set[str] | None = None  # what queries have used since the last `finish`
-        self._inspected: set[str] | None = None  # what has been read to the end without a fault
+        self._used: dict[str, Spelling] | None = None  # by queries since the last `finish`
+        self._inspected: set[str] | None = None  # the columns that have been read to the end without a fault
 
     def scan(self) -> pl.LazyFrame:
-        self._unfinished = self._unfinished or set()
+        self._note_use({})
         rows = partial(self._produce, self.columns)
         schema = {_NO_COLUMN: EMPTY, **self.columns}
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(_NO_COLUMN)
 
     def finish(self) -> None:
         with self._lock:
-            used, self._unfinished = self._unfinished, None
-        if used is not None and (self._inspected is None or not used <= self._inspected):
-            for _ in self._rows([name for name in self.columns if name in used - (self._inspected or set())]):
+            used, self._used = self._used, None
+        if used is None:
+            return
+        unseen = [name for name in used if name not in (self._inspected or ())]
+        if unseen or self._inspected is None:
+            for _ in self._rows(self._prepare(unseen)):
                 pass
+        # Polars reads ahead, and drops what is raised there if it has rows enough.
+        if self._spellings(list(used)) != used:
+            raise Retyped
 
     def confirm(self) -> bool:
         before = self.columns
@@ -96,12 +103,15 @@ class TextSource(Source):
         # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
         used = {*asked, *(name for name, dtype in planned.items() if dtype == EMPTY)}
         names = [name for name in planned if name in used]
-        with self._lock:
-            self._unfinished = {*(self._unfinished or ()), *names}
-        for rows in self._rows(names, planned):
+        self._note_use({name: self._guesses[name].spelling for name in names})
+        spellings = self._prepare(names)
+        if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
+            raise Retyped
+        self._note_use(spellings)
+        for rows in self._rows(spellings):
             columns = {column.name: column for column in rows}
             columns[_NO_COLUMN] = pl.Series(_NO_COLUMN, [None]).new_from_index(0, rows.height)
-            rows = pl.DataFrame([columns[name] for name in asked], height=rows.height)
+            rows = table_of([columns[name] for name in asked], rows.height)
             if limit is not None:
                 rows = rows.head(limit)
                 limit -= rows.height
@@ -109,22 +119,27 @@ class TextSource(Source):
             if limit == 0:
                 return
 
-    def _rows(self, used: Sequence[str], planned: Columns | None = None) -> Iterator[pl.DataFrame]:
-        planned = planned or self.columns
+    def _note_use(self, spellings: Mapping[str, Spelling]) -> None:
+        with self._lock:
+            self._used = {**(self._used or {}), **spellings}
+
+    def _prepare(self, used: Sequence[str]) -> dict[str, Spelling]:
+        """How to read these columns, once those are settled whose guess could fit and still be wrong."""
         names = list(dict.fromkeys([*used, *self._gates]))
         self._settle([name for name in names if self._guesses[name].rival or name in self._gates])
-        spellings = self._spellings(names)
-        if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
-            raise Retyped
+        return self._spellings(names)
+
+    def _rows(self, spellings: Mapping[str, Spelling]) -> Iterator[pl.DataFrame]:
+        names = list(spellings)
         verbatim = [name for name in names if spellings[name].dtype == TEXT]
         with self._blamed():
             for batch, rows, misfits in map_ahead(partial(_typed, spellings), self._stack.batches(names, verbatim)):
                 if batch.bad_rows and not self._rejects:
                     raise DataError(batch.bad_rows[0].problem)
-                if gates := [misfits[name] for name in self._gates if name in misfits]:
-                    good = ~pl.DataFrame(gates).max_horizontal()
-                    rows = rows.filter(good)
-                    misfits = {name: mask & good for name, mask in misfits.items() if (mask & good).any()}
+                if gates := [misfits.pop(name) for name in self._gates if name in misfits]:
+                    rows = rows.filter(~reduce(or_, gates))
+                    telling = self._telling(batch.cells)
+                    misfits = {name: mask & telling for name, mask in misfits.items() if (mask & telling).any()}
                 if misfits:
                     self._settle(names, hint=batch)
                     if self._spellings(names) != spellings:
@@ -165,10 +180,15 @@ class TextSource(Source):
             self.columns = self._types()
 
     def _learn(self, cells: pl.DataFrame, names: Sequence[str]) -> None:
-        for name in self._gates:  # a row that is rejected says nothing about the others
-            cells = cells.filter(~self._guesses[name].unreadable(cells[name]))
+        if self._gates:
+            cells = cells.filter(self._telling(cells))
         for name in names:
-            self._guesses[name] = self._guesses[name].learn(cells[name])
+            self._guesses[name] = self._guesses[name].learn(column_of(cells, name))
+
+    def _telling(self, cells: pl.DataFrame) -> pl.Series:
+        """A mask of the rows that count for the types: one that is sure to be rejected does not."""
+        masks = (self._guesses[name].unreadable(column_of(cells, name), exactly=True) for name in self._gates)
+        return ~reduce(or_, masks)
 
     def _types(self) -> Columns:
         return {name: guess.declared or guess.spelling.dtype for name, guess in self._guesses.items()}
@@ -186,11 +206,11 @@ class TextSource(Source):
 def _typed(spellings: Mapping[str, Spelling], batch: Batch) -> tuple[Batch, pl.DataFrame, Misfits]:
     columns, misfits = [], {}
     for name, spelling in spellings.items():
-        values, mask = spelling.read(batch.cells[name])
+        values, mask = spelling.read(column_of(batch.cells, name))
         columns.append(values.alias(name))
         if mask is not None:
-            misfits[name] = mask.alias(name)
-    return batch, pl.DataFrame(columns, height=batch.cells.height), misfits
+            misfits[name] = mask
+    return batch, table_of(columns, batch.cells.height), misfits
 
 
 class _Rejected(Source):
@@ -211,4 +231,4 @@ class _Rejected(Source):
                 rows = rows.head(limit)
                 limit -= rows.height
             rows = rows if keep is None else rows.filter(keep)
-            yield rows if asked is None else rows[asked]
+            yield rows if asked is None else table_of([rows[name] for name in asked], rows.height)

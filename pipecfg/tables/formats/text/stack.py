@@ -8,7 +8,7 @@ import polars as pl
 from pipecfg.errors import Mistake
 from pipecfg.tables.columns import TEXT
 from pipecfg.tables.formats.options import ReadOptions
-from pipecfg.tables.formats.text.sheets import Batch, Sheet, align_names
+from pipecfg.tables.formats.text.sheets import Batch, Sheet, align_names, table_of
 
 SAMPLED_SHEETS = 16
 
@@ -51,7 +51,7 @@ class Stack:
         return pl.concat(frames), whole and len(frames) == len(self._sheets)
 
     def _complete(self, batch: Batch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> Batch:
-        columns = {name: cells.alias(name) for name, cells in zip(own, batch.cells, strict=True)}
+        columns = dict(zip(own, batch.cells, strict=True))
         if self._nulls:
             for name, cells in columns.items():
                 columns[name] = cells.set(cells.str.strip_chars().is_in(self._nulls).fill_null(False), None)
@@ -59,12 +59,12 @@ class Stack:
         height = batch.cells.height
         for name in names:
             if name not in columns:
-                columns[name] = pl.Series(name, [constants.get(name) or None], TEXT).new_from_index(0, height)
+                columns[name] = pl.Series([constants.get(name) or None], dtype=TEXT).new_from_index(0, height)
         bad_rows = []
         for row in batch.bad_rows:
             cells_by_name = constants | dict(zip(self._header_of(sheet), row.cells, strict=False))
             bad_rows.append(row._replace(cells=[cells_by_name.get(name) or "" for name in names]))
-        return replace(batch, cells=pl.DataFrame([columns[name] for name in names], height=height), bad_rows=bad_rows)
+        return replace(batch, cells=table_of([columns[name].alias(name) for name in names], height), bad_rows=bad_rows)
 
     def _header_of(self, sheet: Sheet) -> Collection[str]:
         return next(places for each, places in self._sheets if each is sheet)

@@ -1,0 +1,85 @@
+# A file, any options, and either its table or what the error says.
+- {name: clean, csv: "name,n\nJosé,1\nZoë,2\n", table: &clean [[name, n], [José, 1], [Zoë, 2]]}
+- {name: semicolons, csv: "name;n\nJosé;1\nZoë;2", table: *clean}
+- {name: tabs and CRLF, csv: "name\tn\r\nJosé\t1\r\nZoë\t2\r\n", table: *clean}
+- {name: pipes and CR, csv: "name|n\rJosé|1\rZoë|2\r", table: *clean}
+- {name: mixed line ends, csv: "name,n\r\r\nJosé,1\rZoë,2\n", table: *clean}
+- {name: a sep line, csv: "sep=^\r\nname^n\r\nJosé^1\r\nZoë^2\r\n", table: *clean}
+- {name: a given separator, csv: "name§n\nJosé§1\nZoë§2\n", options: {separator: §}, table: *clean}
+- {name: aligned by spaces, csv: "name   n\n José  1 \n\"Zoë\"  2\n", options: {separator: space}, table: *clean}
+- {name: spaces after separators, csv: "n, name\n1, \"Lee, Ann\"\n2, Bo\n", table: [[n, name], [1, "Lee, Ann"], [2, Bo]]}
+- {name: spaces in text stay, csv: "n,name\n1, Ann \n", table: [[n, name], [1, " Ann "]]}
+- {name: everything quoted, csv: "\"k\",\"n\"\n\"a\",\"1\"\n\"\",\"2\"\n\"\",\"\"\n", table: [[k, n], [a, 1], [null, 2]]}
+- {name: rows without values, csv: "\n \nname,n\n\nJosé,1\n , \n,,,\nZoë,2\n\n", table: *clean}
+- {name: separators at line ends, csv: "name,n,,\nJosé,1,,\nZoë,2,,\n", table: *clean}
+- {name: separators at the ends of rows only, csv: "name,n\nJosé,1,\nZoë,2,\n", table: *clean}
+- {name: UTF-8 with a mark, csv: "name,n\nJosé,1\nZoë,2\n", saved: utf-8-sig, table: *clean}
+- {name: UTF-16, csv: "name\tn\r\nJosé\t1\r\nZoë\t2\r\n", saved: utf-16, table: *clean}
+- {name: UTF-16 big end first, csv: "\uFEFFname,n\nJosé,1\nZoë,2", saved: utf-16-be, table: *clean}
+- {name: Windows-1252, csv: "t [°C];µ\n1,5;€\n", saved: cp1252, table: [["t [°C]", µ], [1.5, €]]}
+- {name: UTF-8 that is also Windows-1252, csv: "k;price\na;12,50 €\n", table: [[k, price], [a, "12,50 €"]]}
+- {name: a given encoding, csv: "市\n東京\n", saved: euc_jp, options: {encoding: euc_jp}, table: [[市], [東京]]}
+- {name: a wrong encoding, csv: "k\na\né\n", saved: cp1252, options: {encoding: utf-8}, says: "line 3.*encoding:"}
+- {name: another alphabet, csv: "имя,город\nИван,Москва\n", saved: cp1251, says: "encoding:"}
+- {name: UTF-16 without a mark, csv: "k,n\na,1\n", saved: utf-16-le, says: "encoding:"}
+- {name: empty, csv: "", says: in.csv is empty}
+- {name: only separators, csv: ";;\n;;\n", says: in.csv is empty}
+- {name: only a header, csv: "k,n", table: [[k, n]]}
+
+# Above the header
+- {name: a title, csv: "Stock\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: a title with a comma, csv: "Stock, March 2024\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: a title with an open quote, csv: "\"Stock\n\nname;n\nJosé;1\nZoë;2\n", table: *clean}
+- {name: a padded title, csv: "Stock,\n2024-03-01,\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: a title above words, csv: "Staff\nname,town\nAnn,Rome\n", table: [[name, town], [Ann, Rome]]}
+- {name: a title above a header alone, csv: "Stock\n\nname,n\n", table: [[name, n]]}
+- {name: skip, csv: "a,b,c\n1,2,3\nname,n\nJosé,1\nZoë,2\n", options: {skip: 2}, table: *clean}
+- {name: skip of none, csv: "Stock,\nk,n\na,1\n", options: {skip: 0}, table: [[Stock, column_2], [k, n], [a, "1"]]}
+- {name: skip past the end, csv: "k\n1\n", options: {skip: 9}, says: "empty below"}
+- name: a statistical table, whose footnotes are rows
+  csv: "Table 2: People,,\n\"Thousands, rounded\",,\n,,\nArea,2022,2023\nNorth,\"1,204\",990\nSouth,87,\n,,\nSource: census,,\n"
+  table: [[Area, "2022", "2023"], [North, 1204, 990], [South, 87, null], ["Source: census", null, null]]
+- name: headings above the header
+  csv: ",Men,,Women,\nAge,n,pct,n,pct\nyoung,1,2,3,4\n"
+  table: [[Age, n, pct, n_2, pct_2], [young, 1, 2, 3, 4]]
+- name: a bank's preamble
+  csv: "Konto;DE00 1234\nSaldo;1.234,56\nVon;01.03.2024;Bis;31.03.2024\n\nTag;Text;Art;Betrag;Cur\n04.03.2024;Miete, März;Last;-1.200,00;EUR\n"
+  table: [[Tag, Text, Art, Betrag, Cur], [2024-03-04, "Miete, März", Last, -1200.0, EUR]]
+- {name: labels above the header, csv: "Account:,12\nday,text,n\n2024-01-02,a,1\n", table: [[day, text, n], [2024-01-02, a, 1]]}
+- {name: a preamble as wide as the table, csv: "Account,12\nOwner,Bo\n\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: comments, csv: "# logger 7, rev B\n# gain,2,3,4\n#\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: a comment as wide as the table, csv: "# gain,2\nname,n\nJosé,1\nZoë,2\n", table: *clean}
+- {name: a header among the comments, csv: "# logger 7\n# t,v\n0,1.5\n", table: [[t, v], [0, 1.5]]}
+- {name: an instrument's sections, csv: "[Setup]\nRate\t10\nUnit\tV\n[Data]\nt\ta\tb\tc\n0\t1.250\t2\t3\n", table: [[t, a, b, c], [0, 1.25, 2, 3]]}
+- {name: columns of numbers, csv: "# run 4\n# t  v\n 0.0  1.5\n10.5  2.0\n", table: [[t, v], [0.0, 1.5], [10.5, 2.0]]}
+- {name: a column named by a hash, csv: "#,name\n1,Ann\n", table: [["#", name], [1, Ann]]}
+- {name: rows that begin with a hash, csv: "#id,name\n#1,Ann\n#2,Bo\nx,Cy\n", table: [["#id", name], ["#1", Ann], ["#2", Bo], [x, Cy]]}
+- {name: a first column in percent, csv: "% done,name\n5,Ann\n", table: [["% done", name], [5, Ann]]}
+
+# Headers
+- {name: an unnamed index, csv: ",town\na,Rome\nb,Oslo\n", table: [[column_1, town], [a, Rome], [b, Oslo]]}
+- {name: an unnamed last column, csv: "name,\nAnn,x\nBo,y\n", table: [[name, column_2], [Ann, x], [Bo, y]]}
+- {name: dates for names, csv: "k,2024-01-01,2024-01-02\na,1,2\n", table: [[k, "2024-01-01", "2024-01-02"], [a, 1, 2]]}
+- {name: no header, csv: "2024-01-02,1.5\n2024-01-03,2.5\n", says: "line 1.*header: false"}
+- {name: no header as told, csv: "a,1\nb,2\n", options: {header: false}, table: [[column_1, column_2], [a, 1], [b, 2]]}
+- {name: given names, csv: "José,1\nZoë,2\n", options: {header: [name, n]}, table: *clean}
+- {name: numbers for names as told, csv: "0.5,1.5\n1,2\n", options: {header: true}, table: [["0.5", "1.5"], [1, 2]]}
+- {name: one column, csv: "who\nAnn Lee\nBo; Jr\nCy; Sr\n", table: [[who], [Ann Lee], [Bo; Jr], [Cy; Sr]]}
+- {name: lists in cells, csv: "id,tags\n1,a;b;c\n2,d;e;f\n", table: [[id, tags], [1, a;b;c], [2, d;e;f]]}
+- {name: commas in names and numbers, csv: "k;size, m\na;1,5\n", table: [[k, "size, m"], [a, 1.5]]}
+
+# Rows
+- {name: short rows, csv: "a,b,c\n1\n2,3\n", table: [[a, b, c], [1, null, null], [2, 3, null]]}
+- {name: too many cells, csv: "k,v\n1,2\n\n3,4,5\n6,7\n", says: "in.csv, line 4: 3 values.*'5'"}
+- {name: a cell beyond an empty one, csv: "k,v\n1,2\n3,4,,5\n", says: line 3}
+- {name: every row too long, csv: "k,v\na,b,c\nd,e,f\n", says: line 2}
+- {name: a second table, csv: "k,v\n1,2\n\na,b,c\n1,2,3\n4,5,6\n", says: "line 4.*skip:"}
+- {name: commas in the only column, csv: "who\nLee, Ann\nDoe, Bo\n", says: line 2}
+- {name: lines in a cell count, csv: "k,v\n1,\"a\nb\nc\"\n2,3,4\n", says: line 5}
+- {name: lines in a cell, csv: "k,v\r\n1,\"a\r\n\r\nb,\"\"c\"\"\nd\"\r\n2,e\r\n", table: [[k, v], [1, "a\r\n\r\nb,\"c\"\nd"], [2, e]]}
+- {name: an open quote, csv: "k,v\n1,a\n2,\"b\n3,c\n", says: "line 3: a quote"}
+- {name: an open quote before a quoted cell, csv: "k,v\n1,\"a\n2,b\n3,\"c\"\n", says: "line 2: a quote"}
+- {name: an open quote in the header, csv: "k,\"v\n1,2\n", says: "line 1: a quote"}
+- {name: inch marks, csv: "k,v\n1,3\" pipe\n\n2,5\" by 6\"\n", table: [[k, v], [1, 3" pipe], [2, 5" by 6"]]}
+- {name: quotes that are not doubled, csv: "k,v\n1,\"a \"b\" c\"\n2,\"Big\" Joe\n", table: [[k, v], [1, '"a "b" c"'], [2, '"Big" Joe']]}
+- {name: text that looks compressed, csv: "k,v\nx^2,1\nx^3,2\n", table: [[k, v], [x^2, 1], [x^3, 2]]}
