@@ -1,0 +1,4 @@
+description: A column for each branch.
+pipeline:
+  - read: data/loans.csv
+  - pivot: {index: book_id, columns: branch, values: days, aggregate: sum}

@@ -1,0 +1,38 @@
+name: Quarterly rebates
+description: What each cafe bought from a coffee roastery, and the rebate that it has earned.
+
+environment:
+  since: 2025-01-01
+strategies: [steps.py]
+
+pipeline:
+  - cafes:
+      - read: data/cafes.csv
+      - check: {unique: id}
+
+  - coffees:
+      - read: data/coffees.csv
+
+  - orders:
+      - read: data/orders/*.csv
+      - check:
+          unique: order_id
+          rules: kg > 0
+          references:
+            - {table: "context:cafes", on: {cafe_id: id}}
+            - {table: "context:coffees", on: coffee}
+      - filter: status = 'delivered' and ordered >= ${since}
+
+  - report:
+      - use: context:orders
+      - join: {table: "context:coffees", on: coffee, expect: many-to-one}
+      - join: {table: "context:cafes", on: {cafe_id: id}}
+      - aggregate:
+          by: [cafe, city]
+          orders: count(*)
+          spent: sum(kg * price_per_kg)
+      - add_rebate:                       # from steps.py
+          bands: {500: 0.02, 1000: 0.05}
+      - sort: spent desc
+      - show
+      - write: out/report.csv

@@ -1,0 +1,131 @@
+"""Runs the examples in the README and in every page under docs/.
+
+Each page has a new working directory, with the files of `SAMPLES`. Its fenced blocks are taken in order:
+
+- A block after a line that ends in a file's name and a colon, as "Save this as `a.csv`:" does, is saved as that file.
+- `console`: each `$ ` line is run by bash, and must print the lines below it (standard output and error together).
+  It must succeed, unless it ends in a comment such as `# status 2`.
+- `python` is executed, and `pycon` is run as a doctest. A page's blocks share their variables.
+- `yaml` is run: a whole config as it is; a list of steps after the jobs of `PREAMBLE`, with `orders` as its input.
+  Only a `fail` step may fail.
+- `sh` and `text` are not run. Any other kind of block fails the test, so that none is skipped by accident.
+
+In shown output, `...` stands for any text, and the amount of white space does not matter.
+"""
+
+import doctest
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from textwrap import indent
+
+import pytest
+
+from pipecfg import PipelineContext, StepError
+from pipecfg.run.registry import Registry
+from pipecfg.strategies import STANDARD
+from pipecfg.views import reference
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BLOCK = re.compile(r"(?:`(?P<file>[\w/-]+\.\w+)`:\n+)?^```(?P<kind>\w*)\n(?P<text>.*?)^```$", re.MULTILINE | re.DOTALL)
+LENIENCE = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+ORDERS = """\
+id,customer_id,amount,country,status,ordered,price,discount
+1,1,120.5,DE,paid,2024-01-15,120.5,0
+2,2,8,FR,returned,2024-02-01,10,0.2
+3,1,45,DE,paid,2024-03-09,50,0.1
+"""
+SAMPLES = {
+    **dict.fromkeys(["orders.csv", "data/orders.csv", "exports/january.csv"], ORDERS),
+    "customers.csv": "id,name\n1,Early Bird\n2,Inkwell\n",
+}
+PREAMBLE = """\
+environment: {since: 2024-01-01, countries: [DE, FR]}
+pipeline:
+  - customers: [read: customers.csv]
+  - orders: [read: orders.csv]
+  - example:
+      - use: context:orders
+"""
+
+
+def save(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, encoding="utf-8")
+
+
+def run_console(text):
+    assert text.startswith("$ ")
+    for example in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
+        command, _, shown = example.partition("\n")
+        done = subprocess.run(["bash", "-c", command], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        assert doctest.OutputChecker().check_output(shown, done.stdout, LENIENCE), f"$ {command}\n{done.stdout}"
+        status = re.search(r"# status (\d+)$", command)
+        assert done.returncode == (int(status[1]) if status else 0), command
+
+
+def run_pycon(text, variables):
+    test = doctest.DocTestParser().get_doctest(text, variables, "example", None, 0)
+    outcome = doctest.DocTestRunner(optionflags=LENIENCE).run(test, clear_globs=False)
+    assert outcome.attempted and not outcome.failed, text
+    variables.update(test.globs)
+
+
+def run_yaml(text):
+    is_config = re.search(r"^pipeline:", text, re.MULTILINE)
+    save("example.yaml", text if is_config else PREAMBLE + indent(text, " " * 6))
+    try:
+        with PipelineContext("example.yaml") as pc:
+            pc.execute()
+    except StepError as error:
+        if error.step != "fail":
+            raise
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # keeps the two streams in order
+    for name, text in SAMPLES.items():
+        save(name, text)
+    variables = {"__name__": "__main__"}
+    for file, kind, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+        if file:
+            save(file, text)
+        elif kind == "console":
+            run_console(text)
+        elif kind == "python":
+            exec(text, variables)
+        elif kind == "pycon":
+            run_pycon(text, variables)
+        elif kind == "yaml":
+            run_yaml(text)
+        else:
+            assert kind in ("sh", "text"), f"what is to be done with this block?\n{text}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+
+
+def test_the_reference_is_up_to_date():
+    written = (ROOT / "docs/strategies.md").read_text(encoding="utf-8")
+    assert written == reference.page(Registry(STANDARD)), "run `make docs`"
+
+
+@pytest.mark.parametrize("name", STANDARD)
+def test_each_standard_strategy_has_an_example(name):
+    examples = [text for _, kind, text in BLOCK.findall(reference.section(Registry(STANDARD)[name])) if kind == "yaml"]
+    assert re.search(rf"^- {name}\b", "".join(examples), re.MULTILINE)
