@@ -40,7 +40,8 @@ def summary(strategy: Strategy) -> str:
 
 def section(strategy: Strategy) -> str:
     """One strategy. A paragraph of its docstring that starts with "- " is an example."""
-    prose, examples = [], []
+    prose: list[str] = []
+    examples: list[str] = []
     for is_example, paragraphs in groupby(_docstring(strategy).split("\n\n"), lambda text: text.startswith("- ")):
         if is_example:
             examples.append("\n".join(["```yaml", *paragraphs, "```"]))
