@@ -46,6 +46,7 @@
   csv: "Konto;DE00 1234\nSaldo;1.234,56\nVon;01.03.2024;Bis;31.03.2024\n\nTag;Text;Art;Betrag;Cur\n04.03.2024;Miete, März;Last;-1.200,00;EUR\n"
   table: [[Tag, Text, Art, Betrag, Cur], [2024-03-04, "Miete, März", Last, -1200.0, EUR]]
 - {name: labels above the header, csv: "Account:,12\nday,text,n\n2024-01-02,a,1\n", table: [[day, text, n], [2024-01-02, a, 1]]}
+- {name: a title and a label, csv: "Report;;\nMade;2024-01-01;\nk;n;m\na;1;2\n", table: [[k, n, m], [a, 1, 2]]}
 - {name: a preamble as wide as the table, csv: "Account,12\nOwner,Bo\n\nname,n\nJosé,1\nZoë,2\n", table: *clean}
 - {name: comments, csv: "# logger 7, rev B\n# gain,2,3,4\n#\nname,n\nJosé,1\nZoë,2\n", table: *clean}
 - {name: a comment as wide as the table, csv: "# gain,2\nname,n\nJosé,1\nZoë,2\n", table: *clean}
@@ -74,6 +75,10 @@
 - {name: a cell beyond an empty one, csv: "k,v\n1,2\n3,4,,5\n", says: line 3}
 - {name: every row too long, csv: "k,v\na,b,c\nd,e,f\n", says: line 2}
 - {name: a second table, csv: "k,v\n1,2\n\na,b,c\n1,2,3\n4,5,6\n", says: "line 4.*skip:"}
+- {name: a second table below a list, csv: "k,n\na,1\nb,2\nc,3\n\np,q,r\nx,y,1\n", says: "line 6.*skip:"}
+- {name: lists in the only column, csv: "tags\na|b\nc|d\n", table: [[tags], [a|b], [c|d]]}
+- {name: a space in the only column, csv: "net price\n1 200.5\n", table: [[net price], [1200.5]]}
+- {name: a DOS end mark, csv: "name,n\r\nJosé,1\r\nZoë,2\r\n\x1a", table: *clean}
 - {name: commas in the only column, csv: "who\nLee, Ann\nDoe, Bo\n", says: line 2}
 - {name: lines in a cell count, csv: "k,v\n1,\"a\nb\nc\"\n2,3,4\n", says: line 5}
 - {name: lines in a cell, csv: "k,v\r\n1,\"a\r\n\r\nb,\"\"c\"\"\nd\"\r\n2,e\r\n", table: [[k, v], [1, "a\r\n\r\nb,\"c\"\nd"], [2, e]]}

@@ -141,7 +141,7 @@ def _is_aligned_numbers(reading: _Reading) -> bool:
     body = reading.rows[reading.header + 1 :]
     width = len(_header_cells(reading, body))
     numbers = all(len(row.cells) == width and len(row.values) > 1 for row in body)
-    return numbers and any("." in cell for row in body for cell in row.cells)
+    return numbers and any(sum("." in cell for cell in row.cells) > (width == 2) for row in body)
 
 
 def _header_cells(reading: _Reading, body: Sequence[Row]) -> list[str]:

@@ -127,14 +127,12 @@ class Splitter:
             separator=self._dialect.separator,
             schema={str(place): TEXT for place in range(self._width + 1)},
             missing_columns="insert",
-            null_values=[""] if b'"' in block else None,
         )
         return rows.select(map(str, places)).collect()
 
     def _may_have_lost_quotes(self, block: bytes, cells: pl.DataFrame) -> bool:
         """Polars drops the inner quotes of "a "b" c". The search is slow, and spared where cells are single words."""
-        columns = (cells[str(place)] for place in self._verbatim)
-        if len(block) > _SMALL_BYTES and not any(each.str.join("").str.contains(r"[^\w.-]").item() for each in columns):
+        if len(block) > _SMALL_BYTES and all(_are_words(cells[str(place)]) for place in self._verbatim):
             return False
         text, inner = _as_text(block), f'[^"{self._mark}\r\n]'
         strays = (f'{inner}"(?:"")*{inner}', f'{self._mark}""{inner}', f'\n""{inner}', f'\\A""{inner}')
@@ -148,7 +146,8 @@ class Splitter:
             cells = cells.filter(~blank)
         columns = [cells[str(place)] for place in self._columns]
         if self._dialect.spaced:
-            columns = [column.str.strip_chars_start(" ").replace("", None) for column in columns]
+            columns = [column.str.strip_chars_start(" ") for column in columns]
+        columns = [column.replace("", None) if (column == "").any() else column for column in columns]
         return Split(table_of(columns, cells.height), lines)
 
 
@@ -163,6 +162,10 @@ def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
         if not blank.any():
             return None
     return blank
+
+
+def _are_words(cells: pl.Series) -> bool:
+    return bool((cells.str.len_bytes() < 2).all()) or not cells.str.join("").str.contains("[^0-9A-Za-z_.-]").item()
 
 
 def _as_text(block: bytes) -> pl.Series:

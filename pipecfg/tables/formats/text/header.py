@@ -11,6 +11,7 @@ MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
 _VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/'’ \u00a0\u202f-]*(?:[eE][-+]?\d+|T[\d:.+Z-]+)?%?|(?i:true|false)")
 _DATE = re.compile(r"\d+[-/.:]\d+[-/.:]\d")
+_COLUMN_NAME = re.compile("[a-z][a-z0-9_]*")
 _YEAR = re.compile(r"(?:19|20)\d\d(?:[-/]\d\d)?")
 
 
@@ -98,10 +99,8 @@ def _below_comments(rows: Sequence[Row]) -> int:
     is_remark = re.match(r"\W+ ", last.cells[0].lstrip()) or count > 1
     if is_remark and first.could_name and _stands_out(first, below):
         return count
-    tagged = [
-        not re.match(r"\W+( |$)", row.cells[0].strip()) and len(row.cells) == len(last.cells) for row in rows[:count]
-    ]
-    return 0 if tagged[-1] and len(rows[0].cells) == len(last.cells) else count - 1
+    is_tag = re.match(r"\W+\w", last.cells[0].strip()) and not re.match(r"\W+ ", last.cells[0].strip())
+    return 0 if is_tag and len(rows[0].cells) == len(last.cells) else count - 1  # "#id", then rows "#1", "#2"
 
 
 def _ends_in_data(rows: Sequence[Row]) -> bool:
@@ -114,13 +113,11 @@ def _ends_in_data(rows: Sequence[Row]) -> bool:
 
 
 def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
-    if len(row.filled) < 2:
-        return False
     # A title may hold a comma, and a comment anything.
     wide = [each for each in above if len(each.filled) > 1 and not each.is_comment]
     wide = [each for each in wide if row.is_prose or not each.is_prose]
     most = max((len(each.filled) for each in wide), default=1)
-    if len(row.filled) < most:
+    if len(row.filled) < max(most, 2) or _is_list_of_numbers(wide):
         return False
     clear = row.could_name and (_stands_out(row, below) or len(row.years) > 1)
     if len(row.filled) == most:
@@ -129,14 +126,27 @@ def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
         return row.could_name and row.after_gap and not wide
     if not any(len(each.filled) > 1 and len(each.cells) > most for each in below[:3]):
         return False
-    unpadded = all(len(each.cells) < len(row.cells) or each.is_prose for each in above)
     if not wide:
-        if len(above[0].filled) == 1 and above[0].extent > 1 and not row.after_gap:
-            return clear  # the first row may be a header such as ",total"
-        if not row.could_name:  # such as dates for names
-            return 0 not in row.values and (row.after_gap or (unpadded and len(above) == 1 and not row.is_prose))
-        return clear or row.after_gap or (len(above) <= 5 and not row.is_prose and (unpadded or len(row.filled) > 2))
+        return clear or _follows_titles(row, above)
     if row.after_gap:
         return clear or (row.could_name and sum(len(each.cells) > most for each in below) * 2 > len(below))
     labelled = all(each.filled.get(0, "").endswith(":") for each in wide)
-    return clear and (labelled or len(row.filled) > most + 1)
+    return clear and (labelled or len(above[0].filled) == 1 or len(row.filled) > most + 1)
+
+
+def _is_list_of_numbers(rows: Sequence[Row]) -> bool:
+    """A table of two columns, as opposed to labels with values of several kinds."""
+    numbers = (row.extent == 2 and 1 in row.values and not _DATE.match(row.filled[1]) for row in rows[1:])
+    return len(rows) > 3 and rows[0].could_name and not rows[0].cells[0].endswith(":") and all(numbers)
+
+
+def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
+    """For a row below single cells, where nothing further down shows it to be a header."""
+    if row.after_gap:
+        return 0 not in row.values
+    if row.is_prose or 0 not in above[0].filled or _COLUMN_NAME.fullmatch(above[0].cells[0]):
+        return False  # the first row may be a header such as ",total" or "tags"
+    unpadded = all(len(each.cells) < len(row.cells) or each.is_prose for each in above)
+    if not row.could_name:  # such as dates for names
+        return 0 not in row.values and unpadded and len(above) == 1
+    return len(above) <= 5 and (unpadded or len(row.filled) > 2)

@@ -80,5 +80,5 @@ class TextFile:
                 rest += chunk
             if len(rest) > MAX_ROW_BYTES:
                 raise DataError(f"{self.label} has a line of over {MAX_ROW_BYTES >> 20} MB, which is the limit")
-        if rest:
+        if rest not in (b"", b"\x1a"):  # DOS programs end a file with Ctrl-Z
             yield rest

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from typing import cast
 
 import polars as pl
 
@@ -55,9 +56,7 @@ class Number(Spelling):
             return values
         if not values.is_finite().all():  # such as nan or 1e999
             return None
-        if (cells.str.len_bytes() > _SAFE_DIGITS).any() or cells.filter(values.abs() < 1e-300).str.contains(
-            "[eE]"
-        ).any():
+        if _may_round(cells, values):
             values = _exact_floats(cells)
         return values if values.null_count() == cells.null_count() else None
 
@@ -81,6 +80,16 @@ def _has_plus_or_leading_zero(numbers: pl.Series) -> bool:
         return True
     prefixes = [prefix for prefix in ("-0", "0") if lowest < f"{prefix}:"]
     return any(((numbers >= f"{prefix}0") & (numbers < f"{prefix}:")).any() for prefix in prefixes)
+
+
+def _may_round(cells: pl.Series, floats: pl.Series) -> bool:
+    longest = cast(int, cells.str.len_bytes().max() or 0)
+    if longest > _SAFE_DIGITS:
+        return True
+    if longest < len("1e-300"):
+        return False
+    tiny = (floats < 1e-300) & (floats > -1e-300)
+    return tiny.any() and cells.filter(tiny).str.contains("[eE]").any()
 
 
 def _exact_floats(digits: pl.Series) -> pl.Series:
