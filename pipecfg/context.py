@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from toolz import concat
+
 from pipecfg.check.checker import check
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import ConfigError, Fault, Mistake
@@ -79,7 +81,7 @@ class PipelineContext:
         self._session = session
         with self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
-            in_use = {name for each in chosen for name in each.uses}
+            in_use = set(concat(each.uses for each in chosen))
             Runner(session).run([each.job for each in chosen], input, in_use)
         return self.store
 
@@ -96,7 +98,7 @@ class PipelineContext:
             faults += self._unknown(wanted, outline.jobs, "there is no job '{}'")
             faults += self._unknown(self._overrides, self.config.environment, "the environment has no '{}' to set")
         chosen = outline.needed_for(wanted)
-        if faults := [*faults, *outline.faults, *(fault for each in chosen for fault in each.lacks)]:
+        if faults := [*faults, *outline.faults, *concat(each.lacks for each in chosen)]:
             raise ConfigError(faults)
         return chosen
 

@@ -44,7 +44,7 @@ class StepError(PipelineError):
         self.fault, self.job, self.step = fault, job, step
         self.file, self.line = fault.file, fault.line
         self.frames = ""  # of the user's own code, as in a traceback
-        self.number = 0  # how many steps had started before this one
+        self.number = 0  # of the step, in the order of the run
         self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
 
     def __str__(self) -> str:

@@ -65,6 +65,7 @@ class StepContext(ABC):
 
     job: str
     step: str
+    number: int  # how many steps have started, this one included
     folder: Path
     backlog: Backlog
     sources: dict[object, Any]  # opened since the last step that may have changed a file

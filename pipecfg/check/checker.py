@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from pipecfg.check.files import Files
 from pipecfg.check.outline import JobOutline, Outline
-from pipecfg.errors import DataError, Missing, Mistake
+from pipecfg.errors import Missing, Mistake
 from pipecfg.protocols import Backlog, NotYet, current_step
 from pipecfg.run.binding import Binding, bind
 from pipecfg.run.scope import UNKNOWN, Names
@@ -44,7 +44,8 @@ class _Checker:
                 mistakes = mistakes or ([] if isinstance(mistake, Missing) else [mistake])
             except NotYet:
                 pass
-            self.outline.faults += (self.config.document.fault(each.line, str(each)) for each in mistakes)
+            for each in mistakes:
+                self.outline.faults.append(self.config.document.fault(each.line, environment.secrets.mask(str(each))))
 
     def job(self, job: Job, input: object) -> None:
         outline = self.outline.jobs[job.name] = JobOutline(job)
@@ -72,10 +73,12 @@ class _Checker:
         input, arguments = self.values(binding, previous, scope, context, quiet=not sound)
         if strategy.sees_store:
             self.outline.jobs[step.job].follows |= self.session.results.keys()
-        settled = self.files.visit(strategy, arguments, context, self.outline.jobs[step.job])
+        settled = False
+        with self.reporting(step):
+            settled = self.files.visit(strategy, arguments, context, self.outline.jobs[step.job])
         known = input is not UNKNOWN and all(value is not UNKNOWN for value in arguments.values())
         if strategy.traits.plans and known and settled and not binding.mistakes:
-            with self.reporting(step, missing_matters=not self.files.anything_may_appear):
+            with self.reporting(step, may_appear=self.files.anything_may_appear):
                 return taken(strategy.call(input, arguments, context))
         return input if strategy.traits.passes_on else UNKNOWN
 
@@ -86,14 +89,12 @@ class _Checker:
         if binding.strategy.input and (previous is not UNKNOWN or binding.input is not None):
             with self.reporting(context.spec, quiet=quiet):
                 input = binding.prepared_input(binding.input_value(previous, scope), context)
-        arguments: dict[str, object] = dict.fromkeys(binding.arguments, UNKNOWN)
-        for name in binding.arguments:
+        arguments: dict[str, object] = {}
+        for key in binding.arguments:
+            entry = {str(key): UNKNOWN}
             with self.reporting(context.spec, quiet=quiet):
-                arguments[name] = binding.prepared_argument(name, scope, context)
-        if binding.spread:
-            arguments = {"": UNKNOWN}
-            with self.reporting(context.spec, quiet=quiet):
-                arguments = binding.prepared_arguments(scope, context)
+                entry = binding.prepared_entry(key, scope, context)
+            arguments |= entry
         return input, arguments
 
     def references(self, step: Step, scope: Names) -> bool:
@@ -115,14 +116,14 @@ class _Checker:
         return not mistakes
 
     @contextmanager
-    def reporting(self, step: Step, *, quiet: bool = False, missing_matters: bool = True) -> Iterator[None]:
+    def reporting(self, step: Step, *, quiet: bool = False, may_appear: bool = False) -> Iterator[None]:
         try:
             yield
-        except (NotYet, DataError):  # bad data fails the run, at its step, where options such as `rejects` apply
-            pass
         except Mistake as mistake:
-            if not quiet and (missing_matters or not isinstance(mistake, Missing)):
+            if not quiet and not (may_appear and isinstance(mistake, Missing) and not mistake.suggestion):
                 self.report(step, mistake)
+        except Exception:  # not known yet, or bad data, which fails the run at its step, where its options apply
+            pass
 
     def report(self, step: Step, mistake: Mistake) -> None:
         fault = self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))

@@ -2,9 +2,10 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
 from pathlib import Path
+from types import CodeType, FunctionType
 
 from pipecfg.check.outline import JobOutline
 from pipecfg.protocols import StepContext
@@ -33,7 +34,7 @@ class Files:
             return True
         path = _real(step.path(location))
         writers = {name for written, name in self._written if written is None or _overlap(written, path)}
-        writers |= {name for code, given, name in self._code if _mentions(code, given, Path(location).name)}
+        writers |= {name for code, given, name in self._code if _mentions(_texts_in(code, given), location)}
         job.follows |= writers
         return not writers
 
@@ -48,10 +49,34 @@ def _overlap(written: Path, read: Path) -> bool:
     return any(fnmatch(str(each), str(read).replace("**/", "*")) for each in (written, *written.parents))
 
 
-def _mentions(strategy: Strategy, arguments: Mapping[str, object], name: str) -> bool:
-    """Whether a user's step names the file, in its arguments, its code or a constant of its module."""
-    function = inspect.unwrap(strategy.function)
-    code = getattr(function, "__code__", None)
-    constants = [*code.co_consts, *map(function.__globals__.get, code.co_names)] if code else []
-    texts = (*arguments.values(), *constants, *(getattr(function, "__defaults__", None) or ()))
-    return any(name in str(text) for text in texts if isinstance(text, str | Path))
+def _mentions(texts: Iterable[str], location: str) -> bool:
+    """Whether one of the texts names the file, or is a piece from which its path may be made."""
+    path = Path(location)
+    pieces = (text for text in texts if len(text) > 2)
+    return any(
+        path.name in text
+        or fnmatch(Path(text).name, path.name)
+        or text in path.parts
+        or (text in location and bool({".", "/"} & set(text)))
+        for text in pieces
+    )
+
+
+def _texts_in(strategy: Strategy, arguments: Mapping[str, object]) -> set[str]:
+    """In a user's step: its arguments, its code, and the constants and functions of its module that the code uses."""
+    texts, seen = set(), set()
+    home = getattr(inspect.unwrap(strategy.function), "__globals__", {})
+    waiting = [*arguments.values(), inspect.unwrap(strategy.function)]
+    while waiting:
+        if id(each := waiting.pop()) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, str | Path):
+            texts.add(str(each))
+        elif isinstance(each, FunctionType) and each.__globals__ is home:
+            waiting += each.__code__, *(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()
+        elif isinstance(each, CodeType):
+            waiting += *each.co_consts, *map(home.get, each.co_names)
+        elif isinstance(each, list | tuple) and len(each) < 1000:
+            waiting += each
+    return texts

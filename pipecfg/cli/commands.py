@@ -1,7 +1,5 @@
 """`pipecfg run` and `pipecfg check`."""
 
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import click
@@ -10,7 +8,7 @@ from pipecfg import __version__
 from pipecfg.cli import render
 from pipecfg.cli.options import environment_options, json_value, overrides
 from pipecfg.cli.outcome import Commands
-from pipecfg.cli.progress import Progress, log_to_stderr
+from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
 
 
@@ -41,8 +39,7 @@ def run(
 ) -> None:
     """Check a pipeline, run it, and show the last job's result, or what was written."""
     pc = PipelineContext(file, environment=overrides(settings, env_file))
-    log_to_stderr(pc, verbose=verbose)
-    with pc, Progress(verbose=verbose) as progress, redirect_stdout(sys.stderr):  # a step's prints are no result
+    with pc, Progress(verbose=verbose) as progress, commentary(pc, verbose=verbose):
         pc.hook(progress)
         results = pc.execute(input, jobs or None).raw
     result = results[progress.last_job]
@@ -59,7 +56,7 @@ def run(
 @environment_options
 def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:
     """Find a pipeline's faults without running it, and show each job's columns."""
-    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, redirect_stdout(sys.stderr):
+    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
         jobs = pc.check()
     click.echo(pc.secrets.mask(render.columns_by_job(jobs)))
     click.echo(f"{file}: no faults", err=True)

@@ -1,5 +1,6 @@
 """Errors as messages and exit statuses."""
 
+import sys
 from typing import Any
 
 import click
@@ -9,6 +10,7 @@ from pipecfg.errors import ConfigError, PipelineError, StepError
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        sys.unraisablehook = _unless_interrupted
         try:
             return super().invoke(ctx)
         except ConfigError as error:
@@ -22,9 +24,18 @@ class Commands(click.Group):
         except PipelineError as error:
             _complain(str(error))
             ctx.exit(1)
+        except RecursionError:
+            _complain("the result cannot be printed: it holds itself, or is nested too deeply")
+            ctx.exit(1)
         except KeyboardInterrupt:
             _complain("Interrupted.")
             ctx.exit(130)
+
+
+def _unless_interrupted(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Polars and Python each raise Ctrl-C, and the second may land in a finaliser."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        sys.__unraisablehook__(unraisable)
 
 
 def _complain(message: str) -> None:

@@ -2,7 +2,9 @@
 
 import logging
 import sys
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, Self, TextIO
 
 import click
 
@@ -11,15 +13,37 @@ from pipecfg.protocols import Table
 from pipecfg.run.events import Event
 
 
-def log_to_stderr(pc: PipelineContext, *, verbose: bool) -> None:
+@contextmanager
+def commentary(pc: PipelineContext, *, verbose: bool = False) -> Iterator[None]:
+    """Send logs, and whatever a step prints, to standard error, with secrets masked."""
+
+    class Masked:
+        def __init__(self, stream: TextIO) -> None:
+            self._stream = stream
+
+        def write(self, text: str) -> int:
+            return self._stream.write(pc.secrets.mask(text))
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(self._stream, name)
+
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
             level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
             job = f"{record.job}: " if hasattr(record, "job") else ""
-            print(pc.secrets.mask(f"{job}{level}{self.format(record)}"), file=sys.stderr)
+            print(f"{job}{level}{self.format(record)}", file=sys.stderr)
 
-    logging.basicConfig(handlers=[Handler()], format="%(message)s", force=True)
-    logging.getLogger("pipecfg").setLevel(logging.DEBUG if verbose else logging.INFO)
+    stream: Any = Masked(sys.stderr)
+    ours, handler = logging.getLogger("pipecfg"), Handler()
+    level = ours.level
+    ours.setLevel(logging.DEBUG if verbose else logging.INFO)
+    logging.root.addHandler(handler)
+    try:
+        with redirect_stdout(stream), redirect_stderr(stream):
+            yield
+    finally:
+        logging.root.removeHandler(handler)
+        ours.setLevel(level)
 
 
 class Progress:

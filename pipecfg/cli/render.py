@@ -1,5 +1,6 @@
 """Results, as they are printed."""
 
+import io
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -30,7 +31,9 @@ def in_full(result: object, format: str) -> None:
     elif is_tabular(result) or isinstance(result, dict):
         from pipecfg.tables.formats.writing.files import write_csv
 
-        write_csv(as_table([result] if isinstance(result, dict) else result).to("polars"), sys.stdout.buffer)
+        text = io.BytesIO()  # click ends quietly on a closed pipe, if it is Python that meets it
+        write_csv(as_table([result] if isinstance(result, dict) else result).to("polars"), text)
+        sys.stdout.buffer.write(text.getbuffer())
     else:
         raise PipelineError("the result is not a table, so it cannot be printed as CSV; use --format json")
 

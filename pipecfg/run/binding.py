@@ -6,6 +6,8 @@ from functools import cache
 from inspect import Parameter
 from typing import Any, get_args
 
+from toolz import merge
+
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Sql, StepContext
 from pipecfg.run.conform import Misfit, conform
@@ -13,7 +15,9 @@ from pipecfg.run.strategy import Strategy, takes_table
 from pipecfg.run.values import given, taken
 from pipecfg.spec.model import Step
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Placeholder, Scope, resolve
+from pipecfg.spec.templates import Placeholder, Scope, resolve, sql_value
+
+Key = str | Placeholder | None  # under None stands a whole mapping of arguments, as in `rename: ${names}`
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,7 @@ class Binding:
 
     strategy: Strategy
     input: object
-    arguments: Mapping[str, object]
-    spread: Placeholder | None  # stands for a whole mapping of arguments, as in `rename: ${names}`
+    arguments: Mapping[Key, object]
     mistakes: list[Mistake]
 
     def input_value(self, previous: object, scope: Scope) -> object:
@@ -33,23 +36,23 @@ class Binding:
         parameter = self.strategy.input
         return None if parameter is None else self.prepared(parameter.name, parameter, value, context)
 
-    def prepared_argument(self, name: str, scope: Scope, context: StepContext) -> object:
-        parameter, value = self.strategy.parameters.get(name) or self.strategy.rest, self.arguments[name]
+    def prepared_entry(self, key: Key, scope: Scope, context: StepContext) -> dict[str, object]:
+        value, rest = self.arguments[key], self.strategy.rest
+        if key is None:
+            mapping = resolve(value, scope)
+            if not isinstance(mapping, Mapping) or not rest:
+                raise Mistake(f"'{self.strategy.name}' takes a mapping, such as {{name: value}}")
+            values = {as_text(name): sql_value(each) if _takes_sql(rest) else each for name, each in mapping.items()}
+            return {name: self.prepared(name, rest, each, context) for name, each in values.items()}
+        name = as_text(resolve(key, scope))
+        parameter = self.strategy.parameters.get(name) or rest
         assert parameter
         if value is not None or parameter.default is not None:
             value = resolve(value, scope, sql=_takes_sql(parameter))
-        return self.prepared(name, parameter, value, context)
+        return {name: self.prepared(name, parameter, value, context)}
 
     def prepared_arguments(self, scope: Scope, context: StepContext) -> dict[str, object]:
-        arguments = {name: self.prepared_argument(name, scope, context) for name in self.arguments}
-        if self.spread and (rest := self.strategy.rest):
-            values = resolve(self.spread, scope)
-            if not isinstance(values, Mapping):
-                raise Mistake(f"'{self.strategy.name}' takes a mapping")
-            for name, value in values.items():
-                value = Sql(("", ""), (value,)) if _takes_sql(rest) else value
-                arguments[as_text(name)] = self.prepared(as_text(name), rest, value, context)
-        return arguments
+        return dict(merge(self.prepared_entry(key, scope, context) for key in self.arguments))
 
     def prepared(self, name: str, parameter: Parameter, value: object, context: StepContext) -> object:
         if value is None and parameter.default is None:
@@ -65,15 +68,15 @@ class Binding:
 
 
 def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
-    arguments, input, spread, mistakes = dict(step.arguments), None, None, []
+    arguments: dict[Key, object] = dict(list(step.arguments.items()))
+    input, mistakes = None, []
     others = [each for each in strategy.parameters.values() if each is not strategy.input]
     named_input = strategy.input is not None and strategy.input.name in strategy.parameters
     if strategy.input and named_input:
         input = arguments.pop(strategy.input.name, None)
     if step.shorthand is not None:
         if strategy.input and not named_input:
-            spread = step.shorthand if isinstance(step.shorthand, Placeholder) else None
-            mistakes += [] if spread else [Mistake(f"'{strategy.name}' takes a mapping, such as {{name: value}}")]
+            arguments[None] = step.shorthand
         elif strategy.input and (not others or (opens_job and _needs_its_input_given(strategy.input))):
             input = step.shorthand
         elif others:
@@ -81,17 +84,18 @@ def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
         else:
             mistakes.append(Mistake(f"'{strategy.name}' takes no value"))
     unknown = [] if strategy.rest else [name for name in arguments if name not in strategy.parameters]
-    for name in unknown:
+    for key in unknown:
+        name = key if isinstance(key, str) else "${…}"
         takes = ", ".join(each.name for each in others) or "none"
         mistake = Mistake(f"'{strategy.name}' has no argument '{name}' (it takes: {takes})", name, strategy.parameters)
         mistake.argument = name
         mistakes.append(mistake)
-        del arguments[name]
+        del arguments[key]
     meant = {mistake.suggestion for mistake in mistakes}
     for each in others:
         if each.default is Parameter.empty and each.name not in arguments and each.name not in meant:
             mistakes.append(Mistake(f"'{strategy.name}' needs the argument '{each.name}'"))
-    return Binding(strategy, input, arguments, spread, mistakes)
+    return Binding(strategy, input, arguments, mistakes)
 
 
 def _needs_its_input_given(parameter: Parameter) -> bool:

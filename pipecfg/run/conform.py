@@ -1,7 +1,8 @@
 """A value made to fit a parameter's annotation. Everyday cases are settled here; pydantic takes the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
@@ -22,6 +23,7 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
     if annotation is Any or annotation is object:
         return hand(value)
     origin, parts = get_origin(annotation), get_args(annotation)
+    origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
     if origin is Annotated and isinstance(parts[1], Verified):
         value = conform(value, parts[0], locate, hand)
         parts[1].test(value)
@@ -35,6 +37,8 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
         value = [value] if any(map(is_lazy, parts)) else value.to("records")
     if origin is list and isinstance(value, list):
         return [conform(item, parts[0], locate, hand) for item in value]
+    if origin is tuple and parts[-1] is Ellipsis and isinstance(value, list):
+        return tuple(conform(item, parts[0], locate, hand) for item in value)
     if origin is dict and isinstance(value, dict):
         return {conform(k, parts[0], locate, hand): conform(v, parts[1], locate, hand) for k, v in value.items()}
     if is_typeddict(annotation) and hand is not given and isinstance(value, dict):
@@ -52,7 +56,8 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
         return locate(Path(as_text(value)))
     if annotation in (str, int, float, bool, NoneType) and type(plain(value)) is annotation:
         return plain(value)
-    return _validated(given(value), annotation)
+    exact = annotation is Decimal and isinstance(value, float)  # as typed, not as a float has rounded it
+    return _validated(as_text(value) if exact else given(value), annotation)
 
 
 def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from toolz import keyfilter, unique
+
 from pipecfg.errors import Mistake
 from pipecfg.run.frames import users_frames
 
@@ -18,7 +20,7 @@ class Modules:
     def __init__(self, folder: Path, listed: list[str]) -> None:
         self._folder = folder
         beside = [(folder / name).parent for name in listed if name.endswith(".py")]
-        self._roots = list(dict.fromkeys([*beside, folder])) if listed else []
+        self._roots = list(unique([*beside, folder])) if listed else []
         self._own: dict[str, ModuleType] = {}
 
     @contextmanager
@@ -28,7 +30,7 @@ class Modules:
             yield
             return
         entries = [str(root) for root in self._roots]
-        shadowed = {name: sys.modules[name] for name in self._own if name in sys.modules}
+        shadowed = keyfilter(self._own.__contains__, dict(sys.modules))
         before = set(sys.modules) - set(shadowed)
         sys.modules.update(self._own)
         sys.path[:0] = entries

@@ -100,7 +100,7 @@ class Runner:
             if number >= error.number:
                 del self.session.results[name]
         for event in self._unconfirmed:
-            if event.job in self.session.results:
+            if event.job in self.session.results and _computed(event.raw):
                 self.session.listeners.tell("after_job", event)
 
 

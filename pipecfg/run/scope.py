@@ -2,7 +2,6 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from datetime import date
 from typing import Any
 
 from pipecfg.errors import Missing, Mistake
@@ -10,6 +9,7 @@ from pipecfg.protocols import NotYet
 from pipecfg.run.secrets import Secrets, getenv
 from pipecfg.run.values import taken
 from pipecfg.spec import budget
+from pipecfg.spec.scalars import Day
 from pipecfg.spec.templates import placeholders, resolve
 
 MAX_CHAIN = 40
@@ -53,7 +53,7 @@ class Environment(Mapping[str, Any]):
         self._values: dict[str, Any] = {}
         self._mistakes: dict[str, Mistake] = {}
         self._resolving: list[str] = []
-        self._functions = {"getenv": getenv, "secret": secrets.read, "today": date.today()}
+        self._functions = {"getenv": getenv, "secret": secrets.read, "today": Day.today(), "range": range}
 
     def scope(self, results: Mapping[str, object], **step: object) -> Names:
         """`step` holds what only a step has, such as `previous`."""

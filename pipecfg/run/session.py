@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pipecfg.errors import DataError, PipelineError, StepError
-from pipecfg.protocols import Backlog, StepContext
+from pipecfg.protocols import Backlog, Sql, StepContext
 from pipecfg.run.events import Event, Listeners
 from pipecfg.run.frames import users_frames
 from pipecfg.run.registry import Registry
@@ -83,7 +83,7 @@ class RunningStep(StepContext):
             return {key: self._masked(item, depth + 1) for key, item in value.items()}
         if type(value) is list and depth < 20:
             return [self._masked(item, depth + 1) for item in value]
-        return self.mask(value) if isinstance(value, str) else value
+        return self.mask(str(value)) if isinstance(value, str | Sql) else value
 
 
 class _StepLog(logging.LoggerAdapter[Any]):

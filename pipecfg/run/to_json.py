@@ -21,6 +21,8 @@ def to_json(value: Any) -> str:
     {"day": "2024-01-31", "sum": 0.30, "ratio": "NaN"}
     """
     match value:
+        case _ if type(value).__name__ in ("NAType", "NaTType"):  # pandas' nulls
+            return "null"
         case float() | Decimal() if not math.isfinite(value):  # JSON has no such numbers, and they are not null
             return f'"{_encode(float(value))}"'
         case None | str() | int() | float():

@@ -65,7 +65,9 @@ def _give(value: Any) -> object:
     if frame_of(type(value)):  # written into a config that is a Python mapping
         return as_table(value).to("pandas")
     if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series):
-        return value.copy(deep=False)
+        return value.copy()
+    if "polars" in sys.modules and isinstance(value, sys.modules["polars"].Series):
+        return value.clone()
     return plain(value)
 
 

@@ -54,7 +54,9 @@ def spend_on_call(name: str, arguments: Sequence[Any]) -> None:
     subject, *rest = arguments or [None]
     _spend(_CALL + size(rest) + (0 if name in ("length", "count", "first", "last", "get") else size(subject)))
     widest = max((abs(each) for each in rest if isinstance(each, int)), default=0)
-    if name in ("ljust", "rjust", "zfill"):
+    if name == "range":
+        _spend(len(range(*arguments)))
+    elif name in ("ljust", "rjust", "zfill"):
         _spend(widest)
     elif name == "round":
         spend_on_operator("**", 10, widest)

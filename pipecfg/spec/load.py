@@ -129,8 +129,9 @@ class _Loader:
             options, lines = self.options(entry, key), given
         if not isinstance(given, Mapping):
             return Step(name, job, line, last, options, shorthand=self.value(given, line))
-        arguments = {as_text(each): self.value(value, line_of(lines, each)) for each, value in given.items()}
-        return Step(name, job, line, last, options, arguments, lines={as_text(k): line_of(lines, k) for k in given})
+        at = {each: line_of(lines, each) for each in given}
+        arguments = {self.value(as_text(each), at[each]): self.value(given[each], at[each]) for each in given}
+        return Step(name, job, line, last, options, arguments, lines={as_text(each): at[each] for each in given})
 
     def options(self, entry: Mapping[Any, Any], subject: object) -> dict[str, object]:
         for key in entry:

@@ -19,12 +19,12 @@ class Step:
     line: int | None
     last_line: int | None
     options: Mapping[str, object] = field(default_factory=dict)
-    arguments: Mapping[str, object] = field(default_factory=dict)
+    arguments: Mapping[str | Placeholder, object] = field(default_factory=dict)
     shorthand: object = None
     lines: Mapping[str, int | None] = field(default_factory=dict)  # of each argument
 
     def placeholders(self) -> Iterator[Placeholder]:
-        return placeholders([self.shorthand, *self.arguments.values(), *self.options.values()])
+        return placeholders([self.shorthand, dict(self.arguments), *self.options.values()])
 
 
 @dataclass(frozen=True)

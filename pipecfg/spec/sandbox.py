@@ -10,6 +10,7 @@ from jinja2 import nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
+from toolz import valmap
 
 from pipecfg.errors import Mistake, PipelineError
 from pipecfg.protocols import NotYet, Table
@@ -38,7 +39,7 @@ class Expression:
     compiled: Callable[..., Any]
 
     def __call__(self, scope: Mapping[str, Any]) -> Any:
-        variables = {name: scope[name] for name in self.names}
+        variables = {f"_{name}": scope[name] for name in self.names}
         try:
             with budget.allowance():
                 return self.compiled(variables)
@@ -65,14 +66,14 @@ def compile_expression(text: str) -> Expression:
                 raise Mistake(f"unknown {kind} '{node.name}' in ${{{text}}}", node.name, known)
         used = [node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"]
         keys = list(_context_keys(tree))
-        template = jinja.from_string(_JoinAsTyped().visit(tree).set_lineno(1).set_environment(jinja))
+        template = jinja.from_string(_Rewriter().visit(tree).set_lineno(1).set_environment(jinja))
     except jinja2.TemplateSyntaxError as error:
         raise Mistake(f"${{{text}}} is not a valid expression: {error.message}") from None
     except (RecursionError, SyntaxError, MemoryError):
         raise Mistake("this ${…} is nested too deeply") from None
     references = frozenset(keys) if len(keys) == used.count("context") else None
     compiled = jinja2.environment.TemplateExpression(template, undefined_to_none=False)
-    return Expression(text, frozenset(used) - jinja.globals.keys(), references, compiled)
+    return Expression(text, frozenset(used), references, compiled)
 
 
 def _context_keys(tree: nodes.Node) -> Iterator[str]:
@@ -86,10 +87,13 @@ def _context_keys(tree: nodes.Node) -> Iterator[str]:
                 yield str(node.arg.value)
 
 
-class _JoinAsTyped(NodeTransformer):
-    """Sends `a ~ b` through the `join` filter, which the budget covers."""
+class _Rewriter(NodeTransformer):
+    def visit_Name(self, node: nodes.Name) -> nodes.Name:
+        """Jinja has its own meaning for some names, such as `self`."""
+        return nodes.Name(f"_{node.name}", "load") if node.ctx == "load" else node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Filter:
+        """`a ~ b` goes through the `join` filter, which the budget covers."""
         return nodes.Filter(nodes.List([self.visit(part) for part in node.nodes]), "join", [], [], None, None)
 
 
@@ -153,7 +157,7 @@ def _defined(value: Any) -> Any:
     if isinstance(value, jinja2.Undefined):
         value._fail_with_undefined_error()
     if isinstance(value, dict):
-        return {key: _defined(item) for key, item in value.items()}
+        return valmap(_defined, value)
     if isinstance(value, list | tuple | range | KeysView | ValuesView | ItemsView):
         return [_defined(item) for item in value]
     return value
@@ -166,6 +170,7 @@ def _jinja() -> _Sandbox:
     # The nameless filter is put around every expression.
     filters.update({"": _defined, "join": _join, "int": _integer, "float": float, "string": lambda one: _join([one])})
     jinja.filters = {name: _metered(name, function) for name, function in filters.items()}
-    jinja.tests = {name: _metered(name, function) for name, function in jinja.tests.items()}
-    jinja.globals = {"range": jinja.globals["range"]}
+    tests: dict[str, Any] = jinja.tests
+    jinja.tests = {name: _metered(name, function) for name, function in tests.items()}
+    jinja.globals = {}
     return jinja

@@ -22,7 +22,35 @@ class TypedNumber(float):
         return self.spelling
 
 
-class TypedDate(date):
+class Day(date):
+    """A date that compares with its ISO text, since `${}` has no other way to spell one."""
+
+    __hash__ = date.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return self.isoformat() == other if isinstance(other, str) else super().__eq__(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __lt__(self, other: date | str) -> bool:
+        return super().__lt__(_day(other))
+
+    def __le__(self, other: date | str) -> bool:
+        return super().__le__(_day(other))
+
+    def __gt__(self, other: date | str) -> bool:
+        return super().__gt__(_day(other))
+
+    def __ge__(self, other: date | str) -> bool:
+        return super().__ge__(_day(other))
+
+
+def _day(value: date | str) -> date:
+    return date.fromisoformat(value) if isinstance(value, str) else value
+
+
+class TypedDate(Day):
     """A date to SQL, tables and `${}`, and the text that was typed to a function that does not ask for a date."""
 
 
@@ -51,7 +79,9 @@ def plain(value: object) -> object:
     """A scalar as Python code gets it."""
     if type(value) is TypedNumber:
         return float(value)
-    return value.isoformat() if type(value) is TypedDate else value
+    if isinstance(value, Day):
+        return value.isoformat() if isinstance(value, TypedDate) else date(value.year, value.month, value.day)
+    return value
 
 
 def as_text(value: object) -> str:

@@ -44,7 +44,7 @@ class Placeholder(ABC):
     def value(self, scope: Scope) -> object: ...
 
     def sql(self, scope: Scope) -> Sql:
-        return Sql(("", ""), (self.value(scope),))
+        return sql_value(self.value(scope))
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Template(Placeholder):
         return "".join(parts)
 
     def sql(self, scope: Scope) -> Sql:
-        return Sql(self.pieces, tuple(expression(scope) for expression in self.expressions))
+        return Sql(self.pieces, tuple(_native(expression(scope)) for expression in self.expressions))
 
 
 @dataclass(frozen=True)
@@ -128,22 +128,31 @@ class Broken(Reference):
         raise NotYet
 
 
-def with_placeholders(value: object, line: int | None, report: Callable[[Mistake], None], depth: int = 0) -> Any:
+def with_placeholders(value: object, line: int | None, report: Callable[[Mistake], None]) -> Any:
     """A copy of a config's value in which each template and reference is a `Placeholder`."""
-    try:
-        if depth > MAX_DEPTH:
-            raise Mistake(f"nested too deeply: the limit is {MAX_DEPTH} levels")
-        if isinstance(value, str):
-            return _read(value, line)
-    except Mistake as mistake:
+
+    def broken(mistake: Mistake, line: int | None) -> Broken:
         mistake.line = line
         report(mistake)
         return Broken(line, "")
-    if isinstance(value, dict):
-        return {k: with_placeholders(v, line_of(value, k, line), report, depth + 1) for k, v in value.items()}
-    if isinstance(value, list):
-        return [with_placeholders(v, line_of(value, i, line), report, depth + 1) for i, v in enumerate(value)]
-    return value
+
+    def copy(value: object, line: int | None, depth: int) -> object:
+        if depth > MAX_DEPTH:
+            raise Mistake(f"nested too deeply: the limit is {MAX_DEPTH} levels")
+        if isinstance(value, dict):
+            keys = ((key, line_of(value, key, line)) for key in value)
+            return {copy(key, at, depth): copy(value[key], at, depth + 1) for key, at in keys}
+        if isinstance(value, list):
+            return [copy(item, line_of(value, index, line), depth + 1) for index, item in enumerate(value)]
+        try:
+            return _read(value, line) if isinstance(value, str) else value
+        except Mistake as mistake:
+            return broken(mistake, line)
+
+    try:
+        return copy(value, line, 0)
+    except Mistake as mistake:
+        return broken(mistake, line)
 
 
 def _read(text: str, line: int | None) -> object:
@@ -182,7 +191,7 @@ def placeholders(value: object) -> Iterator[Placeholder]:
     if isinstance(value, Placeholder):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
             yield from placeholders(item)
 
 
@@ -195,9 +204,21 @@ def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
             mistake.line = mistake.line or value.line
             raise
     if isinstance(value, dict):
-        return {key: resolve(item, scope, sql=sql) for key, item in value.items()}
+        return {resolve(key, scope): resolve(item, scope, sql=sql) for key, item in value.items()}
     if isinstance(value, list):
         return [resolve(item, scope, sql=sql) for item in value]
     if not sql:
         return value
-    return Sql((as_text(value),)) if isinstance(value, str | int | float) else Sql(("", ""), (value,))
+    return Sql((as_text(value),)) if isinstance(value, str | int | float) else sql_value(value)
+
+
+def sql_value(value: object) -> Sql:
+    return Sql(("", ""), (_native(value),))
+
+
+def _native(value: Any) -> object:
+    """NumPy's numbers and arrays, and a Series, as Python's own."""
+    if isinstance(value, list):
+        return list(map(_native, value))
+    convert = getattr(value, "tolist", None) or getattr(value, "to_list", None)
+    return convert() if convert else value

@@ -22,7 +22,11 @@ def use(*, value: Any) -> Any:
 
 @traits(passes_on=True)
 def log(
-    context: StepContext, *, input: Any, message: Any, level: Literal["debug", "info", "warning", "error"] = "info"
+    context: StepContext,
+    *,
+    input: Any = None,
+    message: Any,
+    level: Literal["debug", "info", "warning", "error"] = "info",
 ) -> Any:
     """Log a message, and hand the input on.
 
@@ -33,7 +37,7 @@ def log(
 
 
 @traits(passes_on=True)
-def show(context: StepContext, *, input: Any, n: int = 10) -> Any:
+def show(context: StepContext, *, input: Any = None, n: int = 10) -> Any:
     """Print the input's first `n` rows to standard error, and hand it on.
 
     - show: 5
@@ -59,7 +63,7 @@ def now(*, format: str = "") -> str:
     return moment.strftime(format) if format else moment.isoformat(timespec="seconds")
 
 
-def stop(context: StepContext, *, input: Any, message: Any = "") -> None:
+def stop(context: StepContext, *, input: Any = None, message: Any = "") -> None:
     """End the run as a success. The input is the job's result, and later jobs do not run.
 
     - stop: Nothing to do today

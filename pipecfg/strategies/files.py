@@ -1,23 +1,36 @@
 """Strategies that read and write tables."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pipecfg.protocols import StepContext, traits
-from pipecfg.strategies.arguments import TypeName
+from pipecfg.errors import Mistake
+from pipecfg.protocols import NotYet, Sql, StepContext, Verified, traits
+from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
 from pipecfg.tables.duties import Write, defer
+from pipecfg.tables.ends import Sink, Source
 from pipecfg.tables.formats.reading import ReadOptions, open_files
 from pipecfg.tables.formats.writing.files import FileSink
+from pipecfg.tables.formats.writing.options import WriteOptions
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.table import LazyTable
+
+
+def _check_url(url: str) -> None:
+    from pipecfg.tables.databases.connecting import check_url
+
+    check_url(url)
+
+
+Database = Annotated[str, Verified(_check_url)]
 
 
 @traits(plans=True, takes_input=False, reads="path")
 def read(
     context: StepContext,
     *,
-    path: str,
+    path: str | None = None,
     source: str | None = None,
     format: str | None = None,
+    sheet: str | None = None,
     separator: str | None = None,
     encoding: str | None = None,
     skip: int | None = None,
@@ -26,25 +39,38 @@ def read(
     nulls: str | list[str | None] | None = None,
     decimal: Literal[".", ","] | None = None,
     dates: str | None = None,
+    database: Database | None = None,
+    table: str | None = None,
+    query: Sql | None = None,
 ) -> LazyTable:
-    """Read a table from a file, a folder or a glob. Several files are stacked by column name, in name order.
+    """Read a table from a file, a folder, a glob or a URL; or from a `database`, by `table` or `query`.
+
+    Several files are stacked by column name, in name order, and `source` names a column for each row's file or
+    sheet. The layout and the types are found in the file; the other options settle what is ambiguous.
+    In a `query`, each `${}` is a bound value.
 
     - read: orders.csv
     - read: {path: "orders*.csv", source: file, types: {id: text}}
     """
-    given = {
-        **{"source": source, "format": format, "separator": separator, "encoding": encoding, "skip": skip},
-        **{"header": tuple(header) if isinstance(header, list) else header, "decimal": decimal, "dates": dates},
-        "types": types and tuple(types.items()),
-        "nulls": (nulls,) if isinstance(nulls, str) else nulls and _null_words(nulls),
-    }
-    options = ReadOptions(**{name: value for name, value in given.items() if value not in (None, {}, [])})  # type: ignore[arg-type]
+    for_files = _given(
+        **{"source": source, "format": format, "sheet": sheet, "separator": separator, "encoding": encoding},
+        **{"skip": skip, "decimal": decimal, "dates": dates},
+        header=tuple(header) if isinstance(header, list) else header,
+        types=tuple((types or {}).items()),
+        nulls=(nulls,) if isinstance(nulls, str) else _null_words(nulls or []),
+    )
+    _one_place("read", path, for_files, database, _given(table=table, query=query))
+    if database and (table is None) == (query is None):
+        raise Mistake("reading a database takes either 'table' or 'query'", "database")
     if any(isinstance(duty, Write) for duty in context.backlog):
-        context.settle()  # this may be the file that it writes
-    key = path, context.folder, options
-    if key not in context.sources:
-        context.sources[key] = open_files(path, context.folder, options)
-    opened = context.sources[key]
+        context.settle()  # this may be what it writes
+    if database:
+        opened = _from_database(context, database, table, query)
+    else:
+        options = ReadOptions(**for_files)
+        if (key := (path, context.folder, options)) not in context.sources:
+            context.sources[key] = open_files(str(path), context.folder, options)
+        opened = context.sources[key]
     return LazyTable(lambda: Scan(opened))
 
 
@@ -53,13 +79,80 @@ def _null_words(words: list[str | None]) -> tuple[str, ...]:
     return tuple(each for word in words for each in (("NULL", "null", "Null") if word is None else (word,)))
 
 
+def _from_database(context: StepContext, url: str, table: str | None, query: Sql | None) -> Source:
+    from pipecfg.tables.databases.reading import read_database
+
+    if context.backlog.dry:
+        raise NotYet
+    return read_database(url, context.folder, table, query)
+
+
 @traits(plans=True, passes_on=True, writes="path")
 def write(
-    context: StepContext, input: LazyTable, path: str, format: str | None = None, separator: str | None = None
-) -> LazyTable:
-    """Write the table, all or nothing, and hand it on. Missing folders are made.
+    context: StepContext,
+    input: LazyTable | None,
+    path: str | None = None,
+    format: str | None = None,
+    sheet: str | None = None,
+    sheets: dict[str, LazyTable] | None = None,
+    separator: str | None = None,
+    partition_by: Names | None = None,
+    database: Database | None = None,
+    table: str | None = None,
+    mode: Literal["create", "append", "replace", "upsert"] | None = None,
+    key: Names | None = None,
+) -> LazyTable | None:
+    """Write the table to a file or a `database`, all or nothing, and hand it on. Missing folders are made.
+
+    `sheet` replaces one sheet of a workbook and keeps the others; `sheets` writes a whole workbook, from a table
+    for each name. `partition_by` writes a folder for each value. `mode` is `create` unless it is set; `upsert`
+    replaces the rows that have the same `key`.
 
     - write: out/orders.parquet
+    - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
-    defer(Write(input, FileSink(path, context.path(path), format, separator)))
+    for_files = _given(format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by)
+    _one_place("write", path, for_files, database, _given(table=table, mode=mode, key=key))
+    if sheets:
+        from pipecfg.tables.formats.writing.workbooks import write_sheets
+
+        write_sheets(context, str(path), sheets, WriteOptions(format, separator, sheet))
+    elif input is None:
+        raise Mistake("the input must be a table, not None")
+    elif database:
+        defer(Write(input, _to_database(context, input, database, table, mode or "create", key)))
+    else:
+        with about("partition_by"):
+            options = WriteOptions(format, separator, sheet, _columns(input, partition_by))
+        defer(Write(input, FileSink(str(path), context.folder, options)))
     return input
+
+
+def _to_database(
+    context: StepContext, rows: LazyTable, url: str, table: str | None, mode: Any, key: Names | None
+) -> Sink:
+    from pipecfg.tables.databases.writing import DatabaseSink
+
+    if table is None:
+        raise Mistake("writing to a database takes a 'table'", "database")
+    if (mode == "upsert") != bool(key):
+        raise Mistake("`mode: upsert` and `key`, the columns that identify a row, go together", "key" if key else mode)
+    with about("key"):
+        return DatabaseSink(url, context.folder, table, mode, _columns(rows, key))
+
+
+def _columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:
+    return tuple(find_columns(names, table.columns)) if table.columns else ()
+
+
+def _given(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None and value != ()}
+
+
+def _one_place(
+    verb: str, path: str | None, for_files: dict[str, Any], database: str | None, for_databases: dict[str, Any]
+) -> None:
+    if (path is None) == (database is None):
+        raise Mistake(f"'{verb}' takes either a 'path' or a 'database'")
+    for name in for_files if database else for_databases:
+        raise Mistake(f"'{name}' goes with '{'path' if database else 'database'}'", name)

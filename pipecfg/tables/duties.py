@@ -95,10 +95,14 @@ def settle(backlog: list[Duty]) -> None:
             for duty, result in zip(duties, outcome, strict=True):
                 _conclude(duty, result)
             return
-    if len(duties) == 1:
-        raise _blame(duties[0], outcome)
-    for duty in duties:  # one at a time, so that the steps before the failing one still take effect
-        settle([duty])
+    culprit, cause = _blame(duties, outcome)
+    if culprit is None and len(duties) > 1:
+        for duty in duties:
+            settle([duty])
+        return
+    if culprit:  # the steps before the failing one still take effect
+        settle([duty for duty in duties if duty.origin and duty.origin.number < culprit.number])
+    raise _failure(culprit or duties[0].origin, cause)
 
 
 def _conclude(duty: Duty, result: engine.Result) -> None:
@@ -129,15 +133,15 @@ def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
             return cause if isinstance(cause, Exception) else DataError(str(cause))
 
 
-def _blame(duty: Duty, cause: Exception) -> BaseException:
-    """Name the step that caused the failure, not the one that happened to need the rows."""
+def _blame(duties: Sequence[Duty], cause: Exception) -> tuple[StepContext | None, Exception]:
+    """The step that caused the failure, if it is not the one that needed the rows, and the failure in its terms."""
     if isinstance(cause, SourceError):
-        scans = (plan for plan in to_compute(duty.table.plan) if isinstance(plan, Scan))
-        return _failure(next((scan.origin for scan in scans if scan.source is cause.source), duty.origin), cause)
+        scans = (plan for plan in to_compute(*(duty.table.plan for duty in duties)) if isinstance(plan, Scan))
+        return next((scan.origin for scan in scans if scan.source is cause.source), None), cause
     if isinstance(cause, pl.exceptions.PolarsError):
-        culprit, message = engine.first_to_fail(duty.table.plan, cause)
-        return _failure((culprit and culprit.origin) or duty.origin, DataError(message))
-    return _failure(duty.origin, cause)
+        culprit, message = engine.first_to_fail([duty.table.plan for duty in duties], cause)
+        return culprit.origin if culprit else None, DataError(message)
+    return None, cause
 
 
 def _failure(origin: StepContext | None, cause: Exception) -> BaseException:

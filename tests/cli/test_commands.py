@@ -85,3 +85,10 @@ def test_ctrl_c_ends_cleanly(project):
         assert process.stderr.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == ("Interrupted.\n", 130)
+
+
+def test_what_a_function_prints_is_masked(project, monkeypatch):
+    monkeypatch.setenv("KEY", "canary")
+    project.write("steps.py", "def tell(*, key): print(key)")
+    done = project.command("run", "strategies: [steps.py]\npipeline:\n- tell: ${secret('KEY')}")
+    assert done.stderr.startswith("***\n")

@@ -1,6 +1,8 @@
 import dataclasses
 import datetime
 import functools
+from collections.abc import Sequence
+from decimal import Decimal
 from pathlib import Path
 from typing import Literal
 
@@ -93,6 +95,9 @@ def annotated(annotation):
         (Literal["a", 1], "1", 1),
         (tuple[int, int], "[1, 2]", (1, 2)),
         (dict[str, float], "{a: 1}", {"a": 1.0}),
+        (Decimal, "12345678901234567.89", Decimal("12345678901234567.89")),
+        (tuple[str, ...], "[1.10]", ("1.10",)),
+        (Sequence[str], "[1.10]", ["1.10"]),
         (Point, "{x: 1}", Point(x=1)),
         (Size, "{width: 1}", Size(1.0)),
         ("NotImportedAnywhere", "1", 1),

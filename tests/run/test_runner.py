@@ -134,3 +134,14 @@ def test_a_secret_is_in_no_error_or_log(project, monkeypatch, caplog, kind):
     error = project.failure("- call: {key: \"${secret('KEY')}\"}", call)
     told = "".join(traceback.format_exception(error)) + caplog.text + repr(error.arguments)
     assert "91827" not in told and "using ***" in told
+
+
+@pytest.mark.parametrize("step", ["log: hello", "show: 5", "stop: done"])
+def test_a_step_that_hands_on_may_open_a_job(project, step):
+    assert project.result(f"- {step}", input="in") == "in"
+
+
+def test_jobs_that_each_use_the_one_before_twice():
+    jobs = [{"j0": [{"use": [{"n": 1}]}]}]
+    jobs += [{f"j{n + 1}": [{"use": f"context:j{n}"}, {"filter": {"on_what": f"context:j{n}"}}]} for n in range(40)]
+    assert len(PipelineContext({"pipeline": jobs}).execute()["j40"]) == 1

@@ -31,6 +31,7 @@ def config(value):
         ("v${release} ${flag} ${day}", "v1.10 true 2024-01-31"),
         ("${'v' ~ release ~ flag}", "v1.10true"),
         ("${day.year}", 2024),
+        ("${[day == '2024-01-31', day < '2024-02-01', '2024-02-01' <= day, today > day]}", [True, True, False, True]),
         ("${box.items}", [1, 2]),
         ("${box.keys}", "k"),
         ("${box.get('absent', 5)}", 5),
@@ -91,6 +92,7 @@ def test_faults(project, template, says):
         "9 ** (9 ** 9)",
         "(2 ** 9000) * (2 ** 9000)",
         "'x' * 10 ** 10",
+        "range(10 ** 10)",
         "[[[0] * 1000] * 1000] * 1000",
         "'x'.ljust(10 ** 10)",
         "'%9999999999d' % 1",
@@ -132,3 +134,37 @@ def test_text_from_outside_is_never_a_template_or_a_reference(project):
         return input
 
     assert project.result(config, echo, input=sly, environment={"a": sly}) == [sly, sly]
+
+
+def test_the_environment_may_use_any_name(project):
+    assert (
+        project.result("environment: {range: a, self: b, today: c}\npipeline:\n- use: ${range}${self}${today}") == "abc"
+    )
+
+
+def test_a_key_may_hold_a_template(project):
+    config = """
+        environment: {c: n}
+        pipeline:
+          - use: {value: [{"${c}": 1}]}
+          - derive: {"${c}_twice": n * 2}
+    """
+    assert project.json(config) == [{"n": 1, "n_twice": 2}]
+
+
+def test_numpy_results_are_values_in_an_expression(project):
+    def bounds(df):
+        return {"top": df["n"].max(), "all": df["n"].unique()}
+
+    config = """
+        - rows: [{use: [{n: 1}, {n: 2}]}, {limit: 2}]
+        - b: [{use: "context:rows"}, bounds]
+        - c: [{use: "context:rows"}, {filter: "n < ${context.b.top} and n in ${context.b.all}"}]
+    """
+    assert project.result(config, bounds)["n"].tolist() == [1]
+
+
+def test_a_fault_in_the_environment_shows_no_secret(project, monkeypatch):
+    monkeypatch.setenv("KEY", "canary")
+    ((_, message),) = project.faults("environment:\n  port: ${secret('KEY') | int}\npipeline: [now]")
+    assert "'***'" in message

@@ -112,3 +112,12 @@ def test_a_guessed_type_never_refuses_a_valid_pipeline(project, late_zero):
 def test_a_late_value_fails_the_step_that_cannot_take_it(project, late_zero):
     error = project.failure("- read: big.csv\n- aggregate: {total: sum(zip)}\n- write: out.csv")
     assert error.line == 3 and "is text" in str(error) and "01067" in str(error)
+
+
+def test_no_write_follows_a_job_that_turns_out_to_fail(project):
+    config = """
+        - a: [{read: in.csv}, {derive: {big: n * 2}}]
+        - b: [{read: in.csv}, {write: out.csv}]
+        - c: [{use: "context:a"}]
+    """
+    assert project.failure(config).job == "a" and not (project.folder / "out.csv").exists()

@@ -1,16 +1,23 @@
 """Computes plans, all in one streaming query."""
 
+import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import polars as pl
 
 from pipecfg.tables.ends import Retyped, Sink, SourceError
 from pipecfg.tables.engines.polars.expressions import explain
-from pipecfg.tables.engines.polars.operations import translate
+from pipecfg.tables.engines.polars.operations import named, translate
 from pipecfg.tables.plan import Aggregate, Filter, Plan, Scan, Select, to_compute
 from pipecfg.tables.sql.tree import Column
+
+# Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
+# operations, counted that way, a frame is computed on its own.
+MAX_WEIGHT = 1_000
+LONG_CHAIN, FEW_ROWS = 20, 100_000
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,12 @@ def compute(wanted: Sequence[tuple[Plan, Sink | None]]) -> list[Result]:
     frames = _frames([*(plan for plan, _ in wanted), *written])
     queries = [sink.stage(frame) if sink else frame for (_, sink), frame in zip(wanted, frames, strict=False)]
     counts = [frame.select(pl.len()) for frame in frames[len(wanted) :]]
-    results = pl.collect_all([*queries, *counts], engine="streaming")
+    try:
+        results = pl.collect_all([*queries, *counts], engine="streaming")
+    except KeyboardInterrupt:
+        with suppress(KeyboardInterrupt):  # Python's own handler raises it once more, which must not hit the clean-up
+            time.sleep(0.1)
+        raise
     for plan in to_compute(*(plan for plan, _ in wanted)):
         if isinstance(plan, Scan) and plan.held is None:
             plan.source.finish()
@@ -39,12 +51,17 @@ def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
     plans = to_compute(*roots)
     readers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
     frames: dict[Plan, pl.LazyFrame] = {}
+    weights: dict[Plan, int] = {}
     for plan in plans:
         if plan.held is not None:
-            frames[plan] = plan.held.lazy()
+            frames[plan], weights[plan] = plan.held.lazy(), 1
             continue
         frame = translate(plan, *(frames[parent] for parent in plan.parents))
-        frames[plan] = _shared(frame) if readers[plan] > 1 else frame
+        weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
+        if weights[plan] > MAX_WEIGHT:
+            frames[plan], weights[plan] = frame.collect().lazy(), 1
+        else:
+            frames[plan] = _shared(frame) if readers[plan] > 1 else frame
     return [frames[root] for root in roots]
 
 
@@ -56,9 +73,9 @@ def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:
     return opaque.cache()
 
 
-def first_to_fail(root: Plan, error: Exception) -> tuple[Plan | None, str]:
+def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
     """The operation that a failed query stumbled at, found by computing each in turn, and why."""
-    for plan in to_compute(root):
+    for place, plan in enumerate(to_compute(*roots), 1):
         if plan.held is not None or not isinstance(plan, Scan | Select | Filter | Aggregate):
             continue
         names = list(plan.columns) if isinstance(plan, Scan) else []
@@ -66,7 +83,11 @@ def first_to_fail(root: Plan, error: Exception) -> tuple[Plan | None, str]:
             names = [name for name, expression in plan.outputs.items() if not isinstance(expression, Column)]
         if names or isinstance(plan, Filter):
             try:
-                _frames([plan])[0].select(pl.len(), *(pl.col(n).null_count().name.prefix("_") for n in names)).collect()
+                (frame,) = _frames([plan])
+                counts = (named(name).null_count().name.prefix("_") for name in names)
+                rows = frame.select(pl.len(), *counts).collect().item(0, 0)
+                if place > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
+                    plan.held = frame.collect()
             except pl.exceptions.PolarsError as own:
                 return plan, explain(own)
             except (Retyped, SourceError):

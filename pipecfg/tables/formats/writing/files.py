@@ -9,13 +9,15 @@ from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.columns import type_name
 from pipecfg.tables.ends import Sink
 from pipecfg.tables.formats.reading import format_of, protect
+from pipecfg.tables.formats.writing.options import WriteOptions
 from pipecfg.tables.formats.writing.staging import Stage
 
 
 class FileSink(Sink):
-    def __init__(self, label: str, path: Path, format: str | None, separator: str | None) -> None:
-        self.label, self.path, self.format = label, path, format_of(label, format)
-        self.separator = separator or ("\t" if path.suffix.lower() == ".tsv" else ",")
+    def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
+        path = folder / Path(location).expanduser()
+        self.label, self.path, self.format = location, path, format_of(location, options.format)
+        self.separator = options.separator or ("\t" if path.suffix.lower() == ".tsv" else ",")
         self._stage: Stage | None = None
         if len(self.separator.encode()) != 1:
             raise Mistake("the separator is one character", "separator")
