@@ -9,6 +9,7 @@ Peak memory is the resident size, which counts the pages of files that a process
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -16,8 +17,6 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
-
-import pytest
 
 WORKLOADS = Path(__file__).parent / "workloads"
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
@@ -47,6 +46,18 @@ def measure(arguments):
     return Run(seconds, usage.ru_maxrss * RSS_UNIT / 1e6, json.loads(output))
 
 
+def agree(ours, theirs):
+    """Equal, except for the last digits of floats, which depend on the order of a sum."""
+    match ours, theirs:
+        case list(), list():
+            return len(ours) == len(theirs) and all(map(agree, ours, theirs))
+        case dict(), dict():
+            return ours.keys() == theirs.keys() and all(agree(ours[key], theirs[key]) for key in ours)
+        case float(), float():
+            return math.isclose(ours, theirs, rel_tol=1e-9)
+    return ours == theirs
+
+
 def race(workload, data, rounds):
     commands = contestants(workload, data)
     runs = {name: [] for name in commands}
@@ -54,7 +65,7 @@ def race(workload, data, rounds):
         for name, arguments in commands.items():
             runs[name].append(run := measure(arguments))
             ours = runs["pipecfg"][0].answer
-            if not ours or run.answer != [pytest.approx(row, rel=1e-9) for row in ours]:
+            if not ours or not agree(ours, run.answer):
                 sys.exit(f"{workload.name}: the answers differ\npipecfg: {ours}\n{name}: {run.answer}")
     return runs
 
