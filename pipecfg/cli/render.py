@@ -29,10 +29,12 @@ def in_full(result: object, format: str) -> None:
     if format == "json":
         sys.stdout.buffer.write(f"{to_json(result)}\n".encode())
     elif is_tabular(result) or isinstance(result, dict):
-        from pipecfg.tables.formats.writing.files import write_csv
+        from pipecfg.tables.formats.csv.writing import sink
+        from pipecfg.tables.formats.writing.options import WriteOptions
 
         text = io.BytesIO()  # click ends quietly on a closed pipe, if it is Python that meets it
-        write_csv(as_table([result] if isinstance(result, dict) else result).to("polars"), text)
+        rows = as_table([result] if isinstance(result, dict) else result).to("polars")
+        sink(rows.lazy(), text, WriteOptions()).collect()
         sys.stdout.buffer.write(text.getbuffer())
     else:
         raise PipelineError("the result is not a table, so it cannot be printed as CSV; use --format json")

@@ -1,6 +1,7 @@
 """Parquet, read by Polars itself so that filters and projections reach into the file."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import polars as pl
 
@@ -11,6 +12,7 @@ from pipecfg.tables.formats.files import DiskFile, File
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text.guess import typed_values
 from pipecfg.tables.formats.text.sheets import align_names
+from pipecfg.tables.formats.writing.options import WriteOptions
 
 
 def read(label: str, files: Sequence[File], options: ReadOptions) -> Source:
@@ -18,6 +20,10 @@ def read(label: str, files: Sequence[File], options: ReadOptions) -> Source:
     if options.types:
         raise Mistake("`types` does not apply to Parquet, which has its own; use a `cast` step", "types")
     return ParquetSource(label, files, options.source)
+
+
+def sink(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> pl.LazyFrame:
+    return rows.sink_parquet(path, lazy=True)
 
 
 class ParquetSource(Source):
