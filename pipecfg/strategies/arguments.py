@@ -21,11 +21,14 @@ Names = str | list[str]
 Keys = str | list[str | dict[str, str]] | dict[str, str]
 
 
+def is_column(name: str, columns: Columns) -> bool:
+    return any(name.casefold() == column.casefold() for column in columns)
+
+
 def listed(names: Names | None, columns: Columns) -> Sequence[str]:
     """One name, a list, or `a, b`, unless a column is really called that."""
     if isinstance(names, str):
-        is_column = any(names.casefold() == column.casefold() for column in columns)
-        return [names] if is_column else [name.strip() for name in names.split(",")]
+        return [names] if is_column(names, columns) else [name.strip() for name in names.split(",")]
     return names or []
 
 

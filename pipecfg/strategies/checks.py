@@ -81,7 +81,9 @@ def _rule(plan: Plan, formula: Formula) -> Rule:
 
 def _reference(plan: Plan, other: Plan, on: Keys) -> tuple[Plan, Rule]:
     pairs = find_pairs(on, plan.columns, other.columns)
-    ours, theirs = [name for name, _ in pairs], [name for _, name in pairs]
+    if not pairs:
+        raise Mistake("'references' needs 'on': a column that both tables have, or {ours: theirs}")
+    ours, theirs = [name for name, _ in pairs], list(dict.fromkeys(name for _, name in pairs))
     found = spare_name("found", plan.columns, other.columns)
     keys = Distinct(Select(other, other.kept(theirs) | {found: Literal(BOOLEAN, True)}), theirs)
     plan = joined(plan, keys, pairs, "left")

@@ -8,14 +8,15 @@ from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
-from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, find_column, parse_type, type_name
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
 from pipecfg.tables.plan import Plan, Select
+from pipecfg.tables.records import series_of
 from pipecfg.tables.rules import Rule, enforce
 from pipecfg.tables.sql.coercion import widened
 from pipecfg.tables.sql.functions import call, explicit_cast
 from pipecfg.tables.sql.literals import fold_cast, literal
 from pipecfg.tables.sql.scope import field_of
-from pipecfg.tables.sql.tree import Call, Expression, columns_in
+from pipecfg.tables.sql.tree import Call, Expression, Literal, columns_in
 from pipecfg.tables.stacking import widen
 from pipecfg.tables.table import LazyTable
 
@@ -58,10 +59,19 @@ def rename(input: LazyTable, /, **names: str) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        new = {find_column(old, plan.columns): name for old, name in names.items()}
+        new = _by_column(names, plan)
         return Select(plan, _distinctly_named([(new.get(name, name), each) for name, each in plan.kept().items()]))
 
     return input.then(build)
+
+
+def _by_column(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in mapping.items():
+        if (column := find_column(name, plan.columns)) in found:
+            raise Mistake(f"column '{column}' is named twice", name)
+        found[column] = value
+    return found
 
 
 def _distinctly_named(columns: list[tuple[str, Expression]]) -> dict[str, Expression]:
@@ -107,7 +117,7 @@ def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """
 
     def casts(plan: Plan) -> dict[str, Expression]:
-        found = {find_column(name, plan.columns): parse_type(kind) for name, kind in types.items()}
+        found = {name: parse_type(kind) for name, kind in _by_column(types, plan).items()}
         return {name: explicit_cast(plan.column(name), dtype, "exact_cast") for name, dtype in found.items()}
 
     def rules(plan: Plan) -> tuple[Plan, list[Rule]]:
@@ -132,7 +142,7 @@ def fill(input: LazyTable, /, **values: Any) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        found = {find_column(name, plan.columns): value for name, value in values.items()}
+        found = _by_column(values, plan)
         return Select(plan, plan.kept() | {name: _filled(plan, name, value) for name, value in found.items()})
 
     return input.then(build)
@@ -142,12 +152,16 @@ def _filled(plan: Plan, name: str, value: object) -> Expression:
     column = plan.column(name)
     if value is None:
         return column
+    if isinstance(value, list):
+        items = series_of(name, [literal(item).value for item in value])
+        given = Literal(pl.List(items.dtype), tuple(items))
+    else:
+        given = literal(value if column.type == EMPTY else as_text(value))
     if column.type == EMPTY:
-        return literal(value)
-    if exact := fold_cast(literal(as_text(value)), widened(column.type)) if column.type != TEXT else None:
+        return given
+    exact = given if given.type == column.type else fold_cast(given, widened(column.type))
+    if exact and (column.type != DATE or fold_cast(exact, TIMESTAMP) == fold_cast(given, TIMESTAMP)):
         return call("coalesce", column, exact)
-    if column.type == TEXT:
-        return call("coalesce", column, literal(as_text(value)))
     if column.type.is_numeric() and isinstance(value, float):
         return call("coalesce", widen(column, pl.Float64()), literal(value))
     wrong = f"'{name}' is {type_name(column.type)}, so it cannot be filled with '{as_text(value)}'"
@@ -166,7 +180,7 @@ def unnest(input: LazyTable, column: Names) -> LazyTable:
         outputs: list[tuple[str, Expression]] = []
         records = find_columns(column, plan.columns)
         for name, each in plan.kept().items():
-            if name not in records or each.type == EMPTY:
+            if name not in records or each.type in (EMPTY, pl.Struct({})):
                 outputs.append((name, each))
             elif isinstance(each.type, pl.Struct):
                 outputs += [(f"{name}.{field}", field_of(each, field)) for field in each.type.to_schema()]

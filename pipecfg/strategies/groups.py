@@ -2,11 +2,11 @@
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, Mistake, TypeMistake
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, find_columns
-from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT, find_column
+from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT, find_column, type_name
 from pipecfg.tables.plan import Aggregate, Explode, Plan, Select, spare_name
 from pipecfg.tables.rules import Rule, enforce, quoted
 from pipecfg.tables.sql.functions import aggregate_of, call, count_over
@@ -61,6 +61,8 @@ def pivot(
 
     def parts(plan: Plan) -> tuple[list[str], str, str]:
         label, value = find_column(columns, plan.columns), find_column(values, plan.columns)
+        if (dtype := plan.columns[label]).is_nested():
+            raise TypeMistake(f"'{label}' is {type_name(dtype)}, so its values cannot name columns", label)
         keys = find_columns(index, plan.columns) if index is not None else plan.columns
         return [name for name in keys if name != label and (index is not None or name != value)], label, value
 
@@ -89,7 +91,10 @@ def pivot(
     if not aggregate:
         enforce(input, one_row_a_cell, advice="; say with `aggregate: sum`, for example, how to combine them")
     cells = input.then(to_cells)
-    labels = cells.collect()[:, -2].unique(maintain_order=True).to_list()
+    found = cells.collect()[:, -2].unique(maintain_order=True)
+    labels = found.to_list()
+    if not found.equals(pl.Series(labels, dtype=found.dtype)):
+        raise DataError(f"'{found.name}' holds nanoseconds, which a column's name cannot; round them first")
     if len(labels) > MAX_PIVOT_COLUMNS:
         raise DataError(f"this would make {len(labels):,} columns: the limit is {MAX_PIVOT_COLUMNS:,}")
     table = cells.then(spread)

@@ -6,10 +6,10 @@ import polars as pl
 
 from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.protocols import traits
-from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, listed
+from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.joining import joined
-from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Sort
+from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Select, Sort
 from pipecfg.tables.table import LazyTable
 
 
@@ -47,7 +47,7 @@ def filter(
             raise Mistake("the two tables share no column; say with `by: {ours: theirs}` which to compare", "on_what")
         return joined(plan, other, find_pairs(keys, plan.columns, other.columns), "semi")
 
-    table = input if where is None else input.then(keep)
+    table = input.then(keep) if where else input
     return table if on_what is None else table.then(match, on_what).closed(unless=input.open)
 
 
@@ -59,7 +59,7 @@ def sort(input: LazyTable, by: Names) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        entries = [by] if isinstance(by, str) and _split(by, plan.columns)[0] in plan.columns else by
+        entries = [by] if isinstance(by, str) and is_column(_split(by, plan.columns)[0], plan.columns) else by
         keys = [_split(entry, plan.columns) for entry in listed(entries, plan.columns)]
         if not keys:
             raise Mistake("'sort' needs a column to sort by")
@@ -71,7 +71,7 @@ def sort(input: LazyTable, by: Names) -> LazyTable:
 def _split(entry: str, columns: Columns) -> tuple[str, bool, bool]:
     """The column, whether descending, and whether nulls come last."""
     parts = re.fullmatch(r"(.*?)(?:\s+(asc|desc))?(?:\s+nulls\s+(first|last))?", entry, re.IGNORECASE | re.DOTALL)
-    if entry in columns or not parts:
+    if entry in columns or not parts or (is_column(entry, columns) and not is_column(parts[1], columns)):
         return entry, False, True
     name = parts[1] if parts[1] in columns else re.sub(r'^(["`])([^"`]*)\1$', r"\2", parts[1])
     return name, (parts[2] or "").lower() == "desc", (parts[3] or "").lower() != "first"
@@ -97,7 +97,7 @@ def distinct(input: LazyTable, columns: Names | None = None) -> LazyTable:
 
     def build(plan: Plan) -> Plan:
         keys = find_columns(columns, plan.columns) or list(plan.columns)
-        return Distinct(plan, keys) if keys else plan
+        return Distinct(plan, keys) if keys else Limit(plan, 1)
 
     return input.then(build)
 
@@ -114,6 +114,6 @@ def explode(input: LazyTable, column: str) -> LazyTable:
         dtype = plan.columns[name := find_column(column, plan.columns)]
         if dtype != EMPTY and not isinstance(dtype, pl.List | pl.Array):
             raise TypeMistake(f"explode needs lists, but '{name}' is {type_name(dtype)}", name)
-        return plan if dtype == EMPTY else Explode(plan, [name])
+        return Select(plan, plan.kept()) if dtype == EMPTY else Explode(plan, [name])
 
     return input.then(build)

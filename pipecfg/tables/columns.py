@@ -58,7 +58,7 @@ def type_name(dtype: pl.DataType) -> str:
     """The type as users know it."""
     if isinstance(dtype, pl.Decimal):
         return f"decimal({dtype.precision},{dtype.scale})"
-    if isinstance(dtype, pl.List):
+    if isinstance(dtype, pl.List | pl.Array):
         return f"list of {type_name(dtype.inner)}"  # type: ignore[arg-type]
     if dtype.is_numeric():
         return "integer" if dtype.is_integer() else "float"
@@ -79,7 +79,9 @@ def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
         stamps = [dtype for dtype in (one, other) if isinstance(dtype, pl.Datetime)]
         zone = "UTC" if any(stamp.time_zone for stamp in stamps) else None
         return pl.Datetime("ns" if any(stamp.time_unit == "ns" for stamp in stamps) else "us", zone)
-    if isinstance(one, pl.List) and isinstance(other, pl.List):
+    if isinstance(one, pl.Duration) and isinstance(other, pl.Duration):
+        return pl.Duration("ns" if "ns" in (one.time_unit, other.time_unit) else "us")
+    if isinstance(one, pl.List | pl.Array) and isinstance(other, pl.List | pl.Array):
         inner = common_type(one.inner, other.inner)  # type: ignore[arg-type]
         return None if inner is None else pl.List(inner)
     if isinstance(one, pl.Struct) and isinstance(other, pl.Struct):

@@ -30,6 +30,6 @@ def joined(left: Plan, right: Plan, keys: Sequence[Pair], how: How, asof: Pair |
     join = Join(Select(left, ours), Select(right, theirs), pairs[: len(keys)], how, pairs[-1] if asof else None)
     outputs = join.kept([*left.columns, *(() if how in ("semi", "anti") else carried)])
     if how in ("right", "full"):
-        for (name, _), pair in zip(keys, pairs, strict=False):
+        for (name, _), pair in list(zip(keys, pairs, strict=False))[::-1]:  # a column in two keys takes its first
             outputs[name] = Call(join.columns[pair[0]], "coalesce", tuple(map(join.column, pair)))
     return Select(join, outputs)

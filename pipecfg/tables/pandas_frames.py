@@ -10,8 +10,9 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from pipecfg.errors import DataError
-from pipecfg.tables.records import series_of, without_categories
+from pipecfg.tables.records import distinct_names, series_of, without_categories
+
+_PANDAS_ONLY = pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype
 
 
 def to_pandas(frame: pl.DataFrame) -> pd.DataFrame:
@@ -27,7 +28,8 @@ def _to_pandas(column: pl.Series) -> Any:
     values = column.to_arrow(compat_level=pl.CompatLevel.oldest())
     if dtype == pl.String:
         return pd.Series(pd.array(values, dtype="str"), copy=False)
-    if dtype.is_decimal() or _has_nan(column):  # a float64 column could not tell its nulls from its NaNs
+    # NumPy has no such types, and a float64 column could not tell its nulls from its NaNs.
+    if dtype.is_decimal() or dtype in (pl.Time, pl.Binary) or _has_nan(column):
         return pd.Series(pd.arrays.ArrowExtensionArray(values), copy=False)
     if column.has_nulls() and (dtype.is_integer() or dtype == pl.Boolean):
         return values.to_pandas(types_mapper=lambda _: pd.api.types.pandas_dtype(_nullable_name(dtype))).copy()
@@ -44,27 +46,24 @@ def _nullable_name(dtype: pl.DataType) -> str:
 
 def from_pandas(frame: pd.DataFrame) -> pl.DataFrame:
     if not pd.api.types.is_integer_dtype(frame.index.dtype) and len(frame):  # labels, as `describe` leaves them
-        frame = frame.reset_index()
+        frame = frame.reset_index(allow_duplicates=True)
     names = ["_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in frame.columns]
-    if len(set(names)) < len(names):
-        repeated = next(name for name in names if names.count(name) > 1)
-        raise DataError(f"the table has more than one column named '{repeated}'")
-    columns = [_from_pandas(name, frame.iloc[:, index]) for index, name in enumerate(names)]
+    columns = [_from_pandas(name, frame.iloc[:, index]) for index, name in enumerate(distinct_names(names))]
     return without_categories(pl.DataFrame(columns))
 
 
 def _from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     dtype = column.dtype
-    if pd.api.types.is_object_dtype(dtype) or isinstance(
-        dtype, pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype
-    ):
+    if dtype.kind == "c" or pd.api.types.is_object_dtype(dtype) or isinstance(dtype, _PANDAS_ONLY):
         values = column.astype(object)
         return series_of(name, values.where(values.notna(), None).tolist())
     if str(dtype) == "datetime64[s]":
         dates = (column.dropna() == column.dropna().dt.normalize()).all()
         return pl.Series(name, pa.array(column).cast(pa.date32() if dates else pa.timestamp("us")))
-    series = pl.Series(name, pa.array(column))
-    return series.dt.convert_time_zone("UTC") if getattr(series.dtype, "time_zone", None) else series
+    array = pa.array(column)
+    return pl.Series(
+        name, array.cast(pa.timestamp(array.type.unit, "UTC")) if getattr(array.type, "tz", None) else array
+    )
 
 
 def own_copy(frame: pd.DataFrame) -> pd.DataFrame:
@@ -80,6 +79,10 @@ def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
     levels = [name for name in frame.index.names if name is not None]
     if not levels:
         return frame
+    for place, name in enumerate(frame.index.names):  # unnamed integers are row numbers; anything else is a label
+        if name is None and not pd.api.types.is_integer_dtype(frame.index.get_level_values(place)):
+            levels.append(f"level_{place}")
+            frame = frame.set_axis(frame.index.set_names(levels[-1], level=place))
     for level in levels:
         if level in frame.columns and not frame.index.get_level_values(level).equals(pd.Index(frame[level])):  # type: ignore[arg-type]
             frame = frame.rename_axis([f"{name}_index" if name == level else name for name in frame.index.names])

@@ -1,9 +1,12 @@
 """Python values to columns, without loss: a column's type is what all of its values allow."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence, Set
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from functools import reduce
+from numbers import Number
 from typing import Any
 
 import polars as pl
@@ -28,7 +31,18 @@ _SCALARS: dict[type, pl.DataType] = {  # a subclass stands before its base
 
 def frame_of_records(records: Sequence[Mapping[Any, Any]]) -> pl.DataFrame:
     keys = dict.fromkeys(key for record in records for key in record)
+    if len(set(map(as_text, keys))) < len(keys):  # such as 2024 in one record and "2024" in another
+        texts = [dict(zip(distinct_names(map(as_text, each)), each.values(), strict=True)) for each in records]
+        return frame_of_records(texts)
     return pl.DataFrame([series_of(as_text(key), [record.get(key) for record in records]) for key in keys])
+
+
+def distinct_names(names: Iterable[str]) -> list[str]:
+    counts = Counter(names)
+    for name, count in counts.items():
+        if count > 1:
+            raise DataError(f"the table has more than one column named '{name}'")
+    return list(counts)
 
 
 def series_of(name: str, values: list[Any]) -> pl.Series:
@@ -38,8 +52,11 @@ def series_of(name: str, values: list[Any]) -> pl.Series:
     ['10115', '00420', None]
     """
     kinds = set(map(type, values)) - {type(None)}
-    if any(kind.__module__.startswith(("numpy", "pandas")) for kind in kinds):
+    if any(kind.__module__.startswith(("numpy", "pandas")) or issubclass(kind, Enum | Set) for kind in kinds):
         values = [_native(value) for value in values]
+        kinds = set(map(type, values)) - {type(None)}
+    if float in kinds and (bool in kinds or not all(issubclass(kind, Number) for kind in kinds)):
+        values = [None if value != value else value for value in values]  # NaN is how pandas writes a gap
         kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pl.Series(name, values, EMPTY)
@@ -55,19 +72,29 @@ def series_of(name: str, values: list[Any]) -> pl.Series:
 def _scalars(name: str, values: list[Any], kinds: set[type]) -> pl.Series:
     dtypes = [_dtype_of(name, kind, values) for kind in kinds]
     dtype = reduce(lambda one, other: one and other and common_type(one, other), dtypes)
-    if INTEGER in dtypes and dtype is not None:
-        integers = values if kinds == {int} and None not in values else [v for v in values if isinstance(v, int)]
-        limit = 2**53 if dtype == FLOAT else 2**63 - 1
-        dtype = dtype if -limit - 1 <= min(integers) and max(integers) <= limit else None
-    if dtype is None or (dtype == TEXT and kinds != {str}):
+    if dtype is None or (dtype == TEXT and kinds != {str}) or not _holds(dtype, values, kinds):
         return pl.Series(name, [None if value is None else as_text(value) for value in values], TEXT)
     if isinstance(dtype, pl.Datetime):
         stamps = [_timestamp(value) for value in values]
-        return pl.Series(name, stamps, TIMESTAMP).dt.replace_time_zone(dtype.time_zone)
+        column = pl.Series(name, stamps, TIMESTAMP)
+        if any(nanos := [getattr(value, "nanosecond", 0) for value in values]):  # pandas' timestamps have them
+            column = column.dt.cast_time_unit("ns") + pl.Series(nanos, dtype=pl.Duration("ns"))
+        return column.dt.replace_time_zone(dtype.time_zone)
     if len(kinds) > 1 and dtype.is_numeric():
         number = float if dtype == FLOAT else Decimal if dtype.is_decimal() else int
         values = [None if value is None else number(value) for value in values]
     return pl.Series(name, values, dtype)
+
+
+def _holds(dtype: pl.DataType, values: list[Any], kinds: set[type]) -> bool:
+    """Whether every number is the same number in that type. A float stands for its shortest spelling."""
+    if not dtype.is_numeric() or kinds == {float}:
+        return True
+    exact = [value for value in values if value is not None and not isinstance(value, float)]
+    if dtype == FLOAT:
+        return all(each != each or Decimal(repr(float(Decimal(each)))) == each for each in exact)
+    limit = 10 ** (dtype.precision - dtype.scale) if isinstance(dtype, pl.Decimal) else 2**63
+    return not exact or (-limit <= min(exact) and max(exact) < limit)
 
 
 def _dtype_of(name: str, kind: type, values: list[Any]) -> pl.DataType | None:
@@ -113,18 +140,34 @@ def _lists(name: str, values: list[Any]) -> pl.Series:
 
 
 def _native(value: Any) -> Any:
-    """NumPy's and pandas' scalars as Python's."""
+    """The plain Python value that one of NumPy's or pandas', an enum or a set stands for."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, Set):
+        return sorted(value, key=lambda item: (type(item).__name__, item))
     kind = type(value).__name__
     if kind in ("NAType", "NaTType"):
         return None
     if kind in ("Period", "Interval"):
         return str(value)
-    if kind == "datetime64":
-        value = value.astype("datetime64[us]")
-    return value.tolist() if type(value).__module__.startswith("numpy") else value
+    if kind in ("datetime64", "timedelta64"):  # whose own conversion turns nanoseconds into a bare integer
+        import pandas as pd
+
+        return _native(pd.Timestamp(value) if kind == "datetime64" else pd.Timedelta(value))
+    if getattr(value, "ndim", 0):
+        return list(value)
+    return value.item() if type(value).__module__.startswith("numpy") else value
 
 
 def without_categories(frame: pl.DataFrame) -> pl.DataFrame:
     """Categories are text: they compare, sort and join as text does."""
-    names = [name for name, dtype in frame.schema.items() if isinstance(dtype, pl.Categorical | pl.Enum)]
-    return frame.cast(dict.fromkeys(names, TEXT)) if names else frame
+    changed = [column.cast(plain) for column in frame if (plain := _with_text(column.dtype)) != column.dtype]
+    return frame.with_columns(changed) if changed else frame
+
+
+def _with_text(dtype: Any) -> Any:
+    if isinstance(dtype, pl.List):
+        return pl.List(_with_text(dtype.inner))
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({field.name: _with_text(field.dtype) for field in dtype.fields})
+    return TEXT if isinstance(dtype, pl.Categorical | pl.Enum) else dtype

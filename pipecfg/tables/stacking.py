@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import polars as pl
+from toolz import groupby
 
 from pipecfg.errors import TypeMistake
 from pipecfg.tables.columns import EMPTY, common_type, type_name
@@ -11,10 +12,8 @@ from pipecfg.tables.sql.tree import Call, Expression, Literal
 
 
 def widen(expression: Expression, dtype: pl.DataType) -> Expression:
-    """A cast that the user did not ask for, so it fails rather than round an integer that a float cannot hold."""
-    if expression.type == dtype:
-        return expression
-    return Call(dtype, "widen" if expression.type.is_integer() and dtype.is_float() else "cast", (expression,))
+    """A cast that the user did not ask for, so it fails rather than round a number that a float cannot hold."""
+    return expression if expression.type == dtype else Call(dtype, "widen", (expression,))
 
 
 def shared_type(columns: Iterable[tuple[str, pl.DataType]], cure: str) -> pl.DataType:
@@ -29,18 +28,20 @@ def shared_type(columns: Iterable[tuple[str, pl.DataType]], cure: str) -> pl.Dat
     return shared
 
 
+def _by_folded_name(names: Iterable[str]) -> dict[str, str]:
+    """Without those that differ from another only in case, which must be spelled exactly."""
+    return {folded: alike[0] for folded, alike in groupby(str.casefold, names).items() if len(alike) == 1}
+
+
 def stacked(plans: Sequence[Plan]) -> Plan:
     """By column name, with nulls where a table lacks one."""
-    names: dict[str, str] = {}  # by their folded form
+    order: dict[str, None] = {}
     renamed = []
     for plan in plans:
-        folded = [name.casefold() for name in plan.columns]
-        taken = set(names.values())
-        loose = (name for name in plan.columns if name not in taken and folded.count(name.casefold()) == 1)
-        spelling = {name: names.get(name.casefold(), name) for name in loose}
+        known = _by_folded_name(order)
+        spelling = {name: known.get(folded, name) for folded, name in _by_folded_name(plan.columns).items()}
         renamed.append({spelling.get(name, name): column for name, column in plan.kept().items()})
-        names = {name.casefold(): name for name in renamed[-1]} | names
-    order = dict.fromkeys(name for columns in renamed for name in columns)
+        order |= dict.fromkeys(renamed[-1])
     types = {
         name: shared_type(((name, each[name].type) for each in renamed if name in each), "cast one of them")
         for name in order

@@ -56,23 +56,16 @@ def _asof_join(plan: Join, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFr
     assert plan.asof
     taken = plan.parent.columns, plan.right.columns
     place, partner = spare_name("place", *taken), spare_name("partner", *taken)
-    (when, since), ours, theirs = plan.asof, [key for key, _ in plan.keys], [key for _, key in plan.keys]
     left, right = left.with_row_index(place), right.with_row_index(partner)
-    pairs = (
-        left.select(*{place, when, *ours})
+    keys = {f"key {index}": pair for index, pair in enumerate(plan.keys)}
+    ours, theirs = (
+        frame.select(row, **{name: named(pair[side]) for name, pair in (keys | {"when": plan.asof}).items()})
         .drop_nulls()
-        .sort(when)
-        .join_asof(
-            right.select(*{partner, since, *theirs}).drop_nulls().sort(since, maintain_order=True),
-            left_on=when,
-            right_on=since,
-            by_left=ours or None,
-            by_right=theirs or None,
-            check_sortedness=False,
-        )
-        .select(place, partner)
-        .drop_nulls()
+        .sort("when", maintain_order=True)
+        for side, (frame, row) in enumerate([(left, place), (right, partner)])
     )
+    matched = ours.join_asof(theirs, on="when", by=list(keys) or None, check_sortedness=False)
+    pairs = matched.select(place, partner).drop_nulls()
     left = left.join(pairs, on=place, how=plan.how, maintain_order="left")
     if plan.how in ("semi", "anti"):
         return left.drop(place)

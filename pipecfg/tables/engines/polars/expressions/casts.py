@@ -1,4 +1,7 @@
-"""Where a value does not fit, `cast` fails and `try_cast` gives null; `exact_cast` also does where it rounds."""
+"""Where a value does not fit, `cast` fails and `try_cast` gives null; `exact_cast` also does where it rounds.
+
+`widen` is a cast that the user did not ask for, so it fails where it would round.
+"""
 
 import polars as pl
 
@@ -36,7 +39,10 @@ def convert(value: pl.Expr, source: pl.DataType, target: pl.DataType, function: 
         return or_fail(share(result), text, type_name(target)) if function == "cast" else result
     if function == "exact_cast":
         return _exact(share(value), source, target, share)
-    return _nearest(value, source, target, strict=function == "cast")
+    if function == "widen" and target.is_float() and not source.is_float():
+        exact = share(_exact(value := share(value), source, target, share))
+        return or_fail(exact, value, "float without rounding it; cast the columns to one type first, such as text")
+    return _nearest(value, source, target, strict=function != "try_cast")
 
 
 def _is_text(dtype: pl.DataType) -> bool:
@@ -96,4 +102,4 @@ def _cast(function: str) -> Implementation:
     return lambda site, value: convert(value, site.source, site.type, function, site.share)
 
 
-FUNCTIONS = {function: _cast(function) for function in ("cast", "try_cast", "exact_cast")}
+FUNCTIONS = {function: _cast(function) for function in ("cast", "try_cast", "exact_cast", "widen")}

@@ -1,0 +1,140 @@
+- name: select orders, ignores case, and takes a number as a name
+  input: {ID: [1], 2024: [2], z: [3]}
+  steps: "- select: [2024, id]"
+  expect: {2024: [2], ID: [1]}
+- name: select splits at commas unless a column is called so
+  input: {a: [1], b: [2], "a, b": [3]}
+  steps: "- select: b, a, A\n- union: [[{'a, b': 4}]]\n- select: a, b"
+  expect: {"a, b": [null, 4]}
+- name: an exact name wins over one in another case
+  input: {ab: [1], AB: [2]}
+  steps: "- select: AB"
+  expect: {AB: [2]}
+- name: a name that fits two columns is refused
+  input: {ab: [1], AB: [2]}
+  steps: "- select: Ab"
+  fails: check
+  says: could be 'ab' or 'AB'
+- name: an unknown column is found at its own line
+  input: {amount: [1], id: [1]}
+  steps: "- limit: 1\n- select:\n    - id\n    - amuont"
+  fails: check
+  says: Did you mean 'amount'
+  line: 4
+- name: odd names pass through every column step
+  input: {"*": [1, null], "^a$": [2, 3], a: [0, 0], a.b: [4, 5], input: [6, 7], "x y": [8, 9]}
+  steps: |
+    - fill: {"*": 0}
+    - cast: {"^a$": text, input: float}
+    - derive: {"^.*$": '"*" + "a.b" + `x y`'}
+    - rename: {a.b: self}
+    - drop: [a, x y]
+  expect: {"*": [1, 0], "^a$": ["2", "3"], self: [4, 5], input: [6.0, 7.0], "^.*$": [13, 14]}
+- name: dropping every column is refused
+  input: {a: [1]}
+  steps: "- drop: a"
+  fails: check
+  says: no column would be left
+- name: rename swaps, and takes numbers
+  input: {a: [1], b: [2], 2023: [3]}
+  steps: "- rename: {a: b, b: a, 2023: 2024}"
+  expect: {b: [1], a: [2], 2024: [3]}
+- name: rename onto another column is refused
+  input: {a: [1], b: [2]}
+  steps: "- rename: {a: b}"
+  fails: check
+  says: two columns named 'b'
+- name: derive sees the columns above it, and replaces in place
+  input: {a: [1, null], b: [10, 20]}
+  steps: "- derive: {old: a, a: a + 1, c: a * b, k: 1}"
+  expect: {a: [2, null], b: [10, 20], old: [1, null], c: [20, null], k: [1, 1]}
+  oracle: select a + 1, b, a, (a + 1) * b, 1 from input
+- name: derive replaces a column that it names in another case
+  input: {Amount: [1]}
+  steps: "- derive: {amount: amount * 2}"
+  expect: {Amount: [2]}
+- name: a constant alone keeps the number of rows
+  input: {a: [1, 2, 3]}
+  steps: "- derive: {k: 1}\n- select: k"
+  expect: {k: [1, 1, 1]}
+- name: narrow numbers do not wrap
+  input: {"a::tinyint": [127], "b::utinyint": [0]}
+  steps: "- derive: {a: a + a, b: b - 1}"
+  expect: {a: [254], b: [-1]}
+- name: a mistake in derive is at its own line
+  input: {a: [1]}
+  steps: "- derive:\n    b: a + 1\n    c: nope + 1"
+  fails: check
+  says: unknown column 'nope'
+  line: 3
+- name: a column without values fits any type
+  input: {a: [null], k: [1]}
+  steps: "- derive: {n: a + 1, s: upper(a), y: year(a)}\n- cast: {a: date}\n- fill: {n: 0, s: x}"
+  expect: {a: [null], k: [1], n: [0], s: [x], y: [null]}
+- name: cast to every type
+  input: {i: ["7", null], f: [1, null], m: [0.1, null], t: [5, null], b: ["true", null], d: ["2024-01-31", null]}
+  steps: "- cast: {i: integer, f: float, m: 'decimal(4,2)', t: text, b: boolean, d: date}\n- cast: {d: timestamp}"
+  expect: {i: [7, null], f: [1.0, null], "m::decimal(4,2)": [0.1, null], t: ["5", null], b: [true, null], "d::timestamp": ["2024-01-31", null]}
+  oracle: select i::bigint, f::double, m::decimal(4,2), t::text, b::boolean, d::timestamp from input
+- name: cast does not round
+  input: {a: [1.0, 2.6]}
+  steps: "- cast: {a: integer}\n- limit: 1"
+  fails: run
+  says: "'a' cannot become integer unchanged in 1 row.*2\\.6"
+- name: cast does not drop the time of day
+  input: {"a::timestamp": ["2024-01-31 10:00:00"]}
+  steps: "- cast: {a: date}"
+  fails: run
+  says: cannot become date
+- name: an unknown type
+  input: {a: [1]}
+  steps: "- cast: {a: integr}"
+  fails: check
+  says: Did you mean 'integer'
+- name: fill takes the column's type
+  input: {"i::tinyint": [null, 1], f: [null, .nan], s: [null, a], "d::date": [null, "2024-01-01"], b: [null, true], h: [null, 1]}
+  steps: "- fill: {i: 1000, f: 0, s: 1.10, d: 2020-02-02, b: false, h: 0.5}"
+  expect: {i: [1000, 1], f: [0.0, .nan], s: ["1.10", a], "d::date": ["2020-02-02", "2024-01-01"], b: [false, true], h: [0.5, 1.0]}
+- name: fill does not round a value to the column's decimals
+  input: {"m::decimal(4,2)": [null, 0.1]}
+  steps: "- fill: {m: 0.125}\n- cast: {m: float}"
+  expect: {m: [0.125, 0.1]}
+- name: fill does not round a large integer
+  input: {a: [9007199254740993, null]}
+  steps: "- fill: {a: 0.5}"
+  fails: run
+  says: 9007199254740993.*float
+- name: fill with another type is refused
+  input: {a: [1, null]}
+  steps: "- fill: {a: none}"
+  fails: check
+  says: "'a' is integer, so it cannot be filled with 'none'"
+- name: unnest goes one level down, in place
+  input: {r: [{x: 1, in: {y: a}}, null], z: [1, 2]}
+  steps: "- unnest: r\n- unnest: r.in"
+  expect: {r.x: [1, null], r.in.y: [a, null], z: [1, 2]}
+- name: unnest takes odd fields
+  steps: "- use: {value: [{r: {'x y': 1, b.c: 2, a: 3, A: 4}}]}\n- unnest: r"
+  expect: {r.x y: [1], r.b.c: [2], r.a: [3], r.A: [4]}
+- name: unnest of lists says what to do
+  input: {r: [[{x: 1}]]}
+  steps: "- unnest: r"
+  fails: check
+  says: explode it first
+- name: unnest keeps the rows of records without fields
+  steps: "- use: {value: [{r: {}}]}\n- unnest: r\n- aggregate: {rows: count(*)}"
+  expect: {rows: [1]}
+- name: one column in two spellings is refused
+  input: {a: [1]}
+  steps: "- rename: {a: x, A: y}"
+  fails: check
+  says: column 'a' is named twice
+- name: fill with a list
+  input: {a: [[1], null], b: [[x], null], c: [null, null]}
+  steps: "- fill: {a: [], b: [y], c: [1]}"
+  expect: {a: [[1], []], b: [[x], [y]], c: [[1], [1]]}
+- name: fill does not drop the time of day
+  input: {"d::date": [null]}
+  steps: "- fill: {d: 2024-01-01 10:00:00}"
+  fails: check
+  says: "'d' is date, so it cannot be filled"
