@@ -1,0 +1,1 @@
+"""Tables in databases, which are named by SQLAlchemy URLs."""

@@ -1,0 +1,121 @@
+"""A table or a query's result, read once, so that every scan gives the same rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from functools import reduce
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.protocols import Sql
+from pipecfg.spec.scalars import as_text
+from pipecfg.tables.columns import DATE, EMPTY, FLOAT, TEXT, TIMESTAMP, common_type
+from pipecfg.tables.databases.connecting import label_of, transaction
+from pipecfg.tables.databases.database import Database
+from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, exactly
+from pipecfg.tables.databases.spool import Spool, batch_rows
+from pipecfg.tables.ends import Source
+from pipecfg.tables.records import series_of
+
+_WIDER: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
+
+
+def read_database(url: str, folder: Path, table: str | None, query: Sql | None) -> Source:
+    label = label_of(url) if table is None else f"table {table} in {label_of(url)}"
+    with transaction(url, folder, writes=False) as database:
+        result, types = database.select(query or _all_of(database, str(table), label_of(url)))
+        with result:
+            if not types:
+                raise Mistake("the query must be one that gives rows, such as a SELECT", "query")
+            columns = dict(zip(_distinct(list(result.keys())), types, strict=True))
+            return _Result(label, columns, result.partitions(batch_rows(len(types))))
+
+
+def _all_of(database: Database, table: str, label: str) -> Sql:
+    name, exists = database.locate(table)
+    if not exists:
+        raise Mistake(f"there is no table '{table}' in {label}", table, database.neighbours(table))
+    return Sql((f"select * from {name}",))
+
+
+def _distinct(names: Sequence[str]) -> list[str]:
+    """
+    >>> _distinct(["id", "id", "id_2"])
+    ['id', 'id_3', 'id_2']
+    """
+    taken: list[str] = []
+    for name in names:
+        free = (new for number in count(2) if (new := f"{name}_{number}") not in names and new not in taken)
+        taken.append(next(free) if name in taken else name)
+    return taken
+
+
+class _Batch:
+    """Some rows, each column typed by its own values, since only the last batch settles the types."""
+
+    def __init__(self, names: Iterable[str], rows: Sequence[Sequence[Any]]) -> None:
+        typed = [_typed(name, list(values)) for name, values in zip(names, zip(*rows, strict=True), strict=True)]
+        self.dtypes = {values.name: dtype for values, dtype in typed}
+        self.rows = pl.DataFrame([values for values, _ in typed]).lazy()
+
+    def move_to(self, path: Path) -> None:
+        self.rows.collect().write_ipc(path)
+        self.rows = pl.scan_ipc(path, glob=False)
+
+    def exactly(self, name: str, dtype: pl.DataType) -> pl.Series | None:
+        values = self.rows.select(pl.nth(list(self.dtypes).index(name))).collect().to_series()
+        if dtype == TEXT and values.dtype.is_float():  # spelled as in a batch that mixes them with text
+            return _texts(name, values.to_list())
+        converted = exactly(values if dtype == TEXT else values.cast(self.dtypes[name]), dtype)
+        return converted if converted.null_count() == values.null_count() else None
+
+
+class _Result(Source):
+    def __init__(self, label: str, declared: dict[str, Declared], fetched: Iterator[Sequence[Any]]) -> None:
+        self.label = label
+        self._spool: Spool | None = None
+        self._batches: list[_Batch] = []
+        for rows in fetched:
+            self._batches.append(_Batch(declared, rows))
+            if len(self._batches) > 1:  # the first stays in memory, so a small result needs no folder
+                self._spool = self._spool or Spool()
+                self._batches[-1].move_to(self._spool.folder / f"{len(self._batches)}.arrow")
+        self.columns = {name: self._dtype(name, each.dtype) for name, each in declared.items()}
+        for number, batch in enumerate(self._batches):
+            if batch.rows.collect_schema() != self.columns:
+                batch.rows = pl.DataFrame([batch.exactly(*column) for column in self.columns.items()]).lazy()
+                if self._spool:
+                    batch.move_to(self._spool.folder / f"{number}-typed.arrow")
+
+    def scan(self) -> pl.LazyFrame:
+        return pl.concat([pl.LazyFrame(schema=dict(self.columns)), *(batch.rows for batch in self._batches)])
+
+    def _dtype(self, name: str, declared: pl.DataType | None) -> pl.DataType:
+        """The declared type if it holds every value; otherwise the narrowest that does."""
+        found: list[pl.DataType | None] = [batch.dtypes[name] for batch in self._batches]
+        common = reduce(lambda one, other: one and other and common_type(one, other), [EMPTY, *found])
+        declared = FLOAT if declared == pl.Float32 else declared
+        for dtype in (declared, *_WIDER.get(declared or EMPTY, ()), common, TEXT):
+            if dtype is not None and all(
+                batch.dtypes[name] == dtype or batch.exactly(name, dtype) is not None for batch in self._batches
+            ):
+                return dtype
+        raise DataError(f"column '{name}' mixes values that no one type holds; cast it in a `query`")
+
+
+def _typed(name: str, values: list[Any]) -> tuple[pl.Series, pl.DataType]:
+    """The values, and their type. Mixed numbers are kept as text, which they may yet have to become."""
+    kinds = set(map(type, values)) - {type(None)}
+    if bytes in kinds and len(kinds) > 1:
+        raise DataError(f"column '{name}' mixes binary and other values; cast it in a `query`")
+    series = series_of(name, values)
+    if Decimal in kinds and not series.dtype.is_decimal():  # NaN is among them, and a float would round the rest
+        return _texts(name, values), TEXT
+    return _texts(name, values) if kinds == {int, float} else series, series.dtype
+
+
+def _texts(name: str, values: list[Any]) -> pl.Series:
+    return pl.Series(name, [None if value is None else as_text(value) for value in values], TEXT)

@@ -1,0 +1,71 @@
+import json
+import os
+import sqlite3
+from contextlib import closing
+from uuid import uuid4
+
+import polars as pl
+import psycopg
+import pytest
+
+from pipecfg import PipelineContext
+
+
+class Db:
+    """An empty database, reached through pipelines, and directly by `sql`."""
+
+    def __init__(self, project, url):
+        self.project, self.url, self.is_sqlite = project, url, url.startswith("sqlite")
+
+    def sql(self, *statements):
+        file = self.project.folder / "shop.db"
+        with closing(sqlite3.connect(file) if self.is_sqlite else psycopg.connect(self.url)) as connection:
+            for statement in statements:
+                cursor = connection.execute(statement)
+                rows = cursor.fetchall() if cursor.description else None
+            connection.commit()
+        return rows
+
+    def run(self, steps, input=None, **environment):
+        taken = []
+
+        def take(input: pl.DataFrame):
+            taken.append(input)
+
+        config = {"environment": {"db": self.url, **environment}, "pipeline": [{"job": [*steps, "take"]}]}
+        with PipelineContext(self.project.write("p.yaml", json.dumps(config, ensure_ascii=False))) as pc:
+            pc.register(take)
+            pc.execute(input)
+        return taken[0]
+
+    def write(self, rows, table="t", **options):
+        self.run([{"write": {"database": "${db}", "table": table, **options}}], pl.DataFrame(rows))
+
+    def read(self, table="t"):
+        return self.run([{"read": {"database": "${db}", "table": table}}])
+
+    def query(self, query, **environment):
+        return self.run([{"read": {"database": "${db}", "query": query}}], **environment)
+
+
+@pytest.fixture
+def sqlite(project):
+    return Db(project, "sqlite:///shop.db")
+
+
+@pytest.fixture
+def postgres(project):
+    server = os.environ.get("PIPECFG_TEST_POSTGRES")
+    if not server:
+        assert os.environ.get("CI") != "true", "CI must start PostgreSQL"
+        pytest.skip("needs PostgreSQL: source .ci/postgres")
+    name = f"test_{uuid4().hex}"
+    with psycopg.connect(server, autocommit=True) as connection:
+        connection.execute(f"create database {name}")
+        yield Db(project, f"{server.rpartition('/')[0]}/{name}")
+        connection.execute(f"drop database {name} with (force)")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    return request.getfixturevalue(request.param)
