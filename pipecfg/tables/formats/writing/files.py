@@ -1,48 +1,110 @@
-"""A table written to a file, by the module that has its format's name.
+"""A table written to a file or to partitions, by the module that has its format's name.
 
 That module offers either `sink(rows, path, options)`, a lazy query that streams the rows into the file, or
 `write(rows, path, options, old)`, which is called once all rows are known; `old` is the file to be replaced, if any.
 """
 
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import polars as pl
 
-from pipecfg.errors import DataError
+from pipecfg.errors import DataError, Mistake
 from pipecfg.tables import formats
 from pipecfg.tables.ends import Sink
-from pipecfg.tables.formats.reading import format_of, protect
-from pipecfg.tables.formats.writing.options import WriteOptions
+from pipecfg.tables.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
+from pipecfg.tables.formats.writing import partitions
+from pipecfg.tables.formats.writing.options import TEXT_FORMATS, WriteOptions
+from pipecfg.tables.formats.writing.packing import pack
+from pipecfg.tables.formats.writing.places import OnDisk, Place
 from pipecfg.tables.formats.writing.staging import Stage
 
 
 class FileSink(Sink):
     def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
-        self.label, self.path, self.options = location, folder / Path(location).expanduser(), options
-        self.format = format_of(location, options.format)
-        options.check(self.format)
+        self._place = _place(location, folder)
+        self.label, self._keys = self._place.label, options.partition_by
+        name = PurePath(self._place.name)
+        self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
+        self._plain_name = name.stem if self._compression else name.name
+        unnamed = "parquet" if self._keys else None
+        self.format = format_of(self.label, options.format or format_by_suffix(name.name) or unnamed)
+        self._options = options.for_file(self.format, self._plain_name)
+        if self._compression and (self._keys or self.format not in TEXT_FORMATS):
+            what = "a partitioned folder" if self._keys else self.format
+            raise Mistake(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
         self._module = import_module(f"{formats.__name__}.{self.format}")
+        self._streams = hasattr(self._module, "sink") and not self._keys
         self._stage: Stage | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        if self.path.is_dir():
-            raise DataError(f"{self.label} is a folder")
-        self._stage = Stage(self.path)
-        if hasattr(self._module, "sink"):
-            query: pl.LazyFrame = self._module.sink(rows, self._stage.path, self.options)
-            return query
-        return rows.sink_ipc(f"{self._stage.path}.spool", lazy=True)
+        with self._in_users_terms():
+            self._stage = self._place.stage(as_folder=bool(self._keys))
+            self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
+            self._spool = self._scratch / "spool"
+            # A link's name, not its target's, tells the format.
+            self._made = self._scratch / "made" / self._plain_name
+            self._made.parent.mkdir()
+            if self._streams:
+                query: pl.LazyFrame = self._module.sink(rows, self._made, self._options)
+                return query
+            if self._keys:
+                partitions.check_keys(rows.collect_schema(), self._keys)
+                partitions.check_replaceable(self.label, self._place.entries())
+            return rows.sink_ipc(self._spool, lazy=True)
 
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._stage
-        if not hasattr(self._module, "sink"):
-            rows = pl.scan_ipc(f"{self._stage.path}.spool", glob=False)
-            self._module.write(rows, self._stage.path, self.options, self.path if self.path.is_file() else None)
-        protect(self._stage.target)
-        self._stage.commit()
+        with self._in_users_terms():
+            if self._keys:
+                self._write_partitions()
+                partitions.check_replaceable(self.label, self._place.entries())  # it may have changed meanwhile
+            elif not self._streams:
+                self._module.write(self._spooled(), self._made, self._options, self._place.old(self._scratch))
+            if self._compression:
+                pack(self._made, self._stage.path, self._compression)
+            else:
+                self._made.rename(self._stage.path)
+            self._place.commit(self._stage)
 
     def discard(self) -> None:
         if self._stage:
             self._stage.remove()
         self._stage = None
+
+    def explain(self, error: Exception) -> Exception:
+        """A failure of the disk, as the output's own. Polars gives its number only within the message."""
+        if isinstance(error, OSError | pl.exceptions.PolarsError):
+            if number := re.search(r"\(os error (\d+)\)", str(error)):
+                return DataError(f"cannot write {self.label}: {os.strerror(int(number[1]))}")
+            if isinstance(error, OSError):
+                return DataError(f"cannot write {self.label}: {error.strerror or error}")
+        return error
+
+    @contextmanager
+    def _in_users_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.explain(error) from None
+
+    def _spooled(self) -> pl.LazyFrame:
+        return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
+
+    def _write_partitions(self) -> None:
+        for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
+            path = self._made / folder / f"{partitions.PART}.{self.format}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if hasattr(self._module, "sink"):
+                self._module.sink(rows, path, self._options).collect()
+            else:
+                self._module.write(rows, path, self._options, None)
+
+
+def _place(location: str, folder: Path) -> Place:
+    return OnDisk(location, folder / os.path.expanduser(location))

@@ -1,11 +1,13 @@
 """The options of `write` for files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 from pipecfg.errors import Mistake
 
 TEXT_FORMATS = ("csv", "json", "jsonl")
 _APPLIES_TO = {"separator": ("csv",), "sheet": ("excel",), "partition_by": ("parquet", "csv", "jsonl")}
+_SEPARATORS = {"tsv": "tab", "tab": "tab", "psv": "pipe"}
 
 
 @dataclass(frozen=True)
@@ -20,3 +22,16 @@ class WriteOptions:
         for name, formats in _APPLIES_TO.items():
             if getattr(self, name) not in (None, ()) and format not in formats:
                 raise Mistake(f"`{name}` does not apply to {format}, only to {', '.join(formats)}", name)
+
+    def for_file(self, format: str, name: str) -> "WriteOptions":
+        """Checked, and for CSV with the very character that separates."""
+        self.check(format)
+        if format != "csv":
+            return self
+        from pipecfg.tables.formats.csv.layout import _given_separator  # that package imports this module
+
+        usual = _SEPARATORS.get((self.format or PurePath(name).suffix[1:]).lower(), ",")
+        separator = _given_separator(usual if self.separator is None else self.separator)
+        if not str(separator).isascii():
+            raise Mistake(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
+        return replace(self, separator=separator)
