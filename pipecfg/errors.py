@@ -1,5 +1,6 @@
 """What can go wrong. Callers catch `ConfigError` and `StepError`; strategies raise `Mistake` and `DataError`."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -96,6 +97,21 @@ class DataError(PipelineError):
     def __init__(self, message: str, rows: Any = None) -> None:
         super().__init__(message)
         self.rows = rows
+
+
+_PASSWORDS = re.compile(
+    r"""(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
+    r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+""",
+    re.IGNORECASE,
+)
+
+
+def without_passwords(text: str) -> str:
+    """
+    >>> without_passwords("read: postgresql://ann:p@ss@db/shop?sslpassword=x&a=1")
+    'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
+    """
+    return _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
 
 
 def closest(word: str, names: Iterable[str]) -> str | None:

@@ -60,6 +60,17 @@ class Backlog(list[Any]):
         self.dry = dry  # while a config is being checked, nothing is computed
 
 
+class Rejects(ABC):
+    """Where a step with the option `rejects` puts the rows that fail."""
+
+    @abstractmethod
+    def add(self, table: Table) -> None: ...
+
+    @abstractmethod
+    def count(self, step: "StepContext", table: Table, rejected: int, kept: int) -> None:
+        """Report how many there were. Raises if that is too many."""
+
+
 class StepContext(ABC):
     """What a step may know about its run. A parameter annotated with this class gets it."""
 
@@ -68,6 +79,7 @@ class StepContext(ABC):
     number: int  # how many steps have started, this one included
     folder: Path
     backlog: Backlog
+    rejects: Rejects | None
     sources: dict[object, Any]  # opened since the last step that may have changed a file
 
     @property
@@ -145,6 +157,7 @@ class Traits:
     plans: bool = False  # it only describes work, so `check` may call it, and the backlog can wait
     passes_on: bool = False  # its output is its input
     takes_input: bool = True
+    rejects: bool = False  # it can set bad rows aside
     reads: str | None = None  # the parameter that names the file it reads
     writes: str | None = None
 

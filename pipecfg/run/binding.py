@@ -75,9 +75,9 @@ def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
     if strategy.input and named_input:
         input = arguments.pop(strategy.input.name, None)
     if step.shorthand is not None:
-        if strategy.input and not named_input:
+        if strategy.input and not named_input and not others:
             arguments[None] = step.shorthand
-        elif strategy.input and (not others or (opens_job and _needs_its_input_given(strategy.input))):
+        elif strategy.input and named_input and (not others or (opens_job and _needs_its_input_given(strategy.input))):
             input = step.shorthand
         elif others:
             arguments[others[0].name] = step.shorthand

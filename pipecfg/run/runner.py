@@ -2,12 +2,16 @@
 
 from collections import deque
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from pipecfg.errors import StepError
-from pipecfg.protocols import Stop, Table, current_step
+from pipecfg.protocols import Stop, Table
 from pipecfg.run.binding import bind
+from pipecfg.run.call import Call
 from pipecfg.run.events import Event
-from pipecfg.run.session import RunningStep, Session
+from pipecfg.run.options import wrapped
+from pipecfg.run.running import RunningStep
+from pipecfg.run.session import Session
 from pipecfg.run.values import mapped, taken
 from pipecfg.spec.model import Job, Step
 
@@ -15,7 +19,6 @@ from pipecfg.spec.model import Job, Step
 class Runner:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self._stored_at: dict[str, int] = {}
         self._unconfirmed: deque[Event] = deque()  # jobs that have ended, but whose tables may yet fail
 
     def run(self, jobs: Sequence[Job], input: object, in_use: Container[str]) -> None:
@@ -23,7 +26,7 @@ class Runner:
         try:
             try:
                 for job in jobs:
-                    self._finish(job, self.job(job, input), in_use=job.name in in_use)
+                    self._finish(job, self.perform(Call(self.session, job, input)), in_use=job.name in in_use)
             except Stop as stop:
                 self._finish(job, stop.output, in_use=False)
             self._compute_the_rest()
@@ -32,55 +35,33 @@ class Runner:
             self.session.listeners.tell("on_error", Event(job, error=error))
             raise
 
-    def job(self, job: Job, input: object) -> object:
-        output, before = input, None
-        for step in job.steps:
+    def perform(self, call: Call) -> object:
+        """A step or a job, inside its options."""
+        self.session.steps_started += 1
+        action = self._steps if isinstance(call.step, Job) else _strategy
+        return wrapped(action, call.step.options)(call) if call.step.options else action(call)
+
+    def _steps(self, call: Call) -> object:
+        assert isinstance(call.step, Job)
+        output, before = call.previous, None
+        for step in call.step.steps:
             self.session.listeners.tell("before_step", Event(step))
-            output, before = self.step(step, output, before), step
+            output, before = self.perform(replace(call, step=step, previous=output, before=before)), step
             self.session.listeners.tell("after_step", Event(step, output))
             self._confirm()
         return output
 
-    def step(self, step: Step, previous: object, before: Step | None) -> object:
-        session = self.session
-        session.steps_started += 1
-        context = RunningStep(session, step)
-        token = current_step.set(context)
-        try:
-            strategy = session.registry[step.name]
-            binding = bind(strategy, step, opens_job=before is None)
-            scope = session.environment.scope(session.results, previous=previous)
-            context.input = binding.input_value(previous, scope)
-            if before and previous is None and strategy.input and binding.input is None:
-                context.hint = f" (the step before it, '{before.name}', returned nothing)"
-            context.arguments = arguments = binding.prepared_arguments(scope, context)
-            input = binding.prepared_input(context.input, context)
-            if not strategy.traits.plans:
-                session.settle()  # what it does may be seen, so all before it must have happened
-                session.sources.clear()
-            return taken(strategy.call(input, arguments, context))
-        except (StepError, Stop):
-            raise
-        except (Exception, SystemExit) as cause:
-            error = context.failure(cause)
-        finally:
-            current_step.reset(token)
-        session.settle()  # the steps before it still take effect, and an earlier failure comes first
-        raise error
-
     def _finish(self, job: Job, output: object, *, in_use: bool) -> None:
-        self.session.results[job.name] = output
-        self._stored_at[job.name] = self.session.steps_started
+        self.session.store(job.name, output)
         if not in_use:
             self._demand(job, output)
         self._unconfirmed.append(Event(job, output))
         self._confirm()
 
     def _demand(self, job: Step, output: object) -> None:
-        token = current_step.set(RunningStep(self.session, job))
-        for table in _tables_in(output):
-            table.demand()
-        current_step.reset(token)
+        with RunningStep(Call(self.session, job, None)).blamed():
+            for table in _tables_in(output):
+                table.demand()
 
     def _compute_the_rest(self) -> None:
         self.session.settle()
@@ -96,12 +77,29 @@ class Runner:
 
     def _forget_since(self, error: StepError) -> None:
         """A lazy step fails late, but the store must look as if nothing had run after it."""
-        for name, number in self._stored_at.items():
+        for name, number in self.session.stored_at.items():
             if number >= error.number:
                 del self.session.results[name]
         for event in self._unconfirmed:
             if event.job in self.session.results and _computed(event.raw):
                 self.session.listeners.tell("after_job", event)
+
+
+def _strategy(call: Call) -> object:
+    """Bind the step's arguments, and call its function."""
+    session, scope, context = call.session, call.scope, RunningStep(call)
+    with context.blamed():
+        strategy = session.registry[call.step.name]
+        binding = bind(strategy, call.step, opens_job=call.before is None)
+        context.input = binding.input_value(call.previous, scope)
+        if call.before and call.previous is None and strategy.input and binding.input is None:
+            context.hint = f" (the step before it, '{call.before.name}', returned nothing)"
+        context.arguments = arguments = binding.prepared_arguments(scope, context)
+        input = binding.prepared_input(context.input, context)
+        if not strategy.traits.plans:
+            session.settle()  # what it does may be seen, so all before it must have happened
+            session.sources.clear()
+        return taken(strategy.call(input, arguments, context))
 
 
 def _tables_in(value: object) -> list[Table]:

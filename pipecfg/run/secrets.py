@@ -5,7 +5,7 @@ import os
 import re
 from urllib.parse import quote, quote_plus
 
-from pipecfg.errors import Missing
+from pipecfg.errors import Missing, without_passwords
 
 MASK = "***"
 _REQUIRED = object()
@@ -29,6 +29,7 @@ class Secrets:
         return value
 
     def mask(self, text: str) -> str:
+        text = without_passwords(text)
         if not self._spellings:
             return text
         cut_short = (f"{each[:length]}…" for each in self._spellings for length in range(4, min(len(each), 200)))
@@ -37,7 +38,7 @@ class Secrets:
 
     def scrubbed(self, error: BaseException) -> BaseException:
         """The exception without secrets, since Python prints it and its causes with the error that it caused."""
-        if not self._spellings or not self._shows_in(error):
+        if not self._shows_in(error):
             return error
         error.args = tuple(self.mask(each) if isinstance(each, str) else each for each in error.args)
         if self._shows_in(error):  # it builds its message itself, or a cause holds the secret

@@ -1,18 +1,13 @@
-"""What the steps of one run share, and one step's view of it."""
+"""What the steps of one run share."""
 
-import logging
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pipecfg.errors import DataError, PipelineError, StepError
-from pipecfg.protocols import Backlog, Sql, StepContext
-from pipecfg.run.events import Event, Listeners
-from pipecfg.run.frames import users_frames
+from pipecfg.protocols import Backlog
+from pipecfg.run.events import Listeners
 from pipecfg.run.registry import Registry
 from pipecfg.run.scope import Environment
-from pipecfg.run.values import View
-from pipecfg.spec.model import Config, Step
+from pipecfg.spec.model import Config
 
 
 @dataclass
@@ -24,83 +19,14 @@ class Session:
     backlog: Backlog = field(default_factory=Backlog)
     sources: dict[object, Any] = field(default_factory=dict)
     results: dict[str, object] = field(default_factory=dict)
+    stored_at: dict[str, int] = field(default_factory=dict)  # the number of the step after which each was stored
     steps_started: int = 0
+
+    def store(self, name: str, value: object) -> None:
+        self.results[name], self.stored_at[name] = value, self.steps_started
 
     def settle(self) -> None:
         if self.backlog:
             from pipecfg.tables.duties import settle
 
             settle(self.backlog)
-
-
-class RunningStep(StepContext):
-    def __init__(self, session: Session, spec: Step) -> None:
-        self.session, self.spec, self.number = session, spec, session.steps_started
-        self.job, self.step, self.folder = spec.job, spec.name, session.config.folder
-        self.backlog, self.sources = session.backlog, session.sources
-        self.input: object = None
-        self.arguments: Mapping[str, object] = {}
-        self.hint = ""  # added to the message if the step fails
-
-    @property
-    def environment(self) -> View:
-        return View(self.session.environment)
-
-    @property
-    def store(self) -> View:
-        return View(self.session.results)
-
-    @property
-    def log(self) -> "logging.LoggerAdapter[Any]":
-        return _StepLog(self)
-
-    def mask(self, text: str) -> str:
-        return self.session.environment.secrets.mask(text)
-
-    def settle(self) -> None:
-        self.session.settle()
-
-    def wrote(self, target: str, rows: int) -> None:
-        self.sources.clear()
-        self.session.listeners.tell("after_write", Event(self.spec, target=self.mask(target), rows=rows))
-
-    def failure(self, cause: BaseException) -> StepError:
-        if isinstance(cause, StepError):
-            return cause
-        what = str(cause) if isinstance(cause, PipelineError) else f"{type(cause).__name__}: {cause}".rstrip(": ")
-        message = self.mask(f"job '{self.job}', step '{self.step}': {what}{self.hint}")
-        error = StepError(self.session.config.fault(self.spec, cause, message), self.job, self.step)
-        rows = cause.rows if isinstance(cause, DataError) else None
-        error.details = View(
-            {"input": self._masked(self.input), "arguments": self._masked(self.arguments), "rows": rows}
-        )
-        error.number, error.frames = self.number, self.mask(users_frames(cause))
-        error.__cause__ = self.session.environment.secrets.scrubbed(cause)
-        return error
-
-    def _masked(self, value: object, depth: int = 0) -> object:
-        if type(value) is dict and depth < 20:
-            return {key: self._masked(item, depth + 1) for key, item in value.items()}
-        if type(value) is list and depth < 20:
-            return [self._masked(item, depth + 1) for item in value]
-        return self.mask(str(value)) if isinstance(value, str | Sql) else value
-
-
-class _StepLog(logging.LoggerAdapter[Any]):
-    """Puts the job and the step on each record, and keeps secrets out of it."""
-
-    def __init__(self, step: RunningStep) -> None:
-        super().__init__(
-            logging.getLogger("pipecfg"),
-            {"job": step.job, "step": step.step},
-        )
-        self._mask = step.mask
-
-    def log(self, level: int, msg: object, *args: Any, **kwargs: Any) -> None:
-        if self.isEnabledFor(level):
-            text = logging.LogRecord("", level, "", 0, msg, args, None).getMessage()
-            if kwargs.pop("exc_info", None):
-                from traceback import format_exc
-
-                text += f"\n{format_exc().rstrip()}"
-            super().log(level, self._mask(text), **kwargs)

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from pipecfg.errors import ConfigError, Fault
+from pipecfg.errors import ConfigError, Fault, without_passwords
 from pipecfg.spec.scalars import scalar
 from pipecfg.spec.traps import explain
 
@@ -38,8 +38,8 @@ class Document:
     lines: list[str] = field(default_factory=list)
 
     def fault(self, line: int | None, message: str) -> Fault:
-        text = self.lines[line - 1].strip() if line and line <= len(self.lines) else ""
-        return Fault(self.file, line, message, text if len(text) <= 200 else f"{text[:200]}…")
+        text = without_passwords(self.lines[line - 1].strip()) if line and line <= len(self.lines) else ""
+        return Fault(self.file, line, without_passwords(message), text if len(text) <= 200 else f"{text[:200]}…")
 
 
 def read_text(path: Path) -> str:

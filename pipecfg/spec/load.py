@@ -11,7 +11,7 @@ from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_placeholders
 
 KEYS = ("pipeline", "name", "version", "description", "environment", "strategies")
-OPTIONS = ("description",)
+OPTIONS = ("description", "rejects", "max_rejects")
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:
@@ -127,11 +127,14 @@ class _Loader:
             given, lines = {each: entry[each] for each in strays}, entry
         else:
             options, lines = self.options(entry, key), given
+        beside = {as_text(each): line_of(entry, each) for each in options}
         if not isinstance(given, Mapping):
-            return Step(name, job, line, last, options, shorthand=self.value(given, line))
+            return Step(name, job, line, last, options, shorthand=self.value(given, line), lines=beside)
         at = {each: line_of(lines, each) for each in given}
         arguments = {self.value(as_text(each), at[each]): self.value(given[each], at[each]) for each in given}
-        return Step(name, job, line, last, options, arguments, lines={as_text(each): at[each] for each in given})
+        return Step(
+            name, job, line, last, options, arguments, lines=beside | {as_text(each): at[each] for each in given}
+        )
 
     def options(self, entry: Mapping[Any, Any], subject: object) -> dict[str, object]:
         for key in entry:

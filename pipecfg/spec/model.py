@@ -33,11 +33,6 @@ class Job(Step):
 
     steps: tuple[Step, ...] = ()
 
-    def placeholders(self) -> Iterator[Placeholder]:
-        yield from super().placeholders()
-        for step in self.steps:
-            yield from step.placeholders()
-
 
 @dataclass(frozen=True)
 class Config:

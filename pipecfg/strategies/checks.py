@@ -22,7 +22,7 @@ class Reference(TypedDict):
     on: Keys
 
 
-@traits(plans=True, passes_on=True)
+@traits(plans=True, passes_on=True, rejects=True)
 def check(
     input: LazyTable,
     rules: Formula | list[Formula] | None = None,
@@ -65,7 +65,7 @@ def check(
         if min_rows and rows < min_rows:
             raise DataError(f"the table has {counting(rows, 'row')}, but min_rows is {min_rows:,}")
 
-    table = enforce(input, rules_for, *(link["table"] for link in links))
+    table = enforce(input, rules_for, *(link["table"] for link in links), may_reject=True)
     if min_rows:
         defer(Count(table, enough))
     return table

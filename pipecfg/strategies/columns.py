@@ -109,7 +109,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
     return input.then(build)
 
 
-@traits(plans=True)
+@traits(plans=True, rejects=True)
 def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
 
@@ -127,7 +127,7 @@ def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
             if new.type not in (TEXT, plan.columns[name])
         ]
 
-    return enforce(input, rules).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
+    return enforce(input, rules, may_reject=True).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
 
 
 def _lost(before: Expression, after: Expression) -> Expression:

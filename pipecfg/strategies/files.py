@@ -11,6 +11,7 @@ from pipecfg.tables.formats.reading import ReadOptions, open_files
 from pipecfg.tables.formats.writing.files import FileSink
 from pipecfg.tables.formats.writing.options import WriteOptions
 from pipecfg.tables.plan import Scan
+from pipecfg.tables.rejects import set_aside
 from pipecfg.tables.table import LazyTable
 
 
@@ -23,7 +24,7 @@ def _check_url(url: str) -> None:
 Database = Annotated[str, Verified(_check_url)]
 
 
-@traits(plans=True, takes_input=False, reads="path")
+@traits(plans=True, takes_input=False, reads="path", rejects=True)
 def read(
     context: StepContext,
     *,
@@ -67,11 +68,15 @@ def read(
     if database:
         opened = _from_database(context, database, table, query)
     else:
-        options = ReadOptions(**for_files)
+        options = ReadOptions(**for_files, rejects=context.rejects is not None)
         if (key := (path, context.folder, options)) not in context.sources:
             context.sources[key] = open_files(str(path), context.folder, options)
         opened = context.sources[key]
-    return LazyTable(lambda: Scan(opened))
+    rows = LazyTable(lambda: Scan(opened))
+    if context.rejects:
+        rejected = opened.rejected()
+        return set_aside(context, LazyTable(lambda: Scan(rejected)), rows)
+    return rows
 
 
 def _null_words(words: list[str | None]) -> tuple[str, ...]:

@@ -67,8 +67,8 @@ def _from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
 
 
 def own_copy(frame: pd.DataFrame) -> pd.DataFrame:
-    """pandas copies on write, except for lists and dicts in cells."""
-    frame = frame.copy(deep=False)
+    """Even a deep copy by pandas shares the lists and dicts in cells."""
+    frame = frame.copy()
     for index, dtype in enumerate(frame.dtypes):
         if pd.api.types.is_object_dtype(dtype) and {list, dict, set} & set(map(type, frame.iloc[:, index])):
             frame.isetitem(index, pd.Series(deepcopy(frame.iloc[:, index].tolist()), dtype=object).to_numpy())

@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pipecfg.errors import DataError, StepError
+from pipecfg.protocols import current_step
 from pipecfg.tables.columns import BOOLEAN, INTEGER, TEXT
 from pipecfg.tables.duties import Count, defer
 from pipecfg.tables.plan import Aggregate, Filter, Limit, Plan, Select, spare_name
 from pipecfg.tables.preview import counting, grid
+from pipecfg.tables.rejects import ERROR, set_aside
 from pipecfg.tables.sql.functions import aggregate_of, count_over
 from pipecfg.tables.sql.tree import Call, Expression, Literal
 from pipecfg.tables.table import LazyTable
 
-ERROR = "_error"
 SHOWN_ROWS, SHOWN_COLUMNS = 5, 8
 
 
@@ -27,8 +28,10 @@ class Rule:
 Rules = Callable[..., tuple[Plan, Sequence[Rule]]]
 
 
-def enforce(table: LazyTable, rules_for: Rules, *others: LazyTable, advice: str = "") -> LazyTable:
-    """Fail the step if any row breaks a rule."""
+def enforce(
+    table: LazyTable, rules_for: Rules, *others: LazyTable, advice: str = "", may_reject: bool = False
+) -> LazyTable:
+    """Fail the step if any row breaks a rule; or, where it `may_reject` and has `rejects`, give the other rows."""
     flags: dict[str, Rule] = {}
 
     def flag(plan: Plan, *others: Plan) -> Plan:
@@ -57,6 +60,10 @@ def enforce(table: LazyTable, rules_for: Rules, *others: LazyTable, advice: str 
     flagged = table.then(flag, *others)
     broken = flagged.then(lambda plan: Filter(plan, any_broken(plan)))
     bad = broken.then(explained)
+
+    if may_reject and (step := current_step.get()) and step.rejects:
+        good = flagged.then(lambda plan: Select(Filter(plan, _call("not", any_broken(plan))), own(plan)))
+        return set_aside(step, bad, good)
 
     def judge(rows: int) -> None:
         if rows:

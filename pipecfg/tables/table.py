@@ -112,6 +112,7 @@ class LazyTable(Table):
 
         if self.plan.held is None and not self.in_backlog:
             defer(Hold(self))
+        self.computed |= self.plan.held is not None
 
     def to(self, frame: Frame) -> Any:
         rows = self.collect().clone()

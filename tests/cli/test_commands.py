@@ -92,3 +92,9 @@ def test_what_a_function_prints_is_masked(project, monkeypatch):
     project.write("steps.py", "def tell(*, key): print(key)")
     done = project.command("run", "strategies: [steps.py]\npipeline:\n- tell: ${secret('KEY')}")
     assert done.stderr.startswith("***\n")
+
+
+@pytest.mark.parametrize("step", ["read: {database: '%s', tabel: t}", "log: '%s'", "fail: '%s'", "use: '%s'"])
+def test_a_password_in_a_url_is_never_shown(project, step):
+    told = project.command("run", f"- {step % 'postgresql://ann:canary@127.0.0.1/shop'}").output
+    assert "canary" not in told and "ann:***@127.0.0.1" in told

@@ -36,6 +36,13 @@ def _greatest(site: Site, *values: pl.Expr) -> pl.Expr:
     return pl.when(has_nan).then(float("nan")).otherwise(pl.max_horizontal(values))
 
 
+def _field(site: Site, record: pl.Expr, _: pl.Expr) -> pl.Expr:
+    """By place, since Polars would read a field called `*` as a pattern."""
+    assert isinstance(site.source, pl.Struct)
+    names = [field.name for field in site.source.fields]
+    return record.struct.rename_fields(list(map(str, range(len(names))))).struct[names.index(site.constant(1))]
+
+
 FUNCTIONS: dict[str, Implementation] = {
     "=": _comparison("eq"),
     "<>": _comparison("ne"),
@@ -49,5 +56,5 @@ FUNCTIONS: dict[str, Implementation] = {
     "nullif": lambda _, value, other: pl.when(value.ne_missing(other)).then(value),
     "greatest": _greatest,
     "least": lambda _, *values: pl.min_horizontal(values),
-    "field": lambda site, record, _: record.struct[site.source.fields.index(pl.Field(site.constant(1), site.type))],
+    "field": _field,
 }
