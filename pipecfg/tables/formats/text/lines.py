@@ -15,8 +15,9 @@ _MAX_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "cp1252": 0.5}
 
 
 class TextFile:
-    def __init__(self, file: File, encoding: str | None) -> None:
+    def __init__(self, file: File, encoding: str | None, cut_at_commas: bool = False) -> None:
         self.label, self._file, self._encoding = file.label, file, encoding
+        self._cut_at_commas = cut_at_commas  # for text that may be one endless line
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """The text without its byte order mark, cut at line ends into blocks of about this size."""
@@ -36,7 +37,7 @@ class TextFile:
     def _detect(self, block: bytes) -> str:
         from charset_normalizer import from_bytes
 
-        if len(block) % 2 and block.endswith((b"\n", b"\r")):  # the cut may have halved a UTF-16 line end
+        if len(block) % 2 and block.endswith((b"\n", b"\r", b",")):  # the cut may have halved a UTF-16 line end
             block = block[:-1]
         # Its own ranking would read "12,50 €" in UTF-8 as Windows-1252, so it is asked for all that fit.
         matches = from_bytes(block, cp_isolation=list(_MAX_CHAOS), threshold=math.inf, preemptive_behaviour=False)
@@ -73,7 +74,8 @@ class TextFile:
         rest = b""
         for chunk in chunks:
             # A final CR may be half of a CRLF.
-            if end := chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1:
+            end = chunk.rfind(b"\n") + 1 or chunk.rfind(b"\r", 0, -1) + 1
+            if end := end or (chunk.rfind(b",") + 1 if self._cut_at_commas else 0):
                 yield chunk if not rest and end == len(chunk) else b"".join((rest, memoryview(chunk)[:end]))
                 rest = chunk[end:]
             else:

@@ -97,14 +97,14 @@ def _exact_floats(digits: pl.Series) -> pl.Series:
     floats = digits.cast(FLOAT, strict=False)
     risky = (digits.str.len_bytes() > _SAFE_DIGITS) | digits.str.contains("[eE][-+]?[0-9]{3}")
     doubtful = digits.filter(risky & (floats.cast(TEXT) != digits)).unique()
-    changed = [text for text in doubtful if not _survives(text)]
+    changed = [text for text in doubtful if not survives(text)]
     return floats.set(digits.is_in(changed).fill_null(False), None) if changed else floats
 
 
-def _survives(text: str) -> bool:
+def survives(text: str) -> bool:
     """Whether the float, printed to as many digits, gives the text back.
 
-    >>> _survives("0.10000000000000001"), _survives("9007199254740993"), _survives("1e999")
+    >>> survives("0.10000000000000001"), survives("9007199254740993"), survives("1e999")
     (True, False, False)
     """
     if text.lstrip("-").isdigit():
