@@ -80,7 +80,7 @@ class Writable(Database, ABC):
         """Keep other writers out until the transaction ends. The table need not exist."""
 
     @abstractmethod
-    def load(self, table: str, columns: Mapping[str, Declared], batches: Iterable[pl.DataFrame]) -> None:
+    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         """Add rows whose values are known to fit."""
 
     @abstractmethod

@@ -18,7 +18,7 @@ class Declared:
     name: str = ""
     dtype: pl.DataType | None = None
     length: int | None = None  # of text
-    second_digits: int | None = None  # after the point, in a time
+    scale: int | None = None  # digits after the point, in seconds or in a number that has no `dtype`
 
 
 def sizes_in(name: str) -> list[int]:
@@ -40,16 +40,17 @@ def exactly(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     >>> exactly(pl.Series([2.0, 2.5]), INTEGER).to_list(), exactly(pl.Series(["420", "00420"]), INTEGER).to_list()
     ([2, None], [420, None])
     """
-    source, nothing = values.dtype, pl.Series(values.name, dtype=dtype).extend_constant(None, len(values))
+    source = values.dtype
     if source == dtype:
         return values
+    nothing = pl.Series(values.name, dtype=dtype).clear(len(values))
     if values.null_count() == len(values):
         return nothing
     if source == TEXT and dtype.is_temporal():
         return _parsed(values, dtype) if dtype != pl.Duration else nothing
     if source.is_nested() and dtype.is_nested():
         converted = values.cast(dtype, strict=False)
-        return converted.zip_with(converted.cast(source, strict=False) == values, nothing)
+        return converted.zip_with((converted.cast(source, strict=False) == values).fill_null(False), nothing)
     if dtype == TEXT and not (source.is_nested() or source in (pl.Binary, pl.Duration)):
         return as_text(values)
     if _family(source) != _family(dtype) and not (source == TEXT and _family(dtype) == "number"):
@@ -79,7 +80,7 @@ def _cast(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     if any(each.is_decimal() or each == pl.Float32 for each in (values.dtype, dtype)) and not dtype.is_integer():
         values = values.cast(TEXT)  # 0.1 means the digits that it shows, not its binary neighbour
     if values.dtype.is_integer() and dtype == FLOAT:
-        values = values.set(~values.is_between(-(2**53), 2**53).fill_null(True), None)
+        values = values.set((values.cast(pl.Int128).abs() > 2**53).fill_null(False), None)
     return values.cast(dtype, strict=False)
 
 

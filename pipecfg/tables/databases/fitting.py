@@ -1,11 +1,15 @@
 """Columns as a database's table needs them. A value that would change on the way is an error."""
 
+from fractions import Fraction
+
 import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.databases.database import Writable
 from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, exactly
+
+_NUMBER = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
 
 
 def standard(dtype: pl.DataType) -> pl.DataType:
@@ -31,7 +35,7 @@ def sql_type(database: Writable, name: str, dtype: pl.DataType) -> str:
     return database.type_names[dtype.base_type()]
 
 
-def fitted(values: pl.Series, declared: Declared) -> pl.Series:
+def fitted(name: str, values: pl.Series, declared: Declared) -> pl.Series:
     if values.dtype in (pl.Categorical, pl.Enum):
         values = values.cast(TEXT)
     converted = exactly(values, declared.dtype or standard(values.dtype))
@@ -39,14 +43,27 @@ def fitted(values: pl.Series, declared: Declared) -> pl.Series:
     if declared.length is not None:
         changed |= converted.str.len_chars() > declared.length
     if converted.dtype in (pl.Datetime, pl.Time):
-        digits = 6 if declared.second_digits is None else declared.second_digits
+        digits = 6 if declared.scale is None else declared.scale
         changed |= converted.dt.nanosecond() % 10 ** (9 - digits) != 0
+    if declared.dtype is None and declared.name:
+        changed |= _changed_as_numeric(converted, declared.scale)
     if changed.any():
         first = values.filter(changed).head(1)
         shown = str(exactly(first, TEXT).item() or first.item())
         shown = shown if len(shown) <= 60 else f"{shown[:60]}…"
         raise DataError(
-            f"column '{values.name}' is {declared.name or 'untyped'} in the database, which cannot hold the "
+            f"column '{name}' is {declared.name or 'untyped'} in the database, which cannot hold the "
             f"{type_name(values.dtype)} '{shown}' unchanged; convert the values first, or change the table"
         )
     return converted
+
+
+def _changed_as_numeric(values: pl.Series, scale: int | None) -> pl.Series:
+    """For `numeric`, and for a type that SQLite does not know: both make a number of text that looks like one."""
+    changed = pl.repeat(False, len(values), eager=True)
+    if values.dtype == TEXT:
+        changed = values.str.contains(_NUMBER) & exactly(values, INTEGER).is_null() & exactly(values, FLOAT).is_null()
+    if scale is not None:
+        numbers = exactly(values, TEXT).str.extract(_NUMBER, 0)
+        changed |= pl.Series([bool(each and Fraction(each) * Fraction(10) ** scale % 1) for each in numbers])
+    return changed

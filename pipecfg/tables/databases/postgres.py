@@ -24,7 +24,9 @@ from pipecfg.tables.databases.queries import bind
 _MAX_NAME_BYTES = 63
 _SETTINGS = "set timezone = 'UTC'; set datestyle = 'ISO'; set intervalstyle = 'postgres'; set extra_float_digits = 3"
 _DTYPES: dict[str, pl.DataType] = {
-    **dict.fromkeys(["int2", "int4", "int8", "oid"], INTEGER),
+    **dict.fromkeys(["int8", "oid"], INTEGER),
+    "int2": pl.Int16(),
+    "int4": pl.Int32(),
     "float4": pl.Float32(),
     "float8": FLOAT,
     "bool": BOOLEAN,
@@ -102,12 +104,12 @@ class Postgres(Writable):
     def lock(self, table: str) -> None:
         self.run("select pg_advisory_xact_lock(hashtext(%s))", f"pipecfg {table}")
 
-    def load(self, table: str, columns: Mapping[str, Declared], batches: Iterable[pl.DataFrame]) -> None:
-        statement = f"copy {table} ({self.listed(columns)}) from stdin (format csv)"
+    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        statement = f"copy {table} ({self.listed(names)}) from stdin (format csv)"
         with _driver(self.connection).cursor().copy(statement.encode()) as copy:
             for batch in batches:
                 text = BytesIO()
-                spelled = pl.DataFrame([_spelled(values) for values in batch])
+                spelled = pl.DataFrame(list(map(_spelled, names, batch)))
                 spelled.write_csv(text, include_header=False, quote_style="non_numeric")  # only a null is bare
                 copy.write(text.getbuffer())
 
@@ -139,17 +141,17 @@ def _declared(name: str) -> Declared:
     if name.endswith("[]"):
         return Declared(name)
     if base == "numeric":
-        return Declared(name, decimal_of(name))
+        return Declared(name, decimal_of(name), scale=size and [*sizes_in(name), 0][1])
     if base == "money":
         return Declared(name, pl.Decimal(19, 2))
     if base in _DTYPES:
-        return Declared(name, _DTYPES[base], second_digits=size if base.startswith("time") else None)
+        return Declared(name, _DTYPES[base], scale=size if base.startswith("time") else None)
     return Declared(name, TEXT, length=size if base in ("varchar", "bpchar") else None)
 
 
-def _spelled(values: pl.Series) -> pl.Series:
+def _spelled(name: str, values: pl.Series) -> pl.Series:
     if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
-        raise DataError(f"PostgreSQL cannot hold the NUL character in column '{values.name}'")
+        raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
     if values.dtype == pl.Duration:
         return values.dt.total_microseconds().cast(TEXT) + " microseconds"
     return ("\\x" + values.bin.encode("hex")).alias(values.name) if values.dtype == pl.Binary else values

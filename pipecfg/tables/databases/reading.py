@@ -12,10 +12,11 @@ import polars as pl
 from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import DATE, EMPTY, FLOAT, TEXT, TIMESTAMP, common_type
+from pipecfg.tables.columns import DATE, EMPTY, TEXT, TIMESTAMP, common_type
 from pipecfg.tables.databases.connecting import label_of, transaction
 from pipecfg.tables.databases.database import Database
 from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, exactly
+from pipecfg.tables.databases.fitting import standard
 from pipecfg.tables.databases.spool import Spool, batch_rows
 from pipecfg.tables.ends import Source
 from pipecfg.tables.records import series_of
@@ -54,22 +55,25 @@ def _distinct(names: Sequence[str]) -> list[str]:
 
 
 class _Batch:
-    """Some rows, each column typed by its own values, since only the last batch settles the types."""
+    """Some rows, each column typed by its own values, since only the last batch settles the types.
+
+    The columns are named by place, since Polars takes a name such as `*` for a pattern.
+    """
 
     def __init__(self, names: Iterable[str], rows: Sequence[Sequence[Any]]) -> None:
         typed = [_typed(name, list(values)) for name, values in zip(names, zip(*rows, strict=True), strict=True)]
-        self.dtypes = {values.name: dtype for values, dtype in typed}
-        self.rows = pl.DataFrame([values for values, _ in typed]).lazy()
+        self.dtypes = [dtype for _, dtype in typed]
+        self.rows = pl.LazyFrame({str(place): values for place, (values, _) in enumerate(typed)})
 
     def move_to(self, path: Path) -> None:
         self.rows.collect().write_ipc(path)
         self.rows = pl.scan_ipc(path, glob=False)
 
-    def exactly(self, name: str, dtype: pl.DataType) -> pl.Series | None:
-        values = self.rows.select(pl.nth(list(self.dtypes).index(name))).collect().to_series()
+    def exactly(self, place: int, dtype: pl.DataType) -> pl.Series | None:
+        values = self.rows.select(str(place)).collect().to_series()
         if dtype == TEXT and values.dtype.is_float():  # spelled as in a batch that mixes them with text
-            return _texts(name, values.to_list())
-        converted = exactly(values if dtype == TEXT else values.cast(self.dtypes[name]), dtype)
+            return _texts(values.name, values.to_list())
+        converted = exactly(values if dtype == TEXT else values.cast(self.dtypes[place]), dtype)
         return converted if converted.null_count() == values.null_count() else None
 
 
@@ -83,24 +87,28 @@ class _Result(Source):
             if len(self._batches) > 1:  # the first stays in memory, so a small result needs no folder
                 self._spool = self._spool or Spool()
                 self._batches[-1].move_to(self._spool.folder / f"{len(self._batches)}.arrow")
-        self.columns = {name: self._dtype(name, each.dtype) for name, each in declared.items()}
+        self.columns = {name: self._dtype(place, name, declared[name].dtype) for place, name in enumerate(declared)}
+        dtypes = list(self.columns.values())
         for number, batch in enumerate(self._batches):
-            if batch.rows.collect_schema() != self.columns:
-                batch.rows = pl.DataFrame([batch.exactly(*column) for column in self.columns.items()]).lazy()
+            if batch.rows.collect_schema().dtypes() != dtypes:
+                batch.rows = pl.DataFrame([batch.exactly(*column) for column in enumerate(dtypes)]).lazy()
                 if self._spool:
                     batch.move_to(self._spool.folder / f"{number}-typed.arrow")
 
     def scan(self) -> pl.LazyFrame:
-        return pl.concat([pl.LazyFrame(schema=dict(self.columns)), *(batch.rows for batch in self._batches)])
+        if not self._batches:
+            return pl.LazyFrame(schema=dict(self.columns))
+        names = {str(place): name for place, name in enumerate(self.columns)}
+        return pl.concat(batch.rows for batch in self._batches).rename(names)
 
-    def _dtype(self, name: str, declared: pl.DataType | None) -> pl.DataType:
+    def _dtype(self, place: int, name: str, declared: pl.DataType | None) -> pl.DataType:
         """The declared type if it holds every value; otherwise the narrowest that does."""
-        found: list[pl.DataType | None] = [batch.dtypes[name] for batch in self._batches]
+        found: list[pl.DataType | None] = [batch.dtypes[place] for batch in self._batches]
         common = reduce(lambda one, other: one and other and common_type(one, other), [EMPTY, *found])
-        declared = FLOAT if declared == pl.Float32 else declared
+        declared = declared and standard(declared)
         for dtype in (declared, *_WIDER.get(declared or EMPTY, ()), common, TEXT):
             if dtype is not None and all(
-                batch.dtypes[name] == dtype or batch.exactly(name, dtype) is not None for batch in self._batches
+                batch.dtypes[place] == dtype or batch.exactly(place, dtype) is not None for batch in self._batches
             ):
                 return dtype
         raise DataError(f"column '{name}' mixes values that no one type holds; cast it in a `query`")
@@ -111,7 +119,7 @@ def _typed(name: str, values: list[Any]) -> tuple[pl.Series, pl.DataType]:
     kinds = set(map(type, values)) - {type(None)}
     if bytes in kinds and len(kinds) > 1:
         raise DataError(f"column '{name}' mixes binary and other values; cast it in a `query`")
-    series = series_of(name, values)
+    series = series_of(name.lstrip("*^"), values)  # so that Polars sees no pattern
     if Decimal in kinds and not series.dtype.is_decimal():  # NaN is among them, and a float would round the rest
         return _texts(name, values), TEXT
     return _texts(name, values) if kinds == {int, float} else series, series.dtype

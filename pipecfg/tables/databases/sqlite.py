@@ -16,7 +16,7 @@ from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 from pipecfg.tables.databases.database import Writable
-from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, as_text, decimal_of, exactly
+from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, as_text, decimal_of
 from pipecfg.tables.databases.queries import bind
 
 _SECONDS_TO_WAIT = "30"  # for another writer
@@ -90,11 +90,11 @@ class Sqlite(Writable):
     def lock(self, table: str) -> None:
         """The transaction began with the lock of the whole file."""
 
-    def load(self, table: str, columns: Mapping[str, Declared], batches: Iterable[pl.DataFrame]) -> None:
+    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         # "or abort" overrules a table's own "on conflict ignore", which would drop rows.
-        insert = f"insert or abort into {table} ({self.listed(columns)}) values ({', '.join('?' * len(columns))})"
+        insert = f"insert or abort into {table} ({self.listed(names)}) values ({', '.join('?' * len(names))})"
         for batch in batches:
-            stored = [_stored(batch[name], declared) for name, declared in columns.items()]
+            stored = map(_stored, names, batch)
             self.connection.connection.cursor().executemany(insert, zip(*stored, strict=True))  # type: ignore[arg-type]
 
     def clear(self, table: str) -> None:
@@ -138,12 +138,15 @@ class Sqlite(Writable):
 
 def _definition(column: Any, kind: str) -> str:
     default = "" if column.dflt_value is None else f" default ({column.dflt_value})"
-    return kind + " not null" * column.notnull + default
+    return kind + (" not null" if column.notnull else "") + default
 
 
 def _declared(name: str) -> Declared:
     dtype = next((dtype for words, dtype in _DTYPES.items() if re.search(words, name.lower())), None)
-    return Declared(name, dtype or (decimal_of(name) if re.match("dec|num", name.lower()) else None))
+    return Declared(
+        "" if name.lower() == "any" else name,
+        dtype or (decimal_of(name) if re.match("dec|num", name.lower()) else None),
+    )
 
 
 def _bindable(value: object) -> object:
@@ -154,15 +157,11 @@ def _bindable(value: object) -> object:
     return str(value) if isinstance(value, date) else float(value) if isinstance(value, Decimal) else value
 
 
-def _stored(values: pl.Series, declared: Declared) -> list[Any]:
+def _stored(name: str, values: pl.Series) -> list[Any]:
     if values.dtype.is_float() and values.is_nan().any():
-        raise DataError(f"SQLite cannot hold the NaN in column '{values.name}'; make it null first")
+        raise DataError(f"SQLite cannot hold the NaN in column '{name}'; make it null first")
     if values.dtype.is_decimal():
-        return [None if value is None else _number(value, values.name) for value in values]
-    if values.dtype == TEXT and declared.dtype is None and declared.name.lower() not in ("", "any"):
-        numbers = values.filter(values.str.contains(r"^\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"))
-        for value in numbers.filter(exactly(numbers, INTEGER).is_null() & exactly(numbers, FLOAT).is_null()):
-            raise DataError(f"column '{values.name}' is {declared.name}, so SQLite would make a number of '{value}'")
+        return [None if value is None else _number(value, name) for value in values]
     return (as_text(values) if values.dtype.is_temporal() else values).to_list()
 
 

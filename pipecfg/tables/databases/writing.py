@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError, Mistake, UnknownColumn
-from pipecfg.tables.columns import EMPTY, Columns, find_column
+from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column
 from pipecfg.tables.databases.connecting import kind_of, label_of, transaction
 from pipecfg.tables.databases.database import Writable
 from pipecfg.tables.databases.declared import Declared
@@ -62,22 +62,20 @@ def write_rows(database: Writable, rows: pl.LazyFrame, table: str, mode: str, ke
         return
     existing = database.columns(target)
     names = _matched(columns, existing, table)
-    declared = {name: existing[name] for name in names.values()}
-    batches = (
-        pl.DataFrame([fitted(batch[name].alias(own), declared[own]) for name, own in names.items()])
-        for batch in _batches(rows)
-    )
+    own = list(names.values())
+    batches = (list(map(fitted, own, batch, (existing[name] for name in own))) for batch in _batches(rows))
     if mode == "upsert":
         key = [names[name] for name in key]
-        _upsert(database, target, list(declared), key, lambda: database.load(_NEW, declared, batches))
+        _upsert(database, target, own, key, lambda: database.load(_NEW, own, batches))
     else:
-        database.load(target, declared, batches)
+        database.load(target, own, batches)
 
 
-def _batches(rows: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+def _batches(rows: pl.LazyFrame) -> Iterator[list[pl.Series]]:
+    """The columns are named by place, since Polars takes a name such as `*` for a pattern."""
     size = batch_rows(len(rows.collect_schema()))
     for start in range(0, rows.select(pl.len()).collect().item(), size):
-        yield rows.slice(start, size).collect()
+        yield [values.alias(str(place)) for place, values in enumerate(rows.slice(start, size).collect())]
 
 
 def _matched(columns: Columns, existing: Mapping[str, Declared], table: str) -> dict[str, str]:
@@ -107,15 +105,15 @@ def _suits(declared: Declared, rows: pl.LazyFrame, name: str) -> bool:
     """Whether the column can stay as it is: it is of the same kind as the new values, and holds them all."""
     columns = rows.collect_schema()
     new, old = standard(columns[name]), declared.dtype and standard(declared.dtype)
-    if columns[name] == EMPTY or (declared.dtype == new and declared.length is declared.second_digits is None):
-        return True
-    if old is None:
-        return new.is_numeric()
-    if old != new and not (old.is_decimal() and new.is_numeric()):
-        return False
+    if old is None:  # `numeric`, or in SQLite no type at all
+        alike = (new.is_numeric() and not declared.name.endswith("[]")) or (new == TEXT and not declared.name)
+    else:
+        alike = old == new or (old.is_decimal() and new.is_numeric())
+    if not alike:
+        return columns[name] == EMPTY
     try:
-        for batch in _batches(rows.select(pl.nth(columns.names().index(name)))):
-            fitted(batch.to_series(), declared)
+        for (values,) in _batches(rows.select(pl.nth(columns.names().index(name)))):
+            fitted(name, values, declared)
     except DataError:
         return False
     return True

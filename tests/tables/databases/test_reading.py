@@ -26,7 +26,7 @@ def small_batches(monkeypatch):
 
 
 def test_values_are_bound(people):
-    values = {"name": "O'Neil", "part": "'N", "ids": [1, 3], "none": [], "day": "2000-01-01", "sql": "x' or '1'='1"}
+    values = {"name": "O'Neil", "part": "'N", "ids": [1, 3], "empty": [], "day": "2000-01-01", "sql": "x' or '1'='1"}
     expected = {
         "name = ${name}": [1],
         "name = '${name}'": [1],
@@ -34,8 +34,8 @@ def test_values_are_bound(people):
         "name = ${sql} or name = '${sql}'": [],
         "id in ${ids}": [1, 3],
         "id not in ( ${ids} )": [2],
-        "id in ${none}": [],
-        "id not in (${none})": [1, 2, 3],
+        "id in ${empty}": [],
+        "id not in (${empty})": [1, 2, 3],
         "born > ${day}": [2],
         "born > date '${day}'": [2],
         "(${name} is null or name = ${name})": [1],

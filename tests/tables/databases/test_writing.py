@@ -25,7 +25,7 @@ VALUES = {
     pl.Time(): lambda rng: time(rng.randint(0, 23), 5, 6, rng.choice([0, 7])),
     pl.Binary(): lambda rng: rng.randbytes(rng.randint(0, 4)),
 }
-NAMES = ["order", "Mixed Case", 'a"b', "50%", "%s", ":x", "?", "a.b", "größe", "select", "%(x)s"]
+NAMES = ["order", "Mixed Case", 'a"b', "50%", "%s", ":x", "?", "a.b", "größe", "select", "%(x)s", "*", "^a$"]
 
 
 def test_any_table_reads_back_the_same(db):
@@ -152,6 +152,14 @@ def test_replace_in_a_schema_keeps_grants(postgres):
     postgres.write({"a": ["x"], "n": [1]}, "s.order", mode="replace")
     assert postgres.read("s.order").rows() == [("x", 1)]
     assert postgres.sql("select has_table_privilege('public', 's.order', 'select')") == [(True,)]
+
+
+def test_ordinary_values_go_into_postgres_own_types(postgres):
+    postgres.sql("create table t (id serial, r real, n numeric(50,2), j jsonb, z timestamptz, d date, i int2)")
+    rows = {"r": [0.1], "n": [1.25], "j": ['{"a":1}'], "z": [datetime(2024, 1, 2)], "d": ["2024-01-02"], "i": ["7"]}
+    postgres.write(rows, mode="append")
+    day = datetime(2024, 1, 2, tzinfo=UTC)
+    assert postgres.read().rows() == [(1, 0.1, Decimal("1.25"), '{"a": 1}', day, day.date(), 7)]
 
 
 def test_the_folder_of_a_file_is_made(sqlite):
