@@ -1,4 +1,4 @@
-"""From a file name, folder or glob to the files that it means."""
+"""From a file name, folder, glob or URL to the files that it means."""
 
 import glob
 import os
@@ -11,6 +11,7 @@ from pipecfg.errors import DataError, Missing
 from pipecfg.tables.formats.archives import unpack
 from pipecfg.tables.formats.files import File, hold
 from pipecfg.tables.formats.suffixes import format_by_suffix, format_of
+from pipecfg.tables.formats.urls import Remote, is_url
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -21,6 +22,23 @@ class MissingFile(Missing):
 
 def find_files(location: str, folder: Path, format: str | None) -> list[File]:
     """The files to read, unpacked and in name order. `format` picks among those of a folder or an archive."""
+    files = _download(Remote(location), format) if is_url(location) else _local(location, folder, format)
+    return [member for file in files for member in _tables_in(file, format)]
+
+
+def _download(remote: Remote, format: str | None) -> list[File]:
+    if (listing := remote.listing()) is None:
+        return remote.download()
+    root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
+    if not (paths := _tables_among(paths, format)):
+        raise DataError(f"no file to read was found at {remote.label}")
+    files = remote.download(root, [path.as_posix() for path in paths])
+    for file, path in zip(files, paths, strict=True):
+        file.partition = _partition(path.parts[:-1])
+    return files
+
+
+def _local(location: str, folder: Path, format: str | None) -> list[File]:
     typed = Path(os.path.expanduser(location))
     if os.path.isdir(folder / typed):
         root, paths = typed, _below(typed, folder, format)
@@ -34,7 +52,7 @@ def find_files(location: str, folder: Path, format: str | None) -> list[File]:
     files = hold([(path.as_posix(), folder / path) for path in paths])
     for file, path in zip(files, paths, strict=True):
         file.partition = _partition(path.parts[len(root.parts) : -1])
-    return [member for file in files for member in _tables_in(file, format)]
+    return files
 
 
 def _matches(pattern: Path, folder: Path, format: str | None) -> Iterator[Path]:
@@ -57,6 +75,10 @@ def _below(top: Path, folder: Path, format: str | None) -> list[Path]:
         folders[:] = [name for name in folders if not _is_bookkeeping(name, is_folder=True)]
         inner = top / Path(parent).relative_to(folder / top)
         paths += [inner / name for name in names if not _is_bookkeeping(name, is_folder=False)]
+    return _tables_among(paths, format)
+
+
+def _tables_among(paths: list[Path], format: str | None) -> list[Path]:
     tables = [path for path in paths if _is_table(path.name, format) or path.suffix.lower() == ".zip"]
     return sorted(tables or [path for path in paths if format and not format_by_suffix(path.name)])
 
@@ -70,6 +92,10 @@ def _is_table(name: str, format: str | None) -> bool:
     found = format_by_suffix(name)
     wanted = found is not None if format is None else found == format_of(name, format)
     return wanted and Path(name).stem.lower() not in ("readme", "license", "licence")
+
+
+def _is_in_bookkeeping(path: Path) -> bool:
+    return _is_bookkeeping(path.name, False) or any(_is_bookkeeping(name, True) for name in path.parts[:-1])
 
 
 def _is_bookkeeping(name: str, is_folder: bool) -> bool:

@@ -9,14 +9,16 @@ from pipecfg.tables.formats.files import protect
 from pipecfg.tables.formats.finding import MissingFile, find_files
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.suffixes import format_of
+from pipecfg.tables.formats.urls import is_url, shown
 
-__all__ = ["MissingFile", "ReadOptions", "format_of", "open_files", "protect"]
+__all__ = ["MissingFile", "ReadOptions", "format_of", "is_url", "open_files", "protect"]
 
 
 def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
-    """The rows of a file, folder or glob, which starts at `folder` if it is relative. Only a sample is parsed."""
+    """The rows of a file, folder, glob or URL. A relative path starts at `folder`."""
     options.check()
     files = find_files(location, folder, options.format)
+    location = shown(location)
     formats = sorted({format_of(file.name, options.format) for file in files})
     if len(formats) > 1:
         message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"

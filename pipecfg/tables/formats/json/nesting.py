@@ -1,0 +1,29 @@
+"""Reaches the values inside columns of lists and records."""
+
+from collections.abc import Callable, Sequence
+
+import polars as pl
+
+
+def with_items(lists: pl.Series, change: Callable[[pl.Series], pl.Series]) -> pl.Series:
+    """The same lists, with the items of all of them changed at once."""
+    import pyarrow as pa
+
+    items = change(items_of(lists)).rechunk().to_arrow()
+    ends = lists.list.len().fill_null(0).cast(pl.Int64).cum_sum()
+    offsets = pl.concat([pl.Series([0]), ends]).rechunk().to_arrow()
+    return pl.Series(pa.LargeListArray.from_arrays(offsets, items, mask=lists.is_null().rechunk().to_arrow()))
+
+
+def items_of(lists: pl.Series) -> pl.Series:
+    return lists.alias("").explode(empty_as_null=False, keep_nulls=False)
+
+
+def fields_of(records: pl.Series) -> dict[str, pl.Series]:
+    """Without their names, which Polars' own methods would take for a pattern if one were * or ^x$."""
+    return {field.name: field.alias("") for field in records.alias("").to_frame().unnest("")}
+
+
+def with_fields(records: pl.Series, fields: Sequence[pl.Series]) -> pl.Series:
+    """Records of these fields, null where `records` is."""
+    return pl.select(pl.when(records.is_not_null()).then(pl.DataFrame(fields).to_struct())).to_series()
