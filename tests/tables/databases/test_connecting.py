@@ -34,5 +34,5 @@ def test_a_wrong_password_is_not_shown(postgres, form):
         postgres.read()
     error = caught.value
     while error:
-        assert "sesame" not in (error.fault.message if error is caught.value else repr(error))
+        assert "sesame" not in f"{error} {error!r}"
         error = error.__cause__ or error.__context__
