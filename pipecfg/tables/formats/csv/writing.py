@@ -1,7 +1,7 @@
 """A table as CSV text."""
 
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import polars as pl
 
@@ -9,6 +9,7 @@ from pipecfg.errors import DataError
 from pipecfg.tables.columns import type_name
 from pipecfg.tables.formats.writing.options import WriteOptions
 
+_USUAL_SEPARATORS = set(",;|\t")
 _TIME = "%H:%M:%S%.f"
 _TIMESTAMP = f"%Y-%m-%d {_TIME}"
 
@@ -19,16 +20,23 @@ def sink(rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions) -> p
         if dtype.is_nested() or dtype in (pl.Duration, pl.Binary, pl.Object):
             cure = "drop or convert the column, or write Parquet"
             raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {cure}")
-    # Polars quotes only text, but an unusual separator can stand in a number or a date too.
-    is_usual = separator in ",;|\t"
-    values = pl.selectors.datetime(time_zone="*").dt.to_string(f"{_TIMESTAMP}%:z")
-    return rows.with_columns(values).sink_csv(
+    quoting = _quoting(schema.names(), separator)
+    zoned = pl.selectors.datetime(time_zone="*").dt.to_string(f"{_TIMESTAMP}%:z")
+    return rows.with_columns(zoned).sink_csv(
         path,
         separator=separator,
-        quote_style="necessary" if is_usual else "always",
-        null_value='""' if is_usual and len(schema) == 1 else "",  # a blank line is no row to most readers
+        quote_style=quoting,
+        null_value='""' if quoting != "always" and len(schema) == 1 else "",  # readers skip a blank line
         datetime_format=_TIMESTAMP,
         time_format=_TIME,
         check_extension=False,
         lazy=True,
     )
+
+
+def _quoting(names: list[str], separator: str) -> Literal["always", "non_numeric", "necessary"]:
+    if separator not in _USUAL_SEPARATORS:  # it may stand in a number or a date, which Polars would leave bare
+        return "always"
+    # Quotes keep a reader from taking another mark for the separator.
+    misleads = _USUAL_SEPARATORS.difference(separator).intersection("".join(names))
+    return "non_numeric" if misleads or (len(names) == 1 and separator != ",") else "necessary"

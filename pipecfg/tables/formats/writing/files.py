@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path, PurePath
+from urllib.parse import unquote
 
 import polars as pl
 
@@ -18,11 +19,13 @@ from pipecfg.errors import DataError, Mistake
 from pipecfg.tables import formats
 from pipecfg.tables.ends import Sink
 from pipecfg.tables.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
+from pipecfg.tables.formats.urls import is_url
 from pipecfg.tables.formats.writing import partitions
 from pipecfg.tables.formats.writing.options import TEXT_FORMATS, WriteOptions
 from pipecfg.tables.formats.writing.packing import pack
 from pipecfg.tables.formats.writing.places import OnDisk, Place
 from pipecfg.tables.formats.writing.staging import Stage
+from pipecfg.tables.formats.writing.uploading import AtUrl
 
 
 class FileSink(Sink):
@@ -107,4 +110,8 @@ class FileSink(Sink):
 
 
 def _place(location: str, folder: Path) -> Place:
+    if location.lower().startswith("file://"):
+        return OnDisk(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
+    if is_url(location):
+        return AtUrl(location)
     return OnDisk(location, folder / os.path.expanduser(location))

@@ -108,3 +108,8 @@ def test_compressed_files_open_with_other_tools(project):
     assert zstandard.decompress((project.folder / "r.csv.zst").read_bytes()) == b"n\n1\n"
     with zipfile.ZipFile(project.folder / "r.csv.zip") as archive:
         assert archive.namelist() == ["r.csv"] and archive.read("r.csv") == b"n\n1\n"
+
+
+def test_quotes_keep_other_marks_from_being_taken_for_the_separator(project):
+    assert project.json("- use: {value: [{a;b: x;y}]}\n- write: r.csv\n- read: r.csv") == [{"a;b": "x;y"}]
+    assert project.json("- use: {value: [{a: 'x,y'}]}\n- write: r.tsv\n- read: r.tsv") == [{"a": "x,y"}]

@@ -1,0 +1,54 @@
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.registry import known_implementations
+
+ROWS = "- use: {value: [{k: a, n: 1}, {k: b, n: 2}]}\n"
+PARTITIONS = "- write: {path: 'memory://box/out', partition_by: k}\n"
+ABSENT = {"class": "absentfs.FileSystem", "err": "Install absentfs"}
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "store", {})
+    monkeypatch.setattr(MemoryFileSystem, "pseudo_dirs", [""])
+    return fsspec.filesystem("memory")
+
+
+def test_a_file_is_uploaded_only_if_the_checks_pass(project, memory):
+    project.result(f"{ROWS}- write: memory://box/r.csv")
+    project.failure(f"{ROWS}- limit: 1\n- check: n > 1\n- write: memory://box/r.csv")
+    assert memory.cat("box/r.csv") == b"k,n\na,1\nb,2\n"
+
+
+def test_partitions_replace_partitions_and_nothing_else(project, memory):
+    project.result(ROWS + PARTITIONS)
+    project.result(f"{ROWS}- limit: 1\n{PARTITIONS}")
+    assert memory.find("box") == ["/box/out/k=a/part-0.parquet"]
+    memory.pipe("box/out/notes.txt", b"mine")
+    assert "is not replaced" in str(project.failure(ROWS + PARTITIONS))
+
+
+def test_a_file_url_is_a_local_path(project):
+    project.result(f"{ROWS}- write: {(project.folder / 'my r.csv').as_uri()}")
+    assert project.read("my r.csv") == "k,n\na,1\nb,2\n"
+
+
+def test_http_is_refused(project):
+    ((_, message),) = project.faults(f"{ROWS}- write: https://ann:sesame@example.invalid/r.csv")
+    assert "only for reading" in message and "sesame" not in message
+
+
+def test_a_missing_back_end_is_named(project, monkeypatch):
+    monkeypatch.setitem(known_implementations, "absent", ABSENT)
+    ((_, message),) = project.faults(f"{ROWS}- write: absent://box/r.csv")
+    assert "Install absentfs" in message
+
+
+def test_a_failed_upload_shows_no_password(project, memory, monkeypatch):
+    def refuse(*_):
+        raise PermissionError("sesame is wrong")
+
+    monkeypatch.setattr(MemoryFileSystem, "put_file", refuse)
+    message = str(project.failure(f"{ROWS}- write: memory://ann:sesame@box/r.csv"))
+    assert "cannot write memory://box/r.csv" in message and "sesame" not in message
