@@ -1,0 +1,60 @@
+"""Workbooks: xlsx, xlsm, xlsb, xls and ods are read, and xlsx is written."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.tables.ends import Source
+from pipecfg.tables.formats.csv.sheet import CsvSheet
+from pipecfg.tables.formats.excel.cells import Workbook
+from pipecfg.tables.formats.excel.opening import open_workbook
+from pipecfg.tables.formats.excel.saving import check_target, save
+from pipecfg.tables.formats.excel.sheet import Worksheet
+from pipecfg.tables.formats.files import File
+from pipecfg.tables.formats.options import ReadOptions
+from pipecfg.tables.formats.text.sheets import Sheet
+from pipecfg.tables.formats.text.source import TextSource
+from pipecfg.tables.formats.writing.options import WriteOptions
+
+
+def read(label: str, files: Sequence[File], options: ReadOptions) -> Source:
+    return TextSource(label, [sheet for file in files for sheet in _sheets(file, options, len(files) > 1)], options)
+
+
+def write(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
+    """Write a workbook at `path`. If a `sheet` is named, it has the other sheets of `old` too."""
+    name = "Sheet1" if options.sheet is None else options.sheet
+    kept = None if options.sheet is None else old
+    check_target(path.name, [name], adding=kept is not None)
+    save({name: rows}, path, kept)
+
+
+def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
+    book = open_workbook(file)
+    if book is None:
+        options.refuse(f"{file.label}, which holds CSV text", "sheet")
+        yield CsvSheet(file, options)
+        return
+    options.refuse("workbooks", "separator", "encoding")
+    found = False
+    for name in _candidates(file.label, book, options.sheet):
+        cells = book.cells(name)
+        if cells.listed.height:
+            found = True
+            yield Worksheet(file, name, f"{file.label}/{name}" if several else name, cells, options)
+            if options.sheet != "*":
+                return
+    if not found:
+        where = "no visible sheet has any" if options.sheet in (None, "*") else f"sheet '{options.sheet}' has no"
+        raise DataError(f"{file.label} is empty: {where} values (its sheets: {', '.join(book.names)})")
+
+
+def _candidates(label: str, book: Workbook, wanted: str | None) -> Iterator[str]:
+    if wanted is None or wanted == "*":
+        return filter(book.is_visible, book.names)
+    alike = [name for name in book.names if name.strip().casefold() == wanted.strip().casefold()]
+    if wanted not in book.names and len(alike) != 1:
+        raise Mistake(f"{label} has no sheet '{wanted}' (there are: {', '.join(book.names)})", wanted, book.names)
+    return iter([wanted] if wanted in book.names else alike)

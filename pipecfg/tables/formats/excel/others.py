@@ -1,0 +1,65 @@
+"""The cells of xls, xlsb and ods files, through fastexcel."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.tables.formats.excel.cells import LISTING, NUMBER, PLAIN, Cells, Workbook, check_extent, spell_number
+
+_ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Null": "#NULL!", "Num": "#NUM!", "Ref": "#REF!"}
+
+
+class OtherWorkbook(Workbook):
+    def __init__(self, label: str, content: bytes) -> None:
+        import fastexcel
+
+        self._label = label
+        with self._explained():
+            self._book = fastexcel.read_excel(content)
+        self.names = self._book.sheet_names
+
+    def is_visible(self, name: str) -> bool:
+        with self._explained():
+            return self._book.load_sheet(name, header_row=None, n_rows=0).visible == "visible"
+
+    def cells(self, name: str) -> Cells:
+        # As text, numbers are rounded to nine places; as numbers, the text 007 is 7. Together they tell the cell.
+        with self._explained():
+            sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
+            check_extent(f"{self._label}, sheet '{name}'", sheet.height, sheet.width)
+            texts, errors = sheet.to_arrow_with_errors()
+            numbers = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_arrow()
+        columns = [pl.DataFrame(schema=LISTING)]
+        for column, (words, values) in enumerate(zip(texts.columns, numbers.columns, strict=True), 1):
+            pairs = enumerate(zip(words.to_pylist(), values.to_pylist(), strict=True), 1)
+            found = [(row, column, *_spell(text, number)) for row, (text, number) in pairs if text]
+            columns.append(pl.DataFrame(found, LISTING, orient="row"))
+        failed = [
+            (error.position[0] + 1, error.position[1] + 1, _ERRORS.get(match[1], "#VALUE!"), PLAIN)
+            for error in (errors.errors if errors else ())
+            if (match := re.search(r"Error\((\w+)\)", error.detail))
+        ]
+        return Cells(pl.concat([*columns, pl.DataFrame(failed, LISTING, orient="row")]))
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        from fastexcel import FastExcelError
+
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, FastExcelError) and type(error).__name__ != "PanicException":
+                raise
+            cause = str(error).partition("\n")[0]
+            raise DataError(f"{self._label} is damaged, protected by a password, or no workbook ({cause})") from error
+
+
+def _spell(text: str, number: float | None) -> tuple[str, int]:
+    if number is not None and text == f"{number:.9f}".rstrip("0").rstrip("."):
+        return spell_number(number), NUMBER
+    if re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?", text):
+        return re.sub("^(1899-12-31|1904-01-01) | 00:00:00$", "", text), PLAIN  # a bare time falls on day 0
+    return text, PLAIN

@@ -1,0 +1,73 @@
+"""The parts of an xlsx file, and how they refer to one another."""
+
+import posixpath
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, NamedTuple
+from urllib.parse import unquote
+from xml.etree import ElementTree
+from xml.parsers.expat import ExpatError
+from zipfile import BadZipFile, ZipFile
+
+from pipecfg.errors import DataError
+
+_DAMAGE = (
+    *(BadZipFile, zlib.error, EOFError, RuntimeError),
+    *(ElementTree.ParseError, ExpatError, LookupError, ValueError, OverflowError),
+)
+
+
+class Link(NamedTuple):
+    kind: str
+    part: str
+
+
+class Tab(NamedTuple):
+    link: Link
+    visible: bool
+
+
+class Package:
+    def __init__(self, archive: ZipFile) -> None:
+        self.archive = archive
+        self.parts = {name.replace("\\", "/").lower(): name for name in archive.namelist()}  # as links spell them
+        self.main = {link.kind: link.part for link in self.links("").values()}["officeDocument"]
+        self.book = self.tree(self.main)
+        links = self.links(self.main)
+        self.shared = {link.kind: link.part for link in links.values()}
+        self.tabs = {
+            sheet.attrib["name"]: Tab(links[value], sheet.get("state", "visible") == "visible")
+            for sheet in self.book.iterfind("{*}sheets/{*}sheet")
+            for key, value in sheet.items()
+            if key.endswith("}id") and value
+        }
+        self.from_1904 = any(each.get("date1904") in ("1", "true") for each in self.book.iterfind("{*}workbookPr"))
+
+    def open(self, part: str) -> IO[bytes]:
+        return self.archive.open(self.parts[part.lower()])
+
+    def tree(self, part: str) -> ElementTree.Element:
+        with self.open(part) as stream:
+            return ElementTree.parse(stream).getroot()
+
+    def links(self, part: str) -> dict[str, Link]:
+        if links_part(part).lower() not in self.parts:
+            return {}
+        links = {}
+        for each in self.tree(links_part(part)):
+            target = posixpath.join("/", posixpath.dirname(part), unquote(each.attrib["Target"]))
+            links[each.attrib["Id"]] = Link(posixpath.basename(each.attrib["Type"]), posixpath.normpath(target)[1:])
+        return links
+
+
+def links_part(part: str) -> str:
+    return posixpath.join(posixpath.dirname(part), "_rels", f"{posixpath.basename(part)}.rels")
+
+
+@contextmanager
+def readable(label: str) -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise DataError(f"{label} is damaged, or is not an xlsx workbook ({error})") from error
