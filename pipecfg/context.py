@@ -1,6 +1,7 @@
 """`PipelineContext`: loads a config, and puts the checker and the runner to work on it."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,11 +11,12 @@ from pipecfg.check.checker import check
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import ConfigError, Fault, Mistake
 from pipecfg.protocols import Function
+from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
 from pipecfg.run.modules import Modules
 from pipecfg.run.registry import Registry
 from pipecfg.run.runner import Runner
-from pipecfg.run.scope import UNKNOWN, Environment
+from pipecfg.run.scope import Environment, Unknown
 from pipecfg.run.secrets import Secrets
 from pipecfg.run.session import Session
 from pipecfg.run.strategy import strategy_of
@@ -58,12 +60,20 @@ class PipelineContext:
     def environment(self) -> View:
         return View(self._session.environment)
 
-    def register(self, fn: Function, name: str | None = None, input: str | Literal[False] | None = None) -> Function:
+    def register(
+        self,
+        fn: Function,
+        name: str | None = None,
+        input: str | Literal[False] | None = None,
+        columns: Iterable[str] | Mapping[str, str] | None = None,
+    ) -> Function:
         """Make a function a strategy, in place of any of that name.
 
         `input` names the parameter that gets the previous step's output; False means none does.
+        `columns` declares the table that it returns, as names or as names with types, so that `check` can follow it.
         """
-        self.registry.register(strategy_of(fn, name or _name_of(fn), input))
+        strategy = strategy_of(fn, name or _name_of(fn), input)
+        self.registry.register(strategy if columns is None else replace(strategy, columns=declared(columns)))
         return fn
 
     def hook(self, listener: object) -> None:
@@ -73,7 +83,7 @@ class PipelineContext:
     def check(self) -> list[JobOutline]:
         """Raise `ConfigError` with every fault that can be found without running."""
         with self._modules.importable():
-            return self._checked(self._new_session(), UNKNOWN, None)
+            return self._checked(self._new_session(), Unknown(), None)
 
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""

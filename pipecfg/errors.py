@@ -75,6 +75,7 @@ class Mistake(PipelineError):
         self.near = near
         self.suggestion = closest(near, among) if near else None
         self.argument: str | None = None  # the one that it is in, where known
+        self.formula: str | None = None  # the SQL that it is in
         self.line: int | None = None
         super().__init__(f"{message}. Did you mean '{self.suggestion}'?" if self.suggestion else message)
 
@@ -114,7 +115,7 @@ def without_passwords(text: str) -> str:
     return _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
 
 
-def closest(word: str, names: Iterable[str]) -> str | None:
+def closest(word: str, names: Iterable[str], least: float = 0.6) -> str | None:
     """The name that was most likely meant.
 
     >>> closest("fliter", ["fill", "filter"]), closest("di", ["id", "day"]), closest("zebra", ["id"])
@@ -129,4 +130,4 @@ def closest(word: str, names: Iterable[str]) -> str | None:
         return SequenceMatcher(None, typed, meant).ratio()
 
     best = max((name for name in map(str, names) if name != word), key=likeness, default=None)
-    return best if best is not None and likeness(best) >= 0.6 else None
+    return best if best is not None and likeness(best) >= least else None

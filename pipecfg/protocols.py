@@ -18,6 +18,16 @@ class Table(ABC):
     """A table as steps hand it to one another: immutable, and not computed until something needs its rows."""
 
     computed: bool  # as far as anything has needed it
+    open: bool  # it has any column that is asked for: it stems from an empty list, or from a function yet to run
+    certain: bool  # its types are the ones that the run will see
+
+    @abstractmethod
+    def assuming(self, column: str) -> "Table":
+        """With one more column, which has no values."""
+
+    @abstractmethod
+    def doubted(self) -> "Table":
+        """The same table, but not `certain`."""
 
     @property
     @abstractmethod

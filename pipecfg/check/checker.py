@@ -1,34 +1,34 @@
 """Walks a config as the runner will, but calls only the strategies that merely plan.
 
 So the columns at each step come from the very code that will compute them. Whatever depends on
-rows or on the user's functions is `UNKNOWN`, and nothing unknown is ever a fault.
+rows or on the user's functions is `Unknown`, and nothing unknown is ever a fault.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
+from pipecfg.check.amending import with_placeholders_replaced
 from pipecfg.check.files import Files
-from pipecfg.check.outline import JobOutline, Outline
+from pipecfg.check.names import referents, undefined
+from pipecfg.check.outline import JobOutline, Outline, StepOutline
+from pipecfg.check.rehearsal import rehearse
 from pipecfg.errors import Missing, Mistake
 from pipecfg.protocols import Backlog, NotYet, Rejects, StepContext, Table
-from pipecfg.run.binding import Binding, bind
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Call
 from pipecfg.run.options import WRAPPERS, setting, settings_of
 from pipecfg.run.running import RunningStep
-from pipecfg.run.scope import UNKNOWN, Names
+from pipecfg.run.scope import Unknown
 from pipecfg.run.session import Session
-from pipecfg.run.values import taken
 from pipecfg.spec.model import Job, Step
-from pipecfg.spec.templates import Placeholder, placeholders, referent
+from pipecfg.spec.templates import Broken, Placeholder, placeholders
 
 
-def check(session: Session, input: object = UNKNOWN) -> Outline:
+def check(session: Session, input: object) -> Outline:
     checker = _Checker(replace(session, backlog=Backlog(dry=True), results={}, stored_at={}))
-    checker.environment()
-    for job in session.config.jobs:
-        checker.job(job, input)
+    if not checker.opens_with_list_shorthand():
+        checker.environment()
+        for job in session.config.jobs:
+            checker.job(job, input)
     return checker.outline
 
 
@@ -39,16 +39,29 @@ class _Checker:
         self.files = Files()
         self.producers: dict[str, str] = {}  # the job that stores each result
 
+    def opens_with_list_shorthand(self) -> bool:
+        """`- select: [a, b]` as the pipeline's first entry reads as a job. All other faults would follow from that."""
+        first, registry = self.config.jobs[0] if self.config.jobs else None, self.session.registry
+        if not first or any(step.name in registry for step in first.steps) or first.name not in registry:
+            return False
+        strategy = registry[first.name]
+        argument = next((name for name, each in strategy.parameters.items() if each is not strategy.input), "input")
+        message = (
+            f"a first entry with a list is a job, so this is a job named '{first.name}' with no known step. "
+            f"If it is a step, write it as {first.name}: {{{argument}: […]}}, or put the steps under a job's name"
+        )
+        self.outline.faults = [self.config.document.fault(first.line, message)]
+        return True
+
     def environment(self) -> None:
         environment = self.session.environment
         for name, value in environment.declared.items():
-            mistakes = [m for each in placeholders(value) for m in _undefined(each, environment.scope({}))]
+            mistakes = [m for each in placeholders(value) for m in undefined(each, environment.scope({}), self.config)]
             try:
-                environment[name]
+                with suppress(NotYet, Missing):
+                    environment[name]
             except Mistake as mistake:
-                mistakes = mistakes or ([] if isinstance(mistake, Missing) else [mistake])
-            except NotYet:
-                pass
+                mistakes = mistakes or [mistake]
             for each in mistakes:
                 self.outline.faults.append(self.config.document.fault(each.line, environment.secrets.mask(str(each))))
 
@@ -59,30 +72,50 @@ class _Checker:
 
     def store(self, step: Step, name: str, value: object) -> None:
         self.session.results[name], self.producers[name] = value, step.job
+        self.outline.jobs[step.job].stores[name] = value
 
     def perform(self, call: Call) -> object:
-        with RunningStep(call).blamed():
-            sound = self.references(call.step, call.scope)
-            settings = self.settings(call, quiet=not sound)
-        action: Action = self.steps if isinstance(call.step, Job) else partial(self.step, quiet=not sound)
-        name = settings.get("rejects")
-        if name is None:
-            return action(call)
-        if isinstance(name, str) and (name in self.producers or any(job.name == name for job in self.config.jobs)):
-            self.report(call.step, Mistake(f"there is already a result named '{name}'", name))
-        output = action(replace(call, rejects=_NoCount()))
-        self.store(call.step, str(name), UNKNOWN)
+        outline = StepOutline(call.step)
+        call = self.with_sound_names(call, outline)
+        settings = self.settings(call)
+        if "rejects" in settings:
+            call = replace(call, rejects=(rejects := _Uncounted()))
+        output = self.steps(call) if isinstance(call.step, Job) else self.step(call, outline)
+        if isinstance(name := settings.get("rejects"), str):
+            if name in self.producers or any(job.name == name for job in self.config.jobs):
+                self.report(call.step, Mistake(f"there is already a result named '{name}'", name))
+            self.store(call.step, name, rejects.table(call.step))
         return output
 
-    def settings(self, call: Call, *, quiet: bool) -> dict[str, object]:
+    def with_sound_names(self, call: Call, outline: StepOutline) -> Call:
+        """Report undefined names, and note the results that are used."""
+        job, scope, broken = self.outline.jobs[call.step.job], call.scope, []
+        for placeholder in call.step.placeholders():
+            if mistakes := undefined(placeholder, scope, self.config):
+                broken.append(placeholder)
+                self.report(call.step, *mistakes)
+                continue
+            for name in referents(placeholder, scope) & self.producers.keys():
+                outline.uses.add(name)
+                (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
+
+        def unless_broken(placeholder: Placeholder) -> Placeholder:
+            return Broken(placeholder.line, "") if placeholder in broken else placeholder
+
+        return replace(call, step=with_placeholders_replaced(call.step, unless_broken)) if broken else call
+
+    def settings(self, call: Call) -> dict[str, object]:
         settings: dict[str, object] = {}
-        for wrapper in WRAPPERS:
+        for wrapper in WRAPPERS if call.step.options else ():
             for name in settings_of(wrapper).keys() & call.step.options.keys():
                 if wrapper.__name__ not in call.step.options:
                     self.report(call.step, Mistake(f"'{name}' goes with '{wrapper.__name__}'", name))
-                settings[name] = UNKNOWN
-                with self.reporting(call.step, quiet=quiet):
-                    settings[name] = setting(name, call.step.options[name], call)
+                settings[name] = Unknown()
+                try:
+                    with RunningStep(call).blamed(), suppress(NotYet):
+                        settings[name] = setting(name, call.step.options[name], call)
+                except Mistake as mistake:
+                    self.report(call.step, mistake)
         return settings
 
     def steps(self, call: Call) -> object:
@@ -92,98 +125,29 @@ class _Checker:
             output, before = self.perform(replace(call, step=step, previous=output, before=before)), step
         return output
 
-    def step(self, call: Call, *, quiet: bool) -> object:
-        with (context := RunningStep(call)).blamed():
-            return self.strategy(call, context, quiet=quiet)
+    def step(self, call: Call, outline: StepOutline) -> object:
+        job = self.outline.jobs[call.step.job]
+        job.steps.append(outline)
+        self.report(call.step, *rehearse(call, self.files, job, outline))
+        if outline.strategy and outline.strategy.sees_store:
+            job.follows |= set(self.producers.values())
+        return outline.output
 
-    def strategy(self, call: Call, context: RunningStep, *, quiet: bool) -> object:
-        step, scope, previous = call.step, call.scope, call.previous
-        try:
-            strategy = self.session.registry[step.name]
-        except Mistake as mistake:
-            self.report(step, mistake)
-            return UNKNOWN
-        binding = bind(strategy, step, opens_job=call.before is None)
-        if "rejects" in step.options and not strategy.traits.rejects:
-            self.report(step, Mistake(f"'{step.name}' has no rows to reject; read, cast and check have", "rejects"))
-        for each in binding.mistakes:
-            self.report(step, each)
-        input, arguments = self.values(binding, previous, scope, context, quiet=quiet)
-        if strategy.sees_store:
-            self.outline.jobs[step.job].follows |= set(self.producers.values())
-        settled = False
-        with self.reporting(step):
-            settled = self.files.visit(strategy, arguments, context, self.outline.jobs[step.job])
-        known = input is not UNKNOWN and all(value is not UNKNOWN for value in arguments.values())
-        if strategy.traits.plans and known and settled and not binding.mistakes:
-            with self.reporting(step, may_appear=self.files.anything_may_appear):
-                return taken(strategy.call(input, arguments, context))
-        return input if strategy.traits.passes_on else UNKNOWN
-
-    def values(
-        self, binding: Binding, previous: object, scope: Names, context: RunningStep, *, quiet: bool
-    ) -> tuple[object, dict[str, object]]:
-        input: object = UNKNOWN if binding.strategy.input else None
-        if binding.strategy.input and (previous is not UNKNOWN or binding.input is not None):
-            with self.reporting(context.spec, quiet=quiet):
-                input = binding.prepared_input(binding.input_value(previous, scope), context)
-        arguments: dict[str, object] = {}
-        for key in binding.arguments:
-            entry = {str(key): UNKNOWN}
-            with self.reporting(context.spec, quiet=quiet):
-                entry = binding.prepared_entry(key, scope, context)
-            arguments |= entry
-        return input, arguments
-
-    def references(self, step: Step, scope: Names) -> bool:
-        """Report undefined names, also in branches that this run will not take, and note the jobs that are used."""
-        outline = self.outline.jobs[step.job]
-        mistakes = []
-        for placeholder in step.placeholders():
-            mistakes += _undefined(placeholder, scope)
-            if placeholder.references is None:
-                outline.uses |= set(self.producers.values())
-            for path in placeholder.references or ():
-                try:
-                    if (name := referent(path, scope["context"])) in self.producers:
-                        (outline.uses if name == self.producers[name] else outline.follows).add(self.producers[name])
-                except Mistake:
-                    if any(job.name == path.partition(".")[0] for job in self.config.jobs):
-                        mistakes[-1].args = (f"job '{path.partition('.')[0]}' has not finished when this step runs",)
+    def report(self, step: Step, *mistakes: Mistake) -> None:
         for mistake in mistakes:
-            self.report(step, mistake)
-        return not mistakes
-
-    @contextmanager
-    def reporting(self, step: Step, *, quiet: bool = False, may_appear: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except Mistake as mistake:
-            if not quiet and not (may_appear and isinstance(mistake, Missing) and not mistake.suggestion):
-                self.report(step, mistake)
-        except Exception:  # not known yet, or bad data, which fails the run at its step, where its options apply
-            pass
-
-    def report(self, step: Step, mistake: Mistake) -> None:
-        fault = self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
-        (self.outline.jobs[step.job].lacks if isinstance(mistake, Missing) else self.outline.faults).append(fault)
+            fault = self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
+            (self.outline.jobs[step.job].lacks if isinstance(mistake, Missing) else self.outline.faults).append(fault)
 
 
-class _NoCount(Rejects):
+class _Uncounted(Rejects):
+    def __init__(self) -> None:
+        self._last: Table | None = None
+
     def add(self, table: Table) -> None:
-        pass
+        self._last = table
 
     def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
         pass
 
-
-def _undefined(placeholder: Placeholder, scope: Names) -> list[Mistake]:
-    mistakes = [Mistake(f"undefined name '{name}'", name, scope) for name in placeholder.names if name not in scope]
-    for path in placeholder.references or ():
-        try:
-            referent(path, scope["context"])
-        except Mistake as mistake:
-            mistakes.append(mistake)
-    for each in mistakes:
-        each.line = placeholder.line
-    return mistakes
+    def table(self, step: Step) -> object:
+        return Unknown(step) if self._last is None or isinstance(step, Job) else self._last

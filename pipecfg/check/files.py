@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 
 from pipecfg.check.outline import JobOutline
 from pipecfg.protocols import StepContext
-from pipecfg.run.scope import UNKNOWN
+from pipecfg.run.scope import Unknown
 from pipecfg.run.strategy import Strategy
 
 
@@ -28,10 +28,12 @@ class Files:
         if not strategy.standard:
             self._code.append((strategy, arguments, step.job))
         if (target := arguments.get(strategy.traits.writes or "")) is not None:
-            self._written.append((None if target is UNKNOWN else _real(step.path(str(target))), step.job))
+            self._written.append((None if isinstance(target, Unknown) else _real(step.path(str(target))), step.job))
         location = arguments.get(strategy.traits.reads or "")
         if not isinstance(location, str):
             return True
+        if "://" in location and not location.startswith("file://"):
+            return False  # checking downloads nothing
         path = _real(step.path(location))
         writers = {name for written, name in self._written if written is None or _overlap(written, path)}
         writers |= {name for code, given, name in self._code if _mentions(_texts_in(code, given), location)}

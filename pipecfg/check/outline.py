@@ -1,19 +1,31 @@
-"""What checking learns about a pipeline."""
+"""What checking learns about a pipeline. Pictures and lineage are drawn from it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from pipecfg.errors import Fault
-from pipecfg.run.scope import UNKNOWN
-from pipecfg.spec.model import Job
+from pipecfg.run.scope import Unknown
+from pipecfg.run.strategy import Strategy
+from pipecfg.spec.model import Job, Step
+
+
+@dataclass
+class StepOutline:
+    step: Step
+    strategy: Strategy | None = None
+    arguments: Mapping[str, object] = field(default_factory=dict)  # as the strategy gets them, or `Unknown`
+    output: object = field(default_factory=Unknown)
+    uses: set[str] = field(default_factory=set)  # the stored results that it refers to
 
 
 @dataclass
 class JobOutline:
     job: Job
-    output: object = UNKNOWN
-    uses: set[str] = field(default_factory=set)  # the jobs whose results it refers to
-    follows: set[str] = field(default_factory=set)  # the jobs whose files it reads, or whose results it might
+    steps: list[StepOutline] = field(default_factory=list)
+    output: object = field(default_factory=Unknown)
+    stores: dict[str, object] = field(default_factory=dict)  # by name: its own result, and those of its options
+    uses: set[str] = field(default_factory=set)  # the jobs whose own results it refers to
+    follows: set[str] = field(default_factory=set)  # the other jobs that it needs, such as those whose files it reads
     lacks: list[Fault] = field(default_factory=list)  # files and variables, which matter only if the job is run
 
 

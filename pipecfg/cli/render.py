@@ -8,7 +8,7 @@ from typing import Any
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
-from pipecfg.run.scope import UNKNOWN
+from pipecfg.run.scope import Unknown
 from pipecfg.run.to_json import to_json
 from pipecfg.run.values import as_table, is_tabular
 
@@ -45,10 +45,16 @@ def columns_by_job(jobs: Iterable[JobOutline]) -> str:
 
 
 def _columns(output: Any) -> str:
-    if output is UNKNOWN:
+    if isinstance(output, Unknown) or (isinstance(output, Table) and output.open):
         return "  (known once it runs)"
     if not isinstance(output, Table):
         return "  (not a table)" if not is_tabular(output) else _columns(as_table(output))
     types = output.type_names()
     width = max(map(len, types), default=0)
-    return "\n".join(f"  {name:{width}}  {kind}" for name, kind in types.items()) or "  (no columns)"
+    return (
+        "\n".join(
+            f"  {name:{width}}  {kind if output.certain else '(type known once it runs)'}"
+            for name, kind in types.items()
+        )
+        or "  (no columns)"
+    )

@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
 from inspect import Parameter
-from typing import Any, get_args
+from typing import cast
 
 from toolz import merge
 
 from pipecfg.errors import Mistake
-from pipecfg.protocols import Sql, StepContext
+from pipecfg.protocols import StepContext
 from pipecfg.run.conform import Misfit, conform
-from pipecfg.run.strategy import Strategy, takes_table
+from pipecfg.run.strategy import Strategy, takes_sql, takes_table
 from pipecfg.run.values import given, taken
 from pipecfg.spec.model import Step
 from pipecfg.spec.scalars import as_text
@@ -29,6 +28,13 @@ class Binding:
     arguments: Mapping[Key, object]
     mistakes: list[Mistake]
 
+    def parameter(self, key: Key) -> Parameter:
+        parameter = self.strategy.parameters.get(key) if isinstance(key, str) else None
+        return parameter or cast(Parameter, self.strategy.rest)
+
+    def takes_sql(self, key: Key) -> bool:
+        return takes_sql(self.parameter(key))
+
     def input_value(self, previous: object, scope: Scope) -> object:
         return previous if self.input is None else taken(resolve(self.input, scope))
 
@@ -37,18 +43,18 @@ class Binding:
         return None if parameter is None else self.prepared(parameter.name, parameter, value, context)
 
     def prepared_entry(self, key: Key, scope: Scope, context: StepContext) -> dict[str, object]:
-        value, rest = self.arguments[key], self.strategy.rest
+        value, parameter = self.arguments[key], self.parameter(key)
         if key is None:
             mapping = resolve(value, scope)
-            if not isinstance(mapping, Mapping) or not rest:
+            if not isinstance(mapping, Mapping):
                 raise Mistake(f"'{self.strategy.name}' takes a mapping, such as {{name: value}}")
-            values = {as_text(name): sql_value(each) if _takes_sql(rest) else each for name, each in mapping.items()}
-            return {name: self.prepared(name, rest, each, context) for name, each in values.items()}
+            values = {
+                as_text(name): sql_value(each) if takes_sql(parameter) else each for name, each in mapping.items()
+            }
+            return {name: self.prepared(name, parameter, each, context) for name, each in values.items()}
         name = as_text(resolve(key, scope))
-        parameter = self.strategy.parameters.get(name) or rest
-        assert parameter
         if value is not None or parameter.default is not None:
-            value = resolve(value, scope, sql=_takes_sql(parameter))
+            value = resolve(value, scope, sql=takes_sql(parameter))
         return {name: self.prepared(name, parameter, value, context)}
 
     def prepared_arguments(self, scope: Scope, context: StepContext) -> dict[str, object]:
@@ -101,15 +107,3 @@ def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
 def _needs_its_input_given(parameter: Parameter) -> bool:
     # A standard table step that opens a job works on the run's input, so its shorthand keeps its meaning.
     return parameter.default is Parameter.empty and not takes_table(parameter)
-
-
-def _takes_sql(parameter: Parameter) -> bool:
-    try:
-        return _mentions_sql(parameter.annotation)
-    except TypeError:  # cannot be hashed, so it is none of ours
-        return False
-
-
-@cache
-def _mentions_sql(annotation: Any) -> bool:
-    return annotation is Sql or any(map(_mentions_sql, get_args(annotation)))

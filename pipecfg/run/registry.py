@@ -30,6 +30,9 @@ class Registry:
     def names(self) -> list[str]:
         return sorted({*self._strategies, *self._standard, *self._installed})
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._strategies or name in self._standard or name in self._installed
+
     def __getitem__(self, name: str) -> Strategy:
         if name not in self._strategies:
             load = self._standard.get(name) or self._installed.get(name)

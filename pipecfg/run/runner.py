@@ -8,6 +8,7 @@ from pipecfg.errors import StepError
 from pipecfg.protocols import Stop, Table
 from pipecfg.run.binding import bind
 from pipecfg.run.call import Call
+from pipecfg.run.declared import as_declared
 from pipecfg.run.events import Event
 from pipecfg.run.options import wrapped
 from pipecfg.run.running import RunningStep
@@ -99,7 +100,8 @@ def _strategy(call: Call) -> object:
         if not strategy.traits.plans:
             session.settle()  # what it does may be seen, so all before it must have happened
             session.sources.clear()
-        return taken(strategy.call(input, arguments, context))
+        output = taken(strategy.call(input, arguments, context))
+        return output if strategy.columns is None else as_declared(output, strategy.columns)
 
 
 def _tables_in(value: object) -> list[Table]:

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pipecfg.errors import Missing, Mistake
@@ -9,12 +10,18 @@ from pipecfg.protocols import NotYet
 from pipecfg.run.secrets import Secrets, getenv
 from pipecfg.run.values import taken
 from pipecfg.spec import budget
+from pipecfg.spec.model import Step
 from pipecfg.spec.scalars import Day
 from pipecfg.spec.templates import placeholders, resolve
 
 MAX_CHAIN = 40
 
-UNKNOWN: Any = object()  # while a config is being checked, stands for a value that only the run can tell
+
+@dataclass(frozen=True)
+class Unknown:
+    """While a config is being checked: a value that only the run can tell."""
+
+    step: Step | None = None  # the one that hides it; None for the run's input
 
 
 class Names(Mapping[str, Any]):
@@ -26,7 +33,7 @@ class Names(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         for layer in self._layers:
             if name in layer:
-                if (value := layer[name]) is UNKNOWN:
+                if isinstance(value := layer[name], Unknown):
                     raise NotYet
                 return value
         raise Mistake(f"undefined name '{name}'", name, self)

@@ -10,7 +10,7 @@ from importlib import import_module
 from inspect import Parameter
 from typing import Any, Literal
 
-from pipecfg.protocols import StepContext, Traits
+from pipecfg.protocols import Sql, StepContext, Traits
 from pipecfg.run.values import is_lazy
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -25,6 +25,7 @@ class Strategy:
     parameters: Mapping[str, Parameter]  # those that a step may name
     rest: Parameter | None  # **kwargs
     input: Parameter | None
+    columns: Mapping[str, str | None] | None = None  # of its output, with their types, if it declares them
 
     @property
     def standard(self) -> bool:
@@ -86,7 +87,20 @@ def _is_context(parameter: Parameter) -> bool:
 
 
 def takes_table(parameter: Parameter) -> bool:
-    return any(map(is_lazy, (parameter.annotation, *typing.get_args(parameter.annotation))))
+    return _mentions(parameter.annotation, is_lazy)
+
+
+def takes_sql(parameter: Parameter) -> bool:
+    return _mentions(parameter.annotation, lambda kind: kind is Sql)
+
+
+def _mentions(annotation: Any, wanted: Callable[[object], bool]) -> bool:
+    if annotation is Any:
+        return False
+    parts = typing.get_args(annotation)
+    if typing.is_typeddict(annotation) and annotation.__module__.startswith("pipecfg."):
+        parts = tuple(annotation.__annotations__.values())
+    return wanted(annotation) or any(_mentions(part, wanted) for part in parts)
 
 
 def _evaluated(annotation: object, function: Callable[..., Any]) -> Any:

@@ -11,10 +11,11 @@ from ruamel.yaml.reader import ReaderError
 
 from pipecfg.errors import ConfigError, Fault, without_passwords
 from pipecfg.spec.scalars import scalar
-from pipecfg.spec.traps import explain
+from pipecfg.spec.traps import explain, quoting_cure
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 50
+MAX_CURES = 10  # each takes another pass over the file
 MAX_VALUES = 1_000_000  # with every alias expanded
 MAX_CHARACTERS = 20_000_000  # likewise
 
@@ -64,27 +65,57 @@ def parse_yaml(text: str, file: str) -> tuple[Document, object, list[Fault]]:
     """The document, its value and its faults. Raises `ConfigError` where there is no value to go on with."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     document = Document(file, text.split("\n"))
-    builder = _Builder(document, YAML(typ="base", pure=True).parse(text))
-    try:
-        return document, builder.root(), builder.faults
-    except MarkedYAMLError as error:
-        raise builder.refusal(*explain(error, document.lines)) from None
-    except ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise builder.refusal(line, f"the control character U+{error.character:04X} is not allowed") from None
+    lines, cured = list(document.lines), list[Fault]()
+    while True:  # a line that lacks quotes is reported and mended, so that the faults after it are found too
+        builder = _Builder(document, YAML(typ="base", pure=True).parse("\n".join(lines)), cured)
+        try:
+            value = builder.root()
+            suspects, refusal = builder.split_at_commas, None
+        except MarkedYAMLError as error:
+            marks = filter(None, [error.problem_mark, error.context_mark])
+            suspects, refusal = (
+                [builder.place(mark.line + 1) for mark in marks],
+                builder.refusal(*explain(error, lines)),
+            )
+        except _NoAnchor as error:
+            suspects, refusal = [builder.place(error.line)], builder.refusal(error.line, str(error))
+        except ReaderError as error:
+            line = "\n".join(lines).count("\n", 0, error.position) + 1
+            raise builder.refusal(line, f"the control character U+{error.character:04X} is not allowed") from None
+        cures = ((n, quoting_cure(lines[n - 1], in_braces=inside)) for n, inside in suspects if n <= len(lines))
+        number, cure = next((each for each in cures if each[1]), (0, None))
+        if cure and len(cured) < MAX_CURES:
+            lines[number - 1] = cure[0]
+            cured.append(document.fault(number, cure[1]))
+        elif refusal:
+            raise refusal
+        else:
+            return document, value, builder.faults
+
+
+class _NoAnchor(Exception):
+    def __init__(self, line: int, anchor: str) -> None:
+        super().__init__(f"no anchor &{anchor} is defined above; quote a value that starts with *")
+        self.line = line
 
 
 class _Builder:
     """Builds values straight from the parser's events, counting as it goes, so that a limit is met early."""
 
-    def __init__(self, document: Document, stream: Iterator[Any]) -> None:
+    def __init__(self, document: Document, stream: Iterator[Any], faults: list[Fault]) -> None:
         self.document, self.stream = document, stream
-        self.faults: list[Fault] = []
+        self.faults = list(faults)
+        self.split_at_commas: list[tuple[int, bool]] = []  # where a value may have been cut into several
+        self.open_braces: list[int] = []  # the line of each { and [ that is not closed yet
         self.anchors: dict[str, tuple[object, int, int, int]] = {}  # value, values, characters, height
         self.values = self.characters = self.deepest = 0
 
     def refusal(self, line: int, message: str) -> ConfigError:
         return ConfigError([*self.faults, self.document.fault(line, message)])
+
+    def place(self, line: int) -> tuple[int, bool]:
+        """A line, and whether it starts inside braces."""
+        return line, bool(self.open_braces) and self.open_braces[0] < line
 
     def root(self) -> object:
         found = []
@@ -99,7 +130,7 @@ class _Builder:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self.anchors:
-                raise self.refusal(line, f"no anchor &{event.anchor} is defined above")
+                raise _NoAnchor(line, event.anchor)
             value, values, characters, height = self.anchors[event.anchor]
             self.count(line, values, characters, depth + height)
             return value
@@ -110,9 +141,14 @@ class _Builder:
         if isinstance(event, events.ScalarEvent):
             self.count(line, 1, len(event.value), depth)
             value = self.scalar(event)
+            if self.open_braces and not event.style and event.value.count("(") > event.value.count(")"):
+                self.split_at_commas.append(self.place(line))
         else:
             self.count(line, 1, 0, depth)
+            self.open_braces += [line] if event.flow_style else []
             value = self.items(depth) if isinstance(event, events.SequenceStartEvent) else self.pairs(depth)
+            if event.flow_style:
+                self.open_braces.pop()
         if event.anchor:
             grown = self.values - values, self.characters - characters, self.deepest - depth
             self.anchors[event.anchor] = value, *grown

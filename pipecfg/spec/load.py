@@ -6,12 +6,11 @@ from typing import Any
 
 from pipecfg.errors import ConfigError, Fault, Mistake
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
-from pipecfg.spec.model import Config, Job, Step
+from pipecfg.spec.model import OPTIONS, Config, Job, Step
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_placeholders
 
 KEYS = ("pipeline", "name", "version", "description", "environment", "strategies")
-OPTIONS = ("description", "rejects", "max_rejects")
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:

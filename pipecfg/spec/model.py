@@ -8,6 +8,9 @@ from pathlib import Path
 from pipecfg.errors import Fault, Mistake
 from pipecfg.spec.document import Document
 from pipecfg.spec.templates import Placeholder, placeholders
+from pipecfg.spec.traps import hint
+
+OPTIONS = ("description", "rejects", "max_rejects")
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Config:
     def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
         """A problem of a step, at the most exact line that can be found for it."""
         line = self._line_of(problem, step) if isinstance(problem, Mistake) else step.line
-        return self.document.fault(line, message or str(problem))
+        cure = hint(problem, self.document.lines[line - 1], OPTIONS) if line and isinstance(problem, Mistake) else None
+        return self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
 
     def _line_of(self, mistake: Mistake, step: Step) -> int | None:
         start = mistake.line or step.lines.get(mistake.argument or "") or step.line

@@ -46,6 +46,10 @@ class Placeholder(ABC):
     def sql(self, scope: Scope) -> Sql:
         return sql_value(self.value(scope))
 
+    def with_nulls(self) -> object:
+        """As SQL in which each value is null."""
+        return sql_value(None)
+
 
 @dataclass(frozen=True)
 class Reference(Placeholder):
@@ -114,6 +118,9 @@ class Template(Placeholder):
 
     def sql(self, scope: Scope) -> Sql:
         return Sql(self.pieces, tuple(_native(expression(scope)) for expression in self.expressions))
+
+    def with_nulls(self) -> Sql:
+        return Sql(self.pieces, (None,) * len(self.expressions))
 
 
 @dataclass(frozen=True)
@@ -207,7 +214,7 @@ def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
         return {resolve(key, scope): resolve(item, scope, sql=sql) for key, item in value.items()}
     if isinstance(value, list):
         return [resolve(item, scope, sql=sql) for item in value]
-    if not sql:
+    if not sql or isinstance(value, Sql):
         return value
     return Sql((as_text(value),)) if isinstance(value, str | int | float) else sql_value(value)
 

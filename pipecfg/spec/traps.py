@@ -1,11 +1,110 @@
 """YAML's own traps, each with a message that shows the cure."""
 
+import json
+import re
+from collections.abc import Container
+
 from ruamel.yaml.error import MarkedYAMLError
+
+from pipecfg.errors import Mistake
+
+_QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')"""
+_ENTRY = re.compile(rf"""(\s*(?:-\s+)*(?:(?:{_QUOTED}|[^\s'"{{\[#][^:{{\[#]*?):\s+)?)(.*?)(\s+#.*|\s*)""")
+_TOKEN = re.compile(rf"\$\{{[^{{}}]*\}}|{_QUOTED}|:\s|.")
+_SPECIAL = tuple("*%@`'\"!&|>")
+
+
+def quoting_cure(line: str, *, in_braces: bool = False) -> tuple[str, str] | None:
+    """The line with quotes where it needs them, and a message that says why; None if it needs none.
+
+    >>> print(quoting_cure("- derive: {v: round(x, 2), w: 1}")[1])
+    inside {…} or […], a comma ends a value, so quote it: - derive: {v: "round(x, 2)", w: 1}
+    """
+    entry = _ENTRY.fullmatch(line)
+    if not entry or len(line) > 2_000:
+        return None
+    start, value, end = ("", line, "") if in_braces else entry.groups()
+    if in_braces or (value.startswith(("{", "[")) and not re.fullmatch(r"\[[^\[\]]*\] +\w.*", value)):
+        pieces = [(each, _reason(each, in_braces=True) if is_value else None) for each, is_value in _flow_pieces(value)]
+    else:
+        pieces = [(value, _reason(value, in_braces=False))]
+    if not (reason := next((reason for _, reason in pieces if reason), None)):
+        return None
+    mended = start + "".join(_quote(piece) if reason else piece for piece, reason in pieces) + end
+    return mended, f"{reason}, so quote it: {mended.strip()}"
+
+
+def _flow_pieces(text: str) -> list[tuple[str, bool]]:
+    """The values as their writer meant them, and the punctuation between them."""
+    pieces: list[tuple[str, bool]] = []
+    value, closers = "", ""
+    for token in _TOKEN.findall(text):
+        ends = not closers and (token in ",]}" or re.fullmatch(r":\s", token))
+        if ends or (not value and (token in "[{" or token.isspace())):
+            pieces += (value.rstrip(), True), (value[len(value.rstrip()) :] + token, False)
+            value = ""
+        else:
+            closers = closers.removesuffix(token) + {"(": ")", "[": "]"}.get(token, "")
+            value += token
+    return [*pieces, (value.rstrip(), not closers)]
+
+
+def _reason(value: str, *, in_braces: bool) -> str | None:
+    if not value or re.fullmatch(rf"{_QUOTED}|[*&][\w-]+|[|>][-+\d]*|&[\w-]+ .*", value):
+        return None
+    if value.startswith(("'", '"')):
+        return "a value that starts with a quote must end there" if re.match(_QUOTED, value) else None
+    if value.startswith(_SPECIAL) or (not in_braces and value.startswith(("[", "{"))):
+        return f"YAML has its own meaning for a value that starts with {value[0]}"
+    if in_braces and "${" in value:
+        return "inside {…} or […], YAML takes a template's braces for its own"
+    if in_braces and re.search(r"[,\[]", value):
+        return "inside {…} or […], a comma ends a value" if "," in value else "inside {…} or […], a [ starts a list"
+    return "a colon and a space start a mapping" if not in_braces and ": " in value else None
+
+
+def _quote(value: str) -> str:
+    if '"' in value or "\\" in value:
+        return "'" + value.replace("'", "''") + "'"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
-    """The line and the message for text that does not parse."""
+    """The line and the message for text that does not parse, where quotes are not the cure."""
     if "quoted scalar" in (error.context or "") and "found unexpected" in error.problem:
         return error.context_mark.line + 1, "a quote is opened here and never closed"
-    last = max(number for number, line in enumerate(lines, 1) if line.strip())
-    return min(error.problem_mark.line + 1, last), f"this is not valid YAML: {error.problem}"
+    number = min(error.problem_mark.line + 1, max(number for number, line in enumerate(lines, 1) if line.strip()))
+    line = lines[number - 1]
+    if "\t" in line[: len(line) - len(line.lstrip())]:
+        return number, "YAML is indented with spaces, and this line has a tab"
+    if "escape" in error.problem:
+        return number, "inside double quotes a backslash starts an escape; use single quotes, as in 'C:\\data'"
+    if "flow" in (error.context or "") and error.context_mark.line + 1 < number:
+        return error.context_mark.line + 1, "a { or [ is opened here, and what follows does not fit; is it closed?"
+    if "mapping values are not allowed" in error.problem or "<block" in error.problem:
+        rule = "an option lines up with the name of its step or job, and an argument is indented under it"
+        return number, f"the indent of this line does not fit the lines above, or one of them lacks a colon: {rule}"
+    return number, f"this is not valid YAML: {error.problem}"
+
+
+def hint(mistake: Mistake, line: str, options: Container[str]) -> str | None:
+    """What YAML may have made of the line, where that would explain the mistake."""
+    key = re.match(r"\s*(- +)?(\w+):", line)
+    if key and key[2] in options and key[2] in (mistake.near, mistake.argument):
+        return f"'{key[2]}' is an option: it lines up with the name of its step or job, at that indent, with no dash"
+    entry = _ENTRY.fullmatch(line)
+    if entry and not entry[2].startswith(("'", '"', "{", "[")):
+        open_quote = entry[2].count("'") % 2 or entry[2].count('"') % 2
+        if re.match(r" #\S", entry[3]) or (open_quote and entry[3].strip()):
+            whole = _quote(entry[2] + entry[3])
+            return f"YAML takes ' #' for the start of a comment; to keep it, quote the value: {whole}"
+    text = mistake.formula
+    if text is not None and re.fullmatch(r"[^'\"`()=<>*+|]*", text):
+        as_text = f"\"'{text}'\""
+        if f'"{text}"' in line and " " in text:
+            return f"YAML takes the quotes away; write '`{text}`' for a column, or {as_text} for text"
+        if f"'{text}'" in line or f'"{text}"' in line:
+            return f"YAML takes the quotes away, so SQL sees none; for text, write {as_text}"
+        if text == mistake.near and not mistake.suggestion:
+            return f"for text, write {as_text}"
+    return None

@@ -1,5 +1,6 @@
 """The kinds of argument that table strategies share."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
@@ -12,7 +13,10 @@ from pipecfg.tables.columns import Columns, find_column, parse_type
 def _parse(sql: Sql) -> None:
     from pipecfg.tables.sql.parse import parse  # only a pipeline with expressions pays for importing the parser
 
-    parse(sql)
+    with about(None, sql):
+        if not sql.values and re.fullmatch(r"\d{4}-\d\d-\d\d|0\d+", text := str(sql)):
+            raise Mistake(f"SQL would read {text} as a number", text)
+        parse(sql)
 
 
 Formula = Annotated[Sql, Verified(_parse)]
@@ -44,10 +48,11 @@ def find_pairs(keys: Keys | None, left: Columns, right: Columns) -> list[tuple[s
 
 
 @contextmanager
-def about(argument: str) -> Iterator[None]:
+def about(argument: str | None, formula: Sql | None = None) -> Iterator[None]:
     """Put a mistake at that argument's line."""
     try:
         yield
     except Mistake as mistake:
         mistake.argument = mistake.argument or argument
+        mistake.formula = mistake.formula if formula is None or formula.values else str(formula)
         raise

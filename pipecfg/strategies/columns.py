@@ -96,7 +96,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
     def build(plan: Plan) -> Plan:
         known, waiting = dict(plan.columns), dict[str, Expression]()
         for name, formula in columns.items():
-            with about(name):
+            with about(name, formula):
                 expression = bind(formula, known)
             used = columns_in(expression)
             if used & waiting.keys():

@@ -3,20 +3,22 @@
 Every operation keeps its rows' order, or defines a new one.
 """
 
+import typing
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import polars as pl
 
 from pipecfg.protocols import StepContext, current_step
+from pipecfg.spec.model import Step
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.ends import Source
-from pipecfg.tables.sql.tree import Column, Expression
+from pipecfg.tables.sql.tree import Column, Expression, Literal
 
 Node = TypeVar("Node")
-How = Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
+How = typing.Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
 
 
 @dataclass(eq=False, repr=False)
@@ -54,6 +56,24 @@ class Scan(Plan):
 
     def __post_init__(self) -> None:
         self.columns = dict(self.source.columns)
+
+
+@dataclass(eq=False, repr=False)
+class Hidden(Plan):
+    """While a config is being checked: rows that only the run will have. No engine sees it."""
+
+    by: Step | None  # None for the run's input
+    declared: Columns
+
+    def __post_init__(self) -> None:
+        self.columns = self.declared
+
+
+@dataclass(frozen=True)
+class Assumed(Literal):
+    """A column that an open table was asked for."""
+
+    name: str
 
 
 @dataclass(eq=False, repr=False)

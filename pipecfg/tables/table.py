@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 import polars as pl
 
 from pipecfg.errors import Mistake, TypeMistake, UnknownColumn
-from pipecfg.protocols import Frame, Table, current_step
+from pipecfg.protocols import Frame, NotYet, Table, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.ends import Source
-from pipecfg.tables.plan import Plan, Rows, Scan, Select, ancestry, to_compute
+from pipecfg.tables.plan import Assumed, Plan, Rows, Scan, Select, ancestry, to_compute
 from pipecfg.tables.records import frame_of_records, without_categories
-from pipecfg.tables.sql.tree import Literal
 
 
 class LazyTable(Table):
@@ -26,7 +25,8 @@ class LazyTable(Table):
         self.computed = False
         self.counted_rows: int | None = None
         self.in_backlog = False  # with all its rows and columns
-        self.open: bool = any(parent.open for parent in parents)  # stems from an empty list, which has every column
+        self.open: bool = any(parent.open for parent in parents)
+        self.certain: bool = all(parent.certain for parent in parents)
         self._plan: Plan | None = None
         self._built_at = -1
 
@@ -37,21 +37,28 @@ class LazyTable(Table):
             table.plan  # noqa: B018
         except UnknownColumn as mistake:
             name = str(mistake.near)
-            parents = [each._with_empty(name) if each.open else each for each in table.parents]
+            parents = [each.assuming(name) if each.open else each for each in table.parents]
             if tuple(parents) == table.parents:
                 raise
             return parents[0].then(build, *parents[1:])
-        except TypeMistake:
-            if not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
+        except Mistake as mistake:
+            if not table.certain:
+                raise NotYet from None
+            if not isinstance(mistake, TypeMistake) or not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
                 raise
             LazyTable.revision += 1
             table.plan  # noqa: B018
         return table
 
-    def _with_empty(self, name: str) -> "LazyTable":
-        if name in self.columns:
+    def assuming(self, column: str) -> "LazyTable":
+        if column in self.columns:
             return self
-        return self.then(lambda plan: Select(plan, plan.kept() | {name: Literal(EMPTY, None)}))
+        return self.then(lambda plan: Select(plan, plan.kept() | {column: Assumed(EMPTY, None, column)}))
+
+    def doubted(self) -> "LazyTable":
+        table = self.then(lambda plan: plan)
+        table.certain = False
+        return table
 
     def closed(self, *, unless: bool = False) -> "LazyTable":
         """For the output of a step that says what all its columns are."""

@@ -1,5 +1,7 @@
 import pytest
 
+from pipecfg import ConfigError, StepError
+
 
 def test_every_fault_at_once_and_nothing_runs(project):
     ran = []
@@ -58,3 +60,74 @@ def test_a_misspelt_file_is_a_fault_even_after_a_function(project):
         pass
 
     assert "'orders.csv'?" in project.faults("- greet\n- read: ordres.csv", greet)[0][1]
+
+
+@pytest.fixture
+def orders(project):
+    project.write("in.csv", "id,amount,country,Unit Price\n1,5,DE,2\n")
+
+
+def same(df):
+    return df
+
+
+@pytest.mark.parametrize(
+    ("steps", "wanted"),
+    [
+        ("- filter: amont > 1 and contry = 'DE'\n- sort: di", [(3, "'amount'?"), (3, "'country'?"), (4, "'id'?")]),
+        ("- filter: zebra > 1\n- sort: contry", [(3, "'zebra'"), (4, "'country'?")]),
+        ("- select: [amont]\n- sort: amount", [(3, "'amount'?")]),
+        ("- fliter: amont > 1\n- sort: contry", [(3, "'filter'?"), (3, "'amount'?"), (4, "'country'?")]),
+        ("- sort: {bye: amont}", [(3, "'by'?"), (3, "'amount'?")]),
+        (
+            "- derive:\n    a: uper(contry)\n    b: a > > 1\n    c: unitprice * 2\n    d: b + c\n- sort: [d, ee]",
+            [(4, "'upper'?"), (4, "'country'?"), (5, "SQL"), (6, "'Unit Price'?"), (8, "'ee'")],
+        ),
+        (
+            "- aggregate:\n    by: country\n    n: sum(country)\n    totl: sum(amont)\n- sort: [n, totl, contry]",
+            [(5, "is text"), (6, "'amount'?"), (7, "'country'?")],
+        ),
+        ("- filter: amount > ${yaer}\n- sort: contry", [(3, "'yaer'"), (4, "'country'?")]),
+        ("- filter: amont > ${previous | length}\n- sort: contry", [(3, "'amount'?"), (4, "'country'?")]),
+        ("- same\n- filter: anything > 1\n- select: [one, other]\n- sort: othre", [(6, "'other'?")]),
+        ("- same\n- derive: {x: uper(anything)}", [(4, "'upper'?")]),
+        ("- same\n- join: {table: [{code: 1}], on: {x: cdoe}}", [(4, "'code'?")]),
+    ],
+)
+def test_all_column_faults_at_once_and_no_noise(project, orders, steps, wanted):
+    faults = project.faults(f"- read: in.csv\n{steps}", same)
+    assert len(faults) == len(wanted), faults
+    assert all(any(line == at and word in message for at, message in faults) for line, word in wanted), faults
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "- same\n- derive: {d: \"coalesce(day, '2024-01-01')\"}\n- derive: {y: year(d)}",
+        "- same\n- filter: n > 0\n- filter: {on_what: [{k: a}]}",
+        "- same\n- drop: n\n- unpivot: {index: day}",
+        "- filter: n in ${previous.n} and day > day - interval ${previous.n[0]} day",
+        "- derive:\n    d: coalesce(${previous.day[0]}, '2024-01-01')\n- derive: {y: year(d)}",
+        "- pivot: {index: day, columns: k, values: n}\n- select: a",
+    ],
+)
+def test_nothing_unknown_is_a_fault(project, steps):
+    project.write("in.csv", "k,n,day\na,1,2024-03-01\n")
+    assert len(project.result(f"- read: in.csv\n{steps}", same)) == 1
+
+
+def test_declared_columns_are_followed_and_the_function_is_held_to_them(project, orders):
+    def context(last, columns):
+        pc = project.context(f"- read: in.csv\n- select: amount\n- same\n- {last}")
+        pc.register(same, columns=columns)
+        return pc
+
+    with pytest.raises(ConfigError, match="'amount'"):
+        context("sort: amont", ["amount"]).check()
+    with pytest.raises(ConfigError, match="is text"):
+        context("aggregate: {n: sum(amount)}", {"amount": "text"}).check()
+    with pytest.raises(StepError, match="declares 'amount' as text, but returned integer"):
+        context("sort: amount", {"amount": "text"}).execute()
+    with pytest.raises(StepError, match="declares the columns net, but returned amount"):
+        context("sort: net", ["net"]).execute()
+    assert len(context("sort: amount", {"amount": "integer"}).execute()["main"]) == 1

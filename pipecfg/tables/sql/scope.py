@@ -36,7 +36,8 @@ class Scope:
             if name.casefold() in known or not quoted:
                 raise
             hint = f"Double quotes name a column; text takes single quotes: '{name}'"
-            raise type(mistake)(f"{mistake}{'' if mistake.suggestion else '.'} {hint}", name) from None
+            mistake.args = (f"{mistake}{'' if mistake.suggestion else '.'} {hint}",)
+            raise
         for part in path[length:]:
             found = field_of(found, part)
         return found

@@ -1,0 +1,37 @@
+"""The names in templates and references, which are checked even in branches that a run will not take."""
+
+from pipecfg.errors import Mistake
+from pipecfg.run.scope import Names
+from pipecfg.spec.model import Config
+from pipecfg.spec.templates import Placeholder, referent
+
+
+def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[Mistake]:
+    names = sorted(name for name in placeholder.names if name not in scope)
+    mistakes = [Mistake(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
+    for path in placeholder.references or ():
+        try:
+            referent(path, scope["context"])
+        except Mistake as mistake:
+            is_job = any(job.name == mistake.near for job in config.jobs)
+            mistakes.append(
+                Mistake(f"job '{mistake.near}' has not finished by then", mistake.near) if is_job else mistake
+            )
+    for each in mistakes:
+        each.line = placeholder.line
+    return mistakes
+
+
+def _advice(name: str, scope: Names) -> str:
+    if name in scope["context"]:
+        return f"; a stored result is context.{name}"
+    hyphenated = next((each for each in scope if name in each.split("-")), None)
+    return f"; a name with a hyphen is context['{hyphenated}']" if hyphenated else ""
+
+
+def referents(placeholder: Placeholder, scope: Names) -> set[str]:
+    """The names that a sound placeholder takes from `context`."""
+    context = scope["context"]
+    return (
+        set(context) if placeholder.references is None else {referent(path, context) for path in placeholder.references}
+    )
