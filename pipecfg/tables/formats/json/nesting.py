@@ -1,6 +1,6 @@
 """Reaches the values inside columns of lists and records."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import polars as pl
 
@@ -24,6 +24,6 @@ def fields_of(records: pl.Series) -> dict[str, pl.Series]:
     return {field.name: field.alias("") for field in records.alias("").to_frame().unnest("")}
 
 
-def with_fields(records: pl.Series, fields: Sequence[pl.Series]) -> pl.Series:
+def with_fields(records: pl.Series, fields: dict[str, pl.Series]) -> pl.Series:
     """Records of these fields, null where `records` is."""
     return pl.select(pl.when(records.is_not_null()).then(pl.DataFrame(fields).to_struct())).to_series()

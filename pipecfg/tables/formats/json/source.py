@@ -18,7 +18,7 @@ from pipecfg.tables.formats.json.values import spelled
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess, typed_values
-from pipecfg.tables.formats.text.sheets import Batch, table_of
+from pipecfg.tables.formats.text.sheets import Batch
 from pipecfg.tables.formats.text.spellings import NoValues, Text
 
 # To count rows, Polars asks for the narrowest column. This one is offered, so that no real one counts as used.
@@ -90,7 +90,7 @@ class JsonSource(Source):
             if (mask := self._guesses[name,].spelling.read(part.columns[name].cast(TEXT))[1]) is not None:
                 names |= dict.fromkeys(mask.arg_true(), name)
         lines = part.lines() if names else []
-        cells = table_of([part.columns[name].cast(TEXT).alias(name) for name in self._gates], part.notes.rows)
+        cells = pl.DataFrame({name: part.columns[name].cast(TEXT) for name in self._gates})
         batch = Batch(cells, lambda row: part.block.place(lines[row][0]))
         return [(*lines[row], messages.misfit(n, self.columns[n], batch, row)) for row, n in sorted(names.items())]
 
@@ -122,7 +122,7 @@ class JsonSource(Source):
                     elif misfits is not None:
                         batch = Batch(stored.cast(TEXT).to_frame(name), part.place)
                         raise DataError(messages.misfit(name, self.columns[name], batch, misfits.arg_true()[0]))
-                rows = table_of([columns[name].alias(name) for name in asked], part.notes.rows)
+                rows = pl.DataFrame({name: columns[name] for name in asked}, height=part.notes.rows)
                 yield rows.filter(good) if self._gates else rows
         except DataError as error:
             raise SourceError(self, str(error)) from error
@@ -139,10 +139,8 @@ class JsonSource(Source):
         if item := shape.listed:
             return with_items(stored, lambda items: self._typed(item, (*path, None), items)[0]), None
         if shape.is_record:
-            fields = fields_of(stored).items()
-            return with_fields(
-                stored, [self._typed(shape.fields[k], (*path, k), v)[0].alias(k) for k, v in fields]
-            ), None
+            typed = {k: self._typed(shape.fields[k], (*path, k), v)[0] for k, v in fields_of(stored).items()}
+            return with_fields(stored, typed), None
         return stored.cast(dtype), None
 
     def _type(self, shape: Shape, path: Path) -> pl.DataType:

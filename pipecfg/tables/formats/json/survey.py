@@ -20,7 +20,7 @@ from pipecfg.tables.formats.parallel import map_ahead
 from pipecfg.tables.formats.text import lines
 
 FIRST_LINES = 50  # of a block, which are parsed before the pattern is made anew for the others
-MAX_PATTERN = 50_000  # characters; beyond that, parsing is quicker
+MAX_PATTERN = 25_000  # characters; beyond that, parsing is quicker
 
 
 @dataclass
