@@ -109,6 +109,10 @@ class StepContext(ABC):
         return self.folder / Path(relative).expanduser()
 
     @abstractmethod
+    def table(self, name: str) -> Table:
+        """A stored result as a table. The name may differ in case, if only one fits."""
+
+    @abstractmethod
     def mask(self, text: str) -> str:
         """The text without the run's secrets."""
 
@@ -170,6 +174,7 @@ class Traits:
     rejects: bool = False  # it can set bad rows aside
     reads: str | None = None  # the parameter that names the file it reads
     writes: str | None = None
+    names_results: Callable[[Mapping[str, Any]], set[str]] | None = None  # those that its arguments name in words
 
 
 def traits(**settings: Any) -> Callable[[Function], Function]:

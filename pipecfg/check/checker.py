@@ -4,6 +4,7 @@ So the columns at each step come from the very code that will compute them. What
 rows or on the user's functions is `Unknown`, and nothing unknown is ever a fault.
 """
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -89,20 +90,24 @@ class _Checker:
 
     def with_sound_names(self, call: Call, outline: StepOutline) -> Call:
         """Report undefined names, and note the results that are used."""
-        job, scope, broken = self.outline.jobs[call.step.job], call.scope, []
+        scope, broken = call.scope, []
         for placeholder in call.step.placeholders():
             if mistakes := undefined(placeholder, scope, self.config):
                 broken.append(placeholder)
                 self.report(call.step, *mistakes)
                 continue
-            for name in referents(placeholder, scope) & self.producers.keys():
-                outline.uses.add(name)
-                (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
+            self.note_use(outline, referents(placeholder, scope))
 
         def unless_broken(placeholder: Placeholder) -> Placeholder:
             return Broken(placeholder.line, "") if placeholder in broken else placeholder
 
         return replace(call, step=with_placeholders_replaced(call.step, unless_broken)) if broken else call
+
+    def note_use(self, outline: StepOutline, names: Iterable[str | None]) -> None:
+        job = self.outline.jobs[outline.step.job]
+        for name in self.producers.keys() & names:
+            outline.uses.add(name)
+            (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
 
     def settings(self, call: Call) -> dict[str, object]:
         settings: dict[str, object] = {}
@@ -131,6 +136,9 @@ class _Checker:
         self.report(call.step, *rehearse(call, self.files, job, outline))
         if outline.strategy and outline.strategy.sees_store:
             job.follows |= set(self.producers.values())
+        if outline.strategy and (named := outline.strategy.traits.names_results):
+            with suppress(Exception):  # its arguments have a fault
+                self.note_use(outline, map(self.session.result_named, named(outline.arguments)))
         return outline.output
 
     def report(self, step: Step, *mistakes: Mistake) -> None:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pipecfg.errors import DataError, PipelineError, StepError
-from pipecfg.protocols import NotYet, Sql, StepContext, Stop, current_step
+from pipecfg.errors import DataError, Mistake, PipelineError, StepError
+from pipecfg.protocols import NotYet, Sql, StepContext, Stop, Table, current_step
 from pipecfg.run.call import Call
 from pipecfg.run.events import Event
 from pipecfg.run.frames import users_frames
-from pipecfg.run.values import View
+from pipecfg.run.scope import Unknown
+from pipecfg.run.values import View, as_table, is_tabular
 
 
 class RunningStep(StepContext):
@@ -34,6 +35,18 @@ class RunningStep(StepContext):
     @property
     def log(self) -> "logging.LoggerAdapter[Any]":
         return _StepLog(self)
+
+    def table(self, name: str) -> Table:
+        results = self.session.results
+        if (found := self.session.result_named(name)) is None:
+            raise Mistake(f"there is no stored table '{name}'", name, [*results, "input"])
+        if isinstance(result := results[found], Unknown):
+            from pipecfg.tables.hidden import hidden_table
+
+            return hidden_table(result.step)
+        if not is_tabular(result):
+            raise Mistake(f"the result '{found}' is not a table", name)
+        return as_table(result)
 
     def mask(self, text: str) -> str:
         return self.session.environment.secrets.mask(text)

@@ -25,6 +25,12 @@ class Session:
     def store(self, name: str, value: object) -> None:
         self.results[name], self.stored_at[name] = value, self.steps_started
 
+    def result_named(self, name: str) -> str | None:
+        alike = (
+            [name] if name in self.results else [each for each in self.results if each.casefold() == name.casefold()]
+        )
+        return alike[0] if len(alike) == 1 else None
+
     def settle(self) -> None:
         if self.backlog:
             from pipecfg.tables.duties import settle

@@ -130,7 +130,8 @@ def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
                 if duty.sink:
                     duty.sink.discard()
         except (Exception, pl.exceptions.PanicException) as cause:
-            return cause if isinstance(cause, Exception) else DataError(str(cause))
+            error = cause if isinstance(cause, Exception) else DataError(str(cause))
+            return duties[0].sink.explain(error) if len(duties) == 1 and duties[0].sink else error
 
 
 def _blame(duties: Sequence[Duty], cause: Exception) -> tuple[StepContext | None, Exception]:

@@ -71,6 +71,10 @@ class Sink(ABC):
     def commit(self, staged: pl.DataFrame) -> None:
         """Make the output visible. `staged` is the result of that query."""
 
+    def explain(self, error: Exception) -> Exception:
+        """An error of the query in the user's terms, if it is about this output."""
+        return error
+
     @abstractmethod
     def discard(self) -> None:
         """Remove whatever is staged. Harmless if nothing is."""
