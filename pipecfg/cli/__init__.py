@@ -1,5 +1,5 @@
 """The command line: parse, call the API, render."""
 
-from pipecfg.cli.commands import main
+from pipecfg.cli.group import main
 
 __all__ = ["main"]

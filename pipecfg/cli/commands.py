@@ -4,24 +4,13 @@ from pathlib import Path
 
 import click
 
-from pipecfg import __version__
 from pipecfg.cli import render
 from pipecfg.cli.options import environment_options, json_value, overrides
-from pipecfg.cli.outcome import Commands
 from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="pipecfg")
-def main() -> None:
-    """Run data pipelines that are written as YAML.
-
-    The exit status is 0; 1 if the run failed; 2 for a fault in the config or the call.
-    """
-
-
-@main.command()
+@click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--job", "jobs", multiple=True, metavar="NAME", help="Run only this job and what it needs.")
 @environment_options
@@ -51,7 +40,7 @@ def run(
         click.echo(line, err=bool(format))
 
 
-@main.command()
+@click.command()
 @click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
 @environment_options
 def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:

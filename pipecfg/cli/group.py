@@ -1,0 +1,38 @@
+"""The `pipecfg` command. A command's module is imported only when it is used, so that each starts fast."""
+
+from importlib import import_module
+
+import click
+
+from pipecfg import __version__
+from pipecfg.cli.outcome import Commands
+from pipecfg.errors import Mistake
+
+COMMANDS = {  # each module has a click command of that name
+    "run": "pipecfg.cli.commands",
+    "check": "pipecfg.cli.commands",
+    "graph": "pipecfg.cli.pictures",
+    "lineage": "pipecfg.cli.pictures",
+}
+
+
+class _OnDemand(Commands):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
+        if name in COMMANDS:
+            command: click.Command = getattr(import_module(COMMANDS[name]), name)
+            return command
+        if ctx.resilient_parsing or name.startswith("-"):
+            return None
+        raise click.UsageError(str(Mistake(f"there is no command '{name}'", name, COMMANDS)), ctx)
+
+
+@click.group(cls=_OnDemand, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="pipecfg")
+def main() -> None:
+    """Run data pipelines that are written as YAML.
+
+    The exit status is 0; 1 if the run failed; 2 for a fault in the config or the call.
+    """
