@@ -151,13 +151,25 @@ class _Attempt:
         formulas = [key for key in self.binding.arguments if self.binding.takes_sql(key)] if self.binding else []
         return mistake.argument if mistake.argument in formulas else formulas[0] if len(formulas) == 1 else None
 
+    def misspelt_parameter(self, mistake: Mistake) -> Mistake | None:
+        """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a column that makes no sense."""
+        name, binding = mistake.argument, self.binding
+        if not (name and binding) or name in binding.strategy.parameters:
+            return None
+        unset = binding.strategy.parameters.keys() - binding.arguments.keys()
+        if not closest(name, unset, least=0.75):
+            return None
+        better = Mistake(f"'{name}' makes no sense as a new column", name, unset)
+        better.argument = name
+        return better
+
     @contextmanager
     def noting(self, *, may_appear: bool = False) -> Iterator[None]:
         try:
             yield
         except Mistake as mistake:
             if not (may_appear and isinstance(mistake, Missing) and not mistake.suggestion):
-                self.mistakes.append(mistake)
+                self.mistakes.append(self.misspelt_parameter(mistake) or mistake)
         except Exception:  # not known yet; or bad data, which fails the run at its step, where its options apply
             pass
 

@@ -75,4 +75,5 @@ def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
     if input is None and not tables:
         raise Mistake("'union' needs a table")
     every = [*([] if input is None else [input]), *tables]
-    return every[0].then(lambda *plans: stacked(plans), *every[1:]).closed(unless=all(each.open for each in every))
+    unknown = all(each.open for each in every) or any(each.open and not each.certain for each in every)
+    return every[0].then(lambda *plans: stacked(plans), *every[1:]).closed(unless=unknown)
