@@ -51,6 +51,11 @@ def series_of(name: str, values: list[Any]) -> pl.Series:
     >>> series_of("zip", [10115, "00420", None]).to_list()
     ['10115', '00420', None]
     """
+    return _column(name, values).alias(name)
+
+
+def _column(name: str, values: list[Any]) -> pl.Series:
+    """Without its name, which Polars would take for a pattern if it were * or ^x$."""
     kinds = set(map(type, values)) - {type(None)}
     if any(kind.__module__.startswith(("numpy", "pandas")) or issubclass(kind, Enum | Set) for kind in kinds):
         values = [_native(value) for value in values]
@@ -59,9 +64,9 @@ def series_of(name: str, values: list[Any]) -> pl.Series:
         values = [None if value != value else value for value in values]  # NaN is how pandas writes a gap
         kinds = set(map(type, values)) - {type(None)}
     if not kinds:
-        return pl.Series(name, values, EMPTY)
+        return pl.Series("", values, EMPTY)
     if all(issubclass(kind, Mapping) for kind in kinds):
-        return _records(name, values)
+        return _records(values)
     if all(issubclass(kind, list | tuple) for kind in kinds):
         return _lists(name, values)
     if any(issubclass(kind, Mapping | list | tuple) for kind in kinds):
@@ -73,17 +78,17 @@ def _scalars(name: str, values: list[Any], kinds: set[type]) -> pl.Series:
     dtypes = [_dtype_of(name, kind, values) for kind in kinds]
     dtype = reduce(lambda one, other: one and other and common_type(one, other), dtypes)
     if dtype is None or (dtype == TEXT and kinds != {str}) or not _holds(dtype, values, kinds):
-        return pl.Series(name, [None if value is None else as_text(value) for value in values], TEXT)
+        return pl.Series("", [None if value is None else as_text(value) for value in values], TEXT)
     if isinstance(dtype, pl.Datetime):
         stamps = [_timestamp(value) for value in values]
-        column = pl.Series(name, stamps, TIMESTAMP)
+        column = pl.Series("", stamps, TIMESTAMP)
         if any(nanos := [getattr(value, "nanosecond", 0) for value in values]):  # pandas' timestamps have them
             column = column.dt.cast_time_unit("ns") + pl.Series(nanos, dtype=pl.Duration("ns"))
         return column.dt.replace_time_zone(dtype.time_zone)
     if len(kinds) > 1 and dtype.is_numeric():
         number = float if dtype == FLOAT else Decimal if dtype.is_decimal() else int
         values = [None if value is None else number(value) for value in values]
-    return pl.Series(name, values, dtype)
+    return pl.Series("", values, dtype)
 
 
 def _holds(dtype: pl.DataType, values: list[Any], kinds: set[type]) -> bool:
@@ -121,22 +126,22 @@ def _timestamp(value: date | None) -> datetime | None:
     return None if value is None else datetime.combine(value, time())
 
 
-def _records(name: str, values: list[Any]) -> pl.Series:
+def _records(values: list[Any]) -> pl.Series:
     fields = frame_of_records([value or {} for value in values])
     if not fields.width:
-        return pl.Series(name, [None if value is None else {} for value in values], pl.Struct({}))
+        return pl.Series("", [None if value is None else {} for value in values], pl.Struct({}))
     present = pl.Series([value is not None for value in values])
-    return pl.select(pl.when(present).then(fields.to_struct()).alias(name)).to_series()
+    return pl.select(pl.when(present).then(fields.to_struct()).alias("")).to_series()
 
 
 def _lists(name: str, values: list[Any]) -> pl.Series:
-    items = series_of(name, [item for value in values for item in value or ()])
+    items = _column(name, [item for value in values for item in value or ()])
     lengths = pl.Series([None if value is None else len(value) for value in values], dtype=INTEGER)
     rows = pl.DataFrame({"length": lengths}).with_row_index("row")
     owners = rows.filter(pl.col("length") > 0).select(pl.col("row").repeat_by("length").explode())
     lists = owners.with_columns(items=items).group_by("row").agg("items")
     filled = pl.when(pl.col("length") == 0).then(pl.lit([], pl.List(items.dtype))).otherwise("items")
-    return rows.join(lists, on="row", how="left", maintain_order="left").select(filled.alias(name)).to_series()
+    return rows.join(lists, on="row", how="left", maintain_order="left").select(filled.alias("")).to_series()
 
 
 def _native(value: Any) -> Any:
@@ -161,8 +166,9 @@ def _native(value: Any) -> Any:
 
 def without_categories(frame: pl.DataFrame) -> pl.DataFrame:
     """Categories are text: they compare, sort and join as text does."""
-    changed = [column.cast(plain) for column in frame if (plain := _with_text(column.dtype)) != column.dtype]
-    return frame.with_columns(changed) if changed else frame
+    if all(_with_text(dtype) == dtype for dtype in frame.dtypes):
+        return frame
+    return pl.DataFrame([column.cast(_with_text(column.dtype)) for column in frame])
 
 
 def _with_text(dtype: Any) -> Any:

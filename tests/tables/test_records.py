@@ -99,3 +99,9 @@ def test_categories_are_text_at_any_depth(project):
 def test_intervals_of_two_precisions_stack(project):
     days = pl.DataFrame({"a": [timedelta(1)], "b": pl.Series([timedelta(2)], dtype=pl.Duration("ns"))})
     assert project.result("- unpivot", input=days)["value"].tolist() == [timedelta(1), timedelta(2)]
+
+@pytest.mark.parametrize("name", ["*", "^a$"])
+@pytest.mark.parametrize("value", [1, [1], {"*": [1], "b": 2}, datetime(2024, 1, 2, tzinfo=UTC)])
+def test_a_name_is_never_a_pattern(name, value):
+    records = [{name: value, "a": 1}, {name: None, "a": 2}]
+    assert frame_of_records(records).to_dicts() == records

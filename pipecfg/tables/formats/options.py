@@ -7,6 +7,14 @@ from pipecfg.errors import Mistake
 from pipecfg.tables.columns import parse_type
 
 DATE_ORDERS = ("day-first", "month-first")
+_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
+
+
+def separator_named(separator: str) -> str:
+    mark = _SEPARATOR_NAMES.get(separator.lower(), separator)
+    if len(mark) != 1 or mark in '"\r\n':
+        raise Mistake(f"`separator` is one character, `tab` or `space`, not {separator!r}", separator)
+    return mark
 
 
 @dataclass(frozen=True)

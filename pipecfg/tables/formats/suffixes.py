@@ -12,15 +12,19 @@ SUFFIXES = {
     "json": ("json",),
     "jsonl": ("jsonl", "ndjson"),
 }
+SEPARATORS = {"csv": ",", "tsv": "\t", "tab": "\t", "psv": "|"}  # that a suffix promises
 COMPRESSIONS = (".gz", ".zst", ".zip")
 _FORMATS = {word: format for format, suffixes in SUFFIXES.items() for word in (format, *suffixes)}
 
 
-def format_by_suffix(name: str) -> str | None:
+def suffix_of(name: str) -> str:
+    """In lower case, without its dot, and before that of any compression."""
     path = PurePosixPath(name.lower())
-    if path.suffix in COMPRESSIONS:
-        path = PurePosixPath(path.stem)
-    return _FORMATS.get(path.suffix[1:])
+    return (PurePosixPath(path.stem) if path.suffix in COMPRESSIONS else path).suffix[1:]
+
+
+def format_by_suffix(name: str) -> str | None:
+    return _FORMATS.get(suffix_of(name))
 
 
 def format_of(location: str, format: str | None = None) -> str:

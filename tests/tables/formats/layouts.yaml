@@ -76,6 +76,25 @@
 - {name: every row too long, csv: "k,v\na,b,c\nd,e,f\n", says: line 2}
 - {name: a second table, csv: "k,v\n1,2\n\na,b,c\n1,2,3\n4,5,6\n", says: "line 4.*skip:"}
 - {name: a second table below a list, csv: "k,n\na,1\nb,2\nc,3\n\np,q,r\nx,y,1\n", says: "line 6.*skip:"}
+- {name: a short first table, csv: "k,n\na,1\n\np,q,r\nx,y,1\n", says: "line 4.*skip:"}
+- {name: a first table of dates, csv: "Who,Born\nAnn,2001-01-02\nBo,2002-03-04\n\nP,Q,R\nx,y,1\n", says: "line 5.*skip:"}
+- {name: a first table of words, csv: "Who,Town\nAnn,Rome\nBo,Oslo\nCy,Bern\n\nP,Q,R\nx,y,1\n", says: "line 6.*skip:"}
+- {name: a first table below a title, csv: "Sums\nWho,N\nAnn,1\nBo,NA\nCy,2\n\nP,Q,R\nx,y,1\n", says: "line 7.*skip:"}
+- {name: a first table of one column, csv: "who\nAnn\nBo\n\np,q\nx,1\n", says: "line 5.*skip:"}
+- {name: a first table of one row, csv: "Who,N\nAnn,1\n\nP,Q,R\nx,y,1\n", says: "line 4.*skip: 3"}
+- {name: one column with stray commas, csv: "Address\nHigh St\nLow Rd,Hull\nMid Rd,Ely\n", says: line 3}
+- {name: settings above readings, csv: "Operator,Lee\nRate,10\nGain,2\n\nT,V\n0,1.5\n", table: [[T, V], [0, 1.5]]}
+- name: a row with a remark is no header
+  csv: "Report\nWho,N,\nAnn,1,\nBo,none,late\nCy,2,3\n"
+  table: [[Who, N, column_3], [Ann, "1", null], [Bo, none, late], [Cy, "2", "3"]]
+- {name: pipes in names and cells, csv: "k,n|m\n|x,1\n'|y,2", table: [[k, n|m], ["|x", 1], ["'|y", 2]]}
+- {name: a semicolon within quotes, csv: "k,a;b,2024\n1,false,\";x\"\"\"", table: [[k, a;b, "2024"], [1, false, ';x"']]}
+- {name: two numbers in the only column, csv: "a b\n1.5 2.5", table: [[a b], [1.5 2.5]]}
+- {name: addresses, csv: "home street no\n12 St. 4\n7 Rd. 9\n", table: [[home street no], [12 St. 4], [7 Rd. 9]]}
+- {name: one column of a TSV, csv: "Pair\nx,y\nz,w\n", options: {format: tsv}, table: [[Pair], ["x,y"], ["z,w"]]}
+- {name: commas named TSV, csv: "name,n\nJosé,1\nZoë,2\n", options: {format: tsv}, table: *clean}
+- {name: single spaces in a log, csv: "t v\n0.5 1.5\n", options: {format: dat}, table: [[t, v], [0.5, 1.5]]}
+- {name: quotes within a word, csv: "k,v\n1,\"a\"b\"c\"\n2,\"1\"2\"3\"\n", table: [[k, v], [1, '"a"b"c"'], [2, '"1"2"3"']]}
 - {name: lists in the only column, csv: "tags\na|b\nc|d\n", table: [[tags], [a|b], [c|d]]}
 - {name: a space in the only column, csv: "net price\n1 200.5\n", table: [[net price], [1200.5]]}
 - {name: a DOS end mark, csv: "name,n\r\nJosé,1\r\nZoë,2\r\n\x1a", table: *clean}

@@ -130,3 +130,12 @@ for name in ("in.csv", "in.parquet"):
 assert not {{"pandas", "numpy", "pyarrow"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("limit", [1, 99])
+def test_a_column_that_begins_empty_raises_only_where_it_is_used(as_large, opened, collect, limit):
+    as_large()
+    content = "k,day\n" + "1,\n" * 30 + "2,03/04/2024\n"
+    assert collect(opened(content), lambda rows: rows.select("k").head(limit)).height == min(limit, 31)
+    with pytest.raises(DataError, match="day-first"):
+        collect(opened(content), lambda rows: rows.head(limit))

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError
 from pipecfg.tables.formats.csv.records import LINE, Dialect, Record, count_lines, records
-from pipecfg.tables.formats.options import ReadOptions
+from pipecfg.tables.formats.options import ReadOptions, separator_named
 from pipecfg.tables.formats.text.header import MAX_ROWS_ABOVE, Row, check_header, find_header
 from pipecfg.tables.formats.text.sheets import column_names
 
 _SEPARATORS = "\t;|,"  # on a tie, the one that is rarer in text wins
-_SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 _ROWS = 30  # that are looked at, besides comments and whatever may stand above a header
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?:\r*\n|\r)', re.IGNORECASE)
+_OPENING_QUOTE = re.compile(r'[\t;|,]"[^"]*$')
 _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,(?:\d{1,2}|\d{4,})")
 
 
@@ -46,22 +46,27 @@ class _Reading:
             return 0
         score = 0.0
         for row, record in zip(self.rows[self.header :], self.found[self.header :], strict=True):
-            if record.unclosed is not None or row.extent > len(head.cells):
+            cuts_quote = any(cell.count('"') == 1 and _OPENING_QUOTE.search(cell) for cell in row.cells)
+            if record.unclosed is not None or cuts_quote or row.extent > len(head.cells):
                 score += 0.1
             elif len(row.cells) > 1:
                 score += 1 if len(row.cells) >= head.extent else 0.6
         return score * (0.9 if head.values or head.is_prose else 1)
 
+    @property
+    def typed_rows(self) -> int:
+        return sum(bool(row.values) for row in self.rows[self.header + 1 :])
 
-def find_layout(label: str, text: str, options: ReadOptions) -> Layout:
-    """`text` is the beginning of the file."""
-    start, separator = 0, _given_separator(options.separator)
+
+def find_layout(label: str, text: str, options: ReadOptions, promised: str | None) -> Layout:
+    """`text` is the beginning of the file, and `promised` the separator that its name stands for."""
+    start, separator = 0, None if options.separator is None else separator_named(options.separator)
     if declared := _SEPARATOR_LINE.match(text):
         start, separator = declared.end(), separator or declared[1]
     if options.skip:
         start = max(start, *(line.end() for line in islice(LINE.finditer(text), options.skip)))
     has_header = options.header in (None, True)
-    reading = _best_reading(text[start:], separator, search=has_header and options.skip is None)
+    reading = _best_reading(text[start:], separator, promised, search=has_header and options.skip is None)
     if reading is None:
         if isinstance(options.header, tuple):
             return Layout(Dialect(","), options.header, len(options.header), len(text.encode()), 0, "")
@@ -88,24 +93,19 @@ def find_layout(label: str, text: str, options: ReadOptions) -> Layout:
     return Layout(reading.dialect, column_names(label, header), width, len(above.encode()), count_lines(above), doubts)
 
 
-def _given_separator(separator: str | None) -> str | None:
-    if separator is None:
-        return None
-    mark = _SEPARATOR_NAMES.get(separator.lower(), separator)
-    if len(mark) != 1 or mark in '"\r\n':
-        raise Mistake(f"`separator` is one character, `tab` or `space`, not {separator!r}", separator)
-    return mark
-
-
-def _best_reading(text: str, separator: str | None, search: bool) -> _Reading | None:
+def _best_reading(text: str, separator: str | None, promised: str | None, search: bool) -> _Reading | None:
+    first_line = re.split("[\r\n]", text.lstrip(), maxsplit=1)[0]
+    if promised not in (None, ",") and not set(first_line) & set(_SEPARATORS) and str(promised) not in text:
+        separator = separator or promised  # a single column, whose values may hold anything
     marks = separator or [mark for mark in _SEPARATORS if mark in text or mark == ","]
     readings = [reading for mark in marks if (reading := _read(text, Dialect(mark), search))]
     if len(readings) < len(marks):  # nothing but separators
         return None
-    best = max(readings, key=lambda reading: reading.score)
+    best = max(readings, key=lambda reading: (reading.score, reading.typed_rows))
     if best.score == 0 and separator is None:
         aligned = _read(text, Dialect(" "), search)
-        return aligned if aligned and _is_aligned_numbers(aligned) else readings[-1]
+        may_align = promised is None or "  " in text or text.startswith("#")
+        return aligned if aligned and may_align and _is_aligned_numbers(aligned) else readings[-1]
     if _is_spaced(text, best):
         return _read(text, replace(best.dialect, spaced=True), search)
     return best
@@ -141,7 +141,7 @@ def _is_aligned_numbers(reading: _Reading) -> bool:
     body = reading.rows[reading.header + 1 :]
     width = len(_header_cells(reading, body))
     numbers = all(len(row.cells) == width and len(row.values) > 1 for row in body)
-    return numbers and any(sum("." in cell for cell in row.cells) > (width == 2) for row in body)
+    return numbers and any(sum("." in row.cells[place] for place in row.values) > (width == 2) for row in body)
 
 
 def _header_cells(reading: _Reading, body: Sequence[Row]) -> list[str]:

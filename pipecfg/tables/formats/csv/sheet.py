@@ -10,6 +10,7 @@ from pipecfg.tables.formats.csv.splitting import Split, Splitter
 from pipecfg.tables.formats.files import File
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.parallel import map_ahead
+from pipecfg.tables.formats.suffixes import SEPARATORS, suffix_of
 from pipecfg.tables.formats.text import lines
 from pipecfg.tables.formats.text.messages import shown
 from pipecfg.tables.formats.text.sheets import BadRow, Batch, Sheet
@@ -23,15 +24,16 @@ class CsvSheet(Sheet):
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.label, self.partition = file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
-        self._layout = find_layout(file.label, self._head(options.skip or 0), options)
+        promised = SEPARATORS.get((options.format or suffix_of(file.name)).lower())
+        self._layout = find_layout(file.label, self._head(options.skip or 0), options, promised)
         self.names, self.doubts = self._layout.names, self._layout.doubts
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
-        return self._batches(Splitter(self._layout, columns, verbatim), self._body(BLOCK_BYTES))
+        return self._batches(Splitter(self._layout, columns), self._body(BLOCK_BYTES))
 
     def sample(self) -> tuple[Batch, bool]:
         columns = range(len(self.names))
-        splitter, blocks = Splitter(self._layout, columns, columns), self._body(SAMPLE_BYTES)
+        splitter, blocks = Splitter(self._layout, columns), self._body(SAMPLE_BYTES)
         block, following = next(blocks, b"") + next(blocks, b""), next(blocks, None)
         split = splitter.quickly(block) or splitter.carefully(block)[0]
         return self._batch(splitter, block, split, self._layout.lines), following is None and not split.rest
@@ -80,7 +82,7 @@ class CsvSheet(Sheet):
         return (
             f"{self._place(line + record.line)}: {len(record.cells)} values, but the header has {count} "
             f"(left over: {shown(extra)}). Quote cells that hold {separator!r}, "
-            "or set `separator:`, `skip:` or `rejects:`"
+            f"or set `separator:`, `rejects:` or, if this line is the header, `skip: {line + record.line}`"
         )
 
     def _unclosed(self, line: int, problem: str) -> DataError:

@@ -1,6 +1,6 @@
 """Splits a block of lines into text cells: by Polars where it is sure to agree with `records`, else by that."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
@@ -11,7 +11,6 @@ from pipecfg.tables.formats.csv.records import Record, count_lines, records, run
 from pipecfg.tables.formats.text.sheets import table_of
 
 _ROW_END = "\x1d\x1e"
-_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,9 @@ class Split:
 class Splitter:
     """Gives the `columns` of blocks that begin at the start of a row."""
 
-    def __init__(self, layout: Layout, columns: Sequence[int], verbatim: Collection[int]) -> None:
+    def __init__(self, layout: Layout, columns: Sequence[int]) -> None:
         self._dialect, self._count, self._width = layout.dialect, len(layout.names), layout.width
-        self._columns, self._verbatim = columns, verbatim
+        self._columns = columns
         self._mark = mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
         cell = f'(?:[^"{mark}\r\n]*|"(?:[^"]|"")*")'
         self._well_formed = f"\\A(?:{cell}(?:{mark}|\r?\n))*\\z"
@@ -94,7 +93,7 @@ class Splitter:
             or not cells[str(self._width)].eq_missing(_ROW_END).all()
         ):
             return None
-        if b'"' in block and self._may_have_lost_quotes(block, cells):
+        if b'"' in block and self._may_have_lost_quotes(block):
             return None
         cells = cells.drop(str(self._width))
         if cells.width < self._width and _blank_rows(cells) is not None:  # the other columns decide
@@ -130,10 +129,8 @@ class Splitter:
         )
         return rows.select(map(str, places)).collect()
 
-    def _may_have_lost_quotes(self, block: bytes, cells: pl.DataFrame) -> bool:
-        """Polars drops the inner quotes of "a "b" c". The search is slow, and spared where cells are single words."""
-        if len(block) > _SMALL_BYTES and all(_are_words(cells[str(place)]) for place in self._verbatim):
-            return False
+    def _may_have_lost_quotes(self, block: bytes) -> bool:
+        """Polars drops the inner quotes of "a "b" c"."""
         text, inner = _as_text(block), f'[^"{self._mark}\r\n]'
         strays = (f'{inner}"(?:"")*{inner}', f'{self._mark}""{inner}', f'\n""{inner}', f'\\A""{inner}')
         return any(text.str.contains(stray).item() for stray in strays)
@@ -162,10 +159,6 @@ def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
         if not blank.any():
             return None
     return blank
-
-
-def _are_words(cells: pl.Series) -> bool:
-    return bool((cells.str.len_bytes() < 2).all()) or not cells.str.join("").str.contains("[^0-9A-Za-z_.-]").item()
 
 
 def _as_text(block: bytes) -> pl.Series:

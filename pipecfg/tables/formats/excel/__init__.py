@@ -1,5 +1,6 @@
 """Workbooks: xlsx, xlsm, xlsb, xls and ods are read, and xlsx is written."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import polars as pl
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.ends import Source
 from pipecfg.tables.formats.csv.sheet import CsvSheet
-from pipecfg.tables.formats.excel.cells import Workbook
+from pipecfg.tables.formats.excel.cells import Cells, Workbook
 from pipecfg.tables.formats.excel.opening import open_workbook
 from pipecfg.tables.formats.excel.saving import check_target, save
 from pipecfg.tables.formats.excel.sheet import Worksheet
@@ -18,9 +19,19 @@ from pipecfg.tables.formats.text.sheets import Sheet
 from pipecfg.tables.formats.text.source import TextSource
 from pipecfg.tables.formats.writing.options import WriteOptions
 
+_COVER_NAME = re.compile(
+    r"[\W\d_]*(cover|title|front|(table.of.)?contents|notes|read.?me|about|info(rmation)?|intro(duction)?"
+    r"|instructions|metadata)(.?(sheet|page))?\W*",
+    re.IGNORECASE,
+)
+
 
 def read(label: str, files: Sequence[File], options: ReadOptions) -> Source:
     return TextSource(label, [sheet for file in files for sheet in _sheets(file, options, len(files) > 1)], options)
+
+
+def check_write(name: str, options: WriteOptions) -> None:
+    check_target(name, [] if options.sheet is None else [options.sheet], adding=options.sheet is not None)
 
 
 def write(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
@@ -39,16 +50,40 @@ def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
         return
     options.refuse("workbooks", "separator", "encoding")
     found = False
-    for name in _candidates(file.label, book, options.sheet):
+    candidates = _candidates(file.label, book, options.sheet)
+    for name in candidates:
         cells = book.cells(name)
         if cells.listed.height:
             found = True
+            if options.sheet is None and _is_cover(name, cells):
+                _refuse_cover(file.label, book, name, _width(cells), candidates)
             yield Worksheet(file, name, f"{file.label}/{name}" if several else name, cells, options)
             if options.sheet != "*":
                 return
     if not found:
         where = "no visible sheet has any" if options.sheet in (None, "*") else f"sheet '{options.sheet}' has no"
         raise DataError(f"{file.label} is empty: {where} values (its sheets: {', '.join(book.names)})")
+
+
+def _width(cells: Cells) -> int:
+    """The most values in any one row."""
+    return max(cells.listed["row"].unique_counts(), default=0)
+
+
+def _is_cover(name: str, cells: Cells) -> bool:
+    """Whether it is named like one, or holds nothing but lines of which the first is a title."""
+    if _COVER_NAME.fullmatch(name):
+        return True
+    return _width(cells) == 1 and (cells.listed.height == 1 or " " in cells.listed.sort("row")["text"][0].strip())
+
+
+def _refuse_cover(label: str, book: Workbook, name: str, width: int, later: Iterator[str]) -> None:
+    for other in later:
+        if _width(book.cells(other)) >= max(width, 2):
+            raise Mistake(
+                f"{label} begins with sheet '{name}', which looks like a cover or notes; "
+                f"set `sheet:` to one of {', '.join(book.names)}"
+            )
 
 
 def _candidates(label: str, book: Workbook, wanted: str | None) -> Iterator[str]:

@@ -30,7 +30,7 @@ def open_workbook(file: File) -> Workbook | None:
                 raise DataError(f"{file.label} expands to over {MAX_EXPANSION} times its size, which is the limit")
             if {"content.xml", "xl/workbook.bin"} & set(archive.namelist()):
                 return OtherWorkbook(file.label, content)
-            return XlsxWorkbook(file.label, Package(archive))
+            return XlsxWorkbook(file.label, content, Package(archive))
     if content[:1000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b"<", b"MIME-Version")):
         raise DataError(f"{file.label} holds HTML or XML, not a workbook; open it in Excel and save it as xlsx")
     return None

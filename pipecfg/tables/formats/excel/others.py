@@ -1,4 +1,4 @@
-"""The cells of xls, xlsb and ods files, through fastexcel."""
+"""The cells of a workbook as fastexcel gives them, which is all that is known of xls, xlsb and ods files."""
 
 import re
 from collections.abc import Iterator
@@ -27,22 +27,28 @@ class OtherWorkbook(Workbook):
 
     def cells(self, name: str) -> Cells:
         # As text, numbers are rounded to nine places; as numbers, the text 007 is 7. Together they tell the cell.
+        texts = self._texts(name)
+        with self._explained():
+            sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float")
+            numbers = _listed(sheet.to_polars(), "number", pl.Float64())
+        both = texts.join(numbers, on=["row", "column"], how="left", maintain_order="left")
+        found = [(row, column, *_spell(text, number)) for row, column, text, _, number in both.iter_rows()]
+        return Cells(pl.DataFrame(found, LISTING, orient="row"))
+
+    def _texts(self, name: str) -> pl.DataFrame:
         with self._explained():
             sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
             check_extent(f"{self._label}, sheet '{name}'", sheet.height, sheet.width)
             texts, errors = sheet.to_arrow_with_errors()
-            numbers = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float").to_arrow()
-        columns = [pl.DataFrame(schema=LISTING)]
-        for column, (words, values) in enumerate(zip(texts.columns, numbers.columns, strict=True), 1):
-            pairs = enumerate(zip(words.to_pylist(), values.to_pylist(), strict=True), 1)
-            found = [(row, column, *_spell(text, number)) for row, (text, number) in pairs if text]
-            columns.append(pl.DataFrame(found, LISTING, orient="row"))
+        listed = _listed(pl.DataFrame(texts), "text", pl.String()).filter(pl.col("text") != "")
         failed = [
             (error.position[0] + 1, error.position[1] + 1, _ERRORS.get(match[1], "#VALUE!"), PLAIN)
             for error in (errors.errors if errors else ())
             if (match := re.search(r"Error\((\w+)\)", error.detail))
         ]
-        return Cells(pl.concat([*columns, pl.DataFrame(failed, LISTING, orient="row")]))
+        return pl.concat(
+            [listed.with_columns(kind=pl.lit(PLAIN, pl.Int8)), pl.DataFrame(failed, LISTING, orient="row")]
+        )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -55,6 +61,13 @@ class OtherWorkbook(Workbook):
                 raise
             cause = str(error).partition("\n")[0]
             raise DataError(f"{self._label} is damaged, protected by a password, or no workbook ({cause})") from error
+
+
+def _listed(grid: pl.DataFrame, name: str, dtype: pl.DataType) -> pl.DataFrame:
+    rows = pl.int_range(1, grid.height + 1, dtype=pl.Int32, eager=True)
+    schema = {"row": pl.Int32(), "column": pl.Int32(), name: dtype}
+    columns = (pl.DataFrame({"row": rows, "column": place, name: cells}, schema) for place, cells in enumerate(grid, 1))
+    return pl.concat([pl.DataFrame(schema=schema), *columns]).drop_nulls(name)
 
 
 def _spell(text: str, number: float | None) -> tuple[str, int]:

@@ -23,7 +23,7 @@ class Worksheet(Sheet):
         self.label, self.partition, self._options = label, file.partition, options
         self._place = f"{file.label}, sheet '{name}'"
         listed = cells.listed.filter(pl.col("row") > (options.skip or 0))
-        listed = listed.filter((pl.col("text").str.strip_chars() != "").any().over("row"))
+        listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
         if listed.is_empty() and not isinstance(options.header, tuple):
             raise DataError(f"{self._place} is empty" + " below the rows of `skip`" * bool(options.skip))
         titles: dict[int, str] = {}
@@ -39,7 +39,7 @@ class Worksheet(Sheet):
             self._columns = list(range(first, first + len(options.header)))
             titles = dict(zip(self._columns, options.header, strict=True))
         self.names = column_names(self._place, [titles.get(column, "") for column in self._columns])
-        too_long = (~pl.col("column").is_in(self._columns)).any().over("row")
+        too_long = _in_row_with(~pl.col("column").is_in(self._columns))
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
         self._nothing = listed.clear()
@@ -114,6 +114,10 @@ class Worksheet(Sheet):
                 f"{self._place}, row {row}: the formula in {letters(column)}{row} has no saved value; "
                 "recalculate the workbook in Excel or LibreOffice and save it"
             )
+
+
+def _in_row_with(cell: pl.Expr) -> pl.Expr:
+    return pl.col("row").is_in(pl.col("row").filter(cell).unique().implode())
 
 
 def _place_of(sheet: str, rows: pl.Series, index: int) -> str:

@@ -1,29 +1,32 @@
-"""The cells of an xlsx file, from its XML: fastexcel tells neither merged cells nor formulas without a value."""
+"""The cells of an xlsx file: those of fastexcel, corrected from the XML for what it rounds or does not tell."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
-from xml.etree.ElementTree import Element, iterparse
+from string import ascii_uppercase, digits
 
 import polars as pl
 
+from pipecfg.errors import DataError
 from pipecfg.tables.formats.excel.cells import (
-    LISTING,
     NUMBER,
     PLAIN,
     UNCALCULATED,
     Cells,
     Merge,
-    Workbook,
     check_extent,
+    letters,
     spell_clock,
     spell_moment,
     spell_number,
 )
+from pipecfg.tables.formats.excel.others import OtherWorkbook
 from pipecfg.tables.formats.excel.package import Package, readable
 
-_CHUNK = 100_000  # cells that are held as Python objects at a time
-_ESCAPE = re.compile("_x((?![Dd][89A-Fa-f])[0-9A-Fa-f]{4})_")
+_PREFIX = "(?:[A-Za-z0-9]+:)?"
+_CELL, _VALUE = rf"<{_PREFIX}c\s[^>/]*>\s*", rf"<{_PREFIX}v(?:\s[^>/]*)?>"
+_FORMULA = rf"<{_PREFIX}f(?:\s[^>]*)?(?:/>|>[^<]*</{_PREFIX}f>)\s*"
+_ADDRESSED = r'\sr="[A-Z]{1,3}[0-9]+"'
 _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]|general|e[-+]')
 # The number formats that have only an id. Those from 27 on differ by country, but not in kind.
 _BUILT_IN = {
@@ -36,12 +39,12 @@ _BUILT_IN = {
 Speller = Callable[[float], str]
 
 
-class XlsxWorkbook(Workbook):
-    def __init__(self, label: str, package: Package) -> None:
-        self._label, self._package = label, package
+class XlsxWorkbook(OtherWorkbook):
+    def __init__(self, label: str, content: bytes, package: Package) -> None:
+        super().__init__(label, content)
+        self._package = package
         self.names = [name for name, tab in package.tabs.items() if tab.link.kind == "worksheet"]
-        self._strings = list(self._shared_strings())
-        self._spellers = self._styles()
+        self._spellers = {style: speller for style, speller in self._styles().items() if speller}
         # Such a workbook was last saved by a library, which may have put 0 for the result of every formula.
         self._by_library = package.book.find("{*}calcPr[@calcId='124519'][@fullCalcOnLoad='1']") is not None
 
@@ -50,60 +53,64 @@ class XlsxWorkbook(Workbook):
 
     def cells(self, name: str) -> Cells:
         place = f"{self._label}, sheet '{name}'"
-        chunks, merges = [], []
-        found: list[tuple[int, int, str, int, bool]] = []
-        row = last_row = last_column = 0
-        listing = partial(pl.DataFrame, schema={**LISTING, "formula": pl.Boolean()}, orient="row")
         with readable(place), self._package.open(self._package.tabs[name].link.part) as stream:
-            for _, element in iterparse(stream):
-                if element.tag.endswith("}row"):
-                    row, column = int(element.get("r") or row + 1), 0
-                    space = element.tag.removesuffix("row")
-                    value, formula = f"{space}v", f"{space}f"
-                    for cell in element:
-                        address = cell.get("r")
-                        column = _column(address.rstrip("0123456789")) if address else column + 1
-                        is_formula = cell.find(formula) is not None
-                        text, kind = self._spell(cell, cell.findtext(value), is_formula)
-                        if text:
-                            found.append((row, column, text, kind, is_formula))
-                            if column > last_column or row > last_row:
-                                last_row, last_column = max(row, last_row), max(column, last_column)
-                                check_extent(place, last_row, last_column)
-                    element.clear()
-                    if len(found) > _CHUNK:
-                        chunks.append(listing(found))
-                        found = []
-                elif element.tag.endswith("}mergeCell"):
-                    merges.append(_merge(element.attrib["ref"]))
-        listed = pl.concat([*chunks, listing(found)])
-        if self._by_library and listed.filter("formula")["text"].is_in(["0", "00:00:00"]).all():
-            listed = listed.with_columns(kind=pl.when("formula").then(UNCALCULATED).otherwise("kind").cast(pl.Int8))
-        return Cells(listed.drop("formula"), merges)
+            xml = pl.Series([stream.read()]).cast(pl.String, strict=False)
+            if xml.has_nulls():
+                raise ValueError("its XML is not UTF-8")
+            if xml.str.contains(r'\sr="(?:[A-Z]{2,3}[0-9]|[A-Z][0-9]{7})').item():  # fastexcel would fill the gaps
+                corner = _found(xml, f"{_ADDRESSED}[^>/]*>").select(_place()).max().fill_null(0)
+                check_extent(place, *corner.row(0))
+            areas = _found(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
+            merges = [_merge(area) for area in areas.to_series().drop_nulls()]
+            exact = self._exact(xml)
+        if exact["row"].has_nulls():  # some programs leave out the addresses of cells
+            if (exact["kind"] == UNCALCULATED).any():
+                raise DataError(f"{place} has a formula without a saved value; recalculate the workbook and save it")
+            return Cells(super().cells(name).listed, merges)
+        others = self._texts(name).join(exact, on=["row", "column"], how="anti", maintain_order="left")
+        return Cells(pl.concat([others, exact]), merges)
 
-    def _spell(self, cell: Element, value: str | None, is_formula: bool) -> tuple[str, int]:
-        type = cell.get("t", "n")
-        if not value:
-            if type == "inlineStr":
-                return "".join(_text(each) for each in cell if each.tag.endswith("}is")), PLAIN
-            return ("=", UNCALCULATED) if is_formula and (type != "str" or value is None) else ("", PLAIN)
-        if type == "n":
-            if speller := self._spellers.get(cell.get("s", "0")):
-                return speller(float(value)), PLAIN
-            return str(int(value)) if value.lstrip("-").isdigit() else spell_number(float(value)), NUMBER
-        if type == "s":
-            return self._strings[int(value)], PLAIN
-        if type == "b":
-            return "TRUE" if value in ("1", "true") else "FALSE", PLAIN
-        return _unescape(value), PLAIN
+    def _exact(self, xml: pl.Series) -> pl.DataFrame:
+        """Numbers that are not short integers or have a telling format, and formulas without a value."""
+        styles = "|".join(self._spellers) or "none"
+        wanted = (
+            rf"{_CELL}{_FORMULA}(?:{_VALUE}[^<]*|<{_PREFIX}(?:v\s*/|is)>)?",
+            rf"{_CELL}{_VALUE}-?(?:[0-9]*[.eE]|[0-9]{{16}})[^<]*",
+            rf'<{_PREFIX}c\s(?:[^>/]*\s)?s="(?:{styles})"[^>/]*>\s*{_VALUE}[^<]+',
+        )
+        cell, text, type = pl.col("xml"), pl.col("text"), pl.col("type")
+        tag = cell.str.split(">").list.first()
+        cells = _found(xml, "|".join(wanted)).select(
+            *_place(),
+            text=cell.str.split(">").list.last().str.strip_chars(),
+            type=_attribute("t", tag).fill_null("n"),
+            style=_attribute("s", tag),
+            formula=cell.str.contains(f"<{_PREFIX}f"),
+            stored=cell.str.contains(rf"<{_PREFIX}(?:v|is)\b"),
+        )
+        uncalculated = pl.col("formula") & (text == "") & ~(pl.col("stored") & type.is_in(["str", "inlineStr"]))
+        if self._by_library and cells.filter("formula")["text"].is_in(["0", ""]).all():
+            uncalculated = pl.col("formula")
+        missing = cells.filter(uncalculated).select(
+            "row", "column", text=pl.lit("="), kind=pl.lit(UNCALCULATED, pl.Int8)
+        )
+        return pl.concat([missing, self._spelled(cells.filter(~uncalculated, type == "n", text != ""))])
 
-    def _shared_strings(self) -> Iterator[str]:
-        if (part := self._package.shared.get("sharedStrings", "")).lower() in self._package.parts:
-            with self._package.open(part) as stream:
-                for _, element in iterparse(stream):
-                    if element.tag.endswith("}si"):
-                        yield _text(element)
-                        element.clear()
+    def _spelled(self, numbers: pl.DataFrame) -> pl.DataFrame:
+        text, shown = pl.col("text"), pl.col("style").is_in(list(self._spellers)).fill_null(False)
+        shortest = text.cast(pl.Float64, strict=False).cast(pl.String).str.strip_suffix(".0")
+        plain = numbers.filter(~shown).select(
+            "row",
+            "column",
+            text=pl.when(text.str.contains("^-?[0-9]+$")).then(text).otherwise(shortest.fill_null(text)),
+            kind=pl.lit(NUMBER, pl.Int8),
+        )
+        parts = [plain]
+        for (style,), cells in numbers.filter(shown).group_by("style"):
+            values = cells["text"].unique()
+            spelled = text.replace_strict(values, [self._spellers[style](float(value)) for value in values])
+            parts.append(cells.select("row", "column", spelled, kind=pl.lit(PLAIN, pl.Int8)))
+        return pl.concat(parts)
 
     def _styles(self) -> dict[str, Speller | None]:
         if "styles" not in self._package.shared:
@@ -130,24 +137,27 @@ def _speller(format: str, from_1904: bool) -> Speller | None:
     return lambda days: spell_clock(days) if "[" in code or days < 366 else spell_moment(days, from_1904, True)
 
 
-def _text(string: Element) -> str:
-    """Its runs of text, without the reading aids of Japanese."""
-    runs = (piece for child in string if not child.tag.endswith("}rPh") for piece in child.iter())
-    return _unescape("".join([piece.text or "" for piece in runs if piece.tag.endswith("}t")]))
+def _found(xml: pl.Series, pattern: str) -> pl.DataFrame:
+    return xml.str.extract_all(pattern).explode().drop_nulls().to_frame("xml")
 
 
-def _unescape(text: str) -> str:
-    return _ESCAPE.sub(lambda match: chr(int(match[1], 16)), text) if "_x" in text else text
+def _attribute(name: str, tag: pl.Expr) -> pl.Expr:
+    return tag.str.extract(rf'\s{name}="[^"]*"', 0).str.slice(len(name) + 3).str.strip_suffix('"')
+
+
+def _place() -> list[pl.Expr]:
+    address = pl.col("xml").str.extract(_ADDRESSED, 0).str.slice(4).str.strip_suffix('"')
+    row = address.str.strip_chars_start(ascii_uppercase).cast(pl.Int32, strict=False)
+    column = address.str.strip_chars_end(digits).replace_strict(_columns(), default=None, return_dtype=pl.Int32)
+    return [row.alias("row"), column.alias("column")]
 
 
 @cache
-def _column(letters: str) -> int:
-    if not re.fullmatch("[A-Za-z]{1,3}", letters):
-        raise ValueError(f"there is no column {letters[:10]}")
-    return sum((ord(letter) - ord("@")) * 26**power for power, letter in enumerate(reversed(letters.upper())))
+def _columns() -> dict[str, int]:
+    return {letters(column): column for column in range(1, 26 + 26**2 + 26**3 + 1)}
 
 
 def _merge(area: str) -> Merge:
-    corners = [(int(row), _column(letters)) for letters, row in re.findall(r"([A-Z]+)\$?(\d+)", area)]
+    corners = [(int(row), _columns()[column]) for column, row in re.findall(r"([A-Z]+)\$?(\d+)", area)]
     (top, left), (bottom, right) = corners[0], corners[-1]
     return Merge(range(top, bottom + 1), range(left, right + 1))

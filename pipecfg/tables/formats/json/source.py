@@ -19,10 +19,8 @@ from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess, typed_values
 from pipecfg.tables.formats.text.sheets import Batch
+from pipecfg.tables.formats.text.source import NO_COLUMN, Rejected, TextRows
 from pipecfg.tables.formats.text.spellings import NoValues, Text
-
-# To count rows, Polars asks for the narrowest column. This one is offered, so that no real one counts as used.
-_NO_COLUMN = "\0"
 
 Path = tuple[str | None, ...]  # a column, then a key for each record and None for each list on the way in
 
@@ -59,8 +57,8 @@ class JsonSource(Source):
         self._inspected: set[str] = set()  # read to the end without a fault
 
     def scan(self) -> pl.LazyFrame:
-        schema = {_NO_COLUMN: EMPTY, **self.columns}
-        return register_io_source(self._produce, schema=schema, is_pure=True, explain_name=self.label).drop(_NO_COLUMN)
+        schema = {NO_COLUMN: EMPTY, **self.columns}
+        return register_io_source(self._produce, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
     def finish(self) -> None:
         unseen, self._used = self._used - self._inspected, set()
@@ -69,9 +67,9 @@ class JsonSource(Source):
                 pass
 
     def rejected(self) -> Source:
-        return _Rejected(self) if self._options.rejects else super().rejected()
+        return Rejected(self, self._rejected_rows) if self._options.rejects else super().rejected()
 
-    def rejected_rows(self) -> Iterator[list[str | None]]:
+    def _rejected_rows(self) -> Iterator[TextRows]:
         """The rows that `scan` leaves out, as text, each followed by its problem. A broken line is in the latter."""
         for part in self._survey.parts(self._gates):
             found: list[tuple[int, dict[str, object], str]] = []
@@ -80,9 +78,13 @@ class JsonSource(Source):
                 found += [(i, {}, f"{why}; the line is: {texts[i].strip()}") for i, why in part.notes.broken.items()]
             found += self._misfits(part)
             constants = {name: each.cast(TEXT)[0] for name, each in self._constants_of(part).items()}
+            rows: TextRows = []
             for _, row, problem in sorted(found, key=lambda each: each[0]):
                 cells = (row.get(name, constants.get(name)) for name in self.columns)
-                yield [*(cell if cell is None or type(cell) is str else spelled(cell) for cell in cells), problem]
+                rows.append(
+                    [*(cell if cell is None or type(cell) is str else spelled(cell) for cell in cells), problem]
+                )
+            yield rows
 
     def _misfits(self, part: Part) -> list[tuple[int, dict[str, object], str]]:
         names: dict[int, str] = {}
@@ -97,7 +99,7 @@ class JsonSource(Source):
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        asked = [_NO_COLUMN, *self.columns] if asked is None else asked
+        asked = [NO_COLUMN, *self.columns] if asked is None else asked
         self._used.update(asked)
         for rows in self._rows(asked):
             if limit is not None:
@@ -112,7 +114,7 @@ class JsonSource(Source):
         try:
             self._refuse_unclear(names)
             for part in self._survey.parts(names):
-                constants = {_NO_COLUMN: pl.Series([None]), **self._constants_of(part)}
+                constants = {NO_COLUMN: pl.Series([None]), **self._constants_of(part)}
                 columns = {name: each.new_from_index(0, part.notes.rows) for name, each in constants.items()}
                 good = pl.Series([True]).new_from_index(0, part.notes.rows)
                 for name, stored in part.columns.items():
@@ -226,18 +228,3 @@ def _batch(name: str, path: Path, part: Part) -> Batch:
     return Batch(
         _cells(part, path).to_frame(name), lambda row: part.block.file.label if None in path else part.place(row)
     )
-
-
-class _Rejected(Source):
-    def __init__(self, source: JsonSource) -> None:
-        self.label, self._source = source.label, source
-        self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
-
-    def scan(self) -> pl.LazyFrame:
-        return pl.defer(self._table, schema=dict(self.columns))
-
-    def _table(self) -> pl.DataFrame:
-        # Rejects that are read again have an `_error` already, which the new one replaces.
-        names = [*self._source.columns, "_error"]
-        rows = [dict(zip(names, cells, strict=True)) for cells in self._source.rejected_rows()]
-        return pl.DataFrame({name: [row[name] for row in rows] for name in self.columns}, dict(self.columns))

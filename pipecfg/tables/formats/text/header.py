@@ -4,14 +4,21 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from pipecfg.errors import DataError
+from pipecfg.tables.formats.text.spellings import NULL_WORDS
 
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
 _VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/'’ \u00a0\u202f-]*(?:[eE][-+]?\d+|T[\d:.+Z-]+)?%?|(?i:true|false)")
 _DATE = re.compile(r"\d+[-/.:]\d+[-/.:]\d")
 _COLUMN_NAME = re.compile("[a-z][a-z0-9_]*")
+_SERIAL = re.compile(r"\d{3}|\d\.\d")  # as in the number of an account, a model or a version
+_LABEL = re.compile(
+    r"(?i):\s*$|\b(account|balance|total|currency|period|from|to|date|time|created|generated|exported|iban|konto\w*|saldo"
+    r"|operator|instrument|device|model|serial|version|site|sample|rate|gain|interval|units?)\b"
+)
 _YEAR = re.compile(r"(?:19|20)\d\d(?:[-/]\d\d)?")
 
 
@@ -36,6 +43,12 @@ class Row:
         """The places of numbers, dates and the like."""
         return {place for place, cell in self.filled.items() if _VALUE.fullmatch(cell)}
 
+    def kind(self, place: int) -> str | None:
+        cell = self.filled.get(place, "")
+        if cell.lower() in NULL_WORDS or not any(map(str.isalnum, cell)):
+            return None
+        return "word" if place not in self.values else "date" if _DATE.match(cell) else "number"
+
     @property
     def is_comment(self) -> bool:
         return self.cells[0].lstrip().startswith(("#", "//", "%"))
@@ -59,6 +72,8 @@ def find_header(rows: Sequence[Row]) -> int:
         if _ends_in_data(above):
             break
         if _heads_table(rows[index], above, rows[index + 1 : index + 1 + _ROWS_BELOW]):
+            if _holds_table(above):
+                break
             header = index
     return header
 
@@ -117,11 +132,12 @@ def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
     wide = [each for each in above if len(each.filled) > 1 and not each.is_comment]
     wide = [each for each in wide if row.is_prose or not each.is_prose]
     most = max((len(each.filled) for each in wide), default=1)
-    if len(row.filled) < max(most, 2) or _is_list_of_numbers(wide):
+    if len(row.filled) < max(most, 2):
         return False
     clear = row.could_name and (_stands_out(row, below) or len(row.years) > 1)
     if len(row.filled) == most:
-        return clear and row.after_gap and not wide[0].could_name
+        turns_numeric = most == 2 and bool(below) and all(0 in each.values for each in below)
+        return clear and row.after_gap and (turns_numeric or not wide[0].could_name)
     if not below:
         return row.could_name and row.after_gap and not wide
     if not any(len(each.filled) > 1 and len(each.cells) > most for each in below[:3]):
@@ -134,10 +150,33 @@ def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
     return clear and (labelled or len(above[0].filled) == 1 or len(row.filled) > most + 1)
 
 
-def _is_list_of_numbers(rows: Sequence[Row]) -> bool:
-    """A table of two columns, as opposed to labels with values of several kinds."""
-    numbers = (row.extent == 2 and 1 in row.values and not _DATE.match(row.filled[1]) for row in rows[1:])
-    return len(rows) > 3 and rows[0].could_name and not rows[0].cells[0].endswith(":") and all(numbers)
+def _holds_table(above: Sequence[Row]) -> bool:
+    """Whether the rows above a header hold a table of their own, as opposed to titles and labels with values."""
+    for index, first in enumerate(above):
+        starts = index == 0 or first.after_gap or len(first.filled) > len(above[index - 1].filled)
+        if starts and not first.is_comment and not first.is_prose:
+            body = list(takewhile(lambda row: not row.after_gap, above[index + 1 :]))
+            if body and _is_table(first, body):
+                return True
+    return False
+
+
+def _is_table(first: Row, body: Sequence[Row]) -> bool:
+    names = list(first.filled.values())
+    if not first.could_name or any(name.endswith(":") or _SERIAL.search(name) for name in set(names) - first.years):
+        return False
+    if len(names) == 1:
+        return bool(_COLUMN_NAME.fullmatch(names[0])) and all(len(row.filled) == 1 for row in body)
+    body = [row for row in body if len(row.filled) > 1]
+    if not body or len(names) > 2:
+        return len(body) > 1 or any(row.values for row in body)
+    if sum(bool(_LABEL.search(row.cells[0])) for row in body) * 2 > len(body):
+        return False
+    kinds = [{row.kind(place) for row in body} - {None} for place in first.filled]
+    if all(len(each) < 2 for each in kinds):
+        return True
+    # The values of labels are of all kinds, whereas a column of numbers has a stray word at most.
+    return len(body) > 3 and sum(bool(row.values) for row in body) >= len(body) - 1 and "date" not in kinds[1]
 
 
 def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
@@ -147,6 +186,8 @@ def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
     if row.is_prose or 0 not in above[0].filled or _COLUMN_NAME.fullmatch(above[0].cells[0]):
         return False  # the first row may be a header such as ",total" or "tags"
     unpadded = all(len(each.cells) < len(row.cells) or each.is_prose for each in above)
+    if len(above) > 1 and " " not in above[0].filled[0]:
+        return False  # one word with lines below it is more likely a column than a title
     if not row.could_name:  # such as dates for names
         return 0 not in row.values and unpadded and len(above) == 1
     return len(above) <= 5 and (unpadded or len(row.filled) > 2)

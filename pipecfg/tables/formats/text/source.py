@@ -1,7 +1,7 @@
 """Sheets of text as a source of typed rows."""
 
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import or_
@@ -17,12 +17,13 @@ from pipecfg.tables.formats.parallel import map_ahead
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess
 from pipecfg.tables.formats.text.sheets import Batch, Sheet, column_of, table_of
-from pipecfg.tables.formats.text.spellings import Spelling
+from pipecfg.tables.formats.text.spellings import NoValues, Spelling
 from pipecfg.tables.formats.text.stack import Stack
 
 # To count rows, Polars asks for the narrowest column. This one is offered, so that no real one counts as used.
-_NO_COLUMN = "\0"
+NO_COLUMN = "\0"
 
+TextRows = list[list[str | None]]
 Misfits = dict[str, pl.Series]  # masks, for the columns that have any
 
 
@@ -45,12 +46,15 @@ class TextSource(Source):
         self._lock = threading.RLock()
         self._used: dict[str, Spelling] | None = None  # by queries since the last `finish`
         self._inspected: set[str] | None = None  # the columns that have been read to the end without a fault
+        self._blank: dict[str, Spelling] = {}  # the columns that the latest plan takes to have no values
 
     def scan(self) -> pl.LazyFrame:
         self._note_use({})
-        rows = partial(self._produce, self.columns)
-        schema = {_NO_COLUMN: EMPTY, **self.columns}
-        return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(_NO_COLUMN)
+        # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
+        self._blank = {name: NoValues() for name, dtype in self.columns.items() if dtype == EMPTY}
+        rows = partial(self._produce, self.columns, self._blank)
+        schema = {NO_COLUMN: EMPTY, **self.columns}
+        return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
     def finish(self) -> None:
         with self._lock:
@@ -58,12 +62,12 @@ class TextSource(Source):
         if used is None:
             return
         unseen = [name for name in used if name not in (self._inspected or ())]
-        if unseen or self._inspected is None:
-            for _ in self._rows(self._prepare(unseen)):
+        if unseen or self._inspected is None or not self._settled.issuperset(self._blank):
+            for _ in self._rows(self._blank | self._prepare(unseen)):
                 pass
         # Polars reads ahead, and drops what is raised there if it has rows enough.
-        if self._spellings(list(used)) != used:
-            raise Retyped
+        self._hold_to(self._blank | used)
+        self._spellings(list(used))
 
     def confirm(self) -> bool:
         before = self.columns
@@ -78,9 +82,9 @@ class TextSource(Source):
             return messages.why_text(column, guess.allowed, self._stack.batches([column], [column]))
 
     def rejected(self) -> Source:
-        return _Rejected(self) if self._rejects else super().rejected()
+        return Rejected(self, self._rejected_rows) if self._rejects else super().rejected()
 
-    def rejected_rows(self) -> Iterator[pl.DataFrame]:
+    def _rejected_rows(self) -> Iterator[TextRows]:
         """The rows that `scan` leaves out, in order, as text, each followed by what is wrong with it."""
         names = self._stack.names
         self._settle(self._gates)
@@ -93,24 +97,28 @@ class TextSource(Source):
                     for row in mask.arg_true():
                         problems.setdefault(row, messages.misfit(name, spellings[name].dtype, batch, row))
                 found += [((row, 1), [*batch.cells.row(row), problem]) for row, problem in problems.items()]
-                rows = [[cell or None for cell in cells] for _, cells in sorted(found, key=lambda each: each[0])]
-                yield pl.DataFrame(rows, {str(place): TEXT for place in range(len(names) + 1)}, orient="row")
+                yield [[cell or None for cell in cells] for _, cells in sorted(found, key=lambda each: each[0])]
 
     def _produce(
-        self, planned: Columns, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
+        self,
+        planned: Columns,
+        blank: dict[str, Spelling],
+        asked: list[str] | None,
+        keep: pl.Expr | None,
+        limit: int | None,
+        _: int | None,
     ) -> Iterator[pl.DataFrame]:
-        asked = [_NO_COLUMN, *planned] if asked is None else asked
-        # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
-        used = {*asked, *(name for name, dtype in planned.items() if dtype == EMPTY)}
-        names = [name for name in planned if name in used]
+        asked = [NO_COLUMN, *planned] if asked is None else asked
+        wanted = set(asked)
+        names = [name for name in planned if name in wanted]
         self._note_use({name: self._guesses[name].spelling for name in names})
         spellings = self._prepare(names)
         if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
             raise Retyped
         self._note_use(spellings)
-        for rows in self._rows(spellings):
+        for rows in self._rows(blank | spellings):
             columns = {column.name: column for column in rows}
-            columns[_NO_COLUMN] = pl.Series(_NO_COLUMN, [None]).new_from_index(0, rows.height)
+            columns[NO_COLUMN] = pl.Series(NO_COLUMN, [None]).new_from_index(0, rows.height)
             rows = table_of([columns[name] for name in asked], rows.height)
             if limit is not None:
                 rows = rows.head(limit)
@@ -142,14 +150,18 @@ class TextSource(Source):
                     misfits = {name: mask & telling for name, mask in misfits.items() if (mask & telling).any()}
                 if misfits:
                     self._settle(names, hint=batch)
-                    if self._spellings(names) != spellings:
-                        raise Retyped
+                    self._hold_to(spellings)
+                    self._spellings(names)
                     name, mask = next(iter(misfits.items()))
                     raise DataError(messages.misfit(name, spellings[name].dtype, batch, mask.arg_true()[0]))
                 yield rows
         with self._lock:
             self._settled.update(names)
             self._inspected = {*(self._inspected or ()), *names}
+
+    def _hold_to(self, spellings: Mapping[str, Spelling]) -> None:
+        if any(self._guesses[name].spelling != spelling for name, spelling in spellings.items()):
+            raise Retyped
 
     def _spellings(self, names: Sequence[str]) -> dict[str, Spelling]:
         """How to read these columns. One that could be read in two ways, or in none, is an error."""
@@ -213,9 +225,11 @@ def _typed(spellings: Mapping[str, Spelling], batch: Batch) -> tuple[Batch, pl.D
     return batch, table_of(columns, batch.cells.height), misfits
 
 
-class _Rejected(Source):
-    def __init__(self, source: TextSource) -> None:
-        self.label, self._source = source.label, source
+class Rejected(Source):
+    """The rows that a source leaves out. In `batches`, each is followed by what is wrong with it."""
+
+    def __init__(self, source: Source, batches: Callable[[], Iterator[TextRows]]) -> None:
+        self.label, self._names, self._batches = source.label, [*source.columns, "_error"], batches
         self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
 
     def scan(self) -> pl.LazyFrame:
@@ -224,9 +238,10 @@ class _Rejected(Source):
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        for cells in self._source.rejected_rows():
+        for batch in self._batches():
+            cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(self._names))}, orient="row")
             # Rejects that are read again have an `_error` already, which the new one replaces.
-            rows = pl.DataFrame(dict(zip([*self._source.columns, "_error"], cells, strict=True)))
+            rows = pl.DataFrame(dict(zip(self._names, cells, strict=True)))
             if limit is not None:
                 rows = rows.head(limit)
                 limit -= rows.height

@@ -2,6 +2,7 @@
 
 That module offers either `sink(rows, path, options)`, a lazy query that streams the rows into the file, or
 `write(rows, path, options, old)`, which is called once all rows are known; `old` is the file to be replaced, if any.
+It may offer `check_write(name, options)` for the faults that show before the run.
 """
 
 import os
@@ -42,6 +43,8 @@ class FileSink(Sink):
             what = "a partitioned folder" if self._keys else self.format
             raise Mistake(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
         self._module = import_module(f"{formats.__name__}.{self.format}")
+        if hasattr(self._module, "check_write"):
+            self._module.check_write(self._plain_name, self._options)
         self._streams = hasattr(self._module, "sink") and not self._keys
         self._stage: Stage | None = None
 

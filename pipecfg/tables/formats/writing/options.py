@@ -1,13 +1,13 @@
 """The options of `write` for files."""
 
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 
 from pipecfg.errors import Mistake
+from pipecfg.tables.formats.options import separator_named
+from pipecfg.tables.formats.suffixes import SEPARATORS, suffix_of
 
 TEXT_FORMATS = ("csv", "json", "jsonl")
 _APPLIES_TO = {"separator": ("csv",), "sheet": ("excel",), "partition_by": ("parquet", "csv", "jsonl")}
-_SEPARATORS = {"tsv": "tab", "tab": "tab", "psv": "pipe"}
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,8 @@ class WriteOptions:
         self.check(format)
         if format != "csv":
             return self
-        from pipecfg.tables.formats.csv.layout import _given_separator  # that package imports this module
-
-        usual = _SEPARATORS.get((self.format or PurePath(name).suffix[1:]).lower(), ",")
-        separator = _given_separator(usual if self.separator is None else self.separator)
-        if not str(separator).isascii():
+        usual = SEPARATORS.get((self.format or suffix_of(name)).lower(), ",")
+        separator = separator_named(usual if self.separator is None else self.separator)
+        if not separator.isascii():
             raise Mistake(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
         return replace(self, separator=separator)

@@ -1,3 +1,4 @@
+import re
 import zipfile
 from datetime import date, datetime, time
 
@@ -52,6 +53,9 @@ def read(source, collect):
         ([time(9, 30)], {}, ["09:30:00"]),
         ([1, "#DIV/0!"], {}, ["1", "#DIV/0!"]),
         ([1, "#N/A"], {}, [1, None]),
+        (["1.234", "1,5"], {}, [1234.0, 1.5]),
+        (["NA", "null", " a ", "<b> & c", "1.50"], {}, ["NA", "null", " a ", "<b> & c", "1.50"]),
+        ([2**53 + 2, -1], {}, [2**53 + 2, -1]),
     ],
 )
 def test_cells(read, cells, options, values):
@@ -119,6 +123,18 @@ def test_a_placeholder_is_not_a_formulas_value(tmp_path, collect):
         collect(open_files("placeholder.xlsx", tmp_path, ReadOptions()))
 
 
+@pytest.mark.parametrize(("old", "new"), [(r' r="\w+"', ""), (r"<(/?)(?=\w)", r"<\1x:")])
+def test_sheets_without_addresses_or_with_prefixes(tmp_path, collect, old, new):
+    workbook(Data=[["n", "day"], [1.2345678901234, date(2024, 3, 4)]]).save(tmp_path / "usual.xlsx")
+    with zipfile.ZipFile(tmp_path / "usual.xlsx") as usual, zipfile.ZipFile(tmp_path / "in.xlsx", "w") as odd:
+        for part in usual.namelist():
+            text = usual.read(part).decode()
+            if part.endswith("sheet1.xml"):
+                text = re.sub(old, new, text).replace("<x:worksheet xmlns=", "<x:worksheet xmlns:x=")
+            odd.writestr(part, text)
+    assert collect(open_files("in.xlsx", tmp_path, ReadOptions())).rows() == [(1.2345678901234, date(2024, 3, 4))]
+
+
 def test_a_stray_cell_is_refused(source):
     book = workbook(Data=[["n"], [1]])
     book.active["XFD1048576"] = "x"
@@ -158,3 +174,11 @@ def test_fastexcel_gives_whole_values_in_their_places(tmp_path):
     listed = OtherWorkbook("in.xlsx", (tmp_path / "in.xlsx").read_bytes()).cells("Data").listed.sort("row")
     texts = ["007", "1.2345678901234e-12", "2024-03-04", "2024-03-04 05:06:00", "09:30:00", "#DIV/0!", "true"]
     assert listed.select("row", "text").rows() == list(enumerate(texts, 2))
+
+
+@pytest.mark.parametrize("first", [{"Sheet1": [["Sales by town"], ["Made in March"]]}, {"Notes": [["1", "Rounded"]]}])
+def test_a_cover_is_not_read_in_place_of_the_table(read, first):
+    book = workbook(**first, Data=[["k", "n"], ["a", 1]])
+    with pytest.raises(Mistake, match=r"cover or notes; set `sheet:`.*Data"):
+        read(book)
+    assert read(book, sheet="Data") == {"k": ["a"], "n": [1]}

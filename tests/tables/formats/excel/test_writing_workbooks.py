@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.formats import excel
 from pipecfg.tables.formats.reading import ReadOptions, open_files
+from pipecfg.tables.formats.writing.files import FileSink
 from pipecfg.tables.formats.writing.options import WriteOptions
 
 
@@ -133,3 +134,9 @@ def test_sheets_are_written_together_after_the_checks(project):
 def test_sheet_names_are_checked_before_the_run(project):
     project.write("in.csv", "n\n1\n")
     assert project.faults(SHEETS % "ALL") == [(5, "two sheets cannot be named 'ALL', whatever their case")]
+
+
+@pytest.mark.parametrize(("name", "sheet", "cause"), [("out.xls", None, "not .xls"), ("out.xlsx", "a/b", "none of")])
+def test_a_bad_target_is_refused_before_any_row(tmp_path, name, sheet, cause):
+    with pytest.raises(Mistake, match=cause):
+        FileSink(name, tmp_path, WriteOptions(sheet=sheet))
