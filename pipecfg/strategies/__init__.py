@@ -7,6 +7,7 @@ SUBJECTS = {
     "combine": ("join", "union"),
     "groups": ("aggregate", "pivot", "unpivot"),
     "checks": ("check",),
+    "charts": ("plot",),
     "basics": ("use", "log", "show", "now", "stop", "fail"),
 }
 STANDARD = {name: f"{__name__}.{subject}" for subject, names in SUBJECTS.items() for name in names}

@@ -1,0 +1,63 @@
+"""`pipecfg graph` and `pipecfg lineage`."""
+
+from pathlib import Path
+
+import click
+
+from pipecfg.cli.options import environment_options, overrides
+from pipecfg.cli.progress import commentary
+from pipecfg.context import PipelineContext
+from pipecfg.errors import Mistake
+from pipecfg.views.graph.building import graph_of
+from pipecfg.views.graph.dot import dot, drawn
+from pipecfg.views.graph.mermaid import mermaid
+
+_SUFFIXES = {".svg": "svg", ".png": "png", ".dot": "dot", ".mmd": "mermaid"}
+_WRITERS = {"dot": dot, "mermaid": mermaid}
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="A .svg, .png, .dot or .mmd file."
+)
+@click.option("--format", type=click.Choice(["svg", "mermaid", "dot"]), help="By default the output's, or mermaid.")
+@environment_options
+def graph(
+    file: Path, output: Path | None, format: str | None, settings: tuple[str, ...], env_file: Path | None
+) -> None:
+    """Draw a pipeline's inputs, jobs, steps and outputs. Its files and secrets need not be there."""
+    by_suffix = _SUFFIXES.get(output.suffix.lower()) if output else None
+    if output and not (format or by_suffix):
+        raise click.UsageError(f"end '{output}' in one of {', '.join(_SUFFIXES)}, or give --format")
+    if format and by_suffix and format != by_suffix:
+        raise click.UsageError(f"'{output}' is no name for {format}; leave --format out, or change the suffix")
+    format = format or by_suffix or "mermaid"
+    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
+        model = graph_of(pc.config, pc.outline(), pc.secrets.mask)
+    picture = _WRITERS[format](model).encode() if format in _WRITERS else drawn(model, format)
+    if output is None:
+        click.echo(picture, nl=False)
+        return
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        output.write_bytes(picture)
+    except OSError as error:
+        raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
+    click.echo(f"wrote {output}", err=True)
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.argument("column", metavar="JOB.COLUMN")
+@environment_options
+def lineage(file: Path, column: str, settings: tuple[str, ...], env_file: Path | None) -> None:
+    """Show the source columns and the steps behind a column."""
+    from pipecfg.views.lineage import report
+
+    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
+        jobs = pc.outline()
+    try:
+        click.echo(report.lineage(pc.config, jobs, column, pc.secrets.mask))
+    except Mistake as mistake:
+        raise click.UsageError(pc.secrets.mask(str(mistake))) from None

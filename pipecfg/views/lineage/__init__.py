@@ -1,0 +1,1 @@
+"""Where a column comes from: `tracing` follows the plan, and `report` puts it into words."""

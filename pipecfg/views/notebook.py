@@ -1,0 +1,97 @@
+"""A context and its store as HTML, for notebooks."""
+
+import html
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from pipecfg.check.outline import JobOutline
+from pipecfg.errors import PipelineError
+from pipecfg.protocols import Table
+from pipecfg.spec.model import Config
+from pipecfg.spec.scalars import as_text
+from pipecfg.views.graph.building import graph_of
+from pipecfg.views.graph.dot import drawn
+from pipecfg.views.graph.wording import Mask
+
+ROWS, COLUMNS, MAX_CELL, MAX_VALUE, FEW_ROWS = 5, 20, 60, 500, 100_000
+
+_BRIEF = reprlib.Repr()
+_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlong = 3, 10**9, 10**9, 10**9  # cut only once masked
+
+
+def context_html(
+    config: Config, outline: Callable[[], list[JobOutline]], results: Mapping[str, object], mask: Mask
+) -> str:
+    try:
+        svg = drawn(graph_of(config, outline(), mask), "svg").decode()
+        picture = svg[svg.index("<svg") :].replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)
+    except PipelineError as error:
+        picture = f"<pre>{html.escape(mask(str(error)))}</pre>"
+    items = (f"<li>{_heading(name, value, mask)}</li>" for name, value in results.items())
+    return _block(picture + (f"<ul>{''.join(items)}</ul>" if results else "<p>No results yet.</p>"))
+
+
+def store_html(results: Mapping[str, object], mask: Mask) -> str:
+    parts = (f"<p>{_heading(name, value, mask)}</p>{_sample(value, mask)}" for name, value in results.items())
+    return _block("".join(parts) or "<p>No results yet.</p>")
+
+
+def _block(content: str) -> str:
+    return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'  # or text between two $ becomes a formula
+
+
+def _text(text: str, mask: Mask, limit: int = MAX_CELL) -> str:
+    text = mask(text)
+    return html.escape(text if len(text) <= limit else f"{text[: limit - 1]}…")
+
+
+def _heading(name: str, value: object, mask: Mask) -> str:
+    return f"<b>{_text(name, mask)}</b>: {html.escape(_size(value))}"
+
+
+def _size(value: object) -> str:
+    if not isinstance(value, Table):
+        return type(value).__name__ + (f" of {len(value):,}" if isinstance(value, list | dict) else "")
+    from pipecfg.tables.preview import counting
+
+    columns = counting(len(_columns(value)), "column")
+    if value.known_rows is None:
+        return f"{columns}, computed when you ask for it"
+    return f"{counting(value.known_rows, 'row')}, {columns}"
+
+
+def _columns(table: Table) -> list[str]:
+    from pipecfg.tables.table import PandasTable
+
+    return list(map(str, table.frame.columns if isinstance(table, PandasTable) else table.type_names()))
+
+
+def _sample(value: object, mask: Mask) -> str:
+    if not isinstance(value, Table):
+        return f"<pre>{_text(value if isinstance(value, str) else _BRIEF.repr(value), mask, MAX_VALUE)}</pre>"
+
+    def row(tag: str, values: Iterable[object]) -> str:
+        cells = [f"<{tag}>{_text(as_text(each), mask)}</{tag}>" for each in values]
+        return f"<tr>{''.join(cells[:COLUMNS])}{f'<{tag}>…</{tag}>' * (len(cells) > COLUMNS)}</tr>"
+
+    body = "".join(row("td", each) for each in _rows_at_hand(value))
+    return f"<table><thead>{row('th', _columns(value))}</thead><tbody>{body}</tbody></table>"
+
+
+def _rows_at_hand(table: Any) -> list[tuple[object, ...]]:
+    """The first rows, unless that takes reading a file or much work."""
+    from pipecfg.tables.plan import Join, Limit, Scan, to_compute
+    from pipecfg.tables.table import PandasTable
+
+    if isinstance(table, PandasTable):
+        return list(table.frame.head(ROWS).itertuples(index=False, name=None))
+    if table.plan.held is not None:
+        return list(table.plan.held.head(ROWS).rows())
+    for plan in to_compute(table.plan):
+        if isinstance(plan, Scan | Join) if plan.held is None else plan.held.height > FEW_ROWS:
+            return []
+    try:
+        return list(table.then(lambda plan: Limit(plan, ROWS)).collect().rows())
+    except PipelineError:  # in a column that the run did not need; asking for the result gives the error
+        return []
