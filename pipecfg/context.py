@@ -25,6 +25,19 @@ from pipecfg.spec.load import load
 from pipecfg.strategies import STANDARD
 
 
+class Store(View):
+    """A run's results, which a notebook shows as a list."""
+
+    def __init__(self, results: Mapping[str, Any], secrets: Secrets) -> None:
+        super().__init__(results)
+        self._secrets = secrets
+
+    def _repr_html_(self) -> str:
+        from pipecfg.views.notebook import store_html
+
+        return store_html(self.raw, self._secrets.mask)
+
+
 class PipelineContext:
     """One pipeline, with its strategies and its results.
 
@@ -51,10 +64,15 @@ class PipelineContext:
     def __exit__(self, *exception: object) -> None:
         self._session.sources.clear()
 
+    def _repr_html_(self) -> str:
+        from pipecfg.views.notebook import context_html
+
+        return context_html(self.config, self.outline, self._session.results, self.secrets.mask)
+
     @property
     def store(self) -> View:
         """The results of the latest run, by job."""
-        return View(self._session.results)
+        return Store(self._session.results, self.secrets)
 
     @property
     def environment(self) -> View:
@@ -85,6 +103,11 @@ class PipelineContext:
         with self._modules.importable():
             return self._checked(self._new_session(), Unknown(), None)
 
+    def outline(self) -> list[JobOutline]:
+        """As `check`, but input files and environment variables may be absent."""
+        with self._modules.importable():
+            return self._checked(self._new_session(), Unknown(), None, to_run=False)
+
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
         session, input = self._new_session(), taken(input)
@@ -99,7 +122,9 @@ class PipelineContext:
         environment = Environment(self.config.environment, self._overrides, self.secrets)
         return Session(self.config, self.registry, environment, self._listeners)
 
-    def _checked(self, session: Session, input: object, jobs: Iterable[str] | None) -> list[JobOutline]:
+    def _checked(
+        self, session: Session, input: object, jobs: Iterable[str] | None, *, to_run: bool = True
+    ) -> list[JobOutline]:
         if faults := self._load_modules():  # its strategies would all be unknown
             raise ConfigError([*self.config.faults, *faults])
         outline = check(session, input)
@@ -108,7 +133,7 @@ class PipelineContext:
             faults += self._unknown(wanted, outline.jobs, "there is no job '{}'")
             faults += self._unknown(self._overrides, self.config.environment, "the environment has no '{}' to set")
         chosen = outline.needed_for(wanted)
-        if faults := [*faults, *outline.faults, *concat(each.lacks for each in chosen)]:
+        if faults := [*faults, *outline.faults, *concat(each.lacks for each in chosen if to_run)]:
             raise ConfigError(faults)
         return chosen
 
