@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench bench-setup
 
 demo: $(INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
@@ -20,14 +20,31 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python -m pipecfg.views.reference docs/strategies.md
 
-bench: $(INSTALLED) .bench/sf1
-	$(BIN)/python tests/benchmarks/run.py .bench/sf1
+BENCH_DATA := .bench/sf1 .bench/sf0.1 .bench/sf0.01 .bench/ten
+
+bench: bench-setup
+	$(BIN)/python tests/benchmarks/run.py $(ARGS)
+
+bench-setup: $(INSTALLED) .bench/peers/installed $(BENCH_DATA:=/lineitem.parquet)
+
+.bench/peers/installed: tests/benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check -c constraints.txt -r $<
+	touch $@
 
 # Renamed at the end, so that an interrupted run leaves nothing that looks complete.
-.bench/sf1: | $(INSTALLED)
+$(filter .bench/sf%,$(BENCH_DATA)): .bench/sf%: | $(INSTALLED)
 	rm -rf $@.partial
-	$(BIN)/tpchgen-cli csv -s 1 --tables customer,orders,lineitem --output-dir $@.partial
+	$(BIN)/tpchgen-cli csv -s $* --tables customer,orders,lineitem --output-dir $@.partial
 	mv $@.partial $@
+
+.bench/ten: | .bench/sf0.01
+	mkdir -p $@.partial
+	head -n 11 .bench/sf0.01/lineitem.csv > $@.partial/lineitem.csv
+	mv $@.partial $@
+
+$(BENCH_DATA:=/lineitem.parquet): %/lineitem.parquet: | %
+	$(BIN)/python tests/benchmarks/to_parquet.py $*/lineitem.csv $@
 
 $(INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

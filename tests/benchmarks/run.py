@@ -1,95 +1,166 @@
-"""Time pipecfg beside its peers: `python run.py DATA [WORKLOAD ...]`.
+"""Time pipecfg beside its peers. `make bench-setup` comes first; workloads.toml says what is run.
 
-A workload is a folder under workloads/. Its `pipeline.yaml` declares the environment value `data`. Each peer is a
-script `with_NAME.py`, which gets that folder as its argument. All print their answer as a JSON list of rows.
-
-Each run is a whole process, imports included. The contestants take turns, so that a busy machine slows them alike.
-Peak memory is the resident size, which counts the pages of files that a process has mapped.
+A child's peak memory starts at its parent's, so this process loads no table: compare.py does that.
 """
 
 import argparse
-import json
-import math
 import os
+import shlex
+import shutil
 import subprocess
 import sys
+import threading
 import time
-from dataclasses import dataclass
+import tomllib
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
 
-WORKLOADS = Path(__file__).parent / "workloads"
+from report import Run, print_table, rows
+
+HERE = Path(__file__).absolute().parent
+BENCH = HERE.parents[1] / ".bench"
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+TIMEOUT_SECONDS = 300
+ENVIRONMENT = {
+    **os.environ,
+    # `python` is the peers'; `pipecfg` is the one beside this interpreter.
+    "PATH": os.pathsep.join([str(BENCH / "peers/bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
+    "PYTHONDONTWRITEBYTECODE": "",
+    "PIPECFG_HOME": ".pipecfg",
+    "DO_NOT_TRACK": "1",
+    "KEDRO_DISABLE_TELEMETRY": "true",
+    "HAMILTON_TELEMETRY_ENABLED": "false",
+}
+
+
+class Failure(Exception):
+    pass
 
 
 @dataclass
-class Run:
-    seconds: float
-    megabytes: float
-    answer: list
+class Contestant:
+    """The keys are explained in workloads.toml."""
+
+    name: str
+    home: Path
+    folder: str
+    run: str
+    data: str = "sf1"
+    prepare: str = ""
+    env: dict = field(default_factory=dict)
+    answer: str = "same"
+    must: dict = field(default_factory=dict)
+    aim: dict = field(default_factory=dict)
+    plus_start_up: bool = False
 
 
-def contestants(workload, data):
-    ours = ["-m", "pipecfg", "run", workload / "pipeline.yaml", "--set", f"data={data}", "--format", "json"]
-    peers = {script.stem.removeprefix("with_"): [script, data] for script in sorted(workload.glob("with_*.py"))}
-    return {"pipecfg": ours, **peers}
+def contestants(workload, entry, options):
+    defaults = {"folder": workload} | {key: value for key, value in entry.items() if key != "contestants"}
+    everyone = [
+        Contestant(name, BENCH / "scratch" / workload / name, **defaults | own)
+        for name, own in entry["contestants"].items()
+    ]
+    chosen = [each for each in everyone if not options.only or each.name in options.only]
+    chosen = [replace(each, data=options.data) if each.data == "sf1" else each for each in chosen]
+    if any(each.plus_start_up for each in chosen):
+        chosen += [on_ten_rows(each) for each in chosen]
+    return chosen
 
 
-def measure(arguments):
-    start = time.perf_counter()
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - start
+def on_ten_rows(contestant):
+    name = f"{contestant.name}-start-up"
+    return replace(contestant, name=name, home=contestant.home.with_name(name), data="ten", answer="own")
+
+
+def furnish(contestant):
+    shutil.rmtree(contestant.home, ignore_errors=True)
+    shutil.copytree(HERE / "workloads" / contestant.folder, contestant.home)
+    (contestant.home / "data").symlink_to(BENCH / contestant.data)
+
+
+def measure(contestant, command):
+    home, environment = contestant.home, ENVIRONMENT | contestant.env
+    with open(home / "stdout", "wb") as stdout, open(home / "stderr", "wb") as stderr:
+        start = time.perf_counter()
+        with subprocess.Popen(shlex.split(command), cwd=home, env=environment, stdout=stdout, stderr=stderr) as process:
+            timer = threading.Timer(TIMEOUT_SECONDS, process.kill)
+            timer.daemon = True
+            timer.start()
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - start
+            timer.cancel()
     if status:
-        sys.exit(f"This failed; run it to see why: {sys.executable} {' '.join(map(str, arguments))}")
-    return Run(seconds, usage.ru_maxrss * RSS_UNIT / 1e6, json.loads(output))
+        ending = f"status {os.waitstatus_to_exitcode(status)} after {seconds:.0f} s"
+        raise Failure(f"`{command}` in {home} ended with {ending}\n{(home / 'stderr').read_text()[-1500:]}")
+    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * RSS_UNIT / 1e6)
 
 
-def agree(ours, theirs):
-    """Equal, except for the last digits of floats, which depend on the order of a sum."""
-    match ours, theirs:
-        case list(), list():
-            return len(ours) == len(theirs) and all(map(agree, ours, theirs))
-        case dict(), dict():
-            return ours.keys() == theirs.keys() and all(agree(ours[key], theirs[key]) for key in ours)
-        case float(), float():
-            return math.isclose(ours, theirs, rel_tol=1e-9)
-    return ours == theirs
+def take_turn(contestant):
+    shutil.rmtree(contestant.home / "out", ignore_errors=True)
+    (contestant.home / "out").mkdir()
+    if contestant.prepare:
+        measure(contestant, contestant.prepare)
+    return measure(contestant, contestant.run)
 
 
-def race(workload, data, rounds):
-    commands = contestants(workload, data)
-    runs = {name: [] for name in commands}
+def compare_answers(racers):
+    first, *others = racers
+    for other in others:
+        if "own" not in (first.answer, other.answer):
+            command = [sys.executable, HERE / "compare.py", first.home, other.home, other.answer]
+            if subprocess.run(command).returncode:
+                raise Failure(f"the answers of {first.name} and {other.name} differ")
+
+
+def race(racers, rounds):
+    for contestant in racers:
+        furnish(contestant)
+        take_turn(contestant)
+    compare_answers(racers)
+    runs = {contestant.name: [] for contestant in racers}
     for _ in range(rounds):
-        for name, arguments in commands.items():
-            runs[name].append(run := measure(arguments))
-            ours = runs["pipecfg"][0].answer
-            if not ours or not agree(ours, run.answer):
-                sys.exit(f"{workload.name}: the answers differ\npipecfg: {ours}\n{name}: {run.answer}")
+        for contestant in racers:
+            runs[contestant.name].append(take_turn(contestant))
+    compare_answers(racers)
     return runs
 
 
-def report(workload, runs):
-    print(f"{workload.name}: the answers agree")
-    seconds = {name: median(run.seconds for run in each) for name, each in runs.items()}
-    megabytes = {name: max(run.megabytes for run in each) for name, each in runs.items()}
-    for name in runs:
-        line = f"  {name:10}{seconds[name]:7.2f} s{megabytes[name]:8,.0f} MB"
-        if name != "pipecfg":
-            times, memory = seconds["pipecfg"] / seconds[name], megabytes["pipecfg"] / megabytes[name]
-            line += f"   pipecfg takes {times:.2f} times the time and {memory:.2f} times the memory"
-        print(line)
+def parse_options(workloads):
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(workloads)}")
+    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contestant, after one warm-up")
+    parser.add_argument("--only", nargs="+", metavar="CONTESTANT", help="leave the other contestants out")
+    parser.add_argument("--data", default="sf1", choices=["sf1", "sf0.1", "sf0.01"], help="use this in place of sf1")
+    parser.add_argument("--markdown", action="store_true", help="print the table for docs/performance.md")
+    options = parser.parse_args()
+    options.names = options.names or list(workloads)
+    if unknown := set(options.names) - set(workloads):
+        parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(workloads)}")
+    known = {name for workload in options.names for name in workloads[workload]["contestants"]}
+    if unknown := set(options.only or []) - known:
+        parser.error(f"no contestant {', '.join(unknown)}; there are {', '.join(sorted(known))}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if not all((BENCH / path).exists() for path in ("peers/installed", f"{options.data}/lineitem.parquet")):
+        parser.error("the peers or the data are missing; run `make bench-setup`")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="a folder of TPC-H tables as CSV")
-    parser.add_argument("workloads", nargs="*", help="all, if none is named")
-    parser.add_argument("--rounds", type=int, default=3, help="the median time and the highest peak are reported")
-    options = parser.parse_args()
-    for workload in [WORKLOADS / name for name in options.workloads] or sorted(WORKLOADS.iterdir()):
-        report(workload, race(workload, options.data.absolute(), options.rounds))
+    workloads = tomllib.loads((HERE / "workloads.toml").read_text())
+    options = parse_options(workloads)
+    table, failed = [], []
+    for name in options.names:
+        if racers := contestants(name, workloads[name], options):
+            print(f"running {name}", file=sys.stderr)
+            try:
+                table += rows(name, next(iter(workloads[name]["contestants"])), racers, race(racers, options.rounds))
+            except Failure as failure:
+                print(f"{name}: {failure}", file=sys.stderr)
+                failed.append(name)
+    print_table(table, options.markdown)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

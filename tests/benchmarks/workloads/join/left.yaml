@@ -1,14 +1,10 @@
-description: Three files, read as three jobs, joined and aggregated.
-environment:
-  data: ../../../../.bench/sf1
-
 pipeline:
   - lineitem:
-      - read: ${data}/lineitem.csv
+      - read: data/lineitem.csv
   - orders:
-      - read: ${data}/orders.csv
+      - read: data/orders.csv
   - customer:
-      - read: ${data}/customer.csv
+      - read: data/customer.csv
   - revenue:
       - use: context:lineitem
       - join: {table: "context:orders", on: {l_orderkey: o_orderkey}}

@@ -1,0 +1,6 @@
+environment:
+  format: csv
+pipeline:
+  - read: data/lineitem.${format}
+  - filter: l_quantity < 25 and l_shipdate >= date '1995-01-01'
+  - write: out/lines.parquet

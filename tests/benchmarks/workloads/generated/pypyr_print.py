@@ -1,0 +1,2 @@
+def run_step(context):
+    print(context["count"])

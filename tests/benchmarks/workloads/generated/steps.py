@@ -1,0 +1,2 @@
+def add_one(input=None):
+    return (input or 0) + 1

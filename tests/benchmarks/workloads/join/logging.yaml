@@ -1,0 +1,3 @@
+# Kedro logs to standard output, where the answer goes.
+version: 1
+root: {level: WARNING}

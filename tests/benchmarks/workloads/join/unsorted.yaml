@@ -1,0 +1,15 @@
+pipeline:
+  - lineitem:
+      - read: data/lineitem.csv
+  - orders:
+      - read: data/orders.csv
+  - customer:
+      - read: data/customer.csv
+  - revenue:
+      - use: context:lineitem
+      - join: {table: "context:orders", on: {l_orderkey: o_orderkey}}
+      - join: {table: "context:customer", on: {o_custkey: c_custkey}}
+      - aggregate:
+          by: [c_mktsegment, o_orderpriority]
+          revenue: sum(l_extendedprice * (1 - l_discount))
+          lines: count(*)

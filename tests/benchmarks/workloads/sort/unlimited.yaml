@@ -1,0 +1,4 @@
+pipeline:
+  - read: data/lineitem.csv
+  - sort: [l_shipdate, l_partkey]
+  - write: out/sorted.parquet
