@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 from toolz import concat
 
 from pipecfg.check.checker import check
-from pipecfg.check.outline import JobOutline
+from pipecfg.check.outline import JobOutline, last_uses
 from pipecfg.errors import ConfigError, Fault, Mistake
 from pipecfg.protocols import Function
 from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
 from pipecfg.run.modules import Modules
 from pipecfg.run.registry import Registry
-from pipecfg.run.runner import Runner
+from pipecfg.run.runner import Keep, Runner
 from pipecfg.run.scope import Environment, Unknown
 from pipecfg.run.secrets import Secrets
 from pipecfg.run.session import Session
@@ -52,6 +52,7 @@ class PipelineContext:
         self.config = load(config)
         self.registry = Registry(STANDARD)
         self.secrets = Secrets()
+        self.keep = Keep()
         self._overrides = dict(environment or {})
         self._modules = Modules(self.config.folder, list(self.config.modules))
         self._unloaded = dict(self.config.modules)
@@ -115,7 +116,7 @@ class PipelineContext:
         with self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
             in_use = set(concat(each.uses for each in chosen))
-            Runner(session).run([each.job for each in chosen], input, in_use)
+            Runner(session, self.keep).run([each.job for each in chosen], input, last_uses(chosen), in_use)
         return self.store
 
     def _new_session(self) -> Session:

@@ -46,8 +46,8 @@ class Table(ABC):
     def column(self, name: str) -> list[Any]: ...
 
     @abstractmethod
-    def demand(self) -> None:
-        """Have the whole table computed with the rest of the backlog."""
+    def demand(self, keep: int | None) -> None:
+        """Have the whole table computed with the rest of the backlog. `keep` so many rows; None for all."""
 
     @abstractmethod
     def preview(self, rows: int) -> str:
@@ -68,6 +68,7 @@ class Backlog(list[Any]):
 
     def __init__(self, *, dry: bool = False) -> None:
         self.dry = dry  # while a config is being checked, nothing is computed
+        self.memory: int | None = None  # bytes
 
 
 class Rejects(ABC):

@@ -13,12 +13,13 @@ from pipecfg.check.files import Files
 from pipecfg.check.names import referents, undefined
 from pipecfg.check.outline import JobOutline, Outline, StepOutline
 from pipecfg.check.rehearsal import rehearse
-from pipecfg.errors import Missing, Mistake
+from pipecfg.errors import Fault, Missing, Mistake
 from pipecfg.protocols import Backlog, NotYet, Rejects, StepContext, Table
 from pipecfg.run.call import Call
 from pipecfg.run.options import WRAPPERS, setting, settings_of
 from pipecfg.run.running import RunningStep
 from pipecfg.run.scope import Unknown
+from pipecfg.run.sections import section
 from pipecfg.run.session import Session
 from pipecfg.spec.model import Job, Step
 from pipecfg.spec.templates import Broken, Placeholder, placeholders
@@ -28,6 +29,7 @@ def check(session: Session, input: object) -> Outline:
     checker = _Checker(replace(session, backlog=Backlog(dry=True), results={}, stored_at={}))
     if not checker.opens_with_list_shorthand():
         checker.environment()
+        checker.sections()
         for job in session.config.jobs:
             checker.job(job, input)
     return checker.outline
@@ -65,6 +67,17 @@ class _Checker:
                 mistakes = mistakes or [mistake]
             for each in mistakes:
                 self.outline.faults.append(self.config.document.fault(each.line, environment.secrets.mask(str(each))))
+
+    def sections(self) -> None:
+        scope = self.session.environment.scope({})
+        for name, spec in self.config.sections.items():
+            mistakes = [mistake for each in spec.placeholders() for mistake in undefined(each, scope, self.config)]
+            try:
+                with suppress(NotYet):
+                    section(self.session, name)
+            except Mistake as mistake:
+                mistakes = mistakes or [mistake]
+            self.outline.faults += (self.fault(spec, mistake) for mistake in mistakes)
 
     def job(self, job: Job, input: object) -> None:
         outline = self.outline.jobs[job.name] = JobOutline(job)
@@ -141,9 +154,12 @@ class _Checker:
                 self.note_use(outline, map(self.session.result_named, named(outline.arguments)))
         return outline.output
 
+    def fault(self, step: Step, mistake: Mistake) -> Fault:
+        return self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
+
     def report(self, step: Step, *mistakes: Mistake) -> None:
         for mistake in mistakes:
-            fault = self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
+            fault = self.fault(step, mistake)
             (self.outline.jobs[step.job].lacks if isinstance(mistake, Missing) else self.outline.faults).append(fault)
 
 

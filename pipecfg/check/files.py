@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -16,17 +16,15 @@ from pipecfg.run.strategy import Strategy
 class Files:
     def __init__(self) -> None:
         self._written: list[tuple[Path | None, str]] = []  # with the job that writes it; None may be any file
-        self._code: list[tuple[Strategy, Mapping[str, object], str]] = []
-
-    @property
-    def anything_may_appear(self) -> bool:
-        """A user's function can make any file."""
-        return bool(self._code)
+        self._code: list[tuple[Strategy, Mapping[str, object], str]] = []  # the user's steps, not yet searched
+        self._texts: dict[str, set[str]] = {}  # in those that are, with their jobs
+        self.anything_may_appear = False  # a user's function can make any file
 
     def visit(self, strategy: Strategy, arguments: Mapping[str, object], step: StepContext, job: JobOutline) -> bool:
         """Note what a step writes. Says whether what it reads is already as the run will find it."""
         if not strategy.standard:
             self._code.append((strategy, arguments, step.job))
+            self.anything_may_appear = True
         if (target := arguments.get(strategy.traits.writes or "")) is not None:
             self._written.append((None if isinstance(target, Unknown) else _real(step.path(str(target))), step.job))
         location = arguments.get(strategy.traits.reads or "")
@@ -36,7 +34,11 @@ class Files:
             return False  # checking downloads nothing
         path = _real(step.path(location))
         writers = {name for written, name in self._written if written is None or _overlap(written, path)}
-        writers |= {name for code, given, name in self._code if _mentions(_texts_in(code, given), location)}
+        while self._code:
+            code, given, name = self._code.pop()
+            for text in _texts_in(code, given):
+                self._texts.setdefault(text, set()).add(name)
+        writers = writers.union(*(jobs for text, jobs in self._texts.items() if _mentions(text, location)))
         job.follows |= writers
         return not writers
 
@@ -51,17 +53,11 @@ def _overlap(written: Path, read: Path) -> bool:
     return any(fnmatch(str(each), str(read).replace("**/", "*")) for each in (written, *written.parents))
 
 
-def _mentions(texts: Iterable[str], location: str) -> bool:
-    """Whether one of the texts names the file, or is a piece from which its path may be made."""
-    path = Path(location)
-    pieces = (text for text in texts if len(text) > 2)
-    return any(
-        path.name in text
-        or fnmatch(Path(text).name, path.name)
-        or text in path.parts
-        or (text in location and bool({".", "/"} & set(text)))
-        for text in pieces
-    )
+def _mentions(text: str, location: str) -> bool:
+    """Whether the text names the file, or is a piece from which its path may be made."""
+    *folders, name = location.split("/")
+    is_piece = text in folders or (text in location and bool({".", "/"} & set(text)))
+    return len(text) > 2 and (is_piece or name in text or fnmatch(text.rpartition("/")[2], name))
 
 
 def _texts_in(strategy: Strategy, arguments: Mapping[str, object]) -> set[str]:

@@ -41,3 +41,14 @@ class Outline:
             if name in names:
                 names |= each.uses | each.follows
         return [each for name, each in self.jobs.items() if name in names]
+
+
+def last_uses(jobs: Iterable[JobOutline]) -> dict[str, str]:
+    """For each stored result, the last of these jobs that may look at it."""
+    stores: dict[str, JobOutline] = {}
+    last: dict[str, str] = {}
+    for each in jobs:
+        stores[each.job.name] = each
+        for name in {each.job.name, *each.uses, *each.follows} & stores.keys():
+            last |= dict.fromkeys(stores[name].stores, each.job.name)
+    return last

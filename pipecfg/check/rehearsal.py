@@ -152,7 +152,7 @@ class _Attempt:
         return mistake.argument if mistake.argument in formulas else formulas[0] if len(formulas) == 1 else None
 
     def misspelt_parameter(self, mistake: Mistake) -> Mistake | None:
-        """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a column that makes no sense."""
+        """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a senseless column."""
         name, binding = mistake.argument, self.binding
         if not (name and binding) or name in binding.strategy.parameters:
             return None

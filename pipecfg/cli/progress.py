@@ -89,7 +89,7 @@ class Progress:
 
     def after_job(self, event: Event) -> None:
         self.last_job = event.job
-        rows = event.raw.known_rows if isinstance(event.raw, Table) else None
+        rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
         print(f"ok  {event.job}" + ("" if rows is None else f" ({_rows(rows)})"), file=sys.stderr)
 
 

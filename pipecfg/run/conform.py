@@ -41,7 +41,8 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
         return tuple(conform(item, parts[0], locate, hand) for item in value)
     if origin is dict and isinstance(value, dict):
         return {conform(k, parts[0], locate, hand): conform(v, parts[1], locate, hand) for k, v in value.items()}
-    if is_typeddict(annotation) and hand is not given and isinstance(value, dict):
+    if is_typeddict(annotation) and hand is not given:
+        value = value if isinstance(value, dict) else _misfit(value, "a mapping")
         return _fields(value, annotation, lambda item, kind: conform(item, kind, locate, hand))
     if origin is Literal:
         choices = {as_text(choice): choice for choice in parts}
@@ -62,13 +63,20 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
 
 def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:
     """A standard strategy's mapping of fixed keys."""
-    kinds = get_type_hints(annotation, include_extras=False)
+    kinds = get_type_hints(annotation, include_extras=True)
     for key in value:
         if key not in kinds:
             raise Misfit(f"has no key '{key}' (it takes: {', '.join(kinds)})", str(key), kinds)
     if missing := sorted(annotation.__required_keys__ - value.keys()):
         raise Misfit(f"needs the key '{missing[0]}'")
-    return {key: fit(item, kinds[key]) for key, item in value.items()}
+    fields = {}
+    for key, item in value.items():
+        try:
+            fields[key] = fit(item, kinds[key])
+        except Misfit as misfit:
+            misfit.args, misfit.near = (f"has '{key}', which {misfit}",), misfit.near or key
+            raise
+    return fields
 
 
 def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:

@@ -15,6 +15,7 @@ class Event:
     error: StepError | None = None
     target: str | None = None  # of a write
     rows: int | None = None
+    number: int = 0  # how many steps had started
 
     @property
     def job(self) -> str:

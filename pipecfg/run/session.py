@@ -25,6 +25,10 @@ class Session:
     def store(self, name: str, value: object) -> None:
         self.results[name], self.stored_at[name] = value, self.steps_started
 
+    def forget(self, name: str) -> None:
+        self.results.pop(name, None)
+        self.stored_at.pop(name, None)
+
     def result_named(self, name: str) -> str | None:
         alike = (
             [name] if name in self.results else [each for each in self.results if each.casefold() == name.casefold()]

@@ -10,7 +10,8 @@ from pipecfg.spec.model import OPTIONS, Config, Job, Step
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_placeholders
 
-KEYS = ("pipeline", "name", "version", "description", "environment", "strategies")
+SECTIONS = ("execution",)
+KEYS = ("pipeline", "name", "version", "description", "environment", "strategies", *SECTIONS)
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:
@@ -52,8 +53,16 @@ class _Loader:
         jobs = self.jobs(*section("pipeline"), end=self.end_of(root, keys.get("pipeline"), len(self.document.lines)))
         environment = self.environment(*section("environment"))
         modules = self.modules(*section("strategies"))
+        sections = {}
+        for key in SECTIONS:
+            value, line = section(key)
+            if value is not None:
+                last = self.end_of(root, keys[key], len(self.document.lines))
+                sections[key] = Step(key, key, line, last, shorthand=self.value(value, line))
         name, description = (None if root.get(key) is None else as_text(root[key]) for key in ("name", "description"))
-        return Config(self.document, folder, tuple(self.faults), jobs, name, description, environment, modules)
+        return Config(
+            self.document, folder, tuple(self.faults), jobs, name, description, environment, sections, modules
+        )
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:
         """The last line of an entry: the one before the next entry."""

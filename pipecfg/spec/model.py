@@ -46,6 +46,7 @@ class Config:
     name: str | None = None
     description: str | None = None
     environment: Mapping[str, object] = field(default_factory=dict)
+    sections: Mapping[str, Step] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
 
     def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:

@@ -63,6 +63,28 @@ class Write(Duty):
             self.origin.wrote(self.sink.label, result.rows)
 
 
+class Drain(Duty):
+    """Computes every value, to see that it can be done, and keeps none."""
+
+    def __init__(self, table: LazyTable) -> None:
+        super().__init__(table)
+        self.sink, table.in_backlog = _Nowhere(), True
+
+    def conclude(self, result: engine.Result) -> None:
+        self.table.counted_rows = result.rows
+
+
+class _Nowhere(Sink):
+    def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.select(pl.len())
+
+    def commit(self, staged: pl.DataFrame) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass
+
+
 def counted(table: LazyTable) -> LazyTable:
     return table.then(lambda plan: Aggregate(plan, (), {"rows": count_rows()}))
 
@@ -121,9 +143,10 @@ def _conclude(duty: Duty, result: engine.Result) -> None:
 
 
 def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
+    memory = duties[0].origin.backlog.memory if duties and duties[0].origin else None
     while True:
         try:
-            return engine.compute([(duty.table.plan, duty.sink) for duty in duties])
+            return engine.compute([(duty.table.plan, duty.sink) for duty in duties], memory)
         except Retyped:
             LazyTable.revision += 1
             for duty in duties:

@@ -66,9 +66,9 @@ def _from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     )
 
 
-def own_copy(frame: pd.DataFrame) -> pd.DataFrame:
+def own_copy(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
     """Even a deep copy by pandas shares the lists and dicts in cells."""
-    frame = frame.copy()
+    frame = frame.copy(deep=deep)
     for index, dtype in enumerate(frame.dtypes):
         if pd.api.types.is_object_dtype(dtype) and {list, dict, set} & set(map(type, frame.iloc[:, index])):
             frame.isetitem(index, pd.Series(deepcopy(frame.iloc[:, index].tolist()), dtype=object).to_numpy())

@@ -10,7 +10,7 @@ from pipecfg.errors import Mistake, TypeMistake, UnknownColumn
 from pipecfg.protocols import Frame, NotYet, Table, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.ends import Source
-from pipecfg.tables.plan import Assumed, Plan, Rows, Scan, Select, ancestry, to_compute
+from pipecfg.tables.plan import Assumed, Limit, Plan, Rows, Scan, Select, ancestry, to_compute
 from pipecfg.tables.records import frame_of_records, without_categories
 
 
@@ -29,6 +29,7 @@ class LazyTable(Table):
         self.certain: bool = all(parent.certain for parent in parents)
         self._plan: Plan | None = None
         self._built_at = -1
+        self._firsts: dict[int, LazyTable] = {}
 
     def then(self, build: Callable[..., Plan], *others: "LazyTable") -> "LazyTable":
         """The table that `build` makes of this one's plan and the others'. A mistake in it is raised at once."""
@@ -114,11 +115,13 @@ class LazyTable(Table):
         assert self.plan.held is not None
         return self.plan.held
 
-    def demand(self) -> None:
-        from pipecfg.tables.duties import Hold, defer
+    def demand(self, keep: int | None) -> None:
+        from pipecfg.tables.duties import Drain, Hold, defer
 
         if self.plan.held is None and not self.in_backlog:
-            defer(Hold(self))
+            defer(Hold(self) if keep is None else Drain(self))
+            if keep:
+                defer(Hold(self.first(keep)))
         self.computed |= self.plan.held is not None
 
     def to(self, frame: Frame) -> Any:
@@ -135,6 +138,11 @@ class LazyTable(Table):
             case "records":
                 return rows.to_dicts()
         return rows
+
+    def first(self, rows: int) -> "LazyTable":
+        if rows not in self._firsts:
+            self._firsts[rows] = self.then(lambda plan: Limit(plan, rows))
+        return self._firsts[rows]
 
     def narrowed(self, names: list[str]) -> "LazyTable":
         return self.then(
@@ -161,16 +169,16 @@ class PandasTable(LazyTable):
     def __init__(self, frame: Any) -> None:
         from pipecfg.tables.pandas_frames import from_pandas, own_copy, with_index_as_columns
 
-        self.frame = frame = with_index_as_columns(own_copy(frame))
+        self.frame = frame = with_index_as_columns(own_copy(frame, deep=False))
         super().__init__(lambda: Rows(from_pandas(frame)))
         self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
 
     def to(self, frame: Frame) -> Any:
         from pipecfg.tables.pandas_frames import own_copy
 
-        return own_copy(self.frame) if frame == "pandas" else super().to(frame)
+        return own_copy(self.frame, deep=True) if frame == "pandas" else super().to(frame)
 
-    def demand(self) -> None:
+    def demand(self, keep: int | None) -> None:
         pass
 
 

@@ -85,7 +85,7 @@ def test_the_store_keeps_what_the_run_had(project):
 
 def test_checks_and_writes_across_jobs_take_one_query(project, monkeypatch):
     queries, compute = [], engine.compute
-    monkeypatch.setattr(engine, "compute", lambda wanted: queries.append(wanted) or compute(wanted))
+    monkeypatch.setattr(engine, "compute", lambda *given: queries.append(given) or compute(*given))
     config = """
         - a: [{read: in.csv}, {check: {unique: id}}]
         - b: [{use: "context:a"}, {filter: n > 0}, {write: b.csv}]

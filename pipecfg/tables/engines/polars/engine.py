@@ -10,7 +10,9 @@ import polars as pl
 
 from pipecfg.tables.ends import Retyped, Sink, SourceError
 from pipecfg.tables.engines.polars.expressions import explain
-from pipecfg.tables.engines.polars.operations import named, translate
+from pipecfg.tables.engines.polars.memory import budget
+from pipecfg.tables.engines.polars.operations import Rows, named, translate
+from pipecfg.tables.engines.polars.ordering import needs
 from pipecfg.tables.plan import Aggregate, Filter, Plan, Scan, Select, to_compute
 from pipecfg.tables.sql.tree import Column
 
@@ -26,13 +28,16 @@ class Result:
     rows: int
 
 
-def compute(wanted: Sequence[tuple[Plan, Sink | None]]) -> list[Result]:
-    written = [plan for plan, sink in wanted if sink]
-    frames = _frames([*(plan for plan, _ in wanted), *written])
-    queries = [sink.stage(frame) if sink else frame for (_, sink), frame in zip(wanted, frames, strict=False)]
-    counts = [frame.select(pl.len()) for frame in frames[len(wanted) :]]
+def compute(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[Result]:
+    heights: list[list[int]] = [[] for _ in wanted]
     try:
-        results = pl.collect_all([*queries, *counts], engine="streaming")
+        with budget(memory):
+            frames = _frames([plan for plan, _ in wanted])
+            queries = [
+                sink.stage(_counting(frame, seen)) if sink else frame
+                for (_, sink), frame, seen in zip(wanted, frames, heights, strict=True)
+            ]
+            results = pl.collect_all(queries, engine="streaming")
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):  # Python's own handler raises it once more, which must not hit the clean-up
             time.sleep(0.1)
@@ -40,29 +45,39 @@ def compute(wanted: Sequence[tuple[Plan, Sink | None]]) -> list[Result]:
     for plan in to_compute(*(plan for plan, _ in wanted)):
         if isinstance(plan, Scan) and plan.held is None:
             plan.source.finish()
-    rows = (count.item() for count in results[len(wanted) :])
     return [
-        Result(frame, next(rows) if sink else frame.height) for (_, sink), frame in zip(wanted, results, strict=False)
+        Result(frame, sum(seen) if sink else frame.height)
+        for (_, sink), frame, seen in zip(wanted, results, heights, strict=True)
     ]
+
+
+def _counting(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
+    def count(rows: pl.DataFrame) -> pl.DataFrame:
+        heights.append(rows.height)
+        return rows
+
+    return frame.map_batches(count, streamable=True, validate_output_schema=False)
 
 
 def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
     """A frame for each root. What several of them stand on is computed once."""
     plans = to_compute(*roots)
     readers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
-    frames: dict[Plan, pl.LazyFrame] = {}
+    need = needs(plans, roots, readers)
+    rows: dict[Plan, Rows] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
         if plan.held is not None:
-            frames[plan], weights[plan] = plan.held.lazy(), 1
+            rows[plan], weights[plan] = Rows(plan.held.lazy()), 1
             continue
-        frame = translate(plan, *(frames[parent] for parent in plan.parents))
+        frame, numbers = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
         if weights[plan] > MAX_WEIGHT:
-            frames[plan], weights[plan] = frame.collect().lazy(), 1
-        else:
-            frames[plan] = _shared(frame) if readers[plan] > 1 else frame
-    return [frames[root] for root in roots]
+            frame, weights[plan] = frame.collect().lazy(), 1
+        elif readers[plan] > 1:
+            frame = _shared(frame)
+        rows[plan] = Rows(frame, numbers)
+    return [rows[root].frame for root in roots]
 
 
 def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:

@@ -1,23 +1,48 @@
 """Each operation of a plan, in Polars."""
 
+from functools import reduce
+from typing import Literal, NamedTuple
+
 import polars as pl
 
 from pipecfg.tables import plan as plans
 from pipecfg.tables.engines.polars import expressions
+from pipecfg.tables.engines.polars.ordering import Need
 from pipecfg.tables.plan import Join, Plan, spare_name
+from pipecfg.tables.sql.tree import Aggregate, Column
+
+NUMBER = "__pipecfg_number_"
 
 
-def translate(plan: Plan, *parents: pl.LazyFrame) -> pl.LazyFrame:
+class Rows(NamedTuple):
+    frame: pl.LazyFrame
+    numbers: tuple[str, ...] = ()  # the columns that tell the rows' order, if they do not stand in it
+
+
+def translate(plan: Plan, need: Need, *parents: Rows) -> Rows:
     if isinstance(plan, plans.Scan):
-        return plan.source.scan()
-    frame = parents[0]
+        return Rows(plan.source.scan())
+    frame, numbers = parents[0]
     match plan:
         case plans.Select():
-            return expressions.select(frame, plan.outputs)
+            carried = {name: Column(pl.UInt32(), name) for name in numbers}
+            return Rows(expressions.select(frame, {**plan.outputs, **carried}), numbers)
         case plans.Filter():
-            return expressions.keep(frame, plan.condition)
+            return Rows(expressions.keep(frame, plan.condition), numbers)
+        case plans.Aggregate() if numbers:
+            return Rows(_aggregate_by_numbers(plan, frame, numbers))
+        case Join(asof=None) if plan.how != "cross":
+            return _join(plan, need, *parents)
+    return Rows(_in_order(plan, need != Need.NOTHING, *(parent.frame for parent in parents)))
+
+
+def _in_order(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.LazyFrame:
+    frame = parents[0]
+    match plan:
         case plans.Aggregate():
-            return expressions.aggregate(frame, plan.keys, plan.outputs, ordered=True)
+            return expressions.aggregate(frame, plan.keys, plan.outputs, ordered=ordered)
+        case plans.Sort() if not ordered:
+            return frame
         case plans.Sort():
             return frame.sort(
                 [named(key.column) for key in plan.keys],
@@ -28,13 +53,17 @@ def translate(plan: Plan, *parents: pl.LazyFrame) -> pl.LazyFrame:
         case plans.Limit():
             return frame.slice(plan.offset, plan.rows)
         case plans.Distinct():
-            return frame.unique(pl.selectors.by_name(plan.keys), keep="first", maintain_order=True)
+            return frame.unique(pl.selectors.by_name(plan.keys), keep="first", maintain_order=ordered)
         case plans.Union():
             return pl.concat(parents)
         case plans.Explode():
             return frame.explode(pl.selectors.by_name(plan.lists), empty_as_null=True)
         case Join():
-            return _asof_join(plan, *parents) if plan.asof else _join(plan, *parents)
+            return (
+                _asof_join(plan, *parents)
+                if plan.asof
+                else frame.join(parents[1], how="cross", maintain_order="left_right")
+            )
     raise NotImplementedError(plan)
 
 
@@ -43,13 +72,34 @@ def named(name: str) -> pl.Expr:
     return pl.selectors.by_name(name).as_expr() if name == "*" or name.startswith("^") else pl.col(name)
 
 
-def _join(plan: Join, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:
-    if plan.how == "cross":
-        return left.join(right, how="cross", maintain_order="left_right")
+def _join(plan: Join, need: Need, left: Rows, right: Rows) -> Rows:
     ours, theirs = ([named(name) for name in names] for names in zip(*plan.keys, strict=True))
     if plan.how in ("semi", "anti"):
-        return left.join(right, left_on=ours, right_on=theirs, how=plan.how, maintain_order="left")
-    return left.join(right, left_on=ours, right_on=theirs, how=plan.how, coalesce=False, maintain_order="left_right")
+        in_order = need and not left.numbers
+        frame = left.frame.join(
+            right.frame, left_on=ours, right_on=theirs, how=plan.how, maintain_order="left" if in_order else "none"
+        )
+        return Rows(frame, left.numbers)
+    if need == Need.NUMBERS:
+        left, right = _numbered(left, "left"), _numbered(right, "right")
+    order: Literal["left_right", "none"] = "left_right" if need == Need.ORDER else "none"
+    frame = left.frame.join(
+        right.frame, left_on=ours, right_on=theirs, how=plan.how, coalesce=False, maintain_order=order
+    )
+    return Rows(frame, left.numbers + right.numbers)
+
+
+def _numbered(rows: Rows, side: str) -> Rows:
+    frame, numbers = rows if rows.numbers else (rows.frame.with_row_index(NUMBER), (NUMBER,))
+    return Rows(frame.rename({name: name + side for name in numbers}), tuple(name + side for name in numbers))
+
+
+def _aggregate_by_numbers(plan: plans.Aggregate, frame: pl.LazyFrame, numbers: tuple[str, ...]) -> pl.LazyFrame:
+    wide = pl.UInt64() if len(numbers) <= 2 else pl.UInt128()
+    place = reduce(lambda high, low: high * 2**32 + low, (pl.col(name).fill_null(0).cast(wide) for name in numbers))
+    outputs = {**plan.outputs, NUMBER: Aggregate(wide, "min", (Column(wide, NUMBER),))}
+    groups = expressions.aggregate(frame.with_columns(place.alias(NUMBER)), plan.keys, outputs, ordered=False)
+    return groups.sort(NUMBER).drop(NUMBER)
 
 
 def _asof_join(plan: Join, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:

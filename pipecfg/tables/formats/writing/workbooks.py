@@ -26,7 +26,7 @@ def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyT
     if context.backlog.dry:
         return
     for table in sheets.values():
-        table.demand()
+        table.demand(None)
     context.settle()
     frames = {name: table.collect() for name, table in sheets.items()}
     place = OnDisk(location, context.path(location))
