@@ -3,11 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.tables.formats.excel.cells import LISTING, NUMBER, PLAIN, Cells, Workbook, check_extent, spell_number
+
+if TYPE_CHECKING:
+    from fastexcel import ExcelSheet
 
 _ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Null": "#NULL!", "Num": "#NUM!", "Ref": "#REF!"}
 
@@ -30,7 +34,7 @@ class OtherWorkbook(Workbook):
         texts = self._texts(name)
         with self._explained():
             sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float")
-            numbers = _listed(sheet.to_polars(), "number", pl.Float64())
+            numbers = _listed(sheet.to_polars(), _left_of(sheet), "number", pl.Float64())
         both = texts.join(numbers, on=["row", "column"], how="left", maintain_order="left")
         found = [(row, column, *_spell(text, number)) for row, column, text, _, number in both.iter_rows()]
         return Cells(pl.DataFrame(found, LISTING, orient="row"))
@@ -40,9 +44,9 @@ class OtherWorkbook(Workbook):
             sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
             check_extent(f"{self._label}, sheet '{name}'", sheet.height, sheet.width)
             texts, errors = sheet.to_arrow_with_errors()
-        listed = _listed(pl.DataFrame(texts), "text", pl.String()).filter(pl.col("text") != "")
+        listed = _listed(pl.DataFrame(texts), _left_of(sheet), "text", pl.String()).filter(pl.col("text") != "")
         failed = [
-            (error.position[0] + 1, error.position[1] + 1, _ERRORS.get(match[1], "#VALUE!"), PLAIN)
+            (error.position[0] + 1, error.position[1] + _left_of(sheet), _ERRORS.get(match[1], "#VALUE!"), PLAIN)
             for error in (errors.errors if errors else ())
             if (match := re.search(r"Error\((\w+)\)", error.detail))
         ]
@@ -63,10 +67,17 @@ class OtherWorkbook(Workbook):
             raise DataError(f"{self._label} is damaged, protected by a password, or no workbook ({cause})") from error
 
 
-def _listed(grid: pl.DataFrame, name: str, dtype: pl.DataType) -> pl.DataFrame:
+def _left_of(sheet: "ExcelSheet") -> int:
+    """The number of its first column: fastexcel leaves out the empty ones before it."""
+    return next((column.absolute_index + 1 for column in sheet.selected_columns), 1)
+
+
+def _listed(grid: pl.DataFrame, left: int, name: str, dtype: pl.DataType) -> pl.DataFrame:
     rows = pl.int_range(1, grid.height + 1, dtype=pl.Int32, eager=True)
     schema = {"row": pl.Int32(), "column": pl.Int32(), name: dtype}
-    columns = (pl.DataFrame({"row": rows, "column": place, name: cells}, schema) for place, cells in enumerate(grid, 1))
+    columns = (
+        pl.DataFrame({"row": rows, "column": place, name: cells}, schema) for place, cells in enumerate(grid, left)
+    )
     return pl.concat([pl.DataFrame(schema=schema), *columns]).drop_nulls(name)
 
 

@@ -19,7 +19,7 @@ from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess, typed_values
 from pipecfg.tables.formats.text.sheets import Batch
-from pipecfg.tables.formats.text.source import NO_COLUMN, Rejected, TextRows
+from pipecfg.tables.formats.text.source import NO_COLUMN, Rejected, TextRows, narrowed
 from pipecfg.tables.formats.text.spellings import NoValues, Text
 
 Path = tuple[str | None, ...]  # a column, then a key for each record and None for each list on the way in
@@ -101,13 +101,7 @@ class JsonSource(Source):
     ) -> Iterator[pl.DataFrame]:
         asked = [NO_COLUMN, *self.columns] if asked is None else asked
         self._used.update(asked)
-        for rows in self._rows(asked):
-            if limit is not None:
-                rows = rows.head(limit)
-                limit -= rows.height
-            yield rows if keep is None else rows.filter(keep)
-            if limit == 0:
-                return
+        yield from narrowed(self._rows(asked), keep, limit)
 
     def _rows(self, asked: Sequence[str]) -> Iterator[pl.DataFrame]:
         names = [name for name in dict.fromkeys([*asked, *self._gates]) if name in self._shapes]

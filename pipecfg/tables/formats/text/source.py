@@ -1,7 +1,7 @@
 """Sheets of text as a source of typed rows."""
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import or_
@@ -116,16 +116,7 @@ class TextSource(Source):
         if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
             raise Retyped
         self._note_use(spellings)
-        for rows in self._rows(blank | spellings):
-            columns = {column.name: column for column in rows}
-            columns[NO_COLUMN] = pl.Series(NO_COLUMN, [None]).new_from_index(0, rows.height)
-            rows = table_of([columns[name] for name in asked], rows.height)
-            if limit is not None:
-                rows = rows.head(limit)
-                limit -= rows.height
-            yield rows if keep is None else rows.filter(keep)
-            if limit == 0:
-                return
+        yield from narrowed((_only(asked, rows) for rows in self._rows(blank | spellings)), keep, limit)
 
     def _note_use(self, spellings: Mapping[str, Spelling]) -> None:
         with self._lock:
@@ -215,6 +206,23 @@ class TextSource(Source):
             raise SourceError(self, str(error)) from error
 
 
+def narrowed(batches: Iterable[pl.DataFrame], keep: pl.Expr | None, limit: int | None) -> Iterator[pl.DataFrame]:
+    """Applies the limit and the filter that Polars leaves to a source."""
+    for rows in batches:
+        if limit is not None:
+            rows = rows.head(limit)
+            limit -= rows.height
+        yield rows if keep is None else rows.filter(keep)
+        if limit == 0:
+            return
+
+
+def _only(asked: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
+    columns = {column.name: column for column in rows}
+    columns[NO_COLUMN] = pl.Series(NO_COLUMN, [None]).new_from_index(0, rows.height)
+    return table_of([columns[name] for name in asked], rows.height)
+
+
 def _typed(spellings: Mapping[str, Spelling], batch: Batch) -> tuple[Batch, pl.DataFrame, Misfits]:
     columns, misfits = [], {}
     for name, spelling in spellings.items():
@@ -238,12 +246,10 @@ class Rejected(Source):
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        for batch in self._batches():
-            cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(self._names))}, orient="row")
-            # Rejects that are read again have an `_error` already, which the new one replaces.
-            rows = pl.DataFrame(dict(zip(self._names, cells, strict=True)))
-            if limit is not None:
-                rows = rows.head(limit)
-                limit -= rows.height
-            rows = rows if keep is None else rows.filter(keep)
-            yield rows if asked is None else table_of([rows[name] for name in asked], rows.height)
+        for rows in narrowed(map(self._table, self._batches()), keep, limit):
+            yield rows if asked is None else _only(asked, rows)
+
+    def _table(self, batch: TextRows) -> pl.DataFrame:
+        cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(self._names))}, orient="row")
+        # Rejects that are read again have an `_error` already, which the new one replaces.
+        return pl.DataFrame(dict(zip(self._names, cells, strict=True)))

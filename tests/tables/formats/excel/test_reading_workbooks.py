@@ -79,6 +79,11 @@ def test_a_table_below_a_title_and_away_from_the_corner(read):
     assert read(rows, skip=3, header=False) == {"column_1": ["x", "y"], "column_2": [1, 2]}
 
 
+def test_every_kind_of_cell_stays_in_its_column_away_from_the_corner(read):
+    rows = [[], [], [None, None, "k", "day", "x", "e"], [None, None, "a", date(2024, 3, 4), 1.5, "#REF!"]]
+    assert read(rows) == {"k": ["a"], "day": [date(2024, 3, 4)], "x": [1.5], "e": ["#REF!"]}
+
+
 def test_merged_header_cells(read):
     book = workbook(Data=[["shop", "Q1"], [None, "plan", "sold"], ["x", 1, 2]])
     book.active.merge_cells("A1:A2")
