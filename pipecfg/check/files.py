@@ -33,7 +33,7 @@ class Files:
         if "://" in location and not location.startswith("file://"):
             return False  # checking downloads nothing
         path = _real(step.path(location))
-        writers = {name for written, name in self._written if written is None or _overlap(written, path)}
+        writers = {name for written, name in self._written if written is None or overlap(written, path)}
         while self._code:
             code, given, name = self._code.pop()
             for text in _texts_in(code, given):
@@ -47,7 +47,7 @@ def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def _overlap(written: Path, read: Path) -> bool:
+def overlap(written: Path, read: Path) -> bool:
     if written.is_relative_to(read) or read.is_relative_to(written):
         return True
     return any(fnmatch(str(each), str(read).replace("**/", "*")) for each in (written, *written.parents))

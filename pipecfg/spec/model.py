@@ -38,6 +38,20 @@ class Job(Step):
 
 
 @dataclass(frozen=True)
+class Case:
+    """An entry of `tests`."""
+
+    name: str
+    line: int | None
+    job: str
+    given: Mapping[str, object]
+    environment: Mapping[str, object]
+    input: object
+    expect: object
+    lines: Mapping[str, int | None]  # of each name under `given`
+
+
+@dataclass(frozen=True)
 class Config:
     document: Document
     folder: Path
@@ -48,6 +62,7 @@ class Config:
     environment: Mapping[str, object] = field(default_factory=dict)
     sections: Mapping[str, Step] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
+    tests: tuple[Case, ...] = ()
 
     def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
         """A problem of a step, at the most exact line that can be found for it."""

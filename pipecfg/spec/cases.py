@@ -1,0 +1,75 @@
+"""The entries of `tests`. Their values are data: nothing in them is a template or a reference."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+from toolz import keymap
+
+from pipecfg.errors import Mistake
+from pipecfg.spec.document import line_of
+from pipecfg.spec.model import Case
+from pipecfg.spec.scalars import as_text
+
+CASE_KEYS = {
+    "name": "What the test shows.",
+    "job": "The job whose result is compared; by default the last.",
+    "given": "Rows that stand in for a job, or for a file or database table that is read.",
+    "environment": "Values that override the config's.",
+    "input": "What each job's first step gets.",
+    "expect": "The job's result: its rows in order, or any other value.",
+}
+Report = Callable[[int | None, object], None]
+
+
+def cases(
+    entries: object, line: int | None, jobs: Sequence[str], environment: Collection[str], report: Report
+) -> tuple[Case, ...]:
+    if entries is not None and not isinstance(entries, list):
+        report(line, "'tests' is a list: put a dash before each test")
+    if not isinstance(entries, list) or not jobs:
+        return ()
+    found = []
+    for index, entry in enumerate(entries):
+        if isinstance(entry, Mapping):
+            found.append(_case(entry, f"test {index + 1}", line_of(entries, index), jobs, environment, report))
+        else:
+            report(line_of(entries, index), "a test is a mapping, such as {given: {a.csv: [{n: 1}]}, expect: [{n: 1}]}")
+    return tuple(found)
+
+
+def _case(
+    entry: Mapping[Any, Any], name: str, line: int | None, jobs: Sequence[str], known: Collection[str], report: Report
+) -> Case:
+    meant = set(entry)
+    for key in entry:
+        if key not in CASE_KEYS:
+            mistake = Mistake(f"a test has no key '{key}' (it takes: {', '.join(CASE_KEYS)})", str(key), CASE_KEYS)
+            report(line_of(entry, key), mistake)
+            meant.add(mistake.suggestion)
+    if "expect" not in meant:
+        report(line, "a test needs 'expect': the rows that the job should give")
+    job = jobs[-1] if entry.get("job") is None else as_text(entry["job"])
+    if job not in jobs:
+        report(line_of(entry, "job"), Mistake(f"there is no job '{job}'", job, jobs))
+
+    def mapping(key: str, of: str) -> Mapping[Any, Any]:
+        if not isinstance(value := entry.get(key), Mapping | None):
+            report(line_of(entry, key), f"'{key}' is a mapping of {of}")
+        return value if isinstance(value, Mapping) else {}
+
+    given, environment = mapping("given", "jobs or paths to rows"), mapping("environment", "names to values")
+    for key in environment:
+        if (text := as_text(key)) not in known:
+            report(line_of(environment, key), Mistake(f"the environment has no '{text}' to set", text, known))
+    if job in jobs and job in map(as_text, given):
+        report(line_of(entry, "given"), f"job '{job}' is both given and tested, so the test would run nothing")
+    return Case(
+        name=as_text(entry.get("name") or name),
+        line=line,
+        job=job,
+        given=keymap(as_text, given),
+        environment=keymap(as_text, environment),
+        input=entry.get("input"),
+        expect=entry.get("expect"),
+        lines={as_text(key): line_of(given, key) for key in given},
+    )
