@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 from toolz import concat
 
 from pipecfg.check.checker import check
+from pipecfg.check.given import given_faults
 from pipecfg.check.outline import JobOutline, last_uses
 from pipecfg.errors import ConfigError, Fault, Mistake
 from pipecfg.protocols import Function
@@ -22,6 +23,7 @@ from pipecfg.run.session import Session
 from pipecfg.run.strategy import strategy_of
 from pipecfg.run.values import View, taken
 from pipecfg.spec.load import load
+from pipecfg.spec.model import Config
 from pipecfg.strategies import STANDARD
 
 
@@ -47,9 +49,11 @@ class PipelineContext:
     40
     """
 
-    def __init__(self, config: str | Path | Mapping[str, Any], *, environment: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, config: str | Path | Config | Mapping[str, Any], *, environment: Mapping[str, Any] | None = None
+    ) -> None:
         """`config` is a path or a mapping. `environment` overrides values that the config declares."""
-        self.config = load(config)
+        self.config = config if isinstance(config, Config) else load(config)
         self.registry = Registry(STANDARD)
         self.secrets = Secrets()
         self.keep = Keep()
@@ -99,10 +103,23 @@ class PipelineContext:
         """Have whichever of `before_step`, `after_step` and `on_error` the listener has called with each event."""
         self._listeners.append(listener)
 
+    def strategies(self) -> Registry:
+        """The registry, with the functions of the config's modules. Raises `ConfigError` if one cannot be imported."""
+        with self._modules.importable():
+            self._load_modules()
+        return self.registry
+
+    def needed_for(self, job: str, input: object = None) -> list[str]:
+        """The jobs that running this one would run, whatever faults they have."""
+        self.strategies()
+        with self._modules.importable():
+            return [each.job.name for each in check(self._new_session(), taken(input)).needed_for([job])]
+
     def check(self) -> list[JobOutline]:
         """Raise `ConfigError` with every fault that can be found without running."""
+        faults = given_faults(self.config, self.strategies())  # these never stand in the way of a run
         with self._modules.importable():
-            return self._checked(self._new_session(), Unknown(), None)
+            return self._checked(self._new_session(), Unknown(), None, found=faults)
 
     def outline(self) -> list[JobOutline]:
         """As `check`, but input files and environment variables may be absent."""
@@ -124,11 +141,16 @@ class PipelineContext:
         return Session(self.config, self.registry, environment, self._listeners)
 
     def _checked(
-        self, session: Session, input: object, jobs: Iterable[str] | None, *, to_run: bool = True
+        self,
+        session: Session,
+        input: object,
+        jobs: Iterable[str] | None,
+        *,
+        to_run: bool = True,
+        found: Iterable[Fault] = (),
     ) -> list[JobOutline]:
-        if faults := self._load_modules():  # its strategies would all be unknown
-            raise ConfigError([*self.config.faults, *faults])
-        outline = check(session, input)
+        self._load_modules()
+        outline, faults = check(session, input), list(found)
         wanted = list(outline.jobs if jobs is None else jobs)
         if outline.jobs:
             faults += self._unknown(wanted, outline.jobs, "there is no job '{}'")
@@ -142,7 +164,7 @@ class PipelineContext:
         mistakes = (Mistake(message.format(name), name, known) for name in names if name not in known)
         return [self.config.document.fault(None, str(mistake)) for mistake in mistakes]
 
-    def _load_modules(self) -> list[Fault]:
+    def _load_modules(self) -> None:
         faults = []
         for module, line in list(self._unloaded.items()):
             try:
@@ -151,7 +173,8 @@ class PipelineContext:
                 del self._unloaded[module]
             except Mistake as mistake:
                 faults.append(self.config.document.fault(line, str(mistake)))
-        return faults
+        if faults:  # its strategies would all be unknown
+            raise ConfigError([*self.config.faults, *faults])
 
 
 def _name_of(function: Callable[..., Any]) -> str:

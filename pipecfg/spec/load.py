@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from pipecfg.errors import ConfigError, Fault, Mistake
+from pipecfg.spec.cases import cases
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
 from pipecfg.spec.model import OPTIONS, Config, Job, Step
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_placeholders
 
 SECTIONS = ("execution",)
-KEYS = ("pipeline", "name", "version", "description", "environment", "strategies", *SECTIONS)
+KEYS = ("pipeline", "name", "version", "description", "environment", "strategies", "tests", *SECTIONS)
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:
@@ -59,9 +60,10 @@ class _Loader:
             if value is not None:
                 last = self.end_of(root, keys[key], len(self.document.lines))
                 sections[key] = Step(key, key, line, last, shorthand=self.value(value, line))
+        tests = cases(*section("tests"), [job.name for job in jobs], environment, self.report)
         name, description = (None if root.get(key) is None else as_text(root[key]) for key in ("name", "description"))
         return Config(
-            self.document, folder, tuple(self.faults), jobs, name, description, environment, sections, modules
+            self.document, folder, tuple(self.faults), jobs, name, description, environment, sections, modules, tests
         )
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:
