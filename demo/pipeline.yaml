@@ -36,3 +36,16 @@ pipeline:
       - sort: spent desc
       - show
       - write: out/report.csv
+
+tests:
+  - name: each rate applies only within its band
+    given:
+      orders:
+        - {cafe_id: 1, coffee: Huila, kg: 30}
+        - {cafe_id: 1, coffee: Huila, kg: 30}
+        - {cafe_id: 2, coffee: Huila, kg: 5}
+      data/coffees.csv: [{coffee: Huila, price_per_kg: 20}]
+      cafes: [{id: 1, cafe: Large, city: Leeds}, {id: 2, cafe: Small, city: York}]
+    expect:
+      - {cafe: Large, city: Leeds, orders: 2, spent: 1200, rebate: 20}
+      - {cafe: Small, city: York, orders: 1, spent: 100, rebate: 0}

@@ -94,7 +94,7 @@ class Trial:
         for real in (registry[name] for name in STANDARD):
             if has_effects(real):
                 input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
-                parts = vars(real) | {"input": input, "traits": replace(real.traits, passes_on=True)}
+                parts: dict[str, Any] = vars(real) | {"input": input, "traits": replace(real.traits, passes_on=True)}
                 registry.register(_StandIn(**parts, real=real, instead=self._hand_on))
             elif real.traits.reads:
                 registry.register(_StandIn(**vars(real), real=real, instead=self._read))

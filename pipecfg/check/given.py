@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 
 from pipecfg.errors import Fault, Mistake
@@ -17,18 +16,18 @@ from pipecfg.spec.templates import resolve
 
 
 def places_read(config: Config, registry: Registry, case: Case) -> Iterator[tuple[Step, str | None]]:
-    """Each step that reads, with its path or database table; None if only the run can tell."""
+    """Each step that may read, with its path or database table; None if only the run can tell."""
     scope = Environment(config.environment, case.environment, Secrets()).scope({})
     for step in (step for job in config.jobs for step in job.steps):
-        with suppress(Mistake):  # the checker reports a strategy that is unknown
+        try:
             if not (strategy := registry[step.name]).traits.reads:
                 continue
             arguments = bind(strategy, step, opens_job=False).arguments
-            if (place := arguments.get(strategy.traits.reads) or arguments.get("table")) is not None:
-                try:
-                    yield step, as_text(resolve(place, scope))
-                except (Mistake, NotYet):
-                    yield step, None
+            if "query" not in arguments:
+                place = resolve(arguments.get(strategy.traits.reads) or arguments.get("table"), scope)
+                yield step, None if place is None else as_text(place)
+        except (Mistake, NotYet):  # if it is a fault, the checker reports it
+            yield step, None
 
 
 def given_for(place: str, config: Config, case: Case) -> str | None:

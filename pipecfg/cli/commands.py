@@ -5,20 +5,31 @@ from pathlib import Path
 import click
 
 from pipecfg.cli import render
-from pipecfg.cli.options import environment_options, json_value, overrides
+from pipecfg.cli.inline import inline_config
+from pipecfg.cli.options import environment_options, job_names, overrides, result_options
 from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
+from pipecfg.run.registry import Registry
+from pipecfg.strategies import STANDARD
 
 
 @click.command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("--job", "jobs", multiple=True, metavar="NAME", help="Run only this job and what it needs.")
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+@click.option("-e", "inline", metavar="STEPS", help="Run these in place of a file: 'read?path=a.csv|limit?n=3'.")
+@click.option(
+    "--job",
+    "jobs",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=job_names,
+    help="Run only this job and what it needs.",
+)
 @environment_options
-@click.option("--input", callback=json_value, metavar="JSON", help="What each job's first step gets.")
-@click.option("--format", type=click.Choice(["json", "csv"]), help="Print all of the last job's result like this.")
+@result_options
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 def run(
-    file: Path,
+    file: Path | None,
+    inline: str | None,
     jobs: tuple[str, ...],
     settings: tuple[str, ...],
     env_file: Path | None,
@@ -27,7 +38,15 @@ def run(
     verbose: bool,
 ) -> None:
     """Check a pipeline, run it, and show the last job's result, or what was written."""
-    pc = PipelineContext(file, environment=overrides(settings, env_file))
+    if (file is None) == (inline is None):
+        raise click.UsageError("give either a FILE, or steps with -e")
+    config = file or inline_config(str(inline), Registry(STANDARD))
+    run_and_show(PipelineContext(config, environment=overrides(settings, env_file)), input, format, jobs, verbose)
+
+
+def run_and_show(
+    pc: PipelineContext, input: object, format: str | None, jobs: tuple[str, ...] = (), verbose: bool = False
+) -> None:
     with pc, Progress(verbose=verbose) as progress, commentary(pc, verbose=verbose):
         pc.hook(progress)
         results = pc.execute(input, jobs or None).raw

@@ -11,6 +11,11 @@ from pipecfg.errors import Mistake
 COMMANDS = {  # each module has a click command of that name
     "run": "pipecfg.cli.commands",
     "check": "pipecfg.cli.commands",
+    "test": "pipecfg.cli.tests",
+    "init": "pipecfg.cli.starter",
+    "call": "pipecfg.cli.calling",
+    "strategies": "pipecfg.cli.reference",
+    "schema": "pipecfg.cli.reference",
     "graph": "pipecfg.cli.pictures",
     "lineage": "pipecfg.cli.pictures",
 }

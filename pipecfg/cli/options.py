@@ -8,9 +8,12 @@ import click
 
 from pipecfg.errors import ConfigError, Mistake
 from pipecfg.protocols import Function
+from pipecfg.run.registry import Registry
 from pipecfg.spec.document import line_of, parse_yaml, read_text
+from pipecfg.spec.load import load
 from pipecfg.spec.scalars import as_text, scalar
 from pipecfg.spec.templates import with_placeholders
+from pipecfg.strategies import STANDARD
 
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*=(.*)")
 
@@ -25,6 +28,31 @@ def environment_options(command: Function) -> Function:
     return settings(file(command))
 
 
+def result_options(command: Function) -> Function:
+    input = click.option("--input", callback=json_value, metavar="JSON", help="What each job's first step gets.")
+    format = click.option("--format", type=click.Choice(["json", "csv"]), help="Print all of the result like this.")
+    return input(format(command))
+
+
+config_option = click.option(
+    "--config", type=click.Path(dir_okay=False, path_type=Path), help="A config whose own strategies are wanted too."
+)
+
+
+def strategy_names(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    """For shell completion, which must not run a user's code."""
+    return [name for name in Registry(STANDARD).names() if name.startswith(start)]
+
+
+def job_names(context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+    # While an option lacks its value, click leaves the arguments unparsed.
+    file = context.params.get("file") or next(iter(context.args), None)
+    try:
+        return [job.name for job in load(file).jobs if job.name.startswith(start)] if file else []
+    except ConfigError:
+        return []
+
+
 def overrides(settings: tuple[str, ...], env_file: Path | None) -> dict[str, object]:
     return (_environment_file(env_file) if env_file else {}) | assignments(settings)
 
@@ -33,10 +61,10 @@ def assignments(texts: tuple[str, ...]) -> dict[str, object]:
     for text in texts:
         if "=" not in text:
             raise click.UsageError(f"'{text}' is not KEY=VALUE")
-    return {key.strip(): _value(value) for key, _, value in (text.partition("=") for text in texts)}
+    return {key.strip(): typed_value(value) for key, _, value in (text.partition("=") for text in texts)}
 
 
-def _value(text: str) -> object:
+def typed_value(text: str) -> object:
     quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", text)
     return quoted[1] or quoted[2] or "" if quoted else scalar(text)
 
@@ -46,7 +74,7 @@ def _environment_file(path: Path) -> dict[str, object]:
     lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
     if all(found := [_ASSIGNMENT.fullmatch(line) for line in lines]):
         uncommented = ((each[1], re.sub(r"""\s+#[^'"]*$""", "", each[2]).strip()) for each in found if each)
-        return {key: _value(value) for key, value in uncommented}
+        return {key: typed_value(value) for key, value in uncommented}
     document, values, faults = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise ConfigError([document.fault(1, "an environment file is a YAML mapping, or KEY=VALUE lines")])

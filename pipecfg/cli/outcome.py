@@ -40,5 +40,8 @@ def _unless_interrupted(unraisable: "sys.UnraisableHookArgs") -> None:
 
 def _complain(message: str) -> None:
     for line in message.split("\n"):
-        line = "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in line)
-        click.secho(line, err=True, fg=None if line.startswith(" ") else "red")
+        click.secho(printable(line), err=True, fg=None if line.startswith(" ") else "red")
+
+
+def printable(line: str) -> str:
+    return "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in line)

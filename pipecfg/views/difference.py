@@ -92,7 +92,8 @@ def _pairs(wanted: Sequence[Row], found: Sequence[Row], columns: list[str]) -> I
     """Row numbers, lined up so that one missing row does not make all that follow it differ."""
 
     def likeness(row: Row) -> tuple[str, ...]:
-        return tuple(f"{float(v):.6g}" if _is_number(v) else to_json(v) for v in map(row.get, columns))
+        cells: list[Any] = [row.get(name) for name in columns]
+        return tuple(f"{float(cell):.6g}" if _is_number(cell) else to_json(cell) for cell in cells)
 
     if len(wanted) == len(found) or max(len(wanted), len(found)) > MAX_ALIGNED:
         yield from zip_longest(range(len(wanted)), range(len(found)))

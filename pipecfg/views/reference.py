@@ -1,10 +1,12 @@
-"""The strategy reference as Markdown, made from signatures and docstrings."""
+"""The strategy reference, as Markdown and for a terminal, made from signatures and docstrings."""
 
 import inspect
 import sys
+from collections.abc import Sequence
 from inspect import Parameter
 from itertools import groupby
 from pathlib import Path
+from textwrap import fill, indent
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
@@ -39,30 +41,52 @@ def summary(strategy: Strategy) -> str:
 
 
 def section(strategy: Strategy) -> str:
-    """One strategy. A paragraph of its docstring that starts with "- " is an example."""
+    prose, examples = _paragraphs(strategy)
+    rows = [f"| {name} | {takes} | {default} |" for name, takes, default in _arguments(strategy)]
+    table = "\n".join(["| Argument | Takes | Default |", "|---|---|---|", *rows]) if rows else ""
+    blocks = (f"```yaml\n{each}\n```" for each in examples)
+    return "\n\n".join(filter(None, [f"## {strategy.name}", *prose, table, *blocks]))
+
+
+def plain_index(registry: Registry) -> str:
+    """For a terminal."""
+    return _aligned([(name, summary(registry[name])) for name in registry.names()])
+
+
+def plain_section(strategy: Strategy) -> str:
+    """For a terminal."""
+    prose, examples = _paragraphs(strategy)
+    rows = [[cell.replace("`", "") for cell in row] for row in _arguments(strategy)]
+    table = _aligned([("Argument", "Takes", "Default"), *rows]) if rows else ""
+    parts = filter(None, [*(each if "\n " in each else fill(each, 78) for each in prose), table, *examples])
+    return "\n\n".join([strategy.name, *(indent(each, "  ") for each in parts)])
+
+
+def _aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _paragraphs(strategy: Strategy) -> tuple[list[str], list[str]]:
+    """The docstring's prose, and its examples: the paragraphs that start with "- "."""
     prose: list[str] = []
     examples: list[str] = []
     for is_example, paragraphs in groupby(_docstring(strategy).split("\n\n"), lambda text: text.startswith("- ")):
         if is_example:
-            examples.append("\n".join(["```yaml", *paragraphs, "```"]))
+            examples.append("\n".join(paragraphs))
         else:
             prose += paragraphs
-    return "\n\n".join(filter(None, [f"## {strategy.name}", *prose, _arguments(strategy), *examples]))
+    return prose, examples
 
 
 def _docstring(strategy: Strategy) -> str:
     return inspect.getdoc(strategy.function) or ""
 
 
-def _arguments(strategy: Strategy) -> str:
-    rows = [
-        f"| `{each.name}` | {_takes(each.annotation)} | {_default(each)} |"
-        for each in strategy.parameters.values()
-        if each is not strategy.input
-    ]
-    if strategy.rest:
-        rows.append(f"| any name | {_takes(strategy.rest.annotation)} | |")
-    return "\n".join(["| Argument | Takes | Default |", "|---|---|---|", *rows]) if rows else ""
+def _arguments(strategy: Strategy) -> list[tuple[str, str, str]]:
+    named = (each for each in strategy.parameters.values() if each is not strategy.input)
+    rest = [("any name", in_words(strategy.rest.annotation), "")] if strategy.rest else []
+    return [*((f"`{each.name}`", in_words(each.annotation), _default(each)) for each in named), *rest]
 
 
 def _default(parameter: Parameter) -> str:
@@ -71,21 +95,21 @@ def _default(parameter: Parameter) -> str:
     return "" if parameter.default is None or parameter.default == "" else f"`{as_text(parameter.default)}`"
 
 
-def _takes(annotation: Any) -> str:
+def in_words(annotation: Any) -> str:
     """A type in the words of a config.
 
-    >>> _takes(str | list[str] | None), _takes(Literal["left", "right"])
+    >>> in_words(str | list[str] | None), in_words(Literal["left", "right"])
     ('text or list of text', '`left`, `right`')
     """
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _takes(parts[0])
+        return in_words(parts[0])
     if origin is Literal:
         return ", ".join(f"`{as_text(each)}`" for each in parts)
     if origin in (Union, UnionType):
-        return " or ".join(dict.fromkeys(_takes(each) for each in parts if each is not NoneType))
-    if origin is list:
-        item = _takes(parts[0])
+        return " or ".join(dict.fromkeys(in_words(each) for each in parts if each is not NoneType))
+    if origin is list and parts:
+        item = in_words(parts[0])
         return f"list of ({item})" if " or " in item else f"list of {item}"
     if origin is dict:
         return "mapping"

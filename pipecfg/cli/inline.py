@@ -1,0 +1,70 @@
+"""Steps that are typed on the command line: for `run -e` and `call`."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import click
+
+from pipecfg.cli.options import typed_value
+from pipecfg.errors import Mistake
+from pipecfg.run.registry import Registry
+from pipecfg.run.strategy import Strategy, takes_sql
+from pipecfg.spec.scalars import scalar
+
+_TOKEN = re.compile(r"""(?<!\w)(?:'[^']*')+|"[^"]*"|`[^`]*`|\$\{[^}]*\}|\|\||.""", re.DOTALL)
+
+
+def inline_config(text: str, registry: Registry) -> dict[str, Any]:
+    steps: list[object] = []
+    for step in _split(text, "|"):
+        name, _, arguments = (part.strip() for part in step.partition("?"))
+        if not name:
+            raise click.UsageError(
+                "a step is empty: write STRATEGY?KEY=VALUE&KEY=VALUE|STRATEGY…, and quote a | in a value"
+            )
+        texts = filter(None, _split(arguments, "&"))
+        steps.append({name: typed_arguments(strategy_named(name, registry), texts)})
+    return {"pipeline": [{"main": steps}]}
+
+
+def strategy_named(name: str, registry: Registry) -> Strategy:
+    try:
+        return registry[name]
+    except Mistake as mistake:
+        raise click.UsageError(str(mistake)) from None
+
+
+def typed_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, object]:
+    """Each text is KEY=VALUE, or a value alone for the first argument. SQL keeps its quotes."""
+    parameters = strategy.parameters
+    first = next((each for each in parameters.values() if each is not strategy.input), None)
+    first = first or (strategy.input if not strategy.rest else None)
+    arguments: dict[str, object] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        key = key.strip()
+        may_be_misspelt = key.isidentifier() and not (first and takes_sql(first) and first.name not in arguments)
+        if not equals or not (key in parameters or strategy.rest or may_be_misspelt):
+            if first is None or first.name in arguments:
+                raise click.UsageError(f"'{text}' is not KEY=VALUE, as an argument of '{strategy.name}' must be")
+            key, value = first.name, text
+        if key in arguments:
+            raise click.UsageError(f"'{strategy.name}' is given '{key}' twice")
+        parameter = parameters.get(key, strategy.rest)
+        arguments[key] = (scalar if parameter and takes_sql(parameter) else typed_value)(value.strip())
+    return arguments
+
+
+def _split(text: str, separator: str) -> list[str]:
+    """
+    >>> _split("derive?x=a || '|' | log?${x | upper}", "|")
+    ["derive?x=a || '|'", 'log?${x | upper}']
+    """
+    parts = [""]
+    for token in _TOKEN.findall(text):
+        if token == separator:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [part.strip() for part in parts]

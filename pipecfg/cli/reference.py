@@ -1,0 +1,41 @@
+"""`pipecfg strategies` and `pipecfg schema`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from pipecfg.cli.inline import strategy_named
+from pipecfg.cli.options import config_option, strategy_names
+from pipecfg.cli.progress import commentary
+from pipecfg.context import PipelineContext
+from pipecfg.errors import ConfigError
+from pipecfg.run.registry import Registry
+from pipecfg.strategies import STANDARD
+from pipecfg.views import reference
+from pipecfg.views.schema import schema as schema_of
+
+
+@click.command()
+@click.argument("name", required=False, shell_complete=strategy_names)
+@config_option
+def strategies(name: str | None, config: Path | None) -> None:
+    """List the strategies, or describe one."""
+    registry = _registry(config)
+    click.echo(reference.plain_section(strategy_named(name, registry)) if name else reference.plain_index(registry))
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path(dir_okay=False, path_type=Path))
+def schema(file: Path | None) -> None:
+    """Print a JSON Schema for editors; with FILE, for its strategies too."""
+    click.echo(json.dumps(schema_of(_registry(file)), indent=2))
+
+
+def _registry(file: Path | None) -> Registry:
+    if file is None:
+        return Registry(STANDARD)
+    with PipelineContext(file) as pc, commentary(pc):
+        if pc.config.faults and not pc.config.modules:  # it may have meant to list some
+            raise ConfigError(pc.config.faults)
+        return pc.strategies()

@@ -1,0 +1,33 @@
+"""`pipecfg test`."""
+
+from pathlib import Path
+
+import click
+
+from pipecfg.cli.outcome import printable
+from pipecfg.cli.progress import commentary
+from pipecfg.errors import ConfigError
+from pipecfg.testing import trials
+
+
+@click.command()
+@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
+@click.pass_context
+def test(ctx: click.Context, file: Path) -> None:
+    """Run a config's tests, writing nothing."""
+    statuses = []
+    for trial in trials(file):
+        try:
+            with commentary(trial.pc):
+                lines = trial.run()
+            statuses.append(1 if lines else 0)
+        except ConfigError as error:
+            lines = str(error).split("\n")
+            statuses.append(2)
+        place = f" ({file}:{trial.case.line})" if lines else ""
+        click.secho(f"{'FAIL' if lines else 'ok':4}  {printable(trial.case.name)}{place}", fg="red" if lines else None)
+        for line in lines:
+            click.echo(f"      {printable(trial.pc.secrets.mask(line))}")
+    passed = statuses.count(0)
+    click.echo(f"{passed} passed, {len(statuses) - passed} failed")
+    ctx.exit(max(statuses))

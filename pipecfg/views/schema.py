@@ -1,0 +1,179 @@
+"""A JSON Schema for editors, made from signatures and docstrings. Draft 7 is the one that they all know."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from inspect import Parameter
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+from pipecfg.protocols import Sql
+from pipecfg.run.options import WRAPPERS, settings_of
+from pipecfg.run.registry import Registry
+from pipecfg.run.strategy import Strategy, takes_table
+from pipecfg.run.values import frame_of, is_lazy
+from pipecfg.spec.cases import CASE_KEYS
+from pipecfg.spec.load import KEYS
+from pipecfg.spec.model import OPTIONS
+from pipecfg.spec.scalars import as_text
+from pipecfg.views.reference import in_words, summary
+
+Schema = dict[str, Any]
+
+_SCALAR = ["string", "number", "boolean"]  # an editor may take 00420 or `no` for something other than text
+_SIMPLE: dict[Any, Schema] = {
+    str: {"type": _SCALAR},
+    Sql: {"type": [*_SCALAR, "null", "array"]},
+    int: {"type": ["integer", "string"], "pattern": r"^\s*[-+]?[0-9_]+(\.0*)?\s*$"},
+    float: {"type": ["number", "string"], "pattern": r"^\s*[-+]?([0-9.]|[iI]nf|[nN]a[nN])"},
+    bool: {
+        "anyOf": [
+            {"enum": [True, False, 0, 1]},
+            {
+                "type": "string",
+                "pattern": "^([01tTfFyYnN]|[yY][eE][sS]|[nN][oO]|[oO][nN]|[oO][fF][fF]|[tT]rue|[fF]alse)$",
+            },
+        ]
+    },
+    NoneType: {"type": "null"},
+}
+
+
+def schema(registry: Registry) -> Schema:
+    strategies = [registry[name] for name in registry.names()]
+    options = _options()
+    entry = {"type": "object", "minProperties": 1, "allOf": [_ref("names-0-0")]}
+    is_job = {"type": "object", "properties": dict.fromkeys(options, True), "additionalProperties": {"type": "array"}}
+    definitions = {
+        "placeholder": {"type": "string", "pattern": r"\$\{|^context:\S"},
+        "job": entry | {"properties": options, "additionalProperties": _ref("steps")},
+        "steps": {"type": "array", "minItems": 1, "items": _ref("step")},
+        "step": {
+            "if": {"type": "string"},
+            "then": {"anyOf": [{"enum": [each.name for each in strategies if not _required(each)]}, _own(strategies)]},
+            "else": entry | {"properties": {each.name: _strategy(each) for each in strategies} | options},
+        },
+        **_one_name_beside(list(options)),
+    }
+    details = {
+        "pipeline": {
+            "description": "The jobs, in order; or the steps of one job.",
+            "type": "array",
+            "minItems": 1,
+            "if": {"items": [is_job]},
+            "then": {"items": _ref("job")},
+            "else": {"items": _ref("step")},
+        },
+        "environment": {"description": "Values for ${…}, which a caller may override.", "type": ["object", "null"]},
+        "strategies": {
+            "description": "Python files or modules whose public functions become strategies.",
+            "type": ["array", "string", "null"],
+            "items": {"type": "string"},
+        },
+        "tests": {"description": "What `pipecfg test` runs.", "type": ["array", "null"], "items": _test()},
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "pipecfg pipeline",
+        **_mapping({key: details.get(key, {}) for key in KEYS}, ["pipeline"]),
+        "definitions": definitions,
+    }
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/definitions/{name}"}
+
+
+def _mapping(properties: Schema, required: Sequence[str], others: Schema | bool = False) -> Schema:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": others}
+
+
+def _own(strategies: list[Strategy]) -> Schema:
+    """Any other name may be a function that a program registers."""
+    return {"not": {"enum": [each.name for each in strategies]}}
+
+
+def _test() -> Schema:
+    kinds = {key: {"type": ["object", "null"]} for key in ("given", "environment")}
+    return _mapping({key: {"description": text, **kinds.get(key, {})} for key, text in CASE_KEYS.items()}, ["expect"])
+
+
+def _options() -> Schema:
+    options: Schema = {name: {} for name in OPTIONS}
+    for wrapper in WRAPPERS:
+        for name, setting in settings_of(wrapper).items():
+            options[name] = _argument(setting) | {"description": inspect.getdoc(wrapper) or name}
+    return options
+
+
+def _one_name_beside(options: list[str]) -> Schema:
+    """A step or a job has one key that is no option. Its name is free, so the options are counted, one by one."""
+    counting: Schema = {}
+    for index, option in enumerate(options):
+        for found in range(index + 1):
+            counting[f"names-{index}-{found}"] = {
+                "if": {"required": [option]},
+                "then": _ref(f"names-{index + 1}-{found + 1}"),
+                "else": _ref(f"names-{index + 1}-{found}"),
+            }
+    message = f"Beside the name of a step or a job stand only options: {', '.join(options)}"
+    for found in range(len(options) + 1):
+        counting[f"names-{len(options)}-{found}"] = {"maxProperties": found + 1, "errorMessage": message}
+    return counting
+
+
+def _required(strategy: Strategy) -> list[str]:
+    parameters = strategy.parameters.values()
+    return [each.name for each in parameters if each is not strategy.input and each.default is Parameter.empty]
+
+
+def _strategy(strategy: Strategy) -> Schema:
+    input, parameters = strategy.input, strategy.parameters
+    arguments = {name: {} if each is input else _argument(each) for name, each in parameters.items()}
+    first = next((name for name, each in parameters.items() if each is not input), None)
+    shorthand = [arguments[first] if first else _ref("placeholder")]
+    if input and input.name in parameters and (not first or (input.default is input.empty and not takes_table(input))):
+        shorthand.append({})
+    if not _required(strategy):
+        shorthand.append({"type": "null"})
+    return {
+        "description": inspect.getdoc(strategy.function) or summary(strategy),
+        "if": {"type": "object"},
+        "then": _mapping(arguments, _required(strategy), _argument(strategy.rest) if strategy.rest else False),
+        "else": {"anyOf": shorthand},
+    }
+
+
+def _argument(parameter: Parameter) -> Schema:
+    value = _value(parameter.annotation)
+    if parameter.default is None:
+        value = {"anyOf": [value, {"type": "null"}]}
+    elif isinstance(parameter.default, str | int):
+        value = value | {"default": parameter.default}
+    return value | {"description": in_words(parameter.annotation)}
+
+
+def _value(annotation: Any) -> Schema:
+    literal = _literal(annotation)
+    return {"anyOf": [literal, _ref("placeholder")]} if literal else {}
+
+
+def _literal(annotation: Any) -> Schema:
+    """What may be written out for an annotation; anything, where that is not known."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _literal(parts[0])
+    if origin is Literal:
+        others = [each for each in parts if isinstance(each, int | None)]
+        return {"enum": [*dict.fromkeys(map(as_text, parts)), *others]}
+    if origin in (Union, UnionType):
+        return {"anyOf": list(map(_literal, parts))}
+    if origin in (list, Sequence) and parts:
+        return {"type": "array", "items": _value(parts[0])}
+    if origin in (dict, Mapping) and parts:
+        return {"type": "object", "additionalProperties": _value(parts[1])}
+    if is_typeddict(annotation) and annotation.__module__.startswith("pipecfg."):
+        fields = {name: _value(kind) for name, kind in get_type_hints(annotation).items()}
+        return _mapping(fields, sorted(annotation.__required_keys__))
+    if is_lazy(annotation) or frame_of(annotation):
+        return {"type": "array", "items": _value(dict[str, Any])}
+    return _SIMPLE.get(annotation, {}) if isinstance(annotation, type) else {}
