@@ -6,6 +6,7 @@ SUBJECTS = {
     "rows": ("filter", "sort", "limit", "distinct", "explode"),
     "combine": ("join", "union"),
     "groups": ("aggregate", "pivot", "unpivot"),
+    "queries": ("sql",),
     "checks": ("check",),
     "charts": ("plot",),
     "basics": ("use", "log", "show", "now", "stop", "fail"),

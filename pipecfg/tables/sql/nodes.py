@@ -64,6 +64,8 @@ _TYPES: dict[str, pl.DataType] = {
 
 
 def bind_node(node: exp.Expr, scope: Scope) -> Expression:
+    if (nested := scope.subquery(node)) is not None:
+        return nested
     if type(node) in _CHAINED:
         return _chain(node, scope)
     if type(node) in _CALLS:

@@ -38,6 +38,10 @@ class _Parser(DuckDBParser):
     FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _WITH_KEYWORDS}
     PLACEHOLDER_PARSERS: ClassVar = {TokenType.PLACEHOLDER: lambda self: exp.Placeholder(this=self._prev.text)}
 
+    def _parse_table_part(self, schema: bool = False) -> exp.Expr | None:
+        """Keeps text in single quotes from passing for a table's name."""
+        return self._parse_string() or super()._parse_table_part(schema)
+
     def _parse_interval(self, *_: Any, **__: Any) -> exp.Interval | None:
         """Keeps the text whole: sqlglot's own drops what it does not understand of '1 day 02:00'."""
         start = self._index

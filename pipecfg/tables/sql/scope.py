@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import polars as pl
+from sqlglot import exp
 
 from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
@@ -24,6 +25,10 @@ class Scope:
     def rows(self, inside: str) -> "Scope":
         """The scope of an aggregate's arguments."""
         return replace(self, keys=None, earlier={}, inside=inside)
+
+    def subquery(self, node: exp.Expr) -> Expression | None:
+        """The node's value, if it is a subquery or a test against one. Only a query has those."""
+        return None
 
     def find(self, path: Sequence[str], quoted: bool = False) -> Expression:
         """`a.b` is the column of that name, or else the field `b` of `a`."""

@@ -1,7 +1,7 @@
 """A column expression once its names and types are known: what every engine is given."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -86,6 +86,25 @@ def children(expression: Expression) -> tuple[Expression, ...]:
         case Window(function=function, partition=partition, order=order):
             return (*children(function), *partition, *(key.expression for key in order))
     return ()
+
+
+def with_children(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
+    """The expression with each of its `children` changed."""
+
+    def keys(order: tuple[SortKey, ...]) -> tuple[SortKey, ...]:
+        return tuple(replace(key, expression=change(key.expression)) for key in order)
+
+    match expression:
+        case Call(arguments=arguments):
+            return replace(expression, arguments=tuple(map(change, arguments)))
+        case Aggregate(arguments=arguments, where=where, order=order):
+            arguments = tuple(map(change, arguments))
+            return replace(expression, arguments=arguments, where=where and change(where), order=keys(order))
+        case Window(function=function, partition=partition, order=order):
+            made = with_children(function, change)
+            assert isinstance(made, Aggregate | Call)
+            return replace(expression, function=made, partition=tuple(map(change, partition)), order=keys(order))
+    return expression
 
 
 def walk(expression: Expression) -> Iterator[Expression]:

@@ -1,0 +1,65 @@
+"""The strategy that takes a whole query."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.protocols import Sql, StepContext, Verified, traits
+from pipecfg.strategies.arguments import about
+from pipecfg.tables.duties import Count, defer
+from pipecfg.tables.plan import Plan
+from pipecfg.tables.stacking import stacked
+from pipecfg.tables.table import LazyTable, table_of
+
+
+def _stored_tables(query: Sql) -> set[str]:
+    from pipecfg.tables.sql.query.syntax import parse_query, table_names
+
+    return {name for name in table_names(parse_query(query)) if name.casefold() != "input"}
+
+
+def _results_named(arguments: Mapping[str, Any]) -> set[str]:
+    return _stored_tables(arguments["query"])
+
+
+def _refuse_surplus(rows: int) -> None:
+    if rows:
+        raise DataError("a subquery that stands for one value gave more than one row; use an aggregate, IN or LIMIT 1")
+
+
+@traits(plans=True, names_results=_results_named)
+def sql(input: LazyTable | None, query: Annotated[Sql, Verified(_stored_tables)], context: StepContext) -> LazyTable:
+    """Run one SELECT over `input` and stored tables, by name. It reaches no file.
+
+    [Queries](expressions.md#queries) lists what it may hold.
+
+    - sql: |
+        select name, sum(amount) as total
+        from input join customers on customers.id = customer_id
+        group by name
+    """
+    from pipecfg.tables.sql.query.planner import Planner
+    from pipecfg.tables.sql.query.sets import one_row
+    from pipecfg.tables.sql.query.syntax import has_star, parse_query, table_names
+
+    parsed = parse_query(query)
+    tables = {}
+    for name in table_names(parsed):
+        with about("query"):
+            if (table := input if name.casefold() == "input" else context.table(name)) is None:
+                raise Mistake("this step has no input; name a stored table, or put a step before it", name)
+        tables[name] = table_of(table)
+    is_open = any(table.open for table in tables.values())
+    surplus: list[Plan] = []
+
+    def build(_: Plan, *plans: Plan) -> Plan:
+        planner = Planner(dict(zip(tables, plans, strict=True)), lenient=is_open)
+        with about("query"):
+            plan = planner.plan(parsed)
+        surplus[:] = planner.work.surplus
+        return plan
+
+    result = LazyTable(one_row).then(build, *tables.values())  # a query need not have a table
+    if surplus:
+        defer(Count(result.then(lambda _: stacked(surplus)), _refuse_surplus))
+    return result.closed(unless=is_open and has_star(parsed))
