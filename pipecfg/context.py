@@ -1,8 +1,11 @@
 """`PipelineContext`: loads a config, and puts the checker and the runner to work on it."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal, Self
 
 from toolz import concat
@@ -10,21 +13,23 @@ from toolz import concat
 from pipecfg.check.checker import check
 from pipecfg.check.given import given_faults
 from pipecfg.check.outline import JobOutline, last_uses
-from pipecfg.errors import ConfigError, Fault, Mistake
+from pipecfg.errors import ConfigError, Fault, Missing, Mistake
 from pipecfg.protocols import Function
 from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
 from pipecfg.run.modules import Modules
 from pipecfg.run.registry import Registry
-from pipecfg.run.runner import Keep, Runner
+from pipecfg.run.resources import Factory, Resources, Wait
+from pipecfg.run.runner import Keep, Programme, Runner
+from pipecfg.run.running import RunningStep
 from pipecfg.run.scope import Environment, Unknown
 from pipecfg.run.secrets import Secrets
 from pipecfg.run.session import Session
 from pipecfg.run.strategy import strategy_of
 from pipecfg.run.values import View, taken
-from pipecfg.spec.load import load
+from pipecfg.spec.load import FINALLY, load
 from pipecfg.spec.model import Config
-from pipecfg.strategies import STANDARD
+from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 
 
 class Store(View):
@@ -54,13 +59,17 @@ class PipelineContext:
     ) -> None:
         """`config` is a path or a mapping. `environment` overrides values that the config declares."""
         self.config = config if isinstance(config, Config) else load(config)
-        self.registry = Registry(STANDARD)
+        self.registry = Registry(STANDARD, RESOURCE_TYPES)
         self.secrets = Secrets()
         self.keep = Keep()
         self._overrides = dict(environment or {})
         self._modules = Modules(self.config.folder, list(self.config.modules))
         self._unloaded = dict(self.config.modules)
         self._listeners = Listeners()
+        self._provided: dict[str, Factory] = {}
+        self._within: tuple[Path, ...] = (
+            (Path(config).resolve(),) if isinstance(config, str | Path) else ()
+        )  # the configs being run
         self._session = self._new_session()
 
     def __enter__(self) -> Self:
@@ -78,6 +87,11 @@ class PipelineContext:
     def store(self) -> View:
         """The results of the latest run, by job."""
         return Store(self._session.results, self.secrets)
+
+    @property
+    def last_result(self) -> object:
+        """That of the last job to finish, as the run keeps it."""
+        return self._session.last_result
 
     @property
     def environment(self) -> View:
@@ -98,6 +112,10 @@ class PipelineContext:
         strategy = strategy_of(fn, name or _name_of(fn), input)
         self.registry.register(strategy if columns is None else replace(strategy, columns=declared(columns)))
         return fn
+
+    def provide(self, name: str, factory: Factory) -> None:
+        """Add a resource. `factory()` gives a context manager, which is entered at first use and left after the run."""
+        self._provided[name] = factory
 
     def hook(self, listener: object) -> None:
         """Have whichever of `before_step`, `after_step` and `on_error` the listener has called with each event."""
@@ -128,17 +146,61 @@ class PipelineContext:
 
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
-        session, input = self._new_session(), taken(input)
-        self._session = session
+        return self._execute(taken(input), jobs)
+
+    async def aexecute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
+        """As `execute`, without blocking the running loop. Async strategies run on that loop."""
+        from pipecfg.run.loop import beside_the_loop
+
+        store: View = await beside_the_loop(partial(self._execute, taken(input), jobs))
+        return store
+
+    def _execute(self, input: object, jobs: Iterable[str] | None, wait: Wait | None = None) -> View:
+        session = self._session = self._new_session(wait)
         with self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
-            in_use = set(concat(each.uses for each in chosen))
-            Runner(session, self.keep).run([each.job for each in chosen], input, last_uses(chosen), in_use)
+            to_run = [each.job for each in chosen if each.job is not self.config.finally_]
+            in_use = set(concat(each.uses for each in chosen if each.job is not self.config.finally_))
+            programme = Programme(to_run, self.config.flow if jobs is None else None, in_use, last_uses(chosen))
+            Runner(session, programme, self.keep).run(input)
         return self.store
 
-    def _new_session(self) -> Session:
+    def _new_session(self, wait: Wait | None = None) -> Session:
+        def from_config(name: str) -> object:
+            from pipecfg.run.sections import open_resource
+
+            return open_resource(session, self.config.resources[name])
+
         environment = Environment(self.config.environment, self._overrides, self.secrets)
-        return Session(self.config, self.registry, environment, self._listeners)
+        resources = Resources(
+            {name: partial(from_config, name) for name in self.config.resources} | self._provided, wait
+        )
+        session = Session(self.config, self.registry, environment, resources, self._nested, self._listeners)
+        return session
+
+    def _nested(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
+        """Check or run another config as a step of this one."""
+        if not path.is_file():
+            raise Missing(f"there is no config '{path.name}'", path.name, (each.name for each in path.parent.glob("*")))
+        if path.resolve() in self._within:
+            raise Mistake(f"this is a cycle: {' runs '.join(each.name for each in (*self._within, path))}")
+        child = PipelineContext(os.path.relpath(path), environment=environment)
+        child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
+        child.registry.inherit(self.registry)
+        if not step.backlog.dry:
+            step.settle()
+            step.sources.clear()
+            child.keep = Keep(every_result=False)
+            child.hook(SimpleNamespace(after_write=partial(self._listeners.tell, "after_write")))
+            child._execute(input, None, step.session.resources.wait)
+            return child.last_result
+        session = child._new_session()
+        try:
+            with child._modules.importable(), step.session.files.on_behalf_of(step.job) as session.files:
+                *_, last = (each for each in child._checked(session, input, None) if each.job.name != FINALLY)
+        except ConfigError as error:
+            raise (Missing if error.only_lacks else Mistake)(f"{path.name} has faults:\n{error}") from None
+        return last.output if not (child.config.has_flow or _may_stop(child.config)) else Unknown(step.spec)
 
     def _checked(
         self,
@@ -155,9 +217,11 @@ class PipelineContext:
         if outline.jobs:
             faults += self._unknown(wanted, outline.jobs, "there is no job '{}'")
             faults += self._unknown(self._overrides, self.config.environment, "the environment has no '{}' to set")
-        chosen = outline.needed_for(wanted)
+        chosen = outline.needed_for([*wanted, FINALLY])
         if faults := [*faults, *outline.faults, *concat(each.lacks for each in chosen if to_run)]:
-            raise ConfigError(faults)
+            error = ConfigError(faults)
+            error.only_lacks = all(any(fault in each.lacks for each in chosen) for fault in faults)
+            raise error
         return chosen
 
     def _unknown(self, names: Iterable[str], known: Mapping[str, object], message: str) -> list[Fault]:
@@ -175,6 +239,10 @@ class PipelineContext:
                 faults.append(self.config.document.fault(line, str(mistake)))
         if faults:  # its strategies would all be unknown
             raise ConfigError([*self.config.faults, *faults])
+
+
+def _may_stop(config: Config) -> bool:
+    return any(step.name == "stop" for job in config.jobs for step in job.steps)
 
 
 def _name_of(function: Callable[..., Any]) -> str:

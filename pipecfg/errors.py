@@ -29,6 +29,8 @@ class PipelineError(Exception):
 class ConfigError(PipelineError):
     """The config has faults, so nothing was run."""
 
+    only_lacks = False  # nothing is wrong but that files or variables are missing
+
     def __init__(self, faults: Iterable[Fault]) -> None:
         self.faults = sorted(dict.fromkeys(faults), key=lambda fault: fault.line or 0)
         super().__init__(self.faults)
@@ -44,12 +46,18 @@ class StepError(PipelineError):
         super().__init__(fault, job, step)
         self.fault, self.job, self.step = fault, job, step
         self.file, self.line = fault.file, fault.line
+        self.reason = ""  # the message without its place
+        self.spec: Any = None  # the step, as the config has it
         self.frames = ""  # of the user's own code, as in a traceback
         self.number = 0  # of the step, in the order of the run
         self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
 
     def __str__(self) -> str:
         return str(self.fault)
+
+    @property
+    def headline(self) -> str:
+        return str(self).partition("\n")[0]
 
     @property
     def input(self) -> Any:

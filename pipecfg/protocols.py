@@ -34,6 +34,11 @@ class Table(ABC):
     def known_rows(self) -> int | None:
         """How many rows it has, if that takes no computing."""
 
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """Those of its columns."""
+
     @abstractmethod
     def type_names(self) -> dict[str, str]:
         """Each column's type, as users know it."""
@@ -48,6 +53,10 @@ class Table(ABC):
     @abstractmethod
     def demand(self, keep: int | None) -> None:
         """Have the whole table computed with the rest of the backlog. `keep` so many rows; None for all."""
+
+    @abstractmethod
+    def prove(self) -> None:
+        """Compute the table now, to see that it can be done."""
 
     @abstractmethod
     def preview(self, rows: int) -> str:
@@ -66,16 +75,16 @@ class Table(ABC):
 class Backlog(list[Any]):
     """Checks and writes that steps have put off, so that one pass over the data serves them all."""
 
-    def __init__(self, *, dry: bool = False) -> None:
+    def __init__(self, *, dry: bool = False, memory: int | None = None) -> None:
         self.dry = dry  # while a config is being checked, nothing is computed
-        self.memory: int | None = None  # bytes
+        self.memory = memory  # bytes
 
 
 class Rejects(ABC):
     """Where a step with the option `rejects` puts the rows that fail."""
 
     @abstractmethod
-    def add(self, table: Table) -> None: ...
+    def add(self, step: "StepContext", table: Table) -> None: ...
 
     @abstractmethod
     def count(self, step: "StepContext", table: Table, rejected: int, kept: int) -> None:
@@ -87,7 +96,8 @@ class StepContext(ABC):
 
     job: str
     step: str
-    number: int  # how many steps have started, this one included
+    attempt: int  # 1 for the first
+    number: int  # a step that starts later has a higher one
     folder: Path
     backlog: Backlog
     rejects: Rejects | None
@@ -105,6 +115,10 @@ class StepContext(ABC):
     @abstractmethod
     def log(self) -> "LoggerAdapter[Any]": ...
 
+    @property
+    @abstractmethod
+    def resources(self) -> Mapping[str, Any]: ...
+
     def path(self, relative: str | Path) -> Path:
         """A path as the config means it: from the config's folder."""
         return self.folder / Path(relative).expanduser()
@@ -112,6 +126,10 @@ class StepContext(ABC):
     @abstractmethod
     def table(self, name: str) -> Table:
         """A stored result as a table. The name may differ in case, if only one fits."""
+
+    @abstractmethod
+    def run_pipeline(self, path: Path, environment: Mapping[str, object], input: object) -> object:
+        """The last result of another config."""
 
     @abstractmethod
     def mask(self, text: str) -> str:
@@ -126,11 +144,18 @@ class StepContext(ABC):
         """The error that blames this step, even if its work was done while a later one ran."""
 
     @abstractmethod
-    def wrote(self, target: str, rows: int) -> None:
+    def wrote(self, target: str, rows: int | None = None) -> None:
         """Report an output."""
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
+
+
+deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # by `time.monotonic`
+
+
+class TimedOut(BaseException):
+    """Raised in a step whose time is up. It is no `Exception`, so that the step does not catch it by the way."""
 
 
 class NotYet(Exception):
@@ -172,6 +197,7 @@ class Traits:
     plans: bool = False  # it only describes work, so `check` may call it, and the backlog can wait
     passes_on: bool = False  # its output is its input
     takes_input: bool = True
+    takes_unknown: bool = False  # it can plan even if only the run can tell its input
     rejects: bool = False  # it can set bad rows aside
     reads: str | None = None  # the parameter that names the file it reads
     writes: str | None = None

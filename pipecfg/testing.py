@@ -74,7 +74,7 @@ class Trial:
         """How the result differs from the expected one. Raises `ConfigError` if the test cannot be run."""
         pc, case = self.pc, self.case
         self._replace_strategies()
-        pc.config = replace(self.config, jobs=tuple(self._jobs()))
+        pc.config = replace(self.config, jobs=tuple(self._jobs()), flow=None, has_flow=False, finally_=None)
         needed = pc.needed_for(case.job, case.input)  # the others may want columns that the given rows lack
         pc.config = replace(pc.config, jobs=tuple(job for job in pc.config.jobs if job.name in needed))
         try:

@@ -40,6 +40,7 @@ id,customer_id,amount,country,status,ordered,price,discount
 3,1,45,DE,paid,2024-03-09,50,0.1
 """
 SAMPLES = {
+    "largest.yaml": "environment: {n: 1}\npipeline:\n  - sort: amount desc\n  - limit: ${n}\n",
     **dict.fromkeys(["orders.csv", "data/orders.csv", "exports/january.csv"], ORDERS),
     "customers.csv": "id,name\n1,Early Bird\n2,Inkwell\n",
 }

@@ -1,46 +1,47 @@
-"""Walks a config as the runner will, but calls only the strategies that merely plan.
+"""Goes through a config as the runner will, but calls only the strategies that merely plan.
 
 So the columns at each step come from the very code that will compute them. Whatever depends on
 rows or on the user's functions is `Unknown`, and nothing unknown is ever a fault.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from pipecfg.check.amending import with_placeholders_replaced
 from pipecfg.check.files import Files
-from pipecfg.check.names import referents, undefined
-from pipecfg.check.outline import JobOutline, Outline, StepOutline
-from pipecfg.check.rehearsal import rehearse
-from pipecfg.errors import Fault, Missing, Mistake
-from pipecfg.protocols import Backlog, NotYet, Rejects, StepContext, Table
+from pipecfg.check.names import undefined
+from pipecfg.check.outline import Outline
+from pipecfg.check.walk import Doubt, Walk
+from pipecfg.errors import Missing, Mistake
+from pipecfg.protocols import Backlog, NotYet
 from pipecfg.run.call import Call
-from pipecfg.run.options import WRAPPERS, setting, settings_of
-from pipecfg.run.running import RunningStep
-from pipecfg.run.scope import Unknown
-from pipecfg.run.sections import section
+from pipecfg.run.resources import Resources
+from pipecfg.run.scope import Names, Unknown
 from pipecfg.run.session import Session
-from pipecfg.spec.model import Job, Step
-from pipecfg.spec.templates import Broken, Placeholder, placeholders
+from pipecfg.spec.flow import Flow
+from pipecfg.spec.model import Step
+from pipecfg.spec.templates import placeholders
 
 
 def check(session: Session, input: object) -> Outline:
-    checker = _Checker(replace(session, backlog=Backlog(dry=True), results={}, stored_at={}))
+    resources = Resources(dict.fromkeys(session.resources, _not_yet))
+    dry = replace(session, backlog=Backlog(dry=True), results={}, resources=resources, files=session.files or Files())
+    checker = _Checker(dry)
     if not checker.opens_with_list_shorthand():
-        checker.environment()
-        checker.sections()
-        for job in session.config.jobs:
-            checker.job(job, input)
+        checker.settings()
+        checker.jobs(input)
     return checker.outline
+
+
+def _not_yet() -> None:
+    raise NotYet
 
 
 class _Checker:
     def __init__(self, session: Session) -> None:
         self.session, self.config = session, session.config
         self.outline = Outline(list(session.config.faults))
-        self.files = Files()
-        self.producers: dict[str, str] = {}  # the job that stores each result
+        self.walk = Walk(session, self.outline)
 
     def opens_with_list_shorthand(self) -> bool:
         """`- select: [a, b]` as the pipeline's first entry reads as a job. All other faults would follow from that."""
@@ -56,122 +57,67 @@ class _Checker:
         self.outline.faults = [self.config.document.fault(first.line, message)]
         return True
 
-    def environment(self) -> None:
-        environment = self.session.environment
-        for name, value in environment.declared.items():
-            mistakes = [m for each in placeholders(value) for m in undefined(each, environment.scope({}), self.config)]
-            try:
-                with suppress(NotYet, Missing):
-                    environment[name]
-            except Mistake as mistake:
-                mistakes = mistakes or [mistake]
-            for each in mistakes:
-                self.outline.faults.append(self.config.document.fault(each.line, environment.secrets.mask(str(each))))
+    def settings(self) -> None:
+        session, scope = self.session, self.session.environment.scope({})
+        anywhere = Step("environment", "environment", None, None)
+        for name, value in session.environment.declared.items():
+            self.value(anywhere, value, scope, lambda name=name: session.environment[name])  # type: ignore[misc]
+        if self.config.sections or self.config.resources:
+            from pipecfg.run.sections import defaults, resource_arguments, section
 
-    def sections(self) -> None:
-        scope = self.session.environment.scope({})
-        for name, spec in self.config.sections.items():
-            mistakes = [mistake for each in spec.placeholders() for mistake in undefined(each, scope, self.config)]
-            try:
-                with suppress(NotYet):
-                    section(self.session, name)
-            except Mistake as mistake:
-                mistakes = mistakes or [mistake]
-            self.outline.faults += (self.fault(spec, mistake) for mistake in mistakes)
+            for name, spec in self.config.sections.items():
+                self.value(spec, spec.shorthand, scope, lambda name=name: section(session, name))  # type: ignore[misc]
+            for spec in self.config.resources.values():
+                self.value(spec, dict(spec.arguments), scope, lambda spec=spec: resource_arguments(session, spec))  # type: ignore[misc]
+            with suppress(Mistake, NotYet):
+                session.defaults = defaults(session)
 
-    def job(self, job: Job, input: object) -> None:
-        outline = self.outline.jobs[job.name] = JobOutline(job)
-        outline.output = self.perform(Call(self.session, job, input))
-        self.store(job, job.name, outline.output)
+    def value(self, spec: Step, value: object, scope: Names, work_out: Callable[[], object]) -> None:
+        mistakes = [mistake for each in placeholders(value) for mistake in undefined(each, scope, self.config)]
+        try:
+            work_out()
+        except NotYet:
+            pass
+        except Mistake as mistake:
+            needed_only_if_used = isinstance(mistake, Missing) and spec.name not in self.config.sections
+            mistakes = mistakes or ([] if needed_only_if_used else [mistake])
+        self.outline.faults += (self.walk.fault(spec, mistake) for mistake in mistakes)
 
-    def store(self, step: Step, name: str, value: object) -> None:
-        self.session.results[name], self.producers[name] = value, step.job
-        self.outline.jobs[step.job].stores[name] = value
+    def jobs(self, input: object) -> None:
+        if self.config.flow:
+            self.along(self.config.flow, input)
+        for job in self.config.jobs:
+            if self.config.has_flow and job.name not in self.outline.jobs:  # its place in the flow is at fault
+                self.may_have_run(each.name for each in self.config.jobs)
+                self.walk.job(job, Unknown(), Doubt.MAY_FAIL)
+            elif not self.config.has_flow:
+                self.walk.job(job, input)
+        if self.config.finally_:
+            self.walk.job(self.config.finally_, input, Doubt.MAY_FAIL)
 
-    def perform(self, call: Call) -> object:
-        outline = StepOutline(call.step)
-        call = self.with_sound_names(call, outline)
-        settings = self.settings(call)
-        if "rejects" in settings:
-            call = replace(call, rejects=(rejects := _Uncounted()))
-        output = self.steps(call) if isinstance(call.step, Job) else self.step(call, outline)
-        if isinstance(name := settings.get("rejects"), str):
-            if name in self.producers or any(job.name == name for job in self.config.jobs):
-                self.report(call.step, Mistake(f"there is already a result named '{name}'", name))
-            self.store(call.step, name, rejects.table(call.step))
-        return output
+    def along(self, flow: Flow, input: object) -> None:
+        from pipecfg.check.flow import Routes
 
-    def with_sound_names(self, call: Call, outline: StepOutline) -> Call:
-        """Report undefined names, and note the results that are used."""
-        scope, broken = call.scope, []
-        for placeholder in call.step.placeholders():
-            if mistakes := undefined(placeholder, scope, self.config):
-                broken.append(placeholder)
-                self.report(call.step, *mistakes)
-                continue
-            self.note_use(outline, referents(placeholder, scope))
+        routes, jobs = Routes(flow), {job.name: job for job in self.config.jobs}
+        self.outline.faults += routes.faults(self.config)
+        certain = routes.certain()
+        for name in routes.order():
+            self.may_have_run(before := routes.before(name))
+            source = routes.only_source(name)
+            previous = self.session.results[source] if source else Unknown() if before else input
+            self.walk.job(jobs[name], previous, Doubt.NONE if name in certain else Doubt.MAY_FAIL)
+            result = self.session.results[name]
+            if name in before:  # in a loop, each round may give another value
+                self.session.results[name] = result = Unknown(jobs[name])
+            scope = Call(self.session, jobs[name], result).scope
+            for path in flow.leaving(name):
+                self.value(Step("flow", name, path.line, path.line), path.value, scope, lambda: None)
 
-        def unless_broken(placeholder: Placeholder) -> Placeholder:
-            return Broken(placeholder.line, "") if placeholder in broken else placeholder
-
-        return replace(call, step=with_placeholders_replaced(call.step, unless_broken)) if broken else call
-
-    def note_use(self, outline: StepOutline, names: Iterable[str | None]) -> None:
-        job = self.outline.jobs[outline.step.job]
-        for name in self.producers.keys() & names:
-            outline.uses.add(name)
-            (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
-
-    def settings(self, call: Call) -> dict[str, object]:
-        settings: dict[str, object] = {}
-        for wrapper in WRAPPERS if call.step.options else ():
-            for name in settings_of(wrapper).keys() & call.step.options.keys():
-                if wrapper.__name__ not in call.step.options:
-                    self.report(call.step, Mistake(f"'{name}' goes with '{wrapper.__name__}'", name))
-                settings[name] = Unknown()
-                try:
-                    with RunningStep(call).blamed(), suppress(NotYet):
-                        settings[name] = setting(name, call.step.options[name], call)
-                except Mistake as mistake:
-                    self.report(call.step, mistake)
-        return settings
-
-    def steps(self, call: Call) -> object:
-        assert isinstance(call.step, Job)
-        output, before = call.previous, None
-        for step in call.step.steps:
-            output, before = self.perform(replace(call, step=step, previous=output, before=before)), step
-        return output
-
-    def step(self, call: Call, outline: StepOutline) -> object:
-        job = self.outline.jobs[call.step.job]
-        job.steps.append(outline)
-        self.report(call.step, *rehearse(call, self.files, job, outline))
-        if outline.strategy and outline.strategy.sees_store:
-            job.follows |= set(self.producers.values())
-        if outline.strategy and (named := outline.strategy.traits.names_results):
-            with suppress(Exception):  # its arguments have a fault
-                self.note_use(outline, map(self.session.result_named, named(outline.arguments)))
-        return outline.output
-
-    def fault(self, step: Step, mistake: Mistake) -> Fault:
-        return self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
-
-    def report(self, step: Step, *mistakes: Mistake) -> None:
-        for mistake in mistakes:
-            fault = self.fault(step, mistake)
-            (self.outline.jobs[step.job].lacks if isinstance(mistake, Missing) else self.outline.faults).append(fault)
-
-
-class _Uncounted(Rejects):
-    def __init__(self) -> None:
-        self._last: Table | None = None
-
-    def add(self, table: Table) -> None:
-        self._last = table
-
-    def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
-        pass
-
-    def table(self, step: Step) -> object:
-        return Unknown(step) if self._last is None or isinstance(step, Job) else self._last
+    def may_have_run(self, names: Iterable[str]) -> None:
+        """Their results can be named, even those of jobs that a loop reaches later."""
+        wanted = set(names)
+        for job in (job for job in self.config.jobs if job.name in wanted):
+            stored = (step.options.get(option) for step in (job, *job.steps) for option in ("store", "rejects"))
+            for name in (job.name, *stored):
+                if isinstance(name, str):
+                    self.session.results.setdefault(name, Unknown(job))

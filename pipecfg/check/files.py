@@ -2,7 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 from types import CodeType, FunctionType
@@ -18,15 +19,26 @@ class Files:
         self._written: list[tuple[Path | None, str]] = []  # with the job that writes it; None may be any file
         self._code: list[tuple[Strategy, Mapping[str, object], str]] = []  # the user's steps, not yet searched
         self._texts: dict[str, set[str]] = {}  # in those that are, with their jobs
+        self.host: str | None = None  # the job that runs the config being checked as one of its steps
         self.anything_may_appear = False  # a user's function can make any file
+
+    @contextmanager
+    def on_behalf_of(self, job: str) -> Iterator["Files"]:
+        host, self.host = self.host, self.host or job
+        try:
+            yield self
+        finally:
+            self.host = host
 
     def visit(self, strategy: Strategy, arguments: Mapping[str, object], step: StepContext, job: JobOutline) -> bool:
         """Note what a step writes. Says whether what it reads is already as the run will find it."""
         if not strategy.standard:
-            self._code.append((strategy, arguments, step.job))
+            self._code.append((strategy, arguments, self.host or step.job))
             self.anything_may_appear = True
         if (target := arguments.get(strategy.traits.writes or "")) is not None:
-            self._written.append((None if isinstance(target, Unknown) else _real(step.path(str(target))), step.job))
+            self._written.append(
+                (None if isinstance(target, Unknown) else _real(step.path(str(target))), self.host or step.job)
+            )
         location = arguments.get(strategy.traits.reads or "")
         if not isinstance(location, str):
             return True

@@ -3,12 +3,14 @@
 from pipecfg.errors import Mistake
 from pipecfg.run.scope import Names
 from pipecfg.spec.model import Config
-from pipecfg.spec.templates import Placeholder, referent
+from pipecfg.spec.templates import RESOURCES, Placeholder, Resource, referent
 
 
 def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[Mistake]:
     names = sorted(name for name in placeholder.names if name not in scope)
     mistakes = [Mistake(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
+    if isinstance(placeholder, Resource) and placeholder.path not in scope[RESOURCES]:
+        mistakes.append(Mistake(f"there is no resource '{placeholder.path}'", placeholder.path, scope[RESOURCES]))
     for path in placeholder.references or ():
         try:
             referent(path, scope["context"])
@@ -23,6 +25,8 @@ def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[Mi
 
 
 def _advice(name: str, scope: Names) -> str:
+    if name == "item":
+        return "; it exists inside a step or job with `foreach`, but not in that one's own `when`"
     if name in scope["context"]:
         return f"; a stored result is context.{name}"
     hyphenated = next((each for each in scope if name in each.split("-")), None)

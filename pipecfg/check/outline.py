@@ -37,9 +37,11 @@ class Outline:
     def needed_for(self, wanted: Iterable[str]) -> list[JobOutline]:
         """These jobs and what they need, in file order."""
         names = set(wanted)
-        for name, each in reversed(self.jobs.items()):
-            if name in names:
-                names |= each.uses | each.follows
+        waiting = list(names & self.jobs.keys())
+        while waiting:
+            each = self.jobs[waiting.pop()]
+            waiting += (new := {name for name in each.uses | each.follows if name in self.jobs} - names)
+            names |= new
         return [each for name, each in self.jobs.items() if name in names]
 
 

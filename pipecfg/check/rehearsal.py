@@ -68,15 +68,20 @@ class _Attempt:
             return
         self.binding = binding = bind(strategy, step, opens_job=self.call.before is None)
         self.mistakes += binding.mistakes
-        if "rejects" in step.options and not strategy.traits.rejects:
-            self.mistakes.append(Mistake(f"'{step.name}' has no rows to reject; read, cast and check have", "rejects"))
+        if "per" in step.options and strategy.input and takes_table(strategy.input):
+            self.mistakes.append(Mistake(f"'{step.name}' works on a whole table, not on each record", "per"))
+        if "rejects" in step.options and "per" not in step.options and not strategy.traits.rejects:
+            self.mistakes.append(
+                Mistake(f"'{step.name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
+            )
         input = self.input(binding)
         outline.arguments = {name: v for key in binding.arguments for name, v in self.entry(binding, key).items()}
         if strategy.traits.passes_on:
             outline.output = input
         elif strategy.columns is not None:
             outline.output = _hidden(Unknown(step), strategy.columns)
-        unknown = next((each for each in (input, *outline.arguments.values()) if isinstance(each, Unknown)), None)
+        needed = [*([] if strategy.traits.takes_unknown else [input]), *outline.arguments.values()]
+        unknown = next((each for each in needed if isinstance(each, Unknown)), None)
         if unknown and strategy.traits.plans and not strategy.traits.passes_on and not self.mistakes:
             outline.output = unknown
         with self.noting(may_appear=files.anything_may_appear):

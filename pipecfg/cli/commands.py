@@ -10,6 +10,7 @@ from pipecfg.cli.options import environment_options, job_names, overrides, resul
 from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
 from pipecfg.run.registry import Registry
+from pipecfg.run.runner import Keep
 from pipecfg.strategies import STANDARD
 
 
@@ -49,8 +50,9 @@ def run_and_show(
 ) -> None:
     with pc, Progress(verbose=verbose) as progress, commentary(pc, verbose=verbose):
         pc.hook(progress)
-        results = pc.execute(input, jobs or None).raw
-    result = results[progress.last_job]
+        pc.keep = Keep(every_result=False, rows_of_last=None if format else render.ROWS)
+        pc.execute(input, jobs or None)
+    result = pc.last_result
     if format:
         render.in_full(result, format)
     elif progress.last_job not in progress.ending_in_write:

@@ -10,6 +10,7 @@ import click
 
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
+from pipecfg.run.brief import brief
 from pipecfg.run.events import Event
 
 
@@ -54,6 +55,7 @@ class Progress:
         self.written: list[str] = []
         self.ending_in_write: set[str] = set()
         self._verbose = verbose
+        self._skipped: object = None
         self._spinner: Any = None
 
     def __enter__(self) -> Self:
@@ -78,14 +80,25 @@ class Progress:
 
             self._spinner.update(Text(f"{event.job}: {event.step}"))
         if self._verbose:
-            print(f"{event.job}: {event.step} (line {event.spec.line})", file=sys.stderr)
+            about = f": {event.spec.options['description']}" if "description" in event.spec.options else ""
+            print(f"{event.job}: {event.step} (line {event.spec.line}){about}", file=sys.stderr)
+            print(f"  in:  {brief(event.raw_input)}", file=sys.stderr)
 
     def after_step(self, event: Event) -> None:
-        if event.step == "write":
+        if self._verbose:
+            print(f"  out: {brief(event.raw)}", file=sys.stderr)
+        if event.step == "write" and self._skipped is not event.spec:
             self.ending_in_write.add(event.job)
 
+    def on_skip(self, event: Event) -> None:
+        self._skipped = event.spec
+        if self._verbose:
+            print(f"{event.job}: {event.step} is skipped", file=sys.stderr)
+
     def after_write(self, event: Event) -> None:
-        self.written.append(f"wrote {event.target} ({_rows(event.rows or 0)})")
+        self.written.append(
+            f"wrote {event.target} ({_rows(event.rows)})" if event.rows is not None else f"wrote {event.target}"
+        )
 
     def after_job(self, event: Event) -> None:
         self.last_job = event.job

@@ -6,7 +6,7 @@ from typing import Any
 
 from pipecfg.protocols import Rejects
 from pipecfg.run.scope import Names
-from pipecfg.run.session import Session
+from pipecfg.run.session import Session, ticket
 from pipecfg.spec.model import Step
 
 
@@ -18,10 +18,17 @@ class Call:
     before: Step | None = None  # the step that gave `previous`; None if this one opens its job
     names: Mapping[str, object] = field(default_factory=dict)  # for `${}`, such as `item`
     rejects: Rejects | None = None
+    attempt: int = 1
+    number: int = field(default_factory=ticket)
+
+    def of(self, step: Step, previous: object, before: Step | None) -> "Call":
+        """The call of one of this job's steps."""
+        return Call(self.session, step, previous, before, self.names, self.rejects, self.attempt)
 
     @property
     def scope(self) -> Names:
-        return self.session.environment.scope(self.session.results, previous=self.previous, **self.names)
+        session = self.session
+        return session.environment.scope(session.results, session.resources, previous=self.previous, **self.names)
 
 
 Action = Callable[[Call], Any]

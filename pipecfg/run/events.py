@@ -12,10 +12,10 @@ from pipecfg.spec.model import Step
 class Event:
     spec: Step
     raw: object = None  # the output as the run keeps it: reading `output` computes a lazy table
+    raw_input: object = None
     error: StepError | None = None
     target: str | None = None  # of a write
     rows: int | None = None
-    number: int = 0  # how many steps had started
 
     @property
     def job(self) -> str:
@@ -31,6 +31,9 @@ class Event:
 
 
 class Listeners(list[object]):
+    def tell_error(self, error: StepError) -> None:
+        self.tell("on_error", Event(error.spec, error=error))
+
     def tell(self, what: str, event: Event) -> None:
         for listener in self:
             if method := getattr(listener, what, None):

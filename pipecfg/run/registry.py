@@ -1,6 +1,6 @@
 """Strategies by name. The standard ones and those of other packages are imported at first use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
@@ -12,9 +12,10 @@ Loader = Callable[[], Callable[..., Any]]
 
 
 class Registry:
-    def __init__(self, standard: dict[str, str]) -> None:
-        """`standard` maps each name to the module that has a function of that name."""
+    def __init__(self, standard: Mapping[str, str], resource_types: Mapping[str, str] = {}) -> None:
+        """Both map each name to the module that has a function of that name."""
         self._standard = {name: partial(_function, module, name) for name, module in standard.items()}
+        self._resource_types = resource_types
         self._strategies: dict[str, Strategy] = {}
         self._registered: set[str] = set()
 
@@ -26,6 +27,17 @@ class Registry:
         """Add a strategy from the config's modules, which gives way to one that the program registers."""
         if strategy.name not in self._registered:
             self._strategies[strategy.name] = strategy
+
+    def inherit(self, other: "Registry") -> None:
+        """Take over what the program has registered."""
+        for name in other._registered:
+            self.register(other[name])
+
+    def resource_type(self, name: str) -> Strategy:
+        if name not in self._resource_types:
+            known = ", ".join(self._resource_types)
+            raise Mistake(f"unknown type of resource '{name}' (there are: {known})", name, self._resource_types)
+        return strategy_of(_function(self._resource_types[name], name), name, input=False)
 
     def names(self) -> list[str]:
         return sorted({*self._strategies, *self._standard, *self._installed})

@@ -1,23 +1,25 @@
-"""The step loop."""
+"""A whole run: its jobs in order or along a flow, their results, and what follows whatever happened."""
 
+import logging
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from toolz import groupby
 
 from pipecfg.errors import StepError
 from pipecfg.protocols import Stop, Table
-from pipecfg.run.binding import bind
-from pipecfg.run.call import Call
-from pipecfg.run.declared import as_declared
+from pipecfg.run.call import Action, Call
 from pipecfg.run.events import Event
 from pipecfg.run.options import wrapped
-from pipecfg.run.running import RunningStep
-from pipecfg.run.sections import section, size_in_bytes
+from pipecfg.run.running import RunningStep, replayable
 from pipecfg.run.session import Session
-from pipecfg.run.values import mapped, taken
+from pipecfg.run.signals import ending_in_order
+from pipecfg.run.steps import perform
+from pipecfg.run.values import tables_in
+from pipecfg.spec.flow import Flow
 from pipecfg.spec.model import Job, Step
 
 
@@ -28,111 +30,139 @@ class Keep(NamedTuple):
     rows_of_last: int | None = None
 
 
+@dataclass(frozen=True)
+class Programme:
+    """What checking has worked out for the run."""
+
+    jobs: Sequence[Job]
+    flow: Flow | None
+    in_use: Container[str]  # jobs whose results later ones use, which are computed only as far as those need
+    last_uses: Mapping[str, str]  # for each result, the last job that may look at it
+
+
 class Runner:
-    def __init__(self, session: Session, keep: Keep) -> None:
-        self.session, self._keep = session, keep
+    def __init__(self, session: Session, programme: Programme, keep: Keep) -> None:
+        self.session, self.programme, self.keep = session, programme, keep
+        self._ended_at: dict[str, int] = {}
         self._unconfirmed: deque[Event] = deque()  # jobs that have ended, but whose tables may yet fail
 
-    def run(self, jobs: Sequence[Job], input: object, last_uses: Mapping[str, str], in_use: Container[str]) -> None:
-        """A job whose result is `in_use` by a later one is computed only as far as that one needs.
+    def run(self, input: object) -> None:
+        config, resources = self.session.config, self.session.resources
+        with ending_in_order() if config.finally_ or resources else nullcontext():
+            try:
+                self._run(input)
+            except BaseException as error:
+                resources.close(error)
+                raise
+            with RunningStep(Call(self.session, Step("close", "resources", None, None), None)).blamed():
+                resources.close(None)
 
-        `last_uses` has, for each result, the last job that may look at it.
-        """
-        if memory := section(self.session, "execution").get("memory"):
-            self.session.backlog.memory = size_in_bytes(memory)
-        spent = groupby(last_uses.get, last_uses) if not self._keep.every_result else {}
+    def _run(self, input: object) -> None:
+        session, options = self.session, self._apply_settings()
+        whole = session.config.sections.get("execution") or Step("execution", "execution", None, None)
+        try:
+            wrapped(self._attempt, options)(Call(session, whole, input))
+        except BaseException as error:
+            session.backlog.clear()
+            if isinstance(error, StepError):
+                session.listeners.tell_error(error)
+            try:
+                self._finally(input)
+            except StepError as second:
+                logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
+            raise
+        self._finally(input)
+
+    def _apply_settings(self) -> dict[str, object]:
+        """Gives the options of the run as a whole."""
+        if not self.session.config.sections:
+            return {}
+        from pipecfg.run.sections import defaults, section, size_in_bytes
+
+        execution, self.session.defaults = section(self.session, "execution"), defaults(self.session)
+        self.session.backlog.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
+        retries = execution.get("max_retries")
+        return {"timeout": execution.get("timeout"), "retry": retries + 1 if retries else None}
+
+    def _attempt(self, call: Call) -> None:
+        self.session.forget_since(0)
+        self._unconfirmed.clear()
         try:
             try:
-                for job in jobs:
-                    output = self.perform(Call(self.session, job, input))
-                    self._finish(job, output, in_use=job.name in in_use, last=job is jobs[-1])
-                    del output
-                    for name in spent.get(job.name, ()) if job is not jobs[-1] else ():
-                        self.session.forget(name)
-            except Stop as stop:
-                self._finish(job, stop.output, in_use=False, last=True)
+                if self.programme.flow:
+                    from pipecfg.run.flow import follow
+
+                    follow(self.programme.flow, self.session, call.previous, self._job)
+                else:
+                    self._in_file_order(call.previous)
+            except Stop:
+                pass
             self._compute_the_rest()
-        except StepError as error:
-            self._forget_since(error)
-            self.session.listeners.tell("on_error", Event(job, error=error))
+        except BaseException as error:
+            if isinstance(error, StepError):
+                self.session.forget_since(error.number)
+            for event in self._unconfirmed:
+                if _computed(event.raw) and self._stands(event, error):
+                    self.session.listeners.tell("after_job", event)
             raise
 
-    def perform(self, call: Call) -> object:
-        """A step or a job, inside its options."""
-        self.session.steps_started += 1
-        action = self._steps if isinstance(call.step, Job) else _strategy
-        return wrapped(action, call.step.options)(call) if call.step.options else action(call)
+    def _stands(self, event: Event, error: BaseException) -> bool:
+        return not isinstance(error, StepError) or self._ended_at[event.job] < error.number
 
-    def _steps(self, call: Call) -> object:
-        assert isinstance(call.step, Job)
-        output, before = call.previous, None
-        for step in call.step.steps:
-            self.session.listeners.tell("before_step", Event(step))
-            output, before = self.perform(replace(call, step=step, previous=output, before=before)), step
-            self.session.listeners.tell("after_step", Event(step, output))
-            self._confirm()
+    def _in_file_order(self, input: object) -> None:
+        jobs, last_uses = self.programme.jobs, self.programme.last_uses
+        spent = {} if self.keep.every_result else groupby(last_uses.get, last_uses)
+        for job in jobs:
+            self._job(Call(self.session, job, input), perform)
+            for name in spent.get(job.name, ()) if job is not jobs[-1] else ():
+                self.session.forget(name)
+
+    def _job(self, call: Call, action: Action) -> object:
+        try:
+            output = replayable(action(call), call)
+        except Stop as stop:
+            self._finish(call.step, stop.output, last=True)
+            raise
+        self._finish(call.step, output, last=not self.programme.flow and call.step is self.programme.jobs[-1])
         return output
 
-    def _finish(self, job: Job, output: object, *, in_use: bool, last: bool) -> None:
+    def _finish(self, job: Step, output: object, *, last: bool) -> None:
         self.session.store(job.name, output)
-        if not in_use:
+        self.session.last_job, self._ended_at[job.name] = job.name, self.session.stored_at[job.name]
+        if last or not (self.programme.flow or job.name in self.programme.in_use):
             self._demand(job, output, last=last)
         rows = output.known_rows if isinstance(output, Table) else None
-        waiting = None if _computed(output) else output
-        self._unconfirmed.append(Event(job, waiting, rows=rows, number=self.session.steps_started))
+        self._unconfirmed.append(Event(job, None if _computed(output) else output, rows=rows))
         self._confirm()
 
     def _demand(self, job: Step, output: object, *, last: bool) -> None:
-        keep = None if self._keep.every_result else self._keep.rows_of_last if last else 0
-        with RunningStep(Call(self.session, job, None)).blamed():
-            for table in _tables_in(output):
-                table.demand(keep)
+        if tables := tables_in(output):
+            with RunningStep(Call(self.session, job, None)).blamed():
+                for table in tables:
+                    table.demand(None if self.keep.every_result else self.keep.rows_of_last if last else 0)
 
     def _compute_the_rest(self) -> None:
-        self.session.settle()
-        for event in reversed(self._unconfirmed):  # named by a later job, which then did not need it
+        """Results that a later job might have needed, but did not."""
+        for event in reversed(self._unconfirmed):
             if not _computed(event.raw):
-                self._demand(event.spec, event.raw, last=False)
-                self.session.settle()
+                self._demand(event.spec, event.raw, last=event.job == self.session.last_job)
+            self.session.settle()
+        self.session.settle()
         self._confirm()
 
     def _confirm(self) -> None:
         while self._unconfirmed and not self.session.backlog and _computed(self._unconfirmed[0].raw):
             self.session.listeners.tell("after_job", self._unconfirmed.popleft())
 
-    def _forget_since(self, error: StepError) -> None:
-        """A lazy step fails late, but the store must look as if nothing had run after it."""
-        for name, number in list(self.session.stored_at.items()):
-            if number >= error.number:
-                self.session.forget(name)
-        for event in self._unconfirmed:
-            if event.number < error.number and _computed(event.raw):
-                self.session.listeners.tell("after_job", event)
+    def _finally(self, input: object) -> None:
+        if job := self.session.config.finally_:
+            from pipecfg.run.real_work import really
 
-
-def _strategy(call: Call) -> object:
-    """Bind the step's arguments, and call its function."""
-    session, scope, context = call.session, call.scope, RunningStep(call)
-    with context.blamed():
-        strategy = session.registry[call.step.name]
-        binding = bind(strategy, call.step, opens_job=call.before is None)
-        context.input = binding.input_value(call.previous, scope)
-        if call.before and call.previous is None and strategy.input and binding.input is None:
-            context.hint = f" (the step before it, '{call.before.name}', returned nothing)"
-        context.arguments = arguments = binding.prepared_arguments(scope, context)
-        input = binding.prepared_input(context.input, context)
-        if not strategy.traits.plans:
-            session.settle()  # what it does may be seen, so all before it must have happened
-            session.sources.clear()
-        output = taken(strategy.call(input, arguments, context))
-        return output if strategy.columns is None else as_declared(output, strategy.columns)
-
-
-def _tables_in(value: object) -> list[Table]:
-    found: list[Table] = []
-    mapped(value, lambda leaf: found.append(leaf) if isinstance(leaf, Table) else None)
-    return found
+            try:
+                really(perform, Call(replace(self.session, defaults={}), job, input))
+            except Stop:
+                self.session.settle()
 
 
 def _computed(value: object) -> bool:
-    return all(table.computed for table in _tables_in(value))
+    return all(table.computed for table in tables_in(value))

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
+from types import GeneratorType
 from typing import Any
 
 from pipecfg.errors import DataError, Mistake, PipelineError, StepError
@@ -11,13 +13,15 @@ from pipecfg.run.call import Call
 from pipecfg.run.events import Event
 from pipecfg.run.frames import users_frames
 from pipecfg.run.scope import Unknown
-from pipecfg.run.values import View, as_table, is_tabular
+from pipecfg.run.values import View, as_table, is_tabular, taken
+from pipecfg.spec.model import Job
 
 
 class RunningStep(StepContext):
     def __init__(self, call: Call) -> None:
         session, spec, self.rejects = call.session, call.step, call.rejects
-        self.session, self.spec, self.number = session, spec, session.steps_started
+        self.session, self.spec, self.number = session, spec, call.number
+        self.attempt = call.attempt
         self.job, self.step, self.folder = spec.job, spec.name, session.config.folder
         self.backlog, self.sources = session.backlog, session.sources
         self.input: object = None
@@ -35,6 +39,13 @@ class RunningStep(StepContext):
     @property
     def log(self) -> "logging.LoggerAdapter[Any]":
         return _StepLog(self)
+
+    @property
+    def resources(self) -> View:
+        return View(self.session.resources)
+
+    def run_pipeline(self, path: Path, environment: Mapping[str, object], input: object) -> object:
+        return self.session.nested(self, path, environment, input)
 
     def table(self, name: str) -> Table:
         results = self.session.results
@@ -54,7 +65,7 @@ class RunningStep(StepContext):
     def settle(self) -> None:
         self.session.settle()
 
-    def wrote(self, target: str, rows: int) -> None:
+    def wrote(self, target: str, rows: int | None = None) -> None:
         self.sources.clear()
         self.session.listeners.tell("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 
@@ -80,15 +91,21 @@ class RunningStep(StepContext):
         if isinstance(cause, StepError):
             return cause
         what = str(cause) if isinstance(cause, PipelineError) else f"{type(cause).__name__}: {cause}".rstrip(": ")
-        message = self.mask(f"job '{self.job}', step '{self.step}': {what}{self.hint}")
+        message = self.mask(f"{self._who()}: {what}{self.hint}")
         error = StepError(self.session.config.fault(self.spec, cause, message), self.job, self.step)
         rows = cause.rows if isinstance(cause, DataError) else None
         error.details = View(
             {"input": self._masked(self.input), "arguments": self._masked(self.arguments), "rows": rows}
         )
         error.number, error.frames = self.number, self.mask(users_frames(cause))
+        error.reason, error.spec = self.mask(str(cause) or what), self.spec
         error.__cause__ = self.session.environment.secrets.scrubbed(cause)
         return error
+
+    def _who(self) -> str:
+        if self.spec is self.session.config.sections.get("execution"):
+            return "the run"
+        return f"job '{self.job}'" if isinstance(self.spec, Job) else f"job '{self.job}', step '{self.step}'"
 
     def _masked(self, value: object, depth: int = 0) -> object:
         if type(value) is dict and depth < 20:
@@ -96,6 +113,14 @@ class RunningStep(StepContext):
         if type(value) is list and depth < 20:
             return [self._masked(item, depth + 1) for item in value]
         return self.mask(str(value)) if isinstance(value, str | Sql) else value
+
+
+def replayable(value: object, call: Call) -> object:
+    """A generator's items as a list, wherever they may be wanted twice."""
+    if not isinstance(value, GeneratorType):
+        return value
+    with RunningStep(call).blamed():
+        return taken(list(value))
 
 
 class _StepLog(logging.LoggerAdapter[Any]):

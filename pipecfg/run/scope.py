@@ -12,7 +12,7 @@ from pipecfg.run.values import taken
 from pipecfg.spec import budget
 from pipecfg.spec.model import Step
 from pipecfg.spec.scalars import Day
-from pipecfg.spec.templates import placeholders, resolve
+from pipecfg.spec.templates import RESOURCES, placeholders, resolve
 
 MAX_CHAIN = 40
 
@@ -62,9 +62,9 @@ class Environment(Mapping[str, Any]):
         self._resolving: list[str] = []
         self._functions = {"getenv": getenv, "secret": secrets.read, "today": Day.today(), "range": range}
 
-    def scope(self, results: Mapping[str, object], **step: object) -> Names:
+    def scope(self, results: Mapping[str, object], resources: Mapping[str, object] = {}, **step: object) -> Names:
         """`step` holds what only a step has, such as `previous`."""
-        return Names({"context": Names(results, self), **step}, self, self._functions)
+        return Names({"context": Names(results, self), RESOURCES: resources, **step}, self, self._functions)
 
     def __getitem__(self, name: str) -> Any:
         if name in self._mistakes:

@@ -5,9 +5,16 @@ from typing import Annotated, Any, TypedDict
 
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Verified
+from pipecfg.run.binding import bind
+from pipecfg.run.call import Call
 from pipecfg.run.conform import Misfit, conform
+from pipecfg.run.options.failing import Attempts, OnFailure, Policy, at_least
+from pipecfg.run.options.timing import Seconds
+from pipecfg.run.running import RunningStep
 from pipecfg.run.session import Session
-from pipecfg.run.values import taken
+from pipecfg.run.strategy import Strategy
+from pipecfg.run.values import given, taken
+from pipecfg.spec.model import Step
 from pipecfg.spec.templates import resolve
 
 
@@ -23,9 +30,16 @@ def size_in_bytes(text: str) -> int:
 
 class Execution(TypedDict, total=False):
     memory: Annotated[str, Verified(size_in_bytes)]
+    timeout: Seconds
+    max_retries: Annotated[int, at_least(0, "'max_retries'")]
 
 
-SECTIONS: dict[str, Any] = {"execution": Execution}
+class ErrorHandling(TypedDict, total=False):
+    on_step_failure: OnFailure
+    retry_policy: Attempts | Policy
+
+
+SECTIONS: dict[str, Any] = {"execution": Execution, "error_handling": ErrorHandling}
 
 
 def section(session: Session, name: str) -> Any:
@@ -38,3 +52,24 @@ def section(session: Session, name: str) -> Any:
     except Misfit as misfit:
         misfit.args = (f"'{name}' {misfit}",)
         raise
+
+
+def defaults(session: Session) -> dict[str, object]:
+    """The options that `error_handling` gives to the user's own strategies."""
+    handling = section(session, "error_handling")
+    options = {"on_failure": handling.get("on_step_failure"), "retry": handling.get("retry_policy")}
+    return {name: value for name, value in options.items() if value not in (None, "stop")}
+
+
+def resource_arguments(session: Session, spec: Step) -> tuple[Strategy, dict[str, object], RunningStep]:
+    """A resource is declared like a step, with its type in the place of a strategy."""
+    kind = session.registry.resource_type(spec.name)
+    binding, context = bind(kind, spec, opens_job=False), RunningStep(Call(session, spec, None))
+    for mistake in binding.mistakes:
+        raise mistake
+    return kind, given(binding.prepared_arguments(session.environment.scope({}), context)), context
+
+
+def open_resource(session: Session, spec: Step) -> object:
+    kind, arguments, context = resource_arguments(session, spec)
+    return kind.call(None, arguments, context)

@@ -1,13 +1,25 @@
 """What the steps of one run share."""
 
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
-from pipecfg.protocols import Backlog
+from pipecfg.protocols import Backlog, Table
 from pipecfg.run.events import Listeners
 from pipecfg.run.registry import Registry
+from pipecfg.run.resources import Resources
 from pipecfg.run.scope import Environment
 from pipecfg.spec.model import Config
+
+ticket = count(1).__next__  # tells which of two things came first, across threads and nested pipelines
+
+
+@dataclass
+class Rejected:
+    name: str
+    table: Table
+    rows: int = 0
 
 
 @dataclass
@@ -15,19 +27,38 @@ class Session:
     config: Config
     registry: Registry
     environment: Environment
+    resources: Resources
+    nested: Callable[..., object]  # checks or runs another config as a step
     listeners: Listeners = field(default_factory=Listeners)
     backlog: Backlog = field(default_factory=Backlog)
+    defaults: Mapping[str, object] = field(default_factory=dict)  # options, for the user's own strategies
+    files: Any = None  # while checking: those that the run will write
     sources: dict[object, Any] = field(default_factory=dict)
-    results: dict[str, object] = field(default_factory=dict)
-    stored_at: dict[str, int] = field(default_factory=dict)  # the number of the step after which each was stored
-    steps_started: int = 0
+    results: MutableMapping[str, object] = field(default_factory=dict)
+    stored_at: dict[str, int] = field(default_factory=dict)
+    last_job: str | None = None  # to have given a result
+    rejected: list[Rejected] = field(default_factory=list)
+
+    @property
+    def last_result(self) -> object:
+        return self.results.get(self.last_job or "")
 
     def store(self, name: str, value: object) -> None:
-        self.results[name], self.stored_at[name] = value, self.steps_started
+        self.results[name], self.stored_at[name] = value, ticket()
+
+    def store_rejects(self, name: str) -> None:
+        from pipecfg.tables.rejects import all_rejects
+
+        self.store(name, all_rejects([each.table for each in self.rejected if each.name == name]))
 
     def forget(self, name: str) -> None:
-        self.results.pop(name, None)
-        self.stored_at.pop(name, None)
+        if self.stored_at.pop(name, None):
+            del self.results[name]
+
+    def forget_since(self, number: int) -> None:
+        """A lazy step fails late, but the store must look as if nothing had run after it."""
+        for name in [name for name, stored in self.stored_at.items() if stored > number]:
+            self.forget(name)
 
     def result_named(self, name: str) -> str | None:
         alike = (

@@ -17,6 +17,13 @@ FRAMES: dict[tuple[str, str], Frame] = {
 }
 
 
+class Shared:
+    """A resource, which steps get itself and not a copy of."""
+
+    def __init__(self, resource: object) -> None:
+        self.resource = resource
+
+
 def frame_of(kind: object) -> Frame | None:
     """Which table class this is, found without importing any table library."""
     if isinstance(kind, type):
@@ -62,6 +69,8 @@ def _take(value: object) -> object:
 def _give(value: Any) -> object:
     if isinstance(value, Table):
         return value.to("pandas")
+    if isinstance(value, Shared):
+        return value.resource
     if frame_of(type(value)):  # written into a config that is a Python mapping
         return as_table(value).to("pandas")
     if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series):
@@ -90,6 +99,12 @@ def mapped(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | Non
             if type(item) not in _ATOMS:
                 twin[key] = mapped(item, leaf, seen)
     return twin
+
+
+def tables_in(value: object) -> list[Table]:
+    found: list[Table] = []
+    mapped(value, lambda leaf: found.append(leaf) if isinstance(leaf, Table) else None)
+    return found
 
 
 class View(Mapping[str, Any]):

@@ -1,18 +1,33 @@
 """A file or a mapping to a `Config`. Faults of shape are collected, so that `check` can report all at once."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipecfg.errors import ConfigError, Fault, Mistake
+from pipecfg.errors import ConfigError, Fault, Mistake, closest
 from pipecfg.spec.cases import cases
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
+from pipecfg.spec.flow import read_flow
 from pipecfg.spec.model import OPTIONS, Config, Job, Step
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import with_placeholders
+from pipecfg.spec.templates import with_condition, with_placeholders
 
-SECTIONS = ("execution",)
-KEYS = ("pipeline", "name", "version", "description", "environment", "strategies", "tests", *SECTIONS)
+FINALLY = "finally"
+SECTIONS = ("execution", "error_handling")
+KEYS = (
+    "pipeline",
+    "name",
+    "version",
+    "description",
+    "environment",
+    "strategies",
+    "resources",
+    "flow",
+    FINALLY,
+    "tests",
+    *SECTIONS,
+)
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:
@@ -35,7 +50,13 @@ class _Loader:
         self.faults.append(self.document.fault(line, str(message)))
 
     def value(self, value: object, line: int | None) -> Any:
-        return with_placeholders(value, line, lambda mistake: self.report(mistake.line, mistake))
+        return with_placeholders(value, line, self.note)
+
+    def option(self, name: str, value: object, line: int | None) -> Any:
+        return with_condition(value, line, self.note) if name == "when" else self.value(value, line)
+
+    def note(self, mistake: Mistake) -> None:
+        self.report(mistake.line, mistake)
 
     def config(self, root: object, folder: Path) -> Config:
         first = 1 if self.document.lines else None
@@ -51,20 +72,32 @@ class _Loader:
         def section(name: str) -> tuple[Any, int | None]:
             return root.get(keys.get(name)), line_of(root, keys.get(name), first)
 
-        jobs = self.jobs(*section("pipeline"), end=self.end_of(root, keys.get("pipeline"), len(self.document.lines)))
-        environment = self.environment(*section("environment"))
-        modules = self.modules(*section("strategies"))
-        sections = {}
-        for key in SECTIONS:
-            value, line = section(key)
-            if value is not None:
-                last = self.end_of(root, keys[key], len(self.document.lines))
-                sections[key] = Step(key, key, line, last, shorthand=self.value(value, line))
-        tests = cases(*section("tests"), [job.name for job in jobs], environment, self.report)
-        name, description = (None if root.get(key) is None else as_text(root[key]) for key in ("name", "description"))
-        return Config(
-            self.document, folder, tuple(self.faults), jobs, name, description, environment, sections, modules, tests
+        def end(name: str) -> int | None:
+            return self.end_of(root, keys.get(name), len(self.document.lines))
+
+        jobs, environment = self.jobs(*section("pipeline"), end("pipeline")), self.environment(*section("environment"))
+        names, (flow, flow_line) = [job.name for job in jobs], section("flow")
+        settings = {name: section(name) for name in SECTIONS}
+        config = Config(
+            self.document,
+            folder,
+            jobs=jobs,
+            name=None if root.get("name") is None else as_text(root["name"]),
+            description=None if root.get("description") is None else as_text(root["description"]),
+            environment=environment,
+            sections={
+                name: Step(name, name, line, end(name), shorthand=self.value(value, line))
+                for name, (value, line) in settings.items()
+                if value is not None
+            },
+            resources=self.resources(*section("resources"), end("resources")),
+            flow=None if flow is None else read_flow(flow, flow_line, names, self.note),
+            has_flow=flow is not None,
+            finally_=self.last_steps(*section(FINALLY), end(FINALLY)),
+            modules=self.modules(*section("strategies")),
+            tests=cases(*section("tests"), names, environment, self.report),
         )
+        return replace(config, faults=tuple(self.faults))
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:
         """The last line of an entry: the one before the next entry."""
@@ -81,6 +114,25 @@ class _Loader:
         if not isinstance(values, Mapping):
             return {}
         return {as_text(key): self.value(value, line_of(values, key)) for key, value in values.items()}
+
+    def resources(self, entries: Any, line: int | None, end: int | None) -> dict[str, Step]:
+        found = {}
+        if entries is not None and not isinstance(entries, Mapping):
+            self.report(line, "'resources' is a mapping of names to their settings")
+        for name, settings in entries.items() if isinstance(entries, Mapping) else ():
+            line, last = line_of(entries, name), self.end_of(entries, name, end)
+            if not isinstance(settings, Mapping) or "type" not in settings:
+                self.report(line, f"the resource '{name}' needs a 'type', such as properties or database")
+                settings = {"type": "properties"}
+            arguments = self.value(settings, line)
+            found[as_text(name)] = Step(as_text(arguments.pop("type")), "resources", line, last, arguments=arguments)
+        return found
+
+    def last_steps(self, entries: object, line: int | None, end: int | None) -> Job | None:
+        if entries is not None and not isinstance(entries, list):
+            self.report(line, "'finally' is a list of steps")
+        steps = self.steps(FINALLY, entries, end) if isinstance(entries, list) else ()
+        return Job(FINALLY, FINALLY, line, end, steps=steps) if steps else None
 
     def modules(self, names: object, line: int | None) -> dict[str, int | None]:
         names = [names] if isinstance(names, str) else names or []
@@ -105,7 +157,9 @@ class _Loader:
                 continue
             key = _subject(entry)
             name = as_text(key)
-            if name in jobs:
+            if name == FINALLY:
+                self.report(line, "'finally' is a top-level key, beside 'pipeline'")
+            elif name in jobs:
                 self.report(line, f"there is already a job '{name}'")
             elif not entry[key]:
                 self.report(line, f"job '{name}' has no steps")
@@ -129,7 +183,7 @@ class _Loader:
         key = _subject(entry)
         name, given, line = as_text(key), entry[key], line_of(entry, key, line)
         strays = [each for each in entry if each != key and each not in OPTIONS]
-        if given is None and strays and not any(Mistake("", str(each), OPTIONS).suggestion for each in strays):
+        if given is None and strays and not any(closest(str(each), OPTIONS, least=0.8) for each in strays):
             for each in strays:
                 hint = f"if it is an argument, indent it further than '{name}'"
                 self.report(line_of(entry, each), f"'{each}' stands beside '{name}', where options go: {hint}")
@@ -152,7 +206,9 @@ class _Loader:
                 mistake = Mistake(f"unknown option '{key}'", str(key), OPTIONS)
                 hint = f": indent an argument under '{subject}', and put a dash before a new step"
                 self.report(line_of(entry, key), mistake if mistake.suggestion else f"{mistake}{hint}")
-        return {key: self.value(entry[key], line_of(entry, key)) for key in entry if key != subject and key in OPTIONS}
+        return {
+            key: self.option(key, entry[key], line_of(entry, key)) for key in entry if key != subject and key in OPTIONS
+        }
 
 
 def _subject(entry: Mapping[Any, Any]) -> Any:

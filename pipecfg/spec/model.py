@@ -7,10 +7,22 @@ from pathlib import Path
 
 from pipecfg.errors import Fault, Mistake
 from pipecfg.spec.document import Document
+from pipecfg.spec.flow import Flow
 from pipecfg.spec.templates import Placeholder, placeholders
 from pipecfg.spec.traps import hint
 
-OPTIONS = ("description", "rejects", "max_rejects")
+OPTIONS = (
+    "description",
+    "when",
+    "store",
+    "on_failure",
+    "foreach",
+    "parallel",
+    "rejects",
+    "max_rejects",
+    "retry",
+    "timeout",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,10 @@ class Config:
     description: str | None = None
     environment: Mapping[str, object] = field(default_factory=dict)
     sections: Mapping[str, Step] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
+    resources: Mapping[str, Step] = field(default_factory=dict)  # each like a step, named for its type
+    flow: Flow | None = None
+    has_flow: bool = False  # even if it has a fault
+    finally_: Job | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
     tests: tuple[Case, ...] = ()
 

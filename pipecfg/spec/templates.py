@@ -13,15 +13,16 @@ from typing import TYPE_CHECKING, Any
 from pipecfg.errors import Mistake
 from pipecfg.protocols import NotYet, Sql, Table
 from pipecfg.spec.document import MAX_DEPTH, line_of
-from pipecfg.spec.scalars import as_text
+from pipecfg.spec.scalars import ANSWERS, as_text
 
 if TYPE_CHECKING:
     from pipecfg.spec.sandbox import Expression
 
 Scope = Mapping[str, Any]
+RESOURCES = " resources"  # their key in a scope, which no template can spell
 MAX_TEXT = 10_000_000
 
-_REFERENCE = re.compile(r"context:(\S.*)")
+_REFERENCE = re.compile(r"(context|resource):(\S.*)")
 _OPENING = re.compile(r"\$?\$\{")
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[{}]""", re.DOTALL)
 
@@ -79,6 +80,16 @@ class Reference(Placeholder):
         return value
 
 
+@dataclass(frozen=True)
+class Resource(Reference):
+    @property
+    def references(self) -> frozenset[str]:
+        return frozenset()
+
+    def value(self, scope: Scope) -> object:
+        return scope[RESOURCES][self.path]
+
+
 def referent(path: str, names: Mapping[str, object]) -> str:
     """The name that `NAME.KEY…` starts with. A name may hold dots itself."""
     name = path
@@ -125,7 +136,12 @@ class Template(Placeholder):
 
 @dataclass(frozen=True)
 class Broken(Reference):
-    """A template that does not parse. Its fault is reported; it has no value."""
+    """While checking, stands for a placeholder that has a fault or is not needed. It has no value."""
+
+    original: Placeholder | None = None
+
+    def with_nulls(self) -> object:
+        return self.original.with_nulls() if self.original else super().with_nulls()
 
     @property
     def references(self) -> frozenset[str]:
@@ -162,10 +178,28 @@ def with_placeholders(value: object, line: int | None, report: Callable[[Mistake
         return broken(mistake, line)
 
 
+def with_condition(value: object, line: int | None, report: Callable[[Mistake], None]) -> Any:
+    """As `with_placeholders`, but text is an expression even without `${}` around it."""
+    if (
+        isinstance(value, str)
+        and "${" not in value
+        and value.lower() not in ANSWERS
+        and not _REFERENCE.fullmatch(value)
+    ):
+        value = f"${{{value}}}"
+    condition = with_placeholders(value.strip() if isinstance(value, str) else value, line, report)
+    if isinstance(condition, Template) and condition.pieces != ("", ""):
+        mistake = Mistake("a condition is one expression: leave out the ${} around its names")
+        mistake.line = line
+        report(mistake)
+        return Broken(line, "")
+    return condition
+
+
 def _read(text: str, line: int | None) -> object:
     if "${" not in text:
         found = _REFERENCE.fullmatch(text)
-        return Reference(line, found[1]) if found else text
+        return (Reference if found[1] == "context" else Resource)(line, found[2]) if found else text
     from pipecfg.spec.sandbox import compile_expression
 
     pieces, expressions, at = [""], [], 0

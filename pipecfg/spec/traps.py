@@ -77,6 +77,9 @@ def explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     line = lines[number - 1]
     if "\t" in line[: len(line) - len(line.lstrip())]:
         return number, "YAML is indented with spaces, and this line has a tab"
+    if odd := re.search("[\u00a0\u2007\u202f\u200b]", "".join(lines[max(number - 2, 0) : number])):
+        number -= odd[0] not in line
+        return number, f"this line has U+{ord(odd[0]):04X}, which looks like a space but is none; type a plain space"
     if "escape" in error.problem:
         return number, "inside double quotes a backslash starts an escape; use single quotes, as in 'C:\\data'"
     if "flow" in (error.context or "") and error.context_mark.line + 1 < number:

@@ -9,6 +9,7 @@ SUBJECTS = {
     "queries": ("sql",),
     "checks": ("check",),
     "charts": ("plot",),
-    "basics": ("use", "log", "show", "now", "stop", "fail"),
+    "basics": ("use", "log", "show", "now", "stop", "fail", "run_pipeline"),
 }
 STANDARD = {name: f"{__name__}.{subject}" for subject, names in SUBJECTS.items() for name in names}
+RESOURCE_TYPES = {"properties": f"{__name__}.resources"}

@@ -79,3 +79,16 @@ def fail(*, message: Any = "the pipeline was told to fail") -> None:
     - fail: The export is empty
     """
     raise PipelineError(as_text(message))
+
+
+@traits(plans=True, takes_unknown=True)
+def run_pipeline(
+    context: StepContext, *, input: Any = None, path: str, environment: dict[str, Any] | None = None
+) -> Any:
+    """Run another config as one step. Its jobs get the input, and its last job's result is the output.
+
+    Its paths start at its own folder, and `environment` overrides values that it declares.
+
+    - run_pipeline: {path: largest.yaml, environment: {n: 2}}
+    """
+    return context.run_pipeline(context.path(path), environment or {}, input)

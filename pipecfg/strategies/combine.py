@@ -9,7 +9,7 @@ from pipecfg.tables.columns import EMPTY, type_name
 from pipecfg.tables.joining import Pair, joined
 from pipecfg.tables.plan import How, Plan
 from pipecfg.tables.rules import enforce, unique
-from pipecfg.tables.stacking import stacked
+from pipecfg.tables.stacking import stack
 from pipecfg.tables.table import LazyTable
 
 
@@ -74,6 +74,4 @@ def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
     """
     if input is None and not tables:
         raise Mistake("'union' needs a table")
-    every = [*([] if input is None else [input]), *tables]
-    unknown = all(each.open for each in every) or any(each.open and not each.certain for each in every)
-    return every[0].then(lambda *plans: stacked(plans), *every[1:]).closed(unless=unknown)
+    return stack([*([] if input is None else [input]), *tables])

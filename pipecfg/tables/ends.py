@@ -25,6 +25,9 @@ class Source(ABC):
     def finish(self) -> None:  # noqa: B027
         """After a query: inspect the rows that it did not wait for, so that a `limit` hides nothing."""
 
+    def abandon(self) -> None:  # noqa: B027
+        """After a query, even one that failed: forget what it asked for."""
+
     def confirm(self) -> bool:
         """Replace every guessed type by the true one. Says whether any changed."""
         return False

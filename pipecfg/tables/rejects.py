@@ -17,7 +17,7 @@ ERROR = "_error"
 def set_aside(step: StepContext, bad: LazyTable, good: LazyTable) -> LazyTable:
     rejects, rejected = step.rejects, list[int]()
     assert rejects
-    rejects.add(bad)
+    rejects.add(step, bad)
     defer(Count(bad, rejected.append))
     defer(Count(good, lambda kept: rejects.count(step, bad, rejected[-1], kept)))
     return good

@@ -1,6 +1,7 @@
 """Columns of different types brought to one, and tables put one below the other."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import polars as pl
 from toolz import groupby
@@ -9,6 +10,7 @@ from pipecfg.errors import TypeMistake
 from pipecfg.tables.columns import EMPTY, common_type, type_name
 from pipecfg.tables.plan import Plan, Select, Union
 from pipecfg.tables.sql.tree import Call, Expression, Literal
+from pipecfg.tables.table import LazyTable
 
 
 def widen(expression: Expression, dtype: pl.DataType) -> Expression:
@@ -51,3 +53,9 @@ def stacked(plans: Sequence[Plan]) -> Plan:
         for plan, own in zip(plans, renamed, strict=True)
     )
     return Union(first, others) if others else first
+
+
+def stack(tables: Sequence[Any]) -> LazyTable:
+    unknown = all(each.open for each in tables) or any(each.open and not each.certain for each in tables)
+    first: LazyTable = tables[0]
+    return first.then(lambda *plans: stacked(plans), *tables[1:]).closed(unless=unknown)

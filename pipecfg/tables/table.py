@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake, UnknownColumn
+from pipecfg.errors import Mistake, StepError, TypeMistake, UnknownColumn
 from pipecfg.protocols import Frame, NotYet, Table, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.ends import Source
+from pipecfg.tables.ends import Source, SourceError
 from pipecfg.tables.plan import Assumed, Limit, Plan, Rows, Scan, Select, ancestry, to_compute
 from pipecfg.tables.records import frame_of_records, without_categories
 
@@ -99,6 +99,10 @@ class LazyTable(Table):
     def columns(self) -> Columns:
         return self.plan.columns
 
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns)
+
     def type_names(self) -> dict[str, str]:
         return {name: type_name(dtype) for name, dtype in self.columns.items()}
 
@@ -123,6 +127,18 @@ class LazyTable(Table):
             if keep:
                 defer(Hold(self.first(keep)))
         self.computed |= self.plan.held is not None
+
+    def prove(self) -> None:
+        step = current_step.get()
+        if self.computed and self.known_rows is not None:
+            return
+        try:
+            if not isinstance(self.plan, Scan):  # whose columns are typed only if something uses them
+                self.collect()
+        except StepError as error:
+            if not (step and error.number < step.number and isinstance(error.__cause__, SourceError)):
+                raise
+        self.counted_rows = len(self)
 
     def to(self, frame: Frame) -> Any:
         rows = self.collect().clone()
@@ -177,6 +193,10 @@ class PandasTable(LazyTable):
         from pipecfg.tables.pandas_frames import own_copy
 
         return own_copy(self.frame, deep=True) if frame == "pandas" else super().to(frame)
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.frame.columns))
 
     def demand(self, keep: int | None) -> None:
         pass

@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from pipecfg.protocols import Sql
-from pipecfg.run.options import WRAPPERS, settings_of
+from pipecfg.run.options import NESTING, settings_of, wrapper_of
 from pipecfg.run.registry import Registry
 from pipecfg.run.strategy import Strategy, takes_table
 from pipecfg.run.values import frame_of, is_lazy
@@ -99,8 +99,9 @@ def _test() -> Schema:
 
 def _options() -> Schema:
     options: Schema = {name: {} for name in OPTIONS}
-    for wrapper in WRAPPERS:
-        for name, setting in settings_of(wrapper).items():
+    for option in NESTING:
+        wrapper = wrapper_of(option)
+        for name, setting in settings_of(option).items():
             options[name] = _argument(setting) | {"description": inspect.getdoc(wrapper) or name}
     return options
 

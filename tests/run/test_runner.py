@@ -145,3 +145,31 @@ def test_jobs_that_each_use_the_one_before_twice():
     jobs = [{"j0": [{"use": [{"n": 1}]}]}]
     jobs += [{f"j{n + 1}": [{"use": f"context:j{n}"}, {"filter": {"on_what": f"context:j{n}"}}]} for n in range(40)]
     assert len(PipelineContext({"pipeline": jobs}).execute()["j40"]) == 1
+
+
+def test_hooks(project):
+    seen = []
+
+    class Hook:
+        def before_step(self, event):
+            seen.append(("before", event.job, event.step))
+
+        def after_step(self, event):
+            seen.append(("after", event.output))
+
+        def on_error(self, event):
+            seen.append(("error", event.step, event.error.line))
+
+    pc = project.context("- use: 1\n- fail")
+    pc.hook(Hook())
+    with pytest.raises(StepError):
+        pc.execute()
+    assert seen == [("before", "main", "use"), ("after", 1), ("before", "main", "fail"), ("error", "fail", 3)]
+
+
+def test_a_generator_is_never_read_twice(project):
+    def rows():
+        yield {"n": 1}
+
+    config = "- a: [rows]\n- b: [rows, {sort: n}, {union: ['context:a', 'context:a']}]"
+    assert project.result(config, rows)["n"].tolist() == [1, 1, 1]

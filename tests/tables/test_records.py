@@ -100,6 +100,7 @@ def test_intervals_of_two_precisions_stack(project):
     days = pl.DataFrame({"a": [timedelta(1)], "b": pl.Series([timedelta(2)], dtype=pl.Duration("ns"))})
     assert project.result("- unpivot", input=days)["value"].tolist() == [timedelta(1), timedelta(2)]
 
+
 @pytest.mark.parametrize("name", ["*", "^a$"])
 @pytest.mark.parametrize("value", [1, [1], {"*": [1], "b": 2}, datetime(2024, 1, 2, tzinfo=UTC)])
 def test_a_name_is_never_a_pattern(name, value):

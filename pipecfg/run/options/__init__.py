@@ -2,44 +2,60 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from importlib import import_module
 from inspect import Parameter, signature
 from typing import Any
 
 from pipecfg.errors import Mistake
 from pipecfg.run.call import Action, Call
 from pipecfg.run.conform import Misfit, conform
-from pipecfg.run.options.storing import rejects
 from pipecfg.run.running import RunningStep
 from pipecfg.run.values import taken
 from pipecfg.spec.templates import resolve
 
-WRAPPERS: tuple[Callable[..., Any], ...] = (rejects,)  # outermost first
+# Each option with its module, outermost first.
+NESTING = {
+    "rejects": "storing",
+    "when": "choosing",
+    "store": "storing",
+    "on_failure": "failing",
+    "foreach": "looping",
+    "retry": "failing",
+    "timeout": "timing",
+}
+
+
+@cache
+def wrapper_of(option: str) -> Callable[..., Any]:
+    wrapper: Callable[..., Any] = getattr(import_module(f"{__name__}.{NESTING[option]}"), option)
+    return wrapper
+
+
+@cache
+def settings_of(option: str) -> dict[str, Parameter]:
+    parameters = signature(wrapper_of(option)).parameters
+    return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
 
 
 def wrapped(action: Action, options: Mapping[str, object]) -> Action:
-    for wrapper in reversed(WRAPPERS):
-        if options.get(wrapper.__name__) is not None:
-            action = partial(_apply, wrapper, action, options)
+    for option in reversed(NESTING):
+        if options.get(option) is not None:
+            action = partial(_apply, option, action, options)
     return action
 
 
-def _apply(wrapper: Callable[..., Any], action: Action, options: Mapping[str, object], call: Call) -> Any:
+def _apply(option: str, action: Action, options: Mapping[str, object], call: Call) -> Any:
     with RunningStep(call).blamed():
-        settings = {name: setting(name, options[name], call) for name in settings_of(wrapper) if name in options}
-    return wrapper(action, call, **settings)
+        given = [name for name in settings_of(option) if options.get(name) is not None]
+        settings = {name: setting(option, name, options[name], call) for name in given}
+    return wrapper_of(option)(action, call, **settings)
 
 
-def setting(name: str, value: object, call: Call) -> Any:
-    parameter = next(settings_of(wrapper)[name] for wrapper in WRAPPERS if name in settings_of(wrapper))
+def setting(option: str, name: str, value: object, call: Call) -> Any:
     try:
-        return conform(resolve(value, call.scope), parameter.annotation, RunningStep(call).path, taken)
+        return conform(resolve(value, call.scope), settings_of(option)[name].annotation, RunningStep(call).path, taken)
     except Mistake as mistake:
         mistake.argument = name
         if isinstance(mistake, Misfit):
             mistake.args = (f"'{name}' {mistake}",)
         raise
-
-
-@cache
-def settings_of(wrapper: Callable[..., Any]) -> dict[str, Parameter]:
-    return {name: each for name, each in signature(wrapper).parameters.items() if each.kind is each.KEYWORD_ONLY}

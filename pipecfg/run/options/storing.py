@@ -8,7 +8,15 @@ from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import Rejects, StepContext, Table, Verified
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import Event
-from pipecfg.run.running import RunningStep
+from pipecfg.run.running import RunningStep, replayable
+from pipecfg.run.session import Rejected
+
+
+def store(action: Action, call: Call, *, store: str) -> Any:
+    """The output is also stored under this name."""
+    output = replayable(action(call), call)
+    call.session.store(store, output)
+    return output
 
 
 def _is_limit(limit: int | str) -> None:
@@ -19,37 +27,35 @@ def _is_limit(limit: int | str) -> None:
 def rejects(
     action: Action, call: Call, *, rejects: str, max_rejects: Annotated[int | str, Verified(_is_limit)] | None = None
 ) -> Any:
-    """Rows that fail are stored under a name, and the rest go on."""
-    collected = _Rejects(call, rejects, max_rejects)
-    output = action(replace(call, rejects=collected))
+    """Rows that fail are stored under this name, and the rest go on."""
+    output = action(replace(call, rejects=_Rejects(rejects, max_rejects, len(call.session.rejected))))
     with RunningStep(call).blamed():
-        from pipecfg.tables.rejects import all_rejects
-
-        call.session.store(rejects, all_rejects(collected.tables))
+        call.session.store_rejects(rejects)
     return output
 
 
 class _Rejects(Rejects):
-    def __init__(self, call: Call, name: str, limit: int | str | None) -> None:
-        self.tables: list[Table] = []
-        self._call, self._name, self._limit, self._so_far = call, name, limit, 0
+    def __init__(self, name: str, limit: int | str | None, start: int) -> None:
+        self._name, self._limit, self._start = name, limit, start
 
-    def add(self, table: Table) -> None:
-        self.tables.append(table)
+    def add(self, step: StepContext, table: Table) -> None:
+        assert isinstance(step, RunningStep)
+        step.session.rejected.append(Rejected(self._name, table))
 
     def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
-        self._so_far += rejected
-        total, limit = rejected + kept, self._limit
+        assert isinstance(step, RunningStep)
+        ours = [each for each in step.session.rejected[self._start :] if each.name == self._name]
+        before, total, limit = sum(each.rows for each in ours), rejected + kept, self._limit
+        next(each for each in ours if each.table is table).rows = rejected
         counts = f"{rejected:,} of {total:,} rows"
         if rejected and not kept:
             raise DataError(f"every row was rejected ({total:,})\n{table.preview(5)}", table)
         if isinstance(limit, str) and limit.endswith("%"):
             too_many = rejected * 100 > float(limit[:-1]) * total
         else:
-            too_many = limit is not None and self._so_far > int(limit)
+            too_many = limit is not None and before + rejected > int(limit)
         if too_many:
-            before = f", after {self._so_far - rejected:,} before" if self._so_far > rejected else ""
-            raise DataError(f"{counts} were rejected{before}, but max_rejects is {limit}\n{table.preview(5)}", table)
+            earlier = f", after {before:,} before" if before else ""
+            raise DataError(f"{counts} were rejected{earlier}, but max_rejects is {limit}\n{table.preview(5)}", table)
         (step.log.warning if rejected else step.log.info)(f"{step.step} rejected {counts}, stored as '{self._name}'")
-        assert isinstance(step, RunningStep)
-        self._call.session.listeners.tell("after_reject", Event(step.spec, target=self._name, rows=rejected))
+        step.session.listeners.tell("after_reject", Event(step.spec, target=self._name, rows=rejected))

@@ -1,19 +1,21 @@
 """Computes plans, all in one streaming query."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import polars as pl
 
+from pipecfg.protocols import TimedOut, deadline
 from pipecfg.tables.ends import Retyped, Sink, SourceError
 from pipecfg.tables.engines.polars.expressions import explain
 from pipecfg.tables.engines.polars.memory import budget
 from pipecfg.tables.engines.polars.operations import Rows, named, translate
 from pipecfg.tables.engines.polars.ordering import needs
-from pipecfg.tables.plan import Aggregate, Filter, Plan, Scan, Select, to_compute
+from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
 from pipecfg.tables.sql.tree import Column
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
@@ -29,6 +31,18 @@ class Result:
 
 
 def compute(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[Result]:
+    scans = (plan for plan in to_compute(*(plan for plan, _ in wanted)) if isinstance(plan, Scan) and plan.held is None)
+    with ExitStack() as unfinished:
+        sources = [scan.source for scan in scans]
+        for source in sources:
+            unfinished.callback(source.abandon)
+        results = _query(wanted, memory)
+        for source in sources:
+            source.finish()
+    return results
+
+
+def _query(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[Result]:
     heights: list[list[int]] = [[] for _ in wanted]
     try:
         with budget(memory):
@@ -42,9 +56,6 @@ def compute(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None = Non
         with suppress(KeyboardInterrupt):  # Python's own handler raises it once more, which must not hit the clean-up
             time.sleep(0.1)
         raise
-    for plan in to_compute(*(plan for plan, _ in wanted)):
-        if isinstance(plan, Scan) and plan.held is None:
-            plan.source.finish()
     return [
         Result(frame, sum(seen) if sink else frame.height)
         for (_, sink), frame, seen in zip(wanted, results, heights, strict=True)
@@ -71,6 +82,8 @@ def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
             rows[plan], weights[plan] = Rows(plan.held.lazy()), 1
             continue
         frame, numbers = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
+        if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
+            frame = _until(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
         if weights[plan] > MAX_WEIGHT:
             frame, weights[plan] = frame.collect().lazy(), 1
@@ -78,6 +91,17 @@ def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
             frame = _shared(frame)
         rows[plan] = Rows(frame, numbers)
     return [rows[root].frame for root in roots]
+
+
+def _until(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
+    """No signal reaches a running query, so it looks at the clock wherever rows come in or multiply."""
+
+    def look(rows: pl.DataFrame) -> pl.DataFrame:
+        if time.monotonic() >= end:
+            raise TimedOut
+        return rows
+
+    return frame.map_batches(look, streamable=True, projection_pushdown=True, validate_output_schema=False)
 
 
 def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:

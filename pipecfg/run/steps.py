@@ -1,0 +1,62 @@
+"""The step loop: bind, call, hand on."""
+
+from collections.abc import AsyncIterator, Mapping
+from inspect import isasyncgen, isawaitable
+
+from pipecfg.run.binding import bind
+from pipecfg.run.call import Call
+from pipecfg.run.declared import as_declared
+from pipecfg.run.events import Event
+from pipecfg.run.options import wrapped
+from pipecfg.run.running import RunningStep
+from pipecfg.run.values import taken
+from pipecfg.spec.model import Job
+
+
+def perform(call: Call) -> object:
+    """A step, or a job of them, inside its options."""
+    action = _each_step if isinstance(call.step, Job) else call_strategy
+    options = options_of(call)
+    return wrapped(action, options)(call) if options else action(call)
+
+
+def options_of(call: Call) -> Mapping[str, object]:
+    """A standard step gets no defaults: a skipped `filter` would let rows through."""
+    step, session = call.step, call.session
+    if session.defaults and not isinstance(step, Job) and not session.registry[step.name].standard:
+        return {**session.defaults, **step.options}
+    return step.options
+
+
+def _each_step(call: Call) -> object:
+    assert isinstance(call.step, Job)
+    listeners, output, before = call.session.listeners, call.previous, None
+    for step in call.step.steps:
+        listeners.tell("before_step", Event(step, raw_input=output))
+        output, before = perform(call.of(step, output, before)), step
+        listeners.tell("after_step", Event(step, output))
+    return output
+
+
+def call_strategy(call: Call) -> object:
+    session, scope, context = call.session, call.scope, RunningStep(call)
+    with context.blamed():
+        strategy = session.registry[call.step.name]
+        binding = bind(strategy, call.step, opens_job=call.before is None)
+        context.input = binding.input_value(call.previous, scope)
+        if call.before and call.previous is None and strategy.input and binding.input is None:
+            context.hint = f" (the step before it, '{call.before.name}', returned nothing)"
+        context.arguments = arguments = binding.prepared_arguments(scope, context)
+        input = binding.prepared_input(context.input, context)
+        if not strategy.traits.plans:
+            session.settle()  # what it does may be seen, so all before it must have happened
+            session.sources.clear()
+        output = strategy.call(input, arguments, context)
+        if isawaitable(output) or isasyncgen(output):
+            output = session.resources.wait(_listed(output) if isasyncgen(output) else output)
+        output = taken(output)
+        return output if strategy.columns is None else as_declared(output, strategy.columns)
+
+
+async def _listed(items: AsyncIterator[object]) -> list[object]:
+    return [item async for item in items]

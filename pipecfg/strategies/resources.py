@@ -1,0 +1,21 @@
+"""The standard types of resource. Each is a function whose parameters are its settings."""
+
+from typing import Any
+
+
+class Properties:
+    """Values that steps share and change."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._values.get(name, default)
+
+    def set(self, name: str, value: Any) -> None:
+        self._values[name] = value
+
+
+def properties(*, values: dict[str, Any] | None = None) -> Properties:
+    """Named values with `get` and `set`, which last for one run."""
+    return Properties(values or {})
