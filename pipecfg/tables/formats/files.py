@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -51,6 +51,9 @@ class HeldFile(File):
     def open(self) -> BinaryIO:
         return io.BytesIO(self._content)
 
+    def chunks(self, size: int) -> Iterator[bytes]:
+        return _at_line_ends(lambda count, start: self._content[start : start + count], size)
+
     def content(self) -> bytes:
         return self._content
 
@@ -73,6 +76,17 @@ class DiskFile(File):
         if self.descriptor is None:
             return self.path.open("rb")
         return io.BufferedReader(_OwnPosition(self.descriptor, self.size))
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        with self.open() as stream:
+
+            def read(count: int, start: int) -> bytes:
+                stream.seek(start)
+                chunk = stream.read(count)
+                self.check()
+                return chunk
+
+            yield from _at_line_ends(read, size)
 
     def check(self) -> None:
         try:
@@ -101,6 +115,14 @@ class DiskFile(File):
     def _state(self) -> tuple[int, int, int]:
         status = os.stat(self.path if self.descriptor is None else self.descriptor)
         return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _at_line_ends(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
+    """Chunks that end with a line if one ends near, which spares a reader of text from copying them."""
+    start, near = 0, min(size, 16 << 10)
+    while chunk := read(size - near + (read(near, start + size - near).rfind(b"\n") + 1 or near), start):
+        yield chunk
+        start += len(chunk)
 
 
 class _OwnPosition(io.RawIOBase):

@@ -2,7 +2,7 @@ import pytest
 
 from pipecfg.tables.ends import Retyped
 from pipecfg.tables.formats import files
-from pipecfg.tables.formats.csv import sheet
+from pipecfg.tables.formats.csv import sheet, splitting
 from pipecfg.tables.formats.reading import ReadOptions, open_files
 
 
@@ -14,6 +14,7 @@ def as_large(monkeypatch):
         monkeypatch.setattr(files, "MAX_HELD_BYTES", 0)
         monkeypatch.setattr(sheet, "SAMPLE_BYTES", 4)
         monkeypatch.setattr(sheet, "BLOCK_BYTES", block)
+        monkeypatch.setattr(splitting, "LARGE_BYTES", 0)
 
     return shrink
 

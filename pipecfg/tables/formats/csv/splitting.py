@@ -10,7 +10,7 @@ from pipecfg.tables.formats.csv.layout import Layout
 from pipecfg.tables.formats.csv.records import Record, count_lines, records, runs_to_end
 from pipecfg.tables.formats.text.sheets import table_of
 
-_ROW_END = "\x1d\x1e"
+LARGE_BYTES = 1 << 20  # a smaller block does not repay the import of NumPy
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Splitter:
     def __init__(self, layout: Layout, columns: Sequence[int]) -> None:
         self._dialect, self._count, self._width = layout.dialect, len(layout.names), layout.width
         self._columns = columns
-        self._mark = mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
+        mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
         cell = f'(?:[^"{mark}\r\n]*|"(?:[^"]|"")*")'
         self._well_formed = f"\\A(?:{cell}(?:{mark}|\r?\n))*\\z"
         self._open_row = f'\\A(?:{cell}{mark})*"(?:[^"]|"")*\\z'
@@ -36,7 +36,7 @@ class Splitter:
     def quickly(self, block: bytes) -> Split | None:
         """None if the block needs the careful parser."""
         separator, spaced = self._dialect.separator, self._dialect.spaced
-        if separator in " " + _ROW_END or not separator.isascii() or not block or (spaced and b'"' in block):
+        if separator == " " or not separator.isascii() or not block or (spaced and b'"' in block):
             return None
         if b"\n" not in block and b'"' not in block:
             block = block.replace(b"\r", b"\n")
@@ -45,7 +45,7 @@ class Splitter:
                 return None
             block += b"\r\n" if b"\r" in block and not block.endswith(b"\r") else b"\n"
         try:
-            return self._regular(block) or self._irregular(block)
+            return (self._wanted_columns(block) if len(block) >= LARGE_BYTES else None) or self._all_columns(block)
         except pl.exceptions.PolarsError:
             return None
 
@@ -71,37 +71,26 @@ class Splitter:
         cells_found = table_of(columns, len(rows))
         return Split(cells_found, count_lines(text[:end]), text[end:].encode(), too_long, unclosed), lines
 
-    def _regular(self, block: bytes) -> Split | None:
-        """For a row on each line, all equally wide. Only the wanted columns are parsed.
+    def _wanted_columns(self, block: bytes) -> Split | None:
+        """Polars overlooks stray quotes and extra cells in the columns that it skips, so `outline` looks for them.
 
-        Polars then overlooks extra cells and lets a stray quote swallow lines. So each line gets a last cell of
-        our own: if that turns up in its column once for every line, nothing of the kind has happened.
+        A spare column catches a row's first extra cell. Only if that is empty could another hide behind it.
         """
-        separator, first, second = self._dialect.separator, _ROW_END[0], _ROW_END[1]
-        if b"\r" in block:
-            marked = block.replace(b"\r", f"{separator}{first}".encode()).replace(b"\n", f"{second}\n".encode())
-        else:
-            marked = block.replace(b"\n", f"{separator}{_ROW_END}\n".encode())
-        places = {0, *self._columns, *range(self._count, self._width + 1)}
-        try:
-            cells = self._parse(marked, sorted(places))
-        except pl.exceptions.PolarsError:
-            return None
-        added = len(marked) - len(block)
-        if (
-            added != cells.height * (2 if b"\r" in block else 3)
-            or not cells[str(self._width)].eq_missing(_ROW_END).all()
-        ):
-            return None
-        if b'"' in block and self._may_have_lost_quotes(block):
-            return None
-        cells = cells.drop(str(self._width))
-        if cells.width < self._width and _blank_rows(cells) is not None:  # the other columns decide
-            cells = self._parse(marked, range(self._width))
-        return self._finish(cells, cells.height)
+        from pipecfg.tables.formats.csv.outline import outline
 
-    def _irregular(self, block: bytes) -> Split | None:
-        """For short rows, blank lines and cells of several lines, provided that every quote is in its place."""
+        found = outline(block, self._dialect.separator)
+        if found is None or not found.end or found.widest > 2 * self._width + 100:
+            return None
+        whole, width = block[: found.end], max(self._width, found.widest)
+        cells = self._parse(whole, width, sorted({0, *self._columns, *range(self._count, width + 1)}))
+        if cells[str(width)].count():
+            return None
+        if cells.width <= width and _blank_rows(cells) is not None:  # the other columns decide
+            cells = self._parse(whole, width, range(width))
+        return self._finish(cells, found.lines, block[found.end :])
+
+    def _all_columns(self, block: bytes) -> Split | None:
+        """Polars then refuses extra cells itself, and a pattern tells whether every quote is in its place."""
         end = len(block)
         odd = block.count(b'"') % 2
         while odd and end:  # the block ends inside a cell
@@ -113,10 +102,9 @@ class Splitter:
         if end < len(block) and not _as_text(block[end:]).str.contains(self._open_row).item():
             return None
         lines = count_lines(whole.decode()) if b"\r" in whole else whole.count(b"\n")
-        split = self._finish(self._parse(whole, range(self._width + 1)), lines)
-        return split and Split(split.cells, split.lines, block[end:])
+        return self._finish(self._parse(whole, self._width, range(self._width + 1)), lines, block[end:])
 
-    def _parse(self, block: bytes, places: Sequence[int]) -> pl.DataFrame:
+    def _parse(self, block: bytes, width: int, places: Sequence[int]) -> pl.DataFrame:
         # Polars would take some first bytes for a byte order mark or, like x^, for compression.
         shielded = block[0] in b"x(\x1f\xef"
         rows = pl.scan_csv(
@@ -124,18 +112,12 @@ class Splitter:
             skip_lines=int(shielded),
             has_header=False,
             separator=self._dialect.separator,
-            schema={str(place): TEXT for place in range(self._width + 1)},
+            schema={str(place): TEXT for place in range(width + 1)},
             missing_columns="insert",
         )
         return rows.select(map(str, places)).collect()
 
-    def _may_have_lost_quotes(self, block: bytes) -> bool:
-        """Polars drops the inner quotes of "a "b" c"."""
-        text, inner = _as_text(block), f'[^"{self._mark}\r\n]'
-        strays = (f'{inner}"(?:"")*{inner}', f'{self._mark}""{inner}', f'\n""{inner}', f'\\A""{inner}')
-        return any(text.str.contains(stray).item() for stray in strays)
-
-    def _finish(self, cells: pl.DataFrame, lines: int) -> Split | None:
+    def _finish(self, cells: pl.DataFrame, lines: int, rest: bytes) -> Split | None:
         beyond = [column for column in cells if int(column.name) >= self._count]
         if any(column.count() and (column.str.strip_chars() != "").any() for column in beyond):
             return None
@@ -145,7 +127,7 @@ class Splitter:
         if self._dialect.spaced:
             columns = [column.str.strip_chars_start(" ") for column in columns]
         columns = [column.replace("", None) if (column == "").any() else column for column in columns]
-        return Split(table_of(columns, cells.height), lines)
+        return Split(table_of(columns, cells.height), lines, rest)
 
 
 def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:

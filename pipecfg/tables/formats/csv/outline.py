@@ -1,0 +1,82 @@
+"""Checks the quotes and separators of a large block at several GB/s, with one bit for each of its bytes."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bits = NDArray[np.uint64]  # the lowest bit of the first word stands for the first byte
+
+_STRIDE = 256 << 10  # bytes that are compared at a time, so that they stay in the processor's cache
+
+
+class Outline(NamedTuple):
+    end: int  # of the last row; beyond it, a quote is still open
+    lines: int  # up to there
+    widest: int  # the most cells in a row; counted only if two separators meet somewhere
+
+
+def outline(block: bytes, separator: str) -> Outline | None:
+    r"""None unless every quote is in its place and every CR is before an LF. The block ends with an LF.
+
+    >>> outline(b'a,"b\n""c"\n,,,d\n"e\n', ","), outline(b'a,"b"c\n', ",")
+    (Outline(end=15, lines=3, widest=4), None)
+    """
+    rare = [mark for mark in b'"\r' if mark in block]
+    found = _positions(block, [ord(separator), ord("\n"), *rare])
+    separators, feeds = found[ord(separator)], found[ord("\n")]
+    end, row_ends, edges = len(block), feeds, separators | feeds
+    if (returns := found.get(ord("\r"))) is not None:
+        if (_following(returns) & ~feeds).any():
+            return None
+        edges |= returns
+    if (quotes := found.get(ord('"'))) is not None:
+        inside = _odd_so_far(quotes)
+        # What is neither a quote nor an edge of a cell must not touch quoted text.
+        outside = ~(inside | quotes)
+        bare = outside & ~edges
+        if (_following(bare) & quotes).any() or (_following(quotes) & bare).any():
+            return None
+        separators, row_ends = separators & outside, feeds & outside
+        if inside[-1] >> 63:
+            end = int(_places(row_ends).max(initial=-1)) + 1
+    lines = int(np.bitwise_count(feeds).sum()) - block.count(b"\n", end)
+    has_gaps = (_following(separators) & separators).any()
+    return Outline(end, lines, _most_between(separators, row_ends) + 1 if has_gaps else 0)
+
+
+def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:
+    content = np.frombuffer(block, np.uint8)
+    found = np.zeros((len(marks), len(block) // 64 + 1), "<u8")
+    wanted = np.array(marks, np.uint8)[:, None]
+    for start in range(0, len(block), _STRIDE):
+        bits = np.packbits(content[start : start + _STRIDE] == wanted, axis=1, bitorder="little")
+        found.view(np.uint8)[:, start // 8 : start // 8 + bits.shape[1]] = bits
+    return dict(zip(marks, found, strict=True))
+
+
+def _following(bits: Bits) -> Bits:
+    """The bytes just after these."""
+    moved = bits << 1
+    moved[1:] |= bits[:-1] >> 63
+    return moved
+
+
+def _odd_so_far(bits: Bits) -> Bits:
+    """The bytes from the first of these to just before the second, from the third to the fourth, and so on."""
+    odd = bits.copy()
+    for distance in (1, 2, 4, 8, 16, 32):
+        odd ^= odd << distance
+    odd[1:] ^= np.bitwise_xor.accumulate(odd.view(np.int64) >> 63)[:-1].view(np.uint64)
+    return odd
+
+
+def _places(bits: Bits) -> NDArray[np.intp]:
+    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little").view(bool))
+
+
+def _most_between(bits: Bits, bounds: Bits) -> int:
+    places = _places(bounds)
+    words, offsets = places >> 6, (places & 63).astype(np.uint64)
+    before = np.bitwise_count(bits).cumsum(dtype=np.int64)[words] - np.bitwise_count(bits[words] >> offsets)
+    return int(np.diff(before, prepend=0).max(initial=0))
