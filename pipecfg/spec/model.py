@@ -83,7 +83,11 @@ class Config:
     def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
         """A problem of a step, at the most exact line that can be found for it."""
         line = self._line_of(problem, step) if isinstance(problem, Mistake) else step.line
-        cure = hint(problem, self.document.lines[line - 1], OPTIONS) if line and isinstance(problem, Mistake) else None
+        cure = (
+            hint(problem, self.document.lines[line - 1], OPTIONS - step.options.keys())
+            if line and isinstance(problem, Mistake)
+            else None
+        )
         return self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
 
     def _line_of(self, mistake: Mistake, step: Step) -> int | None:

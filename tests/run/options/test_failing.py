@@ -80,7 +80,7 @@ def test_an_option_does_not_make_an_unused_column_matter(project):
 
 
 def test_defaults_are_only_for_the_users_strategies(project, slept):
-    head = "error_handling: {on_step_failure: skip, retry_policy: {max_attempts: 2}}\npipeline:\n- use: {value: [{n: 0}]}\n"
+    head = "error_handling: {on_step_failure: skip, retry_policy: 2}\npipeline:\n- use: {value: [{n: 0}]}\n"
     assert project.result(head + "- down", down) == [{"n": 0}] and len(slept) == 1
     assert project.failure(head + "- {down: , on_failure: stop}", down).step == "down"
     assert project.failure(head + "- check: n > 0").step == "check"
