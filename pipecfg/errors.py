@@ -108,10 +108,9 @@ class DataError(PipelineError):
         self.rows = rows
 
 
-_PASSWORDS = re.compile(
-    r"""(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
-    r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+""",
-    re.IGNORECASE,
+_PASSWORDS = (
+    r"""(?i)(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
+    r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+"""
 )
 
 
@@ -120,7 +119,7 @@ def without_passwords(text: str) -> str:
     >>> without_passwords("read: postgresql://ann:p@ss@db/shop?sslpassword=x&a=1")
     'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
     """
-    return _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
+    return re.sub(_PASSWORDS, lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
 
 
 def closest(word: str, names: Iterable[str], least: float = 0.6) -> str | None:

@@ -1,5 +1,7 @@
 """The `pipecfg` command. A command's module is imported only when it is used, so that each starts fast."""
 
+import atexit
+import gc
 from importlib import import_module
 
 import click
@@ -41,3 +43,6 @@ def main() -> None:
 
     The exit status is 0; 1 if the run failed; 2 for a fault in the config or the call.
     """
+    # Libraries make many objects as they load, and none is garbage. Searching them takes a fifth of a short run.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)

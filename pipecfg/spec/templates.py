@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipecfg.errors import Mistake
 from pipecfg.protocols import NotYet, Sql, Table
@@ -105,7 +105,7 @@ class Template(Placeholder):
     """`expressions[i]` stands between `pieces[i]` and `pieces[i + 1]`."""
 
     pieces: tuple[str, ...]
-    expressions: tuple["Expression", ...]
+    expressions: tuple["Expression | _Name", ...]
 
     @property
     def names(self) -> frozenset[str]:
@@ -200,8 +200,6 @@ def _read(text: str, line: int | None) -> object:
     if "${" not in text:
         found = _REFERENCE.fullmatch(text)
         return (Reference if found[1] == "context" else Resource)(line, found[2]) if found else text
-    from pipecfg.spec.sandbox import compile_expression
-
     pieces, expressions, at = [""], [], 0
     while opening := _OPENING.search(text, at):
         pieces[-1] += text[at : opening.start()]
@@ -210,13 +208,32 @@ def _read(text: str, line: int | None) -> object:
             pieces[-1] += "${"
             continue
         end = _closing_brace(text, at)
-        expressions.append(compile_expression(text[at:end]))
+        expressions.append(_expression(text[at:end]))
         pieces.append("")
         at = end + 1
     pieces[-1] += text[at:]
     if expressions and re.match(r"context:(?! )", pieces[0]):
         raise Mistake("a reference cannot hold a template; write ${context[…]} to choose a result by name")
     return Template(line, tuple(pieces), tuple(expressions)) if expressions else pieces[0]
+
+
+class _Name(NamedTuple):
+    """The commonest expression, which is not worth importing Jinja for."""
+
+    text: str
+    names: frozenset[str]
+    references: frozenset[str] = frozenset()
+
+    def __call__(self, scope: Scope) -> object:
+        return scope[self.text]
+
+
+def _expression(text: str) -> "Expression | _Name":
+    if text.isidentifier() and text.lower() not in ("true", "false", "none", "not", "context"):
+        return _Name(text, frozenset([text]))
+    from pipecfg.spec.sandbox import compile_expression
+
+    return compile_expression(text)
 
 
 def _closing_brace(text: str, start: int) -> int:
