@@ -14,35 +14,34 @@ class Outline(NamedTuple):
     end: int  # of the last row; beyond it, a quote is still open
     lines: int  # up to there
     widest: int  # the most cells in a row; counted only if two separators meet somewhere
+    has_pairs: bool  # of quotes, side by side
 
 
 def outline(block: bytes, separator: str) -> Outline | None:
     r"""None unless every quote is in its place and every CR is before an LF. The block ends with an LF.
 
     >>> outline(b'a,"b\n""c"\n,,,d\n"e\n', ","), outline(b'a,"b"c\n', ",")
-    (Outline(end=15, lines=3, widest=4), None)
+    (Outline(end=15, lines=3, widest=4, has_pairs=True), None)
     """
     rare = [mark for mark in b'"\r' if mark in block]
     found = _positions(block, [ord(separator), ord("\n"), *rare])
     separators, feeds = found[ord(separator)], found[ord("\n")]
-    end, row_ends, edges = len(block), feeds, separators | feeds
+    end, row_ends, edges, has_pairs = len(block), feeds, separators | feeds, False
     if (returns := found.get(ord("\r"))) is not None:
         if (_following(returns) & ~feeds).any():
             return None
         edges |= returns
     if (quotes := found.get(ord('"'))) is not None:
-        inside = _odd_so_far(quotes)
-        # What is neither a quote nor an edge of a cell must not touch quoted text.
-        outside = ~(inside | quotes)
-        bare = outside & ~edges
-        if (_following(bare) & quotes).any() or (_following(quotes) & bare).any():
+        outside, after_quotes = ~_odd_so_far(quotes), _following(quotes)
+        bare = outside & ~(edges | quotes)  # the text of unquoted cells, which no quote may touch
+        if (_following(bare) & quotes).any() or (after_quotes & bare).any():
             return None
-        separators, row_ends = separators & outside, feeds & outside
-        if inside[-1] >> 63:
+        separators, row_ends, has_pairs = separators & outside, feeds & outside, bool((after_quotes & quotes).any())
+        if not outside[-1] >> 63:
             end = int(_places(row_ends).max(initial=-1)) + 1
     lines = int(np.bitwise_count(feeds).sum()) - block.count(b"\n", end)
     has_gaps = (_following(separators) & separators).any()
-    return Outline(end, lines, _most_between(separators, row_ends) + 1 if has_gaps else 0)
+    return Outline(end, lines, _most_between(separators, row_ends) + 1 if has_gaps else 0, has_pairs)
 
 
 def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:

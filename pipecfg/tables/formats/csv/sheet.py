@@ -17,7 +17,7 @@ from pipecfg.tables.formats.text.sheets import BadRow, Batch, Sheet
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 
 
 class CsvSheet(Sheet):

@@ -85,9 +85,9 @@ class Splitter:
         cells = self._parse(whole, width, sorted({0, *self._columns, *range(self._count, width + 1)}))
         if cells[str(width)].count():
             return None
-        if cells.width <= width and _blank_rows(cells) is not None:  # the other columns decide
-            cells = self._parse(whole, width, range(width))
-        return self._finish(cells, found.lines, block[found.end :])
+        if _blank_rows(cells) is not None:  # the other columns decide
+            cells = _without_blank_rows(cells if cells.width > width else self._parse(whole, width, range(width)))
+        return self._finish(cells, found.lines, block[found.end :], found.has_pairs)
 
     def _all_columns(self, block: bytes) -> Split | None:
         """Polars then refuses extra cells itself, and a pattern tells whether every quote is in its place."""
@@ -102,7 +102,8 @@ class Splitter:
         if end < len(block) and not _as_text(block[end:]).str.contains(self._open_row).item():
             return None
         lines = count_lines(whole.decode()) if b"\r" in whole else whole.count(b"\n")
-        return self._finish(self._parse(whole, self._width, range(self._width + 1)), lines, block[end:])
+        cells = self._parse(whole, self._width, range(self._width + 1))
+        return self._finish(_without_blank_rows(cells), lines, block[end:], b'""' in whole)
 
     def _parse(self, block: bytes, width: int, places: Sequence[int]) -> pl.DataFrame:
         # Polars would take some first bytes for a byte order mark or, like x^, for compression.
@@ -117,17 +118,21 @@ class Splitter:
         )
         return rows.select(map(str, places)).collect()
 
-    def _finish(self, cells: pl.DataFrame, lines: int, rest: bytes) -> Split | None:
+    def _finish(self, cells: pl.DataFrame, lines: int, rest: bytes, has_pairs: bool) -> Split | None:
         beyond = [column for column in cells if int(column.name) >= self._count]
         if any(column.count() and (column.str.strip_chars() != "").any() for column in beyond):
             return None
-        if (blank := _blank_rows(cells)) is not None:
-            cells = cells.filter(~blank)
         columns = [cells[str(place)] for place in self._columns]
         if self._dialect.spaced:
             columns = [column.str.strip_chars_start(" ") for column in columns]
-        columns = [column.replace("", None) if (column == "").any() else column for column in columns]
+        if self._dialect.spaced or has_pairs:  # Polars makes a bare empty cell null, but not a quoted one
+            columns = [column.replace("", None) if (column == "").any() else column for column in columns]
         return Split(table_of(columns, cells.height), lines, rest)
+
+
+def _without_blank_rows(cells: pl.DataFrame) -> pl.DataFrame:
+    blank = _blank_rows(cells)
+    return cells if blank is None else cells.filter(~blank)
 
 
 def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:

@@ -1,5 +1,6 @@
 """Numbers: decimal points and commas, thousands marks, and digits that only look like a number."""
 
+import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -45,8 +46,12 @@ class Number(Spelling):
         return bool(re.match(self._pattern, value))
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
-        if self.dtype not in (INTEGER, FLOAT) or (self.dtype == FLOAT and self.convention != "."):
+        if self.dtype not in (INTEGER, FLOAT):
             return None
+        if self.dtype == FLOAT and self.convention == ",":
+            if cells.str.contains(".", literal=True).any():
+                return None
+            cells = cells.str.replace(",", ".", literal=True)
         values = cells.cast(self.dtype, strict=False)
         if values.null_count() != cells.null_count():
             return None
@@ -54,7 +59,7 @@ class Number(Spelling):
             return None
         if self.dtype == INTEGER:
             return values
-        if not values.is_finite().all():  # such as nan or 1e999
+        if not math.isfinite(values.sum()):  # such as nan or 1e999
             return None
         if _may_round(cells, values):
             values = _exact_floats(cells)
@@ -86,7 +91,7 @@ def _may_round(cells: pl.Series, floats: pl.Series) -> bool:
     longest = cast(int, cells.str.len_bytes().max() or 0)
     if longest > _SAFE_DIGITS:
         return True
-    if longest < len("1e-300"):
+    if longest < len("1e-300") or cast(float, floats.min()) > 1e-300:
         return False
     tiny = (floats < 1e-300) & (floats > -1e-300)
     return tiny.any() and cells.filter(tiny).str.contains("[eE]").any()

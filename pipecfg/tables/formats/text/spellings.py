@@ -32,7 +32,8 @@ class Spelling(ABC):
         if (values := self.parse_plain(cells)) is not None:
             return values, None
         trimmed = trim(cells)
-        values = self.parse(trimmed)
+        if (values := self.parse_plain(trimmed)) is None:
+            values = self.parse(trimmed)
         if values.null_count() == trimmed.null_count():
             return values, None
         return values, values.is_null() & trimmed.is_not_null()
@@ -89,6 +90,10 @@ class Boolean(Spelling):
 
     def may_spell(self, value: str) -> bool:
         return bool(re.fullmatch(f"{self.true}|{self.false}", value, re.IGNORECASE))
+
+    def parse_plain(self, cells: pl.Series) -> pl.Series | None:
+        values = cells.is_in(["true", "True", "TRUE"])
+        return values if (values | cells.is_in(["false", "False", "FALSE"])).all() else None
 
     def parse(self, values: pl.Series) -> pl.Series:
         true, false = (pl.first().str.contains(f"(?i)^(?:{words})$") for words in (self.true, self.false))
