@@ -38,7 +38,7 @@ def outline(block: bytes, separator: str) -> Outline | None:
             return None
         separators, row_ends, has_pairs = separators & outside, feeds & outside, bool((after_quotes & quotes).any())
         if not outside[-1] >> 63:
-            end = int(_places(row_ends).max(initial=-1)) + 1
+            end = _end_of_last(row_ends)
     lines = int(np.bitwise_count(feeds).sum()) - block.count(b"\n", end)
     has_gaps = (_following(separators) & separators).any()
     return Outline(end, lines, _most_between(separators, row_ends) + 1 if has_gaps else 0, has_pairs)
@@ -70,12 +70,19 @@ def _odd_so_far(bits: Bits) -> Bits:
     return odd
 
 
-def _places(bits: Bits) -> NDArray[np.intp]:
-    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little").view(bool))
+def _end_of_last(bits: Bits) -> int:
+    words = np.flatnonzero(bits)
+    return int(words[-1]) * 64 + int(bits[words[-1]]).bit_length() if len(words) else 0
 
 
 def _most_between(bits: Bits, bounds: Bits) -> int:
-    places = _places(bounds)
-    words, offsets = places >> 6, (places & 63).astype(np.uint64)
-    before = np.bitwise_count(bits).cumsum(dtype=np.int64)[words] - np.bitwise_count(bits[words] >> offsets)
-    return int(np.diff(before, prepend=0).max(initial=0))
+    """The most `bits` from one of the `bounds` to the next."""
+    totals = np.bitwise_count(bits).cumsum(dtype=np.int32)
+    words = np.flatnonzero(bounds != 0)
+    left, before = bounds[words], [np.zeros(1, np.int32)]
+    while len(words):  # takes the first bound that is left in each word
+        before.append(totals[words] - np.bitwise_count(bits[words] & (left | -left)))
+        left &= left - 1
+        more = np.flatnonzero(left != 0)
+        words, left = words[more], left[more]
+    return int(np.diff(np.sort(np.concatenate(before))).max(initial=0))

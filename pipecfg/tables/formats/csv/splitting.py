@@ -113,6 +113,7 @@ class Splitter:
             skip_lines=int(shielded),
             has_header=False,
             separator=self._dialect.separator,
+            quote_char='"' if b'"' in block else None,  # quicker
             schema={str(place): TEXT for place in range(width + 1)},
             missing_columns="insert",
         )
@@ -137,15 +138,16 @@ def _without_blank_rows(cells: pl.DataFrame) -> pl.DataFrame:
 
 def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
     """A mask of the rows without a value, if there are any."""
-    blank = None
+    suspects = pl.Series([True])
     for column in cells:
-        if not column.has_nulls() and column.min() >= "!" and column.max() < "\x7f":  # type: ignore[operator]
+        # Comparing is far quicker than stripping, and no space sorts between these two.
+        unsure = ((column < "!") | (column >= "\x7f")).fill_null(True)
+        suspects = unsure & suspects
+        if not suspects.any():
             return None
-        empty = (column.str.strip_chars() == "").fill_null(True)
-        blank = empty if blank is None else blank & empty
-        if not blank.any():
-            return None
-    return blank
+    rows = suspects.arg_true()
+    blank = cells[rows].select(pl.all_horizontal(pl.all().str.strip_chars().fill_null("") == "")).to_series()
+    return suspects.scatter(rows, blank) if blank.any() else None
 
 
 def _as_text(block: bytes) -> pl.Series:
