@@ -1,8 +1,33 @@
 """Data pipelines written as a specification."""
 
+from typing import TYPE_CHECKING, Any
+
+from pipecfg.content import Content
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Fault, PipelineError, StepError
 from pipecfg.protocols import StepContext
 
+if TYPE_CHECKING:
+    from pipecfg.step import Step, StepOutput
+
 __version__ = "0.1.0"
-__all__ = ["ConfigError", "Fault", "PipelineContext", "PipelineError", "StepContext", "StepError"]
+__all__ = [
+    "ConfigError",
+    "Content",
+    "Fault",
+    "PipelineContext",
+    "PipelineError",
+    "Step",
+    "StepContext",
+    "StepError",
+    "StepOutput",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Class steps need pydantic, which a pipeline without them need not load."""
+    if name not in ("Step", "StepOutput"):
+        raise AttributeError(f"module 'pipecfg' has no attribute '{name}'")
+    from pipecfg import step
+
+    return getattr(step, name)

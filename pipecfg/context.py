@@ -157,11 +157,15 @@ class PipelineContext:
 
     def _execute(self, input: object, jobs: Iterable[str] | None, wait: Wait | None = None) -> View:
         session = self._session = self._new_session(wait)
+        if jobs is not None and self.config.flow:
+            from pipecfg.check.unrouted import without_flow
+
+            session.config = without_flow(self.config)
         with self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
             to_run = [each.job for each in chosen if each.job is not self.config.finally_]
             in_use = set(concat(each.uses for each in chosen if each.job is not self.config.finally_))
-            programme = Programme(to_run, self.config.flow if jobs is None else None, in_use, last_uses(chosen))
+            programme = Programme(to_run, session.config.flow, in_use, last_uses(chosen))
             Runner(session, programme, self.keep).run(input)
         return self.store
 
@@ -175,7 +179,9 @@ class PipelineContext:
         resources = Resources(
             {name: partial(from_config, name) for name in self.config.resources} | self._provided, wait
         )
-        session = Session(self.config, self.registry, environment, resources, self._nested, self._listeners)
+        session = Session(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
+        session.listeners.wait = resources.wait
+        session.provided = self._provided
         return session
 
     def _nested(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
@@ -233,7 +239,7 @@ class PipelineContext:
         for module, line in list(self._unloaded.items()):
             try:
                 for name, function in self._modules.functions(module).items():
-                    self.registry.offer(strategy_of(function, name))
+                    self.registry.offer(strategy_of(function, name), Path(module).name.removesuffix(".py"))
                 del self._unloaded[module]
             except Mistake as mistake:
                 faults.append(self.config.document.fault(line, str(mistake)))

@@ -15,41 +15,51 @@ class Registry:
     def __init__(self, standard: Mapping[str, str], resource_types: Mapping[str, str] = {}) -> None:
         """Both map each name to the module that has a function of that name."""
         self._standard = {name: partial(_function, module, name) for name, module in standard.items()}
-        self._resource_types = resource_types
+        self.resource_types = resource_types
+        self.resource_stand_ins: dict[str, Strategy] = {}
         self._strategies: dict[str, Strategy] = {}
+        self._qualified: dict[str, Strategy] = {}  # as MODULE.name, which is not listed
         self._registered: set[str] = set()
 
     def register(self, strategy: Strategy) -> None:
         self._strategies[strategy.name] = strategy
         self._registered.add(strategy.name)
 
-    def offer(self, strategy: Strategy) -> None:
+    def offer(self, strategy: Strategy, module: str) -> None:
         """Add a strategy from the config's modules, which gives way to one that the program registers."""
+        self._qualified[f"{module}.{strategy.name}"] = strategy
         if strategy.name not in self._registered:
             self._strategies[strategy.name] = strategy
 
     def inherit(self, other: "Registry") -> None:
         """Take over what the program has registered."""
+        self.resource_stand_ins |= other.resource_stand_ins
         for name in other._registered:
             self.register(other[name])
 
     def resource_type(self, name: str) -> Strategy:
-        if name not in self._resource_types:
-            known = ", ".join(self._resource_types)
-            raise Mistake(f"unknown type of resource '{name}' (there are: {known})", name, self._resource_types)
-        return strategy_of(_function(self._resource_types[name], name), name, input=False)
+        if name in self.resource_stand_ins:
+            return self.resource_stand_ins[name]
+        if name not in self.resource_types:
+            known = ", ".join(self.resource_types)
+            raise Mistake(f"unknown type of resource '{name}' (there are: {known})", name, self.resource_types)
+        return strategy_of(_function(self.resource_types[name], name), name, input=False)
 
     def names(self) -> list[str]:
         return sorted({*self._strategies, *self._standard, *self._installed})
 
     def __contains__(self, name: str) -> bool:
-        return name in self._strategies or name in self._standard or name in self._installed
+        return name in {*self._strategies, *self._qualified, *self._standard} or name in self._installed
 
     def __getitem__(self, name: str) -> Strategy:
         if name not in self._strategies:
+            if name in self._qualified:
+                return self._qualified[name]
             load = self._standard.get(name) or self._installed.get(name)
             if load is None:
-                raise Mistake(f"unknown strategy '{name}'", name, self.names())
+                raise Mistake(
+                    f"unknown strategy '{name}'", name, [*self.names(), *(self._qualified if "." in name else ())]
+                )
             try:
                 function = load()
             except ImportError as error:

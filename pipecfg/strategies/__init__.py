@@ -8,8 +8,11 @@ SUBJECTS = {
     "groups": ("aggregate", "pivot", "unpivot"),
     "queries": ("sql",),
     "checks": ("check",),
+    "databases": ("insert",),
     "charts": ("plot",),
+    "content": ("load", "save"),
+    "web": ("request",),
     "basics": ("use", "log", "show", "now", "stop", "fail", "run_pipeline"),
 }
 STANDARD = {name: f"{__name__}.{subject}" for subject, names in SUBJECTS.items() for name in names}
-RESOURCE_TYPES = {"properties": f"{__name__}.resources"}
+RESOURCE_TYPES = {"properties": f"{__name__}.resources", "database": f"{__name__}.databases"}

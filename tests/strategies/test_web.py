@@ -1,0 +1,200 @@
+import gzip
+import json
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+import traceback
+from contextlib import closing, suppress
+from email.utils import formatdate
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import parse_qsl, urlsplit
+
+import pytest
+
+from pipecfg import PipelineContext
+from pipecfg.strategies.web import replies, sending
+
+
+def reply(body=b"", status=200, **headers):
+    if not isinstance(body, bytes):
+        body, headers = json.dumps(body).encode(), {"Content_Type": "application/json", **headers}
+    lines = [f"{name.replace('_', '-')}: {value}" for name, value in {"Content_Length": len(body), **headers}.items()]
+    return "\r\n".join([f"HTTP/1.0 {status} X", *lines, "", ""]).encode() + body
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, body = self.server, self.rfile.read(int(self.headers.get("content-length", 0)))
+        query = dict(parse_qsl(urlsplit(self.path).query))
+        server.seen.append(
+            SimpleNamespace(method=self.command, path=self.path, query=query, body=body, head=self.headers)
+        )
+        answer = server.replies[min(len(server.seen), len(server.replies)) - 1]
+        with suppress(OSError):
+            if isinstance(answer, bytes):
+                self.wfile.write(answer)
+                return
+            start, drip = answer
+            self.wfile.write(start)
+            while not server.done.wait(0.02):
+                self.wfile.write(drip)
+
+    do_POST = do_PUT = do_GET
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    """A server gives these replies in turn, and then the last one again. A pair is a start and an endless drip."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    servers = []
+
+    def start(*replies):
+        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        server.replies, server.seen, server.done = replies, [], threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        servers.append(server)
+        return server
+
+    yield start
+    for server in servers:
+        server.done.set()
+        server.shutdown()
+        server.server_close()
+
+
+def step(server, path="/", **arguments):
+    return f"- request: {json.dumps({'url': server.url + path, **arguments})}"
+
+
+def test_values_stay_values(project, serve):
+    server = serve(reply({"id": 2**70 + 1}))
+    assert project.json("- use: unsent\n" + step(server, "/?a=%7e", params={"q": "x&y=\r\n", "n": [1, 2]})) == {
+        "id": 2**70 + 1
+    }
+    assert (server.seen[0].path, server.seen[0].body) == ("/?a=%7e&q=x%26y%3D%0D%0A&n=1&n=2", b"")
+    assert "line break" in project.faults(step(server, headers={"A": "x\r\nB: y"}))[0][1]
+    assert "http://" in project.faults("- request: file:///a")[0][1]
+
+
+def test_sending_a_table_and_a_file(project, serve):
+    server = serve(reply(status=204))
+    project.write("a.csv", "day\n2024-01-31\n")
+    assert project.result("- read: a.csv\n" + step(server, json="${previous}")) is None
+    project.result("- load: a.csv\n" + step(server, method="put", body="${previous}"))
+    assert [(each.method, each.head["content-type"], each.body) for each in server.seen] == [
+        ("POST", "application/json", b'[{"day": "2024-01-31"}]'),
+        ("PUT", "text/csv", b"day\n2024-01-31\n"),
+    ]
+
+
+def test_a_download_stays_in_its_folder(project, serve):
+    name = 'attachment; filename="../../a.txt"'
+    server = serve(reply(gzip.compress(b"hi"), Content_Disposition=name, Content_Encoding="gzip"))
+    project.result(step(server) + "\n- save: out/")
+    assert project.read("out/a.txt") == "hi"
+
+
+def page(n, **more):
+    return {"data": {"rows": [{"n": n}] if n else []}, **more}
+
+
+@pytest.mark.parametrize(
+    ("way", "pages", "paths"),
+    [
+        (None, [reply(page(1), Link='</z>; rel="last", </b;c>; rel="next"'), reply(page(2))], "/?k=v /b;c?k=v"),
+        ({"from": "a.b"}, [reply(page(1, **{"a.b": "/b?k=w"})), reply(page(2))], "/?k=v /b?k=w"),
+        ({"param": "c", "from": "c"}, [reply(page(1, c=0)), reply(page(2, c=""))], "/?k=v /?k=v&c=0"),
+        ({"param": "p"}, [reply(page(1)), reply(page(2)), reply(page(0))], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
+        ({"param": "p"}, [reply(page(1)), reply(page(2))], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
+    ],
+)
+def test_paging(project, serve, way, pages, paths):
+    server = serve(*pages)
+    config = step(server, records="data.rows", next=way, params={"k": "v"}, max_pages=2)
+    assert project.result(config) == [{"n": 1}, {"n": 2}]
+    assert [each.path for each in server.seen] == paths.split()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "answers", "says"),
+    [
+        ({"records": ".", "next": {"param": "p"}}, [reply([1])], "repeats page 1"),
+        ({"records": "."}, [reply([n], Link="</b>; rel=next") for n in (1, 2)], "repeats an earlier link"),
+        ({"records": ".", "next": {"param": "p"}, "max_pages": 1}, [reply([1]), reply([2])], "max_pages"),
+        ({"records": "rows"}, [reply({"data": []})], "has no 'rows'"),
+        ({"records": "."}, [reply(b"<html>")], "not valid JSON"),
+        ({}, [reply(b"out of tea", 500)], "status 500: out of tea"),
+        ({}, [reply(status=429, Retry_After=3600)], "3,600 seconds"),
+        ({}, [reply(status=429, Retry_After=0)], "status 429"),
+        ({"method": "POST"}, [reply(status=429, Retry_After=0), reply(1)], "status 429"),
+        ({}, [reply(status=302, Location="/")], "redirects more than"),
+        ({}, [reply(status=302, Location="file:///a")], "'file:'"),
+        ({}, [reply(b"half", Content_Length=9)], "failed"),
+        ({}, [reply(b"x" * 2000)], "larger than"),
+        ({}, [reply(gzip.compress(b"x" * 2000), Content_Encoding="gzip")], "larger than"),
+        ({}, [reply(gzip.compress(b"x")[:-4], Content_Encoding="gzip")], "cannot be unpacked"),
+        ({}, [(b"HTTP/1.0 200 X\r\n\r\n", b"x" * 600)], "larger than"),
+        ({"timeout": 0.2}, [(b"", b"")], "timed out"),
+        ({"timeout": 0.2}, [(b"HTTP/1.0 200 X\r\nA: ", b"x")], "timed out"),
+        ({"timeout": 0.2}, [(b"HTTP/1.0 200 X\r\n\r\n", b"x")], "timed out"),
+    ],
+)
+def test_failures(project, serve, monkeypatch, arguments, answers, says):
+    monkeypatch.setattr(replies, "MAX_BODY_BYTES", 1000)
+    assert says in str(project.failure(step(serve(*answers), **arguments)))
+
+
+def test_retry_after(project, serve, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(sending, "sleep", sleep)
+    past = formatdate(time.time() - 9, usegmt=True)
+    server = serve(reply(status=429, Retry_After=7), reply(status=503, Retry_After=past), reply("ok"))
+    assert (project.result(step(server)), waits) == ("ok", [7, 0])
+
+
+@pytest.mark.parametrize("by_link", [False, True])
+def test_credentials_stay_at_home(project, serve, by_link):
+    other = serve(reply([2]))
+    away = f"{other.url.replace('//', '//ann:pw@')}/?key=k1&page=2"
+    leave = reply([1], Link=f"<{away}>; rel=next") if by_link else reply(status=302, Location=away)
+    home = serve(reply(status=307, Location="/b", Set_Cookie="s=1"), leave)
+    url = home.url.replace("//", "//ann:pw@")
+    assert project.result(step(home, url=url, headers={"X-Key": "k2"}, params={"key": "k1"}, records="."))[-1] == 2
+    assert [(each.head["x-key"], each.head["authorization"]) for each in home.seen] == [("k2", "Basic YW5uOnB3")] * 2
+    assert other.seen[0].path == "/?page=2"
+    assert set(map(str.lower, other.seen[0].head)) == {"host", "user-agent", "accept", "accept-encoding"}
+
+
+def test_a_body_is_not_sent_to_another_server(project, serve):
+    other = serve(reply(1))
+    assert "another server" in str(project.failure(step(serve(reply(status=307, Location=other.url)), json=[1])))
+    assert other.seen == []
+
+
+def test_no_secret_is_shown(project, serve, monkeypatch, caplog):
+    monkeypatch.setenv("KEY", "canary-one")
+    caplog.set_level(logging.INFO)
+    server = serve(reply(b"canary-two " + b"x" * 288 + b"canary-one", 401))
+    monkeypatch.setenv("API", server.url.replace("//", "//ann:canary-two@"))
+    error = project.failure(step(server, url="${getenv('API')}", params={"k": "${secret('KEY')}"}))
+    assert "401" in str(error) and "canary" not in "".join(traceback.format_exception(error)) + caplog.text
+
+
+def test_the_paged_example_upserts(serve, tmp_path):
+    config = shutil.copy(Path(__file__).parents[2] / "configs/paged_api.yaml", tmp_path)
+    for title in ("Draft", "Final"):
+        first = {"books": [{"id": 1, "title": "A"}, {"id": 2, "title": "B"}], "paging": {"cursor": "c2"}}
+        server = serve(reply(first), reply({"books": [{"id": 3, "title": title}]}))
+        PipelineContext(config, environment={"api": server.url}).execute()
+        assert server.seen[1].query == {"limit": "2", "after": "c2"}
+    with closing(sqlite3.connect(tmp_path / "library.db")) as database:
+        assert database.execute("select id, title from books").fetchall() == [(1, "A"), (2, "B"), (3, "Final")]
