@@ -56,7 +56,7 @@ def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:
 
 def _following(bits: Bits) -> Bits:
     """The bytes just after these."""
-    moved = bits << 1
+    moved: Bits = bits << np.uint64(1)
     moved[1:] |= bits[:-1] >> 63
     return moved
 
