@@ -7,17 +7,20 @@ from datetime import datetime
 from glob import glob
 from inspect import Parameter
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from toolz import keyfilter
 
 from pipecfg.check.files import overlap
+from pipecfg.check.flow import Routes
 from pipecfg.check.given import given_faults, given_for, located, places_read, unmatched
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Mistake, StepError
 from pipecfg.protocols import StepContext, traits
 from pipecfg.run.strategy import Strategy, strategy_of
 from pipecfg.run.values import as_table, is_tabular
+from pipecfg.spec.flow import SUCCESS, Flow
 from pipecfg.spec.model import Case, Config, Job, Step
 from pipecfg.strategies import STANDARD
 from pipecfg.views.difference import differences
@@ -37,7 +40,8 @@ def has_effects(strategy: Strategy) -> bool:
 
 def trials(file: Path) -> list["Trial"]:
     pc = PipelineContext(file)
-    if faults := [*pc.config.faults, *given_faults(pc.config, pc.strategies())]:
+    of_flow = Routes(pc.config.flow).faults(pc.config) if pc.config.flow else ()
+    if faults := [*pc.config.faults, *of_flow, *given_faults(pc.config, pc.strategies())]:
         raise ConfigError(faults)
     if not pc.config.tests:
         raise ConfigError([pc.config.document.fault(None, "there is nothing to test: the config has no 'tests'")])
@@ -69,13 +73,20 @@ class Trial:
         self._places: list[str] = []
         self._files: dict[str, dict[str | None, Any]] = {}  # what would have been written: by path, then by sheet
         self._tables: dict[tuple[str, str], Any] = {}  # by database and table; None if rows were only added
+        self._databases: dict[tuple[str, Path], str] = {}  # the URL that stands in for each resource's
 
     def run(self) -> list[str]:
         """How the result differs from the expected one. Raises `ConfigError` if the test cannot be run."""
+        with TemporaryDirectory() as self._scratch:
+            return self._run()
+
+    def _run(self) -> list[str]:
         pc, case = self.pc, self.case
         self._replace_strategies()
-        pc.config = replace(self.config, jobs=tuple(self._jobs()), flow=None, has_flow=False, finally_=None)
-        needed = pc.needed_for(case.job, case.input)  # the others may want columns that the given rows lack
+        flow = self.config.flow and _up_to(case.job, self.config.flow)
+        pc.config = replace(self.config, jobs=tuple(self._jobs()), flow=flow, finally_=None)
+        # The others may want columns that the given rows lack.
+        needed = {path.start for path in flow.paths} if flow else pc.needed_for(case.job, case.input)
         pc.config = replace(pc.config, jobs=tuple(job for job in pc.config.jobs if job.name in needed))
         try:
             with pc:
@@ -91,6 +102,9 @@ class Trial:
     def _replace_strategies(self) -> None:
         registry = self.pc.strategies()
         registry.register(_Given(**vars(strategy_of(_given, _GIVEN, input=False))))
+        if self.config.resources or any(step.name == "run_pipeline" for job in self.config.jobs for step in job.steps):
+            real = registry.resource_type("database")
+            registry.resource_stand_ins["database"] = _StandIn(**vars(real), real=real, instead=self._empty_database)
         for real in (registry[name] for name in STANDARD):
             if has_effects(real):
                 input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
@@ -126,9 +140,16 @@ class Trial:
             first = Step(_GIVEN, job.name, self.case.lines[job.name], None, arguments={"rows": given[job.name]})
             yield replace(job, options={}, steps=(first, *writes))
 
+    def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StepContext) -> Any:
+        fresh = f"sqlite:///{self._scratch}/{len(self._databases)}.db"
+        url = self._databases.setdefault((arguments["url"], context.folder), fresh)
+        return real.call(input, {**arguments, "url": url}, context)
+
     def _hand_on(self, real: Strategy, input: Any, arguments: Arguments, context: StepContext) -> Any:
         if context.backlog.dry:
             real.call(input, arguments, context)  # for its faults; `check` calls only what merely plans
+        elif getattr(arguments.get("database"), "url", None) in self._databases.values():
+            real.call(input, arguments, context)
         elif path := arguments.get(real.traits.writes or ""):
             place, sheet = located(str(path), context.folder), arguments.get("sheet")
             kept = self._files.get(place, {}) if sheet else {}
@@ -142,7 +163,8 @@ class Trial:
         parameter = str(real.traits.reads)
         place = str(arguments.get(parameter) or arguments.get("table") or "")
         self._places.append(place)
-        if place and (name := given_for(place, self.config, self.case)):
+        meant = located(place, context.folder) if arguments.get(parameter) else place  # a nested config has its folder
+        if place and (name := given_for(meant, self.config, self.case)):
             self._unused.discard(name)
             return _given(self.case.given[name], place, arguments.get("types"), arguments.get("source"))
         if not arguments.get(parameter):
@@ -177,6 +199,13 @@ class Trial:
         if changed and (not table or changed[0] is None):
             raise Mistake("a test changes no database, so this would miss what was written: give its table or its job")
         return changed[0] if changed else None
+
+
+def _up_to(job: str, flow: Flow) -> Flow:
+    """The flow ends as soon as it can no longer reach the job. A failure that would lead away is a failure."""
+    kept = {job, *Routes(flow).before(job)}
+    paths = (path for path in flow.paths if path.start in kept and (path.end in kept or path.type != "on_failure"))
+    return replace(flow, paths=tuple(path if path.end in kept else replace(path, end=SUCCESS) for path in paths))
 
 
 @traits(plans=True, rejects=True)

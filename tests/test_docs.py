@@ -46,6 +46,7 @@ SAMPLES = {
 }
 PREAMBLE = """\
 environment: {since: 2024-01-01, countries: [DE, FR]}
+resources: {shop: {type: database, url: "sqlite:///shop.db", models: {payments: {amount: float}}}}
 pipeline:
   - customers: [read: customers.csv]
   - orders: [read: orders.csv]

@@ -134,3 +134,41 @@ def test_the_difference_lines_rows_up():
     assert differences(rows, rows[1:]) == ['missing row 1: {"n": 0}']
     assert differences(rows, rows[::-1])[-1].startswith("and more")
     assert differences([{"a": 1, "b": 1}], [{"a": 1, "c": 1}]) == ["missing column: b", "extra column: c"]
+
+
+ROUTED = """\
+resources:
+  db: {type: database, url: "sqlite:///real.db", models: {items: {n: integer}}}
+finally: [fail]
+flow:
+  paths:
+    - {from: first, to: save, condition: {type: expression, when: previous.n > 0}}
+    - {from: first, to: refuse}
+    - {from: save, to: look}
+    - {from: look, to: end_with_success}
+    - {from: refuse, to: end_with_failure}
+"""
+ROUTED_JOBS = [
+    "first: [{use: '${previous}'}]",
+    "refuse: [{use: sorry}]",
+    "save: [{insert: {database: 'resource:db', model: items}}]",
+    "look: [{read: {database: 'resource:db', query: 'select id, n from items'}}]",
+]
+
+
+def test_a_flow_is_followed_up_to_the_job_on_an_empty_database(project):
+    tests = [
+        "{job: save, input: {n: 3}, expect: {n: 3, id: 1}}",
+        "{job: look, given: {first: {n: 4}}, expect: [{id: 1, n: 4}]}",
+        "{job: refuse, input: {n: 0}, expect: sorry}",
+    ]
+    passes(project, ROUTED_JOBS, *tests, head=ROUTED)
+    status, output = outcome(project, ROUTED_JOBS, "{job: save, input: {n: 0}, expect: 1}", head=ROUTED)
+    assert status == 1 and "stopped before job 'save'" in output
+
+
+def test_a_nested_pipeline_has_the_same_stand_ins(project):
+    steps = "[{read: in.csv}, {insert: {database: 'resource:db', model: items}}, {write: out.csv}]"
+    project.write("sub/child.yaml", f"{ROUTED.partition('finally')[0]}pipeline: {steps}")
+    test = "{given: {sub/in.csv: [{n: 2}]}, expect: [{n: 2, id: 1}]}"
+    passes(project, ["outer: [{run_pipeline: sub/child.yaml}]"], test)

@@ -24,7 +24,7 @@ from pipecfg.spec.templates import placeholders
 
 
 def check(session: Session, input: object) -> Outline:
-    resources = Resources(dict.fromkeys(session.resources, _not_yet))
+    resources = Resources({name: lambda name=name: _planned(dry, name) for name in session.resources})  # type: ignore[misc]
     dry = replace(session, backlog=Backlog(dry=True), results={}, resources=resources, files=session.files or Files())
     checker = _Checker(dry)
     if not checker.opens_with_list_shorthand():
@@ -33,7 +33,18 @@ def check(session: Session, input: object) -> Outline:
     return checker.outline
 
 
-def _not_yet() -> None:
+def _planned(session: Session, name: str) -> object:
+    """A resource whose type merely plans, so that steps can be checked against it. Any other is not known yet."""
+    from pipecfg.run.sections import open_resource
+
+    try:
+        spec = None if name in session.provided else session.config.resources.get(name)
+        if spec and session.registry.resource_type(spec.name).traits.plans:
+            return open_resource(session, spec)
+    except Missing:
+        raise
+    except Mistake:  # reported once, where it is declared
+        pass
     raise NotYet
 
 

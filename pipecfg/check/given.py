@@ -20,6 +20,8 @@ def places_read(config: Config, registry: Registry, case: Case) -> Iterator[tupl
     scope = Environment(config.environment, case.environment, Secrets()).scope({})
     for step in (step for job in config.jobs for step in job.steps):
         try:
+            if step.name == "run_pipeline":
+                yield step, None
             if not (strategy := registry[step.name]).traits.reads:
                 continue
             arguments = bind(strategy, step, opens_job=False).arguments

@@ -5,12 +5,12 @@ from datetime import date
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
-from types import GeneratorType, NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Sql, Table, Verified
-from pipecfg.run.values import Shared, as_table, frame_of, given, is_lazy, is_tabular
+from pipecfg.run.values import Shared, as_table, frame_of, given, is_lazy, is_one_shot, is_tabular
 from pipecfg.spec.scalars import as_text, plain
 
 
@@ -26,6 +26,8 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
         return value.resource
     origin, parts = get_origin(annotation), get_args(annotation)
     origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
+    if origin is NotRequired:
+        return conform(value, parts[0], locate, hand)
     if origin is Annotated and isinstance(parts[1], Verified):
         value = conform(value, parts[0], locate, hand)
         parts[1].test(value)
@@ -33,7 +35,7 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
     if origin in (Union, UnionType) and (only := _alternative(value, parts)) is not None:
         return conform(value, only, locate, hand)
     if is_lazy(annotation) or frame_of(annotation):
-        value = list(value) if isinstance(value, GeneratorType) else value
+        value = list(value) if is_one_shot(value) else value
         table = as_table(value) if is_tabular(value) else _misfit(value, "a table")
         return table.to(frame) if (frame := frame_of(annotation)) else table
     if isinstance(value, Table) and (origin or annotation) is list:
@@ -97,7 +99,7 @@ def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:
 
     others = [each for each in alternatives if each is not NoneType]
     wanted = next((kind for kind in (list, dict, Table) if isinstance(value, kind)), None)
-    wanted = Table if isinstance(value, GeneratorType) else wanted
+    wanted = Table if is_one_shot(value) else wanted
     alike = [each for each in others if shape(each) is wanted]
     if wanted is Table and alike:
         return alike[0]

@@ -1,6 +1,7 @@
 """The user's own modules, which the config lists under `strategies`."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from toolz import keyfilter, unique
 
 from pipecfg.errors import Mistake
 from pipecfg.run.frames import users_frames
+from pipecfg.run.strategy import is_step_class
 
 
 class Modules:
@@ -53,7 +55,7 @@ class Modules:
         return any(place and Path(place).parent in self._roots for place in places)
 
     def functions(self, name: str) -> dict[str, Callable[..., Any]]:
-        """The public functions that a file or module defines."""
+        """The public functions and `Step` classes that a file or module defines."""
         try:
             module = self._load_file(name) if name.endswith(".py") else self._import(name)
         except Mistake:
@@ -64,7 +66,8 @@ class Modules:
         return {
             key: value
             for key, value in vars(module).items()
-            if not key.startswith("_") and callable(value) and not isinstance(value, type)
+            if not key.startswith("_") and callable(value)
+            if not isinstance(value, type) or (is_step_class(value) and not inspect.isabstract(value))
             if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "__name__")
         }
 

@@ -29,12 +29,16 @@ def size_in_bytes(text: str) -> int:
 
 
 class Execution(TypedDict, total=False):
+    """Settings of the whole run."""
+
     memory: Annotated[str, Verified(size_in_bytes)]
     timeout: Seconds
     max_retries: Annotated[int, at_least(0, "'max_retries'")]
 
 
 class ErrorHandling(TypedDict, total=False):
+    """The default `on_failure` and `retry` of your own strategies."""
+
     on_step_failure: OnFailure
     retry_policy: Attempts | Policy
 

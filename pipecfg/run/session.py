@@ -1,6 +1,6 @@
 """What the steps of one run share."""
 
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -32,6 +32,7 @@ class Session:
     listeners: Listeners = field(default_factory=Listeners)
     backlog: Backlog = field(default_factory=Backlog)
     defaults: Mapping[str, object] = field(default_factory=dict)  # options, for the user's own strategies
+    provided: Container[str] = ()  # the resources that the program gives
     files: Any = None  # while checking: those that the run will write
     sources: dict[object, Any] = field(default_factory=dict)
     results: MutableMapping[str, object] = field(default_factory=dict)

@@ -54,6 +54,8 @@ class Strategy:
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:
+    if is_step_class(function):
+        function = function.as_function()  # type: ignore[attr-defined]
     try:
         declared = list(inspect.signature(function).parameters.values())
     except ValueError:  # some built-ins do not say
@@ -71,6 +73,11 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
     if chosen and rest and chosen.kind is Parameter.POSITIONAL_ONLY:
         del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
     return Strategy(name, function, traits, signature, parameters, rest, chosen)
+
+
+def is_step_class(value: object) -> bool:
+    """Found without importing pydantic."""
+    return isinstance(value, type) and hasattr(value, "as_function")
 
 
 def _input_of(parameters: Mapping[str, Parameter]) -> Parameter | None:

@@ -24,6 +24,16 @@ def _check_url(url: str) -> None:
 Database = Annotated[str, Verified(_check_url)]
 
 
+def _url_of(database: object) -> str:
+    if isinstance(database, str):
+        return database
+    from pipecfg.tables.databases.resource import DatabaseResource
+
+    if not isinstance(database, DatabaseResource):
+        raise Mistake("'database' must be a URL, or a resource of type database", "database")
+    return database.url
+
+
 @traits(plans=True, takes_input=False, reads="path", rejects=True)
 def read(
     context: StepContext,
@@ -66,7 +76,7 @@ def read(
     if any(isinstance(duty, Write) for duty in context.backlog):
         context.settle()  # this may be what it writes
     if database:
-        opened = _from_database(context, database, table, query)
+        opened = _from_database(context, _url_of(database), table, query)
     else:
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
         if (key := (path, context.folder, options)) not in context.sources:
@@ -125,7 +135,7 @@ def write(
     elif input is None:
         raise Mistake("the input must be a table, not None")
     elif database:
-        defer(Write(input, _to_database(context, input, database, table, mode or "create", key)))
+        defer(Write(input, _to_database(context, input, _url_of(database), table, mode or "create", key)))
     else:
         with about("partition_by"):
             options = WriteOptions(format, separator, sheet, _columns(input, partition_by))

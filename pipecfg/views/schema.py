@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pipecfg.protocols import Sql
 from pipecfg.run.options import NESTING, settings_of, wrapper_of
 from pipecfg.run.registry import Registry
+from pipecfg.run.sections import SECTIONS
 from pipecfg.run.strategy import Strategy, takes_table
 from pipecfg.run.values import frame_of, is_lazy
 from pipecfg.spec.cases import CASE_KEYS
+from pipecfg.spec.flow import CONDITIONS, FAILURE, SUCCESS
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
 from pipecfg.spec.scalars import as_text
@@ -44,7 +46,7 @@ def schema(registry: Registry) -> Schema:
     entry = {"type": "object", "minProperties": 1, "allOf": [_ref("names-0-0")]}
     is_job = {"type": "object", "properties": dict.fromkeys(options, True), "additionalProperties": {"type": "array"}}
     definitions = {
-        "placeholder": {"type": "string", "pattern": r"\$\{|^context:\S"},
+        "placeholder": {"type": "string", "pattern": r"\$\{|^(context|resource):\S"},
         "job": entry | {"properties": options, "additionalProperties": _ref("steps")},
         "steps": {"type": "array", "minItems": 1, "items": _ref("step")},
         "step": {
@@ -70,6 +72,21 @@ def schema(registry: Registry) -> Schema:
             "items": {"type": "string"},
         },
         "tests": {"description": "What `pipecfg test` runs.", "type": ["array", "null"], "items": _test()},
+        "flow": {"description": "Which job follows which, in place of file order.", **_flow()},
+        "resources": {
+            "description": "Opened at first use and always closed. A step names one as resource:NAME.",
+            "type": ["object", "null"],
+            "additionalProperties": _resource(registry),
+        },
+        "finally": {
+            "description": "Steps that run whatever happened.",
+            "type": ["array", "null"],
+            "items": _ref("step"),
+        },
+        **{
+            name: {"description": inspect.getdoc(kind), "anyOf": [_value(kind), {"type": "null"}]}
+            for name, kind in SECTIONS.items()
+        },
     }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -95,6 +112,38 @@ def _own(strategies: list[Strategy]) -> Schema:
 def _test() -> Schema:
     kinds = {key: {"type": ["object", "null"]} for key in ("given", "environment")}
     return _mapping({key: {"description": text, **kinds.get(key, {})} for key, text in CASE_KEYS.items()}, ["expect"])
+
+
+def _flow() -> Schema:
+    def keys(names: Sequence[str]) -> Schema:
+        return _mapping({name: {} for name in ("type", *names)}, ["type", *names[:1]])
+
+    job, kinds = _SIMPLE[str], {"enum": list(CONDITIONS)}
+    condition = {"anyOf": [kinds, {"type": "null"}, _by_type({name: keys(each) for name, each in CONDITIONS.items()})]}
+    path = {"from": job, "to": job | {"examples": [SUCCESS, FAILURE]}, "condition": condition, "description": {}}
+    flow = {
+        "start_at": job | {"description": "By default the first job."},
+        "paths": {
+            "description": "The first that matches wins.",
+            "type": "array",
+            "items": _mapping(path, ["from", "to"]),
+        },
+        "max_visits": {"description": "How often one job may run.", "type": "integer", "minimum": 1, "default": 100},
+    }
+    return _mapping(flow, ["paths"]) | {"type": ["object", "null"]}
+
+
+def _resource(registry: Registry) -> Schema:
+    def settings(kind: Strategy) -> Schema:
+        named = {name: _argument(each) for name, each in kind.parameters.items()}
+        return _mapping({"type": {"description": inspect.getdoc(kind.function)}, **named}, _required(kind))
+
+    return _by_type({name: settings(registry.resource_type(name)) for name in registry.resource_types})
+
+
+def _by_type(shapes: Mapping[str, Schema]) -> Schema:
+    cases = [{"if": {"properties": {"type": {"const": name}}}, "then": shape} for name, shape in shapes.items()]
+    return _mapping({"type": {"enum": list(shapes)}}, ["type"], True) | {"allOf": cases}
 
 
 def _options() -> Schema:

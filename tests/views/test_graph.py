@@ -80,3 +80,31 @@ def test_the_demos_picture_is_up_to_date():
     fresh = CliRunner().invoke(main, ["graph", str(ROOT / "demo/pipeline.yaml"), "--format", "svg"]).stdout_bytes
     cure = "run `pipecfg graph demo/pipeline.yaml -o docs/demo.svg`"
     assert content((ROOT / "docs/demo.svg").read_bytes()) == content(fresh), cure
+
+
+def test_a_flow_shows_its_conditions_ends_resources_and_finally(project):
+    config = """
+        resources: {seen: {type: properties}}
+        pipeline:
+          - count: [{use: 1}]
+          - note: [{use: "resource:seen"}]
+        finally: [{log: done}]
+        flow:
+          paths:
+            - {from: count, to: count, condition: {type: expression, when: previous < 3}}
+            - {from: count, to: end_with_failure, condition: on_failure}
+            - {from: count, to: note}
+            - {from: note, to: end_with_success, condition: {type: output_equals, field: ok, value: true}}
+    """
+    graph = model(project, config)
+    assert {(each.source.title, each.target.title, each.label) for each in graph.edges} == {
+        ("start", "count", ""),
+        ("count", "count", "previous < 3"),
+        ("count", "failure", "on failure"),
+        ("count", "note", "otherwise"),
+        ("note", "seen", ""),
+        ("note", "success", "ok = true"),
+        ("success", "finally", "whatever happened"),
+        ("failure", "finally", "whatever happened"),
+    }
+    assert "==>" in mermaid(graph) and b"otherwise" in drawn(graph, "svg")

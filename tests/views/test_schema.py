@@ -10,11 +10,11 @@ from pipecfg.run.to_json import to_json
 from pipecfg.spec.document import parse_yaml
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
-from pipecfg.strategies import STANDARD
+from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views.schema import schema
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = json.loads(json.dumps(schema(Registry(STANDARD))))
+SCHEMA = json.loads(json.dumps(schema(Registry(STANDARD, RESOURCE_TYPES))))
 
 
 def errors(text):
@@ -71,3 +71,21 @@ def test_accepted(text):
 )
 def test_refused(text):
     assert errors(text)
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "flow: {paths: [{from: main}]}",
+        "flow: {paths: [{from: main, to: main, condition: {type: sometimes}}]}",
+        "flow: {paths: [{from: main, to: main, condition: {type: output_equals, field: a}}]}",
+        "resources: {db: {type: database}}",
+        "resources: {db: {type: database, url: x, models: {m: {n: {required: true}}}}}",
+        "resources: {db: {type: queue}}",
+        "finally: [{limit: many}]",
+        "execution: {timeuot: 3}",
+        "error_handling: {on_step_failure: ignore}",
+    ],
+)
+def test_a_fault_in_a_section_is_refused(section):
+    assert errors("pipeline: [now]") == [] and errors(f"pipeline: [now]\n{section}")

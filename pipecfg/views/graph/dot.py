@@ -6,6 +6,7 @@ from pipecfg.errors import PipelineError
 from pipecfg.views.graph.model import TONES, Edge, Graph, Node, Row
 
 _SHAPES = {"file": "note", "url": "tab", "database": "cylinder", "result": "box"}
+_SHAPES |= {"terminal": "oval", "resource": "component"}
 _GREY = "#5f6875"
 _LEFT = 'align="left" balign="left" valign="top"'
 _DEFAULTS = [
@@ -66,4 +67,5 @@ def _row(row: Row) -> str:
 
 def _edge(edge: Edge) -> str:
     label = f", label=< {_text(edge.label)}>" if edge.label else ""
-    return f"{edge.source.id} -> {edge.target.id} [style={'dashed' if edge.dashed else 'solid'}{label}]"
+    bold = f', penwidth=1.8, color="{TONES["job"][1]}"' if edge.routes else ""
+    return f"{edge.source.id} -> {edge.target.id} [style={'dashed' if edge.dashed else 'solid'}{label}{bold}]"

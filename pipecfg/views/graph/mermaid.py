@@ -5,6 +5,7 @@ import re
 from pipecfg.views.graph.model import TONES, Edge, Graph, Node, Row
 
 _SHAPES = {"job": '["{}"]', "file": '[/"{}"/]', "url": '>"{}"]', "database": '[("{}")]', "result": '(["{}"])'}
+_SHAPES |= {"terminal": '(["{}"])', "resource": '[["{}"]]'}
 
 
 def mermaid(graph: Graph) -> str:
@@ -40,4 +41,4 @@ def _row(row: Row) -> str:
 
 def _edge(edge: Edge) -> str:
     label = f'|"{_text(edge.label)}"|' if edge.label else ""
-    return f"{edge.source.id} {'-.->' if edge.dashed else '-->'}{label} {edge.target.id}"
+    return f"{edge.source.id} {'-.->' if edge.dashed else '==>' if edge.routes else '-->'}{label} {edge.target.id}"

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pipecfg.spec.model import Step
 
-Kind = Literal["job", "file", "url", "database", "result"]
+Kind = Literal["job", "file", "url", "database", "result", "terminal", "resource"]
 
 # A background, and the colour of lines and text on it.
 TONES = {
@@ -13,6 +13,8 @@ TONES = {
     "input": ("#e9f5ec", "#2c6a41"),
     "output": ("#fdf1de", "#8a5712"),
     "result": ("#f3f4f6", "#525a66"),
+    "success": ("#dff2e4", "#1f6b3a"),
+    "failure": ("#fce8e6", "#a3281e"),
     "own": ("#f4edfc", "#6639a6"),
 }
 
@@ -44,6 +46,7 @@ class Edge:
     target: Node
     label: str = ""
     dashed: bool = False
+    routes: bool = False  # it is a path of the flow
 
 
 @dataclass
@@ -57,6 +60,8 @@ class Graph:
         self.nodes.append(node := Node(f"n{len(self.nodes)}", kind, tone, title, notes or []))
         return node
 
-    def connect(self, source: Node, target: Node, label: str = "", *, dashed: bool = False) -> None:
-        if (edge := Edge(source, target, label, dashed)) not in self.edges:
+    def connect(
+        self, source: Node, target: Node, label: str = "", *, dashed: bool = False, routes: bool = False
+    ) -> None:
+        if (edge := Edge(source, target, label, dashed, routes)) not in self.edges:
             self.edges.append(edge)

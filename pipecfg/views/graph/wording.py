@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Callable
 
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Reference, Template
+from pipecfg.spec.templates import Reference, Resource, Template
 
 Mask = Callable[[str], str]
 WIDTH = 46
@@ -15,6 +15,8 @@ _CREDENTIAL = re.compile(r"password|passwd|pwd|secret|token|api.?key|authorizati
 
 def typed(value: object) -> str:
     match value:
+        case Resource(path=path):
+            return f"resource:{path}"
         case Reference(path=path):
             return path
         case Template(pieces=pieces, expressions=expressions):

@@ -1,0 +1,191 @@
+"""The class form of a strategy: its fields are the arguments, and its `Output` is the result."""
+
+import inspect
+import logging
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import wraps
+from io import StringIO
+from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, Self, cast
+
+from pydantic import BaseModel, ConfigDict, PrivateAttr
+from ruamel.yaml import YAML
+
+from pipecfg.errors import ConfigError, without_passwords
+from pipecfg.protocols import StepContext, current_step
+from pipecfg.run.classes import function_of
+from pipecfg.run.values import given
+from pipecfg.spec.document import parse_yaml
+
+_MASKED = "**********"  # as pydantic shows a secret
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", arbitrary_types_allowed=True, hide_input_in_errors=True, populate_by_name=True
+    )
+
+
+class StepOutput(_Model):
+    """A step's result. It may be filled piece by piece, and is validated when `execute` ends."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_") or name in type(self).model_fields or hasattr(type(self), name):
+            super().__setattr__(name, value)
+        else:
+            vars(self)[name] = value  # reported at the end, with whatever else is wrong
+
+
+class Step(_Model):
+    """A strategy as a class. Declare its arguments as fields, and fill `self.output` in `execute`."""
+
+    class Output(StepOutput):
+        pass
+
+    _output: Any = PrivateAttr(None)
+    _context: StepContext | None = PrivateAttr(None)
+    _running: bool = PrivateAttr(False)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        for name in cls.model_fields.keys() & {"output", "context", "log", "execute", "run"}:
+            raise TypeError(f"{cls.__name__} cannot have a field named '{name}', which every Step has already")
+        if not issubclass(cls.Output, StepOutput):
+            raise TypeError(f"{cls.__name__}.Output must extend StepOutput")
+        if not hasattr(cls.execute, "supervised") and not hasattr(cls.execute, "__isabstractmethod__"):
+            cls.execute = _supervised(cls.execute)  # type: ignore[method-assign]
+
+    @abstractmethod
+    def execute(self) -> Any:
+        """Fill `self.output`. A call gives the validated output."""
+
+    def run(self) -> Any:
+        """The same as `execute`."""
+        return self.execute()
+
+    @property
+    def output(self) -> Any:
+        if self._output is None:
+            self._output = self.Output.model_construct()
+        return self._output
+
+    @output.setter
+    def output(self, output: StepOutput | Mapping[str, Any]) -> None:
+        if not isinstance(output, StepOutput | Mapping):
+            kind = type(output).__name__
+            raise TypeError(f"the output must be an Output or a mapping, not {kind}: set a field of self.output")
+        self._output = self.Output.model_construct()
+        for name, value in dict(output).items():
+            setattr(self._output, name, value)
+
+    @property
+    def context(self) -> StepContext:
+        return self._context or current_step.get() or _outside_a_pipeline(type(self).__name__)
+
+    @property
+    def log(self) -> "logging.LoggerAdapter[Any]":
+        return self.context.log
+
+    @classmethod
+    def get_description(cls) -> str:
+        """The class's docstring, or that of the nearest step that it extends, or else its name."""
+        steps = (each for each in cls.__mro__ if issubclass(each, Step) and each is not Step)
+        return inspect.cleandoc(next((each.__doc__ for each in steps if each.__doc__), cls.__name__))
+
+    def to_yaml(self) -> str:
+        """The fields, with secrets masked. An object that YAML cannot hold, such as a table, is only named."""
+        fields = self.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
+        yaml, text = YAML(pure=True), StringIO()
+        yaml.dump(_masked(fields, self.context.mask), text)
+        return text.getvalue()
+
+    @classmethod
+    def from_yaml(cls, text: str, **fields: Any) -> Self:
+        """`fields` override the text's. A masked secret counts as left out."""
+        _, values, faults = parse_yaml(text, cls.__name__)
+        if faults:
+            raise ConfigError(faults)
+        if not isinstance(values := given({} if values is None else values), Mapping):
+            return cls.model_validate(values)
+        return cls.model_validate({name: value for name, value in values.items() if value != _MASKED} | fields)
+
+    @classmethod
+    def as_function(cls) -> Callable[..., Any]:
+        """What a pipeline calls."""
+        return function_of(cls)
+
+
+def _supervised(execute: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(execute)
+    def plain(step: Step, *arguments: Any, **named: Any) -> Any:
+        with _execution(step):
+            _keep(step, execute(step, *arguments, **named))
+        return step.output
+
+    @wraps(execute)
+    async def awaited(step: Step, *arguments: Any, **named: Any) -> Any:
+        with _execution(step):
+            _keep(step, await execute(step, *arguments, **named))
+        return step.output
+
+    wrapper: Any = awaited if inspect.iscoroutinefunction(execute) else plain
+    wrapper.supervised = True
+    return cast(Callable[..., Any], wrapper)
+
+
+def _keep(step: Step, returned: Any) -> None:
+    if returned is not None and returned is not step.output:
+        step.output = returned
+
+
+@contextmanager
+def _execution(step: Step) -> Iterator[None]:
+    if step._running:  # called through `super()`
+        yield
+        return
+    name = type(step).__name__
+    step._running, step._output = True, None
+    step.log.info(f"{name} started")
+    try:
+        yield
+        draft = step.output
+        filled = {key: value for key, value in vars(draft).items() if value is not None or not _unset(draft, key)}
+        step._output = step.Output.model_validate(filled)
+    except BaseException:
+        step.log.info(f"{name} failed")
+        raise
+    finally:
+        step._running = False
+    step.log.info(f"{name} finished")
+
+
+def _unset(output: StepOutput, name: str) -> bool:
+    return name in type(output).model_fields and name not in output.model_fields_set
+
+
+def _masked(value: Any, mask: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _masked(item, mask) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_masked(item, mask) for item in value]
+    return mask(value) if isinstance(value, str) else value
+
+
+def _outside_a_pipeline(name: str) -> StepContext:
+    nothing: Mapping[str, Any] = MappingProxyType({})
+    context = SimpleNamespace(
+        job="",
+        step=name,
+        attempt=1,
+        environment=nothing,
+        store=nothing,
+        resources=nothing,
+        log=logging.LoggerAdapter(logging.getLogger("pipecfg"), {"job": "", "step": name}),
+        path=lambda relative: Path(relative).expanduser().absolute(),
+        mask=without_passwords,
+    )
+    return cast(StepContext, context)
