@@ -19,11 +19,13 @@ class Call:
     names: Mapping[str, object] = field(default_factory=dict)  # for `${}`, such as `item`
     rejects: Rejects | None = None
     attempt: int = 1
+    one_record: bool = False  # within a job that has `per: record`
+    bound: "Action | None" = None  # the strategy with its arguments, where `per: record` has bound them once
     number: int = field(default_factory=ticket)
 
     def of(self, step: Step, previous: object, before: Step | None) -> "Call":
         """The call of one of this job's steps."""
-        return Call(self.session, step, previous, before, self.names, self.rejects, self.attempt)
+        return Call(self.session, step, previous, before, self.names, self.rejects, self.attempt, self.one_record)
 
     @property
     def scope(self) -> Names:

@@ -39,6 +39,8 @@ def _each_step(call: Call) -> object:
 
 
 def call_strategy(call: Call) -> object:
+    if call.bound:
+        return call.bound(call)
     session, scope, context = call.session, call.scope, RunningStep(call)
     with context.blamed():
         strategy = session.registry[call.step.name]
@@ -51,12 +53,18 @@ def call_strategy(call: Call) -> object:
         if not strategy.traits.plans:
             session.settle()  # what it does may be seen, so all before it must have happened
             session.sources.clear()
-        output = strategy.call(input, arguments, context)
-        if isawaitable(output) or isasyncgen(output):
-            output = session.resources.wait(_listed(output) if isasyncgen(output) else output)
+        output = awaited(strategy.call(input, arguments, context), call)
+        if output is None and call.one_record:
+            output = input if binding.input is None and isinstance(input, dict) else call.previous
         output = taken(output)
         return output if strategy.columns is None else as_declared(output, strategy.columns)
 
 
+def awaited(output: object, call: Call) -> object:
+    if isawaitable(output) or isasyncgen(output):
+        return call.session.resources.wait(_listed(output) if isasyncgen(output) else output)
+    return output
+
+
 async def _listed(items: AsyncIterator[object]) -> list[object]:
-    return [item async for item in items]
+    return [taken(item) async for item in items]

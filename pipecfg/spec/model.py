@@ -17,6 +17,7 @@ OPTIONS = (
     "store",
     "on_failure",
     "foreach",
+    "per",
     "parallel",
     "rejects",
     "max_rejects",

@@ -1,12 +1,15 @@
 """Python values to columns, without loss: a column's type is what all of its values allow."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import reduce
+from itertools import repeat
 from numbers import Number
+from operator import ior
 from typing import Any
 
 import polars as pl
@@ -30,11 +33,32 @@ _SCALARS: dict[type, pl.DataType] = {  # a subclass stands before its base
 
 
 def frame_of_records(records: Sequence[Mapping[Any, Any]]) -> pl.DataFrame:
-    keys = dict.fromkeys(key for record in records for key in record)
+    return pl.DataFrame([series_of(name, values) for name, values in columns_of(records)])
+
+
+def columns_of(records: Sequence[Mapping[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    keys: dict[Any, Any] = reduce(ior, records, {})
     if len(set(map(as_text, keys))) < len(keys):  # such as 2024 in one record and "2024" in another
         texts = [dict(zip(distinct_names(map(as_text, each)), each.values(), strict=True)) for each in records]
-        return frame_of_records(texts)
-    return pl.DataFrame([series_of(as_text(key), [record.get(key) for record in records]) for key in keys])
+        return columns_of(texts)
+    return ((as_text(key), [record.get(key) for record in records]) for key in keys)
+
+
+def values_of(column: pl.Series) -> list[Any]:
+    """Python's own times end at microseconds, so finer ones come as pandas' subclasses of them."""
+    if getattr(column.dtype, "time_unit", None) == "ns" and (column.to_physical() % 1000 != 0).any():
+        return [_native(value) for value in column.to_pandas()]
+    return column.to_list()
+
+
+def records_of(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    """Filled a column at a time, which takes half as long as `to_dicts`."""
+    records = list(map(dict.copy, repeat(dict.fromkeys(frame.columns), frame.height)))
+    for column in frame:
+        name = column.name
+        for record, value in zip(records, values_of(column), strict=True):
+            record[name] = value
+    return records
 
 
 def distinct_names(names: Iterable[str]) -> list[str]:
@@ -63,6 +87,9 @@ def _column(name: str, values: list[Any]) -> pl.Series:
     if float in kinds and (bool in kinds or not all(issubclass(kind, Number) for kind in kinds)):
         values = [None if value != value else value for value in values]  # NaN is how pandas writes a gap
         kinds = set(map(type, values)) - {type(None)}
+    if kinds == {int}:
+        with suppress(OverflowError, TypeError):  # beyond 64 bits
+            return pl.Series("", values, INTEGER)
     if not kinds:
         return pl.Series("", values, EMPTY)
     if all(issubclass(kind, Mapping) for kind in kinds):

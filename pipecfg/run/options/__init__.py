@@ -20,6 +20,7 @@ NESTING = {
     "store": "storing",
     "on_failure": "failing",
     "foreach": "looping",
+    "per": "records",
     "retry": "failing",
     "timeout": "timing",
 }

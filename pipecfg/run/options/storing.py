@@ -1,5 +1,6 @@
 """Options that put something in the store."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Annotated, Any
@@ -28,15 +29,24 @@ def rejects(
     action: Action, call: Call, *, rejects: str, max_rejects: Annotated[int | str, Verified(_is_limit)] | None = None
 ) -> Any:
     """Rows that fail are stored under this name, and the rest go on."""
-    output = action(replace(call, rejects=_Rejects(rejects, max_rejects, len(call.session.rejected))))
+    output = action(replace(call, rejects=LimitedRejects(rejects, max_rejects, len(call.session.rejected))))
     with RunningStep(call).blamed():
         call.session.store_rejects(rejects)
     return output
 
 
-class _Rejects(Rejects):
+class LimitedRejects(Rejects):
     def __init__(self, name: str, limit: int | str | None, start: int) -> None:
-        self._name, self._limit, self._start = name, limit, start
+        self._name, self.limit, self._start = name, limit, start
+
+    def _ours(self, step: RunningStep) -> list[Rejected]:
+        return [each for each in step.session.rejected[self._start :] if each.name == self._name]
+
+    def room(self, step: RunningStep) -> float:
+        """How many more rows may be rejected. A share sets no bound until all rows have been seen."""
+        if self.limit is None or str(self.limit).endswith("%"):
+            return math.inf
+        return int(self.limit) - sum(each.rows for each in self._ours(step))
 
     def add(self, step: StepContext, table: Table) -> None:
         assert isinstance(step, RunningStep)
@@ -44,8 +54,8 @@ class _Rejects(Rejects):
 
     def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
         assert isinstance(step, RunningStep)
-        ours = [each for each in step.session.rejected[self._start :] if each.name == self._name]
-        before, total, limit = sum(each.rows for each in ours), rejected + kept, self._limit
+        ours = self._ours(step)
+        before, total, limit = sum(each.rows for each in ours), rejected + kept, self.limit
         next(each for each in ours if each.table is table).rows = rejected
         counts = f"{rejected:,} of {total:,} rows"
         if rejected and not kept:

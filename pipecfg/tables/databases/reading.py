@@ -17,9 +17,9 @@ from pipecfg.tables.databases.connecting import label_of, transaction
 from pipecfg.tables.databases.database import Database
 from pipecfg.tables.databases.declared import UTC_TIMESTAMP, Declared, exactly
 from pipecfg.tables.databases.fitting import standard
-from pipecfg.tables.databases.spool import Spool, batch_rows
 from pipecfg.tables.ends import Source
 from pipecfg.tables.records import series_of
+from pipecfg.tables.spool import Spool, batch_rows
 
 _WIDER: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
 

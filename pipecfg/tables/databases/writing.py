@@ -11,8 +11,8 @@ from pipecfg.tables.databases.connecting import kind_of, label_of, transaction
 from pipecfg.tables.databases.database import Writable
 from pipecfg.tables.databases.declared import Declared
 from pipecfg.tables.databases.fitting import fitted, sql_type, standard
-from pipecfg.tables.databases.spool import Spool, batch_rows
 from pipecfg.tables.ends import Sink
+from pipecfg.tables.spool import Spool, batch_rows
 
 _NEW = "pipecfg_new_rows"
 

@@ -1,4 +1,4 @@
-"""A private temporary folder for rows on their way from or to a database."""
+"""A private temporary folder for rows that need not stay in memory."""
 
 import tempfile
 import weakref
@@ -19,4 +19,4 @@ class Spool:
 
 
 def batch_rows(columns: int) -> int:
-    return max(100, min(50_000, _BATCH_CELLS // columns))
+    return max(100, min(50_000, _BATCH_CELLS // max(columns, 1)))

@@ -1,0 +1,6 @@
+strategies: [steps.py]
+pipeline:
+  - read: data/orders.csv
+  - label:
+    per: record
+  - write: out/orders.csv
