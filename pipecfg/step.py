@@ -17,10 +17,11 @@ from ruamel.yaml import YAML
 from pipecfg.errors import ConfigError, without_passwords
 from pipecfg.protocols import StepContext, current_step
 from pipecfg.run.classes import function_of
+from pipecfg.run.secrets import MASK
 from pipecfg.run.values import given
 from pipecfg.spec.document import parse_yaml
 
-_MASKED = "**********"  # as pydantic shows a secret
+_MASKS = (MASK, "**********")  # ours, and pydantic's
 
 
 class _Model(BaseModel):
@@ -111,7 +112,7 @@ class Step(_Model):
             raise ConfigError(faults)
         if not isinstance(values := given({} if values is None else values), Mapping):
             return cls.model_validate(values)
-        return cls.model_validate({name: value for name, value in values.items() if value != _MASKED} | fields)
+        return cls.model_validate({name: value for name, value in values.items() if value not in _MASKS} | fields)
 
     @classmethod
     def as_function(cls) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ rows or on the user's functions is `Unknown`, and nothing unknown is ever a faul
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pipecfg.check.files import Files
 from pipecfg.check.names import undefined
@@ -24,8 +25,9 @@ from pipecfg.spec.templates import placeholders
 
 
 def check(session: Session, input: object) -> Outline:
-    resources = Resources({name: lambda name=name: _planned(dry, name) for name in session.resources})  # type: ignore[misc]
+    resources = Resources({})
     dry = replace(session, backlog=Backlog(dry=True), results={}, resources=resources, files=session.files or Files())
+    resources.factories = {name: partial(_planned, dry, name) for name in session.resources}
     checker = _Checker(dry)
     if not checker.opens_with_list_shorthand():
         checker.settings()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import Parameter
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -74,7 +74,7 @@ def _annotation(kind: Any, name: str, field: FieldInfo) -> Any:
     validators = [each for each in declared.field_validators.values() if {name, "*"} & set(each.info.fields)]
     modes = {each.info.mode for each in (*validators, *declared.model_validators.values())}
     functions = [each for each in field.metadata if hasattr(each, "func")]
-    if modes - {"after"} or functions or Annotated in map(get_origin, parts):
+    if modes - {"after"} or functions or any(hasattr(each, "__metadata__") for each in parts):
         return Any
     bounded = field.annotation in (int, float) and field.metadata
     return Annotated[field.annotation, *field.metadata] if bounded else field.annotation

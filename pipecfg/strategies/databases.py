@@ -50,7 +50,7 @@ def database(context: StepContext, *, url: Database, models: Models | None = Non
 def insert(context: StepContext, *, input: Any = None, database: str, model: str) -> Any:
     """Validate and save a record or rows by a database resource's model, and hand them on with their `id`.
 
-    Only the model's fields are saved, all in one transaction. See [models](databases.md#models-and-insert).
+    Only the model's fields are saved, all in one transaction. A value that would be rounded or cut is an error.
 
     - drop: id
     - insert: {database: "resource:shop", model: payments}
@@ -65,7 +65,8 @@ def insert(context: StepContext, *, input: Any = None, database: str, model: str
     if "id" in names:
         raise DataError("the input has an 'id' of its own, which the new one would replace; rename or drop it first")
     ids = resource.insert(model, rows)
-    context.wrote(f"table {model} in {resource.label}", len(ids))
+    if not isinstance(input, Mapping):  # under `per: record` that would be a report for each row
+        context.wrote(f"table {model} in {resource.label}", len(ids))
     if isinstance(rows, pl.DataFrame):
         return table_of(rows.with_columns(pl.Series("id", ids, pl.Int64))) if rows.width else input
     saved = [{**row, "id": id} for row, id in zip(rows, ids, strict=True)]

@@ -17,6 +17,7 @@ from pipecfg.tables.databases.fitting import fitted, sql_type
 from pipecfg.tables.databases.models import Field
 from pipecfg.tables.records import series_of
 from pipecfg.tables.spool import batch_rows
+from pipecfg.tables.table import table_of
 
 _ID = {
     "sqlite": "integer primary key autoincrement",
@@ -79,8 +80,9 @@ class DatabaseResource:
                     database.create(target, _definitions(database, self.models[name]))
                 self._columns(database, target, name)
 
-    def insert(self, model: str, rows: Rows) -> list[int]:
-        """Validate the rows, and save all or none. Gives their ids, in order."""
+    def insert(self, model: str, rows: Any) -> list[int]:
+        """Validate a record, a list of them or a table, and save all or none. Gives the ids, in order."""
+        rows = [rows] if isinstance(rows, Mapping) else rows if isinstance(rows, list) else table_of(rows).collect()
         values = {name: field.validated(name, _column(rows, name)) for name, field in self.model(model).items()}
         if not len(rows):
             return []

@@ -6,7 +6,7 @@ from pipecfg.check.outline import JobOutline, StepOutline
 from pipecfg.spec.model import Config, Step
 from pipecfg.spec.templates import Resource
 from pipecfg.views.graph.flow import draw_flow
-from pipecfg.views.graph.model import Graph, Node, Row
+from pipecfg.views.graph.model import Graph, Kind, Node, Row
 from pipecfg.views.graph.places import Place, place_of
 from pipecfg.views.graph.wording import Mask, entry, one_line, typed, wrapped
 
@@ -68,7 +68,7 @@ class _Builder:
     def resource(self, name: str) -> Node:
         if name not in self.resources:
             spec = self.config.resources.get(name)
-            kind = "database" if spec and spec.name == "database" else "resource"
+            kind: Kind = "database" if spec and spec.name == "database" else "resource"
             self.resources[name] = self.graph.add(kind, "result", self.title(name), [spec.name] if spec else [])
         return self.resources[name]
 

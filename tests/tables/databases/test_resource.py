@@ -2,6 +2,7 @@ from datetime import date, datetime
 from decimal import Decimal
 from uuid import UUID
 
+import pandas as pd
 import pytest
 from sqlalchemy import text
 
@@ -88,12 +89,13 @@ def test_threads_share_it(db):
 
 def test_read_write_and_functions_take_it(db):
     def total(*, database):
+        assert database.insert("items", pd.DataFrame({"n": [10, 20]})) == [2, 3]
         with database.engine.connect() as connection:
             return connection.scalar(text("select sum(n) from items"))
 
     write = "write: {database: 'resource:db', table: items, mode: append}"
-    assert db.project.result(config(db, write, "total: {database: 'resource:db'}"), total, input=[{"n": 4}]) == 4
-    assert db.project.result(config(db, "read: {database: 'resource:db', table: items}"))["id"].tolist() == [1]
+    assert db.project.result(config(db, write, "total: {database: 'resource:db'}"), total, input=[{"n": 4}]) == 34
+    assert db.project.result(config(db, "read: {database: 'resource:db', table: items}"))["id"].tolist() == [1, 2, 3]
 
 
 def test_faults_are_found_before_the_run(sqlite):
