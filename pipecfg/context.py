@@ -197,7 +197,7 @@ class PipelineContext:
             step.settle()
             step.sources.clear()
             child.keep = Keep(every_result=False)
-            child.hook(SimpleNamespace(after_write=partial(self._listeners.tell, "after_write")))
+            child.hook(SimpleNamespace(after_write=partial(step.session.listeners.tell, "after_write")))
             child._execute(input, None, step.session.resources.wait)
             return child.last_result
         session = child._new_session()

@@ -196,6 +196,7 @@ class Traits:
 
     plans: bool = False  # it only describes work, so `check` may call it, and the backlog can wait
     passes_on: bool = False  # its output is its input
+    ends_run: bool = False
     takes_input: bool = True
     takes_unknown: bool = False  # it can plan even if only the run can tell its input
     rejects: bool = False  # it can set bad rows aside

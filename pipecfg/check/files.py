@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 
 from pipecfg.check.outline import JobOutline
 from pipecfg.protocols import StepContext
+from pipecfg.run.frames import is_users
 from pipecfg.run.scope import Unknown
 from pipecfg.run.strategy import Strategy
 
@@ -73,9 +74,8 @@ def _mentions(text: str, location: str) -> bool:
 
 
 def _texts_in(strategy: Strategy, arguments: Mapping[str, object]) -> set[str]:
-    """In a user's step: its arguments, its code, and the constants and functions of its module that the code uses."""
+    """In a user's step: its arguments, its code, and the constants and functions of the user's that the code uses."""
     texts, seen = set(), set()
-    home = getattr(inspect.unwrap(strategy.function), "__globals__", {})
     waiting = [*arguments.values(), inspect.unwrap(strategy.function)]
     while waiting:
         if id(each := waiting.pop()) in seen:
@@ -83,10 +83,16 @@ def _texts_in(strategy: Strategy, arguments: Mapping[str, object]) -> set[str]:
         seen.add(id(each))
         if isinstance(each, str | Path):
             texts.add(str(each))
-        elif isinstance(each, FunctionType) and each.__globals__ is home:
-            waiting += each.__code__, *(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()
-        elif isinstance(each, CodeType):
-            waiting += *each.co_consts, *map(home.get, each.co_names)
+        elif isinstance(each, FunctionType) and is_users(each.__code__.co_filename):
+            waiting += *(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()
+            waiting += _used_by(each.__code__, each.__globals__)
         elif isinstance(each, list | tuple) and len(each) < 1000:
             waiting += each
     return texts
+
+
+def _used_by(code: CodeType, names: Mapping[str, object]) -> Iterator[object]:
+    for constant in code.co_consts:
+        yield from _used_by(constant, names) if isinstance(constant, CodeType) else [constant]
+    for value in map(names.get, code.co_names):
+        yield from map(vars(value).get, code.co_names) if isinstance(value, ModuleType) else [value]

@@ -1,5 +1,6 @@
 """One step, tried without running it: bound as the runner binds it, and called if its strategy merely plans."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -57,7 +58,7 @@ class _Attempt:
         self.call, self.context, self.blanked = call, RunningStep(call), blanked
         self.mistakes: list[Mistake] = []
         self.binding: Binding | None = None
-        self.certain = not blanked
+        self.certain = True
 
     def run(self, files: Files, job: JobOutline, outline: StepOutline) -> None:
         step = self.call.step
@@ -98,8 +99,8 @@ class _Attempt:
             value = binding.input_value(self.call.previous, self.call.scope)
         if isinstance(value, Unknown):
             return _hidden(value) if takes_table(parameter) else value
-        if isinstance(value, Table) and not binding.strategy.standard:
-            return value  # converting it would be work for nothing
+        if "per" in self.call.step.options or (isinstance(value, Table) and not binding.strategy.standard):
+            return value  # the run converts it, or takes it apart
         with self.noting():
             return binding.prepared_input(value, self.context)
         return _hidden(Unknown()) if takes_table(parameter) else Unknown()
@@ -173,10 +174,16 @@ class _Attempt:
         try:
             yield
         except Mistake as mistake:
-            if not (may_appear and isinstance(mistake, Missing) and not mistake.suggestion):
+            if not (may_appear and isinstance(mistake, Missing) and not _is_typo(mistake)):
                 self.mistakes.append(self.misspelt_parameter(mistake) or mistake)
         except Exception:  # not known yet; or bad data, which fails the run at its step, where its options apply
             pass
+
+
+def _is_typo(mistake: Mistake) -> bool:
+    """Not if only digits differ, as in the names of dated files."""
+    typed, meant = (re.sub(r"\d", "", name or "") for name in (mistake.near, mistake.suggestion))
+    return bool(mistake.suggestion) and closest(typed, [meant], least=0.9) is not None
 
 
 def _hidden(unknown: Unknown, columns: Any = None) -> Table:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
+from functools import reduce
 
 from pipecfg.check.amending import with_placeholders_replaced
 from pipecfg.check.files import Files
@@ -42,6 +43,7 @@ class Walk:
         self.session, self.config, self.outline = session, session.config, outline
         self.producers: dict[str, str] = {}  # the job that stores each result
         self._job_names = {job.name for job in self.config.jobs}
+        self._since_stop = Doubt.NONE
         self._seen: set[int] = set()  # the steps that have an outline
 
     def job(self, job: Job, input: object, doubt: Doubt = Doubt.NONE) -> None:
@@ -55,7 +57,7 @@ class Walk:
         self.outline.jobs[step.job].stores[name] = value
 
     def perform(self, call: Call, doubt: Doubt) -> object:
-        outline, options = StepOutline(call.step), call.step.options
+        outline, options, doubt = StepOutline(call.step), call.step.options, max(doubt, self._since_stop)
         if id(call.step) not in self._seen and not isinstance(call.step, Job):
             self._seen.add(id(call.step))
             self.outline.jobs[call.step.job].steps.append(outline)
@@ -149,6 +151,8 @@ class Walk:
             blind = with_placeholders_replaced(call.step, lambda each: Broken(each.line, "", each))
             call, files = replace(call, step=blind), Files()
         self.report(call.step, *(each for each in rehearse(call, files, job, outline) if not doubt.excuses(each)))
+        if outline.strategy and outline.strategy.traits.ends_run and doubt is not Doubt.WILL_NOT_RUN:
+            self._since_stop = Doubt.MAY_NOT_RUN
         if outline.strategy and outline.strategy.sees_store:
             job.follows |= set(self.producers.values())
         if outline.strategy and (named := outline.strategy.traits.names_results):
@@ -189,9 +193,11 @@ class Walk:
 
 def _either(one: object, other: object, step: Step) -> object:
     """What is known of an output that may be either."""
-    if isinstance(one, Table) and isinstance(other, Table) and one.type_names() == other.type_names():
-        return one if one.open >= other.open and one.certain <= other.certain else other
-    return Unknown(step)
+    if not (isinstance(one, Table) and isinstance(other, Table)) or one.open or other.open:
+        return Unknown(step)
+    if one.type_names() == other.type_names() and other.certain:
+        return one
+    return reduce(lambda table, name: table.assuming(name), other.names, one).doubted()
 
 
 class _Uncounted(Rejects):

@@ -1,6 +1,8 @@
 """What a run tells its listeners: progress and reports hang on these."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from inspect import isawaitable
 from typing import Any
 
 from pipecfg.errors import StepError
@@ -31,10 +33,12 @@ class Event:
 
 
 class Listeners(list[object]):
+    wait: Callable[[Awaitable[Any]], Any]  # for those that are async
+
     def tell_error(self, error: StepError) -> None:
         self.tell("on_error", Event(error.spec, error=error))
 
     def tell(self, what: str, event: Event) -> None:
         for listener in self:
-            if method := getattr(listener, what, None):
-                method(event)
+            if (method := getattr(listener, what, None)) and isawaitable(answer := method(event)):
+                self.wait(answer)

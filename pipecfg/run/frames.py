@@ -1,13 +1,23 @@
-"""The part of a traceback that the user wrote."""
+"""Telling the user's code from ours and from libraries."""
 
+import os
+from functools import cache
 from pathlib import Path
 from traceback import extract_tb, format_list
 
 
-def users_frames(error: BaseException) -> str:
+def is_users(file: str) -> bool:
+    return not file.startswith(("<frozen", *_others()))
+
+
+@cache
+def _others() -> tuple[str, ...]:
     import sysconfig
 
-    libraries = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    ours = str(Path(__file__).parents[1] / "_")[:-1]
+    folders = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]
+    return tuple(f"{folder}{os.sep}" for folder in folders)
+
+
+def users_frames(error: BaseException) -> str:
     frames = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).is_absolute()]
-    return "".join(format_list([each for each in frames if not each.filename.startswith((ours, *libraries))][-10:]))
+    return "".join(format_list([each for each in frames if is_users(each.filename)][-10:]))

@@ -4,16 +4,16 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from types import GeneratorType
 from typing import Any
 
 from pipecfg.errors import DataError, Mistake, PipelineError, StepError
 from pipecfg.protocols import NotYet, Sql, StepContext, Stop, Table, current_step
+from pipecfg.run.brief import brief
 from pipecfg.run.call import Call
 from pipecfg.run.events import Event
 from pipecfg.run.frames import users_frames
 from pipecfg.run.scope import Unknown
-from pipecfg.run.values import View, as_table, is_tabular, taken
+from pipecfg.run.values import View, as_table, is_one_shot, is_tabular, taken
 from pipecfg.spec.model import Job
 
 
@@ -21,7 +21,7 @@ class RunningStep(StepContext):
     def __init__(self, call: Call) -> None:
         session, spec, self.rejects = call.session, call.step, call.rejects
         self.session, self.spec, self.number = session, spec, call.number
-        self.attempt = call.attempt
+        self.attempt, self._names = call.attempt, call.names
         self.job, self.step, self.folder = spec.job, spec.name, session.config.folder
         self.backlog, self.sources = session.backlog, session.sources
         self.input: object = None
@@ -105,7 +105,8 @@ class RunningStep(StepContext):
     def _who(self) -> str:
         if self.spec is self.session.config.sections.get("execution"):
             return "the run"
-        return f"job '{self.job}'" if isinstance(self.spec, Job) else f"job '{self.job}', step '{self.step}'"
+        item = f", item {brief(self._names['item'])}" if "item" in self._names else ""
+        return f"job '{self.job}'" + ("" if isinstance(self.spec, Job) else f", step '{self.step}'") + item
 
     def _masked(self, value: object, depth: int = 0) -> object:
         if type(value) is dict and depth < 20:
@@ -115,9 +116,9 @@ class RunningStep(StepContext):
         return self.mask(str(value)) if isinstance(value, str | Sql) else value
 
 
-def replayable(value: object, call: Call) -> object:
+def replayable(value: Any, call: Call) -> object:
     """A generator's items as a list, wherever they may be wanted twice."""
-    if not isinstance(value, GeneratorType):
+    if not is_one_shot(value):
         return value
     with RunningStep(call).blamed():
         return taken(list(value))

@@ -38,6 +38,11 @@ def is_lazy(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, Table)
 
 
+def is_one_shot(value: object) -> bool:
+    """Whether it is a generator or the like, whose items can be had only once. An open file is left alone."""
+    return isinstance(value, Iterator) and not hasattr(value, "read")
+
+
 def is_tabular(value: object) -> bool:
     """Whether a table strategy can take this: a table, a Series, or a list of mappings."""
     if isinstance(value, list | tuple):

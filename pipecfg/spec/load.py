@@ -201,14 +201,17 @@ class _Loader:
         )
 
     def options(self, entry: Mapping[Any, Any], subject: object) -> dict[str, object]:
-        for key in entry:
-            if key != subject and key not in OPTIONS:
+        options = {}
+        for key in (key for key in entry if key != subject):
+            name, line = key, line_of(entry, key)
+            if key not in OPTIONS:
                 mistake = Mistake(f"unknown option '{key}'", str(key), OPTIONS)
                 hint = f": indent an argument under '{subject}', and put a dash before a new step"
-                self.report(line_of(entry, key), mistake if mistake.suggestion else f"{mistake}{hint}")
-        return {
-            key: self.option(key, entry[key], line_of(entry, key)) for key in entry if key != subject and key in OPTIONS
-        }
+                self.report(line, mistake if mistake.suggestion else f"{mistake}{hint}")
+                name = closest(str(key), OPTIONS, least=0.8)  # read as meant, or what needs it would be a fault too
+            if name:
+                options[name] = self.option(name, entry[key], line)
+        return options
 
 
 def _subject(entry: Mapping[Any, Any]) -> Any:

@@ -63,6 +63,7 @@ def now(*, format: str = "") -> str:
     return moment.strftime(format) if format else moment.isoformat(timespec="seconds")
 
 
+@traits(passes_on=True, ends_run=True)
 def stop(context: StepContext, *, input: Any = None, message: Any = "") -> None:
     """End the run as a success. The input is the job's result, and later jobs do not run.
 

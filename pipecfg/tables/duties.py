@@ -123,8 +123,14 @@ def settle(backlog: list[Duty]) -> None:
             settle([duty])
         return
     if culprit:  # the steps before the failing one still take effect
-        settle([duty for duty in duties if duty.origin and duty.origin.number < culprit.number])
+        settle([duty for duty in duties if _comes_before(duty, culprit)])
     raise _failure(culprit or duties[0].origin, cause)
+
+
+def _comes_before(duty: Duty, step: StepContext) -> bool:
+    """A job starts before its steps, so the order alone does not tell."""
+    earlier = duty.origin is not None and duty.origin.number < step.number
+    return earlier and all(plan.origin is not step for plan in to_compute(duty.table.plan))
 
 
 def _conclude(duty: Duty, result: engine.Result) -> None:

@@ -131,3 +131,35 @@ def test_declared_columns_are_followed_and_the_function_is_held_to_them(project,
     with pytest.raises(StepError, match="declares the columns net, but returned amount"):
         context("sort: net", ["net"]).execute()
     assert len(context("sort: amount", {"amount": "integer"}).execute()["main"]) == 1
+
+
+def test_a_file_that_a_neighbouring_module_makes_is_not_a_fault(project):
+    project.write("sales_2024.csv", "n\n1\n")
+    project.write("stale.csv", "old\n1\n")
+    project.write("steps.py", "import helper\ndef fetch(): helper.go('n\\n2\\n')")
+    project.write(
+        "helper.py",
+        """
+        from pathlib import Path
+        def go(text):
+            Path(__file__).with_name("stale.csv").write_text(text)
+            Path(__file__).with_name("sales_%d.%s" % (2025, "csv")).write_text(text)
+        """,
+    )
+    config = "strategies: [steps.py]\npipeline: [fetch, {read: sales_2025.csv}, {read: stale.csv}, {select: n}]"
+    assert project.json(config) == [{"n": 2}]
+
+
+def test_what_follows_a_stop_needs_nothing(project):
+    assert project.result("- use: 1\n- {stop: , when: previous == 1}\n- read: absent.csv") == 1
+
+
+def test_faults_past_a_faulty_filter_and_a_step_that_may_be_skipped(project, orders):
+    config = """
+        - read: in.csv
+        - filter: country > 5
+        - derive: {a: country + 1}
+        - {derive: {x: amount}, when: previous | length > 1}
+        - select: [x, amont]
+    """
+    assert [line for line, _ in project.faults(config)] == [3, 4, 6]

@@ -97,3 +97,10 @@ def test_columns_follow_the_flow(project):
         "- b: [{sort: amont}]\n- a: [{use: [{amount: 1}]}]", "from: a, to: b", "from: b, to: end_with_success"
     ).replace("flow:\n", "flow:\n  start_at: a\n")
     assert "mean 'amount'" in project.faults(config)[0][1]
+
+
+def test_a_chosen_job_gets_the_result_of_the_one_that_it_follows(project):
+    jobs = "- a: [{use: 1}]\n- b: [{use: '${previous + 1}'}]\n- c: [fail]"
+    assert (
+        project.json(flow(jobs, "from: a, to: b", "from: b, to: c", "from: c, to: end_with_success"), "--job", "b") == 2
+    )

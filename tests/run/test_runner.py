@@ -173,3 +173,14 @@ def test_a_generator_is_never_read_twice(project):
 
     config = "- a: [rows]\n- b: [rows, {sort: n}, {union: ['context:a', 'context:a']}]"
     assert project.result(config, rows)["n"].tolist() == [1, 1, 1]
+
+
+def test_an_async_hook_is_awaited(project):
+    class Seen(list):
+        async def after_step(self, event):
+            self.append(event.output)
+
+    pc = project.context("- use: 1")
+    pc.hook(seen := Seen())
+    pc.execute()
+    assert seen == [1]

@@ -32,6 +32,8 @@ class Scope:
 
     def find(self, path: Sequence[str], quoted: bool = False) -> Expression:
         """`a.b` is the column of that name, or else the field `b` of `a`."""
+        if len(path) == 1 and self.keys is None and path[0] in self.columns:  # without a look at every column
+            return self._named(path[0])
         known = {name.casefold() for name in (*self.columns, *self.earlier)}
         length = next((n for n in range(len(path), 0, -1) if ".".join(path[:n]).casefold() in known), len(path))
         name = ".".join(path[:length])

@@ -111,3 +111,19 @@ def test_the_whole_run_is_retried(project, slept):
 def test_faults(project, config, line, says):
     ((found, message),) = project.faults(config)
     assert found == line and says in message
+
+
+def test_a_lazy_failure_inside_a_job_with_an_option(project):
+    project.write("in.csv", "n\nx\n")
+    job = "- a: [{read: in.csv}, {derive: {m: cast(n as integer)}}]\n  "
+    assert project.failure(job + "timeout: 30").step == "derive"
+    assert "cannot cast 'x'" in project.result(job + "on_failure: continue")["error"]
+
+
+def test_each_attempt_gets_all_of_an_iterator(project, slept):
+    def second_time(context: StepContext, items):
+        items = list(items)
+        assert context.attempt == 2
+        return items
+
+    assert project.result("- {second_time: , retry: 2}", second_time, input=map(int, "123")) == [1, 2, 3]

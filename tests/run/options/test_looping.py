@@ -52,4 +52,4 @@ def test_text_is_no_list(project):
 
 
 def test_the_first_failing_item_fails_the_step(project):
-    assert "item 1" in str(project.failure("- fail: item ${item}\n  foreach: [1, 2, 3]\n  parallel: 2"))
+    assert "item 1: no" in str(project.failure("- fail: no\n  foreach: [1, 2, 3]\n  parallel: 2"))

@@ -69,6 +69,10 @@ class TextSource(Source):
         self._hold_to(self._blank | used)
         self._spellings(list(used))
 
+    def abandon(self) -> None:
+        with self._lock:
+            self._used = None
+
     def confirm(self) -> bool:
         before = self.columns
         self._settle(list(before))
