@@ -1,6 +1,7 @@
 """The two ends of a plan: where rows come from, and where they go."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Container
 
 import polars as pl
 
@@ -17,10 +18,15 @@ class Source(ABC):
 
     label: str  # as the user wrote it, without any password
     columns: Columns
+    size: int | None = None  # roughly, in bytes, where the engine cannot tell by itself
 
     @abstractmethod
     def scan(self) -> pl.LazyFrame:
         """The rows, in order. Only the columns that a query uses are read and typed."""
+
+    def scan_of(self, used: Container[str]) -> pl.LazyFrame:
+        """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
+        return self.scan()
 
     def finish(self) -> None:  # noqa: B027
         """After a query: inspect the rows that it did not wait for, so that a `limit` hides nothing."""

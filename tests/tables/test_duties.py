@@ -121,3 +121,9 @@ def test_no_write_follows_a_job_that_turns_out_to_fail(project):
         - c: [{use: "context:a"}]
     """
     assert project.failure(config).job == "a" and not (project.folder / "out.csv").exists()
+
+
+@pytest.mark.parametrize("steps", ["check: {min_rows: 1}", "cast: {k: text}", "show: 0\n  when: no", "distinct: k"])
+def test_counting_rows_uses_no_column(project, steps):
+    project.write("unclear.csv", "day,k\n03/04/2024,a\n")
+    assert project.json(f"- read: unclear.csv\n- {steps}\n- derive: {{one: 1}}\n- select: one") == [{"one": 1}]

@@ -17,6 +17,7 @@ from pipecfg.tables.engines.polars.operations import Rows, named, translate
 from pipecfg.tables.engines.polars.ordering import needs
 from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
 from pipecfg.tables.sql.tree import Column
+from pipecfg.tables.usage import used_columns
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
 # operations, counted that way, a frame is computed on its own.
@@ -74,14 +75,19 @@ def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
     """A frame for each root. What several of them stand on is computed once."""
     plans = to_compute(*roots)
     readers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
-    need = needs(plans, roots, readers)
+    need, used = needs(plans, roots, readers), used_columns(plans, roots)
     rows: dict[Plan, Rows] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
         if plan.held is not None:
-            rows[plan], weights[plan] = Rows(plan.held.lazy()), 1
+            rows[plan], weights[plan] = Rows(plan.held.lazy(), size=int(plan.held.estimated_size())), 1
             continue
-        frame, numbers = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
+        if isinstance(plan, Scan):
+            frame, numbers, size = Rows(plan.source.scan_of(used[plan]), size=plan.source.size)
+        else:
+            frame, numbers, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
+            sizes = [rows[parent].size for parent in plan.parents]
+            size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _until(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
@@ -89,7 +95,7 @@ def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
             frame, weights[plan] = frame.collect().lazy(), 1
         elif readers[plan] > 1:
             frame = _shared(frame)
-        rows[plan] = Rows(frame, numbers)
+        rows[plan] = Rows(frame, numbers, size)
     return [rows[root].frame for root in roots]
 
 
@@ -122,11 +128,11 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
             names = [name for name, expression in plan.outputs.items() if not isinstance(expression, Column)]
         if names or isinstance(plan, Filter):
             try:
-                (frame,) = _frames([plan])
+                (frame,) = _frames([Select(plan, plan.kept(names))] if names else [plan])
                 counts = (named(name).null_count().name.prefix("_") for name in names)
                 rows = frame.select(pl.len(), *counts).collect().item(0, 0)
                 if place > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
-                    plan.held = frame.collect()
+                    plan.held = _frames([plan])[0].collect()
             except pl.exceptions.PolarsError as own:
                 return plan, explain(own)
             except (Retyped, SourceError):

@@ -1,7 +1,7 @@
 """Each operation of a plan, in Polars."""
 
 from functools import reduce
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
@@ -17,12 +17,11 @@ NUMBER = "__pipecfg_number_"
 class Rows(NamedTuple):
     frame: pl.LazyFrame
     numbers: tuple[str, ...] = ()  # the columns that tell the rows' order, if they do not stand in it
+    size: int | None = None  # roughly, in bytes, of the largest table that they come from
 
 
 def translate(plan: Plan, need: Need, *parents: Rows) -> Rows:
-    if isinstance(plan, plans.Scan):
-        return Rows(plan.source.scan())
-    frame, numbers = parents[0]
+    frame, numbers, _ = parents[0]
     match plan:
         case plans.Select():
             carried = {name: Column(pl.UInt32(), name) for name in numbers}
@@ -80,17 +79,25 @@ def _join(plan: Join, need: Need, left: Rows, right: Rows) -> Rows:
             right.frame, left_on=ours, right_on=theirs, how=plan.how, maintain_order="left" if in_order else "none"
         )
         return Rows(frame, left.numbers)
+    side: Any = "auto" if need == Need.ORDER else _much_smaller(left, right)
     if need == Need.NUMBERS:
         left, right = _numbered(left, "left"), _numbered(right, "right")
     order: Literal["left_right", "none"] = "left_right" if need == Need.ORDER else "none"
     frame = left.frame.join(
-        right.frame, left_on=ours, right_on=theirs, how=plan.how, coalesce=False, maintain_order=order
+        right.frame, left_on=ours, right_on=theirs, how=plan.how, coalesce=False, maintain_order=order, build_side=side
     )
     return Rows(frame, left.numbers + right.numbers)
 
 
+def _much_smaller(left: Rows, right: Rows) -> Any:
+    """The side to hold in memory. Left to itself, Polars would buffer much of both to find out."""
+    if left.size is None or right.size is None:
+        return "auto"
+    return "force_right" if right.size * 3 < left.size else "force_left" if left.size * 3 < right.size else "auto"
+
+
 def _numbered(rows: Rows, side: str) -> Rows:
-    frame, numbers = rows if rows.numbers else (rows.frame.with_row_index(NUMBER), (NUMBER,))
+    frame, numbers = rows[:2] if rows.numbers else (rows.frame.with_row_index(NUMBER), (NUMBER,))
     return Rows(frame.rename({name: name + side for name in numbers}), tuple(name + side for name in numbers))
 
 

@@ -1,7 +1,7 @@
 """Sheets of text as a source of typed rows."""
 
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial, reduce
 from operator import or_
@@ -20,7 +20,7 @@ from pipecfg.tables.formats.text.sheets import Batch, Sheet, column_of, table_of
 from pipecfg.tables.formats.text.spellings import NoValues, Spelling
 from pipecfg.tables.formats.text.stack import Stack
 
-# To count rows, Polars asks for the narrowest column. This one is offered, so that no real one counts as used.
+# To count rows, Polars asks for the narrowest column, and a table without columns needs one.
 NO_COLUMN = "\0"
 
 TextRows = list[list[str | None]]
@@ -49,10 +49,13 @@ class TextSource(Source):
         self._blank: dict[str, Spelling] = {}  # the columns that the latest plan takes to have no values
 
     def scan(self) -> pl.LazyFrame:
+        return self.scan_of(self.columns)
+
+    def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         self._note_use({})
         # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
         self._blank = {name: NoValues() for name, dtype in self.columns.items() if dtype == EMPTY}
-        rows = partial(self._produce, self.columns, self._blank)
+        rows = partial(self._produce, self.columns, used, self._blank)
         schema = {NO_COLUMN: EMPTY, **self.columns}
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
@@ -106,6 +109,7 @@ class TextSource(Source):
     def _produce(
         self,
         planned: Columns,
+        used: Container[str],
         blank: dict[str, Spelling],
         asked: list[str] | None,
         keep: pl.Expr | None,
@@ -114,13 +118,13 @@ class TextSource(Source):
     ) -> Iterator[pl.DataFrame]:
         asked = [NO_COLUMN, *planned] if asked is None else asked
         wanted = set(asked)
-        names = [name for name in planned if name in wanted]
+        names = [name for name in planned if name in wanted and name in used]
         self._note_use({name: self._guesses[name].spelling for name in names})
         spellings = self._prepare(names)
         if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
             raise Retyped
         self._note_use(spellings)
-        yield from narrowed((_only(asked, rows) for rows in self._rows(blank | spellings)), keep, limit)
+        yield from narrowed((_only(asked, rows, planned) for rows in self._rows(blank | spellings)), keep, limit)
 
     def _note_use(self, spellings: Mapping[str, Spelling]) -> None:
         with self._lock:
@@ -221,9 +225,10 @@ def narrowed(batches: Iterable[pl.DataFrame], keep: pl.Expr | None, limit: int |
             return
 
 
-def _only(asked: Sequence[str], rows: pl.DataFrame) -> pl.DataFrame:
+def _only(asked: Sequence[str], rows: pl.DataFrame, planned: Columns) -> pl.DataFrame:
     columns = {column.name: column for column in rows}
-    columns[NO_COLUMN] = pl.Series(NO_COLUMN, [None]).new_from_index(0, rows.height)
+    for name in (name for name in asked if name not in columns):
+        columns[name] = pl.Series(name, [None], planned.get(name, EMPTY)).new_from_index(0, rows.height)
     return table_of([columns[name] for name in asked], rows.height)
 
 
@@ -251,7 +256,7 @@ class Rejected(Source):
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
         for rows in narrowed(map(self._table, self._batches()), keep, limit):
-            yield rows if asked is None else _only(asked, rows)
+            yield rows if asked is None else _only(asked, rows, {})
 
     def _table(self, batch: TextRows) -> pl.DataFrame:
         cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(self._names))}, orient="row")
