@@ -1,0 +1,1 @@
+"""What outlasts a run: its history, and the cache."""
