@@ -1,12 +1,13 @@
 """`PipelineContext`: loads a config, and puts the checker and the runner to work on it."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from toolz import concat
 
@@ -30,6 +31,9 @@ from pipecfg.run.values import View, taken
 from pipecfg.spec.load import FINALLY, load
 from pipecfg.spec.model import Config
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
+
+if TYPE_CHECKING:
+    from pipecfg.state.history.recording import Recording
 
 
 class Store(View):
@@ -55,9 +59,15 @@ class PipelineContext:
     """
 
     def __init__(
-        self, config: str | Path | Config | Mapping[str, Any], *, environment: Mapping[str, Any] | None = None
+        self,
+        config: str | Path | Config | Mapping[str, Any],
+        *,
+        environment: Mapping[str, Any] | None = None,
+        history: bool | int = False,
     ) -> None:
         """`config` is a path or a mapping. `environment` overrides values that the config declares."""
+        self.history = history  # whether runs are kept; or the id of a queued run, for `execute` to carry out
+        self.run_id: int | None = None  # in history, of the latest run
         self.config = config if isinstance(config, Config) else load(config)
         self.registry = Registry(STANDARD, RESOURCE_TYPES)
         self.secrets = Secrets()
@@ -161,13 +171,26 @@ class PipelineContext:
             from pipecfg.check.unrouted import without_flow
 
             session.config = without_flow(self.config)
-        with self._modules.importable():
+        with self._recording(session, input) as recording, self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
+            if recording:
+                recording.checked(chosen)
             to_run = [each.job for each in chosen if each.job is not self.config.finally_]
             in_use = set(concat(each.uses for each in chosen if each.job is not self.config.finally_))
             programme = Programme(to_run, session.config.flow, in_use, last_uses(chosen))
             Runner(session, programme, self.keep).run(input)
         return self.store
+
+    @contextmanager
+    def _recording(self, session: Session, input: object) -> "Iterator[Recording | None]":
+        if not self.history:
+            yield None
+            return
+        from pipecfg.state.history.recording import Recording
+
+        with Recording(session, self._overrides, input, None if self.history is True else self.history) as recording:
+            self.run_id = recording.id
+            yield recording
 
     def _new_session(self, wait: Wait | None = None) -> Session:
         def from_config(name: str) -> object:

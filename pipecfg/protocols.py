@@ -1,7 +1,7 @@
 """What the layers share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from logging import LoggerAdapter
@@ -146,6 +146,10 @@ class StepContext(ABC):
     @abstractmethod
     def wrote(self, target: str, rows: int | None = None) -> None:
         """Report an output."""
+
+    @abstractmethod
+    def computed(self, seconds: float, succeeded: bool, steps: "Callable[[], Iterable[StepContext | None]]") -> None:
+        """Report a pass of the engine, which did the work of these steps."""
 
 
 current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)

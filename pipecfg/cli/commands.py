@@ -27,6 +27,7 @@ from pipecfg.strategies import STANDARD
 )
 @environment_options
 @result_options
+@click.option("--no-history", is_flag=True, help="Keep no record of this run.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 def run(
     file: Path | None,
@@ -36,13 +37,15 @@ def run(
     env_file: Path | None,
     input: object,
     format: str | None,
+    no_history: bool,
     verbose: bool,
 ) -> None:
     """Check a pipeline, run it, and show the last job's result, or what was written."""
     if (file is None) == (inline is None):
         raise click.UsageError("give either a FILE, or steps with -e")
     config = file or inline_config(str(inline), Registry(STANDARD))
-    run_and_show(PipelineContext(config, environment=overrides(settings, env_file)), input, format, jobs, verbose)
+    pc = PipelineContext(config, environment=overrides(settings, env_file), history=bool(file) and not no_history)
+    run_and_show(pc, input, format, jobs, verbose)
 
 
 def run_and_show(

@@ -1,9 +1,9 @@
 """What a run tells its listeners: progress and reports hang on these."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from inspect import isawaitable
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipecfg.errors import StepError
 from pipecfg.run.values import given
@@ -16,7 +16,7 @@ class Event:
     raw: object = None  # the output as the run keeps it: reading `output` computes a lazy table
     raw_input: object = None
     error: StepError | None = None
-    target: str | None = None  # of a write
+    target: str | None = None  # of a read or a write
     rows: int | None = None
 
     @property
@@ -32,13 +32,21 @@ class Event:
         return given(self.raw)
 
 
+class PlanEvent(NamedTuple):
+    """One pass of the engine, which does the work of several steps at once."""
+
+    seconds: float
+    succeeded: bool
+    computed: Callable[[], Iterable[Step]]  # those steps
+
+
 class Listeners(list[object]):
     wait: Callable[[Awaitable[Any]], Any]  # for those that are async
 
     def tell_error(self, error: StepError) -> None:
         self.tell("on_error", Event(error.spec, error=error))
 
-    def tell(self, what: str, event: Event) -> None:
+    def tell(self, what: str, event: Event | PlanEvent) -> None:
         for listener in self:
             if (method := getattr(listener, what, None)) and isawaitable(answer := method(event)):
                 self.wait(answer)

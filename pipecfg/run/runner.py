@@ -69,6 +69,7 @@ class Runner:
             try:
                 self._finally(input)
             except StepError as second:
+                session.listeners.tell_error(second)
                 logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
             raise
         self._finally(input)

@@ -1,7 +1,7 @@
 """A step's view of its run."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from pipecfg.errors import DataError, Mistake, PipelineError, StepError
 from pipecfg.protocols import NotYet, Sql, StepContext, Stop, Table, current_step
 from pipecfg.run.brief import brief
 from pipecfg.run.call import Call
-from pipecfg.run.events import Event
+from pipecfg.run.events import Event, PlanEvent
 from pipecfg.run.frames import users_frames
 from pipecfg.run.scope import Unknown
 from pipecfg.run.values import View, as_table, is_one_shot, is_tabular, taken
@@ -68,6 +68,10 @@ class RunningStep(StepContext):
     def wrote(self, target: str, rows: int | None = None) -> None:
         self.sources.clear()
         self.session.listeners.tell("after_write", Event(self.spec, target=self.mask(target), rows=rows))
+
+    def computed(self, seconds: float, succeeded: bool, steps: Callable[[], Iterable[StepContext | None]]) -> None:
+        event = PlanEvent(seconds, succeeded, lambda: (each.spec for each in steps() if isinstance(each, RunningStep)))
+        self.session.listeners.tell("after_plan", event)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

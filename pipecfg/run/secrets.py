@@ -22,7 +22,9 @@ class Secrets:
         self._spellings: set[str] = set()
 
     def read(self, name: str) -> str:
-        value = str(getenv(name))
+        return self.add(str(getenv(name)))
+
+    def add(self, value: str) -> str:
         for text in filter(str.strip, {value, value.strip(), *value.splitlines()}):
             escaped = repr(text)[1:-1], repr(os.fsencode(text))[2:-1], json.dumps(text)[1:-1]
             self._spellings |= {text, *escaped, quote(text), quote(text, safe=""), quote_plus(text)}

@@ -54,6 +54,9 @@ def call_strategy(call: Call) -> object:
             session.settle()  # what it does may be seen, so all before it must have happened
             session.sources.clear()
         output = awaited(strategy.call(input, arguments, context), call)
+        if strategy.traits.reads:
+            source = arguments.get(strategy.traits.reads) or f"{arguments.get('table') or 'a query'} (database)"
+            session.listeners.tell("after_read", Event(call.step, target=context.mask(str(source))))
         if output is None and call.one_record:
             output = input if binding.input is None and isinstance(input, dict) else call.previous
         output = taken(output)

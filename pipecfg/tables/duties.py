@@ -7,6 +7,7 @@ order of their steps. So a write is committed only after every check above it ha
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from time import perf_counter
 
 import polars as pl
 
@@ -112,7 +113,9 @@ def settle(backlog: list[Duty]) -> None:
         for duty in duties:
             if duty.sink:
                 staged.callback(duty.sink.discard)
-        outcome = _compute(duties)
+        start, outcome = perf_counter(), _compute(duties)
+        if duties and (origin := duties[0].origin):
+            origin.computed(perf_counter() - start, not isinstance(outcome, Exception), lambda: _steps_behind(duties))
         if not isinstance(outcome, Exception):
             for duty, result in zip(duties, outcome, strict=True):
                 _conclude(duty, result)
@@ -125,6 +128,11 @@ def settle(backlog: list[Duty]) -> None:
     if culprit:  # the steps before the failing one still take effect
         settle([duty for duty in duties if _comes_before(duty, culprit)])
     raise _failure(culprit or duties[0].origin, cause)
+
+
+def _steps_behind(duties: Sequence[Duty]) -> list[StepContext | None]:
+    plans = to_compute(*(duty.table.plan for duty in duties))
+    return [*(duty.origin for duty in duties), *(plan.origin for plan in plans if plan.held is None)]
 
 
 def _comes_before(duty: Duty, step: StepContext) -> bool:

@@ -4,13 +4,14 @@ import re
 import textwrap
 from collections.abc import Callable
 
+from pipecfg.errors import CREDENTIAL
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import Reference, Resource, Template
 
 Mask = Callable[[str], str]
 WIDTH = 46
 
-_CREDENTIAL = re.compile(r"password|passwd|pwd|secret|token|api.?key|authorization|credential", re.IGNORECASE)
+_CREDENTIAL = re.compile(CREDENTIAL, re.IGNORECASE)
 
 
 def typed(value: object) -> str:
