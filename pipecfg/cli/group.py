@@ -20,6 +20,8 @@ COMMANDS = {  # each module has a click command of that name
     "schema": "pipecfg.cli.reference",
     "graph": "pipecfg.cli.pictures",
     "lineage": "pipecfg.cli.pictures",
+    "history": "pipecfg.cli.history",
+    "show": "pipecfg.cli.history",
 }
 
 

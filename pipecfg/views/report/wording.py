@@ -1,0 +1,49 @@
+"""What the text and the page say alike."""
+
+from datetime import datetime
+from typing import Any
+
+Record = dict[str, Any]  # a run, or one of its jobs, steps or files
+
+
+def duration(seconds: float | None) -> str:
+    """
+    >>> [duration(each) for each in (0.0002, 0.0123, 2.5, 119.8)]
+    ['<1 ms', '12 ms', '2.5 s', '2 min 0 s']
+    """
+    if seconds is None:
+        return ""
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms" if seconds >= 0.001 else "<1 ms"
+    return f"{seconds:.1f} s" if seconds < 60 else "{} min {} s".format(*divmod(round(seconds), 60))
+
+
+def moment(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+def counted(count: int | None, noun: str = "row") -> str:
+    return "" if count is None else f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def time_of(step: Record) -> str:
+    return "in a plan" if step["in_plan"] else duration(step["seconds"])
+
+
+def remarks(step: Record) -> list[str]:
+    cache = step["cache"]
+    said = [
+        step["calls"] > 1 and counted(step["calls"], "call"),
+        step["calls"] > 1 and step["skips"] and f"{step['skips']:,} skipped",
+        step["attempts"] > 1 and counted(step["attempts"], "attempt"),
+        step["rejected"] is not None and f"{step['rejected']:,} rejected",
+        cache and not cache["hit"] and cache["reason"] and f"not from the cache: {cache['reason']}",
+    ]
+    return [each for each in said if each]
+
+
+def caveats(run: Record) -> list[str]:
+    said = [f"Not kept: {count:,} more {kind}." for kind, count in run["left_out"].items()]
+    if run["partial"]:
+        said.append("This is the progress last saved. Values, files and errors are saved only when a run ends.")
+    return said
