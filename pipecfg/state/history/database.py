@@ -6,27 +6,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from pipecfg.errors import PipelineError
+from pipecfg.state.history.schema import SCHEMA, VERSION
 from pipecfg.state.home import made
 
-VERSION = 1
 PATIENCE = 5  # seconds, for another process to finish writing
-
-_SCHEMA = (
-    """CREATE TABLE runs (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        folder TEXT NOT NULL,  -- of the config, from this file's
-        file TEXT NOT NULL,
-        status TEXT NOT NULL,
-        trigger TEXT,
-        started TEXT NOT NULL,  -- ISO, in UTC; until it starts, when it was queued
-        seconds REAL,
-        error TEXT,
-        details TEXT NOT NULL DEFAULT '{}'  -- JSON
-    )""",
-    "CREATE INDEX by_config ON runs (folder, file)",
-    "CREATE INDEX by_status ON runs (status)",
-    f"PRAGMA user_version = {VERSION}",
-)
 
 
 class HistoryError(PipelineError):
@@ -49,7 +32,7 @@ def transaction(home: Path, *, writing: bool = False) -> Iterator[sqlite3.Connec
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if version > VERSION:
                 raise HistoryError(f"{path} was written by a newer pipecfg: upgrade, or set PIPECFG_HOME elsewhere")
-            for statement in () if version else _SCHEMA:
+            for statement in () if version else SCHEMA:
                 db.execute(statement)
             yield db
     except (OSError, UnicodeError, sqlite3.OperationalError) as error:
