@@ -1,1 +1,1 @@
-"""Past runs. `recording` has a `listener` follow a run, passes its notes through `masking`, and saves them in `runs`."""
+"""Past runs: `recording` has a `listener` follow one, and saves its notes, after `masking`, in `runs`."""

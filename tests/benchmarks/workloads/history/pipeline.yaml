@@ -1,0 +1,2 @@
+pipeline:
+  - use: 1
