@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -33,6 +33,8 @@ from pipecfg.spec.model import Config
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 
 if TYPE_CHECKING:
+    from pipecfg.state.cache.cache import Cache
+    from pipecfg.state.cache.inputs import Input
     from pipecfg.state.history.recording import Recording
 
 
@@ -64,9 +66,11 @@ class PipelineContext:
         *,
         environment: Mapping[str, Any] | None = None,
         history: bool | int = False,
+        cache: bool | None = False,
     ) -> None:
         """`config` is a path or a mapping. `environment` overrides values that the config declares."""
         self.history = history  # whether runs are kept; or the id of a queued run, for `execute` to carry out
+        self.cache = cache  # whether it covers the standard table steps; with None, even `cache: true` does nothing
         self.run_id: int | None = None  # in history, of the latest run
         self.config = config if isinstance(config, Config) else load(config)
         self.registry = Registry(STANDARD, RESOURCE_TYPES)
@@ -154,6 +158,16 @@ class PipelineContext:
         with self._modules.importable():
             return self._checked(self._new_session(), Unknown(), None, to_run=False)
 
+    def inputs(self) -> "list[Input]":
+        """The code and the files that a run may read, as far as can be told beforehand."""
+        from pipecfg.state.cache.inputs import Input, inputs_of
+
+        with self._modules.importable():
+            with suppress(ConfigError):
+                self._load_modules()
+            data = list(inputs_of(self._new_session()))
+        return [*data, *(Input(each, self.config.folder, "strategies") for each in self._modules.places())]
+
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
         return self._execute(taken(input), jobs)
@@ -175,6 +189,7 @@ class PipelineContext:
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
             if recording:
                 recording.checked(chosen)
+            session.backlog.cache = session.cache() if session.cache and self.cache else None
             to_run = [each.job for each in chosen if each.job is not self.config.finally_]
             in_use = set(concat(each.uses for each in chosen if each.job is not self.config.finally_))
             programme = Programme(to_run, session.config.flow, in_use, last_uses(chosen))
@@ -205,6 +220,7 @@ class PipelineContext:
         session = Session(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
         session.listeners.wait = resources.wait
         session.provided = self._provided
+        session.cache = None if self.cache is None else cache(partial(_cache_of, session, bool(self.cache)))
         return session
 
     def _nested(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
@@ -213,7 +229,7 @@ class PipelineContext:
             raise Missing(f"there is no config '{path.name}'", path.name, (each.name for each in path.parent.glob("*")))
         if path.resolve() in self._within:
             raise Mistake(f"this is a cycle: {' runs '.join(each.name for each in (*self._within, path))}")
-        child = PipelineContext(os.path.relpath(path), environment=environment)
+        child = PipelineContext(os.path.relpath(path), environment=environment, cache=self.cache)
         child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
         child.registry.inherit(self.registry)
         if not step.backlog.dry:
@@ -221,6 +237,7 @@ class PipelineContext:
             step.sources.clear()
             child.keep = Keep(every_result=False)
             child.hook(SimpleNamespace(after_write=partial(step.session.listeners.tell, "after_write")))
+            child.hook(SimpleNamespace(on_cache=partial(step.session.listeners.tell, "on_cache")))
             child._execute(input, None, step.session.resources.wait)
             return child.last_result
         session = child._new_session()
@@ -268,6 +285,12 @@ class PipelineContext:
                 faults.append(self.config.document.fault(line, str(mistake)))
         if faults:  # its strategies would all be unknown
             raise ConfigError([*self.config.faults, *faults])
+
+
+def _cache_of(session: Session, every_table: bool) -> "Cache":
+    from pipecfg.state.cache.cache import Cache
+
+    return Cache(session, every_table=every_table)
 
 
 def _may_stop(config: Config) -> bool:

@@ -75,9 +75,10 @@ class Table(ABC):
 class Backlog(list[Any]):
     """Checks and writes that steps have put off, so that one pass over the data serves them all."""
 
-    def __init__(self, *, dry: bool = False, memory: int | None = None) -> None:
+    def __init__(self, *, dry: bool = False, memory: int | None = None, cache: Any = None) -> None:
         self.dry = dry  # while a config is being checked, nothing is computed
         self.memory = memory  # bytes
+        self.cache = cache  # if set, it computes the duties, in place of the engine
 
 
 class Rejects(ABC):

@@ -68,7 +68,7 @@ class Trial:
 
     def __init__(self, config: Config, case: Case) -> None:
         self.config, self.case = config, case
-        self.pc = PipelineContext(config, environment=case.environment)
+        self.pc = PipelineContext(config, environment=case.environment, cache=None)
         self._unused = case.given.keys() - {job.name for job in config.jobs}
         self._places: list[str] = []
         self._files: dict[str, dict[str | None, Any]] = {}  # what would have been written: by path, then by sheet

@@ -27,6 +27,8 @@ from pipecfg.strategies import STANDARD
 )
 @environment_options
 @result_options
+@click.option("--cache", is_flag=True, help="Reuse the results of table steps of which nothing has changed.")
+@click.option("--watch", is_flag=True, help="Run again, with --cache, when the config, its code or its inputs change.")
 @click.option("--no-history", is_flag=True, help="Keep no record of this run.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 def run(
@@ -37,6 +39,8 @@ def run(
     env_file: Path | None,
     input: object,
     format: str | None,
+    cache: bool,
+    watch: bool,
     no_history: bool,
     verbose: bool,
 ) -> None:
@@ -44,8 +48,19 @@ def run(
     if (file is None) == (inline is None):
         raise click.UsageError("give either a FILE, or steps with -e")
     config = file or inline_config(str(inline), Registry(STANDARD))
-    pc = PipelineContext(config, environment=overrides(settings, env_file), history=bool(file) and not no_history)
-    run_and_show(pc, input, format, jobs, verbose)
+
+    def context() -> PipelineContext:
+        environment, history = overrides(settings, env_file), bool(file) and not no_history
+        return PipelineContext(config, environment=environment, history=history, cache=cache or watch)
+
+    if watch:
+        from pipecfg.cli.watch import Watch
+
+        Watch(filter(None, [file, env_file]), context).forever(
+            lambda pc: run_and_show(pc, input, format, jobs, verbose)
+        )
+    else:
+        run_and_show(context(), input, format, jobs, verbose)
 
 
 def run_and_show(

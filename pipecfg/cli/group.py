@@ -22,6 +22,7 @@ COMMANDS = {  # each module has a click command of that name
     "lineage": "pipecfg.cli.pictures",
     "history": "pipecfg.cli.history",
     "show": "pipecfg.cli.history",
+    "cache": "pipecfg.cli.caching",
 }
 
 

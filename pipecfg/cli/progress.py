@@ -11,7 +11,8 @@ import click
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
 from pipecfg.run.brief import brief
-from pipecfg.run.events import Event
+from pipecfg.run.events import NOT_CACHED, Event
+from pipecfg.spec.model import Job
 
 
 @contextmanager
@@ -57,6 +58,7 @@ class Progress:
         self._verbose = verbose
         self._skipped: object = None
         self._spinner: Any = None
+        self._said: set[str] = set()
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -94,6 +96,18 @@ class Progress:
         self._skipped = event.spec
         if self._verbose:
             print(f"{event.job}: {event.step} is skipped", file=sys.stderr)
+
+    def on_cache(self, event: Event) -> None:
+        who = event.job if isinstance(event.spec, Job) else f"{event.job}: {event.step}"
+        if event.hit:
+            line = f"{who} is reused from the cache"
+        elif event.reason.startswith(NOT_CACHED):
+            line = f"{who} is {event.reason}"
+        else:
+            line = f"{who} runs: {event.reason}" if self._verbose else ""
+        if line and (self._verbose or line not in self._said):
+            self._said.add(line)
+            print(line, file=sys.stderr)
 
     def after_write(self, event: Event) -> None:
         self.written.append(

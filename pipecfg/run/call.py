@@ -21,11 +21,13 @@ class Call:
     attempt: int = 1
     one_record: bool = False  # within a job that has `per: record`
     bound: "Action | None" = None  # the strategy with its arguments, where `per: record` has bound them once
+    cached: bool = False  # within a job whose steps are cached one by one
     number: int = field(default_factory=ticket)
 
     def of(self, step: Step, previous: object, before: Step | None) -> "Call":
         """The call of one of this job's steps."""
-        return Call(self.session, step, previous, before, self.names, self.rejects, self.attempt, self.one_record)
+        inherited = self.names, self.rejects, self.attempt, self.one_record
+        return Call(self.session, step, previous, before, *inherited, cached=self.cached)
 
     @property
     def scope(self) -> Names:

@@ -9,6 +9,8 @@ from pipecfg.errors import StepError
 from pipecfg.run.values import given
 from pipecfg.spec.model import Step
 
+NOT_CACHED = "not cached: "  # starts the reason, where the next run will have no hit either
+
 
 @dataclass(frozen=True)
 class Event:
@@ -18,6 +20,8 @@ class Event:
     error: StepError | None = None
     target: str | None = None  # of a read or a write
     rows: int | None = None
+    hit: bool = False  # whether the cache had the result
+    reason: str = ""  # why, or why not
 
     @property
     def job(self) -> str:

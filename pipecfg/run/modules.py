@@ -1,19 +1,41 @@
 """The user's own modules, which the config lists under `strategies`."""
 
+import glob
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from toolz import keyfilter, unique
 
 from pipecfg.errors import Mistake
-from pipecfg.run.frames import users_frames
+from pipecfg.run.frames import is_users, users_frames
 from pipecfg.run.strategy import is_step_class
+
+
+def is_own_code(file: str) -> bool:
+    """Whether it is the user's, and not installed."""
+    return "site-packages" not in file and "dist-packages" not in file and is_users(file)
+
+
+class _FromSource(SourceFileLoader):
+    """Python trusts a .pyc file while its source has the same size and time, which an edit may keep."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and type(spec.loader) is SourceFileLoader and is_own_code(spec.loader.path):
+            spec.loader = _FromSource(name, spec.loader.path)
+        return spec
 
 
 class Modules:
@@ -36,10 +58,12 @@ class Modules:
         before = set(sys.modules) - set(shadowed)
         sys.modules.update(self._own)
         sys.path[:0] = entries
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _Finder())
         importlib.invalidate_caches()
         try:
             yield
         finally:
+            sys.meta_path.remove(finder)
             new = {name: module for name, module in list(sys.modules.items()) if name not in before}
             self._own |= {name: module for name, module in new.items() if self._is_local(name, module)}
             for name in self._own:
@@ -47,6 +71,11 @@ class Modules:
             sys.modules.update(shadowed)
             for entry in entries:
                 sys.path.remove(entry)
+
+    def places(self) -> list[str]:
+        """Paths and globs for the project's code, imported or not."""
+        near = (f"{glob.escape(str(root))}/{pattern}" for root in self._roots for pattern in ("*.py", "*/*.py"))
+        return [*near, *(file for module in self._own.values() if (file := getattr(module, "__file__", None)))]
 
     def _is_local(self, name: str, module: ModuleType) -> bool:
         top = sys.modules.get(name.partition(".")[0], module)
@@ -89,7 +118,8 @@ class Modules:
         if known and getattr(known, "__file__", None) == str(path):
             return known
         taken = known or path.stem in sys.stdlib_module_names
-        spec = importlib.util.spec_from_file_location(f"{path.stem}_{id(self)}" if taken else path.stem, path)
+        own_name = f"{path.stem}_{id(self)}" if taken else path.stem
+        spec = importlib.util.spec_from_file_location(own_name, path, loader=_FromSource(own_name, str(path)))
         assert spec and spec.loader
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         try:

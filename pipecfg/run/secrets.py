@@ -21,6 +21,10 @@ class Secrets:
     def __init__(self) -> None:
         self._spellings: set[str] = set()
 
+    @property
+    def spellings(self) -> frozenset[str]:
+        return frozenset(self._spellings)
+
     def read(self, name: str) -> str:
         return self.add(str(getenv(name)))
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from pipecfg.protocols import Backlog, Table
+from pipecfg.protocols import Backlog, Rejects, Table
 from pipecfg.run.events import Listeners
 from pipecfg.run.registry import Registry
 from pipecfg.run.resources import Resources
 from pipecfg.run.scope import Environment
-from pipecfg.spec.model import Config
+from pipecfg.spec.model import Config, Step
 
 ticket = count(1).__next__  # tells which of two things came first, across threads and nested pipelines
 
@@ -19,7 +19,10 @@ ticket = count(1).__next__  # tells which of two things came first, across threa
 class Rejected:
     name: str
     table: Table
+    step: Step
+    by: Rejects
     rows: int = 0
+    kept: int = 0
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Session:
     backlog: Backlog = field(default_factory=Backlog)
     defaults: Mapping[str, object] = field(default_factory=dict)  # options, for the user's own strategies
     provided: Container[str] = ()  # the resources that the program gives
+    cache: Callable[[], Any] | None = None  # gives the run's cache, if it may use one
     files: Any = None  # while checking: those that the run will write
     sources: dict[object, Any] = field(default_factory=dict)
     results: MutableMapping[str, object] = field(default_factory=dict)

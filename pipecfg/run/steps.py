@@ -23,8 +23,8 @@ def perform(call: Call) -> object:
 def options_of(call: Call) -> Mapping[str, object]:
     """A standard step gets no defaults: a skipped `filter` would let rows through."""
     step, session = call.step, call.session
-    if session.defaults and not isinstance(step, Job) and not session.registry[step.name].standard:
-        return {**session.defaults, **step.options}
+    if (session.defaults or call.cached) and not isinstance(step, Job) and not session.registry[step.name].standard:
+        return {**session.defaults, **({"cache": True} if call.cached else {}), **step.options}
     return step.options
 
 

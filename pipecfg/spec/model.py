@@ -16,6 +16,7 @@ OPTIONS = (
     "when",
     "store",
     "on_failure",
+    "cache",
     "foreach",
     "per",
     "parallel",

@@ -85,6 +85,7 @@ def read(
     rows = LazyTable(lambda: Scan(opened))
     if context.rejects:
         rejected = opened.rejected()
+        rejected.made_of = opened.made_of and (opened.made_of[0], (opened.made_of[1], "rejected"))
         return set_aside(context, LazyTable(lambda: Scan(rejected)), rows)
     return rows
 

@@ -148,18 +148,25 @@ def _conclude(duty: Duty, result: engine.Result) -> None:
     except Exception as cause:
         error = _failure(duty.origin, cause)
     else:
-        for table in ancestry([duty.table], lambda table: () if table.computed else table.parents):
-            table.computed = True
+        count_as_computed(duty.table)
         return
     finally:
         current_step.reset(token)
     raise error
 
 
+def count_as_computed(table: LazyTable) -> None:
+    for each in ancestry([table], lambda table: () if table.computed else table.parents):
+        each.computed = True
+
+
 def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
     memory = duties[0].origin.backlog.memory if duties and duties[0].origin else None
+    cache = duties[0].origin.backlog.cache if duties and duties[0].origin else None
     while True:
         try:
+            if cache:
+                return list(cache.compute(duties, memory))
             return engine.compute([(duty.table.plan, duty.sink) for duty in duties], memory)
         except Retyped:
             LazyTable.revision += 1

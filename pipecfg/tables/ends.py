@@ -1,7 +1,8 @@
 """The two ends of a plan: where rows come from, and where they go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from typing import Any
 
 import polars as pl
 
@@ -19,6 +20,7 @@ class Source(ABC):
     label: str  # as the user wrote it, without any password
     columns: Columns
     size: int | None = None  # roughly, in bytes, where the engine cannot tell by itself
+    made_of: tuple[Sequence[Any], object] | None = None  # the files and the settings that alone decide its rows
 
     @abstractmethod
     def scan(self) -> pl.LazyFrame:

@@ -19,6 +19,7 @@ NESTING = {
     "when": "choosing",
     "store": "storing",
     "on_failure": "failing",
+    "cache": "caching",
     "foreach": "looping",
     "per": "records",
     "retry": "failing",

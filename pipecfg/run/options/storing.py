@@ -50,13 +50,14 @@ class LimitedRejects(Rejects):
 
     def add(self, step: StepContext, table: Table) -> None:
         assert isinstance(step, RunningStep)
-        step.session.rejected.append(Rejected(self._name, table))
+        step.session.rejected.append(Rejected(self._name, table, step.spec, self))
 
     def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
         assert isinstance(step, RunningStep)
         ours = self._ours(step)
         before, total, limit = sum(each.rows for each in ours), rejected + kept, self.limit
-        next(each for each in ours if each.table is table).rows = rejected
+        own = next(each for each in ours if each.table is table)
+        own.rows, own.kept = rejected, kept
         counts = f"{rejected:,} of {total:,} rows"
         if rejected and not kept:
             raise DataError(f"every row was rejected ({total:,})\n{table.preview(5)}", table)

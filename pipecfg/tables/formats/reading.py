@@ -24,6 +24,7 @@ def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
         message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"
         raise Mistake(message, location)
     source: Source = import_module(f"{__package__}.{formats[0]}").read(location, files, options)
+    source.made_of = files, options
     if formats != ["parquet"]:
         source.size = sum(file.size for file in files)
     return source

@@ -1,0 +1,102 @@
+"""`pipecfg run --watch`."""
+
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from pipecfg.cli.outcome import printable
+from pipecfg.context import PipelineContext
+from pipecfg.errors import PipelineError, StepError
+from pipecfg.run.events import Event
+from pipecfg.state.cache.digests import Uncacheable
+from pipecfg.state.cache.inputs import Input
+from pipecfg.state.cache.places import files_at
+from pipecfg.state.home import home_of
+
+PAUSE = 0.2  # seconds between looks
+States = dict[Path, tuple[int, ...]]
+
+
+class Watch:
+    def __init__(self, files: Iterable[Path], context: Callable[[], PipelineContext]) -> None:
+        """`files` are those on the command line."""
+        self._context, self._folder = context, Path.cwd()
+        self._given = {Input(str(file), self._folder, "run") for file in files}
+        self._inputs = set(self._given)
+        self._written: set[Path] = set()
+
+    def forever(self, run: Callable[[PipelineContext], None]) -> None:
+        suspects: set[Path] = set()
+        try:
+            while True:
+                before = self._once(run)
+                after = self._states(self._inputs)
+                # What changes during two runs in a row, or what a function names, is taken for the run's own output.
+                read = self._states(each for each in self._inputs if each.by)
+                changed = {path for path in _changed(before, after) if path in read and not self._is_output(path)}
+                fresh, suspects = changed - suspects, changed | (suspects & _changed(before, after))
+                if not fresh:
+                    click.echo("Watching for changes; Ctrl-C ends it.", err=True)
+                    fresh = self._wait(after)
+                click.echo(printable(f"\n{os.path.relpath(min(fresh))} changed"), err=True)
+        except KeyboardInterrupt:
+            click.echo("Stopped watching.", err=True)
+
+    def after_write(self, event: Event) -> None:
+        self._written.add((self._folder / os.path.expanduser(str(event.target))).resolve())
+
+    def _once(self, run: Callable[[PipelineContext], None]) -> States:
+        """Gives the files' states before the run."""
+        before = self._states(self._inputs)
+        try:
+            pc = self._context()
+            self._folder, found = pc.config.folder, {*self._given, *_inputs(pc, set())}
+            self._inputs = found | (self._inputs if pc.config.faults else set())
+            before = self._states(self._inputs) | before
+            pc.hook(self)
+            run(pc)
+        except PipelineError as error:
+            message = f"{error}\n{error.frames}".rstrip() if isinstance(error, StepError) else str(error)
+            click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+        return before
+
+    def _wait(self, states: States) -> set[Path]:
+        now = states
+        while True:
+            time.sleep(PAUSE)
+            last, now = now, self._states(self._inputs)
+            if now == last != states:  # whoever is writing has finished
+                return _changed(states, now)
+
+    def _is_output(self, path: Path) -> bool:
+        return any(path.resolve().is_relative_to(each) for each in self._written)
+
+    def _states(self, inputs: Iterable[Input]) -> States:
+        """No edit can keep a file's `st_ctime`."""
+        states: States = {}
+        for text, folder, _ in inputs:
+            with suppress(Uncacheable):
+                for path in files_at(text, folder, home_of(folder)):
+                    with suppress(OSError):
+                        if not path.is_dir():
+                            status = path.stat()
+                            states[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return states
+
+
+def _inputs(pc: PipelineContext, seen: set[Path]) -> Iterator[Input]:
+    for each in pc.inputs():
+        yield each
+        path = each.folder / each.text
+        if each.by == "run_pipeline" and os.path.isfile(path) and path.resolve() not in seen:
+            seen.add(path.resolve())
+            with suppress(PipelineError):
+                yield from _inputs(PipelineContext(path), seen)
+
+
+def _changed(before: States, after: States) -> set[Path]:
+    return {path for path in before | after if before.get(path) != after.get(path)}

@@ -1,0 +1,212 @@
+"""A value as a short text that differs whenever the value does: by content, with exact types.
+
+Code is a value too. The user's own is followed into all that it uses; a library's counts by name and version.
+"""
+
+import io
+import os
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from copyreg import dispatch_table
+from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec, resolve_name
+from pathlib import Path, PurePath
+from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from pipecfg.protocols import Table
+from pipecfg.run.modules import is_own_code
+from pipecfg.run.values import Shared, frame_of
+from pipecfg.state.cache.bytecode import spelled, uses_of
+from pipecfg.state.cache.digests import Uncacheable, digest, of_bytes
+
+_ATOMS = (type(None), bool, float, complex)
+_BOOKKEEPING = {"_abc_impl", "__dict__", "__weakref__", "__firstlineno__", "__signature__", "__slotnames__"}
+_OF_PYDANTIC = ("__pydantic_fields__", "__pydantic_decorators__")  # the rest is made from these
+_OF_THE_SHELL = ("_", "OLDPWD", "SHLVL")
+
+
+class Fingerprint:
+    """Besides the digest, it gathers what it meets on the way."""
+
+    def __init__(self) -> None:
+        self.texts: set[str] = set()  # any of which may name a file
+        self.names: set[str] = set()  # in the user's code
+        self.folders: set[Path] = set()  # of the user's code
+        self.tables: list[Table] = []
+        self._open: dict[int, int] = {}
+        self._code: dict[int, tuple[object, str]] = {}
+
+    def __call__(self, value: Any) -> str:
+        kind = type(value)
+        if kind is str:
+            self.texts.add(value)
+            return repr(value)
+        if kind in _ATOMS or kind is int:
+            return hex(value) if kind is int else repr(value)
+        if id(value) in self._code:
+            return self._code[id(value)][1]
+        if id(value) in self._open:
+            return f"itself {self._open[id(value)]}"
+        self._open[id(value)] = len(self._open)
+        try:
+            found = digest(kind.__name__, *self._parts(value))
+        except RecursionError:
+            raise Uncacheable("a value is nested too deeply") from None
+        finally:
+            del self._open[id(value)]
+        if isinstance(value, FunctionType | type):
+            self._code[id(value)] = value, found
+        return found
+
+    def _parts(self, value: Any) -> list[str]:
+        kind = type(value)
+        if kind in (list, tuple):
+            return list(map(self, value))
+        if kind in (dict, MappingProxyType):
+            return [self(part) for pair in value.items() for part in pair]
+        if kind in (set, frozenset):
+            return sorted(map(self, value))
+        if kind in (bytes, bytearray):
+            return [of_bytes(value)]
+        if isinstance(value, Table) or frame_of(kind):
+            from pipecfg.state.cache.frames import table_parts
+
+            self.tables += [value] if isinstance(value, Table) else []
+            return table_parts(value, Fingerprint())
+        if isinstance(value, PurePath):
+            return [self(str(value))]
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            return self._class(value)
+        if isinstance(value, ModuleType):
+            return self._module(value)
+        if isinstance(value, MethodType):
+            return [self(value.__func__), self(value.__self__)]
+        if isinstance(value, staticmethod | classmethod):
+            return [self(value.__func__)]
+        if isinstance(value, property):
+            return [self((value.fget, value.fset, value.fdel))]
+        if isinstance(value, cached_property):
+            return [self(value.func)]
+        if isinstance(value, MemberDescriptorType):
+            return [value.__name__]
+        if typing.get_origin(value):
+            return [self(typing.get_origin(value)), self(typing.get_args(value))]
+        if isinstance(value, typing.TypeVar | typing.ForwardRef):
+            return [repr(value)]
+        if value is os.environ:
+            return [_environment_variables()]
+        return self._object(value)
+
+    def _object(self, value: Any) -> list[str]:
+        """By the state that copying it would take. What has none, such as a connection, cannot be told."""
+        kind = type(value)
+        refusal = Uncacheable(f"it uses a {kind.__name__}, which cannot be compared with an earlier one")
+        if isinstance(value, Shared | Iterator | io.IOBase):
+            if value is sys.stdout or value is sys.stderr:
+                return []
+            raise refusal
+        reduce: Callable[[Any], Any] = dispatch_table.get(kind) or (lambda value: value.__reduce_ex__(4))
+        try:
+            state = reduce(value)
+        except Exception:
+            raise refusal from None
+        if isinstance(state, str):  # it is known by its name
+            return [state, str(getattr(value, "__module__", "")), self(getattr(value, "__wrapped__", None))]
+        parts = [list(part) if isinstance(part, Iterator) else part for part in state]
+        return [self(kind), self(parts), self(getattr(value, "__wrapped__", None))]
+
+    def _function(self, function: FunctionType) -> list[str]:
+        code = function.__code__
+        own = is_own_code(code.co_filename)
+        parts = [str(function.__globals__.get("__name__")) * (not own), spelled(code)]
+        if not own and "<locals>" not in code.co_qualname:
+            return parts
+        cells = []
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is still empty
+                cells.append(cell.cell_contents)
+        if not own:  # a decorator's wrapper
+            wrapped = getattr(function, "__wrapped__", None)
+            return parts if wrapped and _is_a_librarys(wrapped) else [*parts, self(cells), self(wrapped)]
+        uses = uses_of(code)
+        self.texts |= uses.texts
+        self.names |= uses.names
+        self.folders.add(Path(code.co_filename).absolute().parent)
+        parts += map(self, (cells, function.__defaults__, function.__kwdefaults__, vars(function)))
+        parts += (self._global(function.__globals__, *path) for path in sorted(uses.globals))
+        parts += (self._import(function, name, taken) for name, taken in sorted(uses.imports))
+        return [*parts, _environment_variables()] if {"environ", "getenv", "expandvars"} & uses.names else parts
+
+    def _global(self, names: Mapping[str, object], name: str, *attributes: str) -> str:
+        if name not in names and name in ("eval", "exec", "globals"):
+            raise Uncacheable(f"its code calls {name}(), so what it uses cannot be told")
+        if name not in names or name == "__file__":
+            return "built in"
+        value = names[name]
+        if value is sys and attributes[:1] in (("modules",), ("argv",), ("stdin",)):
+            raise Uncacheable(f"its code uses sys.{attributes[0]}")
+        if isinstance(value, ModuleType) and _is_own(value) and attributes and attributes[0] in vars(value):
+            return self._global(vars(value), *attributes)
+        return self(value)
+
+    def _import(self, function: FunctionType, name: str, taken: tuple[str, ...]) -> str:
+        """One inside a function. A library is not imported for this."""
+        try:
+            name = resolve_name(name, function.__globals__.get("__package__"))
+            top = name.partition(".")[0]
+            if (spec := find_spec(top)) is None:
+                return "missing"
+            places = spec.submodule_search_locations or [spec.origin if spec.has_location else None]
+            if not any(place and is_own_code(os.path.join(place, "")) for place in places):
+                return name
+            module = __import__(name, fromlist=taken) if taken else import_module(name)
+        except Exception as error:
+            raise Uncacheable(f"its code imports {name}, which fails: {error}") from error
+        return "".join(self._global(vars(module), each) for each in taken) if taken else self(sys.modules[top])
+
+    def _module(self, module: ModuleType) -> list[str]:
+        if not _is_own(module):
+            return [module.__name__, str(vars(module).get("__version__"))]
+        names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
+        return [self(dict(sorted(names.items()))), self(vars(module).get("__getattr__"))]
+
+    def _class(self, kind: type) -> list[str]:
+        module = sys.modules.get(kind.__module__)
+        is_mutable = not kind.__flags__ & 1 << 8 and kind.__flags__ & 1 << 9  # written in Python
+        is_named_there = module and getattr(module, kind.__qualname__.partition(".")[0], None) is not None
+        if not is_mutable or (module and not _is_own(module) and is_named_there):
+            return [kind.__module__, kind.__qualname__]
+        members = {
+            name: member
+            for name, member in vars(kind).items()
+            if name not in (*_BOOKKEEPING, "__module__")
+            if name in _OF_PYDANTIC or not name.startswith("__pydantic_")
+        }
+        if "_member_map_" in members:  # an enumeration's members are known by their values alone
+            members["values"] = [vars(each) for each in members["_member_map_"].values()]
+        return [kind.__qualname__, self(kind.__bases__), self(type(kind)), self(members)]
+
+
+def _is_own(module: ModuleType) -> bool:
+    """A notebook's module has no file."""
+    names = vars(module)
+    if file := names.get("__file__"):
+        return is_own_code(file)
+    if places := list(names.get("__path__") or ()):
+        return any(is_own_code(os.path.join(place, "")) for place in places)
+    return module.__name__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _is_a_librarys(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and not is_own_code(code.co_filename) and "<locals>" not in code.co_qualname
+
+
+def _environment_variables() -> str:
+    return digest(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if name not in _OF_THE_SHELL))
