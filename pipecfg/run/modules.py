@@ -3,6 +3,7 @@
 import glob
 import importlib.util
 import inspect
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +18,14 @@ from pipecfg.errors import Mistake
 from pipecfg.run.frames import is_users, users_frames
 from pipecfg.run.strategy import is_step_class
 
+# Known without an import, since it is asked for in the middle of one.
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+
 
 def is_own_code(file: str) -> bool:
     """Whether it is the user's, and not installed."""
-    return "site-packages" not in file and "dist-packages" not in file and is_users(file)
+    installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
+    return not installed and is_users(file)
 
 
 class _FromSource(SourceFileLoader):

@@ -162,8 +162,8 @@ class Fingerprint:
             top = name.partition(".")[0]
             if (spec := find_spec(top)) is None:
                 return "missing"
-            places = spec.submodule_search_locations or [spec.origin if spec.has_location else None]
-            if not any(place and is_own_code(os.path.join(place, "")) for place in places):
+            places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+            if not any(is_own_code(os.path.join(place, "")) for place in places):
                 return name
             module = __import__(name, fromlist=taken) if taken else import_module(name)
         except Exception as error:

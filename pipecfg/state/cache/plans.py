@@ -36,7 +36,9 @@ class Pass:
                 self._barred.add(plan)
 
     def results(self) -> list[Result]:
-        known = {duty: result for duty in self.duties if isinstance(duty, Drain) and (result := self._counted(duty))}
+        known: dict[Duty, Result] = {
+            duty: result for duty in self.duties if isinstance(duty, Drain) and (result := self._counted(duty))
+        }
         rest = [duty for duty in self.duties if duty not in known]
         roots = [duty.table.plan for duty in rest]
         for _ in ancestry(roots, self._parents_unless_found):

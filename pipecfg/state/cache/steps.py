@@ -105,8 +105,9 @@ def _restored(entry: Entry, key: Key, call: Call) -> Any:
     for table, computed in zip(key.tables, entry.body["computed"], strict=False):
         if computed:  # it was, from the same bytes, so the run need not see that it can be done
             from pipecfg.tables.duties import count_as_computed
+            from pipecfg.tables.table import table_of
 
-            count_as_computed(table)
+            count_as_computed(table_of(table))
     for name, is_outer, place, rows, kept, packed in entry.body["rejected"]:
         rejects = call.rejects if is_outer and call.rejects else LimitedRejects(name, None, 0)
         step, table = RunningStep(replace(call, step=_steps(call.step)[place])), unpacked(packed, entry.tables)
