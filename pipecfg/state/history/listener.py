@@ -87,10 +87,10 @@ class Listener:
                 note.skips += 1
                 self._passed_over(note, "skipped")
 
-    def on_cache(self, event: Any) -> None:
+    def on_cache(self, event: Event) -> None:
         if note := self.notes.get(id(event.spec)):
             with self.lock:
-                note.cache = event.hit, event.reason
+                note.cache = bool(event.hit), event.reason or ""
                 if event.hit:
                     self._passed_over(note, "cached")
 

@@ -37,6 +37,7 @@ def remarks(step: Record) -> list[str]:
         step["calls"] > 1 and step["skips"] and f"{step['skips']:,} skipped",
         step["attempts"] > 1 and counted(step["attempts"], "attempt"),
         step["rejected"] is not None and f"{step['rejected']:,} rejected",
+        cache and cache["hit"] and step["status"] != "cached" and "its plan came from the cache",
         cache and not cache["hit"] and cache["reason"] and f"not from the cache: {cache['reason']}",
     ]
     return [each for each in said if each]

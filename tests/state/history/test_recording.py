@@ -1,13 +1,12 @@
 import json
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from pipecfg import ConfigError, StepContext, StepError
-from pipecfg.state.history.listener import Listener
 from pipecfg.state.history.runs import History
 from pipecfg.tables.engines.polars import engine
+from pipecfg.views.report.text import report
 
 SECRET = "canary-5520 x/y"
 
@@ -112,13 +111,17 @@ def test_ctrl_c_is_an_interruption(project):
     assert (run["status"], column(run, "status")) == ("interrupted", ["succeeded", "interrupted", "not run"])
 
 
-def test_what_the_cache_says_is_noted(project):
-    pc = project.context("- use: 1\n- use: 2")
-    listener = Listener(pc.config.jobs, pc.registry)
-    for step, hit in zip(pc.config.jobs[0].steps, (True, False), strict=True):
-        listener.on_cache(SimpleNamespace(spec=step, hit=hit, reason="why"))
-    first, second, _ = listener.notes.values()
-    assert (first.status, second.cache) == ("cached", (False, "why"))
+def test_what_the_cache_says_is_kept(project):
+    project.write("in.csv", "n\n1\n")
+    config = "- read: in.csv\n- filter: n > 0\n- same:\n  cache: true"
+    project.result(config, same, history=True)
+    miss = last(project)["steps"][2]
+    assert (miss["status"], miss["cache"]["hit"], bool(miss["cache"]["reason"])) == ("succeeded", False, True)
+    project.result(config, same, history=True)
+    assert (last(project)["steps"][2]["status"], last(project)["steps"][2]["attempts"]) == ("cached", 0)
+    for _ in range(2):
+        project.result("- read: in.csv\n- filter: n > 0", history=True, cache=True)
+    assert "its plan came from the cache" in report(last(project))
 
 
 def test_a_secret_is_never_on_the_disk_even_before_it_is_known_as_one(project, monkeypatch):
