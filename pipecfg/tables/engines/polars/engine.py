@@ -16,6 +16,7 @@ from pipecfg.tables.engines.polars.memory import budget
 from pipecfg.tables.engines.polars.operations import Rows, named, translate
 from pipecfg.tables.engines.polars.ordering import needs
 from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
+from pipecfg.tables.readers import readers_awaited
 from pipecfg.tables.sql.tree import Column
 from pipecfg.tables.usage import used_columns
 
@@ -43,6 +44,7 @@ def compute(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None = Non
     return results
 
 
+@readers_awaited()
 def _query(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[Result]:
     heights: list[list[int]] = [[] for _ in wanted]
     try:
@@ -118,6 +120,7 @@ def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:
     return opaque.cache()
 
 
+@readers_awaited()
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
     """The operation that a failed query stumbled at, found by computing each in turn, and why."""
     for place, plan in enumerate(to_compute(*roots), 1):

@@ -21,6 +21,7 @@ from pipecfg.tables.formats.text.guess import Guess, typed_values
 from pipecfg.tables.formats.text.sheets import Batch
 from pipecfg.tables.formats.text.source import NO_COLUMN, Rejected, TextRows, narrowed
 from pipecfg.tables.formats.text.spellings import NoValues, Text
+from pipecfg.tables.readers import stoppable
 
 Path = tuple[str | None, ...]  # a column, then a key for each record and None for each list on the way in
 
@@ -58,7 +59,8 @@ class JsonSource(Source):
 
     def scan(self) -> pl.LazyFrame:
         schema = {NO_COLUMN: EMPTY, **self.columns}
-        return register_io_source(self._produce, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
+        rows = stoppable(self._produce)
+        return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
     def finish(self) -> None:
         unseen, self._used = self._used - self._inspected, set()

@@ -19,6 +19,7 @@ from pipecfg.tables.formats.text.guess import Guess
 from pipecfg.tables.formats.text.sheets import Batch, Sheet, column_of, table_of
 from pipecfg.tables.formats.text.spellings import NoValues, Spelling
 from pipecfg.tables.formats.text.stack import Stack
+from pipecfg.tables.readers import stoppable
 
 # To count rows, Polars asks for the narrowest column, and a table without columns needs one.
 NO_COLUMN = "\0"
@@ -55,7 +56,7 @@ class TextSource(Source):
         self._note_use({})
         # A plan may leave out a column that has no values, so that guess is tested whether it is asked for or not.
         self._blank = {name: NoValues() for name, dtype in self.columns.items() if dtype == EMPTY}
-        rows = partial(self._produce, self.columns, used, self._blank)
+        rows = stoppable(partial(self._produce, self.columns, used, self._blank))
         schema = {NO_COLUMN: EMPTY, **self.columns}
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
@@ -250,7 +251,7 @@ class Rejected(Source):
         self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
 
     def scan(self) -> pl.LazyFrame:
-        return register_io_source(self._produce, schema=dict(self.columns), is_pure=True)
+        return register_io_source(stoppable(self._produce), schema=dict(self.columns), is_pure=True)
 
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
