@@ -26,27 +26,33 @@ def outline(block: bytes, separator: str) -> Outline | None:
     rare = [mark for mark in b'"\r' if mark in block]
     found = _positions(block, [ord(separator), ord("\n"), *rare])
     separators, feeds = found[ord(separator)], found[ord("\n")]
-    end, row_ends, edges, has_pairs = len(block), feeds, separators | feeds, False
+    # New arrays cost more than the operations themselves, so these work in place.
+    edges, spare = separators | feeds, np.empty_like(feeds)
+    end, lines, has_pairs = len(block), int(np.bitwise_count(feeds).sum(dtype=np.uint32)), False
     if (returns := found.get(ord("\r"))) is not None:
-        if (_following(returns) & ~feeds).any():
+        if _follows(returns, ~feeds, spare):
             return None
         edges |= returns
     if (quotes := found.get(ord('"'))) is not None:
-        outside, after_quotes = ~_odd_so_far(quotes), _following(quotes)
-        bare = outside & ~(edges | quotes)  # the text of unquoted cells, which no quote may touch
-        if (_following(bare) & quotes).any() or (after_quotes & bare).any():
+        outside = _even_so_far(quotes, spare)
+        edges |= quotes
+        bare = np.invert(edges, out=edges)
+        bare &= outside  # the text of unquoted cells, which no quote may touch
+        if _follows(bare, quotes, spare) or _follows(quotes, bare, spare):
             return None
-        separators, row_ends, has_pairs = separators & outside, feeds & outside, bool((after_quotes & quotes).any())
+        has_pairs = _follows(quotes, quotes, spare)
+        separators &= outside
+        feeds &= outside
         if not outside[-1] >> 63:
-            end = _end_of_last(row_ends)
-    lines = int(np.bitwise_count(feeds).sum()) - block.count(b"\n", end)
-    has_gaps = (_following(separators) & separators).any()
-    return Outline(end, lines, _most_between(separators, row_ends) + 1 if has_gaps else 0, has_pairs)
+            end = _end_of_last(feeds)
+    widest = _most_between(separators, feeds) + 1 if _follows(separators, separators, spare) else 0
+    return Outline(end, lines - block.count(b"\n", end), widest, has_pairs)
 
 
 def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:
     content = np.frombuffer(block, np.uint8)
-    found = np.zeros((len(marks), len(block) // 64 + 1), "<u8")
+    found = np.empty((len(marks), len(block) // 64 + 1), "<u8")
+    found[:, -1] = 0
     wanted = np.array(marks, np.uint8)[:, None]
     for start in range(0, len(block), _STRIDE):
         bits = np.packbits(content[start : start + _STRIDE] == wanted, axis=1, bitorder="little")
@@ -54,20 +60,26 @@ def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:
     return dict(zip(marks, found, strict=True))
 
 
-def _following(bits: Bits) -> Bits:
-    """The bytes just after these."""
-    moved: Bits = bits << np.uint64(1)
-    moved[1:] |= bits[:-1] >> 63
-    return moved
+def _follows(first: Bits, second: Bits, spare: Bits) -> bool:
+    """Whether any of the `second` bytes is just after one of the `first`. Overwrites `spare`."""
+    np.left_shift(first, 1, out=spare)
+    spare &= second
+    if spare.max():
+        return True
+    np.right_shift(first, 63, out=spare)
+    spare[:-1] &= second[1:]
+    return bool(spare[:-1].max(initial=0))
 
 
-def _odd_so_far(bits: Bits) -> Bits:
-    """The bytes from the first of these to just before the second, from the third to the fourth, and so on."""
-    odd = bits.copy()
+def _even_so_far(bits: Bits, spare: Bits) -> Bits:
+    """The bytes before the first of these, from the second to just before the third, and so on."""
+    even = bits.copy()
+    even[0] ^= 1
     for distance in (1, 2, 4, 8, 16, 32):
-        odd ^= odd << distance
-    odd[1:] ^= np.bitwise_xor.accumulate(odd.view(np.int64) >> 63)[:-1].view(np.uint64)
-    return odd
+        even ^= np.left_shift(even, distance, out=spare)
+    carries = np.right_shift(even.view(np.int64), 63, out=spare.view(np.int64))
+    even[1:] ^= np.bitwise_xor.accumulate(carries, out=carries)[:-1].view(np.uint64)
+    return even
 
 
 def _end_of_last(bits: Bits) -> int:

@@ -17,7 +17,8 @@ from pipecfg.tables.formats.text.sheets import BadRow, Batch, Sheet
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
-BLOCK_BYTES = 8 << 20
+BLOCK_BYTES = 16 << 20  # each block is a query of its own, so larger ones are quicker
+CELL_BYTES = 8 << 20  # roughly, the part of a block that the wanted columns may take up
 
 
 class CsvSheet(Sheet):
@@ -29,7 +30,8 @@ class CsvSheet(Sheet):
         self.names, self.doubts = self._layout.names, self._layout.doubts
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
-        return self._batches(Splitter(self._layout, columns), self._body(BLOCK_BYTES))
+        size = min(BLOCK_BYTES, CELL_BYTES * len(self.names) // max(1, len(columns)))
+        return self._batches(Splitter(self._layout, columns), self._body(size))
 
     def sample(self) -> tuple[Batch, bool]:
         columns = range(len(self.names))

@@ -141,8 +141,10 @@ def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
     suspects = pl.Series([True])
     for column in cells:
         # Comparing is far quicker than stripping, and no space sorts between these two.
-        unsure = ((column < "!") | (column >= "\x7f")).fill_null(True)
-        suspects = unsure & suspects
+        low, high = column < "!", column >= "\x7f"
+        if not (column.null_count() or low.any() or high.any()):
+            return None
+        suspects = (low | high).fill_null(True) & suspects
         if not suspects.any():
             return None
     rows = suspects.arg_true()
