@@ -36,3 +36,16 @@ def test_large_blocks_are_split_as_the_careful_parser_does_or_left_to_it(seeds=r
             assert (careful.too_long, careful.unclosed) == ([], None), text
             assert (quick.lines, quick.rest) == (careful.lines, careful.rest), text
             assert quick.cells.shape == careful.cells.shape and quick.cells.equals(careful.cells), text
+
+
+def test_a_block_has_the_same_outline_in_pieces_as_in_one(monkeypatch):
+    for seed in range(200):
+        rng = random.Random(seed)
+        text = "".join(",".join(rng.choices(CELLS, k=3)) + "\n" for _ in range(40))
+        place = rng.randrange(len(text))
+        block = (text[:place] + rng.choice(["", *DAMAGE]) + text[place:]).encode()
+        found = []
+        for stride in (8, 1 << 20):
+            monkeypatch.setattr(outline, "_STRIDE", stride)
+            found.append((each := outline.outline(block, ",")) and (each.end, each.lines, each.has_pairs))
+        assert found[0] == found[1], block

@@ -23,12 +23,24 @@ def outline(block: bytes, separator: str) -> Outline | None:
     >>> outline(b'a,"b\n""c"\n,,,d\n"e\n', ","), outline(b'a,"b"c\n', ",")
     (Outline(end=15, lines=3, widest=4, has_pairs=True), None)
     """
-    rare = [mark for mark in b'"\r' if mark in block]
-    found = _positions(block, [ord(separator), ord("\n"), *rare])
+    end = lines = widest = stop = 0
+    has_pairs = False
+    while stop < len(block):  # a piece's bits fit in the cache; the next begins with any row that it left open
+        stop = block.find(b"\n", stop + max(8 * _STRIDE, stop - end)) + 1 or len(block)
+        if (piece := _piece(block, end, stop, separator)) is None:
+            return None
+        end, lines = end + piece.end, lines + piece.lines
+        widest, has_pairs = max(widest, piece.widest), has_pairs or piece.has_pairs
+    return Outline(end, lines, widest, has_pairs)
+
+
+def _piece(block: bytes, start: int, stop: int, separator: str) -> Outline | None:
+    rare = [mark for mark in b'"\r' if block.find(mark, start, stop) >= 0]
+    found = _positions(memoryview(block)[start:stop], [ord(separator), ord("\n"), *rare])
     separators, feeds = found[ord(separator)], found[ord("\n")]
     # New arrays cost more than the operations themselves, so these work in place.
     edges, spare = separators | feeds, np.empty_like(feeds)
-    end, lines, has_pairs = len(block), int(np.bitwise_count(feeds).sum(dtype=np.uint32)), False
+    end, lines, has_pairs = stop - start, int(np.bitwise_count(feeds).sum(dtype=np.uint32)), False
     if (returns := found.get(ord("\r"))) is not None:
         if _follows(returns, ~feeds, spare):
             return None
@@ -46,10 +58,10 @@ def outline(block: bytes, separator: str) -> Outline | None:
         if not outside[-1] >> 63:
             end = _end_of_last(feeds)
     widest = _most_between(separators, feeds) + 1 if _follows(separators, separators, spare) else 0
-    return Outline(end, lines - block.count(b"\n", end), widest, has_pairs)
+    return Outline(end, lines - block.count(b"\n", start + end, stop), widest, has_pairs)
 
 
-def _positions(block: bytes, marks: list[int]) -> dict[int, Bits]:
+def _positions(block: memoryview, marks: list[int]) -> dict[int, Bits]:
     content = np.frombuffer(block, np.uint8)
     found = np.empty((len(marks), len(block) // 64 + 1), "<u8")
     found[:, -1] = 0
