@@ -10,6 +10,8 @@ from types import CodeType
 from pipecfg.state.cache.digests import Uncacheable
 
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_FILE_NAME = re.compile(r"\.[A-Za-z]\w{0,7}$")
+_FIELD = re.compile(r"\{[^{}]*\}|%(\(\w+\))?\d*[sd]")
 _PLUMBING = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
 
 
@@ -35,12 +37,24 @@ def uses_of(code: CodeType) -> Uses:
                 uses.imports.add(("." * steps[place - 2].argval + step.argval, steps[place - 1].argval or ()))
             elif step.opname == "LOAD_CONST" and not _is_mode_to_append(following):
                 uses.texts.update(_texts_in(step.argval))
+            elif step.opname == "BUILD_STRING":
+                uses.texts.update(_shapes(steps[max(place - 12, 0) : place]))
             if step.opname.startswith("LOAD_") and step.argval in ("__import__", "import_module"):
                 if following[0].opname != "LOAD_CONST" or following[1].opname != "CALL":
                     raise Uncacheable("its code imports a module by a computed name")
                 uses.imports.add((following[0].argval, ()))
     uses.globals |= {(name,) for text in uses.texts for name in re.findall(r"@(\w+)", text)}  # in pandas' `query`
+    uses.texts |= {_FIELD.sub("*", text) for text in uses.texts if _FILE_NAME.search(text)}
     return uses
+
+
+def _shapes(steps: list[dis.Instruction]) -> list[str]:
+    """Globs for an f-string that ends as a file's name does. Which text opens it is not certain, so each may."""
+    *others, last = (step.argval if step.opname == "LOAD_CONST" else None for step in steps)
+    if not isinstance(last, str) or not _FILE_NAME.search(last):
+        return []
+    starts = [text for text in others if isinstance(text, str)]
+    return [f"{start}*{last}" for start in starts or [""]]
 
 
 def _is_mode_to_append(following: list[dis.Instruction]) -> bool:

@@ -5,16 +5,15 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from pipecfg import __version__
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import NOT_CACHED, Event
 from pipecfg.run.session import Session
 from pipecfg.spec.model import Job, Step
-from pipecfg.state.cache.digests import Uncacheable, digest
+from pipecfg.state.cache.digests import Uncacheable, digest, of_chunks
 from pipecfg.state.cache.entries import Entries, Entry
 from pipecfg.state.home import home_of
 
@@ -59,7 +58,7 @@ class Cache:
                 installed.update(
                     name for name in os.listdir(folder or ".") if name.endswith((".dist-info", ".egg-info"))
                 )
-        return digest(__version__, sys.version, *time.tzname, *sorted(installed))
+        return digest(_own_source(), sys.version, *time.tzname, *sorted(installed))
 
     def key(self, *parts: str) -> str:
         return digest(self.versions, *parts)
@@ -99,6 +98,12 @@ class Cache:
         jobs = (job for job in self.session.config.jobs if job.name == step.job)
         alike = [each for job in jobs for each in job.steps if each.name == step.name]
         return next((place for place, each in enumerate(alike) if each is step), -1)
+
+
+@cache
+def _own_source() -> str:
+    """A checkout changes without a new version."""
+    return of_chunks(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
 
 
 def _title(step: Step) -> str:

@@ -10,6 +10,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copyreg import dispatch_table
+from dataclasses import fields
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec, resolve_name
@@ -188,6 +189,11 @@ class Fingerprint:
             if name not in (*_BOOKKEEPING, "__module__")
             if name in _OF_PYDANTIC or not name.startswith("__pydantic_")
         }
+        if private := members.get("__private_attributes__"):  # pydantic notes more in these as they are used
+            members["__private_attributes__"] = {name: (p.default, p.default_factory) for name, p in private.items()}
+        if validators := members.get("__pydantic_decorators__"):  # each also has the address of its class
+            groups = (getattr(validators, each.name) for each in fields(validators))
+            members["__pydantic_decorators__"] = [(name, each.info) for group in groups for name, each in group.items()]
         if "_member_map_" in members:  # an enumeration's members are known by their values alone
             members["values"] = [vars(each) for each in members["_member_map_"].values()]
         return [kind.__qualname__, self(kind.__bases__), self(type(kind)), self(members)]

@@ -20,6 +20,7 @@ from pipecfg.state.cache.digests import Uncacheable, digest
 from pipecfg.state.cache.fingerprint import Fingerprint
 from pipecfg.state.cache.places import digests_of_files
 
+MAX_TRIED = 1_000  # of more texts than this in the data, only those that look like paths are taken for one
 _OUTSIDE = {"description", "when", "store", "on_failure", "cache"}  # options that act around the cache
 _NEVER_ALIKE = {"insert", "run_pipeline", "load"}  # although they plan; what `load` gives has the file's times
 _LISTING = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"}
@@ -52,7 +53,8 @@ class Key:
         folders, texts = {session.config.folder}, set(self._paths)
         if self._strategies:
             folders |= {Path.cwd(), *code.folders}
-            met = {*code.texts, *(text for text in self._data.texts if "." in text or "/" in text)}
+            few = len(self._data.texts) <= MAX_TRIED
+            met = {*code.texts, *(text for text in self._data.texts if few or "." in text or "/" in text)}
             lists = bool(code.names & _LISTING)
             texts |= {text for text in met if lists or not _is_everything(text, session.config.folder)}
             folders |= {Path(text) for text in code.texts if os.path.isabs(text) and os.path.isdir(text)} - {Path("/")}
