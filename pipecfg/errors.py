@@ -14,6 +14,7 @@ class Fault:
     line: int | None
     message: str
     text: str = ""
+    refused: bool = False  # by the server's confinement
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
@@ -38,6 +39,10 @@ class ConfigError(PipelineError):
     def __str__(self) -> str:
         return "\n".join(map(str, self.faults))
 
+    @property
+    def refused(self) -> bool:
+        return any(fault.refused for fault in self.faults)
+
 
 class StepError(PipelineError):
     """A step failed. `input`, `arguments` and `rows` (the bad ones, if any) are there for debugging."""
@@ -54,6 +59,10 @@ class StepError(PipelineError):
 
     def __str__(self) -> str:
         return str(self.fault)
+
+    @property
+    def refused(self) -> bool:
+        return self.fault.refused
 
     @property
     def headline(self) -> str:
@@ -98,6 +107,10 @@ class UnknownColumn(Mistake):
 
 class Missing(Mistake):
     """A file or an environment variable is not there, which matters only to a step that will run."""
+
+
+class Refused(Mistake):
+    """The server's confinement does not allow it."""
 
 
 class DataError(PipelineError):
