@@ -238,6 +238,7 @@ class PipelineContext:
             child.keep = Keep(every_result=False)
             child.hook(SimpleNamespace(after_write=partial(step.session.listeners.tell, "after_write")))
             child.hook(SimpleNamespace(on_cache=partial(step.session.listeners.tell, "on_cache")))
+            child.hook(SimpleNamespace(on_emit=partial(step.session.listeners.tell, "on_emit")))
             child._execute(input, None, step.session.resources.wait)
             return child.last_result
         session = child._new_session()

@@ -149,6 +149,10 @@ class StepContext(ABC):
         """Report an output."""
 
     @abstractmethod
+    def emit(self, name: str, data: object) -> None:
+        """Report an event, for other pipelines to start on."""
+
+    @abstractmethod
     def computed(self, seconds: float, succeeded: bool, steps: "Callable[[], Iterable[StepContext | None]]") -> None:
         """Report a pass of the engine, which did the work of these steps."""
 

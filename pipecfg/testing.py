@@ -25,7 +25,7 @@ from pipecfg.spec.model import Case, Config, Job, Step
 from pipecfg.strategies import STANDARD
 from pipecfg.views.difference import differences
 
-HARMLESS = {"log", "show", "now", "stop", "fail"}
+HARMLESS = {"log", "show", "now", "stop", "fail", "emit"}
 _GIVEN = "given rows"
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
 

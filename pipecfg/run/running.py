@@ -69,6 +69,9 @@ class RunningStep(StepContext):
         self.sources.clear()
         self.session.listeners.tell("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 
+    def emit(self, name: str, data: object) -> None:
+        self.session.listeners.tell("on_emit", Event(self.spec, data, target=name))
+
     def computed(self, seconds: float, succeeded: bool, steps: Callable[[], Iterable[StepContext | None]]) -> None:
         event = PlanEvent(seconds, succeeded, lambda: (each.spec for each in steps() if isinstance(each, RunningStep)))
         self.session.listeners.tell("after_plan", event)

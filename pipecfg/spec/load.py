@@ -12,6 +12,7 @@ from pipecfg.spec.flow import read_flow
 from pipecfg.spec.model import OPTIONS, Config, Job, Step
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_condition, with_placeholders
+from pipecfg.spec.triggers import read_triggers
 
 FINALLY = "finally"
 SECTIONS = ("execution", "error_handling")
@@ -25,6 +26,7 @@ KEYS = (
     "resources",
     "flow",
     FINALLY,
+    "triggers",
     "tests",
     *SECTIONS,
 )
@@ -95,6 +97,7 @@ class _Loader:
             has_flow=flow is not None,
             finally_=self.last_steps(*section(FINALLY), end(FINALLY)),
             modules=self.modules(*section("strategies")),
+            triggers=tuple(read_triggers(*section("triggers"), self.report)),
             tests=cases(*section("tests"), names, environment, self.report),
         )
         return replace(config, faults=tuple(self.faults))

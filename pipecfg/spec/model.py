@@ -10,6 +10,7 @@ from pipecfg.spec.document import Document
 from pipecfg.spec.flow import Flow
 from pipecfg.spec.templates import Placeholder, placeholders
 from pipecfg.spec.traps import hint
+from pipecfg.spec.triggers import Trigger
 
 OPTIONS = (
     "description",
@@ -81,6 +82,7 @@ class Config:
     finally_: Job | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
     tests: tuple[Case, ...] = ()
+    triggers: tuple[Trigger, ...] = ()
 
     def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
         """A problem of a step, at the most exact line that can be found for it."""

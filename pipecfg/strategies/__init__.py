@@ -12,7 +12,7 @@ SUBJECTS = {
     "charts": ("plot",),
     "content": ("load", "save"),
     "web": ("request",),
-    "basics": ("use", "log", "show", "now", "stop", "fail", "run_pipeline"),
+    "basics": ("use", "log", "show", "now", "stop", "fail", "run_pipeline", "emit"),
 }
 STANDARD = {name: f"{__name__}.{subject}" for subject, names in SUBJECTS.items() for name in names}
 RESOURCE_TYPES = {"properties": f"{__name__}.resources", "database": f"{__name__}.databases"}

@@ -3,11 +3,12 @@
 import logging
 import sys
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pipecfg.errors import PipelineError
-from pipecfg.protocols import StepContext, Stop, Table, traits
+from pipecfg.protocols import StepContext, Stop, Table, Verified, traits
 from pipecfg.spec.scalars import as_text
+from pipecfg.spec.triggers import plain_name
 
 
 @traits(plans=True)
@@ -93,3 +94,21 @@ def run_pipeline(
     - run_pipeline: {path: largest.yaml, environment: {n: 2}}
     """
     return context.run_pipeline(context.path(path), environment or {}, input)
+
+
+@traits(passes_on=True)
+def emit(
+    context: StepContext, *, input: Any = None, name: Annotated[str, Verified(plain_name)], data: Any = None
+) -> Any:
+    """Raise an event, and hand the input on.
+
+    Under `pipecfg serve`, once this run has succeeded, it starts the pipelines that have the trigger `event: NAME`,
+    with `data` as their input. Anywhere else it is only logged.
+
+    - emit: imported
+
+    - emit: {name: imported, data: {rows: "${previous | length}"}}
+    """
+    context.emit(plain_name(name), data)
+    context.log.info(f"Emitted the event '{name}'")
+    return input

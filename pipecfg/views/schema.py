@@ -17,6 +17,7 @@ from pipecfg.spec.flow import CONDITIONS, FAILURE, SUCCESS
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
 from pipecfg.spec.scalars import as_text
+from pipecfg.spec.triggers import KINDS, SETTINGS
 from pipecfg.views.reference import in_words, summary
 
 Schema = dict[str, Any]
@@ -72,6 +73,11 @@ def schema(registry: Registry) -> Schema:
             "items": {"type": "string"},
         },
         "tests": {"description": "What `pipecfg test` runs.", "type": ["array", "null"], "items": _test()},
+        "triggers": {
+            "description": "What starts the pipeline under `pipecfg serve`.",
+            "type": ["array", "null"],
+            "items": {"anyOf": list(map(_trigger, KINDS))},
+        },
         "flow": {"description": "Which job follows which, in place of file order.", **_flow()},
         "resources": {
             "description": "Opened at first use and always closed. A step names one as resource:NAME.",
@@ -112,6 +118,11 @@ def _own(strategies: list[Strategy]) -> Schema:
 def _test() -> Schema:
     kinds = {key: {"type": ["object", "null"]} for key in ("given", "environment")}
     return _mapping({key: {"description": text, **kinds.get(key, {})} for key, text in CASE_KEYS.items()}, ["expect"])
+
+
+def _trigger(kind: str) -> Schema:
+    keys = {kind: KINDS[kind], **SETTINGS[kind]}
+    return _mapping({key: {"description": text, **_SIMPLE[str]} for key, text in keys.items()}, [kind])
 
 
 def _flow() -> Schema:

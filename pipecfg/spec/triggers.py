@@ -1,0 +1,152 @@
+"""The section `triggers`: what starts a pipeline under `pipecfg serve`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import PurePosixPath
+from typing import Any
+
+from pipecfg.errors import Mistake
+from pipecfg.spec.document import line_of
+from pipecfg.spec.scalars import as_text
+
+KINDS = {
+    "schedule": "When to run, as cron's five fields: minute, hour, day of the month, month, day of the week.",
+    "webhook": "Run on POST /hooks/NAME. The body is the input.",
+    "file": "Run when files that match this glob have been written. Their paths are the input.",
+    "event": "Run when a pipeline emits this event. Its data is the input.",
+}
+SETTINGS = {
+    "schedule": {"timezone": "Such as Europe/Berlin. By default UTC."},
+    "webhook": {"secret_variable": "The environment variable that holds the secret. By default the server makes one."},
+    "file": {"quiet": "For how many seconds a file must stay unchanged. By default 2."},
+    "event": {},
+}
+
+
+@dataclass(frozen=True)
+class Trigger:
+    kind: str
+    value: str
+    line: int | None = field(default=None, compare=False)
+    timezone: str = "UTC"
+    secret_variable: str | None = None
+    quiet: float = 2
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.value}"
+
+    def next_after(self, moment: datetime) -> datetime:
+        """A schedule's next time, in UTC."""
+        from zoneinfo import ZoneInfo
+
+        from cronsim import CronSim
+
+        times = (each.astimezone(UTC) for each in CronSim(self.value, moment.astimezone(ZoneInfo(self.timezone))))
+        # In an hour that the clocks repeat, the first may lie in the past.
+        return next((each for each in times if each > moment), datetime.max.replace(tzinfo=UTC))
+
+
+def read_triggers(section: object, line: int | None, report: Callable[[int | None, object], None]) -> Iterator[Trigger]:
+    """Those that have no fault."""
+    if section is not None and not isinstance(section, list):
+        report(line, "'triggers' is a list, such as [{schedule: '0 6 * * *'}]: put a dash before each")
+    for index, entry in enumerate(section if isinstance(section, list) else ()):
+        at = line_of(section, index, line)
+        if not isinstance(entry, Mapping) or not entry:
+            report(at, f"a trigger is 'KIND: VALUE', and the kinds are: {', '.join(KINDS)}")
+            continue
+        kind = next((key for key in entry if key in KINDS), None)
+        if kind is None:
+            key = next((key for key in entry if not any(key in each for each in SETTINGS.values())), next(iter(entry)))
+            message = f"unknown trigger '{key}' (there are: {', '.join(KINDS)})"
+            report(line_of(entry, key, at), Mistake(message, str(key), KINDS))
+            continue
+        values = {}
+        for key, value in entry.items():
+            try:
+                values[key] = _setting(kind, key, value)
+            except Mistake as mistake:
+                report(line_of(entry, key, at), mistake)
+        if len(values) == len(entry):
+            yield Trigger(kind, values.pop(kind), at, **values)
+
+
+def plain_name(name: str) -> str:
+    """That of an event or a webhook."""
+    if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
+        raise Mistake(f"'{name}' is no name: use up to 100 letters, digits, '_', '-' and '.'")
+    return name
+
+
+def _setting(kind: str, key: object, value: object) -> Any:
+    if key != kind and key in KINDS:
+        raise Mistake(f"'{key}' is another trigger than '{kind}': put a dash before it")
+    if key != kind and key not in SETTINGS[kind]:
+        takes = f"it takes '{', '.join(SETTINGS[kind])}'" if SETTINGS[kind] else "it takes no other"
+        raise Mistake(f"the trigger '{kind}' has no key '{key}': {takes}", str(key), SETTINGS[kind])
+    if value is None or isinstance(value, list | Mapping):
+        raise Mistake(f"'{key}' needs one value")
+    if "${" in as_text(value):
+        raise Mistake(f"'{key}' takes no template, since a trigger is read before any run")
+    return _READERS[str(key)](as_text(value))
+
+
+def _schedule(text: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    fields = "five fields (minute, hour, day of the month, month, day of the week), such as '30 6 * * mon-fri'"
+    if len(text.split()) != 5:
+        raise Mistake(f"'{text}' is no schedule: write {fields}")
+    try:
+        CronSim(text, datetime.now(UTC))
+    except (CronSimError, ValueError) as error:
+        raise Mistake(f"the schedule '{text}' has a {str(error).lower()}: write {fields}") from None
+    return text
+
+
+def _timezone(name: str) -> str:
+    from zoneinfo import ZoneInfo, available_timezones
+
+    try:
+        ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise Mistake(f"unknown time zone '{name}'", name, sorted(available_timezones())) from None
+    return name
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
+        raise Mistake(
+            "'secret_variable' is the name of an environment variable, in capitals, and not the secret itself"
+        )
+    return name
+
+
+def _glob(text: str) -> str:
+    path = PurePosixPath(text)
+    if path.is_absolute() or ".." in path.parts or text.startswith("~") or "://" in text or "\0" in text:
+        raise Mistake(f"'{text}' is outside the config's folder: write a glob such as inbox/*.csv")
+    if not path.parts or text.endswith("/"):
+        raise Mistake(f"'{text}' names no files: write a glob such as inbox/*.csv")
+    if any(part.startswith(".") for part in path.parts):
+        raise Mistake(f"'{text}' names hidden files, which never start a run")
+    return str(path)
+
+
+def _seconds(text: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
+        raise Mistake("'quiet' is a number of seconds, more than 0")
+    return float(text)
+
+
+_READERS: dict[str, Callable[[str], object]] = {
+    "schedule": _schedule,
+    "timezone": _timezone,
+    "webhook": plain_name,
+    "secret_variable": _variable,
+    "file": _glob,
+    "quiet": _seconds,
+    "event": plain_name,
+}
