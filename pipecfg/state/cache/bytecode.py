@@ -35,7 +35,7 @@ def uses_of(code: CodeType) -> Uses:
                 uses.globals.add((step.argval, *(attribute.argval for attribute in attributes)))
             elif step.opname == "IMPORT_NAME":
                 uses.imports.add(("." * steps[place - 2].argval + step.argval, steps[place - 1].argval or ()))
-            elif step.opname == "LOAD_CONST" and not _is_mode_to_append(following):
+            elif step.opname == "LOAD_CONST" and not _is_appended_to(steps[place - 1], following):
                 uses.texts.update(_texts_in(step.argval))
             elif step.opname == "BUILD_STRING":
                 uses.texts.update(_shapes(steps[max(place - 12, 0) : place]))
@@ -57,10 +57,13 @@ def _shapes(steps: list[dis.Instruction]) -> list[str]:
     return [f"{start}*{last}" for start in starts or [""]]
 
 
-def _is_mode_to_append(following: list[dis.Instruction]) -> bool:
-    """As in `open("log.txt", "a")`, which reads nothing."""
-    shape = [step.opname for step in following[:2]]
-    return shape == ["LOAD_CONST", "CALL"] and following[0].argval in ("a", "ab", "at")
+def _is_appended_to(before: dis.Instruction, following: list[dis.Instruction]) -> bool:
+    """As in `open("log.txt", "a")` or `Path("log.txt").open("a")`, which read nothing."""
+    if before.argval == "Path" and [step.argval for step in following[:2]] == [1, "open"]:
+        following = following[2:]
+    elif before.argval != "open":
+        return False
+    return following[0].opname == "LOAD_CONST" and following[0].argval in ("a", "ab", "at")
 
 
 def _texts_in(constant: object) -> Iterator[str]:

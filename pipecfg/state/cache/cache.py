@@ -1,6 +1,5 @@
 """One run's use of the cache: where the entries are, and what is said about each decision."""
 
-import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -9,15 +8,17 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import NOT_CACHED, Event
 from pipecfg.run.session import Session
 from pipecfg.spec.model import Job, Step
 from pipecfg.state.cache.digests import Uncacheable, digest, of_chunks
 from pipecfg.state.cache.entries import Entries, Entry
+from pipecfg.state.cache.libraries import Libraries, installed, loaded, version_of
 from pipecfg.state.home import home_of
 
-VERSIONS = "the version of pipecfg, Python or a library"
+VERSIONS = "the version of pipecfg or Python"
 MAX_NAMED = 3
 
 
@@ -28,7 +29,14 @@ class Cache:
         self.jobs: set[str] = set()  # whose tables are cached even without that
         self.refused: set[int] = set()  # the ids of steps and jobs with `cache: false`
         self.failures = self.writes = 0
+        self.outdated: dict[str, str] = {}  # by key: why an entry that is there was not taken
+        self.given: list[list[Table]] = []  # for each cached step that is running: the tables that functions got
         session.listeners.append(self)
+
+    def before_step(self, event: Event) -> None:
+        if self.given and isinstance(event.raw_input, Table) and not self.session.registry[event.step].standard:
+            for tables in list(self.given):
+                tables.append(event.raw_input)
 
     def on_error(self, _: Event) -> None:
         self.failures += 1
@@ -51,21 +59,27 @@ class Cache:
 
     @cached_property
     def versions(self) -> str:
-        """Of all that is installed, since a library stands on others."""
-        installed: set[str] = set()
-        for folder in sys.path:
-            with suppress(OSError):
-                installed.update(
-                    name for name in os.listdir(folder or ".") if name.endswith((".dist-info", ".egg-info"))
-                )
-        return digest(_own_source(), sys.version, *time.tzname, *sorted(installed))
+        return digest(_own_source(), sys.version, *time.tzname)
+
+    @cached_property
+    def _libraries(self) -> Libraries:
+        return installed()
 
     def key(self, *parts: str) -> str:
         return digest(self.versions, *parts)
 
+    def get(self, key: str) -> Entry | None:
+        entry = self.entries.get(key)
+        for name, version in entry.body["libraries"].items() if entry else ():
+            if version != version_of(name, self._libraries):
+                self.outdated[key] = f"the version of {name} changed"
+                return None
+        return entry
+
     def put(self, key: str, step: Step, body: dict[str, Any], tables: Sequence[bytes] = ()) -> None:
         about = {"config": self._config, "step": _title(step), "tables": len(tables)}
-        self.entries.put(key, Entry(about | body, tables))
+        libraries = {name: version_of(name, self._libraries) for name in loaded(self._libraries)}
+        self.entries.put(key, Entry(about | body | {"libraries": libraries}, tables))
 
     def tell(self, step: Step, *, hit: bool, reason: str) -> None:
         reason = self.session.environment.secrets.mask(reason)

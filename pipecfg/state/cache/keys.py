@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -18,7 +18,7 @@ from pipecfg.spec.model import Job, Step
 from pipecfg.spec.templates import Placeholder, Resource, resolve
 from pipecfg.state.cache.digests import Uncacheable, digest
 from pipecfg.state.cache.fingerprint import Fingerprint
-from pipecfg.state.cache.places import digests_of_files
+from pipecfg.state.cache.places import digests_of_files, is_remote
 
 MAX_TRIED = 1_000  # of more texts than this in the data, only those that look like paths are taken for one
 _OUTSIDE = {"description", "when", "store", "on_failure", "cache"}  # options that act around the cache
@@ -36,6 +36,8 @@ class Key:
         self._given, self._data = Fingerprint(), Fingerprint()
         self._strategies: dict[str, Strategy] = {}
         self._paths: set[str] = set()
+        self.folders: set[Path] = set()  # at which a relative path may start
+        self.table_arguments: list[Table] = []  # of functions
         self._seen: dict[str, list[str]] = {}
         if is_one_shot(call.previous):
             raise Uncacheable("its input is a generator")
@@ -58,8 +60,12 @@ class Key:
             lists = bool(code.names & _LISTING)
             texts |= {text for text in met if lists or not _is_everything(text, session.config.folder)}
             folders |= {Path(text) for text in code.texts if os.path.isabs(text) and os.path.isdir(text)} - {Path("/")}
-        files = digests_of_files(texts, folders, self._home)
-        return parts | {f"the file {os.path.relpath(path, session.config.folder)}": files[path] for path in files}
+        self.folders = folders
+        return parts | self.files(texts)
+
+    def files(self, texts: Iterable[str]) -> dict[str, str]:
+        files, folder = digests_of_files(texts, self.folders, self._home), self._call.session.config.folder
+        return {f"the file {os.path.relpath(path, folder)}": files[path] for path in files}
 
     def _note(self, part: str, *digests: str) -> None:
         self._seen.setdefault(part, []).extend(digests)
@@ -117,6 +123,11 @@ class Key:
             return
         self._strategies[step.name] = strategy
         self._paths |= given.texts
+        takes_previous = binding.input is None and whole and (strategy.input or "per" in step.options)
+        taken_in = call.previous if takes_previous else _resolved(binding.input, call)
+        self.table_arguments += [each for each in (*given.tables, taken_in) if isinstance(each, Table)]
+        if any(map(is_remote, self._paths)):
+            raise Uncacheable(f"'{step.name}' is given a URL, and what is there may have changed")
         if strategy.sees_store:
             self._note("its options", step.job)
             self._stored(session.results, call)

@@ -11,6 +11,7 @@ from pipecfg.state.cache.digests import Uncacheable
 
 _FROM_TEXT: dict[str, Any] = {"date": date.fromisoformat, "datetime": datetime.fromisoformat, "Decimal": Decimal}
 MAX_DEPTH = 100
+MAX_NUMBERS = 1_000_000  # in an array
 
 
 class Packer:
@@ -32,15 +33,35 @@ class Packer:
             return value
         if kind is list:
             return [self(item, depth + 1) for item in value]
+        if kind is tuple:
+            return {"tuple": self(list(value), depth)}
+        if kind.__module__ == "numpy" and _is_numbers(value):
+            return {"numpy": [value.dtype.str, kind.__name__ == "ndarray", self(value.tolist(), depth)]}
         if kind is dict:
-            if any(type(key) is not str for key in value):
-                raise Uncacheable("the result has keys that are not text, which JSON would change")
-            return {"dict": [[self(key), self(item, depth + 1)] for key, item in value.items()]}
+            return {"dict": [[self(key, depth + 1), self(item, depth + 1)] for key, item in value.items()]}
         if kind in (date, datetime, Decimal) and repr(_FROM_TEXT[kind.__name__](str(value))) == repr(value):
             return {kind.__name__: self(str(value))}
         if isinstance(value, Table):
             return self._table(value)
+        if kind.__module__.partition(".")[0] == "pandas" and (packed := self._pandas(value)):
+            return packed
         raise Uncacheable(f"the result holds a {kind.__name__}, which would not come back exactly as it is")
+
+    def _pandas(self, value: Any) -> object:
+        import pandas as pd
+
+        from pipecfg.state.cache.parquet import packed_pandas
+
+        kind = type(value)
+        if kind not in (pd.DataFrame, pd.Series, pd.Timestamp):
+            return None
+        frame = (
+            value if kind is pd.DataFrame else (value if kind is pd.Series else pd.Series([value])).to_frame("values")
+        )
+        about, content = packed_pandas(frame, self._secrets.spellings)
+        self.tables.append(content)
+        name = self(value.name) if kind is pd.Series else None
+        return {"pandas": [kind.__name__, len(self.tables) - 1, about["dtypes"], name]}
 
     def _table(self, table: Any) -> object:
         from pipecfg.state.cache.parquet import packed_table
@@ -52,6 +73,13 @@ class Packer:
         return self._packed[table]
 
 
+def _is_numbers(value: Any) -> bool:
+    import numpy as np
+
+    is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
+    return is_plain and value.dtype.kind in "biuf" and value.itemsize <= 8 and 0 < value.size <= MAX_NUMBERS
+
+
 def unpacked(value: Any, tables: Sequence[bytes]) -> Any:
     if isinstance(value, list):
         return [unpacked(item, tables) for item in value]
@@ -59,7 +87,22 @@ def unpacked(value: Any, tables: Sequence[bytes]) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind == "dict":
-        return {key: unpacked(item, tables) for key, item in content}
+        return dict(unpacked(content, tables))
+    if kind == "tuple":
+        return tuple(unpacked(content, tables))
+    if kind == "numpy":
+        import numpy as np
+
+        dtype, is_array, numbers = content
+        return np.array(numbers, dtype) if is_array else np.dtype(dtype).type(numbers)
+    if kind == "pandas":
+        from pipecfg.state.cache.parquet import unpacked_pandas
+
+        shape, place, dtypes, name = content
+        frame = unpacked_pandas(tables[place], dtypes)
+        if shape == "DataFrame":
+            return frame
+        return frame["values"].rename(unpacked(name, tables)) if shape == "Series" else frame["values"].iloc[0]
     if kind == "table":
         from pipecfg.state.cache.parquet import unpacked_table
 

@@ -18,12 +18,17 @@ def packed_table(table: LazyTable, secrets: Collection[str]) -> tuple[dict[str, 
     """The Parquet file, and what it does not say."""
     if not isinstance(table, PandasTable):
         return {"open": table.open}, packed_frame(table.collect(), secrets)
-    about = {"open": table.open, "dtypes": list(map(str, table.frame.dtypes))}
+    about, content = packed_pandas(table.frame, secrets)
+    return about | {"open": table.open}, content
+
+
+def packed_pandas(frame: Any, secrets: Collection[str]) -> tuple[dict[str, Any], bytes]:
+    about = {"dtypes": list(map(str, frame.dtypes))}
     try:
-        content = _pandas_as_parquet(table.frame)
-        is_exact = Fingerprint()(unpacked_table(about, content)) == Fingerprint()(table)
+        content = _pandas_as_parquet(frame)
+        is_exact = Fingerprint()(unpacked_pandas(content, about["dtypes"])) == Fingerprint()(frame)
         if secrets:
-            _refuse_secrets(pl.read_parquet(content), secrets, repr(table.frame.attrs))
+            _refuse_secrets(pl.read_parquet(content), secrets, repr(frame.attrs))
     except Uncacheable:
         raise
     except Exception as error:  # Arrow refuses in many ways
@@ -34,7 +39,7 @@ def packed_table(table: LazyTable, secrets: Collection[str]) -> tuple[dict[str, 
 
 
 def unpacked_table(about: dict[str, Any], content: bytes) -> LazyTable:
-    table = table_of(_pandas_from(content, about["dtypes"]) if "dtypes" in about else pl.read_parquet(content))
+    table = table_of(unpacked_pandas(content, about["dtypes"]) if "dtypes" in about else pl.read_parquet(content))
     table.open = about["open"]
     return table
 
@@ -62,7 +67,7 @@ def _pandas_as_parquet(frame: Any) -> bytes:
     return content.getvalue()
 
 
-def _pandas_from(content: bytes, dtypes: list[str]) -> Any:
+def unpacked_pandas(content: bytes, dtypes: list[str]) -> Any:
     import pandas as pd
     import pyarrow.parquet as pq
 

@@ -6,12 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from urllib.parse import unquote
 
 from pipecfg.state.cache.digests import Uncacheable, of_path
 
 MAX_FILES = 20_000  # for one text
 _NO_DATA = {".git", ".pipecfg", ".venv", "__pycache__", ".ipynb_checkpoints"}
 _LOCAL_URL = re.compile(r"^(file://|(sqlite|duckdb)(\+\w+)?:///)")
+_URL = re.compile(r"[A-Za-z][\w+:.-]*://\S+")
+
+
+def is_remote(text: str) -> bool:
+    return bool(_URL.fullmatch(text)) and not _LOCAL_URL.match(text)
 
 
 def digests_of_files(texts: Iterable[str], folders: Iterable[Path], home: Path) -> dict[str, str]:
@@ -32,7 +38,9 @@ def files_at(text: str, folder: Path, home: Path) -> list[Path]:
     """With the folders that hold them."""
     if not text.strip("/") or len(text) > 1024 or not text.isprintable():
         return []
-    location = os.path.expanduser(_LOCAL_URL.sub("", text))
+    if _LOCAL_URL.match(text):
+        text = unquote(_LOCAL_URL.sub("", text).partition("?")[0])
+    location = os.path.expanduser(text)
     if os.path.exists(folder / location):
         matches: Iterable[str] = [location, f"{location}-wal"]  # SQLite keeps its latest rows beside the database
     else:

@@ -81,13 +81,13 @@ class Pass:
 
     def _counted(self, duty: Duty) -> Result | None:
         key = self._key(duty.table.plan, "count")
-        if entry := key and self.cache.entries.get(key):
+        if entry := key and self.cache.get(key):
             self._tell(duty.table.plan, hit=True)
             return Result(pl.DataFrame(), entry.body["rows"])
         return None
 
     def _parents_unless_found(self, plan: Plan) -> Sequence[Plan]:
-        if plan.held is None and (key := self._key(plan)) and (entry := self.cache.entries.get(key)):
+        if plan.held is None and (key := self._key(plan)) and (entry := self.cache.get(key)):
             plan.held = pl.read_parquet(entry.tables[0])
             self._tell(plan, hit=True)
         return plan.parents if plan.held is None else ()
@@ -113,7 +113,7 @@ class Pass:
         step, key = _step_of(plan), self._key(plan, "count" if only_count else "rows")
         if not (step and key) or plan.held is not None:
             return
-        self._tell(plan, hit=False)
+        self._tell(plan, hit=False, reason=self.cache.outdated.get(key))
         try:
             if only_count:
                 self.cache.put(key, step, {"rows": result.rows})
@@ -123,7 +123,7 @@ class Pass:
         except Uncacheable as why:
             self.cache.decline(step, why)
 
-    def _tell(self, plan: Plan, *, hit: bool) -> None:
+    def _tell(self, plan: Plan, *, hit: bool, reason: str | None = None) -> None:
         step = _step_of(plan)
         if step is None or (id(step), hit) in self._told:
             return
@@ -136,7 +136,7 @@ class Pass:
             for file in scan.source.made_of[0]
         }
         changes = self.cache.changes(step, files | {"its plan": of_plan(plan)}, "plan")
-        reason = "nothing has changed" if hit else changes.replace(", its plan changed", " changed")
+        reason = "nothing has changed" if hit else reason or changes.replace(", its plan changed", " changed")
         self.cache.tell(step, hit=hit, reason=reason)
 
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pipecfg.errors import Mistake, StepError
+from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.options.storing import LimitedRejects
 from pipecfg.run.running import RunningStep
@@ -28,18 +29,22 @@ def cached(cache: Cache, action: Action, call: Call) -> Any:
         return _in_parts(cache, action, call, key)
     name = cache.key(str(session.config.folder), type(step).__name__, *(each for p in key.parts.items() for each in p))
     changes = cache.changes(step, key.parts)
-    if entry := cache.entries.get(name):
+    if (entry := cache.get(name)) and not (changes := _changed_in_cells(entry, key)):
         cache.tell(step, hit=True, reason="nothing has changed")
         with RunningStep(call).blamed():
             return _restored(entry, key, call)
-    cache.tell(step, hit=False, reason=changes)
+    cache.tell(step, hit=False, reason=cache.outdated.get(name, changes))
     rejected, failures, writes = len(session.rejected), cache.failures, cache.writes
-    output = action(call)
+    cache.given.append(given := list(key.table_arguments))
+    try:
+        output = action(call)
+    finally:
+        cache.given = [each for each in cache.given if each is not given]
     session.settle()
     try:
         if (cache.failures, cache.writes) != (failures, writes):
             raise Uncacheable("a step in it failed" if cache.failures > failures else "it wrote something")
-        entry = _entry(output, key, call, rejected, Packer(session.environment.secrets))
+        entry = _entry(output, key, call, rejected, given, Packer(session.environment.secrets))
         _refuse_changes(key)
         cache.put(name, step, entry.body, entry.tables)
     except Uncacheable as why:
@@ -68,6 +73,21 @@ def _in_parts(cache: Cache, action: Action, call: Call, why: Uncacheable) -> Any
     return action(replace(call, cached=True))
 
 
+def _paths_in(table: Table, key: Key) -> set[str]:
+    from pipecfg.state.cache.cells import paths_in
+
+    return paths_in(table, key.folders)
+
+
+def _changed_in_cells(entry: Entry, key: Key) -> str:
+    """The entry lists the files that its tables named, so that a hit need not compute those tables."""
+    try:
+        before, now = unpacked(entry.body["files"], ()), key.files(entry.body["paths"])
+    except Uncacheable as why:
+        return str(why)
+    return next((f"{name} changed" for name in now | before if now.get(name) != before.get(name)), "")
+
+
 def _refuse_changes(key: Key) -> None:
     """A hit would not make them; and if someone else made them, the result may stem from either state."""
     now = key.surroundings()
@@ -77,7 +97,7 @@ def _refuse_changes(key: Key) -> None:
         raise Uncacheable(f"{what} changed while it ran")
 
 
-def _entry(output: object, key: Key, call: Call, first_rejected: int, pack: Packer) -> Entry:
+def _entry(output: object, key: Key, call: Call, first_rejected: int, given: list[Table], pack: Packer) -> Entry:
     session, steps = call.session, _steps(call.step)
     rejected = session.rejected[first_rejected:]
     if any(each.step not in steps for each in rejected):
@@ -85,7 +105,10 @@ def _entry(output: object, key: Key, call: Call, first_rejected: int, pack: Pack
     of_rejects = {each.name for each in rejected} | {str(step.options.get("rejects")) for step in steps[1:]}
     stored = sorted((at, name) for name, at in session.stored_at.items() if at > call.number)
     try:
+        paths = sorted({path for table in set(given) for path in _paths_in(table, key)})
         body = {
+            "paths": pack(paths),
+            "files": pack(key.files(paths)),
             "output": pack(output),
             "stored": [
                 [pack(name), *([] if name in of_rejects else [pack(session.results[name])])] for _, name in stored

@@ -38,6 +38,13 @@ class Note:
         if self.status in was:
             self.status = status
 
+    def take_back(self) -> None:
+        """It was only planned, after a step that then failed: without laziness, it would not have been reached."""
+        self.become("unfinished", "planned", "" if self.traits.writes else "succeeded")
+        if self.status == "unfinished" and self.calls == 1:
+            self.status, self.in_plan, self.calls = "not run", False, 0
+            self.start = self.end = self.rows = self.input = self.output = None
+
 
 class Listener:
     def __init__(self, jobs: Iterable[Job], registry: Registry) -> None:
@@ -114,9 +121,9 @@ class Listener:
                 for thread in [thread for thread, each in self._open.items() if each[0] is culprit]:
                     self._close(thread, lazy=culprit.traits.plans)
                 culprit.status = "failed"
-                for note in self._lazy.values() if culprit.in_plan else ():
-                    if note.order > culprit.order:  # computed, perhaps, but its rows were not used
-                        note.become("unfinished", "planned", "succeeded")
+                for note in [*self._lazy.values(), opened[0] if opened else culprit] if culprit.in_plan else ():
+                    if note.order > culprit.order:
+                        note.take_back()
 
     def after_plan(self, event: PlanEvent) -> None:
         with self.lock:

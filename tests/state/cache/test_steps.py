@@ -2,6 +2,7 @@ import sqlite3
 from datetime import date, datetime
 from decimal import Decimal
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
@@ -22,7 +23,22 @@ def stored_bytes(project):
 
 @pytest.mark.parametrize(
     "value",
-    [None, {"a": [1, 1.0, True, "", {"table": 0}], "dict": 2**70}, float("inf"), date(2024, 1, 2), Decimal("1.10")],
+    [
+        None,
+        {"a": [1, 1.0, True, "", {"table": 0}], "dict": 2**70},
+        float("inf"),
+        date(2024, 1, 2),
+        Decimal("1.10"),
+        (1, [2]),
+        {1: 2, (3, "a"): 4},
+        {"sum": np.int64(3)},
+        np.float32(0.1),
+        np.True_,
+        np.eye(2, dtype="int8"),
+        pd.Series([1, 2], index=["a", "b"], name="n"),
+        pd.Timestamp("2024-01-02"),
+        (pd.DataFrame({"a": [1]}), 2),
+    ],
 )
 def test_values_come_back_exactly(run, value):
     def make():
@@ -36,8 +52,7 @@ def test_values_come_back_exactly(run, value):
 @pytest.mark.parametrize(
     "value",
     [
-        (1, 2),
-        {1: 2},
+        np.array(["a"]),
         {1},
         b"",
         range(3),
@@ -220,3 +235,66 @@ def test_tests_use_no_cache(project):
     config = "pipeline:\n- use: {value: [{n: 1}]}\n  cache: true\ntests:\n- {name: t, job: main, expect: [{n: 1}]}"
     assert project.command("test", config).exit_code == 0
     assert not (project.folder / ".pipecfg").exists()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "- read: in.csv\n- sizes:\n  cache: true",
+        "- read: in.csv\n- same\n- sizes:\n  cache: true",
+        "- job:\n  - read: in.csv\n  - sizes\n  cache: true",
+        "- read: in.csv\n- size:\n  per: record\n  cache: true",
+    ],
+)
+def test_files_named_in_cells_count(project, run, edit, config):
+    project.write("in.csv", "path\na.txt\nb.txt\n")
+    project.write("a.txt", "1")
+
+    def sizes(df):
+        return len(df)
+
+    def size(row):
+        return row
+
+    def again():
+        return run(config, same, sizes, size)
+
+    again()
+    assert again().hits
+    edit("a.txt", "1", "2")
+    assert again().reasons == "the file a.txt changed"
+    project.write("b.txt", "1")
+    assert again().reasons == "the file b.txt changed"
+
+
+def test_a_function_that_is_given_a_url_runs(run):
+    def fetch(*, url):
+        return 1
+
+    assert "is given a URL" in run("- fetch: https://example.org/a.csv\n  cache: true", fetch).reasons
+
+
+def test_only_loaded_libraries_count(project, run, monkeypatch):
+    project.write("site/used-1.dist-info/RECORD", "sqlite3/__init__.py,,")
+    monkeypatch.syspath_prepend(site := project.folder / "site")
+    config = "- use: 1\n- same:\n  cache: true"
+    project.write("site/other-1.dist-info/RECORD", "never_loaded/__init__.py,,")
+    run(config, same)
+    (site / "other-1.dist-info").rename(site / "other-2.dist-info")
+    assert run(config, same).hits
+    (site / "used-1.dist-info").rename(site / "used-2.dist-info")
+    assert run(config, same).reasons == "the version of used changed"
+
+
+@pytest.mark.parametrize(
+    ("call", "hits"),
+    [("open('a.txt', mode='a').close()", ["f"]), ("Path('a.txt').open('a').close()", ["f"]), ("max('a.txt', 'a')", [])],
+)
+def test_only_a_file_that_is_appended_to_does_not_count(project, run, edit, monkeypatch, call, hits):
+    monkeypatch.chdir(project.folder)
+    project.write("a.txt", "1")
+    project.write("steps.py", f"from pathlib import Path\ndef f(): return {call}")
+    config = "strategies: [steps.py]\npipeline:\n- f:\n  cache: true"
+    run(config)
+    edit("a.txt", "1", "2")
+    assert run(config).hits == hits

@@ -73,7 +73,7 @@ def test_a_lazy_step_that_fails_late_is_the_one_that_failed(project, bad, forcin
     project.write("in.csv", "n\n1\n2\n")
     project.failure(f"- read: in.csv\n- {bad}\n- sort: n\n- {forcing}", same, history=True)
     run = last(project)
-    assert column(run, "status")[1:] == ["failed", "unfinished", "unfinished"]
+    assert column(run, "status")[1:] == ["failed", "not run", "not run"]
     assert (run["jobs"][0]["status"], run["errors"][0]["line"]) == ("failed", 3)
 
 
