@@ -1,0 +1,70 @@
+// Requests to the server, with the token that is kept for this tab only.
+
+import { dialog, field, form, h } from "./dom.js";
+
+const KEY = "pipecfg-token";
+let asking;
+
+export function takeTokenFromAddress() {
+  const [, token] = location.hash.match(/^#token=(.*)/) ?? [];
+  if (token === undefined) return;
+  history.replaceState(null, "", "#/pipelines");
+  sessionStorage.setItem(KEY, decodeURIComponent(token));
+}
+
+function askForToken(refused) {
+  return (asking ??= new Promise((resolve) => {
+    const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "[ -~]+" });
+    const keep = () => (sessionStorage.setItem(KEY, input.value.trim()), box.close());
+    const box = dialog("Sign in", form(keep,
+      h("p.quiet", {}, "Enter the token that ", h("code", {}, "pipecfg serve"), " printed. Only this tab keeps it."),
+      refused && h("p.problem", { role: "alert" }, "The server did not accept that token."),
+      field("Token", input),
+      h("div.actions", {}, h("button.primary", {}, "Sign in"))));
+    box.addEventListener("close", () => resolve((asking = undefined)));
+  }));
+}
+
+export async function request(method, path, { body, headers } = {}) {
+  while (!sessionStorage.getItem(KEY)) await askForToken(false);
+  const token = sessionStorage.getItem(KEY);
+  const options = { method, body, cache: "no-store", headers: { ...headers, Authorization: `Bearer ${token}` } };
+  const response = await fetch(`api/${path}`, options).catch(() => {
+    throw new Error("The server does not answer. Is pipecfg serve still running?");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) {
+    if (sessionStorage.getItem(KEY) === token) {
+      sessionStorage.removeItem(KEY);
+      await askForToken(true);
+    }
+    return request(method, path, { body, headers });
+  }
+  const answer = await response.json().catch(() => ({}));
+  const error = new Error(answer.error ?? `The server answered ${response.status} ${response.statusText}.`);
+  throw Object.assign(error, { status: response.status, faults: answer.faults });
+}
+
+// JavaScript would round a 64-bit integer or a long decimal, so such a number is kept as it was written.
+function exact(_key, value, { source }) {
+  const rounded = typeof value === "number" && source.length > 15 && String(value) !== source;
+  return rounded ? JSON.rawJSON(source) : value;
+}
+
+export const parse = (text) => JSON.parse(text, exact);
+const read = async (response) => parse(await response.text());
+
+export const get = (path) => request("GET", path).then(read);
+
+export const post = (path, value = {}) =>
+  request("POST", path, { body: JSON.stringify(value), headers: { "Content-Type": "application/json" } }).then(read);
+
+export const pipelinePath = (name) => `pipelines/${encodeURIComponent(name)}`;
+
+// Without a version this only creates: the server refuses to replace a file unseen.
+export function save(name, text, version) {
+  const headers = { "Content-Type": "application/yaml", ...(version && { "If-Match": version }) };
+  return request("PUT", pipelinePath(name), { body: text, headers }).then(read);
+}
+
+export const isConflict = (error) => [409, 412, 428].includes(error.status);
