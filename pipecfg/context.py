@@ -14,7 +14,8 @@ from toolz import concat
 from pipecfg.check.checker import check
 from pipecfg.check.given import given_faults
 from pipecfg.check.outline import JobOutline, last_uses
-from pipecfg.errors import ConfigError, Fault, Missing, Mistake
+from pipecfg.confinement import guard, nested
+from pipecfg.errors import ConfigError, Fault, Missing, Mistake, Refused
 from pipecfg.protocols import Function
 from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
@@ -220,20 +221,27 @@ class PipelineContext:
         session = Session(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
         session.listeners.wait = resources.wait
         session.provided = self._provided
-        session.cache = None if self.cache is None else cache(partial(_cache_of, session, bool(self.cache)))
+        may_cache = self.cache is not None and not guard().confines  # it holds what trusted runs have read
+        session.cache = cache(partial(_cache_of, session, bool(self.cache))) if may_cache else None
         return session
 
     def _nested(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
         """Check or run another config as a step of this one."""
         if not path.is_file():
-            raise Missing(f"there is no config '{path.name}'", path.name, (each.name for each in path.parent.glob("*")))
+            others = (each.name for each in path.parent.glob("*") if guard().shows(each))
+            raise Missing(f"there is no config '{path.name}'", path.name, others)
         if path.resolve() in self._within:
             raise Mistake(f"this is a cycle: {' runs '.join(each.name for each in (*self._within, path))}")
+        if not step.backlog.dry:
+            step.settle()
+        with nested(path):
+            return self._as_step(step, path, environment, input)
+
+    def _as_step(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
         child = PipelineContext(os.path.relpath(path), environment=environment, cache=self.cache)
         child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
         child.registry.inherit(self.registry)
         if not step.backlog.dry:
-            step.settle()
             step.sources.clear()
             child.keep = Keep(every_result=False)
             child.hook(SimpleNamespace(after_write=partial(step.session.listeners.tell, "after_write")))
@@ -246,7 +254,8 @@ class PipelineContext:
             with child._modules.importable(), step.session.files.on_behalf_of(step.job) as session.files:
                 *_, last = (each for each in child._checked(session, input, None) if each.job.name != FINALLY)
         except ConfigError as error:
-            raise (Missing if error.only_lacks else Mistake)(f"{path.name} has faults:\n{error}") from None
+            kind = Refused if error.refused else Missing if error.only_lacks else Mistake
+            raise kind(f"{path.name} has faults:\n{error}") from None
         return last.output if not (child.config.has_flow or _may_stop(child.config)) else Unknown(step.spec)
 
     def _checked(
@@ -283,7 +292,8 @@ class PipelineContext:
                     self.registry.offer(strategy_of(function, name), Path(module).name.removesuffix(".py"))
                 del self._unloaded[module]
             except Mistake as mistake:
-                faults.append(self.config.document.fault(line, str(mistake)))
+                fault = self.config.document.fault(line, str(mistake))
+                faults.append(replace(fault, refused=isinstance(mistake, Refused)))
         if faults:  # its strategies would all be unknown
             raise ConfigError([*self.config.faults, *faults])
 

@@ -112,6 +112,8 @@ class Missing(Mistake):
 class Refused(Mistake):
     """The server's confinement does not allow it."""
 
+    refused = True
+
 
 class DataError(PipelineError):
     """The data breaks a rule, or a file cannot be read or written. `rows` is a table of offending rows."""

@@ -8,6 +8,7 @@ from logging import LoggerAdapter
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from pipecfg.confinement import guard
 from pipecfg.errors import StepError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -122,7 +123,7 @@ class StepContext(ABC):
 
     def path(self, relative: str | Path) -> Path:
         """A path as the config means it: from the config's folder."""
-        return self.folder / Path(relative).expanduser()
+        return guard().path(relative, self.folder) / Path(relative).expanduser()
 
     @abstractmethod
     def table(self, name: str) -> Table:

@@ -15,6 +15,7 @@ from toolz import keyfilter
 from pipecfg.check.files import overlap
 from pipecfg.check.flow import Routes
 from pipecfg.check.given import given_faults, given_for, located, places_read, unmatched
+from pipecfg.confinement import guard
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Mistake, StepError
 from pipecfg.protocols import StepContext, traits
@@ -141,6 +142,7 @@ class Trial:
             yield replace(job, options={}, steps=(first, *writes))
 
     def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StepContext) -> Any:
+        guard().scratch(Path(self._scratch))
         fresh = f"sqlite:///{self._scratch}/{len(self._databases)}.db"
         url = self._databases.setdefault((arguments["url"], context.folder), fresh)
         return real.call(input, {**arguments, "url": url}, context)

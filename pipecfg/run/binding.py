@@ -7,6 +7,7 @@ from typing import cast
 
 from toolz import merge
 
+from pipecfg.confinement import guard
 from pipecfg.errors import Mistake
 from pipecfg.protocols import StepContext
 from pipecfg.run.conform import Misfit, conform
@@ -64,6 +65,8 @@ class Binding:
         if value is None and parameter.default is None:
             return None
         try:
+            handed_on = parameter is self.strategy.input and self.input is None
+            guard().argument(self.strategy, name, value, context.folder, handed_on=handed_on)
             return conform(value, parameter.annotation, context.path, taken if self.strategy.standard else given)
         except Mistake as mistake:
             mistake.argument = name

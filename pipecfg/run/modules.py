@@ -14,6 +14,7 @@ from typing import Any
 
 from toolz import keyfilter, unique
 
+from pipecfg.confinement import guard
 from pipecfg.errors import Mistake
 from pipecfg.run.frames import is_users, users_frames
 from pipecfg.run.strategy import is_step_class
@@ -58,7 +59,7 @@ class Modules:
         if not self._roots:
             yield
             return
-        entries = [str(root) for root in self._roots]
+        entries = [str(root) for root in self._roots if guard().imports_from(root)]
         shadowed = keyfilter(self._own.__contains__, dict(sys.modules))
         before = set(sys.modules) - set(shadowed)
         sys.modules.update(self._own)
@@ -90,6 +91,7 @@ class Modules:
 
     def functions(self, name: str) -> dict[str, Callable[..., Any]]:
         """The public functions and `Step` classes that a file or module defines."""
+        guard().module(name, self._folder)
         try:
             module = self._load_file(name) if name.endswith(".py") else self._import(name)
         except Mistake:

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
+from pipecfg.confinement import guard
 from pipecfg.errors import Mistake
 from pipecfg.run.strategy import Strategy, strategy_of
 
@@ -60,6 +61,8 @@ class Registry:
                 raise Mistake(
                     f"unknown strategy '{name}'", name, [*self.names(), *(self._qualified if "." in name else ())]
                 )
+            if name not in self._standard:
+                guard().plugin(name)
             try:
                 function = load()
             except ImportError as error:

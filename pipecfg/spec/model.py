@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipecfg.errors import Fault, Mistake
@@ -92,7 +92,8 @@ class Config:
             if line and isinstance(problem, Mistake)
             else None
         )
-        return self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
+        fault = self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
+        return replace(fault, refused=getattr(problem, "refused", False) is True)
 
     def _line_of(self, mistake: Mistake, step: Step) -> int | None:
         start = mistake.line or step.lines.get(mistake.argument or "") or step.line

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 from toolz import valmap
 
+from pipecfg.confinement import guard
 from pipecfg.errors import Mistake, PipelineError
 from pipecfg.protocols import NotYet, Table
 from pipecfg.spec import budget
@@ -119,6 +120,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         if isinstance(obj, str | bytes | int | float):
             return attr in TEXT_METHODS
+        guard().attribute(obj, attr, value)
         return super().is_safe_attribute(obj, attr, value)
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:

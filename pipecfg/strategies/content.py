@@ -10,6 +10,7 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
+from pipecfg.confinement import guard
 from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import NotYet, StepContext, Table, Verified, traits
@@ -42,6 +43,7 @@ def load(context: StepContext, *, path: LocalPath) -> Content | Contents:
     if not context.backlog.dry:
         context.settle()  # this may be what an earlier step writes
     with _explained(f"{path} cannot be read"):
+        guard().read(path, context.folder)
         is_one = context.path(path).is_file()
         files = {Path(path).name: context.path(path)} if is_one else _files_at(Path(path), context)
         if not files:
@@ -129,9 +131,10 @@ def _targets(label: str, folder: Path, contents: Sequence[Content], context: Ste
     for content in contents:
         name = PureWindowsPath(content.name)  # which splits at both kinds of slash
         is_plain = name.parts and not name.root and ".." not in name.parts and "\0" not in content.name
-        target = Path(os.path.realpath(context.path(folder / content.name))) if is_plain else folder
+        target = Path(os.path.realpath(folder / content.name)) if is_plain else folder
         if folder not in target.parents:
             raise DataError(f"the name {content.name!r} does not lead to a file inside {label}")
+        guard().write(folder / content.name)
         if target in files:
             raise DataError(f"two files are named {content.name!r}; give each its own name")
         files[target] = content

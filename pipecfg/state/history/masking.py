@@ -1,11 +1,11 @@
 """Users' text as history may keep it."""
 
-import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 
-from pipecfg.errors import CREDENTIAL
+from pipecfg.errors import CREDENTIAL, Mistake
 from pipecfg.run.secrets import MASK, Secrets
 from pipecfg.spec.scalars import as_text
 
@@ -19,7 +19,7 @@ class Mask:
     def __init__(self, secrets: Secrets, config: str, overrides: Mapping[str, object]) -> None:
         self._secrets, self._done = deepcopy(secrets), dict[str, str]()
         for name in re.findall(r"secret\(\W*(\w+)", config) if "secret(" in config else ():
-            if name in os.environ:
+            with suppress(Mistake):  # it is not set, or may not be read
                 self._secrets.read(name)
         in_urls = re.findall(r"://[^\s/@]*:\$\{\s*(\w+)[^}]*\}@", config) if overrides else []
         for name, value in overrides.items():

@@ -5,6 +5,7 @@ from asyncio import sleep
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError
 from pipecfg.protocols import StepContext
 from pipecfg.strategies.web.asking import Ask, Pair, is_web, query_of, with_query
@@ -24,6 +25,7 @@ def destination(url: "URL", context: StepContext) -> "URL":
     """Every URL passes here just before it is called: the step's own, each redirect and each next link."""
     if not is_web(url):
         raise DataError(f"the server points to a '{url.scheme}:' address, which is no http:// or https:// URL")
+    guard().url(str(url))
     return url.copy_with(userinfo=b"", fragment=None)
 
 

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError, SQLAlchemyError
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.databases.database import Database
 
@@ -77,6 +78,7 @@ def kind_of(url: str) -> type[Database]:
 @contextmanager
 def transaction(url: str, folder: Path, *, writes: bool) -> Iterator[Database]:
     """Committed if it `writes` and nothing is raised."""
+    folder = guard().database(url, folder)
     check_url(url)
     address, kind = parse_url(url), kind_of(url)
     try:

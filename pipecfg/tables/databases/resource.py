@@ -8,6 +8,7 @@ from typing import Any, Self
 import polars as pl
 from sqlalchemy import Engine, create_engine
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.databases.connecting import kind_of, label_of, parse_url, transaction
@@ -55,10 +56,10 @@ class DatabaseResource:
         """For the user's own SQL."""
         with self._starting:
             if self._engine is None:
-                address = parse_url(self.url)
+                address, folder = parse_url(self.url), guard().database(self.url, self._folder)
                 if address.drivername == "sqlite" and address.database not in (None, "", ":memory:"):
-                    address = address.set(database=str(self._folder / Path(str(address.database)).expanduser()))
-                self._engine = create_engine(address)
+                    address = address.set(database=str(folder / Path(str(address.database)).expanduser()))
+                self._engine = guard().engine(create_engine(address))
             return self._engine
 
     def model(self, name: str) -> Mapping[str, Field]:

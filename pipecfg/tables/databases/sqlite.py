@@ -12,6 +12,7 @@ import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 from sqlalchemy.exc import OperationalError
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
@@ -60,7 +61,7 @@ class Sqlite(Writable):
         # A reader too needs "rw", to roll back what a killed writer left.
         options = {"mode": "rwc" if writes else "rw", "timeout": _SECONDS_TO_WAIT, **address.query, "uri": "true"}
         address = address.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
-        with create_engine(address, poolclass=NullPool).connect() as connection:
+        with guard().engine(create_engine(address, poolclass=NullPool)).connect() as connection:
             connection.exec_driver_sql("begin immediate" if writes else "begin")  # the driver would leave DDL out
             yield connection
 

@@ -7,6 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError, Missing
 from pipecfg.tables.formats.archives import unpack
 from pipecfg.tables.formats.files import File, hold
@@ -39,7 +40,7 @@ def _download(remote: Remote, format: str | None) -> list[File]:
 
 
 def _local(location: str, folder: Path, format: str | None) -> list[File]:
-    typed = Path(os.path.expanduser(location))
+    folder, typed = guard().read(location, folder), Path(os.path.expanduser(location))
     if os.path.isdir(folder / typed):
         root, paths = typed, _below(typed, folder, format)
     elif os.path.exists(folder / typed):
@@ -123,6 +124,7 @@ def _missing(location: str, folder: Path) -> MissingFile:
     except OSError:
         names = []
     others = [Path(*parts[:found], name, *parts[found + 1 :]) for name in names if not name.startswith(".")]
+    others = [other for other in others if guard().shows(folder / other)]
     among = [other.as_posix() for other in others if os.path.exists(folder / os.path.expanduser(other))]
     problem = f"no file matches '{location}'" if "*" in location else f"file '{location}' not found"
     return MissingFile(problem, location, among)

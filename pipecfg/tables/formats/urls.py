@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.confinement import guard
+from pipecfg.errors import DataError, Mistake, Refused
 from pipecfg.tables.formats.files import DiskFile, File, hold
 
 TIMEOUT = 60  # seconds without an answer
@@ -45,6 +46,7 @@ class Remote:
     def __init__(self, url: str) -> None:
         import fsspec
 
+        guard().url(url)
         self.label, self._url, self._scheme = shown(url), url, url.partition(":")[0].lower()
         try:
             fsspec.get_filesystem_class(self._scheme)
@@ -98,6 +100,8 @@ class Remote:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except Refused:
+            raise
         except Exception as error:  # each back end has its own kinds
             # The cause would show the whole URL.
             raise DataError(f"{self.label} cannot be read: {self._problem(error)}") from None
@@ -129,7 +133,13 @@ def _web_options() -> dict[str, Any]:
     from aiohttp import ClientTimeout
 
     timeout = ClientTimeout(sock_connect=TIMEOUT, sock_read=TIMEOUT)
-    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True}}
+    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True, "middlewares": [_guarded]}}
+
+
+async def _guarded(request: Any, send: Any) -> Any:
+    """Each redirect passes here too."""
+    guard().url(str(request.url))
+    return await send(request)
 
 
 def _timeouts() -> dict[str, dict[str, Any]]:

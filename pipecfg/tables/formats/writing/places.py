@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Protocol
 
+from pipecfg.confinement import guard
 from pipecfg.errors import DataError
 from pipecfg.tables.formats.files import protect
 from pipecfg.tables.formats.writing.staging import Stage
@@ -30,6 +31,7 @@ class OnDisk:
         self.label, self.name, self._path = label, path.name, path
 
     def stage(self, as_folder: bool) -> Stage:
+        guard().write(self._path)
         stage = Stage(self._path, self.label)
         if stage.target.exists() and stage.target.is_dir() != as_folder:
             stage.remove()
