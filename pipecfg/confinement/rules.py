@@ -86,9 +86,10 @@ class Rules(Guard):
             self.refuse("database", used, "over HTTP, a SQLite URL is a plain file name, with no option but timeout")
         elif self.bounds.uploads and self.bounds.is_upload(name):
             return self.bounds.uploads
+        elif ("scratch", str(Path(name).parent)) in self.granted:
+            return folder
         elif problem := OUTSIDE if name.startswith("~") else self.bounds.against_writing(folder / name):
-            if ("scratch", str(Path(name).parent)) not in self.granted:
-                self.refuse("database", used, f"the database '{name}' {problem}")
+            self.refuse("database", used, f"the database '{name}' {problem}")
         return folder
 
     def engine(self, engine: Entry) -> Entry:
