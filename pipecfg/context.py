@@ -238,7 +238,7 @@ class PipelineContext:
             return self._as_step(step, path, environment, input)
 
     def _as_step(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
-        child = PipelineContext(os.path.relpath(path), environment=environment, cache=self.cache)
+        child = type(self)(os.path.relpath(path), environment=environment, cache=self.cache)
         child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
         child.registry.inherit(self.registry)
         if not step.backlog.dry:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from glob import glob
@@ -78,10 +79,17 @@ class Trial:
 
     def run(self) -> list[str]:
         """How the result differs from the expected one. Raises `ConfigError` if the test cannot be run."""
-        with TemporaryDirectory() as self._scratch:
-            return self._run()
+        with self.prepared() as pc:
+            return self._run(pc)
 
-    def _run(self) -> list[str]:
+    @contextmanager
+    def prepared(self) -> Iterator[PipelineContext]:
+        """With the stand-ins, and only the jobs that are needed."""
+        with TemporaryDirectory() as self._scratch, self.pc:
+            self._prepare()
+            yield self.pc
+
+    def _prepare(self) -> None:
         pc, case = self.pc, self.case
         self._replace_strategies()
         flow = self.config.flow and _up_to(case.job, self.config.flow)
@@ -89,9 +97,11 @@ class Trial:
         # The others may want columns that the given rows lack.
         needed = {path.start for path in flow.paths} if flow else pc.needed_for(case.job, case.input)
         pc.config = replace(pc.config, jobs=tuple(job for job in pc.config.jobs if job.name in needed))
+
+    def _run(self, pc: PipelineContext) -> list[str]:
+        case = self.case
         try:
-            with pc:
-                results = pc.execute(case.input).raw
+            results = pc.execute(case.input).raw
         except StepError as error:
             return f"{error}\n{error.frames}".rstrip().split("\n")
         if self._unused:

@@ -23,6 +23,7 @@ COMMANDS = {  # each module has a click command of that name
     "history": "pipecfg.cli.history",
     "show": "pipecfg.cli.history",
     "cache": "pipecfg.cli.caching",
+    "serve": "pipecfg.cli.serve",
 }
 
 

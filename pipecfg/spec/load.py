@@ -36,11 +36,14 @@ def load(source: str | Path | Mapping[str, Any]) -> Config:
     if isinstance(source, Mapping):
         return _Loader(Document("<config>"), []).config(source, Path.cwd())
     path = Path(source).expanduser()
-    text, folder = read_text(path), path.absolute().parent
+    return load_text(read_text(path), str(source), path.absolute().parent)
+
+
+def load_text(text: str, file: str, folder: Path) -> Config:
     try:
-        document, root, faults = parse_yaml(text, str(source))
+        document, root, faults = parse_yaml(text, file)
     except ConfigError as error:
-        return Config(Document(str(source)), folder, tuple(error.faults))
+        return Config(Document(file), folder, tuple(error.faults))
     return _Loader(document, faults).config(root, folder)
 
 

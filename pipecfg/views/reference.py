@@ -48,6 +48,32 @@ def section(strategy: Strategy) -> str:
     return "\n\n".join(filter(None, [f"## {strategy.name}", *prose, table, *blocks]))
 
 
+def described(strategy: Strategy) -> dict[str, Any]:
+    """For JSON."""
+    prose, examples = _paragraphs(strategy)
+    named = [_described(each.name, each) for each in strategy.parameters.values() if each is not strategy.input]
+    rest = [_described("any name", strategy.rest) | {"required": False}] if strategy.rest else []
+    texts = {"name": strategy.name, "summary": summary(strategy), "description": "\n\n".join(prose)}
+    return texts | {"examples": examples, "arguments": named + rest}
+
+
+def _described(name: str, parameter: Parameter) -> dict[str, Any]:
+    required = parameter.default is Parameter.empty
+    about = {"name": name, "takes": in_words(parameter.annotation), "choices": _choices(parameter.annotation)}
+    return about | {"required": required, "default": None if required else parameter.default}
+
+
+def _choices(annotation: Any) -> list[object]:
+    """All the values that it takes; none, if they are not few."""
+    origin, parts = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _choices(parts[0])
+    if origin in (Union, UnionType):
+        groups = [_choices(each) for each in parts if each is not NoneType]
+        return [choice for group in groups for choice in group] if all(groups) else []
+    return list(parts) if origin is Literal else [True, False] if annotation is bool else []
+
+
 def plain_index(registry: Registry) -> str:
     """For a terminal."""
     return _aligned([(name, summary(registry[name])) for name in registry.names()])

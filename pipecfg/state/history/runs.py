@@ -56,7 +56,7 @@ class History:
         with transaction(self.home, writing=True) as db:
             return self._add(db, file, trigger and without_passwords(trigger)[:200])
 
-    def end(self, id: int, status: Literal["cancelled", "failed"], error: str | None = None) -> bool:
+    def end(self, id: int, status: Literal["cancelled", "failed", "interrupted"], error: str | None = None) -> bool:
         """From outside; this stops no process. False if the run had come to its own end."""
         query = "UPDATE runs SET status = ?, error = ? WHERE folder = ? AND id = ?"
         with transaction(self.home, writing=True) as db:

@@ -62,7 +62,8 @@ def _row(row: Row) -> str:
     fill, ink = TONES[row.tone] if row.tone else ("white", TONES["job"][1])
     name = f'<font color="{ink}"><b>{_text(row.name)}</b></font>'
     cells = name, _noted(_text(*row.arguments), row.notes)
-    return "<tr>" + "".join(f'<td bgcolor="{fill}" {_LEFT}>{cell}</td>' for cell in cells) + "</tr>"
+    link = f' href="{html.escape(row.link)}"' if row.link else ""
+    return "<tr>" + "".join(f'<td bgcolor="{fill}"{link} {_LEFT}>{cell}</td>' for cell in cells) + "</tr>"
 
 
 def _edge(edge: Edge) -> str:

@@ -28,6 +28,7 @@ class Row:
     arguments: list[str]
     notes: list[str]  # its description and options
     tone: str | None = None
+    link: str = ""  # in SVG
 
 
 @dataclass(eq=False)

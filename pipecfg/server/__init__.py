@@ -1,0 +1,1 @@
+"""`pipecfg serve`: the HTTP API, and the worker processes behind it."""

@@ -1,0 +1,69 @@
+"""A config that is posted, with its files."""
+
+import json
+import re
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from pipecfg.errors import ConfigError
+from pipecfg.server import bodies
+from pipecfg.server.problems import Problem
+from pipecfg.server.routes.shared import BINARY, TEXT, Serving, Wait, outcome, takes
+from pipecfg.server.tasks import POSTED, Task
+from pipecfg.spec.document import MAX_BYTES, Pairs, parse_yaml
+
+router = APIRouter(tags=["runs"])
+
+_FILES = {"type": "object", "description": "Base64, by name.", "additionalProperties": TEXT}
+_BODY = {
+    "application/json": {
+        "type": "object",
+        "properties": {"pipeline": {"type": "array", "items": {}}, "files": _FILES},
+        "examples": [{"pipeline": [{"read": "a.csv"}], "files": {"a.csv": "bgo3Cg=="}}],
+    },
+    "application/yaml": TEXT,
+    "multipart/form-data": {"type": "object", "properties": {"config": TEXT, "file": BINARY}, "required": ["config"]},
+}
+
+
+@router.post("/run", openapi_extra=takes(_BODY))
+async def run_config(service: Serving, request: Request, wait: Wait = True) -> Response:
+    """Run a config that is not in the folder. It reads the files that come with it by their names."""
+    with bodies.Uploads(service.uploads, service.confinement) as uploads:
+        if bodies.kind_of(request) == "multipart/form-data":
+            fields = await uploads.add_form(request, as_text="config")
+            if [key for key, _ in fields] != ["config"]:
+                raise Problem(422, "a form has one field 'config', and any other part is a file")
+            text = fields[0][1]
+        elif bodies.kind_of(request) == "application/json":
+            text = await run_in_threadpool(_from_json, await bodies.read_object(request), uploads)
+        else:
+            text = bodies.config_text(await bodies.read(request, MAX_BYTES))
+            text = await run_in_threadpool(_from_yaml, text, uploads)
+        task = Task("run", POSTED, uploads.confinement, text.removeprefix("\ufeff"))
+        run = await run_in_threadpool(service.start, task, "api")
+    return await outcome(run, wait)
+
+
+def _from_json(config: dict[str, Any], uploads: bodies.Uploads) -> str:
+    """JSON is YAML, and in this layout a fault can quote its line."""
+    uploads.add_base64(config.pop("files", {}))
+    return bodies.config_text(json.dumps(config, indent=1).encode())
+
+
+def _from_yaml(text: str, uploads: bodies.Uploads) -> str:
+    """The lines of `files` are left blank, so that the others keep their numbers."""
+    if not re.search(r"^files *:", text, re.MULTILINE):
+        return text
+    try:
+        document, root, _ = parse_yaml(text, POSTED)
+    except ConfigError:  # the run reports it
+        return text
+    if not isinstance(root, Pairs) or "files" not in root:
+        return text
+    uploads.add_base64(root["files"])
+    start = root.lines["files"]
+    end = min((line for line in root.lines.values() if line > start), default=len(document.lines) + 1)
+    return "\n".join("" if start <= number < end else line for number, line in enumerate(document.lines, 1))

@@ -1,0 +1,80 @@
+"""The standard strategies: their reference, their schema, and calling one."""
+
+from asyncio import wrap_future
+from email.message import Message
+from functools import cache
+from mimetypes import guess_extension
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from pipecfg.run.registry import Registry
+from pipecfg.server import answers, bodies
+from pipecfg.server.problems import Problem
+from pipecfg.server.routes.shared import BINARY, Serving, Wait, outcome, takes
+from pipecfg.server.tasks import CALLED, FILE, Task
+from pipecfg.spec.scalars import scalar
+from pipecfg.strategies import STANDARD
+from pipecfg.views import reference
+from pipecfg.views.schema import schema
+
+router = APIRouter(tags=["strategies"])
+
+_BODY = {
+    "application/json": {"type": "object", "description": "The arguments, and `input`.", "examples": [{"value": 1}]},
+    "multipart/form-data": {"type": "object", "properties": {"file": BINARY}},
+    "application/octet-stream": BINARY,
+}
+_FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+
+
+@router.get("/strategies")
+@cache
+def list_strategies() -> list[dict[str, Any]]:
+    """The reference."""
+    registry = Registry(STANDARD)
+    return [reference.described(registry[name]) for name in registry.names()]
+
+
+@router.get("/schema")
+@cache
+def config_schema() -> dict[str, Any]:
+    """The JSON Schema of a config."""
+    return schema(Registry(STANDARD))
+
+
+@router.get("/strategies/{name}/call", operation_id="call_by_query")
+@router.post("/strategies/{name}/call", openapi_extra=takes(_BODY, required=False))
+async def call(service: Serving, request: Request, name: str, wait: Wait = True) -> Response:
+    """Arguments come from the query, a form or JSON. A posted file is the input; a content object comes back as one."""
+    if not name.isprintable() or len(name) > 100:
+        raise Problem(404, "there is no such strategy")
+    kind, given = bodies.kind_of(request), dict[str, Any]()
+    texts = [(key, text) for key, text in request.query_params.multi_items() if key != "wait"]
+    with bodies.Uploads(service.uploads, service.confinement) as uploads:
+        if kind in _FORMS:
+            texts += await uploads.add_form(request)
+        elif kind == "application/json" and "content-disposition" not in request.headers:
+            given = await bodies.read_object(request)
+        elif request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers:
+            await uploads.add_stream(_file_name(request), kind, request.stream())
+        for key, text in texts:
+            if key in given:
+                raise Problem(422, f"'{key[:100]}' is given twice")
+            given[key] = scalar(text)
+        if (input := given.pop("input", None)) is not None and uploads.types:
+            raise Problem(422, "a posted file is the input, so leave 'input' out")
+        confinement = uploads.confinement
+        task = Task("run", CALLED, confinement, strategy=name, arguments=given, input=input, input_files=uploads.types)
+        run = await run_in_threadpool(service.start, task, "api")
+    if wait and (file := (await wrap_future(run.done)).get("file")):
+        data = await run_in_threadpool((service.results.place(run.id) / FILE).read_bytes)
+        return answers.as_file(run.id, data, **file)
+    return await outcome(run, wait)
+
+
+def _file_name(request: Request) -> str:
+    header = Message()
+    header["Content-Disposition"] = request.headers.get("content-disposition", "")
+    return header.get_filename() or f"upload{guess_extension(bodies.kind_of(request)) or ''}"

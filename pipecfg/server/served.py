@@ -1,0 +1,78 @@
+"""A task's `PipelineContext`, and the confinement that it works under."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from threading import local
+from typing import Any, ClassVar
+
+from pipecfg.check.checker import check
+from pipecfg.check.given import given_faults
+from pipecfg.check.outline import Outline
+from pipecfg.confinement import Confinement, confined, distrusting
+from pipecfg.context import PipelineContext
+from pipecfg.errors import Mistake
+from pipecfg.run.scope import Unknown
+from pipecfg.server.tasks import Task
+from pipecfg.server.trust import Saved
+from pipecfg.spec.document import Document
+from pipecfg.spec.load import load, load_text
+from pipecfg.spec.model import Config, Job, Step
+from pipecfg.state.home import home_of
+
+_judged = local()  # `lines`: those of the config that this thread is about to run as a step
+
+
+class Served(PipelineContext):
+    """The configs that it runs as steps are of this class too."""
+
+    has_met_code: ClassVar[bool] = False  # in this process
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        judged = vars(_judged).pop("lines", None)
+        super().__init__(*arguments, **options)
+        if judged not in (None, self.config.document.lines):  # or a saved text would get the trust of the old one
+            raise Mistake(f"{self.config.document.file} was changed just as it started: run this again")
+        Served.has_met_code |= bool(self.config.modules)
+
+    def survey(self) -> Outline:
+        """As `check`, but it gives what it has learnt along with the faults."""
+        faults = given_faults(self.config, self.strategies())
+        with self._modules.importable():
+            outline = check(self._new_session(), Unknown())
+        outline.faults += [*faults, *(fault for job in outline.jobs.values() for fault in job.lacks)]
+        return outline
+
+
+def context_of(task: Task) -> Served:
+    folder = task.confinement.folder
+    if task.strategy is not None:
+        return Served(_call(task.strategy, task.arguments, Document(task.file), folder), history=task.id, cache=None)
+    if task.text is not None:
+        return Served(load_text(task.text, task.file, folder), history=task.id, cache=None)
+    return Served(task.file, environment=task.environment, history=task.id)
+
+
+@contextmanager
+def guarded(pc: Served, task: Task) -> Iterator[None]:
+    """A file is judged by the text that was loaded, so saving it meanwhile changes nothing."""
+    saved = Saved(home_of(task.confinement.folder))
+
+    def is_saved(path: Path) -> bool:
+        config = load(path)
+        _judged.lines = config.document.lines
+        return config in saved
+
+    is_file = task.text is None and task.strategy is None
+    confinement: Confinement | None = task.confinement
+    with distrusting(is_saved, task.confinement):
+        if pc.config not in saved if is_file else task.trusted:
+            is_steered = task.from_http and (task.environment or task.input is not None)
+            confinement = task.confinement.for_config(pc) if is_steered else None
+        with confined(confinement) if confinement else nullcontext():
+            yield
+
+
+def _call(name: str, arguments: Mapping[str, object], document: Document, folder: Path) -> Config:
+    step = Step(name, "main", None, None, arguments=dict(list(arguments.items())))
+    return Config(document, folder, jobs=(Job("main", "main", None, None, steps=(step,)),))

@@ -1,0 +1,29 @@
+"""What a worker is asked to do."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pipecfg.confinement import Confinement
+
+POSTED, CALLED = "(posted)", "(call)"  # in history, in place of a file's name
+ABOUT, TABLE, VALUE, FILE = "about.json", "table.parquet", "value.json", "file"  # in the folder of a result
+
+
+@dataclass(frozen=True)
+class Task:
+    action: Literal["run", "check", "graph", "preview"]
+    file: str
+    confinement: Confinement
+    text: str | None = None  # in place of what the file holds
+    trusted: bool = False  # whether that text is the operator's own
+    strategy: str | None = None  # to call, in place of a config
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    environment: Mapping[str, object] = field(default_factory=dict)
+    input: object = None
+    input_files: Mapping[str, str | None] = field(default_factory=dict)  # uploads that are the input, with their types
+    from_http: bool = True  # `input` and `environment`
+    line: int = 0  # to preview
+    id: int = 0  # in history
+    result: Path | None = None  # the folder to keep it in
