@@ -1,13 +1,6 @@
 """What starts a folder's pipelines by itself."""
 
-from contextlib import AbstractContextManager, nullcontext
+from pipecfg.server.triggers.watching import running
+from pipecfg.server.triggers.webhooks import router
 
-from fastapi import APIRouter
-
-
-def router(service: object) -> APIRouter:
-    return APIRouter()
-
-
-def running(service: object) -> AbstractContextManager[None]:
-    return nullcontext()
+__all__ = ["router", "running"]

@@ -1,0 +1,65 @@
+import time
+from concurrent.futures import Future
+from types import SimpleNamespace
+
+import pytest
+
+from pipecfg import PipelineContext
+from pipecfg.server.service import Full
+from pipecfg.server.triggers.events import deliver
+from pipecfg.server.triggers.starting import Starter
+from pipecfg.server.triggers.watching import Watcher
+from pipecfg.spec.load import load
+from pipecfg.state.history.runs import History
+
+
+class Bench:
+    """A service whose clock and runs move only when the test says so."""
+
+    def __init__(self, folder):
+        self.folder, self.now, self.full = folder, time.time(), False
+        self.queue, self.started = [], []
+        self.starter = Starter(self)
+        self.watcher = Watcher(self.starter)
+
+    def pipelines(self):
+        paths = sorted(self.folder.glob("*.yaml"))
+        return [SimpleNamespace(name=path.stem, path=path, config=load(path)) for path in paths]
+
+    def is_active(self, name):
+        return any(run.name == name for run in self.queue)
+
+    def submit(self, name, *, input, trigger, depth, from_http):
+        if self.full:
+            raise Full("the queue is full")
+        id = History(self.folder).queue(f"{name}.yaml", trigger)
+        self.queue.append(SimpleNamespace(id=id, name=name, input=input, depth=depth, done=Future()))
+        self.started.append((name, input))
+        return self.queue[-1]
+
+    def look(self, *pauses):
+        for seconds in pauses or (0, 3):
+            self.now += seconds
+            self.watcher.look(self.now)
+
+    def run_next(self):
+        run, events = self.queue.pop(0), []
+        with PipelineContext(self.folder / f"{run.name}.yaml", history=run.id) as pc:
+            pc.hook(SimpleNamespace(on_emit=events.append))
+            pc.execute(run.input)
+        run.done.set_result(None)
+        for event in events:
+            deliver(self.starter, event.target, event.output, run.depth)
+
+    def run_all(self):
+        self.look()
+        while self.queue:
+            assert len(self.started) < 200, "it runs away"
+            while self.queue and len(self.started) < 200:
+                self.run_next()
+            self.look()
+
+
+@pytest.fixture
+def bench(project):
+    return Bench(project.folder)

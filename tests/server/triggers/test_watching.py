@@ -1,0 +1,28 @@
+from pipecfg.server.triggers import starting
+
+
+def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve):
+    project.write(
+        "first.yaml",
+        """
+        triggers: [{file: inbox/*.csv, quiet: 0.01}]
+        pipeline:
+          - emit: {name: seen, data: [{path: "${previous[0]}"}]}
+          - use: {value: [{n: 1}]}
+          - write: inbox/own.csv
+        """,
+    )
+    project.write("second.yaml", "triggers: [event: seen]\npipeline: [write: seen.csv]")
+    api = serve()
+    project.write("inbox/a.csv", "n\n1\n")
+    api.eventually((project.folder / "seen.csv").exists)
+    assert project.read("seen.csv") == "path\ninbox/a.csv\n"
+
+
+def test_a_cycle_that_fans_out_ends(project, serve, monkeypatch, caplog):
+    monkeypatch.setattr(starting, "MAX_CHAIN", 6)
+    project.write("p.yaml", "triggers: [event: x]\npipeline: [emit: x, emit: x]")
+    api = serve()
+    api.run("pipeline: [emit: x]")
+    api.eventually(lambda: caplog.text.count("cycle") == 7)  # of the 13 events, 6 start a run
+    assert not api.service.is_active("p") and len(api.service.runs("p.yaml", 100)) == 6
