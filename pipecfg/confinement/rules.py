@@ -195,5 +195,7 @@ def _places_of(name: str) -> Iterator[str | None]:
         return
     while spec:
         folders = list(spec.submodule_search_locations or [])
-        yield from [*folders, spec.origin] if spec.has_location else folders or [None]
+        yield from folders
+        if spec.has_location or not folders:
+            yield spec.origin if spec.has_location else None
         spec = PathFinder.find_spec(inner.pop(0), folders) if inner else None
