@@ -18,11 +18,11 @@ PAUSE = 0.5  # seconds between looks
 
 
 class Watcher:
-    def __init__(self, starter: Starter) -> None:
-        self._starter = starter
+    def __init__(self, starter: Starter, since: float) -> None:
+        """A file is new if it arrived after `since`, and after its trigger was written."""
+        self._starter, self._since = starter, since
         self._watches: dict[str, dict[Trigger, Schedule | Files]] = {}
         self._problems: set[str] = set()
-        self._started = False
 
     def look(self, now: float) -> None:
         """Never raises. A problem is logged once, for as long as it lasts."""
@@ -32,7 +32,6 @@ class Watcher:
             self._watches = {each.name: self._watches.get(each.name, {}) for each in pipelines}
             for pipeline in pipelines:
                 self._look_at(pipeline, now, problems)
-            self._started = True
         for problem in sorted(problems - self._problems):
             log.warning("%s", problem)
         self._problems = problems
@@ -57,7 +56,7 @@ class Watcher:
     def _watch(self, pipeline: Pipeline, trigger: Trigger, now: float) -> Schedule | Files:
         if trigger.kind == "schedule":
             return Schedule(self._starter, trigger, now)
-        return Files(self._starter, trigger, pipeline, pipeline.path.stat().st_ctime if self._started else float("inf"))
+        return Files(self._starter, trigger, pipeline, max(self._since, pipeline.path.stat().st_ctime))
 
 
 @contextmanager
@@ -70,9 +69,9 @@ def _noted(problems: set[str], what: str) -> Iterator[None]:
 
 @contextmanager
 def running(service: Service) -> Iterator[None]:
-    """Enter it before the port opens: the files that are there by then are not new."""
+    since = service.uploads.stat().st_ctime  # made as the service starts, which is before the port opens
     starter, stopped = Starter(service), Event()
-    watcher, unheard = Watcher(starter), service.on_event
+    watcher, unheard = Watcher(starter, since), service.on_event
     watcher.look(time.time())
 
     def keep_looking() -> None:

@@ -20,7 +20,7 @@ class Bench:
         self.folder, self.now, self.full = folder, time.time(), False
         self.queue, self.started = [], []
         self.starter = Starter(self)
-        self.watcher = Watcher(self.starter)
+        self.watcher = Watcher(self.starter, since=0)
 
     def pipelines(self):
         paths = sorted(self.folder.glob("*.yaml"))

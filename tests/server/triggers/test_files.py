@@ -21,7 +21,9 @@ def test_a_burst_in_a_new_folder_is_one_run(project, bench):
 
 
 def test_an_old_file_counts_only_when_it_changes(project, bench):
-    project.write("inbox/a.csv", "n")
+    old = project.write("inbox/a.csv", "n")
+    while project.write("tick", "1").stat().st_ctime == old.stat().st_ctime:  # files are stamped by a coarse clock
+        pass
     watch(project, bench)
     bench.run_all()
     assert bench.started == []

@@ -1,7 +1,8 @@
+from pipecfg.server import listening
 from pipecfg.server.triggers import starting
 
 
-def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve):
+def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve, monkeypatch):
     project.write(
         "first.yaml",
         """
@@ -13,8 +14,14 @@ def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve):
         """,
     )
     project.write("second.yaml", "triggers: [event: seen]\npipeline: [write: seen.csv]")
+    create_app = listening.create_app
+
+    def as_the_port_opens(service):
+        project.write("inbox/a.csv", "n\n1\n")
+        return create_app(service)
+
+    monkeypatch.setattr(listening, "create_app", as_the_port_opens)
     api = serve()
-    project.write("inbox/a.csv", "n\n1\n")
     api.eventually((project.folder / "seen.csv").exists)
     assert project.read("seen.csv") == "path\ninbox/a.csv\n"
 
