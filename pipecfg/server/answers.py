@@ -9,6 +9,8 @@ from urllib.parse import quote
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+_BLANK = dict[str, Any](result="null", error=None, faults=[], rows=None, truncated=False, columns=None)
+
 
 def as_json(
     fields: Mapping[str, Any], status: int = 200, *, raw: Container[str] = (), headers: Mapping[str, str] | None = None
@@ -29,8 +31,7 @@ def failure(reply: Mapping[str, Any]) -> Response:
 
 
 def of_run(id: int, reply: Mapping[str, Any]) -> Response:
-    blank = {"result": "null", "error": None, "faults": [], "rows": None, "truncated": False, "columns": None}
-    fields = {"id": id, "status": reply["status"]} | {key: reply.get(key, value) for key, value in blank.items()}
+    fields = {"id": id, "status": reply["status"]} | {key: reply.get(key, value) for key, value in _BLANK.items()}
     return as_json(fields, reply.get("code", 200), raw={"result"})
 
 

@@ -28,7 +28,7 @@ def check(pc: Served, task: Task) -> dict[str, Any]:
             return None
         return {mask(name): kind for name, kind in value.type_names().items()}
 
-    steps, results = [], {}
+    steps, results = [], dict[str, object]()
     with guarded(pc, task):
         outline = pc.survey()
         for job in outline.jobs.values():

@@ -57,7 +57,7 @@ def _masked(value: pl.Expr, dtype: Any, secrets: Secrets) -> pl.Expr:
     elif isinstance(dtype, pl.Struct) and dtype.fields:
         fields = (_masked(value.struct[index], each.dtype, secrets) for index, each in enumerate(dtype.fields))
         names = (masked_text(each.name, secrets) for each in dtype.fields)
-        return pl.when(value.is_not_null()).then(pl.struct(**dict(zip(names, fields, strict=True))))
+        return pl.when(value.is_not_null()).then(pl.struct(map(pl.Expr.alias, fields, names)))
     return value
 
 

@@ -73,7 +73,7 @@ class Pipelines:
                 config = self._read(draft).config  # as a run will read it, which may differ from the text as sent
                 # A copy of the operator's own text must not take the trust from its original.
                 trusted = (each.config.document.lines for each in others.values() if each.trusted)
-                if config.document.lines not in trusted:
+                if config.document.lines and config.document.lines not in trusted:
                     self._saved.add(config)
             return self._read(path)
 

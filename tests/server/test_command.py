@@ -1,0 +1,67 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+
+import httpx
+import psutil
+import pytest
+from click.testing import CliRunner
+
+from pipecfg.cli import main
+
+
+def command(project, *options, **environment):
+    return CliRunner(env=environment).invoke(main, ["serve", str(project.folder), *options], catch_exceptions=False)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_workers_die_with_the_server_and_its_runs_show_as_interrupted(project, serve, api):
+    project.write("steps.py", "import time\ndef nap():\n    open('napping', 'w').close()\n    time.sleep(60)\n")
+    project.write("nap.yaml", "strategies: [steps.py]\npipeline: [nap]\n")
+    arguments = [sys.executable, "-m", "pipecfg", "serve", str(project.folder), "--port=0", "--workers=1"]
+    environment = os.environ | {"PIPECFG_TOKEN": ""}
+    with subprocess.Popen(arguments, env=environment, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            said = server.stdout.readline() + server.stdout.readline()
+            url, token = re.search(r"(http://127\.0\.0\.1:\d+)/#token=(\S{32,})", said).groups()
+            for _ in range(2):
+                path = f"{url}/api/pipelines/nap/run?wait=false"
+                assert httpx.post(path, headers={"apitoken": token}, trust_env=False, timeout=60).status_code == 202
+            api.eventually((project.folder / "napping").exists)
+            workers = psutil.Process(server.pid).children()
+        finally:
+            server.kill()
+    assert workers
+    api.eventually(lambda: all(map(has_ended, workers)), 20)
+    assert [run["status"] for run in serve().get("runs").json()] == ["interrupted"] * 2
+
+
+def test_a_port_in_use(project):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = command(project, f"--port={taken.getsockname()[1]}")
+    assert done.exit_code == 1
+    assert re.fullmatch(r"cannot listen on 127.0.0.1:\d+: .*; choose another --port or --host\n", done.stderr)
+
+
+def test_a_folder_has_one_server(project, serve):
+    serve()
+    assert "is already being served" in command(project, "--port=0").stderr
+
+
+def test_a_missing_extra(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pipecfg.server.listening", None)
+    assert command(project).stderr == "serving needs the extra 'server': pip install 'pipecfg[server]'\n"
+
+
+@pytest.mark.parametrize("token", ["short", "long enough but with spaces"])
+def test_a_poor_token(project, token):
+    done = command(project, PIPECFG_TOKEN=token)
+    assert (done.exit_code, token in done.output) == (2, False)
