@@ -56,8 +56,10 @@ const read = async (response) => parse(await response.text());
 
 export const get = (path) => request("GET", path).then(read);
 
-export const post = (path, value = {}) =>
-  request("POST", path, { body: JSON.stringify(value), headers: { "Content-Type": "application/json" } }).then(read);
+export const send = (path, value = {}) =>
+  request("POST", path, { body: JSON.stringify(value), headers: { "Content-Type": "application/json" } });
+
+export const post = (path, value) => send(path, value).then(read);
 
 export const pipelinePath = (name) => `pipelines/${encodeURIComponent(name)}`;
 
@@ -67,4 +69,4 @@ export function save(name, text, version) {
   return request("PUT", pipelinePath(name), { body: text, headers }).then(read);
 }
 
-export const isConflict = (error) => [409, 412, 428].includes(error.status);
+export const isConflict = (error) => [409, 412].includes(error.status);

@@ -2,7 +2,7 @@
 
 const KEY = /^(\s*(?:-\s+)?)([^\s:{[#][^:]*):(?:\s|$)/;
 
-// `lines` end at the cursor. `known` has the strategies, the schema, and the latest check's steps and results.
+// `lines` end at the cursor. `known` has the strategies, the schema, and what the latest checks found.
 export function suggestions(lines, known) {
   const before = lines.at(-1).replace(/[\p{L}\p{N}_]*$/u, "");
   const environment = named(known.environment, "environment");
@@ -25,7 +25,8 @@ export function suggestions(lines, known) {
 
   if (/^\s*-\s+$/.test(before)) {
     const opensStep = above.length === 1 || (above.length === 2 && above[1].isItem);
-    return opensStep ? known.strategies.map(asStep) : columns;
+    const own = [...new Set(known.used)].filter((name) => !strategyOf(name)).map((name) => asKey(name, "yours"));
+    return opensStep ? [...known.strategies.map(asStep), ...own] : columns;
   }
   if (/^\s+$/.test(before)) {
     if (besideItem(lines)) return keys(options, "option");

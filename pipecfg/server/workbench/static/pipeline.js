@@ -15,7 +15,7 @@ const CHECK_AFTER = 350; // ms without typing
 
 export async function pipelineView(name, visit) {
   const [file, strategies, schema] = await Promise.all([pipelinePath(name), "strategies", "schema"].map(get));
-  const known = { strategies, schema, steps: [], results: {}, environment: Object.keys(file.environment ?? {}) };
+  const known = { strategies, schema, steps: [], used: [], results: {}, environment: Object.keys(file.environment) };
   const editor = createEditor(file.text, { complete: (lines) => suggestions(lines, known), onGutter: preview });
   const runner = runPanel(name, file.environment, { signal: visit.signal, start: run, goTo: editor.goTo });
   const outline = h("nav.outline", { "aria-label": "Steps" });
@@ -29,10 +29,10 @@ export async function pipelineView(name, visit) {
     Run: { element: runner.element },
     History: { element: past, onOpen: () => show(past, () => runList(name)) },
   });
-  let { version } = file;
+  let { version, trusted } = file;
   let saved = editor.text();
   let saving = Promise.resolve();
-  let timer, checked;
+  let timer, checked, hasFaults;
 
   // The editor has one kind of line end, so an untouched text is sent as the file has it.
   const opened = saved;
@@ -40,7 +40,8 @@ export async function pipelineView(name, visit) {
   visit.isUnsaved = () => editor.text() !== saved;
 
   function drawState() {
-    fill(state, visit.isUnsaved() ? pill("unfinished", "Unsaved changes") : "Saved");
+    fill(state, visit.isUnsaved() ? pill("unfinished", "Unsaved changes") : "Saved",
+      visit.isUnsaved() && trusted && " Once saved here, it is confined to the folder.");
     fill(runButton, visit.isUnsaved() ? "Save and run" : "Run");
   }
 
@@ -50,17 +51,21 @@ export async function pipelineView(name, visit) {
     const answer = await post("check", { text: sent, name }).catch((error) => ({ error }));
     if (sent !== text() || visit.signal.aborted) return;
     if (answer.error) return void fill(faults, problem(answer.error));
-    checked = sent;
+    [checked, hasFaults] = [sent, answer.faults.length > 0];
     // While the YAML does not parse, completion goes by the last text that did.
     if (answer.steps.length) Object.assign(known, { steps: answer.steps, results: answer.results });
+    if (!hasFaults) known.used = answer.steps.map((step) => step.name);
     editor.markFaults(answer.faults);
     fill(faults, faultList(answer.faults, editor.goTo));
     fill(outline, stepList(known.steps, answer.faults, preview));
-    if (panels.isOpen("Graph")) drawGraph();
   }
 
   function drawGraph() {
-    show(picture, async () => graph((await post("graph", { text: text(), name })).svg, preview));
+    show(picture, async () => {
+      await check();
+      if (hasFaults) return empty("No graph yet", "It is drawn once the faults are fixed.");
+      return graph((await post("graph", { text: text(), name })).svg, preview);
+    }, !picture.hasChildNodes() && "Drawing…");
   }
 
   function preview(line) {
@@ -88,12 +93,12 @@ export async function pipelineView(name, visit) {
     const [typed, sent] = [editor.text(), text()];
     fill(notice);
     try {
-      ({ version } = await save(name, sent, version));
+      const written = await save(name, sent, version);
+      ({ version, trusted } = written);
       saved = typed;
       drawState();
-      const { environment } = await get(pipelinePath(name));
-      known.environment = Object.keys(environment ?? {});
-      runner.setEnvironment(environment);
+      known.environment = Object.keys(written.environment);
+      runner.setEnvironment(written.environment);
       return true;
     } catch (error) {
       if (!isConflict(error)) return void fill(notice, h("strong", {}, "Not saved"), problem(error));
@@ -121,7 +126,7 @@ export async function pipelineView(name, visit) {
     drawState();
     editor.markStep(null);
     clearTimeout(timer);
-    timer = setTimeout(check, CHECK_AFTER);
+    timer = setTimeout(() => (panels.isOpen("Graph") ? drawGraph() : check()), CHECK_AFTER);
   });
   addEventListener("keydown", onKey, { capture: true, signal: visit.signal });
   visit.signal.addEventListener("abort", () => (clearTimeout(timer), editor.destroy()));

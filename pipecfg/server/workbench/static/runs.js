@@ -25,7 +25,7 @@ export async function runList(pipeline) {
     if (!runs.length) return empty("No runs yet", "Every run is listed here, whoever or whatever started it.");
     return [
       grid(["Run", "Status", "Started", "Took", "Trigger"], runs.map((run) => [
-        [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${titleOf(run)} `, `#${run.id}`),
+        [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${run.pipeline} `, `#${run.id}`),
           run.error && h("p.quiet.clipped", {}, run.error)],
         pill(run.status), moment(run.started), duration(run.seconds), run.trigger,
       ])),
@@ -36,16 +36,15 @@ export async function runList(pipeline) {
   return fill(element, await more());
 }
 
-const titleOf = (run) => run.pipeline ?? run.file;
-
 export async function runView(id, { signal }) {
   const path = `runs/${encodeURIComponent(id)}`;
-  const run = await get(path);
+  const [run, pipelines] = await Promise.all([get(path), get("pipelines")]);
   const said = h("div");
   return h("div.page", {},
-    h("div.heading", {}, h("h1", {}, titleOf(run)),
-      run.pipeline && h("a.button", { href: href("pipelines", run.pipeline) }, "Open the pipeline"),
-      downloadButton("Download the report", `${path}/report`, `run-${run.id}.html`, said)),
+    h("div.heading", {}, h("h1", {}, run.pipeline),
+      pipelines.some((each) => each.name === run.pipeline) &&
+        h("a.button", { href: href("pipelines", run.pipeline) }, "Open the pipeline"),
+      downloadButton("Download the report", `${path}/report`, said, `run-${run.id}.html`)),
     said,
     h("div.card.padded", {}, await liveRun(run.id, { signal })),
     run.config && h("details.settings", {}, h("summary", {}, "The config, as it was run"),
@@ -83,7 +82,7 @@ function errors(run, goTo) {
 }
 
 function steps(run) {
-  const all = (run.steps?.length ? run.steps : run.progress) ?? [];
+  const all = run.steps;
   const ended = all.filter((step) => !["running", "not run"].includes(step.status));
   const remarks = (step) => [
     step.rows != null && counted(step.rows, "row"),

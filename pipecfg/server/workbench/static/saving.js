@@ -31,7 +31,7 @@ export function showConflict(name, mine, theirs, onCopied) {
     h("p.quiet", {}, "Nothing was overwritten. Their version is in the file, and yours is still in the editor."),
     h("div.versions", {}, version("Theirs", theirs ?? "(removed)", mine), version("Yours", mine, theirs ?? "")),
     createForm({ action: "Save mine as a copy", text: () => mine, name: `${name}-copy`, onCreated: onCopied }),
-  ).querySelector("mark")?.scrollIntoView({ block: "nearest" });
+  ).querySelectorAll("mark:first-of-type").forEach((mark) => mark.scrollIntoView({ block: "center" }));
 }
 
 function version(title, text, other) {

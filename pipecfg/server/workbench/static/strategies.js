@@ -1,8 +1,8 @@
 // The reference, with a form to try each strategy.
 
-import { get, post } from "./api.js";
-import { counted, empty, field, form, grid, h, href, show } from "./dom.js";
-import { asText, valueView } from "./result.js";
+import { get, send } from "./api.js";
+import { empty, field, form, grid, h, href, show } from "./dom.js";
+import { asText, fileOrValue, valueView } from "./result.js";
 import { fromJson, typed } from "./running.js";
 
 const SAMPLE = `[{"id": 1, "country": "DE", "amount": 120.5},
@@ -50,17 +50,15 @@ function trial({ name, arguments: all }) {
   const call = () => show(outcome, async () => {
     const given = named.filter(({ control }) => control.value !== "")
       .map(({ name, takes, control }) => [name, takes === "text" ? control.value : typed(control.value)]);
-    const answer = await post(`strategies/${encodeURIComponent(name)}/call`, {
+    const response = await send(`strategies/${encodeURIComponent(name)}/call`, {
       ...(input.value.trim() && { input: fromJson(input.value, "The input") }),
       ...Object.fromEntries(given),
       ...(others.value.trim() && fromJson(others.value, "The mapping of other names")),
     });
-    if (answer.error) throw Object.assign(new Error(answer.error), { faults: answer.faults });
-    return [
+    return fileOrValue(response, (answer) => [
       valueView(answer.result, answer.columns),
-      answer.truncated && h("p.quiet", {}, `The first of ${counted(answer.rows, "row")}. `,
-        h("a", { href: href("runs", answer.id) }, "See all")),
-    ];
+      answer.truncated && h("a", { href: href("runs", answer.id) }, "More rows"),
+    ]);
   }, "Running…");
 
   return h("section.card.padded", { "aria-label": "Try it" },
