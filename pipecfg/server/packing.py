@@ -39,7 +39,7 @@ def columns_of(frame: pl.DataFrame) -> dict[str, str]:
 def page(frame: pl.DataFrame) -> tuple[str, int]:
     """As JSON, with the number of rows in it: fewer than all if they are too large, but at least one."""
     while frame.height > 1 and frame.estimated_size() > MAX_VALUE / 4:
-        frame = frame.head(frame.height // 2).select(pl.all().gather(range(frame.height // 2)))
+        frame = frame.head(frame.height // 2)
     return to_json(frame.to_dicts()), frame.height
 
 

@@ -24,7 +24,7 @@ class Results:
         return self._folder / str(id)
 
     def keep(self, id: int) -> None:
-        with self._lock, suppress(FileNotFoundError):
+        with self._lock, suppress(OSError):
             self._sizes[id] = sum(each.stat().st_size for each in self.place(id).iterdir())
             while len(self._sizes) > KEPT_RESULTS or (len(self._sizes) > 1 and sum(self._sizes.values()) > KEPT_BYTES):
                 self._remove(next(iter(self._sizes)))

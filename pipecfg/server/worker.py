@@ -56,7 +56,7 @@ def run(pc: Served, task: Task) -> Reply:
             result, error = None, f"the result cannot be sent: {pc.secrets.mask(str(problem))}"
     events = [(name, masked_json(payload, pc.secrets)) for name, payload in emitted]
     assert task.result
-    return {"error": error, "events": events} | packed(result, pc.secrets, task.result)
+    return {"events": events} | ({"error": error} if error else packed(result, pc.secrets, task.result))
 
 
 def _input(task: Task) -> object:

@@ -6,8 +6,6 @@ import polars as pl
 import pytest
 
 from pipecfg.server import results
-from pipecfg.server.packing import held
-from pipecfg.tables.table import table_of
 
 
 def test_a_stored_pipeline_takes_values_and_is_in_history(api):
@@ -80,9 +78,19 @@ def test_a_large_table_is_paged_and_downloaded(api):
     assert api.get(f"{path}?format=csv").text == frame.write_csv()
 
 
-def test_rows_beyond_those_kept_are_counted():
-    rows = held(table_of([{"n": n} for n in range(5)]), 3)
-    assert (rows.frame.height, rows.total) == (3, 5)
+def test_a_result_says_when_it_is_cut(api):
+    pl.DataFrame({"n": pl.int_range(1_000_050, eager=True)}).write_parquet(api.folder / "more.parquet")
+    run = api.run("pipeline:\n- read: more.parquet\n- filter: n >= 10\n").json()
+    last = api.get(f"runs/{run['id']}/result?offset=999999").json()
+    assert (last["rows"], last["kept"], last["result"]) == (1_000_040, 1_000_000, [{"n": 1_000_009}])
+    assert last["truncated"]
+    assert "first-1000000-rows" in api.get(f"runs/{run['id']}/result?format=parquet").headers["content-disposition"]
+
+
+def test_large_rows_make_a_shorter_page(api):
+    pl.DataFrame({"text": [f"{n}" + "x" * 100_000 for n in range(200)]}).write_parquet(api.folder / "wide.parquet")
+    run = api.run("pipeline:\n- read: wide.parquet\n").json()
+    assert (0 < len(run["result"]) < 100, run["rows"], run["truncated"]) == (True, 200, True)
 
 
 def test_old_results_make_room(api, monkeypatch):
@@ -97,7 +105,7 @@ def test_secrets_are_masked_in_every_answer(serve, monkeypatch):
     monkeypatch.setenv("PIN", "918273")
     api = serve(variables=frozenset({"KEY", "PIN"}))
     head = "environment:\n  key: ${secret('KEY')}\n  pin: ${secret('PIN') | int}\npipeline:\n"
-    rows = '- use: [{a: "x ${key}", b: ["${key}"], c: {d: "${key}"}, e: "${pin}", f: 1}]\n'
+    rows = '- use: {value: [{a: "x ${key}", b: ["${key}"], c: {d: "${key}"}, e: "${pin}", f: 1}]}\n'
     masked = [{"a": "x ***", "b": ["***"], "c": {"d": "***"}, "e": "***", "f": 1}]
     for text in (head + rows, head + rows + "- limit: 5\n"):
         run = api.run(text).json()
