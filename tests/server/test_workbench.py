@@ -121,7 +121,7 @@ def test_cells_are_shown_as_they_are(bench):
     expect(bench.result.locator("td")).to_have_text([MARKUP, "9007199254740993"])
     expect(bench.result.locator("th").first).to_contain_text(MARKUP)
     bench.page.get_by_role("tab", name="Graph").click()
-    expect(bench.page.locator(".graph")).to_contain_text("<img")
+    expect(bench.page.locator(".picture")).to_contain_text("<img")
     expect(bench.page.locator("main img")).to_have_count(0)
     bench.page.get_by_role("link", name="Pipelines").click()
     expect(bench.page.get_by_text(MARKUP)).to_be_visible()
@@ -154,7 +154,7 @@ def test_a_preview_writes_nothing(bench):
     bench.page.get_by_role("navigation", name="Steps").get_by_role("button", name="write").click()
     expect(rows).to_have_count(2)
     bench.page.get_by_role("tab", name="Graph").click()
-    bench.page.locator('.graph [data-line="5"]').first.click()
+    bench.page.locator('.picture [data-line="5"]').first.click()
     expect(rows).to_have_count(3)
     assert not (bench.api.folder / "previewed.csv").exists()
     assert bench.api.get("runs", params={"pipeline": bench.name}).json() == []

@@ -11,7 +11,7 @@ export function graph(source, onStep) {
     step.addEventListener("click", choose);
     step.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && choose());
   }
-  const frame = h("div.graph.fitted", {}, svg);
+  const frame = h("div.picture.fitted", {}, svg);
   const zoom = button("Full size", () => {
     zoom.textContent = frame.classList.toggle("fitted") ? "Full size" : "Fit";
   });
