@@ -68,6 +68,7 @@ def test_a_busy_server_queues_checks_and_cancels(serve):
     assert api.post("check", json={"text": "pipeline: [now]"}).json()["faults"] == []
     api.eventually(lambda: api.get(f"runs/{first}").json()["progress"])
     assert [run["status"] for run in api.get("runs").json()] == ["queued", "running"]
+    assert api.get(f"runs/{second}/report").status_code == 200
     assert [api.post(f"runs/{id}/cancel").json()["status"] for id in (second, first)] == ["cancelled"] * 2
     assert [run["status"] for run in api.get("runs").json()] == ["cancelled"] * 2
     assert (api.folder / "tidied").exists()

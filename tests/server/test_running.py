@@ -116,3 +116,21 @@ def test_secrets_are_masked_in_every_answer(serve, monkeypatch):
     for step in ("fail: ${key}", "read: ${key}.csv"):
         for answer in (api.run(f"{head}- {step}\n"), api.post("check", json={"text": f"{head}- {step}\n"})):
             assert "ary-1" not in answer.text
+
+
+@pytest.mark.parametrize(
+    "steps", ["[{use: {value: []}}, {limit: 1}]", "[{use: {value: [{a: [1]}]}}, {limit: 1}]", "[x]"]
+)
+def test_odd_results_are_no_server_error(api, steps):
+    id = api.run(f"pipeline: {steps}").json()["id"]
+    for path in ("", "/report", "/result", "/result?format=csv", "/result?format=parquet"):
+        assert api.get(f"runs/{id}{path}").status_code in (200, 409, 422)
+
+
+@pytest.mark.parametrize("kind", ["multipart/form-data", "multipart/form-data; boundary=b; charset=idna"])
+@pytest.mark.parametrize(
+    "body",
+    [b"junk", b"--b\r\n\r\n\r\n--b--", b'--b\r\nContent-Disposition: form-data; name="config"\r\n\r\n\xff\r\n--b--'],
+)
+def test_a_malformed_form(api, kind, body):
+    assert api.post("run", content=body, headers={"Content-Type": kind}).status_code in (400, 422)
