@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from toolz import concat
 
@@ -16,7 +16,7 @@ from pipecfg.check.given import given_faults
 from pipecfg.check.outline import JobOutline, last_uses
 from pipecfg.confinement import guard, nested
 from pipecfg.errors import ConfigError, Fault, Missing, Mistake, Refused
-from pipecfg.protocols import Function
+from pipecfg.protocols import Engine, EngineName, Function
 from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
 from pipecfg.run.modules import Modules
@@ -66,10 +66,14 @@ class PipelineContext:
         config: str | Path | Config | Mapping[str, Any],
         *,
         environment: Mapping[str, Any] | None = None,
+        engine: EngineName | None = None,
         history: bool | int = False,
         cache: bool | None = False,
     ) -> None:
-        """`config` is a path or a mapping. `environment` overrides values that the config declares."""
+        """`config` is a path or a mapping. `environment` overrides values that the config declares; `engine`, its own."""
+        if engine not in (None, *get_args(EngineName)):
+            raise ValueError(f"engine is {' or '.join(map(repr, get_args(EngineName)))}, not {engine!r}")
+        self._engine = Engine(engine) if engine else None
         self.history = history  # whether runs are kept; or the id of a queued run, for `execute` to carry out
         self.cache = cache  # whether it covers the standard table steps; with None, even `cache: true` does nothing
         self.run_id: int | None = None  # in history, of the latest run
@@ -188,6 +192,7 @@ class PipelineContext:
             session.config = without_flow(self.config)
         with self._recording(session, input) as recording, self._modules.importable():
             chosen = self._checked(session, input, [jobs] if isinstance(jobs, str) else jobs)
+            self._require_engine(session)
             if recording:
                 recording.checked(chosen)
             session.backlog.cache = session.cache() if session.cache and self.cache else None
@@ -196,6 +201,15 @@ class PipelineContext:
             programme = Programme(to_run, session.config.flow, in_use, last_uses(chosen))
             Runner(session, programme, self.keep).run(input)
         return self.store
+
+    def _require_engine(self, session: Session) -> None:
+        if session.engine or "execution" in self.config.sections:
+            from pipecfg.run.sections import choose_engine
+            from pipecfg.tables.engines import to_install
+
+            choose_engine(session)
+            if advice := to_install(session.backlog.engine.name):
+                raise ConfigError([self.config.document.fault(None, advice)])
 
     @contextmanager
     def _recording(self, session: Session, input: object) -> "Iterator[Recording | None]":
@@ -220,6 +234,7 @@ class PipelineContext:
         )
         session = Session(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
         session.listeners.wait = resources.wait
+        session.engine, session.backlog.engine = self._engine, self._engine or Engine()
         session.provided = self._provided
         may_cache = self.cache is not None and not guard().confines  # it holds what trusted runs have read
         session.cache = cache(partial(_cache_of, session, bool(self.cache))) if may_cache else None
@@ -240,6 +255,7 @@ class PipelineContext:
     def _as_step(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
         child = type(self)(os.path.relpath(path), environment=environment, cache=self.cache)
         child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
+        child._engine = step.backlog.engine if step.backlog.engine != Engine() else self._engine
         child.registry.inherit(self.registry)
         if not step.backlog.dry:
             step.sources.clear()

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from logging import LoggerAdapter
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pipecfg.confinement import guard
 from pipecfg.errors import StepError
@@ -73,10 +73,24 @@ class Table(ABC):
         yield from self.to("records")
 
 
+EngineName = Literal["polars", "spark"]
+
+
+class Engine(NamedTuple):
+    """What computes a run's tables, and where."""
+
+    name: EngineName = "polars"
+    master: str | None = None
+    settings: tuple[tuple[str, object], ...] = ()
+
+
 class Backlog(list[Any]):
     """Checks and writes that steps have put off, so that one pass over the data serves them all."""
 
-    def __init__(self, *, dry: bool = False, memory: int | None = None, cache: Any = None) -> None:
+    def __init__(
+        self, *, dry: bool = False, memory: int | None = None, cache: Any = None, engine: Engine | None = None
+    ) -> None:
+        self.engine = engine or Engine()
         self.dry = dry  # while a config is being checked, nothing is computed
         self.memory = memory  # bytes
         self.cache = cache  # if set, it computes the duties, in place of the engine

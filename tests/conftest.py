@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 from textwrap import dedent
 
@@ -7,6 +8,7 @@ from click.testing import CliRunner
 
 from pipecfg import ConfigError, PipelineContext, StepError
 from pipecfg.cli import main
+from pipecfg.tables.engines import to_install
 
 
 class Project:
@@ -65,3 +67,31 @@ class Project:
 def project(tmp_path):
     (tmp_path / "project").mkdir()
     return Project(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def spark():
+    """The one Spark session, which ends with the process."""
+    if advice := to_install("spark"):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+    from pipecfg.tables.engines.spark import session
+
+    return session.spark()
+
+
+@pytest.fixture(autouse=True)
+def _spark_where_marked(request):
+    if request.node.get_closest_marker("spark"):
+        request.getfixturevalue("spark")
+
+
+@pytest.fixture(params=["polars", pytest.param("spark", marks=pytest.mark.spark)])
+def engine(request):
+    return request.param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "spark" in getattr(item, "fixturenames", ()):
+            item.add_marker("spark")

@@ -26,7 +26,13 @@ from pipecfg.spec.templates import placeholders
 
 def check(session: Session, input: object) -> Outline:
     resources = Resources({})
-    dry = replace(session, backlog=Backlog(dry=True), results={}, resources=resources, files=session.files or Files())
+    dry = replace(
+        session,
+        backlog=Backlog(dry=True, engine=session.engine),
+        results={},
+        resources=resources,
+        files=session.files or Files(),
+    )
     resources.factories = {name: partial(_planned, dry, name) for name in session.resources}
     checker = _Checker(dry)
     if not checker.opens_with_list_shorthand():
@@ -76,10 +82,15 @@ class _Checker:
         for name, value in session.environment.declared.items():
             self.value(anywhere, value, scope, lambda name=name: session.environment[name])  # type: ignore[misc]
         if self.config.sections or self.config.resources:
-            from pipecfg.run.sections import defaults, resource_arguments, section
+            from pipecfg.run.sections import choose_engine, defaults, resource_arguments, section
+
+            def validate(name: str) -> None:
+                section(session, name)
+                if name == "execution":
+                    choose_engine(session)
 
             for name, spec in self.config.sections.items():
-                self.value(spec, spec.shorthand, scope, lambda name=name: section(session, name))  # type: ignore[misc]
+                self.value(spec, spec.shorthand, scope, lambda name=name: validate(name))  # type: ignore[misc]
             for spec in self.config.resources.values():
                 self.value(spec, dict(spec.arguments), scope, lambda spec=spec: resource_arguments(session, spec))  # type: ignore[misc]
             with suppress(Mistake, NotYet):

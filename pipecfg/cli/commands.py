@@ -1,6 +1,7 @@
 """`pipecfg run` and `pipecfg check`."""
 
 from pathlib import Path
+from typing import get_args
 
 import click
 
@@ -9,6 +10,7 @@ from pipecfg.cli.inline import inline_config
 from pipecfg.cli.options import environment_options, job_names, overrides, result_options
 from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
+from pipecfg.protocols import EngineName
 from pipecfg.run.registry import Registry
 from pipecfg.run.runner import Keep
 from pipecfg.strategies import STANDARD
@@ -27,6 +29,7 @@ from pipecfg.strategies import STANDARD
 )
 @environment_options
 @result_options
+@click.option("--engine", type=click.Choice(get_args(EngineName)), help="Compute tables with this, whatever FILE says.")
 @click.option("--cache", is_flag=True, help="Reuse the results of table steps of which nothing has changed.")
 @click.option("--watch", is_flag=True, help="Run again, with --cache, when the config, its code or its inputs change.")
 @click.option("--no-history", is_flag=True, help="Keep no record of this run.")
@@ -39,6 +42,7 @@ def run(
     env_file: Path | None,
     input: object,
     format: str | None,
+    engine: EngineName | None,
     cache: bool,
     watch: bool,
     no_history: bool,
@@ -51,7 +55,7 @@ def run(
 
     def context() -> PipelineContext:
         environment, history = overrides(settings, env_file), bool(file) and not no_history
-        return PipelineContext(config, environment=environment, history=history, cache=cache or watch)
+        return PipelineContext(config, environment=environment, engine=engine, history=history, cache=cache or watch)
 
     if watch:
         from pipecfg.cli.watch import Watch

@@ -3,8 +3,9 @@
 import re
 from typing import Annotated, Any, TypedDict
 
-from pipecfg.errors import Mistake
-from pipecfg.protocols import Verified
+from pipecfg.confinement import guard
+from pipecfg.errors import Mistake, Refused
+from pipecfg.protocols import Engine, EngineName, Verified
 from pipecfg.run.binding import bind
 from pipecfg.run.call import Call
 from pipecfg.run.conform import Misfit, conform
@@ -28,9 +29,23 @@ def size_in_bytes(text: str) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2].upper())))
 
 
+def _master(url: str) -> None:
+    if not re.fullmatch(r"local(\[(\*|[1-9]\d*)(, *\d+)?\])?|local-cluster\[[\d, ]+\]|yarn|(spark|k8s)://\S+", url):
+        raise Mistake(f"'{url}' is not a Spark master such as local[*], spark://HOST:PORT, yarn or k8s://URL", url)
+
+
+def _spark_settings(settings: dict[str, object]) -> None:
+    for name in settings:
+        if not name.startswith("spark."):
+            raise Mistake(f"'{name}' is not a Spark setting, whose names start with 'spark.'", name)
+
+
 class Execution(TypedDict, total=False):
     """Settings of the whole run."""
 
+    engine: EngineName
+    master: Annotated[str, Verified(_master)]
+    spark: Annotated[dict[str, bool | int | float | str], Verified(_spark_settings)]
     memory: Annotated[str, Verified(size_in_bytes)]
     timeout: Seconds
     max_retries: Annotated[int, at_least(0, "'max_retries'")]
@@ -56,6 +71,15 @@ def section(session: Session, name: str) -> Any:
     except Misfit as misfit:
         misfit.args = (f"'{name}' {misfit}",)
         raise
+
+
+def choose_engine(session: Session) -> None:
+    execution, imposed = section(session, "execution"), session.engine or Engine()
+    name = imposed.name if session.engine else execution.get("engine", imposed.name)
+    if name != Engine().name and guard().confines:  # its processes are beyond the guard's reach
+        raise Refused(f"a confined pipeline cannot use the engine '{name}'", name)
+    settings = imposed.settings or tuple(sorted(execution.get("spark", {}).items()))
+    session.backlog.engine = Engine(name, imposed.master or execution.get("master"), settings)
 
 
 def defaults(session: Session) -> dict[str, object]:

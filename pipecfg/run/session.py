@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from pipecfg.protocols import Backlog, Rejects, Table
+from pipecfg.protocols import Backlog, Engine, Rejects, Table
 from pipecfg.run.events import Listeners
 from pipecfg.run.registry import Registry
 from pipecfg.run.resources import Resources
@@ -34,6 +34,7 @@ class Session:
     nested: Callable[..., object]  # checks or runs another config as a step
     listeners: Listeners = field(default_factory=Listeners)
     backlog: Backlog = field(default_factory=Backlog)
+    engine: Engine | None = None  # that of the command, the program or an outer pipeline, which overrules the config
     defaults: Mapping[str, object] = field(default_factory=dict)  # options, for the user's own strategies
     provided: Container[str] = ()  # the resources that the program gives
     cache: Callable[[], Any] | None = None  # gives the run's cache, if it may use one

@@ -8,13 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from time import perf_counter
+from typing import Any
 
 import polars as pl
 
 from pipecfg.errors import DataError, PipelineError
-from pipecfg.protocols import NotYet, StepContext, current_step
+from pipecfg.protocols import Engine, NotYet, StepContext, current_step
 from pipecfg.tables.ends import Retyped, Sink, SourceError
-from pipecfg.tables.engines.polars import engine
+from pipecfg.tables.engines import engine_named
+from pipecfg.tables.engines.polars.engine import Result
 from pipecfg.tables.plan import Aggregate, Scan, ancestry, to_compute
 from pipecfg.tables.sql.functions import count_rows
 from pipecfg.tables.table import LazyTable
@@ -27,7 +29,7 @@ class Duty(ABC):
         self.table, self.origin = table, current_step.get() or table.origin
 
     @abstractmethod
-    def conclude(self, result: engine.Result) -> None: ...
+    def conclude(self, result: Result) -> None: ...
 
 
 class Hold(Duty):
@@ -35,7 +37,7 @@ class Hold(Duty):
         super().__init__(table)
         table.in_backlog = True
 
-    def conclude(self, result: engine.Result) -> None:
+    def conclude(self, result: Result) -> None:
         self.table.plan.held = result.frame
 
 
@@ -46,7 +48,7 @@ class Count(Duty):
         super().__init__(counted(table))
         self.judge = judge
 
-    def conclude(self, result: engine.Result) -> None:
+    def conclude(self, result: Result) -> None:
         self.judge(result.frame.item())
 
 
@@ -57,7 +59,7 @@ class Write(Duty):
         super().__init__(table)
         self.sink, table.in_backlog = sink, True
 
-    def conclude(self, result: engine.Result) -> None:
+    def conclude(self, result: Result) -> None:
         self.sink.commit(result.frame)
         self.table.counted_rows = result.rows
         if self.origin:
@@ -71,7 +73,7 @@ class Drain(Duty):
         super().__init__(table)
         self.sink, table.in_backlog = _Nowhere(), True
 
-    def conclude(self, result: engine.Result) -> None:
+    def conclude(self, result: Result) -> None:
         self.table.counted_rows = result.rows
 
 
@@ -141,7 +143,7 @@ def _comes_before(duty: Duty, step: StepContext) -> bool:
     return earlier and all(plan.origin is not step for plan in to_compute(duty.table.plan))
 
 
-def _conclude(duty: Duty, result: engine.Result) -> None:
+def _conclude(duty: Duty, result: Result) -> None:
     token = current_step.set(duty.origin)
     try:
         duty.conclude(result)
@@ -160,14 +162,19 @@ def count_as_computed(table: LazyTable) -> None:
         each.computed = True
 
 
-def _compute(duties: Sequence[Duty]) -> list[engine.Result] | Exception:
+def engine_of(duties: Sequence[Duty]) -> Any:
+    origin = duties[0].origin if duties else None
+    return engine_named((origin.backlog.engine if origin else Engine()).name)
+
+
+def _compute(duties: Sequence[Duty]) -> list[Result] | Exception:
     memory = duties[0].origin.backlog.memory if duties and duties[0].origin else None
     cache = duties[0].origin.backlog.cache if duties and duties[0].origin else None
     while True:
         try:
             if cache:
                 return list(cache.compute(duties, memory))
-            return engine.compute([(duty.table.plan, duty.sink) for duty in duties], memory)
+            return engine_of(duties).compute([(duty.table.plan, duty.sink) for duty in duties], memory)
         except Retyped:
             LazyTable.revision += 1
             for duty in duties:
@@ -184,7 +191,7 @@ def _blame(duties: Sequence[Duty], cause: Exception) -> tuple[StepContext | None
         scans = (plan for plan in to_compute(*(duty.table.plan for duty in duties)) if isinstance(plan, Scan))
         return next((scan.origin for scan in scans if scan.source is cause.source), None), cause
     if isinstance(cause, pl.exceptions.PolarsError):
-        culprit, message = engine.first_to_fail([duty.table.plan for duty in duties], cause)
+        culprit, message = engine_of(duties).first_to_fail([duty.table.plan for duty in duties], cause)
         return culprit.origin if culprit else None, DataError(message)
     return None, cause
 

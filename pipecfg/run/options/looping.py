@@ -57,7 +57,7 @@ def side_by_side(action: Action, calls: list[Call], threads: int) -> list[object
 
     def alone(call: Call) -> tuple[object, Session]:
         results = ChainMap[str, object]({}, session.results)
-        backlog = Backlog(memory=session.backlog.memory, cache=session.backlog.cache)
+        backlog = Backlog(memory=session.backlog.memory, cache=session.backlog.cache, engine=session.backlog.engine)
         own = replace(session, backlog=backlog, results=results, stored_at={}, sources={}, rejected=[*earlier])
         output = action(replace(call, session=own))
         own.settle()

@@ -15,9 +15,8 @@ from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.frames import of_file, of_plan
 from pipecfg.state.cache.parquet import packed_frame
-from pipecfg.tables.duties import Drain, Duty
+from pipecfg.tables.duties import Drain, Duty, engine_of
 from pipecfg.tables.ends import Retyped
-from pipecfg.tables.engines.polars import engine
 from pipecfg.tables.engines.polars.engine import Result
 from pipecfg.tables.plan import Aggregate, Limit, Plan, Rows, Scan, ancestry, to_compute
 from pipecfg.tables.usage import used_columns
@@ -53,7 +52,7 @@ class Pass:
         return [known[duty] for duty in self.duties]
 
     def _computed(self, duties: list[Duty], extras: list[Plan]) -> tuple[list[Plan], list[Result]]:
-        wanted = [(duty.table.plan, duty.sink) for duty in duties]
+        engine, wanted = engine_of(self.duties), [(duty.table.plan, duty.sink) for duty in duties]
         if extras:
             try:
                 return extras, engine.compute([*wanted, *((plan, None) for plan in extras)], self.memory)
@@ -76,7 +75,7 @@ class Pass:
         step = _step_of(plan)
         if step and plan not in self._barred and (self.cache.every_table or step.job in self.cache.jobs):
             with suppress(Uncacheable, DataError, OSError):  # the pass itself reports a file that cannot be read
-                return self.cache.key(of_plan(plan), kind)
+                return self.cache.key(of_plan(plan), kind, self.cache.session.backlog.engine.name)
         return None
 
     def _counted(self, duty: Duty) -> Result | None:

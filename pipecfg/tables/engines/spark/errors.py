@@ -1,0 +1,64 @@
+"""Failures, from a worker or from the JVM, as the driver raises them: without Java's or Spark's stack."""
+
+import os
+import pickle
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from py4j.protocol import Py4JError
+from pyspark.errors import PySparkException
+
+from pipecfg.errors import DataError
+
+# Spark's messages quote values from the data, which must never be taken for one of ours and unpickled.
+MARK_VARIABLE, MARK = "PIPECFG_ERROR_MARK", secrets.token_hex(16)
+_CAUSE = re.compile(
+    r"^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$]+(?:Exception|Error): )?(.+)", re.MULTILINE
+)
+_OVERFLOW = re.compile(r"ARITHMETIC_OVERFLOW|NUMERIC_VALUE_OUT_OF_RANGE|CAST_OVERFLOW|ArithmeticException")
+
+
+class Overflow(DataError):
+    """In Spark's own arithmetic, which tells neither the step nor the value."""
+
+
+def remote(error: BaseException) -> Exception:
+    """To be raised on a worker, so that the driver raises `error`. Spark hands on nothing but text."""
+    try:
+        packed = pickle.dumps(error)
+        pickle.loads(packed)
+    except Exception:
+        packed = pickle.dumps(DataError(f"{type(error).__name__}: {error}"))
+    return RuntimeError(f"{os.environ[MARK_VARIABLE]}:{packed.hex()}:")
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except (PySparkException, Py4JError) as error:
+        raise _meaning(str(error)) from None
+
+
+def _meaning(text: str) -> BaseException:
+    if sent := re.search(f"{MARK}:([0-9a-f]+):", text):
+        error: BaseException = pickle.loads(bytes.fromhex(sent[1]))
+        return error
+    if found := re.search(r"bigger than spark\.driver\.maxResultSize \((.*?)\)", text):
+        return DataError(
+            f"the table is over {found[1]}, too large to bring from Spark to this machine; filter or aggregate it "
+            "first, take it as a Spark DataFrame, or raise spark.driver.maxResultSize under 'execution: spark'"
+        )
+    if "OutOfMemoryError" in text:
+        return DataError("Spark ran out of memory; raise spark.executor.memory, or locally spark.driver.memory")
+    if found := re.search(r"No module named '(pipecfg|polars|pyarrow)", text):
+        return DataError(f"Spark's workers lack {found[1]}; install pipecfg[spark] on each of them")
+    lines = text.strip().splitlines() or [""]
+    reason = (
+        lines[-1]
+        if "Traceback (most recent" in text and "\tat " not in text
+        else (_CAUSE.findall(text) or lines[:1])[-1]
+    )
+    return (Overflow if _OVERFLOW.search(text) else DataError)(f"Spark failed: {reason.strip()}")

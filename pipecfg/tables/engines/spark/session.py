@@ -1,0 +1,114 @@
+"""The Spark session: the program's own if it has one, else one that lasts until this process ends."""
+
+import atexit
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
+from pyspark.logger import PySparkLogger
+from pyspark.sql import SparkSession
+
+from pipecfg.errors import CREDENTIAL, DataError
+from pipecfg.protocols import Engine, current_step
+from pipecfg.tables.engines.spark import errors
+
+_EVERYWHERE = {
+    "spark.app.name": "pipecfg",
+    "spark.ui.enabled": "false",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.log.level": "OFF",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
+}
+_lock = threading.Lock()
+_ours: dict[SparkSession, Engine] = {}  # and what it was started for
+
+
+def spark() -> SparkSession:
+    step = current_step.get()
+    wanted = step.backlog.engine._replace(name="spark") if step else None
+    with _lock, errors.translated():
+        session = _active()
+        if session and wanted and _ours.get(session, wanted) != wanted:
+            session = _stop()
+        session = session or _start(wanted or Engine("spark"))
+        session.sparkContext.environment[errors.MARK_VARIABLE] = errors.MARK
+        return session
+
+
+def _active() -> SparkSession | None:
+    with suppress(PySparkRuntimeError):
+        return SparkSession.active()
+    return SparkSession(context) if (context := SparkContext._active_spark_context) else None
+
+
+def _start(engine: Engine) -> SparkSession:
+    settings = _settings(engine)
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        PySparkLogger.getLogger(name).disabled = True
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
+    gateway = SparkContext._gateway or _launch(settings)
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    SparkContext._ensure_initialized(gateway=gateway)
+    context = SparkContext(conf=SparkConf().setAll(list(settings.items())))
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, on_interrupt)  # PySpark puts in its own
+    if context.master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
+        context.pythonExec = sys.executable
+    session = SparkSession(context)
+    _ours[session] = engine
+    return session
+
+
+def _settings(engine: Engine) -> dict[str, str]:
+    given = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings}
+    given |= {"spark.master": engine.master} if engine.master else {}
+    if "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has said where to run
+        return _EVERYWHERE | given
+    if not given.setdefault("spark.master", "local[*]").startswith("local"):
+        return _EVERYWHERE | given
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    local = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.memory": f"{max(memory // 4 >> 20, 2048)}m",
+        "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
+    }
+    return _EVERYWHERE | local | given
+
+
+def _launch(settings: dict[str, str]) -> object:
+    """The JVM, which is never heard. What it is started with shows in the list of processes, so no secret is."""
+    public = [(name, value) for name, value in settings.items() if not re.search(f"(?i){CREDENTIAL}|key", name)]
+    if settings.get("spark.master", "").startswith("local"):
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    try:
+        gateway = launch_gateway(SparkConf().setAll(public), silent)
+    except PySparkRuntimeError:
+        raise DataError("Spark did not start; it needs Java 17 or later, and a valid 'master' and settings") from None
+    atexit.register(_end, gateway.proc)
+    return gateway
+
+
+def _stop() -> None:
+    while _ours:
+        with suppress(Exception):  # the JVM may be gone
+            _ours.popitem()[0].stop()
+
+
+def _end(jvm: "subprocess.Popen[bytes] | None") -> None:
+    _stop()
+    if jvm and jvm.stdin:
+        jvm.stdin.close()  # at which it exits
+        with suppress(subprocess.TimeoutExpired):
+            jvm.wait(10)
