@@ -34,6 +34,8 @@ def rehearse(call: Call, files: Files, job: JobOutline, outline: StepOutline) ->
         if not attempt.mistakes:
             break
         for each in attempt.mistakes:
+            if each.argument in blanked - {None}:
+                continue
             if each.argument not in doubtful or each.suggestion or isinstance(each, UnknownColumn):
                 found.setdefault(str(each), each)
         doubtful.add((mistake := attempt.mistakes[0]).argument)

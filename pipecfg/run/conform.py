@@ -90,6 +90,8 @@ def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:
     """The member of a union that is meant for this value, where its shape tells."""
     if value is None and NoneType in alternatives:
         return NoneType
+    if object in alternatives:
+        return alternatives[0] if is_lazy(alternatives[0]) and is_tabular(value) else object
     if type(plain(value)) in alternatives and not isinstance(value, date):
         return type(plain(value))
 

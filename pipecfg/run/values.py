@@ -23,6 +23,9 @@ class Shared:
     def __init__(self, resource: object) -> None:
         self.resource = resource
 
+    def __str__(self) -> str:
+        return f"a {type(self.resource).__name__}"
+
 
 def frame_of(kind: object) -> Frame | None:
     """Which table class this is, found without importing any table library."""

@@ -28,7 +28,7 @@ def _refuse_surplus(rows: int) -> None:
 
 
 @traits(plans=True, names_results=_results_named)
-def sql(input: LazyTable | None, query: Annotated[Sql, Verified(_stored_tables)], context: StepContext) -> LazyTable:
+def sql(input: LazyTable | object, query: Annotated[Sql, Verified(_stored_tables)], context: StepContext) -> LazyTable:
     """Run one SELECT over `input` and stored tables, by name. It reaches no file.
 
     [Queries](expressions.md#queries) lists what it may hold.
@@ -46,8 +46,10 @@ def sql(input: LazyTable | None, query: Annotated[Sql, Verified(_stored_tables)]
     tables = {}
     for name in table_names(parsed):
         with about("query"):
-            if (table := input if name.casefold() == "input" else context.table(name)) is None:
-                raise Mistake("this step has no input; name a stored table, or put a step before it", name)
+            if not isinstance(table := input if name.casefold() == "input" else context.table(name), LazyTable):
+                raise Mistake(
+                    "this step has no input that is a table; name a stored table, or put a step before it", name
+                )
         tables[name] = table_of(table)
     is_open = any(table.open for table in tables.values())
     surplus: list[Plan] = []

@@ -163,3 +163,8 @@ def test_faults_past_a_faulty_filter_and_a_step_that_may_be_skipped(project, ord
         - select: [x, amont]
     """
     assert [line for line, _ in project.faults(config)] == [3, 4, 6]
+
+
+def test_a_query_that_does_not_use_its_input_takes_any(project):
+    assert project.json("- t: [{use: [{a: 1}]}]\n- b: [{use: 5}, {sql: select a from t}]") == [{"a": 1}]
+    assert len(project.faults("- use: 5\n- sql: select a from input")) == 1

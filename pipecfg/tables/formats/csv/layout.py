@@ -9,7 +9,7 @@ from itertools import islice
 from pipecfg.errors import DataError
 from pipecfg.tables.formats.csv.records import LINE, Dialect, Record, count_lines, records
 from pipecfg.tables.formats.options import ReadOptions, separator_named
-from pipecfg.tables.formats.text.header import MAX_ROWS_ABOVE, Row, check_header, find_header
+from pipecfg.tables.formats.text.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_passed_over
 from pipecfg.tables.formats.text.sheets import column_names
 
 _SEPARATORS = "\t;|,"  # on a tie, the one that is rarer in text wins
@@ -75,6 +75,7 @@ def find_layout(label: str, text: str, options: ReadOptions, promised: str | Non
     place = f"{label}, line {count_lines(text[: start + record.start]) + 1}"
     if "\0" in text[start + record.start : start + record.end]:
         raise DataError(f"{place}: this is not text, or it is UTF-16 without a mark; set `format:` or `encoding:`")
+    report_passed_over(place, reading.rows[: reading.header])
     if isinstance(options.header, tuple):
         header = list(options.header)
     elif has_header:

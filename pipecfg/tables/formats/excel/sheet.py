@@ -10,7 +10,7 @@ from pipecfg.tables.formats.excel.cells import NUMBER, UNCALCULATED, Cells, Merg
 from pipecfg.tables.formats.files import File
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text.guess import Guess
-from pipecfg.tables.formats.text.header import MAX_ROWS_ABOVE, Row, check_header, find_header
+from pipecfg.tables.formats.text.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_passed_over
 from pipecfg.tables.formats.text.sheets import BadRow, Batch, Sheet, column_names, table_of
 
 _HEAD_ROWS = MAX_ROWS_ABOVE + 30  # from which the header is found
@@ -66,6 +66,7 @@ class Worksheet(Sheet):
         for merge in merges:
             if numbers[index] in merge.rows and merge.rows[0] in head:
                 top, bottom = min(top, merge.rows[0]), max(bottom, merge.rows[-1])
+        report_passed_over(f"{self._place}, row {top}", rows[: sum(number < top for number in numbers)])
         if self._options.header is None and top == bottom:
             check_header(f"{self._place}, row {top}", rows[index], rows[index + 1 :])
         # A label that is merged down the side of the table does not make a header of the values beside it.

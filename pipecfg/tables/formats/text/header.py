@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import takewhile
 
 from pipecfg.errors import DataError
+from pipecfg.protocols import current_step
 from pipecfg.tables.formats.text.spellings import NULL_WORDS
 
 MAX_ROWS_ABOVE = 100
@@ -76,6 +77,14 @@ def find_header(rows: Sequence[Row]) -> int:
                 break
             header = index
     return header
+
+
+def report_passed_over(place: str, above: Sequence[Row]) -> None:
+    """Finding the header is a judgement, so rows that had values in them never go without a word."""
+    if above and (step := current_step.get()):
+        tell = step.log.warning if any(len(row.filled) > 1 and not row.is_comment for row in above) else step.log.debug
+        rows = f"the {len(above)} rows above it were" if len(above) > 1 else "the row above it was"
+        tell(f"{place} was taken for the header, and {rows} passed over; `skip:` settles it")
 
 
 def check_header(place: str, header: Row, below: Sequence[Row]) -> None:
