@@ -18,6 +18,8 @@ from pipecfg.confinement.paths import CODE, HIDDEN, MAX_PATH, OUTSIDE, Bounds, a
 from pipecfg.errors import Refused
 
 _URL = re.compile(r"\s*([\w+.-]+::)*[a-zA-Z][\w+.-]+://")
+_SEPARATOR = re.compile(r"/+|~+")
+_PLACE = re.compile(r"path|file|dir|folder|root|base|top|location|source|src|target|dest", re.IGNORECASE)
 _DATA = (str, bytes, Number, date, time, timedelta, list, tuple, set, range, Mapping, type(None))
 _ASK = "the server's operator has not allowed it"
 
@@ -135,7 +137,8 @@ class Rules(Guard):
     def argument(self, strategy: Any, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
         if not strategy.standard:
             for text in _texts(value, deep=not handed_on):
-                self._text(text, folder)
+                if _PLACE.search(name) or not _SEPARATOR.fullmatch(text):
+                    self._text(text, folder)
         elif isinstance(value, str | Path):
             self._standard(strategy, name, str(value), folder)
 

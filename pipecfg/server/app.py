@@ -16,6 +16,7 @@ from pipecfg.errors import Fault
 from pipecfg.server import triggers, workbench
 from pipecfg.server.answers import refusal
 from pipecfg.server.bodies import invalid
+from pipecfg.server.catalogue import Catalogue
 from pipecfg.server.guard import Guard
 from pipecfg.server.problems import Problem
 from pipecfg.server.routes import editing, pipelines, posting, runs, strategies
@@ -43,7 +44,7 @@ def create_app(service: Service) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.service = service
+    app.state.service, app.state.catalogue = service, Catalogue(service)
     api = APIRouter(prefix="/api", responses={"4XX": {"model": Refusal, "description": "A fault or a refusal"}})
     for subject in (pipelines, posting, strategies, runs, editing):
         api.include_router(subject.router)
@@ -60,6 +61,8 @@ async def _turn_down(_request: Request, error: Exception) -> Response:
     match error:
         case HTTPException():
             return refusal(error)
+        case RequestValidationError() if error.errors()[0]["loc"] == ("path", "id"):
+            return refusal(Problem(404, "there is no such run"))
         case RequestValidationError():
             return refusal(invalid(error.errors()))
         case FormParserError() | ClientDisconnect():

@@ -127,14 +127,14 @@ class Uploads:
             async for chunk in chunks:
                 file.write(chunk)
 
-    async def add_form(self, request: Request, *, as_text: str | None = None) -> list[tuple[str, str]]:
-        """Gives the fields that are not files. The one named `as_text` never is."""
+    async def add_form(self, request: Request, *, with_config: bool = False) -> list[tuple[str, str]]:
+        """Gives the fields that are not files. A config never is one, however it is sent."""
         fields = []
         async with request.form(max_files=MAX_UPLOADS + 1, max_fields=100, max_part_size=MAX_BYTES) as form:
             for key, part in form.multi_items():
                 if not isinstance(part, UploadFile):
                     fields.append((key, part))
-                elif key == as_text:
+                elif with_config and (key == "config" or (part.filename or "").endswith((".yaml", ".yml"))):
                     fields.append((key, config_text(await part.read(MAX_BYTES + 1))))
                 else:
                     with self._new(part.filename or key, part.content_type) as file:

@@ -1,5 +1,6 @@
 """What an editor asks about a config: its faults and columns, its picture, and the rows after a step."""
 
+import json
 import re
 from dataclasses import asdict, replace
 from typing import Any
@@ -8,6 +9,7 @@ from toolz import keyfilter
 
 from pipecfg.errors import ConfigError
 from pipecfg.protocols import Table
+from pipecfg.run.registry import Registry
 from pipecfg.run.runner import Keep
 from pipecfg.server.masking import masked_frame, masked_json
 from pipecfg.server.packing import Rows, columns_of, held, page
@@ -15,9 +17,11 @@ from pipecfg.server.served import Served, guarded
 from pipecfg.server.settings import PREVIEW_ROWS
 from pipecfg.server.tasks import Task
 from pipecfg.spec.model import Case, Config
+from pipecfg.strategies import STANDARD
 from pipecfg.testing import Trial
 from pipecfg.views.graph.building import graph_of
 from pipecfg.views.graph.dot import drawn
+from pipecfg.views.reference import described
 
 
 def check(pc: Served, task: Task) -> dict[str, Any]:
@@ -42,6 +46,24 @@ def check(pc: Served, task: Task) -> dict[str, Any]:
     found = ConfigError(outline.faults).faults
     faults = [asdict(each) | {"message": mask(each.message), "text": mask(each.text)} for each in found]
     return {"faults": faults, "steps": steps, "results": results}
+
+
+def outline(pc: Served, task: Task) -> dict[str, Any]:
+    with guarded(pc, task):
+        pc.outline()
+    return {"faults": []}
+
+
+def strategies(pc: Served, task: Task) -> dict[str, Any]:
+    """Those of the config's one module. Their defaults are left out, since one may be a credential."""
+    [module] = pc.config.modules
+    with guarded(pc, task):
+        registry = pc.strategies()
+        names = sorted({*registry.names()} - {*Registry(STANDARD).names()})
+        found: list[dict[str, Any]] = [described(registry[name]) | {"module": module} for name in names]
+    for argument in (argument for each in found for argument in each["arguments"]):
+        argument["default"] = None
+    return {"strategies": json.loads(json.dumps(found, default=str))}
 
 
 def graph(pc: Served, task: Task) -> dict[str, Any]:

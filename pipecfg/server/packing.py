@@ -61,15 +61,16 @@ def _kept(result: object, secrets: Secrets, folder: Path) -> tuple[dict[str, Any
         text, count = page(frame.head(PAGE))
         about = {"rows": result.total, "kept": frame.height, "columns": columns_of(frame)}
         return about, {"result": _within_limit(text), "truncated": count != result.total}
+    about = {}
     if isinstance(result, Content):
         if result.size > KEPT_BYTES:
             raise PipelineError(f"it is over {KEPT_BYTES:,} bytes; save it instead")
         (folder / FILE).write_bytes(masked_bytes(result.data, secrets))
         file = {"name": masked_text(result.name, secrets), "mime_type": masked_text(result.mime_type, secrets)}
-        return {"file": file}, {"result": masked_json(result, secrets)}
+        about = {"file": file}
     text = _within_limit(masked_json(result, secrets))
     (folder / VALUE).write_text(text, "utf-8", "backslashreplace")
-    return {}, {"result": text}
+    return about, {"result": text}
 
 
 def _within_limit(text: str) -> str:

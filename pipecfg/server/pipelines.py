@@ -53,14 +53,14 @@ class Pipelines:
     def named(self, name: str) -> Pipeline:
         return self._read(self.path(name))
 
-    def save(self, name: str, text: str, version: str | None) -> Pipeline:
-        """`version` is that of the text to replace, or None for a new pipeline."""
+    def save(self, name: str, text: str, version: str | None, *, only_new: bool) -> tuple[Pipeline, bool]:
+        """With a `version`, it replaces only that text. It also tells whether the pipeline is new."""
         with self._saving:
             others = {each.name: each for each in self.all()}
             if old := others.get(name):
-                if version is None:
-                    raise Problem(409, f"'{name}' exists: to replace it, send its version as If-Match")
-                if version != old.version:
+                if only_new:
+                    raise Problem(412, f"'{name}' exists: choose another name")
+                if version not in (None, "*", old.version):
                     raise Problem(412, f"'{name}' has changed since it was read: read it again")
             elif not _NEW_NAME.fullmatch(name) or len(name.encode()) > 200:
                 raise Problem(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
@@ -75,7 +75,7 @@ class Pipelines:
                 trusted = (each.config.document.lines for each in others.values() if each.trusted)
                 if config.document.lines and config.document.lines not in trusted:
                     self._saved.add(config)
-            return self._read(path)
+            return self._read(path), not old
 
     def _paths(self) -> dict[str, Path]:
         files = (path for suffix in ("yml", "yaml") for path in self._folder.glob(f"[!.]*.{suffix}"))

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from pathlib import Path
-from threading import Condition, Thread
+from threading import Condition, Event, Thread
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -54,6 +54,7 @@ class Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "pipecfg.server.worker", *map(str, ends)],
                 stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
                 cwd=folder,
                 env=environment,
                 pass_fds=ends,
@@ -127,8 +128,9 @@ class Worker:
 class Pool:
     """Each worker has a thread, which takes the oldest order whose turn it is."""
 
-    def __init__(self, size: int, folder: Path, settings: Settings) -> None:
-        self._folder, self._settings = folder, settings
+    def __init__(self, size: int, folder: Path, settings: Settings, after: "Pool | None" = None) -> None:
+        """Its workers start once one of `after` is warm, so that they do not hold up the first run."""
+        self._folder, self._settings, self._after, self._warm = folder, settings, after, Event()
         self._waiting: list[Order] = []
         self._busy: list[Order] = []
         self._changed, self._open = Condition(), True
@@ -170,7 +172,10 @@ class Pool:
             thread.join()
 
     def _serve(self) -> None:
+        if self._after:
+            self._after._warm.wait()
         worker = self._fit(None)
+        self._warm.set()
         while order := self._next():
             worker = self._fit(worker)
             reply = worker.carry_out(order) if worker else Stop("failed", "no worker could be started")._asdict()

@@ -1,10 +1,11 @@
 """A task's `PipelineContext`, and the confinement that it works under."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from threading import local
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 from pipecfg.check.checker import check
 from pipecfg.check.given import given_faults
@@ -12,13 +13,16 @@ from pipecfg.check.outline import Outline
 from pipecfg.confinement import Confinement, confined, distrusting
 from pipecfg.context import PipelineContext
 from pipecfg.errors import Mistake
+from pipecfg.run.registry import Registry
 from pipecfg.run.scope import Unknown
+from pipecfg.run.values import is_lazy
 from pipecfg.server.tasks import Task
 from pipecfg.server.trust import Saved
 from pipecfg.spec.document import Document
 from pipecfg.spec.load import load, load_text
 from pipecfg.spec.model import Config, Job, Step
 from pipecfg.state.home import home_of
+from pipecfg.strategies import STANDARD
 
 _judged = local()  # `lines`: those of the config that this thread is about to run as a step
 
@@ -47,7 +51,7 @@ class Served(PipelineContext):
 def context_of(task: Task) -> Served:
     folder = task.confinement.folder
     if task.strategy is not None:
-        return Served(_call(task.strategy, task.arguments, Document(task.file), folder), history=task.id, cache=None)
+        return Served(_call(task.strategy, task), history=task.id, cache=None)
     if task.text is not None:
         return Served(load_text(task.text, task.file, folder), history=task.id, cache=None)
     return Served(task.file, environment=task.environment, history=task.id)
@@ -73,6 +77,14 @@ def guarded(pc: Served, task: Task) -> Iterator[None]:
             yield
 
 
-def _call(name: str, arguments: Mapping[str, object], document: Document, folder: Path) -> Config:
-    step = Step(name, "main", None, None, arguments=dict(list(arguments.items())))
-    return Config(document, folder, jobs=(Job("main", "main", None, None, steps=(step,)),))
+def _call(name: str, task: Task) -> Config:
+    """A posted file is read, if the strategy is `read` or a standard one that takes a table."""
+    steps = [Step(name, "main", None, None, arguments=dict(list(task.arguments.items())))]
+    if len(task.input_files) == 1 and name in STANDARD:
+        [file] = task.input_files
+        if name == "read" and "database" not in task.arguments:
+            steps = [replace(steps[0], arguments={"path": file, **steps[0].arguments})]
+        elif (input := Registry(STANDARD)[name].input) and any(map(is_lazy, get_args(input.annotation | None))):
+            steps.insert(0, Step("read", "main", None, None, arguments={"path": file}))
+    job, modules = Job("main", "main", None, None, steps=tuple(steps)), {task.module: None} if task.module else {}
+    return Config(Document(task.file), task.confinement.folder, jobs=(job,), modules=modules)

@@ -58,7 +58,7 @@ class Service:
         self._active: dict[int, tuple[Run, Order]] = {}
         self._admitting = Lock()
         self._runners = Pool(settings.workers, self.folder, settings)
-        self._inspectors = Pool(settings.inspectors, self.folder, settings)
+        self._inspectors = Pool(settings.inspectors, self.folder, settings, after=self._runners)
 
     def close(self) -> None:
         """Unfinished runs end as interrupted."""
@@ -117,11 +117,18 @@ class Service:
     def inspect(
         self, action: Literal["check", "graph", "preview"], text: str, name: str | None, line: int = 0
     ) -> Future[Reply]:
-        if not self._inspectors.has_room:
-            raise Full
         known = next((each for each in self.pipelines() if each.name == name), None) if name else None
         trusted = bool(known and known.trusted and _same(known, text))
         task = Task(action, known.path.name if known else POSTED, self.confinement, text, trusted, line=line)
+        return self._inspected(task)
+
+    def inspect_all(self, tasks: list[Task]) -> list[Reply] | None:
+        """In one worker, since each that meets code is replaced. None if it crashed or took too long."""
+        return self._inspected(tasks).result().get("replies") if tasks else []
+
+    def _inspected(self, task: Task | list[Task]) -> Future[Reply]:
+        if not self._inspectors.has_room:
+            raise Full
         done = _uncancellable()
         self._inspectors.add(Order(task, INSPECTION_SECONDS, lambda reply: reply, done.set_result))
         return done

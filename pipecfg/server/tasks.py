@@ -13,12 +13,13 @@ ABOUT, TABLE, VALUE, FILE = "about.json", "table.parquet", "value.json", "file" 
 
 @dataclass(frozen=True)
 class Task:
-    action: Literal["run", "check", "graph", "preview"]
+    action: Literal["run", "check", "graph", "preview", "outline", "strategies"]
     file: str
     confinement: Confinement
     text: str | None = None  # in place of what the file holds
     trusted: bool = False  # whether that text is the operator's own
     strategy: str | None = None  # to call, in place of a config
+    module: str | None = None  # that has this strategy, if it is not a standard one
     arguments: Mapping[str, object] = field(default_factory=dict)
     environment: Mapping[str, object] = field(default_factory=dict)
     input: object = None

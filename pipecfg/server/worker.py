@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr
 from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -32,7 +32,7 @@ Reply = dict[str, Any]
 
 
 class _Masked:
-    """Whatever a run prints or logs goes to the server's standard error."""
+    """What a run logs goes to the server's standard error. What it prints may be rows, and is dropped."""
 
     secrets = Secrets()
 
@@ -69,13 +69,18 @@ def _input(task: Task) -> object:
 _ACTIONS: dict[str, Callable[[Served, Task], Reply]] = {
     "run": run,
     "check": inspecting.check,
+    "outline": inspecting.outline,
+    "strategies": inspecting.strategies,
     "graph": inspecting.graph,
     "preview": inspecting.preview,
 }
 
 
-def reply_to(task: Task, output: _Masked) -> Reply:
+def reply_to(task: Task | list[Task], output: _Masked) -> Reply:
     """`spent` asks for this process to be replaced."""
+    if isinstance(task, list):
+        replies = [reply_to(each, output) for each in task]
+        return {"status": "succeeded", "replies": replies, "spent": any(each["spent"] for each in replies)}
     output.secrets = Secrets()
     try:
         with context_of(task) as pc:
@@ -132,7 +137,7 @@ def main(line: int, lifeline: int) -> None:
     logging.basicConfig(stream=output, format="%(message)s")
     logging.getLogger("pipecfg").setLevel(logging.INFO)
     _warm_up()
-    with Connection(line) as server, redirect_stdout(output), redirect_stderr(output):
+    with Connection(line) as server, redirect_stderr(sys.stdout):
         try:
             server.send_bytes(b"ready")
             while True:

@@ -10,6 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 from pipecfg.cli import main
+from pipecfg.server.app import create_app
 
 
 def command(project, *options, **environment):
@@ -65,3 +66,13 @@ def test_a_missing_extra(project, monkeypatch):
 def test_a_poor_token(project, token):
     done = command(project, PIPECFG_TOKEN=token)
     assert (done.exit_code, token in done.output) == (2, False)
+
+
+def test_a_file_that_arrives_before_the_first_look_fires(project, serve, monkeypatch):
+    def with_a_file(service):
+        project.write("inbox/a.csv", "n\n1\n")
+        return create_app(service)
+
+    project.write("p.yaml", "triggers: [{file: inbox/*.csv, quiet: 0.1}]\npipeline: [read: inbox/a.csv, write: b.csv]")
+    monkeypatch.setattr("pipecfg.server.listening.create_app", with_a_file)
+    serve().eventually((project.folder / "b.csv").exists)

@@ -142,6 +142,12 @@ pipeline:
     assert api.post("preview", json={"text": text, "line": 6}).json()["rows"]
 
 
+def test_a_slash_is_a_separator_unless_it_is_given_as_a_place(api, fill):
+    (api.folder / "words.py").write_text("def joined(*, by):\n    return by.join('ab')\n")
+    assert api.run("strategies: [words.py]\npipeline: [joined: {by: /}]").json()["result"] == "a/b"
+    assert_refused(api.run("strategies: [steps.py]\npipeline: [text_of: {file: /}]"))
+
+
 def test_an_operators_config_keeps_its_secret_and_its_outside_path(api, fill):
     text = """\
 environment: {label: none}

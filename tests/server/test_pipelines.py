@@ -9,11 +9,17 @@ def test_saving_keeps_the_text_and_anothers_change(api):
     read = api.get("pipelines/new one")
     assert (read.json()["text"], read.json()["environment"]) == (TEXT, {"n": 1, "password": "***", "t": "${n}"})
     version = {"If-Match": read.headers["etag"]}
-    assert api.put("pipelines/new one", content="pipeline: [now]").status_code == 409
+    assert api.put("pipelines/new one", content="pipeline: [now]", headers={"If-None-Match": "*"}).status_code == 412
     assert api.put("pipelines/new one", content="pipeline: [now]", headers=version).status_code == 200
     assert api.put("pipelines/new one", content=TEXT.encode(), headers=version).status_code == 412
     assert (api.folder / "new one.yaml").read_text() == "pipeline: [now]"
     assert not list(api.folder.glob(".pipecfg-saving*"))
+
+
+def test_a_plain_put_replaces(api):
+    for n, status in ((1, 201), (2, 200)):
+        assert api.put("pipelines/plain", content=f"pipeline: [use: {n}]").status_code == status
+        assert api.post("pipelines/plain/run").json()["result"] == n
 
 
 @pytest.mark.parametrize("name", ["..%2Fout", "%2E%2E", ".hidden", "a%00b", "a%5Cb", "a%0A", "x" * 300])
@@ -30,7 +36,9 @@ def test_one_with_faults_is_listed_until_it_is_mended(api):
 
     (api.folder / "broken.yml").write_text("pipeline: [now")
     assert faults()[0]["file"] == "broken.yml"
-    (api.folder / "broken.yml").write_text("pipeline: [now]")
+    (api.folder / "broken.yml").write_text("pipeline: [raed: a.csv]")
+    assert "unknown strategy 'raed'" in faults()[0]["message"]
+    (api.folder / "broken.yml").write_text("pipeline: [read: not-yet.csv]")
     assert faults() == []
 
 

@@ -134,3 +134,19 @@ def test_odd_results_are_no_server_error(api, steps):
 )
 def test_a_malformed_form(api, kind, body):
     assert api.post("run", content=body, headers={"Content-Type": kind}).status_code in (400, 422)
+
+
+@pytest.mark.parametrize(("step", "result"), [("use: hi", "hi"), ("read: a.csv", [{"n": 7}])])
+def test_a_form_is_run_and_polled_for_its_result(api, step, result):
+    files = {"pipeline": ("mine.yaml", f"pipeline: [{step}]"), "data": ("a.csv", "n\n7\n")}
+    assert api.ended(api.post("run?wait=false", files=files).json()["id"])["result"] == result
+
+
+@pytest.mark.parametrize(("call", "rows"), [("read/call", 2), ("limit/call?n=1", 1)])
+def test_a_posted_file_is_read_for_a_table_strategy(api, call, rows):
+    answer = api.post(f"strategies/{call}", files={"file": ("a.csv", "n\n1\n2\n")})
+    assert answer.json()["result"] == [{"n": 1}, {"n": 2}][:rows]
+
+
+def test_an_id_that_is_no_number_names_no_run(api):
+    assert api.get("runs/nope").status_code == 404

@@ -14,12 +14,14 @@ from pipecfg.run.to_json import to_json
 from pipecfg.server import bodies
 from pipecfg.server.answers import as_json
 from pipecfg.server.pipelines import Pipeline
-from pipecfg.server.routes.shared import TEXT, Serving, Wait, outcome, takes
+from pipecfg.server.routes.shared import TEXT, Cataloguing, Serving, Wait, outcome, takes
 from pipecfg.spec.document import MAX_BYTES
 from pipecfg.spec.templates import placeholders
 from pipecfg.views.graph.wording import typed
 
 router = APIRouter(prefix="/pipelines", tags=["pipelines"])
+
+Condition = Annotated[str | None, Header()]
 
 
 class Values(BaseModel, extra="forbid"):
@@ -28,18 +30,19 @@ class Values(BaseModel, extra="forbid"):
 
 
 @router.get("")
-def list_pipelines(service: Serving) -> list[dict[str, Any]]:
-    """Each with the faults that show on loading it, its triggers and its last run."""
+def list_pipelines(service: Serving, catalogue: Cataloguing) -> list[dict[str, Any]]:
+    """Each with its faults, its triggers and its last run."""
+    pipelines = service.pipelines()
     return [
         {
             "name": each.name,
             "description": each.config.description,
-            "faults": [asdict(fault) for fault in each.config.faults],
+            "faults": faults,
             "triggers": [{trigger.kind: trigger.value} for trigger in each.config.triggers],
             "trusted": each.trusted,
             "last_run": next(iter(service.runs(each.path.name, 1)), None),
         }
-        for each in service.pipelines()
+        for each, faults in zip(pipelines, catalogue.faults(pipelines), strict=True)
     ]
 
 
@@ -51,12 +54,13 @@ def read_pipeline(service: Serving, name: str) -> Response:
 
 @router.put("/{name}", openapi_extra=takes({"application/yaml": TEXT, "text/plain": TEXT}))
 async def save_pipeline(
-    service: Serving, request: Request, name: str, if_match: Annotated[str | None, Header()] = None
+    service: Serving, request: Request, name: str, if_match: Condition = None, if_none_match: Condition = None
 ) -> Response:
-    """Create it; or, with its version as If-Match, replace it. From then on it is confined to the folder."""
+    """Create or replace it, and so confine it. `If-Match: VERSION` or `If-None-Match: *` spares another's work."""
     text = bodies.config_text(await bodies.read(request, MAX_BYTES))
     version = None if if_match is None else if_match.removeprefix("W/").strip('"')
-    return _described(await run_in_threadpool(service.configs.save, name, text, version), 200 if version else 201)
+    saved, is_new = await run_in_threadpool(service.configs.save, name, text, version, only_new=if_none_match == "*")
+    return _described(saved, 201 if is_new else 200)
 
 
 @router.post("/{name}/run", openapi_extra=takes({"application/json": Values.model_json_schema()}, required=False))

@@ -33,9 +33,9 @@ async def run_config(service: Serving, request: Request, wait: Wait = True) -> R
     """Run a config that is not in the folder. It reads the files that come with it by their names."""
     with bodies.Uploads(service.uploads, service.confinement) as uploads:
         if bodies.kind_of(request) == "multipart/form-data":
-            fields = await uploads.add_form(request, as_text="config")
-            if [key for key, _ in fields] != ["config"]:
-                raise Problem(422, "a form has one field 'config', and any other part is a file")
+            fields = await uploads.add_form(request, with_config=True)
+            if len(fields) != 1:
+                raise Problem(422, "a form has one config, as text or as a YAML file, and any other part is a file")
             text = fields[0][1]
         elif bodies.kind_of(request) == "application/json":
             text = await run_in_threadpool(_from_json, await bodies.read_object(request), uploads)

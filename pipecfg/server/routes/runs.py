@@ -1,6 +1,7 @@
 """Runs, past and present, and their results."""
 
 from asyncio import wrap_future
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path as File
 from typing import Annotated, Any, Literal
@@ -37,12 +38,16 @@ def list_runs(
 
 @router.get("/{id}")
 def read_run(service: Serving, id: Id) -> Response:
-    """Its record in history. While it runs, `progress` has the steps that have started."""
+    """Its record in history, with its `result` as long as that is kept. While it runs, it has `progress`."""
     run = service.run(id)
     if run["status"] in ("queued", "running"):
         started = (step for step in run["steps"] if step["start"] is not None)
         run["progress"] = [{key: step[key] for key in ("job", "step", "line", "status")} for step in started]
-    return as_json(run | {"pipeline": File(run["file"]).stem})
+    result: dict[str, Any] = {"result": "null"}
+    if run["status"] == "succeeded":
+        with suppress(Problem, FileNotFoundError):  # it is no longer kept
+            result = _shown(service.results.about(id), service.results.place(id), 0, PAGE)
+    return as_json(run | result | {"pipeline": File(run["file"]).stem}, raw={"result"})
 
 
 @router.get("/{id}/result")
@@ -57,14 +62,13 @@ def read_result(
     if (status := service.run(id)["status"]) != "succeeded":
         raise Problem(409, f"run {id} has no result: its status is {status}")
     about, place = service.results.about(id), service.results.place(id)
-    if "columns" in about:
-        return _download(id, about, place / TABLE, format) if format else _page(about, place / TABLE, offset, limit)
+    if format and "columns" in about:
+        return _download(id, about, place / TABLE, format)
     if format:
         raise Problem(422, f"the result is not a table, so it cannot be {format}: leave 'format' out")
     if "file" in about:
         return as_file(id, (place / FILE).read_bytes(), **about["file"])
-    value = (place / VALUE).read_text("utf-8")
-    return as_json({"result": value, "rows": None, "truncated": False, "columns": None}, raw={"result"})
+    return as_json(_shown(about, place, offset, limit), raw={"result"})
 
 
 @router.get("/{id}/report", response_class=HTMLResponse)
@@ -82,15 +86,18 @@ async def cancel_run(service: Serving, id: Id) -> Response:
     raise Problem(409, f"run {id} is not under way in this server: its status is {status}")
 
 
-def _page(about: dict[str, Any], table: File, offset: int, limit: int) -> Response:
+def _shown(about: dict[str, Any], place: File, offset: int, limit: int) -> dict[str, Any]:
+    """`result` is JSON text."""
+    if "columns" not in about:
+        return {"result": (place / VALUE).read_text("utf-8"), "rows": None, "truncated": False, "columns": None}
     import polars as pl
 
     from pipecfg.server.packing import page
 
-    with table.open("rb") as file:
+    with (place / TABLE).open("rb") as file:
         text, count = page(pl.scan_parquet(file).slice(offset, limit).collect())
     truncated = about["rows"] is None or offset + count < about["rows"]
-    return as_json(about | {"result": text, "offset": offset, "truncated": truncated}, raw={"result"})
+    return about | {"result": text, "offset": offset, "truncated": truncated}
 
 
 def _download(id: int, about: dict[str, Any], table: File, format: str) -> Response:

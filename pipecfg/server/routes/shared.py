@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Query, Request, Response
 
 from pipecfg.server import answers
+from pipecfg.server.catalogue import Catalogue
 from pipecfg.server.service import Run, Service
 
 
@@ -14,6 +15,12 @@ async def _service(request: Request) -> Service:
     return service
 
 
+async def _catalogue(request: Request) -> Catalogue:
+    catalogue: Catalogue = request.app.state.catalogue
+    return catalogue
+
+
+Cataloguing = Annotated[Catalogue, Depends(_catalogue)]
 Serving = Annotated[Service, Depends(_service)]
 Wait = Annotated[bool, Query(description="With false, the answer is 202 and the run's id, at once.")]
 TEXT = {"type": "string"}

@@ -1,6 +1,7 @@
-"""The standard strategies: their reference, their schema, and calling one."""
+"""The strategies, standard and the folder's own: their reference, their schema, and calling one."""
 
 from asyncio import wrap_future
+from dataclasses import replace
 from email.message import Message
 from functools import cache
 from mimetypes import guess_extension
@@ -12,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from pipecfg.run.registry import Registry
 from pipecfg.server import answers, bodies
 from pipecfg.server.problems import Problem
-from pipecfg.server.routes.shared import BINARY, Serving, Wait, outcome, takes
+from pipecfg.server.routes.shared import BINARY, Cataloguing, Serving, Wait, outcome, takes
 from pipecfg.server.tasks import CALLED, FILE, Task
 from pipecfg.spec.scalars import scalar
 from pipecfg.strategies import STANDARD
@@ -30,9 +31,13 @@ _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
 @router.get("/strategies")
+def list_strategies(catalogue: Cataloguing) -> list[dict[str, Any]]:
+    """The reference. The folder's own come last, each with its `module`."""
+    return [*_standard(), *(each for _, each in sorted(catalogue.strategies().items()))]
+
+
 @cache
-def list_strategies() -> list[dict[str, Any]]:
-    """The reference."""
+def _standard() -> list[dict[str, Any]]:
     registry = Registry(STANDARD)
     return [reference.described(registry[name]) for name in registry.names()]
 
@@ -46,10 +51,11 @@ def config_schema() -> dict[str, Any]:
 
 @router.get("/strategies/{name}/call", operation_id="call_by_query")
 @router.post("/strategies/{name}/call", openapi_extra=takes(_BODY, required=False))
-async def call(service: Serving, request: Request, name: str, wait: Wait = True) -> Response:
+async def call(service: Serving, catalogue: Cataloguing, request: Request, name: str, wait: Wait = True) -> Response:
     """Arguments come from the query, a form or JSON. A posted file is the input; a content object comes back as one."""
     if not name.isprintable() or len(name) > 100:
         raise Problem(404, "there is no such strategy")
+    own = None if name in STANDARD else (await run_in_threadpool(catalogue.strategies)).get(name)
     kind, given = bodies.kind_of(request), dict[str, Any]()
     texts = [(key, text) for key, text in request.query_params.multi_items() if key != "wait"]
     with bodies.Uploads(service.uploads, service.confinement) as uploads:
@@ -67,7 +73,7 @@ async def call(service: Serving, request: Request, name: str, wait: Wait = True)
             raise Problem(422, "a posted file is the input, so leave 'input' out")
         confinement = uploads.confinement
         task = Task("run", CALLED, confinement, strategy=name, arguments=given, input=input, input_files=uploads.types)
-        run = await run_in_threadpool(service.start, task, "api")
+        run = await run_in_threadpool(service.start, replace(task, module=own["module"] if own else None), "api")
     if wait and (file := (await wrap_future(run.done)).get("file")):
         data = await run_in_threadpool((service.results.place(run.id) / FILE).read_bytes)
         return answers.as_file(run.id, data, **file)

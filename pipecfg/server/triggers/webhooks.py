@@ -34,7 +34,6 @@ def router(service: Service) -> APIRouter:
         ]
 
     @routes.post("/hooks/{name}", status_code=202)
-    @routes.post("/api/webhooks/{name}", status_code=202, include_in_schema=False)
     async def call_webhook(name: str, request: Request) -> dict[str, Any]:
         """Start a run with the body as its input. It takes the webhook's secret, and not the server's token."""
         body = await read(request, MAX_BODY)

@@ -36,11 +36,6 @@ def test_the_body_is_the_input(api, secret, path, body, input):
     assert api.get(f"runs/{run['id']}/result").json()["result"] == input
 
 
-@pytest.mark.xfail(reason="the guard asks for the server's token everywhere under /api")
-def test_it_is_under_api_too(api, secret):
-    assert call(api, "/api/webhooks/echo", secret).status_code == 202
-
-
 def test_a_signature_holds_for_its_body_only(api, secret):
     signed = {"X-Hub-Signature-256": "sha256=" + hmac.new(secret.encode(), b"[1]", "sha256").hexdigest()}
     assert [call(api, "/hooks/echo", body=body, **signed).status_code for body in (b"[1]", b"[2]")] == [202, 401]

@@ -63,10 +63,10 @@ export const post = (path, value) => send(path, value).then(read);
 
 export const pipelinePath = (name) => `pipelines/${encodeURIComponent(name)}`;
 
-// Without a version this only creates: the server refuses to replace a file unseen.
+// Without a version this only creates, so that no file is replaced unseen.
 export function save(name, text, version) {
-  const headers = { "Content-Type": "application/yaml", ...(version && { "If-Match": version }) };
+  const headers = { "Content-Type": "application/yaml", ...(version ? { "If-Match": version } : { "If-None-Match": "*" }) };
   return request("PUT", pipelinePath(name), { body: text, headers }).then(read);
 }
 
-export const isConflict = (error) => [409, 412].includes(error.status);
+export const isConflict = (error) => error.status === 412;

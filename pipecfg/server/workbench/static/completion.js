@@ -25,8 +25,7 @@ export function suggestions(lines, known) {
 
   if (/^\s*-\s+$/.test(before)) {
     const opensStep = above.length === 1 || (above.length === 2 && above[1].isItem);
-    const own = [...new Set(known.used)].filter((name) => !strategyOf(name)).map((name) => asKey(name, "yours"));
-    return opensStep ? [...known.strategies.map(asStep), ...own] : columns;
+    return opensStep ? known.strategies.map(asStep) : columns;
   }
   if (/^\s+$/.test(before)) {
     if (besideItem(lines)) return keys(options, "option");

@@ -15,12 +15,12 @@ const CHECK_AFTER = 350; // ms without typing
 
 export async function pipelineView(name, visit) {
   const [file, strategies, schema] = await Promise.all([pipelinePath(name), "strategies", "schema"].map(get));
-  const known = { strategies, schema, steps: [], used: [], results: {}, environment: Object.keys(file.environment) };
-  const editor = createEditor(file.text, { complete: (lines) => suggestions(lines, known), onGutter: preview });
+  const known = { schema, steps: [], results: {}, environment: Object.keys(file.environment) };
+  const editor = createEditor(file.text, { complete, onGutter: preview });
   const runner = runPanel(name, file.environment, { signal: visit.signal, start: run, goTo: editor.goTo });
   const outline = h("nav.outline", { "aria-label": "Steps" });
   const faults = h("section.faults", { "aria-label": "Faults", "aria-live": "polite" });
-  const rows = h("div", {}, empty("See any step's first rows", "Click a step or its line number. Nothing is written."));
+  const rows = h("div", {}, empty("See any step's first rows", "Click a step or its line number. Standard steps write nothing; your own functions run for real."));
   const [picture, past, notice, state] = [h("div"), h("div"), h("div.notice"), h("span.quiet", { role: "status" })];
   const runButton = button("Run", run, "primary");
   const panels = tabs({
@@ -39,6 +39,11 @@ export async function pipelineView(name, visit) {
   const text = () => (editor.text() === opened ? file.text : editor.text());
   visit.isUnsaved = () => editor.text() !== saved;
 
+  function complete(lines) {
+    const usable = strategies.filter(({ module }) => !module || editor.text().includes(module));
+    return suggestions(lines, { ...known, strategies: usable });
+  }
+
   function drawState() {
     fill(state, visit.isUnsaved() ? pill("unfinished", "Unsaved changes") : "Saved",
       visit.isUnsaved() && trusted && " Once saved here, it is confined to the folder.");
@@ -54,7 +59,6 @@ export async function pipelineView(name, visit) {
     [checked, hasFaults] = [sent, answer.faults.length > 0];
     // While the YAML does not parse, completion goes by the last text that did.
     if (answer.steps.length) Object.assign(known, { steps: answer.steps, results: answer.results });
-    if (!hasFaults) known.used = answer.steps.map((step) => step.name);
     editor.markFaults(answer.faults);
     fill(faults, faultList(answer.faults, editor.goTo));
     fill(outline, stepList(known.steps, answer.faults, preview));
@@ -78,7 +82,7 @@ export async function pipelineView(name, visit) {
       if (!step) return empty(`No step at line ${line}`, "Choose a line of a step.");
       const answer = await post("preview", { text: text(), name, line: step.line });
       return [
-        h("div.heading", {}, h("h2", {}, `${step.job} › ${step.name}`), h("span.quiet", {}, "Nothing was written")),
+        h("div.heading", {}, h("h2", {}, `${step.job} › ${step.name}`), h("span.quiet", {}, "Only your own functions can write here")),
         valueView("value" in answer ? answer.value : answer.rows, answer.columns),
         answer.rows && h("p.quiet", {}, answer.truncated ? "The first " : "", counted(answer.rows.length, "row")),
       ];

@@ -1,0 +1,45 @@
+"""What only a worker can tell of the folder, since it takes importing its code: its faults and its own strategies."""
+
+import glob
+import json
+from dataclasses import asdict
+from threading import Lock
+from typing import Any
+
+from pipecfg.run.modules import Modules
+from pipecfg.server.pipelines import Pipeline
+from pipecfg.server.service import Service
+from pipecfg.server.tasks import POSTED, Task
+
+
+class Catalogue:
+    def __init__(self, service: Service) -> None:
+        self._service, self._lock = service, Lock()
+        self._stamp: object = None
+        self._strategies: dict[str, dict[str, Any]] = {}
+
+    def faults(self, pipelines: list[Pipeline]) -> list[list[dict[str, Any]]]:
+        """Those of each. A file that is absent is none, as it may arrive before the run."""
+        confinement = self._service.confinement
+        tasks = [Task("outline", each.path.name, confinement, each.text, each.trusted) for each in pipelines]
+        found = (reply.get("faults") for reply in self._service.inspect_all(tasks) or [{}] * len(tasks))
+        return [
+            faults if faults and each.text else [asdict(fault) for fault in each.config.faults]
+            for each, faults in zip(pipelines, found, strict=True)
+        ]
+
+    def strategies(self) -> dict[str, dict[str, Any]]:
+        """By name, from the modules that the configs list. They are asked again once the code has changed."""
+        folder, confinement = self._service.folder, self._service.confinement
+        modules = sorted({module for each in self._service.pipelines() for module in each.config.modules})
+        near = [each for each in modules if each.isprintable() and not each.startswith("/") and ".." not in each]
+        files = (folder / file for pattern in Modules(folder, near).places() for file in glob.glob(pattern))
+        stamp = near, {file: file.stat().st_ctime_ns for file in files if file.is_file()}
+        with self._lock:
+            if stamp != self._stamp:
+                texts = (json.dumps({"strategies": [each], "pipeline": ["now"]}) for each in near)
+                replies = self._service.inspect_all([Task("strategies", POSTED, confinement, text) for text in texts])
+                self._stamp = None if replies is None else stamp
+                found = [each for reply in replies or () for each in reply.get("strategies", ())]
+                self._strategies = {each["name"]: each for each in reversed(found)}
+            return self._strategies
