@@ -9,7 +9,8 @@ demo: $(INSTALLED)
 	$(BIN)/python demo/run.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto -m "not spark"
+	$(BIN)/pytest -q -m spark
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -72,10 +72,14 @@ def run_case(case, project, source="parquet", **options):
     assert not results
 
 
-@pytest.mark.parametrize("source", ["parquet", "pandas"])
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, source, project):
-    run_case(CASES[name], project, source)
+def test_case(name, engine, project):
+    run_case(CASES[name], project, engine=engine)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case_from_pandas(name, project):
+    run_case(CASES[name], project, "pandas")
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "oracle" in case])

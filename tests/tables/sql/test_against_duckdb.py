@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cache
 from pathlib import Path
 
 import polars as pl
@@ -15,6 +16,7 @@ from pipecfg.tables.sql import signatures
 from pipecfg.tables.sql.bind import bind, bind_aggregate
 from pipecfg.tables.sql.parse import function_name, parse
 from pipecfg.tables.sql.tree import Call, columns_in, walk
+from tests.tables.sql.engines import computed, in_batches
 
 
 def cases(name):
@@ -44,37 +46,68 @@ def alike(ours, theirs):
     return ours == theirs
 
 
-def compare(frame, expression, expected):
-    ours = frame.collect(engine="streaming")["x"]
-    assert ours.dtype == expression.type == frame.collect_schema()["x"]
+@pytest.fixture(scope="module")
+def answer(table):
+    """An expression, and its values for the first `height` rows. With `keys` it is an aggregate."""
+
+    def bound(text, keys):
+        return bind(Sql((text,)), table.schema) if keys is None else bind_aggregate(Sql((text,)), table.schema, [], {})
+
+    @cache
+    def on_spark(keys, height):
+        from pipecfg.tables.engines.spark.session import spark
+
+        texts = [case.values[0] for case in (ROWS + WINDOWS if keys is None else AGGREGATES)]
+        setting = "spark.sql.execution.arrow.maxRecordsPerBatch"
+        usual = spark().conf.get(setting)
+        spark().conf.set(setting, 40)  # so that groups span batches and partitions
+        try:
+            return in_batches(table.head(height), {f"= {text}": bound(text, keys) for text in texts}, keys)
+        finally:
+            spark().conf.set(setting, usual)
+
+    def answer(engine, text, keys=None, height=table.height):
+        expression = bound(text, keys)
+        if engine == "spark":
+            return expression, on_spark(keys, height)[f"= {text}"]
+        return expression, computed(engine, table.head(height), {"x": expression}, keys)["x"]
+
+    return answer
+
+
+def compare(expression, ours, expected):
+    assert ours.dtype == expression.type
     assert kind(ours.dtype) == kind(expected.dtype)
     pairs = zip(ours.to_list(), expected.to_list(), strict=True)
     assert [(row, *pair) for row, pair in enumerate(pairs) if not alike(*pair)] == []
 
 
 @pytest.mark.parametrize(("text", "theirs"), ROWS + WINDOWS)
-def test_rows(text, theirs, table, oracle):
-    expression = bind(Sql((text,)), table.schema)
+def test_rows(text, theirs, engine, answer, table, oracle):
+    expression, ours = answer(engine, text)
     expected = ask(oracle, f"select {theirs} as x from input order by id")
-    compare(select(table.lazy(), {"x": expression}), expression, expected)
+    compare(expression, ours, expected)
+    assert select(table.lazy(), {"x": expression}).collect_schema()["x"] == expression.type
     assert select(table.lazy().head(0), {"x": expression}).collect(engine="streaming").height == 0
 
 
 @pytest.mark.parametrize(("text", "theirs"), AGGREGATES)
-def test_aggregates(text, theirs, table, oracle):
-    expression = bind_aggregate(Sql((text,)), table.schema, [], {})
+def test_aggregates(text, theirs, engine, answer, table, oracle):
     for rows, keys, clause in [
-        (table, ["j", "c"], "group by j, c order by min(id)"),
-        (table, [], ""),
-        (table.head(0), [], "where id < 0"),
+        (table, ("j", "c"), "group by j, c order by min(id)"),
+        (table, (), ""),
+        (table.head(0), (), "where id < 0"),
     ]:
         expected = ask(oracle, f"select {theirs} as x from input {clause}")
-        compare(aggregate(rows.lazy(), keys, {"x": expression}, ordered=True), expression, expected)
+        expression, ours = answer(engine, text, keys, rows.height)
+        compare(expression, ours, expected)
+        planned = aggregate(rows.lazy(), keys, {"x": expression}, ordered=True)
+        assert planned.collect_schema()["x"] == expression.type
 
 
 @pytest.mark.parametrize("text", ["i / 49", "f / 100", "round(f, 2)", "m::double", "f % 0.1", "epoch(ts)"])
-def test_floats_that_users_compare_are_equal_to_the_last_bit(text, table, oracle):
-    ours = select(table.lazy(), {"x": bind(Sql((text,)), table.schema)}).collect(engine="streaming")["x"]
+def test_floats_that_users_compare_are_equal_to_the_last_bit(text, engine, table, oracle):
+    ours = computed(engine, table, {"x": bind(Sql((text,)), table.schema)})["x"]
     assert ours.to_list() == ask(oracle, f"select {text} as x from input order by id").to_list()
 
 

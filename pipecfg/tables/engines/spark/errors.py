@@ -14,9 +14,7 @@ from pipecfg.errors import DataError
 
 # Spark's messages quote values from the data, which must never be taken for one of ours and unpickled.
 MARK_VARIABLE, MARK = "PIPECFG_ERROR_MARK", secrets.token_hex(16)
-_CAUSE = re.compile(
-    r"^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$]+(?:Exception|Error): )?(.+)", re.MULTILINE
-)
+_CAUSE = re.compile(r"(?m)^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$]+(?:Exception|Error): )?(.+)")
 _OVERFLOW = re.compile(r"ARITHMETIC_OVERFLOW|NUMERIC_VALUE_OUT_OF_RANGE|CAST_OVERFLOW|ArithmeticException")
 
 

@@ -94,13 +94,13 @@ def hidden(name: str) -> str:
     return f"__pipecfg_spark{name}"
 
 
-def from_polars(rows: pl.DataFrame) -> Frame:
-    names, place = {name: fresh() for name in rows.columns}, fresh()
-    layout = Layout.of(names, [place], rows.schema)
-    data = session.spark().createDataFrame(
-        layout.to_arrow(rows.with_row_index(hidden(place)).cast({hidden(place): INTEGER})), layout.schema
-    )
-    return Frame(data, names, (place,), rows.schema, arranged=True)
+def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> Frame:
+    columns = {name: rows.schema[name] for name in (rows.columns if wanted is None else wanted)}
+    names, place = {name: fresh() for name in columns}, fresh()
+    layout, places = Layout.of(names, [place], columns), pl.int_range(rows.height, eager=True).alias(hidden(place))
+    numbered = pl.DataFrame([*map(rows.get_column, columns), places])
+    data = session.spark().createDataFrame(layout.to_arrow(numbered), layout.schema)
+    return Frame(data, names, (place,), columns, arranged=True)
 
 
 def to_polars(frame: Frame, columns: Columns) -> pl.DataFrame:

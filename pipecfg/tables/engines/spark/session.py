@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import warnings
 from contextlib import suppress
 
 from pyspark import SparkConf, SparkContext
@@ -27,6 +28,7 @@ _EVERYWHERE = {
     "spark.log.level": "OFF",
     "spark.sql.session.timeZone": "UTC",
     "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
     "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
 }
 _lock = threading.Lock()
@@ -36,6 +38,7 @@ _ours: dict[SparkSession, Engine] = {}  # and what it was started for
 def spark() -> SparkSession:
     step = current_step.get()
     wanted = step.backlog.engine._replace(name="spark") if step else None
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # rows cross as Arrow
     with _lock, errors.translated():
         session = _active()
         if session and wanted and _ours.get(session, wanted) != wanted:

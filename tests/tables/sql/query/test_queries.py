@@ -52,7 +52,7 @@ def saved(project, tables):
     return {name: f"read: {name}.parquet" for name in tables}
 
 
-def compare(project, query, tables):
+def compare(project, query, tables, engine="polars"):
     found = []
 
     def keep(input: pl.DataFrame):
@@ -62,7 +62,7 @@ def compare(project, query, tables):
         plain = [repr([round(float(v), 8) if isinstance(v, int | float | Decimal) else v for v in r]) for r in given]
         return plain if query.endswith("-- ordered") else sorted(plain)
 
-    project.result(config(query, saved(project, tables)) + "  - keep\n", keep)
+    project.result(config(query, saved(project, tables)) + "  - keep\n", keep, engine=engine)
     with duckdb.connect(config={"threads": 1}) as oracle:
         for name, frame in tables.items():
             oracle.from_arrow(frame.to_arrow()).create(name)
@@ -72,15 +72,20 @@ def compare(project, query, tables):
     return expected
 
 
-@pytest.mark.parametrize("empty", [None, "t", "u"])
 @pytest.mark.parametrize("query", queries("answers.sql"))
-def test_answers_as_duckdb_does(query, empty, project):
+def test_answers_as_duckdb_does(query, engine, project):
+    compare(project, query, SMALL, engine)
+
+
+@pytest.mark.parametrize("empty", ["t", "u"])
+@pytest.mark.parametrize("query", queries("answers.sql"))
+def test_answers_with_an_empty_table(query, empty, project):
     compare(project, query, {name: frame.clear() if name == empty else frame for name, frame in SMALL.items()})
 
 
 @pytest.mark.parametrize("query", queries("tpch.sql"))
-def test_tpch_shapes(query, project):
-    assert compare(project, query, shop()).drop_nulls().height
+def test_tpch_shapes(query, engine, project):
+    assert compare(project, query, shop(), engine).drop_nulls().height
 
 
 @pytest.mark.parametrize("query", queries("tpch.sql"))
@@ -142,8 +147,10 @@ def test_mistakes_are_found_before_the_run(query, says, project):
 
 
 @pytest.mark.parametrize("subquery", ["select w from u", "select w from u where u.k = t.k"])
-def test_several_rows_are_no_value(subquery, project):
-    error = project.failure(config(f"select ({subquery}) from t", saved(project, SMALL)) + "  - limit: 1\n")
+def test_several_rows_are_no_value(subquery, engine, project):
+    error = project.failure(
+        config(f"select ({subquery}) from t", saved(project, SMALL)) + "  - limit: 1\n", engine=engine
+    )
     assert error.step == "sql" and "more than one row" in str(error)
 
 
