@@ -8,7 +8,7 @@ from pipecfg.errors import ConfigError, Fault, PipelineError, StepError
 from pipecfg.protocols import StepContext
 
 if TYPE_CHECKING:
-    from pipecfg.step import Step, StepOutput
+    from pipecfg.step import SparkStep, Step, StepOutput
 
 __version__ = "0.1.0"
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "Fault",
     "PipelineContext",
     "PipelineError",
+    "SparkStep",
     "Step",
     "StepContext",
     "StepError",
@@ -26,7 +27,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Class steps need pydantic, which a pipeline without them need not load."""
-    if name not in ("Step", "StepOutput"):
+    if name not in ("SparkStep", "Step", "StepOutput"):
         raise AttributeError(f"module 'pipecfg' has no attribute '{name}'")
     from pipecfg import step
 

@@ -12,7 +12,7 @@ from pipecfg.confinement import guard
 from pipecfg.errors import StepError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-Frame = Literal["pandas", "polars", "lazy", "arrow", "records"]
+Frame = Literal["pandas", "polars", "lazy", "arrow", "records", "spark"]
 
 
 class Table(ABC):
@@ -224,6 +224,7 @@ class Traits:
     takes_input: bool = True
     takes_unknown: bool = False  # it can plan even if only the run can tell its input
     rejects: bool = False  # it can set bad rows aside
+    needs_spark: bool = False
     reads: str | None = None  # the parameter that names the file it reads
     writes: str | None = None
     names_results: Callable[[Mapping[str, Any]], set[str]] | None = None  # those that its arguments name in words

@@ -9,17 +9,20 @@ from functools import wraps
 from io import StringIO
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
-from typing import Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 from ruamel.yaml import YAML
 
 from pipecfg.errors import ConfigError, without_passwords
-from pipecfg.protocols import StepContext, current_step
+from pipecfg.protocols import StepContext, current_step, traits
 from pipecfg.run.classes import function_of
 from pipecfg.run.secrets import MASK
 from pipecfg.run.values import given
 from pipecfg.spec.document import parse_yaml
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
 
 _MASKS = (MASK, "**********")  # ours, and pydantic's
 
@@ -94,7 +97,7 @@ class Step(_Model):
     @classmethod
     def get_description(cls) -> str:
         """The class's docstring, or that of the nearest step that it extends, or else its name."""
-        steps = (each for each in cls.__mro__ if issubclass(each, Step) and each is not Step)
+        steps = (each for each in cls.__mro__ if issubclass(each, Step) and each.__module__ != __name__)
         return inspect.cleandoc(next((each.__doc__ for each in steps if each.__doc__), cls.__name__))
 
     def to_yaml(self) -> str:
@@ -118,6 +121,20 @@ class Step(_Model):
     def as_function(cls) -> Callable[..., Any]:
         """What a pipeline calls."""
         return function_of(cls)
+
+
+class SparkStep(Step):
+    """A step that works with Spark. A field annotated as a Spark `DataFrame` gets a table as one."""
+
+    @property
+    def spark(self) -> "SparkSession":
+        from pipecfg.tables.engines.spark.session import spark
+
+        return spark()
+
+    @classmethod
+    def as_function(cls) -> Callable[..., Any]:
+        return traits(needs_spark=True)(super().as_function())
 
 
 def _supervised(execute: Callable[..., Any]) -> Callable[..., Any]:

@@ -77,6 +77,10 @@ class _Attempt:
             self.mistakes.append(
                 Mistake(f"'{step.name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
             )
+        if "per" in step.options or strategy.needs_spark:
+            from pipecfg.check.workers import misplaced
+
+            self.mistakes += misplaced(self.call, strategy)
         input = self.input(binding)
         outline.arguments = {name: v for key in binding.arguments for name, v in self.entry(binding, key).items()}
         if strategy.traits.passes_on:

@@ -140,6 +140,10 @@ class Walk:
             return (
                 outline.output if not per_record or (outline.strategy and outline.strategy.columns) else call.previous
             )
+        if per_record:
+            from pipecfg.check.workers import misplaced
+
+            self.report(call.step, *misplaced(call, None))
         output, before = call.previous, None
         for step in call.step.steps:
             output, before = self.perform(call.of(step, output, before), doubt), step

@@ -29,6 +29,12 @@ def is_own_code(file: str) -> bool:
     return not installed and is_users(file)
 
 
+def own_modules() -> list[ModuleType]:
+    """The user's modules that have been imported, by the config or by the program."""
+    files = ((module, getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
+    return [module for module, file in files if isinstance(file, str) and file.endswith(".py") and is_own_code(file)]
+
+
 class _FromSource(SourceFileLoader):
     """Python trusts a .pyc file while its source has the same size and time, which an edit may keep."""
 

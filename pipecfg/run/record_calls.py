@@ -20,6 +20,11 @@ from pipecfg.run.values import given
 Record = dict[Any, Any]
 Handler = Callable[[Record], object]
 
+OUT_OF_REACH = (
+    "`per: record` runs on Spark's workers, which reach neither resources nor the store. "
+    "Pass a stored result as an argument, and open a connection in the function's own module"
+)
+
 
 class NoRecord(Mistake):
     """A fault of the function, not of the record, so it is never a reject."""
@@ -55,12 +60,11 @@ def job_handler(action: Action, call: Call) -> Handler:
 
 
 def function_handler(action: Action, call: Call, binding: Binding, context: RunningStep) -> Handler:
-    """The arguments are bound here, once. `action` is the strategy inside the options that apply to each record."""
+    """`context` has the arguments, bound once. `action` is the strategy inside the options of each record."""
     strategy, parameter = binding.strategy, binding.strategy.input
     if parameter is None:
         raise Mistake(f"'{strategy.name}' has no input parameter to take the record", "per")
-    context.arguments = arguments = binding.prepared_arguments(call.scope, context)
-    any_dict = _takes_any_dict(parameter)
+    arguments, any_dict = context.arguments, _takes_any_dict(parameter)
 
     def handle(record: Record, step: RunningStep = context) -> object:
         if any_dict:

@@ -11,7 +11,7 @@ from inspect import Parameter
 from typing import Any, Literal
 
 from pipecfg.protocols import Sql, StepContext, Traits
-from pipecfg.run.values import is_lazy
+from pipecfg.run.values import frame_of, is_lazy
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -35,6 +35,10 @@ class Strategy:
     def sees_store(self) -> bool:
         return not self.standard and any(map(_is_context, self.signature))
 
+    @property
+    def needs_spark(self) -> bool:
+        return self.traits.needs_spark or any(_mentions(each.annotation, _is_sparks) for each in self.signature)
+
     def call(self, input: object, arguments: Mapping[str, object], context: StepContext) -> Any:
         positional, named = [], dict(arguments)
         for parameter in self.signature:
@@ -42,6 +46,10 @@ class Strategy:
                 value = input
             elif _is_context(parameter):
                 value = context
+            elif _takes_session(parameter):
+                from pipecfg.tables.workers import workers_of
+
+                value = workers_of(context.backlog.engine).spark()
             elif parameter.kind is Parameter.POSITIONAL_ONLY:
                 value = named.pop(parameter.name, parameter.default)
             else:
@@ -63,7 +71,7 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
     declared = [each.replace(annotation=_evaluated(each.annotation, function)) for each in declared]
     rest = next((each for each in declared if each.kind is Parameter.VAR_KEYWORD), None)
     signature = tuple(each for each in declared if each is not rest and each.kind is not Parameter.VAR_POSITIONAL)
-    parameters = {each.name: each for each in signature if not _is_context(each)}
+    parameters = {each.name: each for each in signature if not (_is_context(each) or _takes_session(each))}
     traits = found if isinstance(found := getattr(function, "traits", None), Traits) else Traits()
     if input and input not in parameters:
         raise ValueError(f"'{name}' has no parameter '{input}' to be its input")
@@ -91,6 +99,18 @@ def _input_of(parameters: Mapping[str, Parameter]) -> Parameter | None:
 
 def _is_context(parameter: Parameter) -> bool:
     return parameter.annotation is StepContext or parameter.annotation == StepContext | None
+
+
+def _takes_session(parameter: Parameter) -> bool:
+    return "pyspark.sql" in sys.modules and _mentions(parameter.annotation, _is_session)
+
+
+def _is_session(kind: object) -> bool:
+    return "pyspark.sql" in sys.modules and kind is sys.modules["pyspark.sql"].SparkSession
+
+
+def _is_sparks(kind: object) -> bool:
+    return _is_session(kind) or frame_of(kind) == "spark"
 
 
 def takes_table(parameter: Parameter) -> bool:

@@ -14,6 +14,7 @@ FRAMES: dict[tuple[str, str], Frame] = {
     ("polars", "DataFrame"): "polars",
     ("polars", "LazyFrame"): "lazy",
     ("pyarrow", "Table"): "arrow",
+    ("pyspark.sql", "DataFrame"): "spark",
 }
 
 

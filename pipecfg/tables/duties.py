@@ -78,6 +78,8 @@ class Drain(Duty):
 
 
 class _Nowhere(Sink):
+    takes_rows = False
+
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         return rows.select(pl.len())
 

@@ -1,13 +1,15 @@
 """The two ends of a plan: where rows come from, and where they go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.tables.columns import TEXT, Columns
+
+Piece = Callable[[], Iterator[pl.DataFrame]]  # some consecutive rows of a source; it can be pickled
 
 
 class Source(ABC):
@@ -29,6 +31,13 @@ class Source(ABC):
     def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
         return self.scan()
+
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        """The rows, with at least these columns, for other processes to read: `size` bytes, or else a file, to a piece.
+
+        A piece bets on the guessed types and on where it starts. If any fails, only `scan` can tell what is wrong.
+        """
+        return None
 
     def finish(self) -> None:  # noqa: B027
         """After a query: inspect the rows that it did not wait for, so that a `limit` hides nothing."""
@@ -73,6 +82,7 @@ class Sink(ABC):
     """An output that is all or nothing: staged while the query runs, made visible once every check has passed."""
 
     label: str  # as the user wrote it, without any password
+    takes_rows = True  # or else it only has them computed
 
     @abstractmethod
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:

@@ -18,6 +18,8 @@ from pipecfg.tables.records import columns_of, series_of, values_of
 from pipecfg.tables.spool import Spool
 from pipecfg.tables.table import LazyTable, table_of
 
+Examples = dict[str, dict[pl.DataType, Any]]  # for each column, a value of each type that it has had
+
 
 class _Batch:
     """Columns are named by place, since Polars takes a name such as `*` for a pattern."""
@@ -48,7 +50,7 @@ class Gathering(Source):
         self._spool: Spool | None = None
         self._batches: list[_Batch] = []
         self._keys: dict[str, str] = {}  # of each name
-        self._examples: dict[str, dict[pl.DataType, Any]] = {}  # of each name: a value of each type that it has had
+        self.examples: Examples = {}
 
     def add(self, records: Sequence[Mapping[Any, Any]]) -> None:
         if not records:
@@ -57,7 +59,7 @@ class Gathering(Source):
         for name, values in columns_of(records):
             key = self._keys.setdefault(name, str(len(self._keys)))
             columns[key] = column = series_of(name, values)
-            examples = self._examples.setdefault(name, {})
+            examples = self.examples.setdefault(name, {})
             if (known := examples.get(column.dtype)) is None or known != known:  # NaN says nothing of a type
                 examples[column.dtype] = _example(column)
             if _loses_spelling(column, values):  # which matters if a later batch makes the column text
@@ -73,17 +75,27 @@ class Gathering(Source):
             if self.rows:
                 raise DataError("the records are all empty, so they make no table")
             return table_of(pl.DataFrame(schema=dict(usual)))
-        types = {key: self._settle(name, usual.get(name, EMPTY)) for name, key in self._keys.items()}
-        self.columns = dict(zip(self._keys, types.values(), strict=True))
-        for place, batch in enumerate(self._batches):
-            if any(batch.types.get(key) != dtype for key, dtype in types.items()):
-                columns = {key: self._as(types[key], name, batch) for name, key in self._keys.items()}
-                self._batches[place] = _Batch(columns, batch.height, self._spool)
+        self.convert(self.types(usual))
         if not self._spool:
             return table_of(self.scan())
         table = LazyTable(lambda: Scan(self))
         table.computed, table.counted_rows = True, self.rows
         return table
+
+    def allow_for(self, examples: Examples) -> None:
+        """Take on the columns and examples of records that are gathered elsewhere, and that hold ours among them."""
+        keys = {name: self._keys.get(name, f"other {place}") for place, name in enumerate(examples)}
+        self._keys, self.examples = keys, {name: dict(each) for name, each in examples.items()}
+
+    def types(self, usual: Columns) -> Columns:
+        return {name: self._settle(name, usual.get(name, EMPTY)) for name in self._keys}
+
+    def convert(self, types: Columns) -> None:
+        self.columns = types
+        for place, batch in enumerate(self._batches):
+            if any(batch.types.get(key) != types[name] for name, key in self._keys.items()):
+                columns = {key: self._as(types[name], name, batch) for name, key in self._keys.items()}
+                self._batches[place] = _Batch(columns, batch.height, self._spool)
 
     def scan(self) -> pl.LazyFrame:
         names = {key: name for name, key in self._keys.items()}
@@ -91,7 +103,7 @@ class Gathering(Source):
 
     def _settle(self, name: str, usual: pl.DataType) -> pl.DataType:
         """The type that all the values allow. A batch that it cannot hold gives an example of a wider one."""
-        key, examples = self._keys[name], self._examples[name]
+        key, examples = self._keys[name], self.examples[name]
         dtype = series_of(name, list(examples.values())).dtype if len(examples) > 1 else next(iter(examples))
         for batch in self._batches:
             if batch.types.get(key, EMPTY) not in (dtype, EMPTY):
@@ -106,7 +118,7 @@ class Gathering(Source):
         return usual if dtype == EMPTY else dtype
 
     def _among_examples(self, name: str, values: list[Any]) -> pl.Series:
-        return series_of(name, [*self._examples[name].values(), *values]).tail(len(values))
+        return series_of(name, [*self.examples[name].values(), *values]).tail(len(values))
 
     def _as(self, dtype: pl.DataType, name: str, batch: _Batch) -> pl.Series:
         key = self._keys[name]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import polars as pl
 
 from pipecfg.errors import Mistake, StepError, TypeMistake, UnknownColumn
-from pipecfg.protocols import Frame, NotYet, Table, current_step
+from pipecfg.protocols import Engine, Frame, NotYet, Table, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.ends import Source, SourceError
 from pipecfg.tables.plan import Assumed, Limit, Plan, Rows, Scan, Select, ancestry, to_compute
@@ -141,6 +141,11 @@ class LazyTable(Table):
         self.counted_rows = len(self)
 
     def to(self, frame: Frame) -> Any:
+        if frame == "spark":
+            from pipecfg.tables.workers import workers_of
+
+            step = current_step.get()
+            return workers_of(step.backlog.engine if step else Engine()).to_dataframe(self)
         rows = self.collect().clone()
         match frame:
             case "pandas":
@@ -210,6 +215,10 @@ def table_of(value: Any) -> LazyTable:
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         named = value if value.ndim == 2 else value.to_frame("value" if value.name is None else value.name)
         return PandasTable(named)
+    if (spark := sys.modules.get("pyspark.sql")) and isinstance(value, spark.DataFrame):
+        from pipecfg.tables.engines.spark.dataframes import from_dataframe
+
+        return from_dataframe(value)
     if isinstance(value, pl.DataFrame | pl.LazyFrame):
         frame = value.lazy().collect()
     elif isinstance(value, pl.Series):

@@ -1,31 +1,22 @@
 """The option `per`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache, partial
 from itertools import islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from pipecfg.errors import DataError, Mistake, StepError
-from pipecfg.protocols import Stop, Table
+from pipecfg.errors import DataError, Mistake
+from pipecfg.protocols import Table
 from pipecfg.run.binding import bind
 from pipecfg.run.call import Action, Call
 from pipecfg.run.conform import described
-from pipecfg.run.declared import Declared, as_declared
-from pipecfg.run.options.looping import Parallel, side_by_side
-from pipecfg.run.options.storing import LimitedRejects
-from pipecfg.run.record_calls import NoRecord, Record, function_handler, job_handler, outcome
+from pipecfg.run.options.looping import Parallel
+from pipecfg.run.record_calls import Record, function_handler
+from pipecfg.run.record_loop import BATCH, Batch, Loop, batch_of
 from pipecfg.run.running import RunningStep
-from pipecfg.run.threads import Unstoppable, in_parallel
-from pipecfg.run.values import as_table, given, taken
+from pipecfg.run.values import given
 from pipecfg.spec.model import Job
-
-BATCH = 10_000  # records
-
-
-class _Batch(NamedTuple):
-    records: list[Record]  # for the function to change
-    originals: Callable[[], list[Record]]
+from pipecfg.tables.workers import has_workers
 
 
 def per(action: Action, call: Call, *, per: Literal["record"], parallel: Parallel = 1) -> Any:
@@ -37,11 +28,17 @@ def per(action: Action, call: Call, *, per: Literal["record"], parallel: Paralle
             None if inner.one_record else bind(session.registry[call.step.name], call.step, opens_job=not call.before)
         )
         context.input = input = binding.input_value(call.previous, call.scope) if binding else call.previous
+        if binding and isinstance(input, Table) and has_workers(session.backlog.engine):
+            from pipecfg.run.remote_records import on_workers
+
+            context.arguments = binding.prepared_arguments(call.scope, context)
+            return on_workers(Loop(action, inner, context), input, binding.strategy, parallel)
         batches = _batches(input, parallel, call)
         session.settle()
         session.sources.clear()
-        loop = _Loop(action, inner, context)
+        loop = Loop(action, inner, context)
         if binding:
+            context.arguments = binding.prepared_arguments(call.scope, context)
             loop.handle, declared = function_handler(action, inner, binding, context), binding.strategy.columns
         if isinstance(input, Mapping):
             output = loop.one(next(batches), declared)
@@ -51,17 +48,16 @@ def per(action: Action, call: Call, *, per: Literal["record"], parallel: Paralle
         return output
 
 
-def _batches(input: object, at_least: int, call: Call) -> Iterator[_Batch]:
+def _batches(input: object, at_least: int, call: Call) -> Iterator[Batch]:
     if isinstance(input, Table):
         from pipecfg.tables.batches import batches_of
-        from pipecfg.tables.records import records_of
 
-        return (_Batch(records_of(rows), cache(partial(records_of, rows))) for rows in batches_of(input, at_least))
+        return map(batch_of, batches_of(input, at_least))
     if not isinstance(input, Mapping | list | tuple | Iterator):
         before = f" (the step before it, '{call.before.name}', returned nothing)" if call.before else ""
         raise Mistake(f"`per: record` takes a table or records, not {described(input)}{before * (input is None)}")
     records = map(_copy, [input] if isinstance(input, Mapping) else input)
-    return (_Batch(list(map(_copy, each)), each.copy) for each in iter(lambda: list(islice(records, BATCH)), []))
+    return (Batch(list(map(_copy, each)), each.copy) for each in iter(lambda: list(islice(records, BATCH)), []))
 
 
 def _copy(record: object) -> Record:
@@ -69,123 +65,3 @@ def _copy(record: object) -> Record:
         raise DataError(f"`per: record` takes records, which are mappings, but the input holds {described(record)}")
     twin: Record = given(dict(record))
     return twin
-
-
-class _Loop:
-    def __init__(self, action: Action, call: Call, context: RunningStep) -> None:
-        self.action, self.call, self.context = action, call, context
-        self.handle = job_handler(action, call)
-        self.rejects = context.rejects if isinstance(context.rejects, LimitedRejects) else None
-        self.room = self.rejects.room(context) if self.rejects else 0
-        self.seen = self.rejected = 0  # in the batches before this one
-        self.failures: dict[int, str] = {}  # by place in this batch
-
-    def one(self, batch: _Batch, declared: Declared | None) -> object:
-        output = self.attempt(0, batch, self.handle)
-        if self.rejects:
-            self.count(as_table(self.dead_letters(batch)), 1)
-        if isinstance(output, list):
-            return as_table(output) if declared is None else as_declared(output, declared)
-        if declared is not None:
-            as_declared([output], declared)
-        return taken(output)
-
-    def table(self, batches: Iterator[_Batch], parallel: int, declared: Declared | None) -> Table:
-        from pipecfg.tables.columns import EMPTY, parse_type
-        from pipecfg.tables.gathering import Gathering
-        from pipecfg.tables.table import LazyTable
-
-        good, bad = Gathering(), Gathering()
-        for batch in batches:
-            if parallel == 1:
-                self.in_turn(batch, good.add)
-            else:
-                good.add([row for each in self.at_once(batch, parallel) for row in _rows(each)])
-            bad.add(self.dead_letters(batch))
-            self.seen += len(batch.records)
-            if self.rejected > self.room:
-                break
-        input = self.context.input
-        types = dict(input.columns) if isinstance(input, LazyTable) else {}
-        if self.rejects:
-            self.count(bad.table(types), self.seen)
-        if not good.rows:  # nothing shows which columns the function makes, or of which types
-            types = dict.fromkeys(types if declared is None else declared, EMPTY)
-        output = good.table(types | {name: parse_type(kind) for name, kind in (declared or {}).items() if kind})
-        output.open = declared is None and not good.rows
-        return output if declared is None else as_declared(output, declared)
-
-    def in_turn(self, batch: _Batch, gather: Callable[[list[Record]], None]) -> None:
-        handle, rows = self.handle, list[Record]()
-        for place, record in enumerate(batch.records):
-            try:
-                output = handle(record)
-                if output is None or output is record:
-                    rows.append(record)
-                    continue
-                if type(output) is dict:
-                    rows.append(output.copy())
-                    continue
-                rows += _rows(outcome(output, record, self.call))
-            except (Exception, SystemExit) as error:
-                self.failed(place, batch, error)
-            if self.rejected + len(self.failures) > self.room:
-                break
-            if len(rows) > len(batch.records) + BATCH:  # each record may give many rows
-                gather(rows)
-                rows = []
-        gather(rows)
-
-    def at_once(self, batch: _Batch, threads: int) -> list[Any]:
-        places = range(len(batch.records))
-        if not self.call.one_record:
-            return in_parallel(lambda place: self.attempt(place, batch, self.handle), places, threads)
-
-        def through_job(call: Call) -> object:
-            assert isinstance(call.previous, int)
-            return self.attempt(call.previous, batch, job_handler(self.action, call))
-
-        return side_by_side(through_job, [replace(self.call, previous=place) for place in places], threads)
-
-    def attempt(self, place: int, batch: _Batch, handle: Callable[[Record], object]) -> Record | list[Record]:
-        if self.rejected + len(self.failures) <= max(self.room, 0):
-            try:
-                return outcome(handle(batch.records[place]), batch.records[place], self.call)
-            except (Exception, SystemExit) as error:
-                self.failed(place, batch, error)
-        return []
-
-    def failed(self, place: int, batch: _Batch, error: BaseException) -> None:
-        """Notes a reject, or raises the error with the record and its number."""
-        if isinstance(error, Stop) or (isinstance(error, StepError) and error.number < self.call.number):
-            raise error
-        inner = error if isinstance(error, StepError) else None
-        cause = error.__cause__ or error if inner else error
-        if self.rejects and not isinstance(cause, Unstoppable | NoRecord):
-            self.failures[place] = inner.reason if inner else self.context.mask(str(cause) or type(cause).__name__)
-            return
-        own = self.call.step
-        steps = own.steps if isinstance(own, Job) else ()
-        step = RunningStep(replace(self.call, step=next((s for s in steps if inner and s is inner.spec), own)))
-        step.input, step.arguments = batch.originals()[place], self.context.arguments
-        step.hint = f" (record {self.seen + place + 1:,})"
-        failure = step.failure(cause)
-        failure.frames = inner.frames if inner else failure.frames
-        raise failure from failure.__cause__
-
-    def dead_letters(self, batch: _Batch) -> list[Record]:
-        failures, self.failures = self.failures, {}
-        self.rejected += len(failures)
-        return [batch.originals()[place] | {"_error": failures[place]} for place in sorted(failures)]
-
-    def count(self, bad: Table, total: int) -> None:
-        assert self.rejects
-        if self.rejected > self.room:
-            stopped = f"more records were rejected than max_rejects allows ({self.rejects.limit}), so the step stopped"
-            raise DataError(f"{stopped}\n{bad.preview(5)}", bad)
-        self.rejects.add(self.context, bad)
-        self.rejects.count(self.context, bad, self.rejected, total - self.rejected)
-
-
-def _rows(output: Record | list[Record]) -> list[Record]:
-    return output if isinstance(output, list) else [output]

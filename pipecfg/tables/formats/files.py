@@ -7,8 +7,10 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
+from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pipecfg.errors import DataError
 
@@ -23,6 +25,7 @@ class File(ABC):
     name: str  # its suffix tells the format
     size: int  # as stored, so before any unpacking
     partition: Mapping[str, str | None] = {}  # from the key=value folders above it
+    start = 0  # where it is part of a larger file
 
     @abstractmethod
     def open(self) -> BinaryIO:
@@ -40,6 +43,10 @@ class File(ABC):
 
     def content(self) -> bytes:
         return b"".join(self.chunks(8 << 20))
+
+    def spans(self, size: int) -> Sequence["File"]:
+        """The file in parts of about this size that end with an LF, if it can be entered midway."""
+        return [self]
 
 
 class HeldFile(File):
@@ -77,16 +84,32 @@ class DiskFile(File):
             return self.path.open("rb")
         return io.BufferedReader(_OwnPosition(self.descriptor, self.size))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process goes by the path."""
+        return vars(self) | {"descriptor": None}
+
     def chunks(self, size: int) -> Iterator[bytes]:
         with self.open() as stream:
 
-            def read(count: int, start: int) -> bytes:
-                stream.seek(start)
-                chunk = stream.read(count)
+            def read(count: int, offset: int) -> bytes:
+                stream.seek(self.start + offset)
+                chunk = stream.read(max(0, min(count, self.size - offset)))
                 self.check()
                 return chunk
 
             yield from _at_line_ends(read, size)
+
+    def spans(self, size: int) -> Sequence[File]:
+        cuts = [0]
+        with self.open() as stream:
+            for offset in range(size, self.size, size):
+                stream.seek(offset)
+                if stream.readline(1 << 20).endswith(b"\n") and cuts[-1] < stream.tell() < self.size:
+                    cuts.append(stream.tell())
+        spans = [copy(self) for _ in cuts]
+        for span, (start, stop) in zip(spans, pairwise([*cuts, self.size]), strict=True):
+            span.start, span.size = start, stop - start
+        return spans
 
     def check(self) -> None:
         try:

@@ -1,13 +1,14 @@
 """Parquet, read by Polars itself so that filters and projections reach into the file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, type_name
-from pipecfg.tables.ends import Source, SourceError
+from pipecfg.tables.ends import Piece, Source, SourceError
 from pipecfg.tables.formats.files import DiskFile, File
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text.guess import typed_values
@@ -49,6 +50,21 @@ class ParquetSource(Source):
         self.finish()
         return pl.concat(self._rows(index) for index in range(len(self._files)))
 
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        self.finish()
+        pieces: list[Piece] = []
+        for index, file in enumerate(self._files):
+            rows = _scan(file).select(pl.len()).collect().item()
+            step = rows * (size or file.size) // file.size + 1
+            pieces += [partial(self._piece, index, names, start, step) for start in range(0, rows, step)]
+        return pieces or None
+
+    def _piece(self, index: int, names: Sequence[str], start: int, count: int) -> Iterator[pl.DataFrame]:
+        self._files[index].check()
+        wanted = pl.selectors.by_name(names or list(self.columns)[:1])
+        yield from self._rows(index).select(wanted).slice(start, count).collect_batches()
+        self._files[index].check()
+
     def finish(self) -> None:
         try:
             for file in self._files:
@@ -81,7 +97,7 @@ def _schema(file: File) -> dict[str, pl.DataType]:
     try:
         rows = _scan(file)
         stored = rows.collect_schema()
-        schema = {name: _usual_type(dtype) for name, dtype in stored.items()}
+        schema = {name: usual_type(dtype) for name, dtype in stored.items()}
         for place, (name, dtype) in enumerate(stored.items()):
             if dtype in (pl.UInt64, pl.Int128, pl.UInt128):
                 beyond = pl.nth(place).cast(INTEGER, strict=False).null_count() > pl.nth(place).null_count()
@@ -92,16 +108,16 @@ def _schema(file: File) -> dict[str, pl.DataType]:
     return schema
 
 
-def _usual_type(dtype: pl.DataType) -> pl.DataType:
+def usual_type(dtype: pl.DataType) -> pl.DataType:
     """The type that pipelines use for such values."""
     if isinstance(dtype, pl.Categorical | pl.Enum):
         return TEXT
     if isinstance(dtype, pl.Datetime):
         return pl.Datetime("ns" if dtype.time_unit == "ns" else "us", "UTC" if dtype.time_zone else None)
     if isinstance(dtype, pl.List | pl.Array):
-        return pl.List(_usual_type(dtype.inner))  # type: ignore[arg-type]
+        return pl.List(usual_type(dtype.inner))  # type: ignore[arg-type]
     if isinstance(dtype, pl.Struct):
-        return pl.Struct({name: _usual_type(field) for name, field in pl.Schema(dtype.to_schema()).items()})
+        return pl.Struct({name: usual_type(field) for name, field in pl.Schema(dtype.to_schema()).items()})
     if dtype.is_float():
         return pl.Float64()
     return INTEGER if dtype.is_integer() else dtype

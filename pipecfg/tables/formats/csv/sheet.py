@@ -1,6 +1,9 @@
 """One CSV file as a sheet of text cells."""
 
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cache
 
 from pipecfg.errors import DataError
@@ -39,6 +42,15 @@ class CsvSheet(Sheet):
         block, following = next(blocks, b"") + next(blocks, b""), next(blocks, None)
         split = splitter.quickly(block) or splitter.carefully(block)[0]
         return self._batch(splitter, block, split, self._layout.lines), following is None and not split.rest
+
+    def spans(self, size: int | None) -> Sequence[Sheet]:
+        """One that ends within quotes fails. So if none does, each began with a row."""
+        sheets: list[Sheet] = []
+        for text in self._text.spans(size and max(size, self._layout.start + len(BOM_UTF8))):
+            sheet = copy(self)
+            sheet._text, sheet._layout = text, replace(self._layout, start=0) if sheets else self._layout
+            sheets.append(sheet)
+        return sheets
 
     def _head(self, skip: int) -> str:
         head, wanted = b"", skip + 10

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -40,6 +41,7 @@ class Block:
 class JsonFile:
     def __init__(self, file: File, options: ReadOptions) -> None:
         self._file, self._encoding = file, options.encoding
+        self._text = lines.TextFile(file, options.encoding)
         head = next((block for block in self._pieces(HEAD_BYTES) if block.strip()), b"")
         if not head and format_of(file.name, options.format) == "json":
             raise DataError(f"{file.label} is empty")
@@ -48,12 +50,19 @@ class JsonFile:
     def blocks(self) -> Iterator[Block]:
         return self._lines() if self._by_line else self._items()
 
+    def spans(self, size: int | None) -> Iterator["JsonFile"]:
+        """Their blocks still name the whole file."""
+        for text in self._text.spans(size if self._by_line else None):
+            span = copy(self)
+            span._text = text
+            yield span
+
     def _pieces(self, size: int) -> Iterator[bytes]:
         return lines.TextFile(self._file, self._encoding, cut_at_commas=True).blocks(size)
 
     def _lines(self) -> Iterator[Block]:
         first = 1
-        for text in lines.TextFile(self._file, self._encoding).blocks(BLOCK_BYTES):
+        for text in self._text.blocks(BLOCK_BYTES):
             text = text if b"\n" in text else text.replace(b"\r", b"\n")
             last = first + text.count(b"\n")
             yield Block(self._file, text, range(first, last + 1))

@@ -1,6 +1,7 @@
 """JSON files as a source of typed rows. Strings, at any depth, are typed by the code that types a CSV file's cells."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +10,7 @@ from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, find_column, parse_type
-from pipecfg.tables.ends import Source, SourceError
+from pipecfg.tables.ends import Piece, Source, SourceError
 from pipecfg.tables.formats.files import File
 from pipecfg.tables.formats.json.nesting import fields_of, items_of, with_fields, with_items
 from pipecfg.tables.formats.json.shapes import Kind, Shape
@@ -19,7 +20,7 @@ from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.text import messages
 from pipecfg.tables.formats.text.guess import Guess, typed_values
 from pipecfg.tables.formats.text.sheets import Batch
-from pipecfg.tables.formats.text.source import NO_COLUMN, Rejected, TextRows, narrowed
+from pipecfg.tables.formats.text.source import NO_COLUMN, Batches, Rejected, TextRows, narrowed
 from pipecfg.tables.formats.text.spellings import NoValues, Text
 from pipecfg.tables.readers import stoppable
 
@@ -62,6 +63,16 @@ class JsonSource(Source):
         rows = stoppable(self._produce)
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        return [partial(span._rows, names) for span in self._spans(size)]
+
+    def _spans(self, size: int | None) -> Iterator["JsonSource"]:
+        for place, survey in self._survey.spans(size):
+            span = copy(self)
+            span._survey, span._files, span.made_of = survey, [self._files[place]], None
+            span._constants = {name: each.slice(place, 1) for name, each in self._constants.items()}
+            yield span
+
     def finish(self) -> None:
         unseen, self._used = self._used - self._inspected, set()
         if names := [name for name in unseen if (name,) in self._guesses and self._guesses[name,].declared is not None]:
@@ -69,7 +80,12 @@ class JsonSource(Source):
                 pass
 
     def rejected(self) -> Source:
-        return Rejected(self, self._rejected_rows) if self._options.rejects else super().rejected()
+        if not self._options.rejects:
+            return super().rejected()
+        return Rejected(self, self._rejected_rows, self._rejected_by_file)
+
+    def _rejected_by_file(self) -> list[Batches]:
+        return [span._rejected_rows for span in self._spans(None)]
 
     def _rejected_rows(self) -> Iterator[TextRows]:
         """The rows that `scan` leaves out, as text, each followed by its problem. A broken line is in the latter."""

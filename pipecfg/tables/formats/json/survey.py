@@ -5,6 +5,7 @@ Left to itself, that reader drops late and repeated keys, and turns values of an
 
 import json
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -55,12 +56,24 @@ class Survey:
         self.decimals: dict[str, str] = {}  # the mark for a column's numbers, where they are read as text
         self._files = [JsonFile(file, options) for file in files]
         self._pattern: str | None = None
-        self._notes = [self._inspect(*sifted) for sifted in map_ahead(self._sift, self._blocks())]
+        self._notes: list[Notes] | None = self._take_notes()
         self._odd_numbers = self.shape.has_odd_numbers()
 
     def parts(self, names: Sequence[str]) -> Iterator[Part]:
         """Every good row, in the stored types."""
-        return map_ahead(partial(self._read, names), zip(self._blocks(), self._notes, strict=True))
+        notes = self._take_notes() if self._notes is None else self._notes
+        return map_ahead(partial(self._read, names), zip(self._blocks(), notes, strict=True))
+
+    def spans(self, size: int | None) -> Iterator[tuple[int, "Survey"]]:
+        """Each with the place of its file. It has other blocks, so it takes its own notes."""
+        for place, file in enumerate(self._files):
+            for span in file.spans(size):
+                survey = copy(self)
+                survey._files, survey._notes = [span], None
+                yield place, survey
+
+    def _take_notes(self) -> list[Notes]:
+        return [self._inspect(*sifted) for sifted in map_ahead(self._sift, self._blocks())]
 
     def _blocks(self) -> Iterator[Block]:
         return (block for file in self._files for block in file.blocks())

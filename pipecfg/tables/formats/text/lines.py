@@ -22,8 +22,15 @@ class TextFile:
     def blocks(self, size: int) -> Iterator[bytes]:
         """The text without its byte order mark, cut at line ends into blocks of about this size."""
         blocks = self._in_utf8(self._whole_lines(self._file.chunks(size)))
-        yield next(blocks, b"").removeprefix(codecs.BOM_UTF8)
+        yield next(blocks, b"").removeprefix(b"" if self._file.start else codecs.BOM_UTF8)
         yield from blocks
+
+    def spans(self, size: int | None) -> list["TextFile"]:
+        """In parts of about this size, on the bet that it is UTF-8 unless it is known to be something else."""
+        if size is None or codecs.lookup(self._encoding or "utf-8").name != "utf-8":
+            return [self]
+        spans = self._file.spans(size)
+        return [TextFile(span, "utf-8") for span in spans] if len(spans) > 1 else [self]
 
     def _in_utf8(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
         for block in blocks:

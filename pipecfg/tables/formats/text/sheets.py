@@ -45,6 +45,10 @@ class Sheet(ABC):
     def sample(self) -> tuple[Batch, bool]:
         """The first rows, with every column, and whether they are all there is."""
 
+    def spans(self, size: int | None) -> "Sequence[Sheet]":
+        """Its rows as sheets that other processes can read, if there can be such. See `Source.pieces`."""
+        return ()
+
 
 def table_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
     """A table that keeps its height even without columns."""

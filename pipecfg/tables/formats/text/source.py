@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import copy
 from functools import partial, reduce
 from operator import or_
 
@@ -11,7 +12,7 @@ from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column, parse_type
-from pipecfg.tables.ends import Retyped, Source, SourceError
+from pipecfg.tables.ends import Piece, Retyped, Source, SourceError
 from pipecfg.tables.formats.options import ReadOptions
 from pipecfg.tables.formats.parallel import map_ahead
 from pipecfg.tables.formats.text import messages
@@ -25,6 +26,7 @@ from pipecfg.tables.readers import stoppable
 NO_COLUMN = "\0"
 
 TextRows = list[list[str | None]]
+Batches = Callable[[], Iterator[TextRows]]
 Misfits = dict[str, pl.Series]  # masks, for the columns that have any
 
 
@@ -44,7 +46,7 @@ class TextSource(Source):
         self._learn(sample, stack.names)
         self._settled = {name for name, guess in self._guesses.items() if whole or guess.is_text}
         self.columns = self._types()
-        self._lock = threading.RLock()
+        self._lock: AbstractContextManager[object] = threading.RLock()
         self._used: dict[str, Spelling] | None = None  # by queries since the last `finish`
         self._inspected: set[str] | None = None  # the columns that have been read to the end without a fault
         self._blank: dict[str, Spelling] = {}  # the columns that the latest plan takes to have no values
@@ -59,6 +61,21 @@ class TextSource(Source):
         rows = stoppable(partial(self._produce, self.columns, used, self._blank))
         schema = {NO_COLUMN: EMPTY, **self.columns}
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
+
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        planned, spellings = self.columns, self._prepare(names)
+        if self.columns != planned:
+            raise Retyped
+        blank: dict[str, Spelling] = {name: NoValues() for name, dtype in planned.items() if dtype == EMPTY}
+        return [partial(span._rows, blank | spellings) for span in self._spans(size)] or None
+
+    def _spans(self, size: int | None) -> Iterator["TextSource"]:
+        """They learn nothing: a value that does not fit is an error."""
+        settled = set(self.columns)
+        for stack in self._stack.spans(size):
+            span = copy(self)
+            span._stack, span._settled, span._lock, span.made_of = stack, settled, nullcontext(), None
+            yield span
 
     def finish(self) -> None:
         with self._lock:
@@ -90,7 +107,11 @@ class TextSource(Source):
             return messages.why_text(column, guess.allowed, self._stack.batches([column], [column]))
 
     def rejected(self) -> Source:
-        return Rejected(self, self._rejected_rows) if self._rejects else super().rejected()
+        return Rejected(self, self._rejected_rows, self._rejected_by_file) if self._rejects else super().rejected()
+
+    def _rejected_by_file(self) -> list[Batches]:
+        self._settle(self._gates)
+        return [span._rejected_rows for span in self._spans(None)]
 
     def _rejected_rows(self) -> Iterator[TextRows]:
         """The rows that `scan` leaves out, in order, as text, each followed by what is wrong with it."""
@@ -246,20 +267,27 @@ def _typed(spellings: Mapping[str, Spelling], batch: Batch) -> tuple[Batch, pl.D
 class Rejected(Source):
     """The rows that a source leaves out. In `batches`, each is followed by what is wrong with it."""
 
-    def __init__(self, source: Source, batches: Callable[[], Iterator[TextRows]]) -> None:
+    def __init__(self, source: Source, batches: Batches, by_file: Callable[[], list[Batches]]) -> None:
+        self._by_file = by_file
         self.label, self._names, self._batches = source.label, [*source.columns, "_error"], batches
         self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
 
     def scan(self) -> pl.LazyFrame:
         return register_io_source(stoppable(self._produce), schema=dict(self.columns), is_pure=True)
 
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        """A file each, since a problem names its line."""
+        return [partial(_rejected_tables, self._names, batches) for batches in self._by_file()] or None
+
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        for rows in narrowed(map(self._table, self._batches()), keep, limit):
+        for rows in narrowed(_rejected_tables(self._names, self._batches), keep, limit):
             yield rows if asked is None else _only(asked, rows, {})
 
-    def _table(self, batch: TextRows) -> pl.DataFrame:
-        cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(self._names))}, orient="row")
+
+def _rejected_tables(names: Sequence[str], batches: Batches) -> Iterator[pl.DataFrame]:
+    for batch in batches():
+        cells = pl.DataFrame(batch, {str(place): TEXT for place in range(len(names))}, orient="row")
         # Rejects that are read again have an `_error` already, which the new one replaces.
-        return pl.DataFrame(dict(zip(self._names, cells, strict=True)))
+        yield pl.DataFrame(dict(zip(names, cells, strict=True)))

@@ -1,6 +1,7 @@
 """Several sheets as one table of text."""
 
 from collections.abc import Collection, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 
 import polars as pl
@@ -49,6 +50,13 @@ class Stack:
                 seen.update(places)
                 whole &= is_all
         return pl.concat(frames), whole and len(frames) == len(self._sheets)
+
+    def spans(self, size: int | None) -> Iterator["Stack"]:
+        for sheet, places in self._sheets:
+            for span in sheet.spans(size):
+                stack = copy(self)
+                stack._sheets = [(span, places)]
+                yield stack
 
     def _complete(self, batch: Batch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> Batch:
         columns = dict(zip(own, batch.cells, strict=True))

@@ -8,7 +8,7 @@ It may offer `check_write(name, options)` for the faults that show before the ru
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path, PurePath
@@ -18,12 +18,14 @@ import polars as pl
 
 from pipecfg.errors import DataError, Mistake
 from pipecfg.tables import formats
+from pipecfg.tables.columns import Columns
 from pipecfg.tables.ends import Sink
 from pipecfg.tables.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
 from pipecfg.tables.formats.urls import is_url
 from pipecfg.tables.formats.writing import partitions
 from pipecfg.tables.formats.writing.options import TEXT_FORMATS, WriteOptions
 from pipecfg.tables.formats.writing.packing import pack
+from pipecfg.tables.formats.writing.parts import FORMATS, Part, Parts
 from pipecfg.tables.formats.writing.places import OnDisk, Place
 from pipecfg.tables.formats.writing.staging import Stage
 from pipecfg.tables.formats.writing.uploading import AtUrl
@@ -33,44 +35,65 @@ class FileSink(Sink):
     def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
         self._place = _place(location, folder)
         self.label, self._keys = self._place.label, options.partition_by
+        self._is_folder = bool(self._keys) or location.endswith("/")
         name = PurePath(self._place.name)
         self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
         self._plain_name = name.stem if self._compression else name.name
-        unnamed = "parquet" if self._keys else None
+        unnamed = "parquet" if self._is_folder else None
         self.format = format_of(self.label, options.format or format_by_suffix(name.name) or unnamed)
         self._options = options.for_file(self.format, self._plain_name)
-        if self._compression and (self._keys or self.format not in TEXT_FORMATS):
-            what = "a partitioned folder" if self._keys else self.format
+        if self._compression and (self._is_folder or self.format not in TEXT_FORMATS):
+            what = "a partitioned folder" if self._is_folder else self.format
             raise Mistake(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
+        if self._is_folder and self.format not in FORMATS:
+            raise Mistake(f"a folder is written as {', '.join(FORMATS)}, not as {self.format}; name a file", self.label)
         self._module = import_module(f"{formats.__name__}.{self.format}")
         if hasattr(self._module, "check_write"):
             self._module.check_write(self._plain_name, self._options)
-        self._streams = hasattr(self._module, "sink") and not self._keys
+        self._streams = hasattr(self._module, "sink") and not self._is_folder
+        self._joined = False  # from parts
         self._stage: Stage | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         with self._in_users_terms():
-            self._stage = self._place.stage(as_folder=bool(self._keys))
-            self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
-            self._spool = self._scratch / "spool"
-            # A link's name, not its target's, tells the format.
-            self._made = self._scratch / "made" / self._plain_name
-            self._made.parent.mkdir()
+            self._prepare(rows.collect_schema())
             if self._streams:
                 query: pl.LazyFrame = self._module.sink(rows, self._made, self._options)
                 return query
-            if self._keys:
-                partitions.check_keys(rows.collect_schema(), self._keys)
-                partitions.check_replaceable(self.label, self._place.entries())
             return rows.sink_ipc(self._spool, lazy=True)
+
+    def stage_parts(self, columns: Columns) -> Parts | None:
+        """In place of `stage`, where other processes can write the rows. `join` follows."""
+        if self.format not in FORMATS or not self._place.is_shared:
+            return None
+        with self._in_users_terms():
+            self._prepare(pl.Schema(columns))
+        return Parts(self._scratch, self.format, self._options, dict(columns))
+
+    def join(self, writer: Parts, parts: Sequence[Part]) -> None:
+        with self._in_users_terms():
+            (writer.into_folder if self._is_folder else writer.into_file)(parts, self._made)
+        self._joined = True
+
+    def _prepare(self, schema: pl.Schema) -> None:
+        self._stage, self._joined = self._place.stage(as_folder=self._is_folder), False
+        self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
+        self._spool = self._scratch / "spool"
+        # A link's name, not its target's, tells the format.
+        self._made = self._scratch / "made" / self._plain_name
+        self._made.parent.mkdir()
+        if self._is_folder:
+            partitions.check_keys(schema, self._keys)
+            partitions.check_replaceable(self.label, self._place.entries())
 
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._stage
         with self._in_users_terms():
-            if self._keys:
-                self._write_partitions()
+            if self._is_folder:
+                if not self._joined:
+                    self._write_partitions()
                 partitions.check_replaceable(self.label, self._place.entries())  # it may have changed meanwhile
-            elif not self._streams:
+            elif not (self._streams or self._joined):
                 self._module.write(self._spooled(), self._made, self._options, self._place.old(self._scratch))
             if self._compression:
                 pack(self._made, self._stage.path, self._compression)
@@ -103,13 +126,11 @@ class FileSink(Sink):
         return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
 
     def _write_partitions(self) -> None:
+        writer = Parts(self._scratch, self.format, self._options, {})
         for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
             path = self._made / folder / f"{partitions.PART}.{self.format}"
             path.parent.mkdir(parents=True, exist_ok=True)
-            if hasattr(self._module, "sink"):
-                self._module.sink(rows, path, self._options).collect()
-            else:
-                self._module.write(rows, path, self._options, None)
+            writer.save(rows, path)
 
 
 def _place(location: str, folder: Path) -> Place:

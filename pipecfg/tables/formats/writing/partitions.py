@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
 from urllib.parse import quote
 
@@ -13,6 +13,8 @@ from pipecfg.errors import DataError
 from pipecfg.tables.columns import TEXT, type_name
 from pipecfg.tables.formats.finding import NULL_PARTITION
 from pipecfg.tables.formats.suffixes import format_by_suffix
+
+Values = tuple[str | None, ...]  # of the keys, as text
 
 PART = "part-0"
 MAX_NAME = 255
@@ -30,6 +32,9 @@ def check_keys(schema: pl.Schema, keys: Sequence[str]) -> None:
 
 def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[Path, pl.LazyFrame]]:
     """Each partition's folder and rows, from a table of `size` bytes. Without rows, there is just the top folder."""
+    if not keys:
+        yield Path(), rows
+        return
     names = rows.collect_schema().names()
     mark = max(names, key=len) + "_"  # no column has this name
     texts = (pl.nth(names.index(key)).cast(TEXT).alias(str(level)) for level, key in enumerate(keys))
@@ -39,8 +44,8 @@ def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[
     if not counts:
         yield Path(), rows
         return
-    values = {each: list(json.loads(each).values()) for each in counts}
-    levels = [_folder_names(key, {each[level] for each in values.values()}) for level, key in enumerate(keys)]
+    values = {each: tuple(json.loads(each).values()) for each in counts}
+    paths = folders(keys, values.values())
     for batch in _batches(counts, sum(counts.values()) * BYTES_AT_ONCE // size):
         chosen = marked.filter(marks.is_in(batch))
         if len(batch) == 1:  # it may be of any size, so it streams
@@ -49,8 +54,12 @@ def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[
             groups = chosen.collect(engine="streaming").group_by(marks)
             parts = {each: part.lazy() for (each,), part in groups}
         for each, part in parts.items():
-            folders = (level[value] for level, value in zip(levels, values[each], strict=True))
-            yield Path(*folders), part.drop(pl.selectors.last())
+            yield paths[values[each]], part.drop(pl.selectors.last())
+
+
+def folders(keys: Sequence[str], partitions: Collection[Values]) -> dict[Values, Path]:
+    levels = [_folder_names(key, {each[level] for each in partitions}) for level, key in enumerate(keys)]
+    return {each: Path(*(level[value] for level, value in zip(levels, each, strict=True))) for each in partitions}
 
 
 def _batches(counts: dict[str, int], limit: int) -> Iterator[list[str]]:
@@ -105,5 +114,5 @@ def _is_part(path: PurePath) -> bool:
     if format is None:
         return bool(_BOOKKEEPING.fullmatch(path.name))
     if len(path.parts) == 1:
-        return path.stem == PART
+        return bool(re.fullmatch(r"part-\d+", path.stem))
     return format == "parquet" or bool(re.match(r"part-\d", path.name))

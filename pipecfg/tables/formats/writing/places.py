@@ -13,6 +13,7 @@ from pipecfg.tables.formats.writing.staging import Stage
 class Place(Protocol):
     label: str  # as the user wrote it, without any password
     name: str  # its suffix tells the format
+    is_shared: bool  # other machines may be able to reach its stage
 
     def stage(self, as_folder: bool) -> Stage:
         """Somewhere to make the output."""
@@ -29,6 +30,7 @@ class Place(Protocol):
 class OnDisk:
     def __init__(self, label: str, path: Path) -> None:
         self.label, self.name, self._path = label, path.name, path
+        self.is_shared = path.is_file() or path.is_dir() or not path.exists()  # no device
 
     def stage(self, as_folder: bool) -> Stage:
         guard().write(self._path)

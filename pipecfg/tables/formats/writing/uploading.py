@@ -12,6 +12,8 @@ from pipecfg.tables.formats.writing.staging import Stage
 
 
 class AtUrl(Remote):
+    is_shared = False
+
     def __init__(self, url: str) -> None:
         if url.lower().startswith(("http://", "https://")):
             raise Mistake(f"cannot write {shown(url)}: HTTP is only for reading; use a file or a store such as s3://")

@@ -1,0 +1,7 @@
+"""What the user's own code gets of Spark. `tables/workers.py` says what each of these does."""
+
+from pipecfg.tables.engines.spark.dataframes import to_dataframe
+from pipecfg.tables.engines.spark.records import apply, portable
+from pipecfg.tables.engines.spark.session import spark
+
+__all__ = ["apply", "portable", "spark", "to_dataframe"]
