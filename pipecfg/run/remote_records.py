@@ -1,9 +1,12 @@
 """`per: record` on an engine's workers. Each runs the usual loop, in a small run of its own, and reports back."""
 
 import logging
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pipecfg.errors import DataError, Mistake, StepError
@@ -48,7 +51,7 @@ def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> T
     workers = workers_of(context.backlog.engine)
     config, environment, options = call.session.config, call.session.environment, options_of(call)
     work = _Work(
-        Config(config.document, config.folder, modules=config.modules),
+        Config(config.document, config.folder),
         Step(call.step.name, call.step.job, call.step.line, call.step.last_line),
         strategy,
         context.arguments,
@@ -61,7 +64,8 @@ def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> T
         context.log.getEffectiveLevel(),
         workers.portable,
     )
-    reports, good, bad = workers.apply(input, work.do, own_modules(), parallel)
+    sent = partial(_in_project, config.folder, list(config.modules), workers.pickled(work, own_modules()))
+    reports, good, bad = workers.apply(input, sent, parallel)
     call.session.sources.clear()
     for report in reports:
         for level, message in report.logged:
@@ -71,6 +75,12 @@ def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> T
         loop.seen += report.seen
     loop.rejected = bad.rows
     return loop.conclude(good, bad, strategy.columns)
+
+
+def _in_project(folder: Path, modules: list[str], work: bytes, *arguments: Any) -> Iterator[_Report]:
+    """What the function imports only now, or what is pickled by its name, is found in the shared folder."""
+    with Modules(folder, modules).importable():
+        yield from pickle.loads(work).do(*arguments)
 
 
 def _values(environment: Environment) -> dict[str, object]:
@@ -107,7 +117,7 @@ class _Work:
     portable: Callable[[Any, Any], Any]
 
     def do(self, tables: Iterator[Any], good: Gather, bad: Gather) -> Iterator[_Report]:
-        with self._loop() as loop, Modules(self.config.folder, list(self.config.modules)).importable():
+        with self._loop() as loop:
             for batch in map(batch_of, tables):
                 report, loop.seen = _Report(len(batch.records)), 0
                 with _logged_to(report.logged, self.log_level):

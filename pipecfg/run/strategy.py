@@ -4,8 +4,9 @@ import inspect
 import sys
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from importlib import import_module
 from inspect import Parameter
 from typing import Any, Literal
@@ -35,7 +36,7 @@ class Strategy:
     def sees_store(self) -> bool:
         return not self.standard and any(map(_is_context, self.signature))
 
-    @property
+    @cached_property
     def needs_spark(self) -> bool:
         return self.traits.needs_spark or any(_mentions(each.annotation, _is_sparks) for each in self.signature)
 
@@ -47,9 +48,7 @@ class Strategy:
             elif _is_context(parameter):
                 value = context
             elif _takes_session(parameter):
-                from pipecfg.tables.workers import workers_of
-
-                value = workers_of(context.backlog.engine).spark()
+                value = _workers(context).spark()
             elif parameter.kind is Parameter.POSITIONAL_ONLY:
                 value = named.pop(parameter.name, parameter.default)
             else:
@@ -58,7 +57,14 @@ class Strategy:
                 positional.append(value)
             else:
                 named[parameter.name] = value
-        return self.function(*positional, **named)
+        with _workers(context).translated() if self.needs_spark else nullcontext():
+            return self.function(*positional, **named)
+
+
+def _workers(context: StepContext) -> Any:
+    from pipecfg.tables.workers import workers_of
+
+    return workers_of(context.backlog.engine)
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:

@@ -1,6 +1,7 @@
 """An engine's workers, as the user's own code meets them. An engine that has any has a module `user_code`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -34,10 +35,14 @@ class Workers(Protocol):
     def to_dataframe(self, table: "LazyTable") -> Any:
         """A Spark `DataFrame` with the table's own names, and its rows in order."""
 
-    def apply(
-        self, table: Table, work: Work, modules: Sequence[ModuleType], at_least: int
-    ) -> tuple[list[Any], Gathered, Gathered]:
-        """Do the work once for each partition, with the code of these modules, and batches of `at_least` rows."""
+    def translated(self) -> AbstractContextManager[None]:
+        """Within this block, Spark's errors come without its plans and stacks."""
+
+    def apply(self, table: Table, work: Work, at_least: int) -> tuple[list[Any], Gathered, Gathered]:
+        """Do the work once for each partition, in batches of `at_least` rows where there are so many."""
+
+    def pickled(self, value: object, modules: Sequence[ModuleType]) -> bytes:
+        """With the code that it uses of these modules, since the workers may not be able to import them."""
 
     def portable(self, value: Any, otherwise: Any) -> Any:
         """The value, if a report can hold it."""

@@ -23,12 +23,10 @@ from pipecfg.tables.table import LazyTable, table_of
 from pipecfg.tables.workers import Gathered, Work
 
 
-def apply(
-    table: Table, work: Work, modules: Sequence[ModuleType], at_least: int
-) -> tuple[list[Any], Gathered, Gathered]:
+def apply(table: Table, work: Work, at_least: int) -> tuple[list[Any], Gathered, Gathered]:
     frame = frame_of(table_of(table))
     size, order = max(at_least, batch_rows(len(frame.columns))), list(map(hidden, frame.order))
-    made = keep(packed(frame, partial(_run, _with_code(work, modules), order, size), "note", "good", "bad"))
+    made = keep(packed(frame, partial(_run, work, order, size), "note", "good", "bad"))
     notes = [pickle.loads(row[0]) for row in watched(made.data.select(made.names["note"]).collect)]
     good, bad = (_Gathered(made.only([kind]), [note[kind] for note in notes]) for kind in ("good", "bad"))
     return [note["report"] for note in notes], good, bad
@@ -46,21 +44,20 @@ def _dumps(value: object) -> bytes:
     return cloudpickle.dumps(value)  # type: ignore[no-untyped-call, no-any-return]
 
 
-def _with_code(work: Work, modules: Sequence[ModuleType]) -> bytes:
-    """What it needs of these modules goes with it, since the workers may not be able to import them."""
+def pickled(value: object, modules: Sequence[ModuleType]) -> bytes:
     registered = cloudpickle.list_registry_pickle_by_value()  # type: ignore[no-untyped-call]
     with ExitStack() as by_value:
         for module in {each for each in modules if each.__name__ not in registered}:
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
             by_value.callback(cloudpickle.unregister_pickle_by_value, module)
         try:
-            return _dumps(work)
+            return _dumps(value)
         except Exception as error:
             cure = "make such an object inside the function, not in its module or its arguments"
             raise DataError(f"it cannot be sent to Spark's workers ({error}); {cure}") from None
 
 
-def _run(code: bytes, order: list[str], size: int, batches: Iterator[pl.DataFrame]) -> Iterator[tuple[bytes, ...]]:
+def _run(work: Work, order: list[str], size: int, batches: Iterator[pl.DataFrame]) -> Iterator[tuple[bytes, ...]]:
     gathered: dict[str, list[Gathering]] = {"good": [], "bad": []}
 
     def gather(kind: str, records: list[dict[Any, Any]]) -> None:
@@ -69,7 +66,7 @@ def _run(code: bytes, order: list[str], size: int, batches: Iterator[pl.DataFram
             gathered[kind].append(batch)
 
     slices = (rows for batch in batches for rows in batch.drop(order).iter_slices(size))
-    for report in pickle.loads(code)(slices, partial(gather, "good"), partial(gather, "bad")):
+    for report in work(slices, partial(gather, "good"), partial(gather, "bad")):
         note = {kind: [(batch.rows, batch.examples) for batch in each] for kind, each in gathered.items()}
         yield _dumps({"report": report, **note}), *map(pickle.dumps, gathered.values())
         gathered = {"good": [], "bad": []}

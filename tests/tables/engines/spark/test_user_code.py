@@ -40,7 +40,7 @@ STEPS = """
 def _files(project):
     project.write("in.csv", "id,Name,name\n" + "".join(f"{i},a{i},b\n" for i in range(100)))
     project.write("steps.py", STEPS)
-    project.write("helper.py", "def double(x):\n    return 2 * x\n")
+    project.write("helper.py", "import functools\n@functools.cache\ndef double(x):\n    return 2 * x\n")
     project.write("late.py", "WORD = 'end'\n")
 
 
@@ -129,6 +129,9 @@ def test_sparks_own_objects(project):
         assert table.columns == ["id", "the.band"]
         return table.selectExpr("*", "`the.band`.low * 2 as twice").orderBy(table.id.desc())
 
+    def lost(table: DataFrame):
+        return table.select("nope")
+
     class Top(SparkStep):
         table: DataFrame
 
@@ -141,6 +144,9 @@ def test_sparks_own_objects(project):
     config = "- bands: 5\n- filter: id < 4\n- low\n- Top"
     rows = project.result(config, bands, low, Top, engine="spark").to_dict("records")
     assert rows == [{"id": i, "the.band": {"low": i}, "twice": 2 * i} for i in (3, 2)]
+    error = project.failure("- read: in.csv\n- select: id\n- lost", lost, engine="spark")
+    assert "`nope` cannot be resolved" in str(error)
+    assert "Project" not in str(error)
     faults = project.faults(config, bands, low, Top)
     assert [line for line, message in faults if "`engine: spark`" in message] == [2, 4, 5]
 
