@@ -76,7 +76,9 @@ def spark():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
     from pipecfg.tables.engines.spark import session
 
-    return session.spark()
+    with pytest.MonkeyPatch.context() as patch:  # queries this small never repay the optimising compiler
+        patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC")
+        return session.spark()
 
 
 @pytest.fixture(autouse=True)

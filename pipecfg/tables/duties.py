@@ -176,7 +176,7 @@ def _compute(duties: Sequence[Duty]) -> list[Result] | Exception:
         try:
             if cache:
                 return list(cache.compute(duties, memory))
-            return engine_of(duties).compute([(duty.table.plan, duty.sink) for duty in duties], memory)
+            return list(engine_of(duties).compute([(duty.table.plan, duty.sink) for duty in duties], memory))
         except Retyped:
             LazyTable.revision += 1
             for duty in duties:

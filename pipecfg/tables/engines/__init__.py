@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -21,7 +22,7 @@ def _has_java() -> bool:
     return bool(shutil.which("java", path=os.path.join(home, "bin") if home else None))
 
 
-_NEEDS = {
+_NEEDS: dict[str, list[tuple[Callable[[], bool], str]]] = {
     "spark": [
         (lambda: bool(find_spec("pyspark")), "the Spark engine needs PySpark: pip install 'pipecfg[spark]'"),
         (_has_java, "the Spark engine needs Java 17 or later: install a JDK, and put it on PATH or in JAVA_HOME"),

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from pyspark.sql.functions import expr
+from pyspark.sql.functions import broadcast, expr
 from toolz import groupby
 
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER
@@ -19,6 +19,7 @@ from pipecfg.tables.sql.tree import (
     Literal,
     Window,
     columns_in,
+    depends_on_order,
     is_rowwise,
     with_children,
 )
@@ -82,6 +83,8 @@ class Calculator:
         return Frame(data, names, tuple(places), {name: each.type for name, each in {**keys, **parts}.items()})
 
     def _with_windows(self, frame: Frame, windows: Mapping[str, Window]) -> Frame:
+        frame = self._with_totals(self._with_row_numbers(frame, windows), windows)
+        windows = {name: each for name, each in windows.items() if name not in frame.names}
         native = {
             name: each
             for name, each in windows.items()
@@ -93,6 +96,28 @@ class Calculator:
             keyed = self.select(frame, _kept(frame) | keys)
             frame = workers.select(keyed, _kept(frame) | {name: windows[name] for name in names}, self.blamed, [*keys])
         return self._with_native_windows(frame, native) if native else frame
+
+    def _with_row_numbers(self, frame: Frame, windows: Mapping[str, Window]) -> Frame:
+        """Spark gives a window without partitions to one task. This and `_with_totals` spare the commonest that."""
+        for name, each in windows.items():
+            if each.function.function == "row_number" and not (each.partition or each.order):
+                frame, number = frame.counted(), fresh()
+                data = frame.data.selectExpr("*", f"{frame.order[0]} + 1 as {number}")
+                frame = Frame(data, {**frame.names, name: number}, frame.order, {**frame.columns, name: INTEGER}, True)
+        return frame
+
+    def _with_totals(self, frame: Frame, windows: Mapping[str, Window]) -> Frame:
+        parts = {
+            name: each.function
+            for name, each in windows.items()
+            if isinstance(each.function, Aggregate) and not (each.partition or each.order or depends_on_order(each))
+        }
+        if not parts:
+            return frame
+        rows = replace(frame, data=frame.data.localCheckpoint())
+        totals = self.aggregate(rows, (), parts, ordered=False)
+        data = rows.data.crossJoin(broadcast(totals.data.selectExpr(*totals.names.values())))
+        return Frame(data, {**rows.names, **totals.names}, rows.order, {**rows.columns, **totals.columns})
 
     def _with_native_windows(self, frame: Frame, windows: Mapping[str, Window]) -> Frame:
         inputs = _Inputs()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import accumulate, count
 
 import polars as pl
 import pyarrow as pa
 from pyspark.sql import DataFrame
+from pyspark.sql.functions import expr, lit
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
@@ -16,6 +17,7 @@ from pipecfg.tables.engines.spark.types import converted, spark_type, stored
 
 __all__ = ["Frame", "fresh", "from_polars", "map_batches", "map_partitions", "spark_type", "to_polars"]
 
+_PLACE_BITS = 33  # of `monotonically_increasing_id`; the others number the partition
 _numbers = count()
 
 
@@ -47,6 +49,16 @@ class Frame:
         place = fresh()
         data = rows.selectExpr(*self.names.values(), f"monotonically_increasing_id() as {place}")
         return replace(self, data=data, order=(place,), arranged=True)
+
+    def counted(self) -> "Frame":
+        """With each row's position, from 0, as its order. The rows are computed now, to learn the partitions' sizes."""
+        frame, position = self.numbered(self.in_order()), fresh()
+        data, (place,) = frame.data.localCheckpoint(), frame.order
+        part = f"cast(shiftright({place}, {_PLACE_BITS}) as int)"
+        sizes = {row[0]: row[1] for row in data.groupBy(expr(part)).count().collect()}
+        starts = accumulate((sizes.get(number, 0) for number in range(max(sizes, default=0))), initial=0)
+        sql = f"array({', '.join(f'{start}L' for start in starts)})[{part}] + {place} % {2**_PLACE_BITS} as {position}"
+        return replace(frame, data=data.selectExpr(*frame.names.values(), sql), order=(position,))
 
     def unordered(self) -> "Frame":
         """For rows whose order nobody can see."""
@@ -99,7 +111,12 @@ def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> Fram
     names, place = {name: fresh() for name in columns}, fresh()
     layout, places = Layout.of(names, [place], columns), pl.int_range(rows.height, eager=True).alias(hidden(place))
     numbered = pl.DataFrame([*map(rows.get_column, columns), places])
-    data = session.spark().createDataFrame(layout.to_arrow(numbered), layout.schema)
+    if rows.height:
+        data = session.spark().createDataFrame(layout.to_arrow(numbered), layout.schema)
+    else:  # PySpark stumbles over an empty Arrow table
+        data = (
+            session.spark().range(0).select(*(lit(None).cast(each.dataType).alias(each.name) for each in layout.schema))
+        )
     return Frame(data, names, (place,), columns, arranged=True)
 
 

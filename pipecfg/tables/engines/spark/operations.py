@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate, zip_longest
+from itertools import zip_longest
 
 from pyspark.sql import DataFrame
-from pyspark.sql.functions import col, expr
+from pyspark.sql.functions import col
 
 from pipecfg.tables import plan as plans
 from pipecfg.tables.engines.spark.expressions import Calculator
@@ -15,7 +15,6 @@ from pipecfg.tables.engines.spark.native import Dialect
 from pipecfg.tables.plan import Order, Plan
 
 FEW_ROWS = 100_000  # Spark finds the first so many without sorting, in one task's memory
-_PLACE_BITS = 33  # of `monotonically_increasing_id`; the others number the partition
 
 
 def translate(plan: Plan, used: set[str], ordered: bool, dialect: Dialect, *parents: Frame) -> Frame:
@@ -58,20 +57,12 @@ def limit(frame: Frame, plan: plans.Limit, keys: Sequence[Order] = ()) -> Frame:
         first = frame.numbered(_sorted(frame, keys).limit(plan.offset + plan.rows))
         if not plan.offset:
             return first
-        return replace(first, data=first.data.where(f"{_position(first)} >= {plan.offset}"))
-    frame = frame.numbered(_sorted(frame, keys) if keys else frame.in_order())
-    frame = replace(frame, data=frame.data.localCheckpoint())
+        frame = first
+    elif keys:
+        frame = frame.numbered(_sorted(frame, keys))
+    frame = frame.counted()
     end = min(plan.offset + (2**63 if plan.rows is None else plan.rows), 2**63 - 1)
-    return replace(frame, data=frame.data.where(f"{_position(frame)} between {min(plan.offset, end)} and {end - 1}"))
-
-
-def _position(numbered: Frame) -> str:
-    """Each row's, from 0, by the sizes of the partitions before its own."""
-    (place,) = numbered.order
-    part = f"shiftright({place}, {_PLACE_BITS})"
-    sizes = dict(map(tuple, numbered.data.groupBy(expr(part)).count().collect()))
-    starts = accumulate((sizes.get(number, 0) for number in range(max(sizes, default=0))), initial=0)
-    return f"(array({', '.join(f'{start}L' for start in starts)})[cast({part} as int)] + {place} % {2**_PLACE_BITS})"
+    return replace(frame, data=frame.data.where(f"{frame.order[0]} between {min(plan.offset, end)} and {end - 1}"))
 
 
 def _distinct(frame: Frame, keys: Sequence[str]) -> Frame:

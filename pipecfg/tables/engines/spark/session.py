@@ -29,6 +29,7 @@ _EVERYWHERE = {
     "spark.sql.session.timeZone": "UTC",
     "spark.python.sql.dataFrameDebugging.enabled": "false",
     "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
+    "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
     "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
 }
 _lock = threading.Lock()
@@ -42,7 +43,8 @@ def spark() -> SparkSession:
     with _lock, errors.translated():
         session = _active()
         if session and wanted and _ours.get(session, wanted) != wanted:
-            session = _stop()
+            _stop()
+            session = None
         session = session or _start(wanted or Engine("spark"))
         session.sparkContext.environment[errors.MARK_VARIABLE] = errors.MARK
         return session
@@ -65,7 +67,7 @@ def _start(engine: Engine) -> SparkSession:
     context = SparkContext(conf=SparkConf().setAll(list(settings.items())))
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, on_interrupt)  # PySpark puts in its own
-    if context.master.startswith("local") and "PYSPARK_PYTHON" not in os.environ:
+    if str(context.master).startswith("local") and "PYSPARK_PYTHON" not in os.environ:
         context.pythonExec = sys.executable
     session = SparkSession(context)
     _ours[session] = engine
@@ -96,7 +98,7 @@ def _launch(settings: dict[str, str]) -> object:
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     try:
-        gateway = launch_gateway(SparkConf().setAll(public), silent)
+        gateway = launch_gateway(SparkConf().setAll(public), silent)  # type: ignore[no-untyped-call]
     except PySparkRuntimeError:
         raise DataError("Spark did not start; it needs Java 17 or later, and a valid 'master' and settings") from None
     atexit.register(_end, gateway.proc)

@@ -57,6 +57,7 @@ def on(engine, project, steps, rows=ODD, **options):
         "join: {table: 'context:t', on: r, how: left}",
         "sql: select id from t order by s limit 3 offset 2",
         "sql: select id from t order by s offset 5",
+        "sort: s, derive: {n: row_number() over (), share: id / sum(id) over (), mid: median(id) over ()}",
         "derive: {x: case when S < 9 then S + 1 end}",
         "filter: id < 3, aggregate: {total: sum(S)}",
         ", ".join(["derive: {id: id + id}, filter: id >= 0"] * 40),
@@ -91,7 +92,7 @@ def test_every_type_comes_back_as_it_went(spark):
         (pl.Struct({}), {}),
         (pl.List(pl.Struct({"*": pl.Null, "a": pl.Int64, "A": pl.List(pl.Duration("ns"))})), [{"a": 1}, None]),
     ]
-    rows = pl.DataFrame([pl.Series(f"^`{n}.$", [value, None], dtype) for n, (dtype, value) in enumerate(values)])
+    rows = pl.DataFrame({f"^`{n}.$": pl.Series([one, None], dtype=dtype) for n, (dtype, one) in enumerate(values)})
     back = to_polars(map_batches(from_polars(rows), lambda rows: rows, rows.schema), rows.schema)
     assert (back.schema, back.rows()) == (rows.schema, rows.rows())
 
