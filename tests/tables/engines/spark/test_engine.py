@@ -98,7 +98,9 @@ def test_every_type_comes_back_as_it_went(spark):
 
 
 @pytest.mark.spark
-@pytest.mark.parametrize("step", ["derive: {x: S + 1}", "aggregate: {x: sum(abs(S))}", "filter: s::integer > 0"])
+@pytest.mark.parametrize(
+    "step", ["derive: {x: S + 1}", "aggregate: {x: sum(abs(S))}", "filter: id = 2 and s::integer > 0"]
+)
 def test_a_failure_reads_as_on_polars(step, project):
     ODD.write_parquet(project.folder / "in.parquet")
     config = f"- read: in.parquet\n- {step}\n- write: out.parquet"
