@@ -30,4 +30,6 @@ revenue = joined.groupBy("c_mktsegment", "o_orderpriority").agg(
     f.sum(f.col("l_extendedprice") * (1 - f.col("l_discount"))).alias("revenue"), f.count("*").alias("lines")
 )
 print(json.dumps([row.asDict() for row in revenue.orderBy("c_mktsegment", "o_orderpriority").collect()]))
+jvm = spark.sparkContext._gateway.proc
 spark.stop()
+jvm.communicate()  # its time and memory count only if it is waited for
