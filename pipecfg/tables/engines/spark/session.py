@@ -101,7 +101,7 @@ def _launch(settings: dict[str, str]) -> object:
         gateway = launch_gateway(SparkConf().setAll(public), silent)  # type: ignore[no-untyped-call]
     except PySparkRuntimeError:
         raise DataError("Spark did not start; it needs Java 17 or later, and a valid 'master' and settings") from None
-    atexit.register(_end, gateway.proc)
+    atexit.register(_stop)  # the JVM exits by itself when this process closes its input
     return gateway
 
 
@@ -109,11 +109,3 @@ def _stop() -> None:
     while _ours:
         with suppress(Exception):  # the JVM may be gone
             _ours.popitem()[0].stop()
-
-
-def _end(jvm: "subprocess.Popen[bytes] | None") -> None:
-    _stop()
-    if jvm and jvm.stdin:
-        jvm.stdin.close()  # at which it exits
-        with suppress(subprocess.TimeoutExpired):
-            jvm.wait(10)
