@@ -70,7 +70,7 @@ class PipelineContext:
         history: bool | int = False,
         cache: bool | None = False,
     ) -> None:
-        """`config` is a path or a mapping. `environment` overrides values that the config declares; `engine`, its own."""
+        """`config` is a path or a mapping. `environment` and `engine` override what the config declares."""
         if engine not in (None, *get_args(EngineName)):
             raise ValueError(f"engine is {' or '.join(map(repr, get_args(EngineName)))}, not {engine!r}")
         self._engine = Engine(engine) if engine else None
