@@ -46,7 +46,7 @@ def serve(folder: Path, variables: tuple[str, ...], **options: Any) -> None:
     try:
         from pipecfg.server.listening import Server
     except ModuleNotFoundError:
-        raise PipelineError("serving needs the extra 'server': pip install 'pipecfg[server]'") from None
+        raise PipelineError("serving needs the extra 'server': pip install 'path/to/pipecfg[server]'") from None
     given = os.environ.pop(TOKEN_VARIABLE, None)
     if given and not (len(given) >= MIN_TOKEN and all("!" <= each <= "~" for each in given)):
         raise click.UsageError(f"{TOKEN_VARIABLE} must be {MIN_TOKEN} or more ASCII characters, with no spaces")

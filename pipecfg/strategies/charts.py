@@ -43,7 +43,7 @@ def plot(
         if is_url(path) or PurePath(path).suffix.lower() not in (".png", ".svg", ".pdf"):
             raise Mistake("a chart's 'path' is a local file that ends in .png, .svg or .pdf")
     if find_spec("matplotlib") is None:
-        raise Mistake("'plot' needs the extra of that name: pip install 'pipecfg[plot]'")
+        raise Mistake("'plot' needs the extra of that name: pip install 'path/to/pipecfg[plot]'")
     sink = _ChartSink(context, path)
 
     def build(plan: Plan) -> Plan:

@@ -59,7 +59,7 @@ def test_a_folder_has_one_server(project, serve):
 
 def test_a_missing_extra(project, monkeypatch):
     monkeypatch.setitem(sys.modules, "pipecfg.server.listening", None)
-    assert command(project).stderr == "serving needs the extra 'server': pip install 'pipecfg[server]'\n"
+    assert command(project).stderr == "serving needs the extra 'server': pip install 'path/to/pipecfg[server]'\n"
 
 
 @pytest.mark.parametrize("token", ["short", "long enough but with spaces"])

@@ -15,7 +15,7 @@ from pipecfg.tables.databases.database import Database
 
 _EXAMPLES = "such as sqlite:///shop.db or postgresql://user@host/shop"
 _SECRET = re.compile("pass|pwd|secret|token|key|odbc_connect", re.IGNORECASE)
-_PACKAGES = {"psycopg": "'pipecfg[postgres]'", "MySQLdb": "mysqlclient", "mysql": "mysql-connector-python"}
+_PACKAGES = {"psycopg": "'path/to/pipecfg[postgres]'", "MySQLdb": "mysqlclient", "mysql": "mysql-connector-python"}
 
 
 def check_url(url: str) -> None:

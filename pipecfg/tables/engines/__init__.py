@@ -24,7 +24,7 @@ def _has_java() -> bool:
 
 _NEEDS: dict[str, list[tuple[Callable[[], bool], str]]] = {
     "spark": [
-        (lambda: bool(find_spec("pyspark")), "the Spark engine needs PySpark: pip install 'pipecfg[spark]'"),
+        (lambda: bool(find_spec("pyspark")), "the Spark engine needs PySpark: pip install 'path/to/pipecfg[spark]'"),
         (_has_java, "the Spark engine needs Java 17 or later: install a JDK, and put it on PATH or in JAVA_HOME"),
     ]
 }

@@ -27,7 +27,7 @@ def drawn(graph: Graph, format: str) -> bytes:
     try:
         from pygraphviz import AGraph  # type: ignore[import-untyped]
     except ImportError:
-        message = "drawing needs the extra 'plot': pip install 'pipecfg[plot]'. Mermaid and DOT work without it"
+        message = "drawing needs the extra 'plot': pip install 'path/to/pipecfg[plot]'. Mermaid and DOT work without it"
         raise PipelineError(message) from None
     picture = AGraph(string=dot(graph))
     if format == "png":
