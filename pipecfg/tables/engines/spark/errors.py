@@ -49,6 +49,8 @@ def _meaning(text: str) -> BaseException:
             f"the table is over {found[1]}, too large to bring from Spark to this machine; filter or aggregate it "
             "first, take it as a Spark DataFrame, or raise spark.driver.maxResultSize under 'execution: spark'"
         )
+    if "Python worker exited unexpectedly" in text:
+        return DataError("one of Spark's Python workers ended abruptly; it may have run out of memory")
     if "OutOfMemoryError" in text:
         return DataError("Spark ran out of memory; raise spark.executor.memory, or locally spark.driver.memory")
     if found := re.search(r"No module named '(pipecfg|polars|pyarrow)", text):

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 
 from pyspark import SparkConf, SparkContext
@@ -17,7 +18,7 @@ from pyspark.java_gateway import launch_gateway
 from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
-from pipecfg.errors import CREDENTIAL, DataError
+from pipecfg.errors import DataError, without_passwords
 from pipecfg.protocols import Engine, current_step
 from pipecfg.tables.engines.spark import errors
 
@@ -32,6 +33,9 @@ _EVERYWHERE = {
     "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
     "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
 }
+_AT_LAUNCH = re.compile(
+    r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
+)
 _lock = threading.Lock()
 _ours: dict[SparkSession, Engine] = {}  # and what it was started for
 
@@ -91,9 +95,18 @@ def _settings(engine: Engine) -> dict[str, str]:
     return _EVERYWHERE | local | given
 
 
+def for_launch(settings: dict[str, str], mask: Callable[[str], str]) -> list[tuple[str, str]]:
+    """What the JVM is started with shows in the list of processes, so it gets only what it cannot be told later."""
+    public = [(name, value) for name, value in settings.items() if _AT_LAUNCH.fullmatch(name)]
+    for name, value in public:
+        if mask(value) != value:
+            raise DataError(f"{name} would show in the list of processes, so it cannot hold a secret or a password")
+    return public
+
+
 def _launch(settings: dict[str, str]) -> object:
-    """The JVM, which is never heard. What it is started with shows in the list of processes, so no secret is."""
-    public = [(name, value) for name, value in settings.items() if not re.search(f"(?i){CREDENTIAL}|key", name)]
+    """The JVM, which is never heard."""
+    public = for_launch(settings, step.mask if (step := current_step.get()) else without_passwords)
     if settings.get("spark.master", "").startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}

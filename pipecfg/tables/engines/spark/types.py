@@ -3,6 +3,7 @@
 import polars as pl
 from pyspark.sql import types as spark
 
+from pipecfg.errors import DataError
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, MAX_DIGITS, TEXT
 
 _SPARKS: dict[object, spark.DataType] = {
@@ -52,6 +53,8 @@ def spark_type(dtype: pl.DataType) -> spark.DataType:
             return spark.TimestampType() if dtype.time_zone else spark.TimestampNTZType()
         case pl.Decimal():
             return spark.DecimalType(dtype.precision, dtype.scale)
+    if dtype.base_type() not in _SPARKS:
+        raise DataError(f"a table cannot hold a column of the type {dtype}; convert it to a list or a record")
     return _SPARKS[dtype.base_type()]
 
 
