@@ -15,7 +15,7 @@ from pipecfg.tables.databases.connecting import check_url
         ("postgresql://ann:open@sesame@host/shop", "%40"),
         ("sqlite://shop.db", "three slashes"),
         ("nosuch://ann:sesame@host/shop", "unknown kind of database 'nosuch'"),
-        ("postgres://ann:sesame@host/shop", r"pip install 'pipecfg\[postgres\]'"),
+        ("postgres://ann:sesame@host/shop", r"pip install 'path/to/pipecfg\[postgres\]'"),
         ("mysql+pymysql://ann:sesame@host/shop", "pip install pymysql"),
     ],
 )
