@@ -116,9 +116,13 @@ def test_the_cache_gives_what_the_run_gave(project):
 
 
 def test_a_timeout_cancels_the_job(spark, project):
-    pl.DataFrame({"n": range(20_000)}).write_parquet(project.folder / "in.parquet")
-    query = "select sum(a.n * b.n / c.n) from input a, input b, input c"
-    config = f"execution: {{engine: spark, timeout: 3}}\npipeline:\n- read: in.parquet\n- sql: {query}"
+    pl.DataFrame({"n": range(100)}).write_parquet(project.folder / "in.parquet")
+    project.write("slow.py", "import time\ndef dawdle(record): time.sleep(1)")
+    config = """
+        execution: {engine: spark, timeout: 3}
+        strategies: [slow.py]
+        pipeline: [{read: in.parquet}, {dawdle: , per: record}]
+    """
     assert "timed out" in str(project.failure(config))
     for _ in range(100):
         if not (active := spark.sparkContext.statusTracker().getActiveJobsIds()):
