@@ -11,7 +11,7 @@ from pipecfg.cli.progress import commentary
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
 from pipecfg.run.registry import Registry
-from pipecfg.strategies import STANDARD
+from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
 from pipecfg.views.schema import schema as schema_of
 
@@ -34,7 +34,7 @@ def schema(file: Path | None) -> None:
 
 def _registry(file: Path | None) -> Registry:
     if file is None:
-        return Registry(STANDARD)
+        return Registry(STANDARD, RESOURCE_TYPES)
     with PipelineContext(file) as pc, commentary(pc):
         if pc.config.faults and not pc.config.modules:  # it may have meant to list some
             raise ConfigError(pc.config.faults)

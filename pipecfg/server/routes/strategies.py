@@ -16,7 +16,7 @@ from pipecfg.server.problems import Problem
 from pipecfg.server.routes.shared import BINARY, Cataloguing, Serving, Wait, outcome, takes
 from pipecfg.server.tasks import CALLED, FILE, Task
 from pipecfg.spec.scalars import scalar
-from pipecfg.strategies import STANDARD
+from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
 from pipecfg.views.schema import schema
 
@@ -46,7 +46,7 @@ def _standard() -> list[dict[str, Any]]:
 @cache
 def config_schema() -> dict[str, Any]:
     """The JSON Schema of a config."""
-    return schema(Registry(STANDARD))
+    return schema(Registry(STANDARD, RESOURCE_TYPES))
 
 
 @router.get("/strategies/{name}/call", operation_id="call_by_query")
