@@ -11,24 +11,24 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from toolz import concat
 
+from pipecfg.bind.declared_columns import declared
+from pipecfg.bind.registry import Registry
+from pipecfg.bind.scope import Environment, Unknown
+from pipecfg.bind.signature import strategy_of
+from pipecfg.bind.user_modules import Modules
+from pipecfg.bind.values import View, taken
 from pipecfg.check.checker import check
-from pipecfg.check.given import given_faults
 from pipecfg.check.outline import JobOutline, last_uses
-from pipecfg.confinement import guard, nested
+from pipecfg.check.test_cases import given_faults
 from pipecfg.errors import ConfigError, Fault, Missing, Mistake, Refused
 from pipecfg.protocols import Engine, EngineName, Function
-from pipecfg.run.declared import declared
 from pipecfg.run.events import Listeners
-from pipecfg.run.modules import Modules
-from pipecfg.run.registry import Registry
 from pipecfg.run.resources import Factory, Resources, Wait
 from pipecfg.run.runner import Keep, Programme, Runner
-from pipecfg.run.running import RunningStep
-from pipecfg.run.scope import Environment, Unknown
-from pipecfg.run.secrets import Secrets
-from pipecfg.run.session import Session
-from pipecfg.run.strategy import strategy_of
-from pipecfg.run.values import View, taken
+from pipecfg.run.state import Session
+from pipecfg.run.step_context import RunningStep
+from pipecfg.security.confinement import guard, nested
+from pipecfg.security.redaction import Secrets
 from pipecfg.spec.load import FINALLY, load
 from pipecfg.spec.model import Config
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
@@ -179,7 +179,7 @@ class PipelineContext:
 
     async def aexecute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """As `execute`, without blocking the running loop. Async strategies run on that loop."""
-        from pipecfg.run.loop import beside_the_loop
+        from pipecfg.run.event_loop import beside_the_loop
 
         store: View = await beside_the_loop(partial(self._execute, taken(input), jobs))
         return store
@@ -204,8 +204,8 @@ class PipelineContext:
 
     def _require_engine(self, session: Session) -> None:
         if session.engine or "execution" in self.config.sections:
-            from pipecfg.run.sections import choose_engine
-            from pipecfg.tables.engines import to_install
+            from pipecfg.engines import to_install
+            from pipecfg.run.settings import choose_engine
 
             choose_engine(session)
             if advice := to_install(session.backlog.engine.name):
@@ -224,7 +224,7 @@ class PipelineContext:
 
     def _new_session(self, wait: Wait | None = None) -> Session:
         def from_config(name: str) -> object:
-            from pipecfg.run.sections import open_resource
+            from pipecfg.run.settings import open_resource
 
             return open_resource(session, self.config.resources[name])
 

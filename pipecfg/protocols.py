@@ -8,8 +8,8 @@ from logging import LoggerAdapter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pipecfg.confinement import guard
 from pipecfg.errors import StepError
+from pipecfg.security.confinement import guard
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Frame = Literal["pandas", "polars", "lazy", "arrow", "records", "spark"]

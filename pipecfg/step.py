@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 from ruamel.yaml import YAML
 
+from pipecfg.bind.class_steps import function_of
+from pipecfg.bind.values import given
 from pipecfg.errors import ConfigError, without_passwords
 from pipecfg.protocols import StepContext, current_step, traits
-from pipecfg.run.classes import function_of
-from pipecfg.run.secrets import MASK
-from pipecfg.run.values import given
+from pipecfg.security.redaction import MASK
 from pipecfg.spec.document import parse_yaml
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class SparkStep(Step):
 
     @property
     def spark(self) -> "SparkSession":
-        from pipecfg.tables.engines.spark.session import spark
+        from pipecfg.engines.spark.session import spark
 
         return spark()
 

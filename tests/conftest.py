@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from pipecfg import ConfigError, PipelineContext, StepError
 from pipecfg.cli import main
-from pipecfg.tables.engines import to_install
+from pipecfg.engines import to_install
 
 
 class Project:
@@ -74,7 +74,7 @@ def spark():
     """The one Spark session, which ends with the process."""
     if advice := to_install("spark"):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
-    from pipecfg.tables.engines.spark import session
+    from pipecfg.engines.spark import session
 
     with pytest.MonkeyPatch.context() as patch:  # queries this small never repay the optimising compiler
         patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC")

@@ -24,7 +24,7 @@ from textwrap import indent
 import pytest
 
 from pipecfg import PipelineContext, StepError
-from pipecfg.run.registry import Registry
+from pipecfg.bind.registry import Registry
 from pipecfg.strategies import STANDARD
 from pipecfg.views import reference
 

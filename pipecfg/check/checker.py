@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from pipecfg.check.files import Files
+from pipecfg.bind.scope import Names, Unknown
+from pipecfg.check.dependencies import Files
 from pipecfg.check.names import undefined
 from pipecfg.check.outline import Outline
 from pipecfg.check.walk import Doubt, Walk
@@ -17,8 +18,7 @@ from pipecfg.errors import Missing, Mistake
 from pipecfg.protocols import Backlog, NotYet
 from pipecfg.run.call import Call
 from pipecfg.run.resources import Resources
-from pipecfg.run.scope import Names, Unknown
-from pipecfg.run.session import Session
+from pipecfg.run.state import Session
 from pipecfg.spec.flow import Flow
 from pipecfg.spec.model import Step
 from pipecfg.spec.templates import placeholders
@@ -43,7 +43,7 @@ def check(session: Session, input: object) -> Outline:
 
 def _planned(session: Session, name: str) -> object:
     """A resource whose type merely plans, so that steps can be checked against it. Any other is not known yet."""
-    from pipecfg.run.sections import open_resource
+    from pipecfg.run.settings import open_resource
 
     try:
         spec = None if name in session.provided else session.config.resources.get(name)
@@ -82,7 +82,7 @@ class _Checker:
         for name, value in session.environment.declared.items():
             self.value(anywhere, value, scope, lambda name=name: session.environment[name])  # type: ignore[misc]
         if self.config.sections or self.config.resources:
-            from pipecfg.run.sections import choose_engine, defaults, resource_arguments, section
+            from pipecfg.run.settings import choose_engine, defaults, resource_arguments, section
 
             def validate(name: str) -> None:
                 section(session, name)

@@ -1,7 +1,7 @@
 """The names in templates and references, which are checked even in branches that a run will not take."""
 
+from pipecfg.bind.scope import Names
 from pipecfg.errors import Mistake
-from pipecfg.run.scope import Names
 from pipecfg.spec.model import Config
 from pipecfg.spec.templates import RESOURCES, Placeholder, Resource, referent
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from pipecfg.bind.scope import Unknown
+from pipecfg.bind.signature import Strategy
 from pipecfg.errors import Fault
-from pipecfg.run.scope import Unknown
-from pipecfg.run.strategy import Strategy
 from pipecfg.spec.model import Job, Step
 
 

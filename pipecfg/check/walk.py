@@ -6,18 +6,18 @@ from dataclasses import replace
 from enum import IntEnum
 from functools import reduce
 
-from pipecfg.check.amending import with_placeholders_replaced
-from pipecfg.check.files import Files
+from pipecfg.bind.scope import Unknown
+from pipecfg.check.dependencies import Files
+from pipecfg.check.dry_run import rehearse
 from pipecfg.check.names import referents, undefined
 from pipecfg.check.outline import JobOutline, Outline, StepOutline
-from pipecfg.check.rehearsal import rehearse
+from pipecfg.check.recovery import with_placeholders_replaced
 from pipecfg.errors import Fault, Missing, Mistake, TypeMistake, UnknownColumn
 from pipecfg.protocols import NotYet, Rejects, StepContext, Table
 from pipecfg.run.call import Call
 from pipecfg.run.options import NESTING, setting, settings_of
-from pipecfg.run.running import RunningStep
-from pipecfg.run.scope import Unknown
-from pipecfg.run.session import Session
+from pipecfg.run.state import Session
+from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import Job, Step
 from pipecfg.spec.templates import Broken, Placeholder
 
@@ -87,7 +87,7 @@ class Walk:
         """None if only the run can tell."""
         if call.step.options.get("when") is None:
             return True
-        from pipecfg.run.options.choosing import truth
+        from pipecfg.run.options.when import truth
 
         condition = self.setting("when", "when", call, doubt)
         return None if isinstance(condition, Unknown) else truth(condition)
@@ -119,7 +119,7 @@ class Walk:
     def each_item(self, call: Call, settings: dict[str, object], outline: StepOutline, doubt: Doubt) -> object:
         if "foreach" not in settings:
             return self.body(call, outline, doubt)
-        from pipecfg.run.options.looping import combined
+        from pipecfg.run.options.foreach import combined
 
         given = settings["foreach"]
         known = isinstance(given, list) and 0 < len(given) <= MAX_ITEMS

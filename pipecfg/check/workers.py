@@ -4,12 +4,12 @@ import inspect
 from collections.abc import Iterator
 from types import CodeType
 
+from pipecfg.bind.signature import Strategy
+from pipecfg.engines.workers import NEEDS_SPARK, has_workers
 from pipecfg.errors import Mistake
 from pipecfg.run.call import Call
-from pipecfg.run.record_calls import OUT_OF_REACH
-from pipecfg.run.strategy import Strategy
+from pipecfg.run.per_record.calls import OUT_OF_REACH
 from pipecfg.spec.templates import Resource
-from pipecfg.tables.workers import NEEDS_SPARK, has_workers
 
 
 def misplaced(call: Call, strategy: Strategy | None) -> Iterator[Mistake]:

@@ -5,13 +5,13 @@ from typing import get_args
 
 import click
 
+from pipecfg.bind.registry import Registry
 from pipecfg.cli import render
 from pipecfg.cli.inline import inline_config
 from pipecfg.cli.options import environment_options, job_names, overrides, result_options
 from pipecfg.cli.progress import Progress, commentary
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import EngineName
-from pipecfg.run.registry import Registry
 from pipecfg.run.runner import Keep
 from pipecfg.strategies import STANDARD
 

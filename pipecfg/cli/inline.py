@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
+from pipecfg.bind.registry import Registry
+from pipecfg.bind.signature import Strategy, takes_sql
 from pipecfg.cli.options import typed_value
 from pipecfg.errors import Mistake
-from pipecfg.run.registry import Registry
-from pipecfg.run.strategy import Strategy, takes_sql
 from pipecfg.spec.scalars import scalar
 
 _TOKEN = re.compile(r"""(?<!\w)(?:'[^']*')+|"[^"]*"|`[^`]*`|\$\{[^}]*\}|\|\||.""", re.DOTALL)

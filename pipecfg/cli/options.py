@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
+from pipecfg.bind.registry import Registry
 from pipecfg.errors import ConfigError, Mistake
 from pipecfg.protocols import Function
-from pipecfg.run.registry import Registry
 from pipecfg.spec.document import line_of, parse_yaml, read_text
 from pipecfg.spec.load import load
 from pipecfg.spec.scalars import as_text, scalar

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import click
 
+from pipecfg.bind.registry import Registry
 from pipecfg.cli.inline import strategy_named
 from pipecfg.cli.options import config_option, strategy_names
 from pipecfg.cli.progress import commentary
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
-from pipecfg.run.registry import Registry
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
 from pipecfg.views.schema import schema as schema_of

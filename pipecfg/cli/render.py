@@ -5,12 +5,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from pipecfg.bind.scope import Unknown
+from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
-from pipecfg.run.scope import Unknown
 from pipecfg.run.to_json import to_json
-from pipecfg.run.values import as_table, is_tabular
 
 ROWS = 20
 
@@ -29,8 +29,8 @@ def in_full(result: object, format: str) -> None:
     if format == "json":
         sys.stdout.buffer.write(f"{to_json(result)}\n".encode())
     elif is_tabular(result) or isinstance(result, dict):
-        from pipecfg.tables.formats.csv.writing import sink
-        from pipecfg.tables.formats.writing.options import WriteOptions
+        from pipecfg.io.atomic.options import WriteOptions
+        from pipecfg.io.formats.csv.writing import sink
 
         text = io.BytesIO()  # click ends quietly on a closed pipe, if it is Python that meets it
         rows = as_table([result] if isinstance(result, dict) else result).to("polars")

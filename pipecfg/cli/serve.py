@@ -14,7 +14,7 @@ MIN_TOKEN = 16
 
 
 def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
-    from pipecfg.run.sections import size_in_bytes
+    from pipecfg.run.settings import size_in_bytes
 
     try:
         size = size_in_bytes(text)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import click
 
+from pipecfg.bind.values import as_table
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
-from pipecfg.run.values import as_table
 from pipecfg.spec.scalars import scalar
 
 _SAMPLE = "product,sold,amount\nTea,2025-03-03,4.5\nCake,2025-03-03,3.25\nTea,2025-03-04,9\n"

@@ -7,7 +7,7 @@ import click
 from pipecfg.cli.outcome import printable
 from pipecfg.cli.progress import commentary
 from pipecfg.errors import ConfigError
-from pipecfg.testing import trials
+from pipecfg.testing.runner import trials
 
 
 @click.command()

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from datetime import date
 from itertools import islice
 
+from pipecfg.bind.values import Shared
 from pipecfg.protocols import Table
-from pipecfg.run.values import Shared
 from pipecfg.spec.scalars import as_text
 
 WIDTH, ITEMS = 120, 5

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from pipecfg.bind.scope import Names
 from pipecfg.protocols import Rejects
-from pipecfg.run.scope import Names
-from pipecfg.run.session import Session, ticket
+from pipecfg.run.state import Session, ticket
 from pipecfg.spec.model import Step
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
+from pipecfg.bind.values import given
 from pipecfg.errors import StepError
-from pipecfg.run.values import given
 from pipecfg.spec.model import Step
 
 NOT_CACHED = "not cached: "  # starts the reason, where the next run will have no hit either

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Call
-from pipecfg.run.options.choosing import truth
-from pipecfg.run.options.failing import as_output
-from pipecfg.run.real_work import forgivable, really
-from pipecfg.run.running import RunningStep
-from pipecfg.run.session import Session
+from pipecfg.run.eager import forgivable, really
+from pipecfg.run.options.retry import as_output
+from pipecfg.run.options.when import truth
+from pipecfg.run.state import Session
+from pipecfg.run.step_context import RunningStep
 from pipecfg.run.steps import perform
 from pipecfg.spec.flow import FAILURE, SUCCESS, Flow, Path
 from pipecfg.spec.model import Job, Step

@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from pipecfg.run.values import Shared
+from pipecfg.bind.values import Shared
 
 if TYPE_CHECKING:
-    from pipecfg.run.loop import Loop
+    from pipecfg.run.event_loop import Loop
 
 Factory = Callable[[], Any]
 Wait = Callable[[Awaitable[Any]], Any]
@@ -43,7 +43,7 @@ class Resources(Mapping[str, Shared]):
     def wait(self, awaitable: Awaitable[Any]) -> Any:
         with self._starting:
             if self._wait is None:
-                from pipecfg.run.loop import Loop
+                from pipecfg.run.event_loop import Loop
 
                 self._loop = Loop()
                 self._wait = self._loop.wait

@@ -9,16 +9,16 @@ from typing import NamedTuple
 
 from toolz import groupby
 
+from pipecfg.bind.values import tables_in
 from pipecfg.errors import StepError
 from pipecfg.protocols import Stop, Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import Event
 from pipecfg.run.options import wrapped
-from pipecfg.run.running import RunningStep, replayable
-from pipecfg.run.session import Session
 from pipecfg.run.signals import ending_in_order
+from pipecfg.run.state import Session
+from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.steps import perform
-from pipecfg.run.values import tables_in
 from pipecfg.spec.flow import Flow
 from pipecfg.spec.model import Job, Step
 
@@ -78,7 +78,7 @@ class Runner:
         """Gives the options of the run as a whole."""
         if not self.session.config.sections:
             return {}
-        from pipecfg.run.sections import defaults, section, size_in_bytes
+        from pipecfg.run.settings import defaults, section, size_in_bytes
 
         execution, self.session.defaults = section(self.session, "execution"), defaults(self.session)
         self.session.backlog.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
@@ -157,7 +157,7 @@ class Runner:
 
     def _finally(self, input: object) -> None:
         if job := self.session.config.finally_:
-            from pipecfg.run.real_work import really
+            from pipecfg.run.eager import really
 
             try:
                 really(perform, Call(replace(self.session, defaults={}), job, input))

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator, Mapping
 from inspect import isasyncgen, isawaitable
 
-from pipecfg.run.binding import bind
+from pipecfg.bind.arguments import bind
+from pipecfg.bind.declared_columns import as_declared
+from pipecfg.bind.values import taken
 from pipecfg.run.call import Call
-from pipecfg.run.declared import as_declared
 from pipecfg.run.events import Event
 from pipecfg.run.options import wrapped
-from pipecfg.run.running import RunningStep
-from pipecfg.run.values import taken
+from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import Job
 
 

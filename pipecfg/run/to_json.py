@@ -8,8 +8,8 @@ from datetime import date, time
 from decimal import Decimal
 from typing import Any
 
+from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.protocols import Table
-from pipecfg.run.values import as_table, is_tabular
 from pipecfg.spec.scalars import as_text
 
 _encode = json.JSONEncoder(ensure_ascii=False).encode

@@ -16,8 +16,8 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 
-from pipecfg.confinement import Confinement
 from pipecfg.errors import Refused
+from pipecfg.security.confinement import Confinement
 from pipecfg.server.guard import too_large
 from pipecfg.server.problems import Problem
 from pipecfg.server.settings import MAX_JSON, MAX_NESTING, MAX_UPLOADS

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from threading import Lock
 from typing import Any
 
-from pipecfg.run.modules import Modules
+from pipecfg.bind.user_modules import Modules
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.server.tasks import POSTED, Task

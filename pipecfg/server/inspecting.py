@@ -7,9 +7,9 @@ from typing import Any
 
 from toolz import keyfilter
 
+from pipecfg.bind.registry import Registry
 from pipecfg.errors import ConfigError
 from pipecfg.protocols import Table
-from pipecfg.run.registry import Registry
 from pipecfg.run.runner import Keep
 from pipecfg.server.masking import masked_frame, masked_json
 from pipecfg.server.packing import Rows, columns_of, held, page
@@ -18,7 +18,7 @@ from pipecfg.server.settings import PREVIEW_ROWS
 from pipecfg.server.tasks import Task
 from pipecfg.spec.model import Case, Config
 from pipecfg.strategies import STANDARD
-from pipecfg.testing import Trial
+from pipecfg.testing.runner import Trial
 from pipecfg.views.graph.building import graph_of
 from pipecfg.views.graph.dot import drawn
 from pipecfg.views.reference import described

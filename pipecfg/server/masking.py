@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from pipecfg.run.secrets import MASK, Secrets
 from pipecfg.run.to_json import to_json
+from pipecfg.security.redaction import MASK, Secrets
 
 _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*')
 

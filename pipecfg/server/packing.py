@@ -9,8 +9,8 @@ import polars as pl
 from pipecfg.content import Content
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
-from pipecfg.run.secrets import Secrets
 from pipecfg.run.to_json import to_json
+from pipecfg.security.redaction import Secrets
 from pipecfg.server.masking import masked_bytes, masked_frame, masked_json, masked_text
 from pipecfg.server.settings import KEPT_BYTES, MAX_VALUE, PAGE
 from pipecfg.server.tasks import ABOUT, FILE, TABLE, VALUE

@@ -7,15 +7,15 @@ from pathlib import Path
 from threading import local
 from typing import Any, ClassVar, get_args
 
+from pipecfg.bind.registry import Registry
+from pipecfg.bind.scope import Unknown
+from pipecfg.bind.values import is_lazy
 from pipecfg.check.checker import check
-from pipecfg.check.given import given_faults
 from pipecfg.check.outline import Outline
-from pipecfg.confinement import Confinement, confined, distrusting
+from pipecfg.check.test_cases import given_faults
 from pipecfg.context import PipelineContext
 from pipecfg.errors import Mistake
-from pipecfg.run.registry import Registry
-from pipecfg.run.scope import Unknown
-from pipecfg.run.values import is_lazy
+from pipecfg.security.confinement import Confinement, confined, distrusting
 from pipecfg.server.tasks import Task
 from pipecfg.server.trust import Saved
 from pipecfg.spec.document import Document

@@ -13,8 +13,8 @@ from pathlib import Path
 from threading import Lock
 from typing import Any, Literal
 
-from pipecfg.confinement import Confinement
 from pipecfg.errors import PipelineError
+from pipecfg.security.confinement import Confinement
 from pipecfg.server.pipelines import Pipeline, Pipelines
 from pipecfg.server.pool import CANCELLED, INTERRUPTED, Order, Pool, Reply
 from pipecfg.server.problems import Full, Problem

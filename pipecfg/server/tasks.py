@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pipecfg.confinement import Confinement
+from pipecfg.security.confinement import Confinement
 
 POSTED, CALLED = "(posted)", "(call)"  # in history, in place of a file's name
 ABOUT, TABLE, VALUE, FILE = "about.json", "table.parquet", "value.json", "file"  # in the folder of a result

@@ -20,7 +20,7 @@ from pipecfg.content import Content, Contents
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, PipelineError, StepError
 from pipecfg.run.runner import Keep
-from pipecfg.run.secrets import Secrets
+from pipecfg.security.redaction import Secrets
 from pipecfg.server import inspecting
 from pipecfg.server.masking import masked_json
 from pipecfg.server.packing import held, packed

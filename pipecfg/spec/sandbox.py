@@ -12,9 +12,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 from toolz import valmap
 
-from pipecfg.confinement import guard
 from pipecfg.errors import Mistake, PipelineError
 from pipecfg.protocols import NotYet, Table
+from pipecfg.security.confinement import guard
 from pipecfg.spec import budget
 from pipecfg.spec.scalars import as_text
 

@@ -11,7 +11,7 @@ from pipecfg.tables.columns import Columns, find_column, parse_type
 
 
 def _parse(sql: Sql) -> None:
-    from pipecfg.tables.sql.parse import parse  # only a pipeline with expressions pays for importing the parser
+    from pipecfg.sql.parse import parse  # only a pipeline with expressions pays for importing the parser
 
     with about(None, sql):
         if not sql.values and re.fullmatch(r"\d{4}-\d\d-\d\d|0\d+", text := str(sql)):

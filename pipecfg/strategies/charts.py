@@ -6,16 +6,16 @@ from pathlib import PurePath
 import polars as pl
 
 from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.io.atomic.places import OnDisk
+from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.urls import is_url
 from pipecfg.protocols import StepContext, traits
 from pipecfg.strategies.arguments import Names, about, find_columns
 from pipecfg.strategies.drawing import Chart, Kind, draw, is_moment
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.duties import Write, defer
-from pipecfg.tables.ends import Sink
-from pipecfg.tables.formats.urls import is_url
-from pipecfg.tables.formats.writing.places import OnDisk
-from pipecfg.tables.formats.writing.staging import Stage
+from pipecfg.tables.pending import Write, defer
 from pipecfg.tables.plan import Plan, Select
+from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable
 
 

@@ -6,14 +6,14 @@ from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Formula, Keys, Names, about, find_columns, find_pairs
 from pipecfg.tables.columns import BOOLEAN
-from pipecfg.tables.duties import Count, defer
-from pipecfg.tables.joining import joined
+from pipecfg.tables.expr.functions import call
+from pipecfg.tables.expr.tree import Literal, columns_in
+from pipecfg.tables.joins import joined
+from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Distinct, Plan, Select, spare_name
 from pipecfg.tables.preview import counting
 from pipecfg.tables.rules import Rule, enforce, quoted
 from pipecfg.tables.rules import unique as uniqueness
-from pipecfg.tables.sql.functions import call
-from pipecfg.tables.sql.tree import Literal, columns_in
 from pipecfg.tables.table import LazyTable
 
 
@@ -72,7 +72,7 @@ def check(
 
 
 def _rule(plan: Plan, formula: Formula) -> Rule:
-    from pipecfg.tables.sql.bind import bind_condition
+    from pipecfg.sql.bind import bind_condition
 
     condition = bind_condition(formula, plan.columns)
     used = [name for name in plan.columns if name in columns_in(condition)]

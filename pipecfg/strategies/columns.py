@@ -7,18 +7,18 @@ import polars as pl
 from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
+from pipecfg.sql.scope import field_of
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
+from pipecfg.tables.convert.records import series_of
+from pipecfg.tables.expr.coercion import widened
+from pipecfg.tables.expr.functions import call, explicit_cast
+from pipecfg.tables.expr.literals import fold_cast, literal
+from pipecfg.tables.expr.tree import Call, Expression, Literal, columns_in
 from pipecfg.tables.plan import Plan, Select
-from pipecfg.tables.records import series_of
 from pipecfg.tables.rules import Rule, enforce
-from pipecfg.tables.sql.coercion import widened
-from pipecfg.tables.sql.functions import call, explicit_cast
-from pipecfg.tables.sql.literals import fold_cast, literal
-from pipecfg.tables.sql.scope import field_of
-from pipecfg.tables.sql.tree import Call, Expression, Literal, columns_in
-from pipecfg.tables.stacking import widen
 from pipecfg.tables.table import LazyTable
+from pipecfg.tables.unions import widen
 
 
 @traits(plans=True)
@@ -91,7 +91,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
         gross: round(amount * 1.19, 2)
         large: gross > 100
     """
-    from pipecfg.tables.sql.bind import bind
+    from pipecfg.sql.bind import bind
 
     def build(plan: Plan) -> Plan:
         known, waiting = dict(plan.columns), dict[str, Expression]()

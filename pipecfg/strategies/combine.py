@@ -6,11 +6,11 @@ from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Keys, about, find_pairs
 from pipecfg.tables.columns import EMPTY, type_name
-from pipecfg.tables.joining import Pair, joined
+from pipecfg.tables.joins import Pair, joined
 from pipecfg.tables.plan import How, Plan
 from pipecfg.tables.rules import enforce, unique
-from pipecfg.tables.stacking import stack
 from pipecfg.tables.table import LazyTable
+from pipecfg.tables.unions import stack
 
 
 @traits(plans=True)

@@ -10,13 +10,13 @@ from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
-from pipecfg.confinement import guard
 from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, Mistake
+from pipecfg.io.atomic.places import OnDisk
+from pipecfg.io.discovery import _missing
+from pipecfg.io.urls import is_url
 from pipecfg.protocols import NotYet, StepContext, Table, Verified, traits
-from pipecfg.tables.formats.finding import _missing
-from pipecfg.tables.formats.urls import is_url
-from pipecfg.tables.formats.writing.places import OnDisk
+from pipecfg.security.confinement import guard
 
 MAX_LOADED_BYTES = 2 << 30
 

@@ -7,10 +7,10 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import polars as pl
 
 from pipecfg.errors import DataError, Mistake
+from pipecfg.io.databases.models import Field
+from pipecfg.io.databases.resource import DatabaseResource
 from pipecfg.protocols import NotYet, StepContext, Table, Verified, traits
 from pipecfg.strategies.files import Database
-from pipecfg.tables.databases.models import Field
-from pipecfg.tables.databases.resource import DatabaseResource
 from pipecfg.tables.table import table_of
 
 FieldType = Annotated[str, Verified(lambda name: Field(name).dtype)]

@@ -3,20 +3,20 @@
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import Mistake
+from pipecfg.io.atomic.files import FileSink
+from pipecfg.io.atomic.options import WriteOptions
+from pipecfg.io.read import ReadOptions, open_files
 from pipecfg.protocols import NotYet, Sql, StepContext, Verified, traits
 from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
-from pipecfg.tables.duties import Write, defer
-from pipecfg.tables.ends import Sink, Source
-from pipecfg.tables.formats.reading import ReadOptions, open_files
-from pipecfg.tables.formats.writing.files import FileSink
-from pipecfg.tables.formats.writing.options import WriteOptions
+from pipecfg.tables.pending import Write, defer
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.rejects import set_aside
+from pipecfg.tables.source_sink import Sink, Source
 from pipecfg.tables.table import LazyTable
 
 
 def _check_url(url: str) -> None:
-    from pipecfg.tables.databases.connecting import check_url
+    from pipecfg.io.databases.connecting import check_url
 
     check_url(url)
 
@@ -27,7 +27,7 @@ Database = Annotated[str, Verified(_check_url)]
 def _url_of(database: object) -> str:
     if isinstance(database, str):
         return database
-    from pipecfg.tables.databases.resource import DatabaseResource
+    from pipecfg.io.databases.resource import DatabaseResource
 
     if not isinstance(database, DatabaseResource):
         raise Mistake("'database' must be a URL, or a resource of type database", "database")
@@ -96,7 +96,7 @@ def _null_words(words: list[str | None]) -> tuple[str, ...]:
 
 
 def _from_database(context: StepContext, url: str, table: str | None, query: Sql | None) -> Source:
-    from pipecfg.tables.databases.reading import read_database
+    from pipecfg.io.databases.reading import read_database
 
     if context.backlog.dry:
         raise NotYet
@@ -130,7 +130,7 @@ def write(
     for_files = _given(format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by)
     _one_place("write", path, for_files, database, _given(table=table, mode=mode, key=key))
     if sheets:
-        from pipecfg.tables.formats.writing.workbooks import write_sheets
+        from pipecfg.io.atomic.workbooks import write_sheets
 
         write_sheets(context, str(path), sheets, WriteOptions(format, separator, sheet))
     elif input is None:
@@ -147,7 +147,7 @@ def write(
 def _to_database(
     context: StepContext, rows: LazyTable, url: str, table: str | None, mode: Any, key: Names | None
 ) -> Sink:
-    from pipecfg.tables.databases.writing import DatabaseSink
+    from pipecfg.io.databases.writing import DatabaseSink
 
     if table is None:
         raise Mistake("writing to a database takes a 'table'", "database")

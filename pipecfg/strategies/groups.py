@@ -7,12 +7,12 @@ from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT, find_column, type_name
+from pipecfg.tables.expr.functions import aggregate_of, call, count_over
+from pipecfg.tables.expr.tree import Call, Expression, Literal
 from pipecfg.tables.plan import Aggregate, Explode, Plan, Select, spare_name
 from pipecfg.tables.rules import Rule, enforce, quoted
-from pipecfg.tables.sql.functions import aggregate_of, call, count_over
-from pipecfg.tables.sql.tree import Call, Expression, Literal
-from pipecfg.tables.stacking import shared_type, widen
 from pipecfg.tables.table import LazyTable
+from pipecfg.tables.unions import shared_type, widen
 
 MAX_PIVOT_COLUMNS = 5_000
 
@@ -28,7 +28,7 @@ def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) 
         orders: count(*)
         revenue: sum(amount)
     """
-    from pipecfg.tables.sql.bind import bind_aggregate
+    from pipecfg.sql.bind import bind_aggregate
 
     if not by and not columns:
         raise Mistake("'aggregate' needs 'by', or a column such as `rows: count(*)`")

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from pipecfg.errors import DataError, Mistake
 from pipecfg.protocols import Sql, StepContext, Verified, traits
 from pipecfg.strategies.arguments import about
-from pipecfg.tables.duties import Count, defer
+from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Plan
-from pipecfg.tables.stacking import stacked
 from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.unions import stacked
 
 
 def _stored_tables(query: Sql) -> set[str]:
-    from pipecfg.tables.sql.query.syntax import parse_query, table_names
+    from pipecfg.sql.query.syntax import parse_query, table_names
 
     return {name for name in table_names(parse_query(query)) if name.casefold() != "input"}
 
@@ -38,9 +38,9 @@ def sql(input: LazyTable | object, query: Annotated[Sql, Verified(_stored_tables
         from input join customers on customers.id = customer_id
         group by name
     """
-    from pipecfg.tables.sql.query.planner import Planner
-    from pipecfg.tables.sql.query.sets import one_row
-    from pipecfg.tables.sql.query.syntax import has_star, parse_query, table_names
+    from pipecfg.sql.query.planner import Planner
+    from pipecfg.sql.query.sets import one_row
+    from pipecfg.sql.query.syntax import has_star, parse_query, table_names
 
     parsed = parse_query(query)
     tables = {}

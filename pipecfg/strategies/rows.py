@@ -8,7 +8,7 @@ from pipecfg.errors import Mistake, TypeMistake
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.joining import joined
+from pipecfg.tables.joins import joined
 from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Select, Sort
 from pipecfg.tables.table import LazyTable
 
@@ -33,7 +33,7 @@ def filter(
         raise Mistake("'by' goes with 'on_what'", "by")
 
     def keep(plan: Plan) -> Plan:
-        from pipecfg.tables.sql.bind import bind_condition
+        from pipecfg.sql.bind import bind_condition
 
         for formula in where if isinstance(where, list) else [where] if where else []:
             plan = Filter(plan, bind_condition(formula, plan.columns))

@@ -14,8 +14,8 @@ import polars as pl
 from pipecfg.protocols import StepContext, current_step
 from pipecfg.spec.model import Step
 from pipecfg.tables.columns import Columns
-from pipecfg.tables.ends import Source
-from pipecfg.tables.sql.tree import Column, Expression, Literal
+from pipecfg.tables.expr.tree import Column, Expression, Literal
+from pipecfg.tables.source_sink import Source
 
 Node = TypeVar("Node")
 How = typing.Literal["inner", "left", "right", "full", "semi", "anti", "cross"]

@@ -6,7 +6,7 @@ import unicodedata
 import polars as pl
 
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.duties import Count, Hold, now
+from pipecfg.tables.pending import Count, Hold, now
 from pipecfg.tables.table import LazyTable
 
 MAX_CELL = 40

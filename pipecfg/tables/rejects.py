@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from pipecfg.protocols import StepContext, Table
 from pipecfg.tables.columns import TEXT, common_type
-from pipecfg.tables.duties import Count, defer
+from pipecfg.tables.expr.coercion import cast
+from pipecfg.tables.expr.tree import Literal
+from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Plan, Select
-from pipecfg.tables.sql.coercion import cast
-from pipecfg.tables.sql.tree import Literal
-from pipecfg.tables.stacking import stacked
 from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.unions import stacked
 
 ERROR = "_error"
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pipecfg.errors import DataError, StepError
 from pipecfg.protocols import current_step
 from pipecfg.tables.columns import BOOLEAN, INTEGER, TEXT
-from pipecfg.tables.duties import Count, defer
+from pipecfg.tables.expr.functions import aggregate_of, count_over
+from pipecfg.tables.expr.tree import Call, Expression, Literal
+from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Aggregate, Filter, Limit, Plan, Select, spare_name
 from pipecfg.tables.preview import counting, grid
 from pipecfg.tables.rejects import ERROR, set_aside
-from pipecfg.tables.sql.functions import aggregate_of, count_over
-from pipecfg.tables.sql.tree import Call, Expression, Literal
 from pipecfg.tables.table import LazyTable
 
 SHOWN_ROWS, SHOWN_COLUMNS = 5, 8

@@ -9,9 +9,9 @@ import polars as pl
 from pipecfg.errors import Mistake, StepError, TypeMistake, UnknownColumn
 from pipecfg.protocols import Engine, Frame, NotYet, Table, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.ends import Source, SourceError
+from pipecfg.tables.convert.records import frame_of_records, without_categories
 from pipecfg.tables.plan import Assumed, Limit, Plan, Rows, Scan, Select, ancestry, to_compute
-from pipecfg.tables.records import frame_of_records, without_categories
+from pipecfg.tables.source_sink import Source, SourceError
 
 
 class LazyTable(Table):
@@ -112,7 +112,7 @@ class LazyTable(Table):
 
     def collect(self) -> pl.DataFrame:
         """The rows, computed together with the backlog, and kept for whoever asks next."""
-        from pipecfg.tables.duties import Hold, now
+        from pipecfg.tables.pending import Hold, now
 
         if self.plan.held is None:
             now(Hold(self))
@@ -120,7 +120,7 @@ class LazyTable(Table):
         return self.plan.held
 
     def demand(self, keep: int | None) -> None:
-        from pipecfg.tables.duties import Drain, Hold, defer
+        from pipecfg.tables.pending import Drain, Hold, defer
 
         if self.plan.held is None and not self.in_backlog:
             defer(Hold(self) if keep is None else Drain(self))
@@ -142,14 +142,14 @@ class LazyTable(Table):
 
     def to(self, frame: Frame) -> Any:
         if frame == "spark":
-            from pipecfg.tables.workers import workers_of
+            from pipecfg.engines.workers import workers_of
 
             step = current_step.get()
             return workers_of(step.backlog.engine if step else Engine()).to_dataframe(self)
         rows = self.collect().clone()
         match frame:
             case "pandas":
-                from pipecfg.tables.pandas_frames import to_pandas
+                from pipecfg.tables.convert.pandas_frames import to_pandas
 
                 return to_pandas(rows)
             case "lazy":
@@ -174,7 +174,7 @@ class LazyTable(Table):
         return self.narrowed([name]).collect().to_series().to_list()
 
     def __len__(self) -> int:
-        from pipecfg.tables.duties import counted
+        from pipecfg.tables.pending import counted
 
         return int(counted(self).collect().item()) if self.known_rows is None else self.known_rows
 
@@ -188,14 +188,14 @@ class PandasTable(LazyTable):
     """A function's pandas table. Only a table strategy has it converted, so the next function gets it whole."""
 
     def __init__(self, frame: Any) -> None:
-        from pipecfg.tables.pandas_frames import from_pandas, own_copy, with_index_as_columns
+        from pipecfg.tables.convert.pandas_frames import from_pandas, own_copy, with_index_as_columns
 
         self.frame = frame = with_index_as_columns(own_copy(frame, deep=False))
         super().__init__(lambda: Rows(from_pandas(frame)))
         self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
 
     def to(self, frame: Frame) -> Any:
-        from pipecfg.tables.pandas_frames import own_copy
+        from pipecfg.tables.convert.pandas_frames import own_copy
 
         return own_copy(self.frame, deep=True) if frame == "pandas" else super().to(frame)
 
@@ -216,7 +216,7 @@ def table_of(value: Any) -> LazyTable:
         named = value if value.ndim == 2 else value.to_frame("value" if value.name is None else value.name)
         return PandasTable(named)
     if (spark := sys.modules.get("pyspark.sql")) and isinstance(value, spark.DataFrame):
-        from pipecfg.tables.engines.spark.dataframes import from_dataframe
+        from pipecfg.engines.spark.dataframes import from_dataframe
 
         return from_dataframe(value)
     if isinstance(value, pl.DataFrame | pl.LazyFrame):

@@ -10,10 +10,10 @@ from textwrap import fill, indent
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_typeddict
 
+from pipecfg.bind.registry import Registry
+from pipecfg.bind.signature import Strategy
+from pipecfg.bind.values import frame_of, is_lazy
 from pipecfg.protocols import Sql
-from pipecfg.run.registry import Registry
-from pipecfg.run.strategy import Strategy
-from pipecfg.run.values import frame_of, is_lazy
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies import STANDARD
 

@@ -6,12 +6,12 @@ from inspect import Parameter
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
+from pipecfg.bind.registry import Registry
+from pipecfg.bind.signature import Strategy, takes_table
+from pipecfg.bind.values import frame_of, is_lazy
 from pipecfg.protocols import Sql
 from pipecfg.run.options import NESTING, settings_of, wrapper_of
-from pipecfg.run.registry import Registry
-from pipecfg.run.sections import SECTIONS
-from pipecfg.run.strategy import Strategy, takes_table
-from pipecfg.run.values import frame_of, is_lazy
+from pipecfg.run.settings import SECTIONS
 from pipecfg.spec.cases import CASE_KEYS
 from pipecfg.spec.flow import CONDITIONS, FAILURE, SUCCESS
 from pipecfg.spec.load import KEYS

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from pipecfg import ConfigError, PipelineContext
+from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.protocols import Table
-from pipecfg.run.values import as_table, is_tabular
 from pipecfg.spec.load import KEYS
 
 ROOT = Path(__file__).parents[2]

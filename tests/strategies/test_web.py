@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from pipecfg import PipelineContext
-from pipecfg.strategies.web import replies, sending
+from pipecfg.io.http import client, response
 
 
 def reply(body=b"", status=200, **headers):
@@ -145,7 +145,7 @@ def test_paging(project, serve, way, pages, paths):
     ],
 )
 def test_failures(project, serve, monkeypatch, arguments, answers, says):
-    monkeypatch.setattr(replies, "MAX_BODY_BYTES", 1000)
+    monkeypatch.setattr(response, "MAX_BODY_BYTES", 1000)
     assert says in str(project.failure(step(serve(*answers), **arguments)))
 
 
@@ -155,7 +155,7 @@ def test_retry_after(project, serve, monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(sending, "sleep", sleep)
+    monkeypatch.setattr(client, "sleep", sleep)
     past = formatdate(time.time() - 9, usegmt=True)
     server = serve(reply(status=429, Retry_After=7), reply(status=503, Retry_After=past), reply("ok"))
     assert (project.result(step(server)), waits) == ("ok", [7, 0])

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from pipecfg.errors import DataError
-from pipecfg.tables.records import frame_of_records, series_of
+from pipecfg.tables.convert.records import frame_of_records, series_of
 
 NOON = datetime(2024, 1, 1, 12)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft7Validator
 
-from pipecfg.run.registry import Registry
+from pipecfg.bind.registry import Registry
 from pipecfg.run.to_json import to_json
 from pipecfg.spec.document import parse_yaml
 from pipecfg.spec.load import KEYS

@@ -1,39 +1,39 @@
 """The options of steps and jobs. Each is a function around the call, whose keyword parameters are its settings."""
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import lru_cache, partial
 from importlib import import_module
 from inspect import Parameter, signature
 from typing import Any
 
+from pipecfg.bind.coerce import Misfit, conform
+from pipecfg.bind.values import taken
 from pipecfg.errors import Mistake
 from pipecfg.run.call import Action, Call
-from pipecfg.run.conform import Misfit, conform
-from pipecfg.run.running import RunningStep
-from pipecfg.run.values import taken
+from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.templates import resolve
 
 # Each option with its module, outermost first.
 NESTING = {
-    "rejects": "storing",
-    "when": "choosing",
-    "store": "storing",
-    "on_failure": "failing",
-    "cache": "caching",
-    "foreach": "looping",
-    "per": "records",
-    "retry": "failing",
-    "timeout": "timing",
+    "rejects": "rejects",
+    "when": "when",
+    "store": "rejects",
+    "on_failure": "retry",
+    "cache": "cache",
+    "foreach": "foreach",
+    "per": "per",
+    "retry": "retry",
+    "timeout": "timeout",
 }
 
 
-@cache
+@lru_cache
 def wrapper_of(option: str) -> Callable[..., Any]:
     wrapper: Callable[..., Any] = getattr(import_module(f"{__name__}.{NESTING[option]}"), option)
     return wrapper
 
 
-@cache
+@lru_cache
 def settings_of(option: str) -> dict[str, Parameter]:
     parameters = signature(wrapper_of(option)).parameters
     return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
 from pipecfg.errors import CREDENTIAL, without_passwords
-from pipecfg.run.secrets import MASK
 from pipecfg.run.to_json import to_json
+from pipecfg.security.redaction import MASK
 from pipecfg.server import bodies
 from pipecfg.server.answers import as_json
 from pipecfg.server.pipelines import Pipeline

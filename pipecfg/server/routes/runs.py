@@ -103,8 +103,8 @@ def _shown(about: dict[str, Any], place: File, offset: int, limit: int) -> dict[
 def _download(id: int, about: dict[str, Any], table: File, format: str) -> Response:
     import polars as pl
 
-    from pipecfg.tables.formats.csv.writing import sink
-    from pipecfg.tables.formats.writing.options import WriteOptions
+    from pipecfg.io.atomic.options import WriteOptions
+    from pipecfg.io.formats.csv.writing import sink
 
     name = f"run-{id}.{format}" if about["kept"] == about["rows"] else f"run-{id}-first-{about['kept']}-rows.{format}"
     if format == "parquet":

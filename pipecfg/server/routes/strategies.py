@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
-from pipecfg.run.registry import Registry
+from pipecfg.bind.registry import Registry
 from pipecfg.server import answers, bodies
 from pipecfg.server.problems import Problem
 from pipecfg.server.routes.shared import BINARY, Cataloguing, Serving, Wait, outcome, takes

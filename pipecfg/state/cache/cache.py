@@ -11,7 +11,7 @@ from typing import Any
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import NOT_CACHED, Event
-from pipecfg.run.session import Session
+from pipecfg.run.state import Session
 from pipecfg.spec.model import Job, Step
 from pipecfg.state.cache.digests import Uncacheable, digest, of_chunks
 from pipecfg.state.cache.entries import Entries, Entry

@@ -18,9 +18,9 @@ from pathlib import Path, PurePath
 from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
+from pipecfg.bind.user_modules import is_own_code
+from pipecfg.bind.values import Shared, frame_of
 from pipecfg.protocols import Table
-from pipecfg.run.modules import is_own_code
-from pipecfg.run.values import Shared, frame_of
 from pipecfg.state.cache.bytecode import spelled, uses_of
 from pipecfg.state.cache.digests import Uncacheable, digest, of_bytes
 

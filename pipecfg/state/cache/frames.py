@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 
-from pipecfg.run.values import frame_of
+from pipecfg.bind.values import frame_of
+from pipecfg.io.files import DiskFile, File
 from pipecfg.state.cache import digests
 from pipecfg.state.cache.digests import Uncacheable, digest
-from pipecfg.tables.formats.files import DiskFile, File
 from pipecfg.tables.plan import Plan, Rows, Scan, ancestry
 from pipecfg.tables.table import LazyTable, PandasTable, table_of
 

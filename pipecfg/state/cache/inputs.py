@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from pipecfg.bind.arguments import bind
 from pipecfg.errors import PipelineError
-from pipecfg.run.binding import bind
-from pipecfg.run.session import Session
+from pipecfg.run.state import Session
 from pipecfg.spec.model import Step
 from pipecfg.spec.templates import Placeholder, Resource, Template, resolve
 from pipecfg.state.cache.digests import Uncacheable

@@ -8,12 +8,12 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from pipecfg.bind.arguments import bind
+from pipecfg.bind.signature import Strategy
+from pipecfg.bind.values import is_one_shot, taken
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Table
-from pipecfg.run.binding import bind
 from pipecfg.run.call import Call
-from pipecfg.run.strategy import Strategy
-from pipecfg.run.values import is_one_shot, taken
 from pipecfg.spec.model import Job, Step
 from pipecfg.spec.templates import Placeholder, Resource, resolve
 from pipecfg.state.cache.digests import Uncacheable, digest

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from pipecfg.protocols import Table
-from pipecfg.run.secrets import Secrets
+from pipecfg.security.redaction import Secrets
 from pipecfg.state.cache.digests import Uncacheable
 
 _FROM_TEXT: dict[str, Any] = {"date": date.fromisoformat, "datetime": datetime.fromisoformat, "Decimal": Decimal}

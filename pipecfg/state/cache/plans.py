@@ -8,18 +8,18 @@ from contextlib import suppress
 
 import polars as pl
 
+from pipecfg.engines.column_usage import used_columns
+from pipecfg.engines.polars.engine import Result
 from pipecfg.errors import DataError
-from pipecfg.run.running import RunningStep
+from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import Step
 from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.frames import of_file, of_plan
 from pipecfg.state.cache.parquet import packed_frame
-from pipecfg.tables.duties import Drain, Duty, engine_of
-from pipecfg.tables.ends import Retyped
-from pipecfg.tables.engines.polars.engine import Result
+from pipecfg.tables.pending import Drain, Duty, engine_of
 from pipecfg.tables.plan import Aggregate, Limit, Plan, Rows, Scan, ancestry, to_compute
-from pipecfg.tables.usage import used_columns
+from pipecfg.tables.source_sink import Retyped
 
 SMALL = 64 << 20  # bytes; a larger table is as quickly computed as kept or fingerprinted
 FEW_ROWS = 100_000

@@ -6,8 +6,8 @@ from typing import Any
 from pipecfg.errors import Mistake, StepError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
-from pipecfg.run.options.storing import LimitedRejects
-from pipecfg.run.running import RunningStep
+from pipecfg.run.options.rejects import LimitedRejects
+from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import Job, Step
 from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
@@ -127,7 +127,7 @@ def _entry(output: object, key: Key, call: Call, first_rejected: int, given: lis
 def _restored(entry: Entry, key: Key, call: Call) -> Any:
     for table, computed in zip(key.tables, entry.body["computed"], strict=False):
         if computed:  # it was, from the same bytes, so the run need not see that it can be done
-            from pipecfg.tables.duties import count_as_computed
+            from pipecfg.tables.pending import count_as_computed
             from pipecfg.tables.table import table_of
 
             count_as_computed(table_of(table))

@@ -8,11 +8,11 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pipecfg.bind.registry import Registry
 from pipecfg.errors import Fault, StepError
 from pipecfg.protocols import Table, Traits
 from pipecfg.run.brief import brief
 from pipecfg.run.events import Event, PlanEvent
-from pipecfg.run.registry import Registry
 from pipecfg.spec.model import Job, Step
 
 MOST = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}

@@ -6,7 +6,7 @@ from contextlib import suppress
 from copy import deepcopy
 
 from pipecfg.errors import CREDENTIAL, Mistake
-from pipecfg.run.secrets import MASK, Secrets
+from pipecfg.security.redaction import MASK, Secrets
 from pipecfg.spec.scalars import as_text
 
 _URL_CUT_SHORT = r"(://[^\s:/@]*:)[^\s@]*…"  # before the @ by which its password would be known

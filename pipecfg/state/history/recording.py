@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import ConfigError
-from pipecfg.run.session import Session
+from pipecfg.run.state import Session
 from pipecfg.state.history.database import HistoryError
 from pipecfg.state.history.listener import MOST, Listener, Note, safe_brief
 from pipecfg.state.history.masking import Mask

@@ -21,7 +21,7 @@ def place_of(outline: StepOutline, parameter: str | None, folder: Path, mask: Ma
     """`parameter` is the one that the strategy `reads` or `writes`."""
     if parameter is None:
         return None
-    from pipecfg.tables.formats.urls import is_url, shown
+    from pipecfg.io.urls import is_url, shown
 
     def argument(name: str) -> str | None:
         if (value := outline.arguments.get(name)) is None:

@@ -28,7 +28,7 @@ def typed(value: object) -> str:
         case dict():
             return "{" + ", ".join(entry(key, item) for key, item in value.items()) + "}"
         case str() if "://" in value:
-            from pipecfg.tables.formats.urls import shown
+            from pipecfg.io.urls import shown
 
             return shown(value)
     return as_text(value)

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from pipecfg.tables import plan as nodes
+from pipecfg.tables.expr import tree
 from pipecfg.tables.plan import Plan, ancestry
-from pipecfg.tables.sql import tree
 
 
 class Field(NamedTuple):

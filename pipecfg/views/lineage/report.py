@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from toolz import concat, groupby
 
+from pipecfg.bind.scope import Unknown
+from pipecfg.bind.values import is_tabular
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import Mistake
 from pipecfg.protocols import Sql
-from pipecfg.run.scope import Unknown
-from pipecfg.run.values import is_tabular
 from pipecfg.spec.model import Config, Step
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.hidden import hidden_table

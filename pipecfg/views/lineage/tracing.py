@@ -7,10 +7,10 @@ from pathlib import Path
 from toolz import concat
 
 from pipecfg.check.outline import JobOutline, StepOutline
-from pipecfg.run.running import RunningStep
+from pipecfg.run.step_context import RunningStep
 from pipecfg.tables.columns import EMPTY
+from pipecfg.tables.expr.tree import Literal, depends_on_order
 from pipecfg.tables.plan import Assumed, Distinct, Filter, Hidden, Limit, Plan, Scan, ancestry
-from pipecfg.tables.sql.tree import Literal, depends_on_order
 from pipecfg.tables.table import LazyTable
 from pipecfg.views.graph.places import Place, place_of
 from pipecfg.views.graph.wording import Mask

@@ -3,7 +3,7 @@ from collections import namedtuple
 
 import pytest
 
-from pipecfg.run.values import given
+from pipecfg.bind.values import given
 
 Run = namedtuple("Run", "result store hits reasons")
 

@@ -118,7 +118,7 @@ def test_a_hit_computes_no_input(project, run, monkeypatch):
     project.write("in.csv", "n\n1\n2\n")
     config = "- a:\n  - read: in.csv\n  - filter: n > 1\n- b:\n  - use: context:a\n  - same:\n    cache: true"
     run(config, same)
-    monkeypatch.setattr("pipecfg.tables.engines.polars.engine.compute", None)
+    monkeypatch.setattr("pipecfg.engines.polars.engine.compute", None)
     assert run(config, same).result.n.tolist() == [2]
 
 

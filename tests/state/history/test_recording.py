@@ -4,8 +4,8 @@ import time
 import pytest
 
 from pipecfg import ConfigError, StepContext, StepError
+from pipecfg.engines.polars import engine
 from pipecfg.state.history.runs import History
-from pipecfg.tables.engines.polars import engine
 from pipecfg.views.report.text import report
 
 SECRET = "canary-5520 x/y"

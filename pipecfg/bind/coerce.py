@@ -1,0 +1,166 @@
+"""A value made to fit a parameter's annotation. Everyday cases are settled here; pydantic takes the rest."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from functools import cache
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
+
+from pipecfg.bind.values import Shared, as_table, frame_of, given, is_lazy, is_one_shot, is_tabular
+from pipecfg.errors import Mistake
+from pipecfg.protocols import Sql, Table, Verified
+from pipecfg.spec.scalars import as_text, plain
+
+
+class Misfit(Mistake):
+    """The message goes on from the argument's name: "must be …"."""
+
+
+def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: Callable[[Any], Any] = given) -> Any:
+    """`locate` anchors a relative path. `hand` prepares the parts of the value that the annotation says nothing of."""
+    if annotation is Any or annotation is object:
+        return hand(value)
+    if isinstance(value, Shared):
+        return value.resource
+    origin, parts = get_origin(annotation), get_args(annotation)
+    origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
+    if origin is NotRequired:
+        return conform(value, parts[0], locate, hand)
+    if origin is Annotated and isinstance(parts[1], Verified):
+        value = conform(value, parts[0], locate, hand)
+        parts[1].test(value)
+        return value
+    if origin in (Union, UnionType) and (only := _alternative(value, parts)) is not None:
+        return conform(value, only, locate, hand)
+    if is_lazy(annotation) or frame_of(annotation):
+        value = list(value) if is_one_shot(value) else value
+        table = as_table(value) if is_tabular(value) else _misfit(value, "a table")
+        return table.to(frame) if (frame := frame_of(annotation)) else table
+    if isinstance(value, Table) and (origin or annotation) is list:
+        value = [value] if any(map(is_lazy, parts)) else value.to("records")
+    if origin is list and isinstance(value, list):
+        return [conform(item, parts[0], locate, hand) for item in value]
+    if origin is tuple and parts[-1] is Ellipsis and isinstance(value, list):
+        return tuple(conform(item, parts[0], locate, hand) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {conform(k, parts[0], locate, hand): conform(v, parts[1], locate, hand) for k, v in value.items()}
+    if is_typeddict(annotation) and hand is not given:
+        value = value if isinstance(value, dict) else _misfit(value, "a mapping")
+        return _fields(value, annotation, lambda item, kind: conform(item, kind, locate, hand))
+    if origin is Literal:
+        choices = {as_text(choice): choice for choice in parts}
+        if as_text(value) not in choices:
+            raise Misfit(f"must be one of {', '.join(choices)}, not '{as_text(value)}'", as_text(value), choices)
+        return choices[as_text(value)]
+    if annotation is str and isinstance(value, int | float | date | Path):
+        return as_text(value)
+    if annotation is Sql:
+        return value if isinstance(value, Sql) else _misfit(value, "an SQL expression")
+    if annotation is Path and isinstance(value, str | int | float | date | Path):
+        return locate(Path(as_text(value)))
+    if annotation is float and type(value) is int:
+        return float(value)
+    if annotation in (str, int, float, bool, NoneType) and type(plain(value)) is annotation:
+        return plain(value)
+    exact = annotation is Decimal and isinstance(value, float)  # as typed, not as a float has rounded it
+    return _validated(as_text(value) if exact else given(value), annotation)
+
+
+def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    """A standard strategy's mapping of fixed keys."""
+    kinds = get_type_hints(annotation, include_extras=True)
+    for key in value:
+        if key not in kinds:
+            raise Misfit(f"has no key '{key}' (it takes: {', '.join(kinds)})", str(key), kinds)
+    if missing := sorted(annotation.__required_keys__ - value.keys()):
+        raise Misfit(f"needs the key '{missing[0]}'")
+    fields = {}
+    for key, item in value.items():
+        try:
+            fields[key] = fit(item, kinds[key])
+        except Misfit as misfit:
+            misfit.args, misfit.near = (f"has '{key}', which {misfit}",), misfit.near or key
+            raise
+    return fields
+
+
+def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:
+    """The member of a union that is meant for this value, where its shape tells."""
+    if value is None and NoneType in alternatives:
+        return NoneType
+    if object in alternatives:
+        return alternatives[0] if is_lazy(alternatives[0]) and is_tabular(value) else object
+    if type(plain(value)) in alternatives and not isinstance(value, date):
+        return type(plain(value))
+
+    def shape(kind: Any) -> object:
+        kind = dict if is_typeddict(kind) else get_origin(kind) or kind
+        return Table if frame_of(kind) or is_lazy(kind) else kind if kind in (list, dict) else None
+
+    others = [each for each in alternatives if each is not NoneType]
+    wanted = next((kind for kind in (list, dict, Table) if isinstance(value, kind)), None)
+    wanted = Table if is_one_shot(value) else wanted
+    alike = [each for each in others if shape(each) is wanted]
+    if wanted is Table and alike:
+        return alike[0]
+    return alike[0] if len(alike) == 1 else others[0] if len(others) == 1 else None
+
+
+def _validated(value: object, annotation: Any) -> Any:
+    from pydantic import ValidationError
+
+    try:
+        validate = _validator(annotation)
+    except TypeError:  # an annotation that cannot be hashed
+        validate = _validator.__wrapped__(annotation)
+    try:
+        return validate(value)
+    except ValidationError as error:
+        problems = error.errors(include_url=False)
+    if get_origin(annotation) in (Union, UnionType):
+        return _misfit(value, _name_of(annotation))
+    first = problems[0]
+    wish = first["msg"].partition(", unable")[0].replace("Input should be", "must be")
+    where = f"has a fault at {'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
+    found = "" if first["type"] == "missing" else f", not {described(first['input'])}"
+    raise Misfit(f"{where}{wish if where or wish.startswith('must') else f'is not valid: {wish}'}{found}")
+
+
+@cache
+def _validator(annotation: Any) -> Callable[[object], object]:
+    from pydantic import ConfigDict, TypeAdapter
+
+    for config in (ConfigDict(arbitrary_types_allowed=True), None):  # a model refuses a config from outside
+        try:
+            adapter = TypeAdapter(annotation, config=config)
+        except Exception:
+            continue
+        if adapter.pydantic_complete:
+            return adapter.validate_python
+    return lambda value: value  # what pydantic cannot read, such as a Protocol, is only a hint
+
+
+def _name_of(annotation: Any) -> str:
+    if get_origin(annotation) in (Union, UnionType):
+        return " or ".join(dict.fromkeys(_name_of(each) for each in get_args(annotation) if each is not NoneType))
+    if get_origin(annotation) is Annotated:
+        return _name_of(get_args(annotation)[0])
+    kind = get_origin(annotation) or annotation
+    names = {str: "text", int: "an integer", float: "a number", bool: "yes or no", list: "a list", dict: "a mapping"}
+    if is_lazy(kind) or frame_of(kind):
+        return "a table"
+    return {**names, Sql: "an SQL expression"}.get(kind) or str(getattr(kind, "__name__", kind))
+
+
+def _misfit(value: object, wanted: str) -> Any:
+    raise Misfit(f"must be {wanted}, not {described(value)}")
+
+
+def described(value: object) -> str:
+    if value is None:
+        return "None"
+    if isinstance(value, str | int | float | date):
+        return f"'{as_text(value)}'" if len(as_text(value)) <= 200 else "a long text"
+    return _name_of(type(value))

@@ -1,0 +1,105 @@
+"""The names that a `${…}` or a reference can see."""
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from pipecfg.bind.values import taken
+from pipecfg.errors import Missing, Mistake
+from pipecfg.protocols import NotYet
+from pipecfg.security.redaction import Secrets, getenv
+from pipecfg.spec import budget
+from pipecfg.spec.model import Step
+from pipecfg.spec.scalars import Day
+from pipecfg.spec.templates import RESOURCES, placeholders, resolve
+
+MAX_CHAIN = 40
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """While a config is being checked: a value that only the run can tell."""
+
+    step: Step | None = None  # the one that hides it; None for the run's input
+
+
+class Names(Mapping[str, Any]):
+    """Mappings searched in order."""
+
+    def __init__(self, *layers: Mapping[str, Any]) -> None:
+        self._layers = layers
+
+    def __getitem__(self, name: str) -> Any:
+        for layer in self._layers:
+            if name in layer:
+                if isinstance(value := layer[name], Unknown):
+                    raise NotYet
+                return value
+        raise Mistake(f"undefined name '{name}'", name, self)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __contains__(self, name: object) -> bool:
+        return any(name in layer for layer in self._layers)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(ChainMap(*self._layers))  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Environment(Mapping[str, Any]):
+    """Each value is worked out at first use, so a secret is needed only by a run that uses it."""
+
+    def __init__(self, declared: Mapping[str, object], overrides: Mapping[str, object], secrets: Secrets) -> None:
+        self.secrets = secrets
+        self.declared = {name: overrides.get(name, value) for name, value in declared.items()}
+        self._values: dict[str, Any] = {}
+        self._mistakes: dict[str, Mistake] = {}
+        self._resolving: list[str] = []
+        self._functions = {"getenv": getenv, "secret": secrets.read, "today": Day.today(), "range": range}
+
+    def scope(self, results: Mapping[str, object], resources: Mapping[str, object] = {}, **step: object) -> Names:
+        """`step` holds what only a step has, such as `previous`."""
+        return Names({"context": Names(results, self), RESOURCES: resources, **step}, self, self._functions)
+
+    def __getitem__(self, name: str) -> Any:
+        if name in self._mistakes:
+            raise self._mistakes[name]
+        if name not in self._values:
+            try:
+                self._values[name] = self._resolve(name)
+            except Mistake as mistake:
+                mistake.line = mistake.line or next((each.line for each in placeholders(self.declared[name])), None)
+                if not isinstance(mistake, Missing):  # which a step may yet set
+                    self._mistakes[name] = mistake  # so that all that builds on it has this one fault
+                raise
+        return self._values[name]
+
+    def _resolve(self, name: str) -> object:
+        declared = self.declared[name]
+        if name in self._resolving:
+            loop = [*self._resolving[self._resolving.index(name) :], name]
+            raise Mistake(f"these environment values need one another: {', '.join(sorted(set(loop)))}")
+        if len(self._resolving) > MAX_CHAIN:
+            raise Mistake(f"environment values build on one another too deeply: the limit is {MAX_CHAIN}")
+        self._resolving.append(name)
+        try:
+            value = resolve(declared, self.scope({}))
+        finally:
+            self._resolving.pop()
+        if any(placeholders(declared)) and budget.size(value) > budget.MAX_UNITS:
+            raise Mistake(f"'{name}' is too large: the limit is {budget.MAX_UNITS:,} items and characters")
+        return taken(value)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.declared
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.declared)
+
+    def __len__(self) -> int:
+        return len(self.declared)

@@ -1,0 +1,163 @@
+"""Aggregates. Each is a few plain Polars reductions, which stream, and arithmetic on their results."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import polars as pl
+
+from pipecfg.engines.polars.expressions.numbers import from_units
+from pipecfg.engines.polars.expressions.stages import Implementation, Share, Site
+from pipecfg.tables.columns import BOOLEAN, EMPTY, FLOAT, INTEGER
+from pipecfg.tables.expr.tree import Aggregate, Literal, depends_on_order
+
+_KEEP_NULLS = ("first", "last", "list")
+
+
+class Key(NamedTuple):
+    value: pl.Expr
+    descending: bool = False
+    nulls_last: bool = True
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The columns that hold an aggregate's arguments, its FILTER and its ORDER BY."""
+
+    values: Sequence[pl.Expr]
+    where: pl.Expr | None
+    order: Sequence[Key]
+
+
+def reduce_with(reduce: Share, node: Aggregate, inputs: Inputs) -> pl.Expr:
+    """The aggregate's value. `reduce` takes a Polars reduction, and gives the column that will hold its result."""
+    if not node.arguments:
+        return reduce(pl.len() if inputs.where is None else inputs.where.sum()).cast(INTEGER)
+    values = [
+        value
+        if place and isinstance(argument, Literal) and node.function in _WITH_SETTING
+        else _seen(value, node, inputs)
+        for place, (argument, value) in enumerate(zip(node.arguments, inputs.values, strict=True))
+    ]
+    implementation = _count_distinct if node.distinct and node.function == "count" else AGGREGATES[node.function]
+    return implementation(Site(node.type, node.arguments, reduce), *values).cast(node.type)
+
+
+def _seen(value: pl.Expr, node: Aggregate, inputs: Inputs) -> pl.Expr:
+    """The values that the aggregate sees, in its order."""
+    where, keys = inputs.where, [key.value for key in inputs.order]
+    if where is not None and node.function in _KEEP_NULLS:
+        value, keys = value.filter(where), [key.filter(where) for key in keys]
+    elif where is not None:
+        value = pl.when(where).then(value)
+    if keys and depends_on_order(node):
+        _, descending, nulls_last = zip(*inputs.order, strict=True)
+        value = value.sort_by(keys, descending=descending, nulls_last=nulls_last, maintain_order=True)
+    return value.unique(maintain_order=True) if node.distinct and node.function != "count" else value
+
+
+def summable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+    return value.cast(pl.Int128) if dtype == INTEGER else value
+
+
+def _if_any(site: Site, value: pl.Expr, reduction: pl.Expr) -> pl.Expr:
+    """In SQL, no values give null."""
+    return pl.when(site.share(value.count()) > 0).then(site.share(reduction))
+
+
+def _plain(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
+    return lambda site, value: site.share(reduction(value))
+
+
+def _or_null(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
+    return lambda site, value: _if_any(site, value, reduction(value))
+
+
+def _quantile(site: Site, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
+    fraction = site.constant(1, 0.5)
+    if site.type == FLOAT:
+        return site.share(value.quantile(fraction, "linear"))
+    units = value.to_physical().cast(FLOAT)
+    if not isinstance(site.type, pl.Decimal):
+        return site.share(units.quantile(fraction, "linear")).round().cast(INTEGER)
+    # DuckDB cuts off what the scale cannot hold, so even the float error has to be the same as there.
+    low, high = site.share(units.quantile(fraction, "lower")), site.share(units.quantile(fraction, "higher"))
+    weight = (site.share(value.count()).cast(FLOAT) - 1) * fraction % 1
+    between = pl.when(low == high).then(low).otherwise(low * (1 - weight) + high * weight)
+    return from_units(between.truncate(), site.type.scale)
+
+
+def _discrete_quantile(site: Site, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+    # Rounded first, so that 0.07 of 100 values is the 7th, though the float product is above 7.
+    place = ((value.count() * site.constant(1)).round(9).ceil().cast(INTEGER) - 1).clip(0)
+    return site.share(value.drop_nulls().sort().slice(place, 1).first())
+
+
+def _arg_extreme(descending: bool) -> Implementation:
+    def pick(site: Site, value: pl.Expr, by: pl.Expr) -> pl.Expr:
+        if site.arguments[1].type == EMPTY:
+            return pl.lit(None)
+        known = value.is_not_null() & by.is_not_null()
+        return site.share(
+            value.filter(known).sort_by(by.filter(known), descending=descending, maintain_order=True).first()
+        )
+
+    return pick
+
+
+def _of_pairs(function: str) -> Implementation:
+    def measure(site: Site, one: pl.Expr, other: pl.Expr) -> pl.Expr:
+        one, other = pl.when(other.is_not_null()).then(one), pl.when(one.is_not_null()).then(other)
+        count = site.share(one.count()).cast(FLOAT)
+        moment = site.share(((one - one.mean()) * (other - other.mean())).sum())
+        if function == "corr":
+            return moment / count / (site.share(one.std(ddof=0)) * site.share(other.std(ddof=0)))
+        count = count - 1 if function == "covar_samp" else count
+        return pl.when(count > 0).then(moment / count)
+
+    return measure
+
+
+def _list(site: Site, value: pl.Expr) -> pl.Expr:
+    items = site.share(value.implode())
+    return pl.when(items.list.len() > 0).then(items)
+
+
+def _count(site: Site, value: pl.Expr) -> pl.Expr:
+    return site.share(value.is_not_null().sum() if site.source == EMPTY else value.count())
+
+
+def _count_distinct(site: Site, value: pl.Expr) -> pl.Expr:
+    return site.share(value.n_unique()) - site.share(value.is_null().any()).cast(INTEGER)
+
+
+_WITH_SETTING = ("quantile_cont", "quantile_disc", "string_agg")
+AGGREGATES: dict[str, Implementation] = {
+    "count": _count,
+    "count_if": _or_null(pl.Expr.sum),
+    "sum": lambda site, value: _if_any(
+        site, value, (value if site.source == BOOLEAN else summable(value, site.type)).sum()
+    ),
+    "avg": _plain(pl.Expr.mean),
+    "product": _or_null(pl.Expr.product),
+    "min": _plain(pl.Expr.min),
+    "max": lambda site, value: site.share(value.nan_max() if site.type.is_float() else value.max()),
+    "first": _plain(pl.Expr.first),
+    "last": _plain(pl.Expr.last),
+    "any_value": _plain(lambda value: value.first(ignore_nulls=True)),
+    "mode": _plain(lambda value: value.drop_nulls().mode(maintain_order=True).first()),
+    "arg_min": _arg_extreme(descending=False),
+    "arg_max": _arg_extreme(descending=True),
+    "median": _quantile,
+    "quantile_cont": _quantile,
+    "quantile_disc": _discrete_quantile,
+    "stddev_samp": _plain(pl.Expr.std),
+    "stddev_pop": _plain(lambda value: value.std(ddof=0)),
+    "var_samp": _plain(pl.Expr.var),
+    "var_pop": _plain(lambda value: value.var(ddof=0)),
+    **{function: _of_pairs(function) for function in ("corr", "covar_samp", "covar_pop")},
+    "bool_and": _or_null(pl.Expr.all),
+    "bool_or": _or_null(pl.Expr.any),
+    "string_agg": lambda site, value, *_: _if_any(site, value, value.str.join(site.constant(1, ","))),
+    "list": _list,
+}

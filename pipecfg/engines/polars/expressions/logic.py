@@ -1,0 +1,60 @@
+"""Comparisons and choices."""
+
+from collections.abc import Callable, Sequence
+
+import polars as pl
+
+from pipecfg.engines.polars.expressions.stages import Implementation, Site, method
+from pipecfg.tables.columns import BOOLEAN, EMPTY
+
+
+def balanced(combine: Callable[[pl.Expr, pl.Expr], pl.Expr], values: Sequence[pl.Expr]) -> pl.Expr:
+    """Combines the values in a shallow tree, since Polars is slow to plan a deep one."""
+    half = len(values) // 2
+    return combine(balanced(combine, values[:half]), balanced(combine, values[half:])) if half else values[0]
+
+
+def _comparison(name: str) -> Implementation:
+    def compare(site: Site, left: pl.Expr, right: pl.Expr) -> pl.Expr:
+        if any(argument.type == EMPTY for argument in site.arguments):
+            return pl.lit(None, BOOLEAN)
+        return method(name)(site, left, right)
+
+    return compare
+
+
+def _in(site: Site, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+    options = pl.Series(site.constant(1), dtype=site.source)
+    found = value.is_in(pl.lit(options.drop_nulls()).implode())
+    return found | pl.lit(None, BOOLEAN) if options.has_nulls() else found
+
+
+def _greatest(site: Site, *values: pl.Expr) -> pl.Expr:
+    if not site.type.is_float():
+        return pl.max_horizontal(values)
+    has_nan = pl.any_horizontal(value.is_nan() for value in values)  # in SQL, NaN is above every number
+    return pl.when(has_nan).then(float("nan")).otherwise(pl.max_horizontal(values))
+
+
+def _field(site: Site, record: pl.Expr, _: pl.Expr) -> pl.Expr:
+    """By place, since Polars would read a field called `*` as a pattern."""
+    assert isinstance(site.source, pl.Struct)
+    names = [field.name for field in site.source.fields]
+    return record.struct.rename_fields(list(map(str, range(len(names))))).struct[names.index(site.constant(1))]
+
+
+FUNCTIONS: dict[str, Implementation] = {
+    "=": _comparison("eq"),
+    "<>": _comparison("ne"),
+    "<": _comparison("lt"),
+    "<=": _comparison("le"),
+    ">": _comparison("gt"),
+    ">=": _comparison("ge"),
+    "is_not_distinct": method("eq_missing"),
+    "is_null": method("is_null"),
+    "in": _in,
+    "nullif": lambda _, value, other: pl.when(value.ne_missing(other)).then(value),
+    "greatest": _greatest,
+    "least": lambda _, *values: pl.min_horizontal(values),
+    "field": _field,
+}

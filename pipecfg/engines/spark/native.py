@@ -1,0 +1,173 @@
+"""The expressions that mean in Spark's SQL exactly what they mean here. For any other, the answer is None."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+
+import polars as pl
+
+from pipecfg.engines.polars.expressions.casts import is_safe
+from pipecfg.engines.spark.types import spark_type
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT
+from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window
+
+MAX_LENGTH = 2_000  # a part that is used twice is spelled twice, so the text can grow very fast
+
+_COMPARISONS = {**{sign: sign for sign in ("=", "<>", "<", "<=", ">", ">=")}, "is_not_distinct": "<=>"}
+_OF_DATES = ("year", "quarter", "month", "day")
+
+
+def typed(sql: str, dtype: pl.DataType) -> str:
+    return f"cast({sql} as {spark_type(dtype).simpleString()})"
+
+
+def _is_plain(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or dtype.is_temporal() or dtype in (TEXT, BOOLEAN)
+
+
+def _literal(value: object, dtype: pl.DataType) -> str | None:
+    if value is None:
+        return typed("null", dtype)
+    if dtype == TEXT and isinstance(value, str):
+        return f"cast(x'{value.encode().hex()}' as string)"  # so that no text is ever read as SQL
+    if dtype == DATE and type(value) is date:
+        return f"date_from_unix_date({(value - date(1970, 1, 1)).days})"
+    kind = Decimal if dtype.is_decimal() else {INTEGER: int, FLOAT: float, BOOLEAN: bool}.get(dtype)
+    return typed(f"'{value}'", dtype) if type(value) is kind else None
+
+
+@dataclass(frozen=True)
+class Dialect:
+    may_overflow: bool  # whether to use Spark's exact arithmetic, which fails without saying where
+
+    def row(self, node: Expression, names: Mapping[str, str]) -> str | None:
+        if node.type == EMPTY:
+            return typed("null", EMPTY)
+        if isinstance(node, Column):
+            return names[node.name]
+        if isinstance(node, Literal):
+            return _literal(node.value, node.type)
+        assert isinstance(node, Call)
+        arguments, values = node.arguments, []
+        if node.function == "in" and isinstance(options := arguments[1], Literal):
+            if arguments[0].type not in (INTEGER, TEXT, DATE) or not isinstance(options.value, tuple | list):
+                return None
+            arguments = (arguments[0], *(Literal(arguments[0].type, each) for each in options.value))
+        for argument in arguments:
+            if argument.type == EMPTY or (value := self.row(argument, names)) is None:
+                return None
+            values.append(value)
+            if sum(map(len, values)) > MAX_LENGTH:
+                return None
+        sql = self._call(node, [argument.type for argument in arguments], values)
+        return sql and f"({sql})"
+
+    def _call(self, node: Call, types: Sequence[pl.DataType], values: Sequence[str]) -> str | None:
+        function, alike = node.function, all(dtype == types[0] for dtype in types)
+        match function:
+            case _ if function in _COMPARISONS and alike and _is_plain(types[0]):
+                return f" {_COMPARISONS[function]} ".join(values)
+            case "and" | "or":
+                return f" {function} ".join(values)
+            case "not":
+                return f"not {values[0]}"
+            case "is_null":
+                return f"{values[0]} is null"
+            case "in" if alike and values[1:]:
+                return f"{values[0]} in ({', '.join(values[1:])})"
+            case "coalesce" if alike and types[0] == node.type:
+                return f"coalesce({', '.join(values)})"
+            case "case" if values[1:] and all(dtype == node.type for dtype in (*types[1::2], types[-1])):
+                branches = (f"when {test} then {value}" for test, value in zip(values[::2], values[1::2], strict=False))
+                return f"case {' '.join(branches)} else {values[-1]} end"
+            case "+" | "-" | "*" if self._calculates_alike(node, types):
+                return typed(f" {function} ".join(values), node.type)
+            case "/" if alike and types[0] == FLOAT:
+                return f"try_divide({', '.join(values)})"
+            case "cast" | "widen" if _casts_alike(types[0], node.type, function):
+                return typed(values[0], node.type)
+            case _ if function in _OF_DATES and types[0] == DATE:
+                return typed(f"{function}({values[0]})", node.type)
+        return None
+
+    def _calculates_alike(self, node: Call, types: Sequence[pl.DataType]) -> bool:
+        if all(dtype == node.type for dtype in types) and node.type in (FLOAT, INTEGER):
+            return node.type == FLOAT or self.may_overflow
+        decimals = [dtype for dtype in (*types, node.type) if isinstance(dtype, pl.Decimal)]
+        if not (self.may_overflow and len(types) == 2 and len(decimals) == 3):
+            return False
+        one, other, result = decimals  # Spark rounds a result that might need more digits than there are
+        scale = one.scale + other.scale if node.function == "*" else max(one.scale, other.scale)
+        wholes = one.precision - one.scale, other.precision - other.scale
+        return result.scale == scale and (sum if node.function == "*" else max)(wholes) + scale < MAX_DIGITS
+
+    def aggregate(self, node: Aggregate, values: Sequence[str], over: str = "") -> str | None:
+        """`values` are its arguments, already null in the rows that its FILTER leaves out."""
+        source, value = (node.arguments[0].type, values[0]) if node.arguments else (INTEGER, (*values, "1")[0])
+        is_exact = self.may_overflow and (source == INTEGER or source.is_decimal())
+        if not _is_plain(source) or (node.distinct and (over or node.function != "count")):
+            return None
+        match node.function:
+            case "count":
+                sql = f"count({'distinct ' * node.distinct}{value}){over}"
+            case "min" | "max" | "bool_and" | "bool_or":
+                sql = f"{node.function}({value}){over}"
+            case "count_if":
+                sql = f"sum(cast({value} as bigint)){over}"
+            case "sum" if source == FLOAT or is_exact:
+                sql = f"sum({value}){over}"
+            case "avg" if source == FLOAT:
+                sql = f"avg({value}){over}"
+            case "avg" if is_exact:
+                sql = f"try_divide(cast(sum({value}){over} as double), count({value}){over})"
+            case _:
+                return None
+        return typed(sql, node.type)
+
+    def window(
+        self, node: Window, values: Sequence[str], partition: Sequence[str], keys: Sequence[str], ties: Sequence[str]
+    ) -> str | None:
+        """`keys` are its ORDER BY, and `ties` the order that the rows have."""
+        function, frame = node.function, node.frame
+
+        def over(order: Sequence[str], rows: str = "") -> str:
+            parts = f"partition by {', '.join(partition)}" if partition else ""
+            return f" over ({parts} {'order by ' * bool(order)}{', '.join(order)} {rows})"
+
+        if isinstance(function, Aggregate):
+            if frame.start is frame.end is None or (frame.peers and not keys):
+                return self.aggregate(function, values, over(()))
+            offsets = [each for each in (frame.start, frame.end) if each is not None]
+            if any(abs(each) >= 2**31 - 1 for each in offsets) or offsets != sorted(offsets):
+                return None
+            edges = f"between {_edge(frame.start, 'preceding')} and {_edge(frame.end, 'following')}"
+            if frame.end is None:  # for which Spark takes quadratic time
+                return None
+            return self.aggregate(
+                function, values, over(keys, f"range {edges}") if frame.peers else over([*keys, *ties], f"rows {edges}")
+            )
+        match function.function, function.arguments[1:]:
+            case "row_number", _:
+                return typed(f"row_number(){over([*keys, *ties])}", node.type)
+            case "rank" | "dense_rank", _ if keys:
+                return typed(f"{function.function}(){over(keys)}", node.type)
+            case "lag" | "lead", () | (Literal(value=1),) if not node.ignore_nulls:
+                return f"{function.function}({values[0]}){over([*keys, *ties])}"
+        return None
+
+
+def _casts_alike(source: pl.DataType, target: pl.DataType, function: str) -> bool:
+    if source.is_integer() and target == FLOAT:
+        return function == "cast" and source.is_signed_integer()
+    return all(each.is_integer() or each.is_decimal() for each in (source, target)) and is_safe(source, target)
+
+
+def _edge(offset: int | None, side: str) -> str:
+    if offset is None:
+        return f"unbounded {side}"
+    return f"{abs(offset)} {'preceding' if offset < 0 else 'following'}" if offset else "current row"
+
+
+def sort_key(name: str, descending: bool, nulls_last: bool) -> str:
+    return f"{name} {'desc' if descending else 'asc'} nulls {'last' if nulls_last else 'first'}"

@@ -1,0 +1,141 @@
+"""A table written to a file or to partitions, by the module that has its format's name.
+
+That module offers either `sink(rows, path, options)`, a lazy query that streams the rows into the file, or
+`write(rows, path, options, old)`, which is called once all rows are known; `old` is the file to be replaced, if any.
+It may offer `check_write(name, options)` for the faults that show before the run.
+"""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path, PurePath
+from urllib.parse import unquote
+
+import polars as pl
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.io import formats
+from pipecfg.io.atomic import partitions
+from pipecfg.io.atomic.options import TEXT_FORMATS, WriteOptions
+from pipecfg.io.atomic.packing import pack
+from pipecfg.io.atomic.parts import FORMATS, Part, Parts
+from pipecfg.io.atomic.places import OnDisk, Place
+from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.atomic.uploading import AtUrl
+from pipecfg.io.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
+from pipecfg.io.urls import is_url
+from pipecfg.tables.columns import Columns
+from pipecfg.tables.source_sink import Sink
+
+
+class FileSink(Sink):
+    def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
+        self._place = _place(location, folder)
+        self.label, self._keys = self._place.label, options.partition_by
+        self._is_folder = bool(self._keys) or location.endswith("/")
+        name = PurePath(self._place.name)
+        self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
+        self._plain_name = name.stem if self._compression else name.name
+        unnamed = "parquet" if self._is_folder else None
+        self.format = format_of(self.label, options.format or format_by_suffix(name.name) or unnamed)
+        self._options = options.for_file(self.format, self._plain_name)
+        if self._compression and (self._is_folder or self.format not in TEXT_FORMATS):
+            what = "a partitioned folder" if self._is_folder else self.format
+            raise Mistake(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
+        if self._is_folder and self.format not in FORMATS:
+            raise Mistake(f"a folder is written as {', '.join(FORMATS)}, not as {self.format}; name a file", self.label)
+        self._module = import_module(f"{formats.__name__}.{self.format}")
+        if hasattr(self._module, "check_write"):
+            self._module.check_write(self._plain_name, self._options)
+        self._streams = hasattr(self._module, "sink") and not self._is_folder
+        self._joined = False  # from parts
+        self._stage: Stage | None = None
+
+    def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        with self._in_users_terms():
+            self._prepare(rows.collect_schema())
+            if self._streams:
+                query: pl.LazyFrame = self._module.sink(rows, self._made, self._options)
+                return query
+            return rows.sink_ipc(self._spool, lazy=True)
+
+    def stage_parts(self, columns: Columns) -> Parts | None:
+        """In place of `stage`, where other processes can write the rows. `join` follows."""
+        if self.format not in FORMATS or not self._place.is_shared:
+            return None
+        with self._in_users_terms():
+            self._prepare(pl.Schema(columns))
+        return Parts(self._scratch, self.format, self._options, dict(columns))
+
+    def join(self, writer: Parts, parts: Sequence[Part]) -> None:
+        with self._in_users_terms():
+            (writer.into_folder if self._is_folder else writer.into_file)(parts, self._made)
+        self._joined = True
+
+    def _prepare(self, schema: pl.Schema) -> None:
+        self._stage, self._joined = self._place.stage(as_folder=self._is_folder), False
+        self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
+        self._spool = self._scratch / "spool"
+        # A link's name, not its target's, tells the format.
+        self._made = self._scratch / "made" / self._plain_name
+        self._made.parent.mkdir()
+        if self._is_folder:
+            partitions.check_keys(schema, self._keys)
+            partitions.check_replaceable(self.label, self._place.entries())
+
+    def commit(self, staged: pl.DataFrame) -> None:
+        assert self._stage
+        with self._in_users_terms():
+            if self._is_folder:
+                if not self._joined:
+                    self._write_partitions()
+                partitions.check_replaceable(self.label, self._place.entries())  # it may have changed meanwhile
+            elif not (self._streams or self._joined):
+                self._module.write(self._spooled(), self._made, self._options, self._place.old(self._scratch))
+            if self._compression:
+                pack(self._made, self._stage.path, self._compression)
+            else:
+                self._made.rename(self._stage.path)
+            self._place.commit(self._stage)
+
+    def discard(self) -> None:
+        if self._stage:
+            self._stage.remove()
+        self._stage = None
+
+    def explain(self, error: Exception) -> Exception:
+        """A failure of the disk, as the output's own. Polars gives its number only within the message."""
+        if isinstance(error, OSError | pl.exceptions.PolarsError):
+            if number := re.search(r"\(os error (\d+)\)", str(error)):
+                return DataError(f"cannot write {self.label}: {os.strerror(int(number[1]))}")
+            if isinstance(error, OSError):
+                return DataError(f"cannot write {self.label}: {error.strerror or error}")
+        return error
+
+    @contextmanager
+    def _in_users_terms(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise self.explain(error) from None
+
+    def _spooled(self) -> pl.LazyFrame:
+        return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
+
+    def _write_partitions(self) -> None:
+        writer = Parts(self._scratch, self.format, self._options, {})
+        for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
+            path = self._made / folder / f"{partitions.PART}.{self.format}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            writer.save(rows, path)
+
+
+def _place(location: str, folder: Path) -> Place:
+    if location.lower().startswith("file://"):
+        return OnDisk(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
+    if is_url(location):
+        return AtUrl(location)
+    return OnDisk(location, folder / os.path.expanduser(location))

@@ -1,0 +1,41 @@
+"""Several tables written as the sheets of one workbook."""
+
+from collections.abc import Mapping
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.io.atomic.options import WriteOptions
+from pipecfg.io.atomic.places import OnDisk
+from pipecfg.io.formats.excel.markup import check_columns
+from pipecfg.io.formats.excel.saving import check_target, save
+from pipecfg.io.formats.suffixes import format_of
+from pipecfg.protocols import StepContext
+from pipecfg.tables.table import LazyTable
+
+
+def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions) -> None:
+    if format_of(location, options.format) != "excel":
+        raise Mistake(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
+    if "://" in location:
+        raise Mistake("`sheets` writes a local file, not a URL", "sheets")
+    for name in ("sheet", "separator", "partition_by"):
+        if getattr(options, name):
+            raise Mistake(f"`{name}` does not go with `sheets`", name)
+    check_target(location, sheets)
+    for table in sheets.values():
+        check_columns(table.columns)
+    if context.backlog.dry:
+        return
+    for table in sheets.values():
+        table.demand(None)
+    context.settle()
+    frames = {name: table.collect() for name, table in sheets.items()}
+    place = OnDisk(location, context.path(location))
+    stage = place.stage(as_folder=False)
+    try:
+        save({name: frame.lazy() for name, frame in frames.items()}, stage.path)
+        place.commit(stage)
+    except OSError as error:
+        raise DataError(f"cannot write {location}: {error.strerror or error}") from error
+    finally:
+        stage.remove()
+    context.wrote(location, sum(frame.height for frame in frames.values()))

@@ -1,0 +1,54 @@
+"""A table's rows as records, a batch at a time, without holding them all."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from pipecfg.engines.polars.engine import Result
+from pipecfg.io.spool import Spool, batch_rows
+from pipecfg.protocols import Table
+from pipecfg.tables.pending import Duty, now
+from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.table import LazyTable, table_of
+
+
+def batches_of(value: Table, at_least: int) -> Iterator[pl.DataFrame]:
+    """The whole table is computed at once, with the backlog, so its checks and types are settled before any batch."""
+    table = table_of(value)
+    if (held := table.plan.held) is not None:
+        return held.iter_slices(max(at_least, batch_rows(held.width)))
+    now(aside := _PutAside(table))
+    return aside.slices(max(at_least, batch_rows(len(table.columns))))
+
+
+class _ToSpool(Sink):
+    def __init__(self) -> None:
+        self.spool = Spool()
+        self.path = self.spool.folder / "rows.arrow"
+
+    def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.sink_ipc(self.path, lazy=True, record_batch_size=batch_rows(rows.collect_schema().len()))
+
+    def commit(self, staged: pl.DataFrame) -> None:
+        pass
+
+    def discard(self) -> None:
+        """The rows are read afterwards, and go with the spool."""
+
+
+class _PutAside(Duty):
+    sink: _ToSpool
+
+    def __init__(self, table: LazyTable) -> None:
+        super().__init__(table)
+        self.sink, self._rows = _ToSpool(), 0
+
+    def conclude(self, result: Result) -> None:
+        self.table.counted_rows = self._rows = result.rows
+
+    def slices(self, size: int) -> Iterator[pl.DataFrame]:
+        try:
+            for start in range(0, self._rows, size):
+                yield pl.scan_ipc(self.sink.path, glob=False, hive_partitioning=False).slice(start, size).collect()
+        finally:
+            self.sink.spool.remove()

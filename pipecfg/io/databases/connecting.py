@@ -1,0 +1,102 @@
+"""From a URL to an open transaction, and from a driver's errors to messages that hold no password."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from sqlalchemy import URL, make_url
+from sqlalchemy.exc import ArgumentError, NoSuchModuleError, SQLAlchemyError
+
+from pipecfg.errors import DataError, Mistake
+from pipecfg.io.databases.database import Database
+from pipecfg.security.confinement import guard
+
+_EXAMPLES = "such as sqlite:///shop.db or postgresql://user@host/shop"
+_SECRET = re.compile("pass|pwd|secret|token|key|odbc_connect", re.IGNORECASE)
+_PACKAGES = {"psycopg": "'path/to/pipecfg[postgres]'", "MySQLdb": "mysqlclient", "mysql": "mysql-connector-python"}
+
+
+def check_url(url: str) -> None:
+    """Refuse a URL that cannot work. Nothing is connected to."""
+    address = parse_url(url)
+    try:
+        address.get_dialect().import_dbapi()
+        return
+    except (NoSuchModuleError, ValueError):
+        problem = f"unknown kind of database '{address.drivername}'; install its SQLAlchemy dialect, or use a URL"
+        problem += f" {_EXAMPLES}"
+    except ImportError as error:
+        module = (error.name or address.get_driver_name()).partition(".")[0]
+        problem = f"the driver for {address.get_backend_name()} is missing: pip install {_PACKAGES.get(module, module)}"
+    raise Mistake(problem)
+
+
+def parse_url(url: str) -> URL:
+    try:
+        address = make_url(url.strip())
+    except (ArgumentError, ValueError):
+        address = None  # raised below, so that the error has no cause that quotes the URL
+    if address is None:
+        raise Mistake(f"'database' must be a URL, {_EXAMPLES}")
+    if address.password is not None and "@" in url.partition("://")[2].partition(":")[2].partition("@")[2]:
+        raise Mistake("in a database URL, write an @ that is part of the password or of another value as %40")
+    if address.get_backend_name() in ("postgres", "postgresql"):
+        return address.set(drivername="postgresql+psycopg")
+    if address.get_backend_name() == "sqlite":
+        if address.host or address.username:
+            raise Mistake("a SQLite URL has three slashes, as in sqlite:///shop.db, or four before an absolute path")
+        return address.set(drivername="sqlite")
+    return address
+
+
+def label_of(url: str) -> str:
+    """
+    >>> label_of("postgres://ann:sesame@db/shop?password=sesame"), label_of("sqlite:///my shop.db")
+    ('postgresql://ann@db/shop', 'my shop.db')
+    """
+    address = parse_url(url)
+    if address.drivername == "sqlite":
+        return address.database or ":memory:"
+    return str(URL.create(address.get_backend_name(), address.username, None, *address[3:6]))
+
+
+def kind_of(url: str) -> type[Database]:
+    match parse_url(url).get_backend_name():
+        case "sqlite":
+            from pipecfg.io.databases.sqlite import Sqlite
+
+            return Sqlite
+        case "postgresql":
+            from pipecfg.io.databases.postgres import Postgres
+
+            return Postgres
+    return Database
+
+
+@contextmanager
+def transaction(url: str, folder: Path, *, writes: bool) -> Iterator[Database]:
+    """Committed if it `writes` and nothing is raised."""
+    folder = guard().database(url, folder)
+    check_url(url)
+    address, kind = parse_url(url), kind_of(url)
+    try:
+        with kind.connect(address, folder, writes=writes) as connection:
+            yield kind(connection)
+            if writes:
+                connection.commit()
+    except (SQLAlchemyError, address.get_dialect().import_dbapi().Error) as error:
+        failure = DataError(f"{label_of(url)}: {_masked(kind.explain(getattr(error, 'orig', None) or error), address)}")
+        try:
+            raise failure from None
+        finally:
+            failure.__context__ = None  # the driver's own error may quote the password
+
+
+def _masked(message: str, address: URL) -> str:
+    in_query = [value for name, values in address.normalized_query.items() if _SECRET.search(name) for value in values]
+    for secret in sorted(filter(None, [address.password, *in_query]), key=len, reverse=True):
+        spellings = f"{re.escape(secret)}|{re.escape(quote(secret, safe=''))}"
+        message = re.sub(rf"(?<!\w)(?:{spellings})(?!\w)", "***", message)
+    return message

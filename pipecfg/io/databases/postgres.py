@@ -1,0 +1,157 @@
+"""PostgreSQL, through psycopg."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from io import BytesIO
+from pathlib import Path
+from typing import Any, ClassVar
+
+import polars as pl
+import psycopg
+from psycopg.abc import Buffer
+from psycopg.types.datetime import IntervalLoader
+from psycopg.types.string import TextLoader
+from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
+
+from pipecfg.errors import DataError
+from pipecfg.io.databases.database import Writable
+from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, decimal_of, sizes_in
+from pipecfg.io.databases.queries import bind
+from pipecfg.protocols import Sql
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+
+_MAX_NAME_BYTES = 63
+_SETTINGS = "set timezone = 'UTC'; set datestyle = 'ISO'; set intervalstyle = 'postgres'; set extra_float_digits = 3"
+_DTYPES: dict[str, pl.DataType] = {
+    **dict.fromkeys(["int8", "oid"], INTEGER),
+    "int2": pl.Int16(),
+    "int4": pl.Int32(),
+    "float4": pl.Float32(),
+    "float8": FLOAT,
+    "bool": BOOLEAN,
+    "date": DATE,
+    "time": pl.Time(),
+    "timestamp": TIMESTAMP,
+    "timestamptz": UTC_TIMESTAMP,
+    "interval": pl.Duration("us"),
+    "bytea": pl.Binary(),
+}
+# Columns that an index, a constraint, a default, a view or a grant hangs on.
+_IN_USE = """
+    select attname from pg_attribute
+    where attrelid = %s::regclass and attnum > 0 and not attisdropped and (
+        attnotnull or attacl is not null or exists (
+            select from pg_depend
+            where refclassid = 'pg_class'::regclass and refobjid = attrelid and refobjsubid = attnum))
+"""
+
+
+class _Intervals(IntervalLoader):
+    """A month has no fixed length, so an interval with months stays text."""
+
+    def load(self, data: Buffer) -> Any:
+        return bytes(data).decode() if re.search(b"mon|year", data) else super().load(data)
+
+
+class Postgres(Writable):
+    type_names: ClassVar = {
+        pl.Int64: "bigint",
+        pl.Float64: "double precision",
+        pl.String: "text",
+        pl.Boolean: "boolean",
+        pl.Date: "date",
+        pl.Time: "time",
+        pl.Duration: "interval",
+        pl.Binary: "bytea",
+    }
+
+    @classmethod
+    @contextmanager
+    def connect(cls, address: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
+        address = address.set(query={"connect_timeout": "10", **address.query, "client_encoding": "utf8"})
+        with create_engine(address, poolclass=NullPool, use_native_hstore=False).connect() as connection:
+            adapters = _driver(connection).adapters
+            for kind in adapters.types:
+                if kind.name not in (*_DTYPES, "numeric"):
+                    adapters.register_loader(kind.oid, TextLoader)
+            adapters.register_loader("interval", _Intervals)
+            connection.exec_driver_sql(_SETTINGS if writes else f"set transaction read only; {_SETTINGS}")
+            yield connection
+
+    @staticmethod
+    def explain(error: BaseException) -> str:
+        if not isinstance(error, psycopg.Error) or not error.diag.message_primary:
+            return Writable.explain(error)
+        message = "; ".join(filter(None, [error.diag.message_primary, error.diag.message_detail]))
+        if re.search(r'syntax error at or near "\$\d', message):
+            return f"{message}; a ${{}} is a value, and cannot stand for a name or for SQL"
+        if message.startswith("cannot truncate a table referenced"):
+            return f"{message} Use `mode: upsert`, which removes no rows"
+        column = re.match(r"COPY .*?, column (.+?): ", error.diag.context or "")
+        return f"column '{column[1]}': {message}" if column else message
+
+    def quote(self, name: str) -> str:
+        if len(name.encode()) > _MAX_NAME_BYTES:
+            raise DataError(f"PostgreSQL would cut the name '{name}' to {_MAX_NAME_BYTES} bytes; use a shorter one")
+        return super().quote(name)
+
+    def select(self, query: Sql) -> tuple[CursorResult[Any], list[Declared]]:
+        statement, values = bind(query, "postgresql", "format")
+        result = self.run(statement, *values, stream=True)
+        return result, [_declared(column.type_display) for column in result.cursor.description]  # type: ignore[attr-defined]
+
+    def lock(self, table: str) -> None:
+        self.run("select pg_advisory_xact_lock(hashtext(%s))", f"pipecfg {table}")
+
+    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        statement = f"copy {table} ({self.listed(names)}) from stdin (format csv)"
+        with _driver(self.connection).cursor().copy(statement.encode()) as copy:
+            for batch in batches:
+                text = BytesIO()
+                spelled = pl.DataFrame(list(map(_spelled, names, batch)))
+                spelled.write_csv(text, include_header=False, quote_style="non_numeric")  # only a null is bare
+                copy.write(text.getbuffer())
+
+    def clear(self, table: str) -> None:
+        self.run(f"truncate {table}")  # `delete` would cascade into other tables
+
+    def reshape(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
+        """A column can only be added at the end, so one that is out of place is added anew, unless it is in use."""
+        old, in_use = self.columns(table), self.run(_IN_USE, table).scalars().all()
+        kept: list[str] = []
+        for name in old:
+            if name in types and (name in in_use or list(types).index(name) == len(kept)):
+                kept.append(name)
+        changes = [f"drop column {self.quote(name)}" for name in old if name not in kept]
+        changes += [f"alter {self.quote(name)} type {types[name]} using null" for name in kept if name not in unchanged]
+        changes += [f"add column {self.quote(name)} {kind}" for name, kind in types.items() if name not in kept]
+        if changes:
+            self.run(f"alter table {table} {', '.join(changes)}")
+
+
+def _driver(connection: Connection) -> psycopg.Connection[Any]:
+    driver = connection.connection.driver_connection
+    assert isinstance(driver, psycopg.Connection)
+    return driver
+
+
+def _declared(name: str) -> Declared:
+    base, size = name.partition("(")[0], next(iter(sizes_in(name)), None)
+    if name.endswith("[]"):
+        return Declared(name)
+    if base == "numeric":
+        return Declared(name, decimal_of(name), scale=size and [*sizes_in(name), 0][1])
+    if base == "money":
+        return Declared(name, pl.Decimal(19, 2))
+    if base in _DTYPES:
+        return Declared(name, _DTYPES[base], scale=size if base.startswith("time") else None)
+    return Declared(name, TEXT, length=size if base in ("varchar", "bpchar") else None)
+
+
+def _spelled(name: str, values: pl.Series) -> pl.Series:
+    if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
+        raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
+    if values.dtype == pl.Duration:
+        return values.dt.total_microseconds().cast(TEXT) + " microseconds"
+    return ("\\x" + values.bin.encode("hex")).alias(values.name) if values.dtype == pl.Binary else values

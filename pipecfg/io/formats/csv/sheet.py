@@ -1,0 +1,106 @@
+"""One CSV file as a sheet of text cells."""
+
+from codecs import BOM_UTF8
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import cache
+
+from pipecfg.errors import DataError
+from pipecfg.io.files import File
+from pipecfg.io.formats.csv.layout import find_layout
+from pipecfg.io.formats.csv.records import Record
+from pipecfg.io.formats.csv.splitting import Split, Splitter
+from pipecfg.io.formats.suffixes import SEPARATORS, suffix_of
+from pipecfg.io.inference import lines
+from pipecfg.io.inference.messages import shown
+from pipecfg.io.inference.sheets import BadRow, Batch, Sheet
+from pipecfg.io.parallel import map_ahead
+from pipecfg.io.read_options import ReadOptions
+
+HEAD_BYTES = 256 << 10  # from which the layout is found
+SAMPLE_BYTES = 256 << 10  # from which types are guessed
+BLOCK_BYTES = 16 << 20  # each block is a query of its own, so larger ones are quicker
+CELL_BYTES = 8 << 20  # roughly, the part of a block that the wanted columns may take up
+
+
+class CsvSheet(Sheet):
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        self.label, self.partition = file.label, file.partition
+        self._text = lines.TextFile(file, options.encoding)
+        promised = SEPARATORS.get((options.format or suffix_of(file.name)).lower())
+        self._layout = find_layout(file.label, self._head(options.skip or 0), options, promised)
+        self.names, self.doubts = self._layout.names, self._layout.doubts
+
+    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
+        size = min(BLOCK_BYTES, CELL_BYTES * len(self.names) // max(1, len(columns)))
+        return self._batches(Splitter(self._layout, columns), self._body(size))
+
+    def sample(self) -> tuple[Batch, bool]:
+        columns = range(len(self.names))
+        splitter, blocks = Splitter(self._layout, columns), self._body(SAMPLE_BYTES)
+        block, following = next(blocks, b"") + next(blocks, b""), next(blocks, None)
+        split = splitter.quickly(block) or splitter.carefully(block)[0]
+        return self._batch(splitter, block, split, self._layout.lines), following is None and not split.rest
+
+    def spans(self, size: int | None) -> Sequence[Sheet]:
+        """One that ends within quotes fails. So if none does, each began with a row."""
+        sheets: list[Sheet] = []
+        for text in self._text.spans(size and max(size, self._layout.start + len(BOM_UTF8))):
+            sheet = copy(self)
+            sheet._text, sheet._layout = text, replace(self._layout, start=0) if sheets else self._layout
+            sheets.append(sheet)
+        return sheets
+
+    def _head(self, skip: int) -> str:
+        head, wanted = b"", skip + 10
+        for block in self._text.blocks(HEAD_BYTES):
+            head += block
+            wanted -= block.count(b"\n") or block.count(b"\r")
+            if wanted <= 0 and len(head) > HEAD_BYTES // 2:
+                break
+        return head.decode()
+
+    def _body(self, size: int) -> Iterator[bytes]:
+        above = self._layout.start
+        for block in self._text.blocks(size):
+            if len(block) > above:
+                yield block[above:]
+            above = max(0, above - len(block))
+
+    def _batches(self, splitter: Splitter, blocks: Iterable[bytes]) -> Iterator[Batch]:
+        line, rest = self._layout.lines, b""
+        # Blocks are split ahead on the bet that each begins with a row.
+        for block, split in map_ahead(lambda block: (block, splitter.quickly(block)), blocks):
+            if rest:
+                block = rest + block
+                split = splitter.quickly(block)
+            split = split or splitter.carefully(block)[0]
+            yield self._batch(splitter, block, split, line)
+            if split.unclosed is not None:
+                raise self._unclosed(line + split.unclosed, "is not closed at the end of a cell")
+            line, rest = line + split.lines, split.rest
+            if len(rest) > lines.MAX_ROW_BYTES:
+                raise self._unclosed(line, f"is not closed within the limit of {lines.MAX_ROW_BYTES >> 20} MB a row")
+        if rest:
+            raise self._unclosed(line, "is never closed")
+
+    def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> Batch:
+        offsets = cache(lambda: splitter.carefully(block)[1])  # only needed for messages
+        bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
+        return Batch(split.cells, lambda row: self._place(line + offsets()[row]), bad_rows)
+
+    def _too_long(self, record: Record, line: int) -> str:
+        count, separator = len(self.names), self._layout.dialect.separator
+        extra = separator.join(record.cells[count:])
+        return (
+            f"{self._place(line + record.line)}: {len(record.cells)} values, but the header has {count} "
+            f"(left over: {shown(extra)}). Quote cells that hold {separator!r}, "
+            f"or set `separator:`, `rejects:` or, if this line is the header, `skip: {line + record.line}`"
+        )
+
+    def _unclosed(self, line: int, problem: str) -> DataError:
+        return DataError(f'{self._place(line)}: a quote opens and {problem}; within quotes, write a quote as ""')
+
+    def _place(self, lines_above: int) -> str:
+        return f"{self.label}, line {lines_above + 1}"

@@ -1,0 +1,65 @@
+"""Puts sheets into a workbook, new or old. Every part that need not change is copied byte for byte."""
+
+import io
+import re
+import shutil
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePath
+from zipfile import ZIP_DEFLATED, ZipFile
+
+import polars as pl
+
+from pipecfg.errors import Mistake
+from pipecfg.io.formats.excel.editing import Edit
+from pipecfg.io.formats.excel.markup import sheet_xml
+from pipecfg.io.formats.excel.package import Package, readable
+from pipecfg.io.formats.suffixes import COMPRESSIONS
+
+
+def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> None:
+    """Refuse names that Excel would not open. A workbook with macros can only be added to."""
+    suffix = PurePath(location).suffix.lower()
+    if suffix in (".xls", ".xlsb", ".ods", *COMPRESSIONS) or (suffix == ".xlsm" and not adding):
+        raise Mistake(f"workbooks are written as .xlsx, not {suffix}", location)
+    seen = set()
+    for name in sheets:
+        if not name.strip() or len(name.encode("utf-16-le")) > 2 * 31:
+            raise Mistake(f"a sheet's name has 1 to 31 characters, unlike '{name}'", name)
+        if re.search(r"[\[\]:*?/\\\x00-\x1f\ufffe\uffff]|^'|'$", name):
+            raise Mistake(f"a sheet's name has none of []:*?/\\ and no ' at either end, unlike {name!r}", name)
+        if name.lower() in seen:
+            raise Mistake(f"two sheets cannot be named '{name}', whatever their case", name)
+        seen.add(name.lower())
+
+
+def save(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None) -> None:
+    with readable(path.name):
+        archive = ZipFile(old or _blank(sheets))
+    with archive, ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3) as new:
+        with readable(path.name):
+            edit = Edit(path.name, Package(archive))
+            parts = {name: edit.make_room(name) for name in sheets}
+            styles = edit.styles()
+            for part in dict.fromkeys(archive.namelist()):
+                if part in edit.changed:
+                    new.writestr(part, edit.changed[part].toxml("UTF-8"))
+                elif part not in edit.removed:
+                    with archive.open(part) as source, new.open(part, "w") as copy:
+                        shutil.copyfileobj(source, copy)
+        for name, rows in sheets.items():
+            try:
+                with new.open(parts[name], "w") as stream:
+                    for piece in sheet_xml(name, rows, styles, edit.package.from_1904):
+                        stream.write(piece.encode())
+            except RuntimeError as error:  # from zipfile; larger parts need a form of zip that few spreadsheets read
+                raise Mistake(f"sheet '{name}' would take more than 2 GB; write CSV or Parquet") from error
+
+
+def _blank(sheets: Iterable[str]) -> io.BytesIO:
+    import xlsxwriter  # type: ignore[import-untyped]
+
+    content = io.BytesIO()
+    with xlsxwriter.Workbook(content, {"in_memory": True}) as book:
+        for name in sheets:
+            book.add_worksheet(name)
+    return content

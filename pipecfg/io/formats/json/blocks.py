@@ -1,0 +1,169 @@
+"""A file as blocks with one JSON value on each line, however it is laid out."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass
+from itertools import pairwise
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.files import File
+from pipecfg.io.formats.json.values import TOO_DEEP, not_json
+from pipecfg.io.formats.suffixes import format_of
+from pipecfg.io.inference import lines
+from pipecfg.io.read_options import ReadOptions
+
+HEAD_BYTES = 1 << 20  # from which the layout is found
+BLOCK_BYTES = 4 << 20
+
+_SKIMMER = json.JSONDecoder(parse_int=len, parse_float=len)  # only finds where a value ends
+_SPACE = re.compile(r"[ \t\r\n]*")
+
+
+@dataclass(frozen=True)
+class Block:
+    file: File
+    text: bytes
+    numbers: Sequence[int]  # for each line of the text, where it begins in the file
+
+    def lines(self) -> pl.DataFrame:
+        """The `text` of each line that is not blank, and its `index`."""
+        texts = pl.Series("text", [self.text.decode()]).str.split("\n").explode(empty_as_null=False)
+        return texts.to_frame().with_row_index().filter(pl.col("text").str.contains(r"[^ \t\r]"))
+
+    def place(self, index: int) -> str:
+        return f"{self.file.label}, line {self.numbers[index]}"
+
+
+class JsonFile:
+    def __init__(self, file: File, options: ReadOptions) -> None:
+        self._file, self._encoding = file, options.encoding
+        self._text = lines.TextFile(file, options.encoding)
+        head = next((block for block in self._pieces(HEAD_BYTES) if block.strip()), b"")
+        if not head and format_of(file.name, options.format) == "json":
+            raise DataError(f"{file.label} is empty")
+        self._by_line = _is_by_line([line.strip() for line in head.splitlines() if line.strip()][:20])
+
+    def blocks(self) -> Iterator[Block]:
+        return self._lines() if self._by_line else self._items()
+
+    def spans(self, size: int | None) -> Iterator["JsonFile"]:
+        """Their blocks still name the whole file."""
+        for text in self._text.spans(size if self._by_line else None):
+            span = copy(self)
+            span._text = text
+            yield span
+
+    def _pieces(self, size: int) -> Iterator[bytes]:
+        return lines.TextFile(self._file, self._encoding, cut_at_commas=True).blocks(size)
+
+    def _lines(self) -> Iterator[Block]:
+        first = 1
+        for text in self._text.blocks(BLOCK_BYTES):
+            text = text if b"\n" in text else text.replace(b"\r", b"\n")
+            last = first + text.count(b"\n")
+            yield Block(self._file, text, range(first, last + 1))
+            first = last
+
+    def _items(self) -> Iterator[Block]:
+        texts, numbers, size = [], [], 0
+        for number, text in _Document(self._file.label, self._pieces(BLOCK_BYTES)).items():
+            texts.append(text.replace("\n", " "))
+            numbers.append(number)
+            if (size := size + len(text)) >= BLOCK_BYTES:
+                yield Block(self._file, "\n".join(texts).encode(), numbers)
+                texts, numbers, size = [], [], 0
+        if texts:
+            yield Block(self._file, "\n".join(texts).encode(), numbers)
+
+
+def _is_by_line(head: list[bytes]) -> bool:
+    if len(head) < 2:
+        return False
+    whole = [_is_whole(line) for line in head]
+    # Should the first line be broken: no document has two whole values in a row, or ends in one.
+    return whole[0] or (not head[0].startswith(b"[") and (whole[1:] == [True] or (True, True) in pairwise(whole)))
+
+
+def _is_whole(line: bytes) -> bool:
+    try:
+        _SKIMMER.decode(line.decode())
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+class _Document:
+    """Walks through a file's values, and into those that are arrays, holding little more than one item."""
+
+    def __init__(self, label: str, pieces: Iterator[bytes]) -> None:
+        self._label, self._pieces = label, pieces
+        self._text, self._at, self._line = "", 0, 1
+
+    def items(self) -> Iterator[tuple[int, str]]:
+        """The text of each, with the line on which it begins."""
+        while mark := self._peek():
+            if mark != "[":
+                yield self._value()
+                continue
+            self._at += 1
+            if self._peek() != "]":
+                yield self._value()
+            while self._peek() == ",":
+                self._at += 1
+                yield self._value()
+            if self._peek() != "]":
+                raise self._broken(json.JSONDecodeError("Expecting ',' or ']'", self._text, self._at))
+            self._at += 1
+
+    def _value(self) -> tuple[int, str]:
+        self._peek()
+        while True:
+            try:
+                end = _SKIMMER.raw_decode(self._text, self._at)[1]
+            except RecursionError:
+                raise self._error(TOO_DEEP) from None
+            except json.JSONDecodeError as error:
+                self._check_size(error.pos)
+                if error.msg.startswith("Unterminated"):
+                    self._check_size(len(self._text))
+                elif error.pos < len(self._text):
+                    raise self._broken(error) from None
+                if not self._read_on():
+                    raise self._broken(error) from None
+            else:
+                self._check_size(end)
+                found = self._line, self._text[self._at : end]
+                self._move(end)
+                return found
+
+    def _peek(self) -> str:
+        """Moves to the next character that is no space."""
+        while True:
+            self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def _move(self, to: int) -> None:
+        self._line += self._text.count("\n", self._at, to) or self._text.count("\r", self._at, to)
+        self._at = to
+
+    def _read_on(self) -> bool:
+        if (piece := next(self._pieces, None)) is not None:
+            self._text, self._at = self._text[self._at :] + piece.decode(), 0
+        return piece is not None
+
+    def _check_size(self, end: int) -> None:
+        if end - self._at > lines.MAX_ROW_BYTES:
+            limit = f"{lines.MAX_ROW_BYTES >> 20} MB"
+            raise self._error(f"one row is over {limit}, which is the limit; save the rows as an array or JSON Lines")
+
+    def _broken(self, error: json.JSONDecodeError) -> DataError:
+        self._move(error.pos)
+        return self._error(not_json(error))
+
+    def _error(self, problem: str) -> DataError:
+        return DataError(f"{self._label}, line {self._line}: {problem}")

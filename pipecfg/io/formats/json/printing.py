@@ -1,0 +1,50 @@
+"""Rows as JSON text. Polars' own writer would quote decimals, and put null for NaN."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.formats.json.nesting import fields_of, with_items
+from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
+
+BATCH_ROWS = 50_000
+
+
+def printed_rows(rows: pl.LazyFrame, separator: str) -> Iterator[bytes]:
+    """An object for each row, many at a time."""
+    for batch in rows.collect_batches(chunk_size=BATCH_ROWS):
+        if batch.height:
+            members = {column.name: _printed(column.name, column.alias("")) for column in batch}
+            yield _objects(members, batch.height).str.join(separator).cast(pl.Binary).item()
+
+
+def _printed(column: str, values: pl.Series) -> pl.Series:
+    dtype = values.dtype
+    if dtype.is_float() and not (finite := values.is_finite()).all():
+        raise DataError(
+            f"JSON cannot hold {values.filter(~finite)[0]}, which is in column '{column}'; "
+            "replace such values, or cast the column to text"
+        )
+    if dtype.is_numeric() or dtype in (BOOLEAN, EMPTY):
+        return values.cast(TEXT).fill_null("null")
+    if isinstance(dtype, pl.Array):
+        return _printed(column, values.arr.to_list())
+    if isinstance(dtype, pl.List):
+        return ("[" + with_items(values, partial(_printed, column)).list.join(",") + "]").fill_null("null")
+    if isinstance(dtype, pl.Struct):
+        members = {name: _printed(column, field) for name, field in fields_of(values).items()}
+        return _objects(members, len(values)).set(values.is_null(), "null")
+    if dtype in (pl.Binary, pl.Object):
+        raise DataError(f"JSON cannot hold '{column}', which is {type_name(dtype)}")
+    text = values.dt.to_string("iso:strict") if dtype.is_temporal() else values.cast(TEXT)
+    return text.alias("").to_frame().to_struct().struct.json_encode().str.slice(len('{"":')).str.strip_suffix("}")
+
+
+def _objects(members: dict[str, pl.Series], height: int) -> pl.Series:
+    parts = [pl.lit(pl.Series(["{"]).new_from_index(0, height))]
+    for number, (name, text) in enumerate(members.items()):
+        parts += [pl.lit(f"{',' if number else ''}{json.dumps(name, ensure_ascii=False)}:"), pl.lit(text)]
+    return pl.select(pl.concat_str(*parts, pl.lit("}"))).to_series().alias("")

@@ -1,0 +1,132 @@
+"""Numbers: decimal points and commas, thousands marks, and digits that only look like a number."""
+
+import math
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+from typing import cast
+
+import polars as pl
+
+from pipecfg.io.inference.spellings import Spelling, compute
+from pipecfg.tables.columns import FLOAT, INTEGER, TEXT
+
+_GAPS = " \u00a0\u202f\u2009'’"  # thousands marks that go with either decimal mark
+_SAFE_DIGITS = 15  # a float holds any number of this many digits
+
+
+@dataclass(frozen=True)
+class Number(Spelling):
+    """`convention` is the decimal mark; integers without one have no thousands marks either.
+
+    Where the user has `declared` the type, `007` and `+49` are numbers, and floats may round.
+    """
+
+    dtype: pl.DataType
+    convention: str = ""
+    declared: bool = False
+
+    @cached_property
+    def _pattern(self) -> str:
+        whole = "[0-9]+" if self.declared else "0|[1-9][0-9]*"
+        if self.convention == ".":
+            whole += f"|[1-9][0-9]{{0,2}}(?:[,{_GAPS}][0-9]{{3}})+|[1-9][0-9]?(?:,[0-9]{{2}})+,[0-9]{{3}}"
+        elif self.convention == ",":
+            whole += f"|[1-9][0-9]{{0,2}}(?:[.{_GAPS}][0-9]{{3}})+"
+        sign = "[-−+]?" if self.declared else "[-−]?"
+        if self.dtype == INTEGER and not self.declared:
+            return f"^{sign}(?:{whole})$"
+        fraction = f"(?:{whole})?[{self.convention}][0-9]+"
+        number = f"(?:{sign}(?:{whole})[{self.convention}]?|[-−+]?{fraction})(?:[eE][-+]?[0-9]+)?"
+        amount = f"(?:{whole}|{fraction})" if self.declared else fraction  # a bare (1) may be a footnote
+        return f"^(?:{number}|[(]{amount}[)]|{amount}-|[-+]?(?i:inf|infinity))$"
+
+    def may_spell(self, value: str) -> bool:
+        return bool(re.match(self._pattern, value))
+
+    def parse_plain(self, cells: pl.Series) -> pl.Series | None:
+        if self.dtype not in (INTEGER, FLOAT):
+            return None
+        if self.dtype == FLOAT and self.convention == ",":
+            if cells.str.contains(".", literal=True).any():
+                return None
+            cells = cells.str.replace(",", ".", literal=True)
+        values = cells.cast(self.dtype, strict=False)
+        if values.null_count() != cells.null_count():
+            return None
+        if _has_plus_or_leading_zero(cells):
+            return None
+        if self.dtype == INTEGER:
+            return values
+        if not math.isfinite(values.sum()):  # such as nan or 1e999
+            return None
+        if _may_round(cells, values):
+            values = _exact_floats(cells)
+        return values if values.null_count() == cells.null_count() else None
+
+    def parse(self, values: pl.Series) -> pl.Series:
+        value = pl.first()
+        thousands = [*_GAPS, "." if self.convention == "," else ","]
+        changes = dict.fromkeys(thousands, "") | {"−": "-"} | ({",": "."} if self.convention == "," else {})
+        plain = value.str.replace_many(changes).str.replace("^[(](.*)[)]$|^(.*)-$", "-${1}${2}")  # as accountants write
+        digits = compute(values, pl.when(value.str.contains(self._pattern)).then(plain))
+        if self.dtype == FLOAT:
+            return digits.cast(FLOAT, strict=False) if self.declared else _exact_floats(digits)
+        if self.declared:
+            return _without_rounding(digits, self.dtype)
+        return digits.cast(INTEGER, strict=False)
+
+
+def _has_plus_or_leading_zero(numbers: pl.Series) -> bool:
+    """Polars' cast takes these too. Comparing text is far quicker than matching it; ":" sorts just after "9"."""
+    lowest = str(numbers.min())
+    if lowest.startswith("+"):
+        return True
+    prefixes = [prefix for prefix in ("-0", "0") if lowest < f"{prefix}:"]
+    return any(((numbers >= f"{prefix}0") & (numbers < f"{prefix}:")).any() for prefix in prefixes)
+
+
+def _may_round(cells: pl.Series, floats: pl.Series) -> bool:
+    longest = cast(int, cells.str.len_bytes().max() or 0)
+    if longest > _SAFE_DIGITS:
+        return True
+    if longest < len("1e-300") or cast(float, floats.min()) > 1e-300:
+        return False
+    tiny = (floats < 1e-300) & (floats > -1e-300)
+    return tiny.any() and cells.filter(tiny).str.contains("[eE]").any()
+
+
+def _exact_floats(digits: pl.Series) -> pl.Series:
+    """Null for a number that would change on becoming a float."""
+    floats = digits.cast(FLOAT, strict=False)
+    risky = (digits.str.len_bytes() > _SAFE_DIGITS) | digits.str.contains("[eE][-+]?[0-9]{3}")
+    doubtful = digits.filter(risky & (floats.cast(TEXT) != digits)).unique()
+    changed = [text for text in doubtful if not survives(text)]
+    return floats.set(digits.is_in(changed).fill_null(False), None) if changed else floats
+
+
+def survives(text: str) -> bool:
+    """Whether the float, printed to as many digits, gives the text back.
+
+    >>> survives("0.10000000000000001"), survives("9007199254740993"), survives("1e999")
+    (True, False, False)
+    """
+    if text.lstrip("-").isdigit():
+        return len(text) <= 20 and abs(int(text)) < 2**63 and float(text) == int(text)
+    try:
+        exact, nearest = Decimal(text), float(text)
+    except ArithmeticError:
+        return False
+    return exact in (Decimal(repr(nearest)), Decimal(f"{nearest:.{len(exact.as_tuple().digits) - 1}e}"))
+
+
+def _without_rounding(digits: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Integers or decimals; null for a number with more places than they have."""
+    places = dtype.scale if isinstance(dtype, pl.Decimal) else 0
+    exponents = digits.filter(digits.str.contains("[eE][-+]?[0-9]{1,2}$")).unique()
+    if len(exponents):
+        digits = digits.replace(exponents, [f"{Decimal(text):f}" for text in exponents])
+    fits = pl.first().str.contains(f"^[-+]?[0-9]*(?:[.][0-9]{{0,{places}}}0*)?$")
+    number = pl.first() if isinstance(dtype, pl.Decimal) else pl.first().str.replace("[.]0*$", "")
+    return compute(digits, pl.when(fits).then(number).cast(dtype, strict=False))

@@ -1,0 +1,78 @@
+"""Several sheets as one table of text."""
+
+from collections.abc import Collection, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
+
+import polars as pl
+
+from pipecfg.errors import Mistake
+from pipecfg.io.inference.sheets import Batch, Sheet, align_names, table_of
+from pipecfg.io.read_options import ReadOptions
+from pipecfg.tables.columns import TEXT
+
+SAMPLED_SHEETS = 16
+
+
+class Stack:
+    """Sheets stacked by column name, with columns for their partitions and, if asked for, their labels."""
+
+    def __init__(self, sheets: Sequence[Sheet], options: ReadOptions) -> None:
+        self._nulls, self._source = list(options.nulls), options.source
+        headers = align_names(sheet.names for sheet in sheets)
+        self._sheets = [
+            (sheet, {name: place for place, name in enumerate(header)})
+            for sheet, header in zip(sheets, headers, strict=True)
+        ]
+        partitions = (sheet.partition for sheet in sheets)
+        self.names = list(dict.fromkeys(name for names in (*headers, *partitions) for name in names))
+        if options.source in self.names:
+            raise Mistake(f"there is a column '{options.source}' already; give `source` another name", options.source)
+        if options.source is not None:
+            self.names.append(options.source)
+        self.doubts = "".join(sorted({mark for sheet in sheets for mark in sheet.doubts}))
+
+    def batches(self, names: Sequence[str], verbatim: Collection[str] = ()) -> Iterator[Batch]:
+        for sheet, places in self._sheets:
+            own = [name for name in names if name in places]
+            for batch in sheet.batches([places[name] for name in own], [places[n] for n in own if n in verbatim]):
+                yield self._complete(batch, sheet, own, names)
+
+    def sample(self) -> tuple[pl.DataFrame, bool]:
+        """The first rows of the first sheets and of those that bring a new column, and whether that is all."""
+        frames: list[pl.DataFrame] = []
+        seen: set[str] = set()
+        whole = True
+        for sheet, places in self._sheets:
+            if len(frames) < SAMPLED_SHEETS or not seen.issuperset(places):
+                batch, is_all = sheet.sample()
+                frames.append(self._complete(batch, sheet, list(places), self.names).cells)
+                seen.update(places)
+                whole &= is_all
+        return pl.concat(frames), whole and len(frames) == len(self._sheets)
+
+    def spans(self, size: int | None) -> Iterator["Stack"]:
+        for sheet, places in self._sheets:
+            for span in sheet.spans(size):
+                stack = copy(self)
+                stack._sheets = [(span, places)]
+                yield stack
+
+    def _complete(self, batch: Batch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> Batch:
+        columns = dict(zip(own, batch.cells, strict=True))
+        if self._nulls:
+            for name, cells in columns.items():
+                columns[name] = cells.set(cells.str.strip_chars().is_in(self._nulls).fill_null(False), None)
+        constants = {**sheet.partition, **({} if self._source is None else {self._source: sheet.label})}
+        height = batch.cells.height
+        for name in names:
+            if name not in columns:
+                columns[name] = pl.Series([constants.get(name) or None], dtype=TEXT).new_from_index(0, height)
+        bad_rows = []
+        for row in batch.bad_rows:
+            cells_by_name = constants | dict(zip(self._header_of(sheet), row.cells, strict=False))
+            bad_rows.append(row._replace(cells=[cells_by_name.get(name) or "" for name in names]))
+        return replace(batch, cells=table_of([columns[name].alias(name) for name in names], height), bad_rows=bad_rows)
+
+    def _header_of(self, sheet: Sheet) -> Collection[str]:
+        return next(places for each, places in self._sheets if each is sheet)

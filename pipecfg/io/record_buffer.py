@@ -1,0 +1,154 @@
+"""Records gathered into a table a batch at a time. The table is the same wherever the batches end."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.spool import Spool
+from pipecfg.spec.scalars import as_text
+from pipecfg.tables.columns import EMPTY, TEXT, Columns
+from pipecfg.tables.convert.records import columns_of, series_of, values_of
+from pipecfg.tables.plan import Scan
+from pipecfg.tables.source_sink import Source
+from pipecfg.tables.table import LazyTable, table_of
+
+Examples = dict[str, dict[pl.DataType, Any]]  # for each column, a value of each type that it has had
+
+
+class _Batch:
+    """Columns are named by place, since Polars takes a name such as `*` for a pattern."""
+
+    def __init__(self, columns: Mapping[str, pl.Series], height: int, spool: Spool | None) -> None:
+        self.height, self.types = height, {key: column.dtype for key, column in columns.items()}
+        frame = pl.DataFrame(dict(columns))
+        self.rows: pl.DataFrame | Path = frame
+        if spool:
+            self.rows = spool.folder / uuid4().hex
+            frame.write_ipc(self.rows)
+
+    def scan(self) -> pl.LazyFrame:
+        rows = self.rows
+        return pl.scan_ipc(rows, glob=False, hive_partitioning=False) if isinstance(rows, Path) else rows.lazy()
+
+    def column(self, key: str) -> pl.Series:
+        if key not in self.types:
+            return pl.Series([None] * self.height, dtype=EMPTY)
+        return self.scan().select(key).collect().to_series()
+
+
+class Gathering(Source):
+    label = "records"
+
+    def __init__(self) -> None:
+        self.rows = 0
+        self._spool: Spool | None = None
+        self._batches: list[_Batch] = []
+        self._keys: dict[str, str] = {}  # of each name
+        self.examples: Examples = {}
+
+    def add(self, records: Sequence[Mapping[Any, Any]]) -> None:
+        if not records:
+            return
+        columns = {}
+        for name, values in columns_of(records):
+            key = self._keys.setdefault(name, str(len(self._keys)))
+            columns[key] = column = series_of(name, values)
+            examples = self.examples.setdefault(name, {})
+            if (known := examples.get(column.dtype)) is None or known != known:  # NaN says nothing of a type
+                examples[column.dtype] = _example(column)
+            if _loses_spelling(column, values):  # which matters if a later batch makes the column text
+                columns[f"{key} spelled"] = pl.Series([_spelling(value) for value in values], dtype=TEXT)
+        if self._batches:  # the first stays in memory, so a small table needs no folder
+            self._spool = self._spool or Spool()
+        self._batches.append(_Batch(columns, len(records), self._spool))
+        self.rows += len(records)
+
+    def table(self, usual: Columns) -> LazyTable:
+        """A column gets its `usual` type where its values leave that open: all null, or decimals that fit."""
+        if not self._keys:
+            if self.rows:
+                raise DataError("the records are all empty, so they make no table")
+            return table_of(pl.DataFrame(schema=dict(usual)))
+        self.convert(self.types(usual))
+        if not self._spool:
+            return table_of(self.scan())
+        table = LazyTable(lambda: Scan(self))
+        table.computed, table.counted_rows = True, self.rows
+        return table
+
+    def allow_for(self, examples: Examples) -> None:
+        """Take on the columns and examples of records that are gathered elsewhere, and that hold ours among them."""
+        keys = {name: self._keys.get(name, f"other {place}") for place, name in enumerate(examples)}
+        self._keys, self.examples = keys, {name: dict(each) for name, each in examples.items()}
+
+    def types(self, usual: Columns) -> Columns:
+        return {name: self._settle(name, usual.get(name, EMPTY)) for name in self._keys}
+
+    def convert(self, types: Columns) -> None:
+        self.columns = types
+        for place, batch in enumerate(self._batches):
+            if any(batch.types.get(key) != types[name] for name, key in self._keys.items()):
+                columns = {key: self._as(types[name], name, batch) for name, key in self._keys.items()}
+                self._batches[place] = _Batch(columns, batch.height, self._spool)
+
+    def scan(self) -> pl.LazyFrame:
+        names = {key: name for name, key in self._keys.items()}
+        return pl.concat(batch.scan().select(*names) for batch in self._batches).rename(names)
+
+    def _settle(self, name: str, usual: pl.DataType) -> pl.DataType:
+        """The type that all the values allow. A batch that it cannot hold gives an example of a wider one."""
+        key, examples = self._keys[name], self.examples[name]
+        dtype = series_of(name, list(examples.values())).dtype if len(examples) > 1 else next(iter(examples))
+        for batch in self._batches:
+            if batch.types.get(key, EMPTY) not in (dtype, EMPTY):
+                column = self._among_examples(name, values_of(batch.column(key)))
+                if column.dtype != dtype and column.dtype not in examples:
+                    examples[column.dtype] = _example(column)
+                    return self._settle(name, usual)
+        if isinstance(dtype, pl.Decimal) and isinstance(usual, pl.Decimal) and usual.scale == dtype.scale:
+            columns = (self._as(dtype, name, batch) for batch in self._batches)
+            if all(each.cast(usual, strict=False).null_count() == each.null_count() for each in columns):
+                return usual
+        return usual if dtype == EMPTY else dtype
+
+    def _among_examples(self, name: str, values: list[Any]) -> pl.Series:
+        return series_of(name, [*self.examples[name].values(), *values]).tail(len(values))
+
+    def _as(self, dtype: pl.DataType, name: str, batch: _Batch) -> pl.Series:
+        key = self._keys[name]
+        column = batch.column(spelled if dtype == TEXT and (spelled := f"{key} spelled") in batch.types else key)
+        if column.dtype == EMPTY:
+            return pl.Series(dtype=dtype).clear(batch.height)
+        if column.dtype != dtype:
+            column = self._among_examples(name, values_of(column))
+        return column.cast(dtype) if dtype.is_decimal() else column
+
+
+def _example(column: pl.Series) -> Any:
+    """A value from which the column's type can be told."""
+    if isinstance(column.dtype, pl.Struct):
+        return {field.name: _example(column.struct[place]) for place, field in enumerate(column.dtype.fields)}
+    if isinstance(column.dtype, pl.List):
+        return [_example(column.explode())]
+    if getattr(column.dtype, "time_unit", None) == "ns":
+        return max(values_of(column.drop_nulls()), key=lambda value: getattr(value, "nanosecond", 0))
+    if column.dtype.is_float():
+        return column.max()  # NaN only if all are
+    return next(iter(column.drop_nulls().head(1)), None)
+
+
+def _loses_spelling(column: pl.Series, values: list[Any]) -> bool:
+    if not (column.dtype.is_float() or isinstance(column.dtype, pl.Decimal | pl.Datetime)):
+        return False
+    kinds = set(map(type, values)) - {type(None)}
+    return len(kinds) > 1 or Decimal in kinds or (datetime in kinds and bool(getattr(column.dtype, "time_zone", None)))
+
+
+def _spelling(value: Any) -> str | None:
+    return None if value is None or value != value else as_text(value)

@@ -1,0 +1,22 @@
+"""A private temporary folder for rows that need not stay in memory."""
+
+import tempfile
+import weakref
+from pathlib import Path
+from uuid import uuid4
+
+from pipecfg.io.atomic.staging import Stage
+
+_BATCH_CELLS = 200_000
+
+
+class Spool:
+    """Removed when it is collected, at the latest. What a killed run leaves, the next spool clears away."""
+
+    def __init__(self) -> None:
+        stage = Stage(Path(tempfile.gettempdir(), uuid4().hex))
+        self.folder, self.remove = stage.folder, weakref.finalize(self, stage.remove)
+
+
+def batch_rows(columns: int) -> int:
+    return max(100, min(50_000, _BATCH_CELLS // max(columns, 1)))

@@ -1,0 +1,80 @@
+"""What happens when a step fails."""
+
+import random
+import time
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypedDict
+
+from pipecfg.errors import Missing, Mistake, StepError
+from pipecfg.protocols import Verified
+from pipecfg.run.call import Action, Call
+from pipecfg.run.eager import forgivable, really
+from pipecfg.run.events import Event
+from pipecfg.run.step_context import RunningStep, replayable
+
+LONGEST_DELAY = 60.0
+OnFailure = Literal["stop", "skip", "continue"]
+
+
+def at_least(least: int, what: str) -> Verified:
+    def test(number: float) -> None:
+        if number < least:
+            raise Mistake(f"{what} must be at least {least}")
+
+    return Verified(test)
+
+
+Attempts = Annotated[int, at_least(1, "the number of attempts, which counts the first,")]
+
+
+class Policy(TypedDict, total=False):
+    max_attempts: Attempts
+    backoff: Literal["none", "linear", "exponential"]
+    delay: Annotated[float, at_least(0, "'delay'")]
+
+
+def on_failure(action: Action, call: Call, *, on_failure: OnFailure) -> Any:
+    """`stop` fails the run; `skip` hands the previous output on; `continue` hands on {success: false, error: …}."""
+    if on_failure == "stop":
+        return action(call)
+    call = replace(call, previous=replayable(call.previous, call))
+    try:
+        return really(action, call)
+    except StepError as error:
+        if not forgivable(error, call):
+            raise
+        call.session.listeners.tell_error(error)
+        RunningStep(call).log.warning(f"{error.headline}; {'skipped' if on_failure == 'skip' else 'going on'}")
+        return call.previous if on_failure == "skip" else as_output(error)
+
+
+def as_output(error: StepError) -> dict[str, object]:
+    return {"success": False, "error": error.reason}
+
+
+def retry(action: Action, call: Call, *, retry: Attempts | Policy) -> Any:
+    """How many attempts there are, the first included; or {max_attempts, backoff, delay}."""
+    policy: Policy = retry if isinstance(retry, dict) else {"max_attempts": retry}
+    call, attempts = replace(call, previous=replayable(call.previous, call)), policy.get("max_attempts", 3)
+    attempt = 0
+    while True:
+        attempt += 1
+        try:
+            return really(action, replace(call, attempt=attempt))
+        except StepError as error:
+            hopeless = isinstance(error.__cause__, Mistake) and not isinstance(error.__cause__, Missing)
+            hopeless |= getattr(error.__cause__, "final", False)
+            if attempt >= attempts or hopeless or not forgivable(error, call):
+                raise
+            delay = _delay(policy, attempt)
+            call.session.listeners.tell("on_retry", Event(call.step, error=error))
+            RunningStep(call).log.warning(f"{error.headline}; attempt {attempt + 1} of {attempts} in {delay:.1f} s")
+        time.sleep(delay)
+        call.session.sources.clear()
+
+
+def _delay(policy: Policy, attempt: int) -> float:
+    backoff = policy.get("backoff", "exponential")
+    first = policy.get("delay", 0.0 if backoff == "none" else 1.0)
+    factor = {"none": 1, "linear": attempt, "exponential": 2 ** min(attempt - 1, 60)}[backoff]
+    return float(min(first * factor * random.uniform(1, 1.1), max(LONGEST_DELAY, first)))

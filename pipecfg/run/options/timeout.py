@@ -1,0 +1,75 @@
+"""The option `timeout`."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pipecfg.errors import Mistake, PipelineError
+from pipecfg.protocols import TimedOut, Verified, deadline
+from pipecfg.run.call import Action, Call
+from pipecfg.run.eager import really
+from pipecfg.run.step_context import RunningStep
+from pipecfg.run.threads import GRACE, Worker, wait_for
+
+
+def _positive(seconds: float) -> None:
+    if not 0 < seconds < 1e8:
+        raise Mistake("'timeout' is a number of seconds, more than 0")
+
+
+Seconds = Annotated[float, Verified(_positive)]
+
+
+class Timeout(PipelineError, TimeoutError):
+    pass
+
+
+def timeout(action: Action, call: Call, *, timeout: Seconds) -> Any:
+    """After so many seconds the step is stopped, and has failed."""
+    call.session.settle()  # the time of earlier steps' checks and writes is their own
+    with RunningStep(call).blamed():
+        return within(timeout, lambda: really(action, call))
+
+
+def within(seconds: float, work: Callable[[], Any]) -> Any:
+    outer, ours = deadline.get(), time.monotonic() + seconds
+    token = deadline.set(until := min(outer, ours))
+    try:
+        if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
+            result = _until_alarm(until, work)
+        else:
+            wait_for([worker := Worker(work)], until)
+            result = worker.result()
+    except TimedOut:
+        if time.monotonic() >= outer:
+            raise
+        raise Timeout(f"timed out after {seconds:g} s") from None
+    finally:
+        deadline.reset(token)
+    return result
+
+
+def _until_alarm(until: float, work: Callable[[], Any]) -> Any:
+    rang = False
+
+    def ring(*_: object) -> None:
+        nonlocal rang
+        rang = True
+        raise TimedOut
+
+    start, handler = time.monotonic(), signal.signal(signal.SIGALRM, ring)
+    # It rings again, in case the step swallows the exception.
+    left, interval = signal.setitimer(signal.ITIMER_REAL, max(until - start, 1e-3), 2 * GRACE)
+    try:
+        try:
+            result = work()
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+    finally:  # apart, since the alarm may ring on the way out
+        signal.signal(signal.SIGALRM, handler or signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, left and max(left - (time.monotonic() - start), 1e-3), interval)
+    if rang:
+        raise TimedOut
+    return result

@@ -1,0 +1,95 @@
+"""A function or a job, called for one record."""
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import replace
+from functools import partial
+from inspect import Parameter
+from typing import Any, get_args, get_origin
+
+from pipecfg.bind.arguments import Binding
+from pipecfg.bind.coerce import described
+from pipecfg.bind.signature import POSITIONAL
+from pipecfg.bind.values import given
+from pipecfg.errors import Mistake
+from pipecfg.protocols import Table
+from pipecfg.run.call import Action, Call
+from pipecfg.run.eager import really
+from pipecfg.run.step_context import RunningStep
+from pipecfg.run.steps import awaited, call_strategy
+
+Record = dict[Any, Any]
+Handler = Callable[[Record], object]
+
+OUT_OF_REACH = (
+    "`per: record` runs on Spark's workers, which reach neither resources nor the store. "
+    "Pass a stored result as an argument, and open a connection in the function's own module"
+)
+
+
+class NoRecord(Mistake):
+    """A fault of the function, not of the record, so it is never a reject."""
+
+
+def outcome(output: object, record: Record, call: Call) -> Record | list[Record]:
+    """What a handler returned, as a record or as rows. They are copies: a generator may yield one dict many times."""
+    output = awaited(output, call)
+    if output is None:
+        return record
+    if isinstance(output, Mapping):
+        return dict(output)
+    if isinstance(output, Table) and call.one_record:
+        return list(output)
+    if not isinstance(output, list | tuple | Iterator):
+        raise _no_record(described(output))
+    return [_row(each) for each in output]
+
+
+def _row(value: object) -> Record:
+    if not isinstance(value, Mapping):
+        raise _no_record(f"{described(value)} as a row")
+    row: Record = given(dict(value))
+    return row
+
+
+def _no_record(what: str) -> NoRecord:
+    return NoRecord(f"with `per: record` it must return a dict, a list or generator of dicts, or None, not {what}")
+
+
+def job_handler(action: Action, call: Call) -> Handler:
+    return lambda record: really(action, replace(call, previous=record))
+
+
+def function_handler(action: Action, call: Call, binding: Binding, context: RunningStep) -> Handler:
+    """`context` has the arguments, bound once. `action` is the strategy inside the options of each record."""
+    strategy, parameter = binding.strategy, binding.strategy.input
+    if parameter is None:
+        raise Mistake(f"'{strategy.name}' has no input parameter to take the record", "per")
+    arguments, any_dict = context.arguments, _takes_any_dict(parameter)
+
+    def handle(record: Record, step: RunningStep = context) -> object:
+        if any_dict:
+            return strategy.call(record, arguments, step)
+        input = binding.prepared_input(record, step)
+        if isinstance(input, dict):  # a TypedDict drops the keys that it does not name
+            input = record = record | input
+        output = awaited(strategy.call(input, arguments, step), call)
+        return record | getattr(input, "__dict__", {}) if output is None else output
+
+    def attempt(call: Call) -> object:
+        step = RunningStep(call)
+        with step.blamed():
+            record = given(call.previous)
+            return outcome(handle(record, step), record, call)
+
+    if action is not call_strategy:
+        return lambda record: action(replace(call, previous=record, bound=attempt))
+    first, *others = strategy.signature
+    by_name = all(each.name in strategy.parameters and each.kind is not each.POSITIONAL_ONLY for each in others)
+    if any_dict and first is parameter and first.kind in POSITIONAL and by_name:
+        return partial(strategy.function, **arguments)
+    return handle
+
+
+def _takes_any_dict(parameter: Parameter) -> bool:
+    kind, parts = get_origin(parameter.annotation) or parameter.annotation, get_args(parameter.annotation)
+    return kind in (Any, object, dict, Mapping, MutableMapping) and parts in ((), (str, Any), (str, object))

@@ -1,0 +1,1 @@
+"""Keeps secrets out of messages, and served configs inside their folder."""

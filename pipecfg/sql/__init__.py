@@ -1,0 +1,1 @@
+"""Compiles SQL text to expressions and plans."""

@@ -1,0 +1,52 @@
+"""The strategy that calls HTTP APIs."""
+
+import math
+from typing import Annotated, Any
+
+from pipecfg.errors import Mistake
+from pipecfg.io.http.client import Sender
+from pipecfg.io.http.paging import Next, all_records
+from pipecfg.io.http.request import Ask, check_headers, check_method, parsed_url
+from pipecfg.protocols import StepContext, Verified, traits
+
+
+def _check_positive(number: float) -> None:
+    if not 0 < number < math.inf:
+        raise Mistake("'timeout' and 'max_pages' must be above 0")
+
+
+@traits(takes_input=False)
+async def request(
+    context: StepContext,
+    *,
+    url: Annotated[str, Verified(parsed_url)],
+    method: Annotated[str, Verified(check_method)] | None = None,
+    headers: Annotated[dict[str, str], Verified(check_headers)] | None = None,
+    params: dict[str, Any] | None = None,
+    json: Any = None,
+    body: Any = None,
+    timeout: Annotated[float, Verified(_check_positive)] = 60,
+    records: str | None = None,
+    next: Next | None = None,
+    max_pages: Annotated[int, Verified(_check_positive)] = 1000,
+) -> Any:
+    """Call an HTTP API, and give its JSON, or else a content object.
+
+    The `method` is GET, or POST if there is `json` or a `body` (a content object) to send. `timeout` is the seconds
+    for each whole reply. `records` is the dotted path to the rows of a page, or `.`; the rows of all pages are given.
+    Pages are found by the `Link` header, or by `next`: `from` is the path to a cursor or a URL, and `param` is the
+    parameter that takes the cursor, or without `from` a page number.
+
+    - request:
+        url: ${getenv('SHOP_API')}/orders
+        records: data
+        next: {param: after, from: paging.cursor}
+      when: getenv('SHOP_API', '') != ''
+    """
+    if next is not None and not (records and any(next.values())):
+        raise Mistake("'next' takes 'param', 'from' or both, and needs 'records': the path to a page's rows", "next")
+    ask = Ask(url, method, headers or {}, params or {}, json, body)
+    async with Sender(ask, timeout, context) as sender:
+        if records is None:
+            return (await sender.fetch(ask.url)).value()
+        return await all_records(sender, records, next or {}, max_pages)

@@ -1,0 +1,1 @@
+"""Converts between tables and users' records and pandas frames."""

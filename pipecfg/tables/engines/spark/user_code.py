@@ -1,8 +1,0 @@
-"""What the user's own code gets of Spark. `tables/workers.py` says what each of these does."""
-
-from pipecfg.tables.engines.spark.dataframes import to_dataframe
-from pipecfg.tables.engines.spark.errors import translated
-from pipecfg.tables.engines.spark.records import apply, pickled, portable
-from pipecfg.tables.engines.spark.session import spark
-
-__all__ = ["apply", "pickled", "portable", "spark", "to_dataframe", "translated"]

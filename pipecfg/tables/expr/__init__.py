@@ -1,0 +1,1 @@
+"""Typed column expressions: the tree that SQL is compiled to and that engines compute."""

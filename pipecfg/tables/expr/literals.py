@@ -1,0 +1,136 @@
+"""Constants: their types, and the casts that can be done before any row is read."""
+
+import re
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+
+import polars as pl
+
+from pipecfg.errors import Mistake
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP
+from pipecfg.tables.expr.tree import Literal
+
+INTERVAL = pl.Duration("us")
+UTC_TIMESTAMP = pl.Datetime("us", "UTC")
+NULL = Literal(EMPTY, None)
+TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
+_DAY = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ](\d.*))?", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Given(Literal):
+    """The value of a `${}`, which remembers how it was typed in case it is used as text."""
+
+    spelling: str
+
+
+def literal(value: object) -> Literal:
+    """A constant for one plain value. Subclasses give way to the built-in type."""
+    match value:
+        case None:
+            return NULL
+        case bool():
+            return Literal(BOOLEAN, value)
+        case str():
+            return Literal(TEXT, str(value))
+        case int():
+            return Literal(INTEGER, int(value)) if -(2**63) <= value < 2**63 else _decimal(Decimal(value))
+        case float():
+            return Literal(FLOAT, float(value))
+        case Decimal():
+            return _decimal(Decimal(value))
+        case datetime():
+            moment = datetime.combine(value.date(), value.timetz())
+            return Literal(UTC_TIMESTAMP, moment.astimezone(UTC)) if moment.tzinfo else Literal(TIMESTAMP, moment)
+        case date():
+            return Literal(DATE, date(value.year, value.month, value.day))
+        case timedelta():
+            return Literal(INTERVAL, value)
+    raise Mistake(f"a value in an expression is a number, text, a date or a list of those, not {type(value).__name__}")
+
+
+def given(value: object) -> Literal:
+    plain = literal(value)
+    return plain if value is None or isinstance(value, bool | str) else Given(plain.type, plain.value, str(value))
+
+
+def number(text: str) -> Literal:
+    """A number as it is typed in SQL.
+
+    >>> [number(text).type for text in ("1", "1.50", "1e3")]
+    [Int64, Decimal(precision=3, scale=2), Float64]
+    """
+    try:
+        if "e" in text.lower():
+            return literal(float(text))
+        return literal(Decimal(text) if "." in text else int(text))
+    except (ValueError, ArithmeticError):
+        raise Mistake(f"'{text}' is not a number", text) from None
+
+
+def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:
+    """The constant as that type, or None where that would round it, or is the engine's to decide."""
+    value = constant.value
+    if value is None:
+        return Literal(target, None)
+    if target == TEXT and isinstance(constant, Given):
+        return literal(constant.spelling)
+    if isinstance(value, tuple) and isinstance(target, pl.List):
+        items = [literal(item) for item in value]
+        folded = [item if item.type == target.inner else fold_cast(item, target.inner) for item in items]  # type: ignore[arg-type]
+        return Literal(target, tuple(item.value for item in folded if item)) if all(folded) else None
+    if isinstance(value, str):
+        return _read(value, target)
+    if isinstance(value, int | Decimal) and not isinstance(value, bool):
+        return _as_number(value, target)
+    if isinstance(value, date) and isinstance(target, pl.Datetime):
+        moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+        return Literal(target, moment.replace(tzinfo=UTC if target.time_zone else None))
+    return None
+
+
+def _decimal(value: Decimal) -> Literal:
+    _, digits, exponent = value.as_tuple()
+    if isinstance(exponent, int):
+        scale = max(-exponent, 0)
+        precision = max(len(digits) + exponent, 1) + scale
+        if precision <= MAX_DIGITS:
+            return Literal(pl.Decimal(precision, scale), value)
+    return Literal(FLOAT, float(value))
+
+
+def _as_number(value: int | Decimal, target: pl.DataType) -> Literal | None:
+    if target == FLOAT:
+        return Literal(FLOAT, float(value))
+    top, bottom = value.as_integer_ratio()
+    if target == INTEGER and bottom == 1 and -(2**63) <= top < 2**63:
+        return Literal(INTEGER, top)
+    if isinstance(target, pl.Decimal):
+        units, rest = divmod(top * 10**target.scale, bottom)
+        if not rest and abs(units) < 10**target.precision:
+            return Literal(target, Decimal(f"{units}e-{target.scale}"))
+    return None
+
+
+def _read(text: str, target: pl.DataType) -> Literal | None:
+    if target == BOOLEAN:
+        return literal(TRUTHS[text.lower()]) if text.lower() in TRUTHS else None
+    text = text.strip()
+    if target == FLOAT and text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
+        return literal(float(text))
+    if target.is_numeric():
+        return _as_number(Decimal(text), target) if _NUMBER.fullmatch(text) else None
+    if not isinstance(target, pl.Date | pl.Datetime) or not (parts := _DAY.fullmatch(text)):
+        return None
+    try:
+        day = date(*map(int, parts.groups()[:3]))
+        moment = datetime.combine(day, time.fromisoformat(re.sub(r"^(\d:)", r"0\1", parts[4] or "00:00")))
+    except ValueError:
+        return None
+    if isinstance(target, pl.Date):
+        return literal(day)
+    # Like DuckDB, a timestamp without a zone takes no notice of an offset.
+    return fold_cast(literal(moment if target.time_zone else moment.replace(tzinfo=None)), target)

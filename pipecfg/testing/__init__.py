@@ -1,0 +1,1 @@
+"""Runs a config's `tests`."""

@@ -1,0 +1,116 @@
+"""Files that the workers read give what they give on one machine."""
+
+import gzip
+import json
+
+import polars as pl
+import pytest
+
+from pipecfg import StepError
+from pipecfg.io import files
+
+pytestmark = pytest.mark.spark
+
+ROWS = 20_000  # more than the types are guessed from
+PADDING = "x" * 30
+
+
+@pytest.fixture(autouse=True)
+def _no_file_is_small(monkeypatch):
+    monkeypatch.setattr(files, "MAX_HELD_BYTES", 0)
+
+
+@pytest.fixture
+def reads_here(monkeypatch):
+    """The sources that the driver had to go through."""
+    from pipecfg.engines.spark import reading
+
+    labels, read_here = [], reading._read_here
+    monkeypatch.setattr(
+        reading, "_read_here", lambda source, names: labels.append(source.label) or read_here(source, names)
+    )
+    return labels
+
+
+def orders(last="", note=PADDING):
+    return "id,amount,note\n" + "".join(f"{i},{i % 7},{note}\n" for i in range(ROWS)) + last
+
+
+def outcome(project, config, engine):
+    with project.context(config, engine=engine) as pc:
+        try:
+            pc.execute()
+        except StepError as error:
+            return str(error)
+        return {name: (table.dtypes.to_dict(), table.to_json(date_format="iso")) for name, table in pc.store.items()}
+
+
+def same(project, config):
+    expected = outcome(project, config, "polars")
+    assert outcome(project, config, "spark") == expected
+    return expected
+
+
+def test_sound_files_never_pass_through_the_driver(project, reads_here):
+    project.write("in/year=2024/a.csv", "\ufeffOrders of 2024\n\n" + orders("1,2,é\n").replace(",", ";"))
+    (project.folder / "in/year=2024/b.csv.gz").write_bytes(gzip.compress(b"note,id,extra\nhi,1,2024-01-02\n"))
+    rows = [{"id": i, "day": "2024-01-02", "tags": [{"a": i}]} for i in range(300)] + [{"late": 1.5}]
+    project.write("a.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    pl.DataFrame({"id": range(1000), "*": "x"}).write_parquet(project.folder / "a.parquet", row_group_size=64)
+    found = same(
+        project,
+        """
+        - csv: [read: {path: in, source: file}]
+        - lines: [read: {path: a.jsonl, source: file}]
+        - parquet: [read: {path: a.parquet, source: file}]
+        - counted: [read: a.parquet, aggregate: {n: count(*)}]
+        """,
+    )
+    assert found["counted"][1] == '{"n":{"0":1000}}'
+    assert not reads_here
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        pytest.param(orders("1,2.5,x\n").encode(), id="a late value changes a type"),
+        pytest.param(orders('1,2,"' + "a,b,c\n" * 300_000 + '"\n').encode(), id="a cut within quotes"),
+        pytest.param(orders("1,2,café crème\n", PADDING * 3).encode("cp1252"), id="an encoding that shows late"),
+    ],
+)
+def test_a_wrong_bet_changes_nothing(project, reads_here, content):
+    (project.folder / "a.csv").write_bytes(content)
+    found = same(project, "- read: a.csv\n- cast: {id: integer}")
+    assert isinstance(found, dict)
+    assert reads_here == ["a.csv"]
+
+
+def test_a_ragged_row_is_named_by_its_line_even_past_a_limit(project):
+    project.write("a.csv", orders("1,2,3,4\n"))
+    assert f"a.csv, line {ROWS + 2}: 4 values" in same(project, "- read: a.csv\n- limit: 1")
+
+
+def test_rejects(project, reads_here):
+    project.write("a.csv", orders("1,2,3,4\nseven,1,x\n"))
+    project.write("a.jsonl", '{"id": 1}\n' * 200 + '{"id": \n{"id": 2}\n')
+    found = same(
+        project,
+        """
+        - csv: [{read: {path: a.csv, types: {id: integer}}, rejects: bad}]
+        - lines: [{read: a.jsonl, rejects: broken}]
+        """,
+    )
+    assert f"line {ROWS + 3}" in found["bad"][1]
+    assert "line 201" in found["broken"][1]
+    assert not reads_here
+
+
+def test_a_file_that_the_run_replaces_keeps_its_rows(project):
+    project.write("a.csv", "id\n1\n2\n3\n")
+    config = """
+        - old: [read: a.csv]
+        - first: [use: "context:old", limit: 1, write: a.csv]
+        - new: [read: a.csv]
+        - both: [use: "context:old", union: "context:new"]
+        """
+    assert project.result(config, engine="spark")["id"].tolist() == [1, 2, 3, 1]

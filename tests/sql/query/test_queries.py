@@ -1,0 +1,169 @@
+from datetime import date, timedelta
+from decimal import Decimal
+from pathlib import Path
+from random import Random
+
+import duckdb
+import polars as pl
+import pytest
+
+from pipecfg.protocols import Sql
+from pipecfg.sql.query.planner import Planner
+from pipecfg.sql.query.syntax import parse_query
+from pipecfg.tables.plan import Join, Rows, to_compute
+
+T = {"id": [1, 2, 3, 4, 5, 6], "k": [1, 1, 2, None, 3, None], "v": [10, 20, 20, 5, None, 30], "s": [*"aabbc", None]}
+SMALL = {"t": pl.DataFrame(T), "u": pl.DataFrame({"k": [1, 1, 2, None, 4], "w": [5, 20, None, 7, 30]})}
+
+
+def queries(file):
+    return [line for line in (Path(__file__).parent / file).read_text().splitlines() if not line.startswith("--")]
+
+
+def shop():
+    days = [date(2024, 1, 1) + timedelta(n) for n in range(400)]
+    pick = Random(1).choices
+
+    def table(rows, key=None, **columns):
+        return pl.DataFrame(({key: range(rows)} if key else {}) | {n: pick(v, k=rows) for n, v in columns.items()})
+
+    keys = {"l_order": range(40), "l_part": range(8), "l_seller": range(6)}
+    amounts = {"qty": range(1, 10), "price": range(10, 99), "off": [0.0, 0.25, 0.5]}
+    return {
+        "regions": pl.DataFrame({"r_id": [0, 1], "r_name": ["east", "west"]}),
+        "nations": pl.DataFrame({"n_id": [0, 1, 2], "n_name": ["n0", "n1", "n2"], "n_region": [0, 0, 1]}),
+        "sellers": pl.DataFrame({"s_id": range(6), "s_nation": [0, 1, 2] * 2}),
+        "parts": table(8, "p_id", p_name=["red pen", "blue cup", "dark red hat"]),
+        "buyers": table(20, "b_id", b_nation=range(3), funds=range(-20, 99), phone=["12", "34"]),
+        "stock": table(30, k_part=range(8), k_seller=range(6), cost=range(1, 9), held=range(30)),
+        "orders": table(40, "o_id", o_buyer=range(12), placed=days, urgency=range(4)),
+        "lines": table(120, **keys, **amounts, flag="RAN", shipped=days, due=days),
+    }
+
+
+def config(query, stored):
+    jobs = "".join(f"- {name}: [{step}]\n" for name, step in stored.items())
+    return f"{jobs}- answer:\n  - sql: |\n      {query}\n"
+
+
+def saved(project, tables):
+    for name, frame in tables.items():
+        frame.write_parquet(project.folder / f"{name}.parquet")
+    return {name: f"read: {name}.parquet" for name in tables}
+
+
+def compare(project, query, tables, engine="polars"):
+    found = []
+
+    def keep(input: pl.DataFrame):
+        found.append(input)
+
+    def rows(given):
+        plain = [repr([round(float(v), 8) if isinstance(v, int | float | Decimal) else v for v in r]) for r in given]
+        return plain if query.endswith("-- ordered") else sorted(plain)
+
+    project.result(config(query, saved(project, tables)) + "  - keep\n", keep, engine=engine)
+    with duckdb.connect(config={"threads": 1}) as oracle:
+        for name, frame in tables.items():
+            oracle.from_arrow(frame.to_arrow()).create(name)
+        expected = oracle.sql(query).pl()
+    assert found[0].columns == expected.columns
+    assert rows(found[0].rows()) == rows(expected.rows())
+    return expected
+
+
+@pytest.mark.parametrize("query", queries("answers.sql"))
+def test_answers_as_duckdb_does(query, engine, project):
+    compare(project, query, SMALL, engine)
+
+
+@pytest.mark.parametrize("empty", ["t", "u"])
+@pytest.mark.parametrize("query", queries("answers.sql"))
+def test_answers_with_an_empty_table(query, empty, project):
+    compare(project, query, {name: frame.clear() if name == empty else frame for name, frame in SMALL.items()})
+
+
+@pytest.mark.parametrize("query", queries("tpch.sql"))
+def test_tpch_shapes(query, engine, project):
+    assert compare(project, query, shop(), engine).drop_nulls().height
+
+
+@pytest.mark.parametrize("query", queries("tpch.sql"))
+def test_equalities_in_where_spare_the_cross_product(query):
+    plan = Planner({name: Rows(frame) for name, frame in shop().items()}, lenient=False).plan(
+        parse_query(Sql((query,)))
+    )
+    crossed = [each.right for each in to_compute(plan) if isinstance(each, Join) and each.how == "cross"]
+    assert all(getattr(each.parent, "keys", None) == [] for each in crossed)  # only a subquery's one row of totals
+
+
+@pytest.mark.parametrize("query", queries("answers.sql"))
+def test_open_tables_fit_any_query(query, project):
+    project.result(config(query, dict.fromkeys(SMALL, "use: {value: []}")))
+    with project.context(config(query, dict.fromkeys(SMALL, "later")), later) as pc:
+        pc.check()
+
+
+def later():
+    raise AssertionError("checking calls no function")
+
+
+@pytest.mark.parametrize(
+    ("query", "says"),
+    [
+        ("select * from read_csv('t.csv')", "no file"),
+        ("select * from 't.parquet'", "no file"),
+        ("select * from 't'", "no file"),
+        ("drop table t", "one SELECT"),
+        ("select 1; select 2", "one expression or query"),
+        ("select 1 into x", "INTO is not supported"),
+        ("select * from tt", "Did you mean 't'"),
+        ("select idd from t", "Did you mean 'id'"),
+        ("select u.id from t, u", "unknown column 'id' in 'u'"),
+        ("select k from t, u", "could be t.k or u.k"),
+        ("select 1 from t, t", "give one an alias"),
+        ("select s + 1 from t", "'s' is text"),
+        ("select v from t group by k", "'v' has many values in a group; add it to GROUP BY"),
+        ("select k from t where sum(v) > 1", "use HAVING"),
+        ("select sum(v) as x, max(x) from t", "cannot hold another"),
+        ("select k from t order by 2", "from 1 to 1"),
+        ("select k from t order by 'k'", "a constant"),
+        ("select k from t limit -1", "whole number"),
+        ("select k from t limit 10%", "PERCENT"),
+        ("select k from t group by rollup (k)", "ROLLUP"),
+        ("select k from t using sample 2", "SAMPLE"),
+        ("select 1 from t asof join u on v > w", "ASOF"),
+        ("with recursive r as (select 1) from r", "RECURSIVE"),
+        ("select k, v from t union select k from u", "not 2 and 1"),
+        ("select (select k, w from u)", "must give 1 column"),
+        ("select 1 from t where (k, v) not in (from u)", "use EXISTS"),
+        ("select (select max(w) from (from u where w > v)) from t", "'v' belongs to the outer query"),
+        ("select sum(v) over w from t", "unknown window 'w'"),
+    ],
+)
+def test_mistakes_are_found_before_the_run(query, says, project):
+    [(_, message)] = project.faults(config(query, saved(project, SMALL)))
+    assert says in message
+
+
+@pytest.mark.parametrize("subquery", ["select w from u", "select w from u where u.k = t.k"])
+def test_several_rows_are_no_value(subquery, engine, project):
+    error = project.failure(
+        config(f"select ({subquery}) from t", saved(project, SMALL)) + "  - limit: 1\n", engine=engine
+    )
+    assert error.step == "sql" and "more than one row" in str(error)
+
+
+def test_columns_get_readable_and_distinct_names(project):
+    rows = project.json("- use: {value: [{a: 1}]}\n- sql: select a, a, COUNT(*), sum(a) + 1 from input group by a")
+    assert rows == [{"a": 1, "a_1": 1, "count(*)": 1, "sum(a) + 1": 2}]
+
+
+def test_a_value_stays_a_value(project):
+    pipeline = "pipeline:\n- sql: select ${x} as a, '${x}!' as b limit ${n}"
+    assert project.json(f"environment: {{x: 1 from t, n: 1}}\n{pipeline}") == [{"a": "1 from t", "b": "1 from t!"}]
+
+
+def test_ties_keep_their_order(project):
+    rows = project.json(config("select id from t order by v desc", saved(project, SMALL)))
+    assert [row["id"] for row in rows] == [6, 2, 3, 1, 4, 5]
