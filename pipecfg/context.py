@@ -16,16 +16,16 @@ from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Environment, Unknown
 from pipecfg.bind.signature import strategy_of
 from pipecfg.bind.user_modules import Modules
-from pipecfg.bind.values import View, taken
+from pipecfg.bind.values import View, from_user
 from pipecfg.check.checker import check
 from pipecfg.check.outline import JobOutline, last_uses
 from pipecfg.check.test_cases import given_faults
-from pipecfg.errors import ConfigError, Fault, Missing, Mistake, Refused
+from pipecfg.errors import ConfigError, Fault, NotFound, Refused, UsageError
 from pipecfg.protocols import Engine, EngineName, Function
 from pipecfg.run.events import Listeners
 from pipecfg.run.resources import Factory, Resources, Wait
 from pipecfg.run.runner import Keep, Programme, Runner
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.security.confinement import guard, nested
 from pipecfg.security.redaction import Secrets
@@ -150,7 +150,7 @@ class PipelineContext:
         """The jobs that running this one would run, whatever faults they have."""
         self.strategies()
         with self._modules.importable():
-            return [each.job.name for each in check(self._new_session(), taken(input)).needed_for([job])]
+            return [each.job.name for each in check(self._new_session(), from_user(input)).needed_for([job])]
 
     def check(self) -> list[JobOutline]:
         """Raise `ConfigError` with every fault that can be found without running."""
@@ -175,13 +175,13 @@ class PipelineContext:
 
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
-        return self._execute(taken(input), jobs)
+        return self._execute(from_user(input), jobs)
 
     async def aexecute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """As `execute`, without blocking the running loop. Async strategies run on that loop."""
         from pipecfg.run.event_loop import beside_the_loop
 
-        store: View = await beside_the_loop(partial(self._execute, taken(input), jobs))
+        store: View = await beside_the_loop(partial(self._execute, from_user(input), jobs))
         return store
 
     def _execute(self, input: object, jobs: Iterable[str] | None, wait: Wait | None = None) -> View:
@@ -195,24 +195,24 @@ class PipelineContext:
             self._require_engine(session)
             if recording:
                 recording.checked(chosen)
-            session.backlog.cache = session.cache() if session.cache and self.cache else None
+            session.pending.cache = session.cache() if session.cache and self.cache else None
             to_run = [each.job for each in chosen if each.job is not self.config.finally_]
             in_use = set(concat(each.uses for each in chosen if each.job is not self.config.finally_))
             programme = Programme(to_run, session.config.flow, in_use, last_uses(chosen))
             Runner(session, programme, self.keep).run(input)
         return self.store
 
-    def _require_engine(self, session: Session) -> None:
+    def _require_engine(self, session: Run) -> None:
         if session.engine or "execution" in self.config.sections:
             from pipecfg.engines import to_install
             from pipecfg.run.settings import choose_engine
 
             choose_engine(session)
-            if advice := to_install(session.backlog.engine.name):
+            if advice := to_install(session.pending.engine.name):
                 raise ConfigError([self.config.document.fault(None, advice)])
 
     @contextmanager
-    def _recording(self, session: Session, input: object) -> "Iterator[Recording | None]":
+    def _recording(self, session: Run, input: object) -> "Iterator[Recording | None]":
         if not self.history:
             yield None
             return
@@ -222,7 +222,7 @@ class PipelineContext:
             self.run_id = recording.id
             yield recording
 
-    def _new_session(self, wait: Wait | None = None) -> Session:
+    def _new_session(self, wait: Wait | None = None) -> Run:
         def from_config(name: str) -> object:
             from pipecfg.run.settings import open_resource
 
@@ -232,9 +232,9 @@ class PipelineContext:
         resources = Resources(
             {name: partial(from_config, name) for name in self.config.resources} | self._provided, wait
         )
-        session = Session(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
+        session = Run(self.config, self.registry, environment, resources, self._nested, Listeners(self._listeners))
         session.listeners.wait = resources.wait
-        session.engine, session.backlog.engine = self._engine, self._engine or Engine()
+        session.engine, session.pending.engine = self._engine, self._engine or Engine()
         session.provided = self._provided
         may_cache = self.cache is not None and not guard().confines  # it holds what trusted runs have read
         session.cache = cache(partial(_cache_of, session, bool(self.cache))) if may_cache else None
@@ -244,25 +244,25 @@ class PipelineContext:
         """Check or run another config as a step of this one."""
         if not path.is_file():
             others = (each.name for each in path.parent.glob("*") if guard().shows(each))
-            raise Missing(f"there is no config '{path.name}'", path.name, others)
+            raise NotFound(f"there is no config '{path.name}'", path.name, others)
         if path.resolve() in self._within:
-            raise Mistake(f"this is a cycle: {' runs '.join(each.name for each in (*self._within, path))}")
-        if not step.backlog.dry:
-            step.settle()
+            raise UsageError(f"this is a cycle: {' runs '.join(each.name for each in (*self._within, path))}")
+        if not step.pending.dry:
+            step.flush()
         with nested(path):
             return self._as_step(step, path, environment, input)
 
     def _as_step(self, step: RunningStep, path: Path, environment: Mapping[str, object], input: object) -> object:
         child = type(self)(os.path.relpath(path), environment=environment, cache=self.cache)
         child.secrets, child._provided, child._within = self.secrets, self._provided, (*self._within, path.resolve())
-        child._engine = step.backlog.engine if step.backlog.engine != Engine() else self._engine
+        child._engine = step.pending.engine if step.pending.engine != Engine() else self._engine
         child.registry.inherit(self.registry)
-        if not step.backlog.dry:
+        if not step.pending.dry:
             step.sources.clear()
             child.keep = Keep(every_result=False)
-            child.hook(SimpleNamespace(after_write=partial(step.session.listeners.tell, "after_write")))
-            child.hook(SimpleNamespace(on_cache=partial(step.session.listeners.tell, "on_cache")))
-            child.hook(SimpleNamespace(on_emit=partial(step.session.listeners.tell, "on_emit")))
+            child.hook(SimpleNamespace(after_write=partial(step.session.listeners.emit, "after_write")))
+            child.hook(SimpleNamespace(on_cache=partial(step.session.listeners.emit, "on_cache")))
+            child.hook(SimpleNamespace(on_emit=partial(step.session.listeners.emit, "on_emit")))
             child._execute(input, None, step.session.resources.wait)
             return child.last_result
         session = child._new_session()
@@ -270,13 +270,13 @@ class PipelineContext:
             with child._modules.importable(), step.session.files.on_behalf_of(step.job) as session.files:
                 *_, last = (each for each in child._checked(session, input, None) if each.job.name != FINALLY)
         except ConfigError as error:
-            kind = Refused if error.refused else Missing if error.only_lacks else Mistake
+            kind = Refused if error.refused else NotFound if error.only_lacks else UsageError
             raise kind(f"{path.name} has faults:\n{error}") from None
         return last.output if not (child.config.has_flow or _may_stop(child.config)) else Unknown(step.spec)
 
     def _checked(
         self,
-        session: Session,
+        session: Run,
         input: object,
         jobs: Iterable[str] | None,
         *,
@@ -297,7 +297,7 @@ class PipelineContext:
         return chosen
 
     def _unknown(self, names: Iterable[str], known: Mapping[str, object], message: str) -> list[Fault]:
-        mistakes = (Mistake(message.format(name), name, known) for name in names if name not in known)
+        mistakes = (UsageError(message.format(name), name, known) for name in names if name not in known)
         return [self.config.document.fault(None, str(mistake)) for mistake in mistakes]
 
     def _load_modules(self) -> None:
@@ -307,14 +307,14 @@ class PipelineContext:
                 for name, function in self._modules.functions(module).items():
                     self.registry.offer(strategy_of(function, name), Path(module).name.removesuffix(".py"))
                 del self._unloaded[module]
-            except Mistake as mistake:
+            except UsageError as mistake:
                 fault = self.config.document.fault(line, str(mistake))
                 faults.append(replace(fault, refused=isinstance(mistake, Refused)))
         if faults:  # its strategies would all be unknown
             raise ConfigError([*self.config.faults, *faults])
 
 
-def _cache_of(session: Session, every_table: bool) -> "Cache":
+def _cache_of(session: Run, every_table: bool) -> "Cache":
     from pipecfg.state.cache.cache import Cache
 
     return Cache(session, every_table=every_table)

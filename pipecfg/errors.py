@@ -1,4 +1,4 @@
-"""What can go wrong. Callers catch `ConfigError` and `StepError`; strategies raise `Mistake` and `DataError`."""
+"""What can go wrong. Callers catch `ConfigError` and `StepError`; strategies raise `UsageError` and `DataError`."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -81,7 +81,7 @@ class StepError(PipelineError):
         return self.details.get("rows")
 
 
-class Mistake(PipelineError):
+class UsageError(PipelineError):
     """A step asks for something that cannot work, whatever the rows are.
 
     `near` is the offending word as the user typed it, by which its line is found.
@@ -97,19 +97,19 @@ class Mistake(PipelineError):
         super().__init__(f"{message}. Did you mean '{self.suggestion}'?" if self.suggestion else message)
 
 
-class TypeMistake(Mistake):
+class ColumnTypeError(UsageError):
     """A mistake that another column type would cure, so guessed types are confirmed before it is believed."""
 
 
-class UnknownColumn(Mistake):
+class UnknownColumn(UsageError):
     """`near` is its name."""
 
 
-class Missing(Mistake):
+class NotFound(UsageError):
     """A file or an environment variable is not there, which matters only to a step that will run."""
 
 
-class Refused(Mistake):
+class Refused(UsageError):
     """The server's confinement does not allow it."""
 
     refused = True

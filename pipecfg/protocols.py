@@ -52,11 +52,11 @@ class Table(ABC):
     def column(self, name: str) -> list[Any]: ...
 
     @abstractmethod
-    def demand(self, keep: int | None) -> None:
-        """Have the whole table computed with the rest of the backlog. `keep` so many rows; None for all."""
+    def schedule(self, keep: int | None) -> None:
+        """Have the whole table computed with the rest of the pending. `keep` so many rows; None for all."""
 
     @abstractmethod
-    def prove(self) -> None:
+    def force(self) -> None:
         """Compute the table now, to see that it can be done."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class Engine(NamedTuple):
     settings: tuple[tuple[str, object], ...] = ()
 
 
-class Backlog(list[Any]):
+class PendingWork(list[Any]):
     """Checks and writes that steps have put off, so that one pass over the data serves them all."""
 
     def __init__(
@@ -115,7 +115,7 @@ class StepContext(ABC):
     attempt: int  # 1 for the first
     number: int  # a step that starts later has a higher one
     folder: Path
-    backlog: Backlog
+    pending: PendingWork
     rejects: Rejects | None
     sources: dict[object, Any]  # opened since the last step that may have changed a file
 
@@ -152,8 +152,8 @@ class StepContext(ABC):
         """The text without the run's secrets."""
 
     @abstractmethod
-    def settle(self) -> None:
-        """Carry out the backlog."""
+    def flush(self) -> None:
+        """Carry out the pending."""
 
     @abstractmethod
     def failure(self, cause: BaseException) -> StepError:
@@ -182,7 +182,7 @@ class TimedOut(BaseException):
     """Raised in a step whose time is up. It is no `Exception`, so that the step does not catch it by the way."""
 
 
-class NotYet(Exception):
+class UnknownUntilRun(Exception):
     """While a config is being checked: only the run can tell this value."""
 
 
@@ -208,7 +208,7 @@ class Sql:
 
 
 @dataclass(frozen=True)
-class Verified:
+class Validator:
     """In `Annotated[…]`: a test of the argument on its own, which can be made before the step's input is known."""
 
     test: Callable[[Any], object]
@@ -218,7 +218,7 @@ class Verified:
 class Traits:
     """What a strategy says about itself that its signature cannot."""
 
-    plans: bool = False  # it only describes work, so `check` may call it, and the backlog can wait
+    plans: bool = False  # it only describes work, so `check` may call it, and the pending can wait
     passes_on: bool = False  # its output is its input
     ends_run: bool = False
     takes_input: bool = True

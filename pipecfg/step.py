@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, PrivateAttr
 from ruamel.yaml import YAML
 
 from pipecfg.bind.class_steps import function_of
-from pipecfg.bind.values import given
+from pipecfg.bind.values import to_user
 from pipecfg.errors import ConfigError, without_passwords
 from pipecfg.protocols import StepContext, current_step, traits
 from pipecfg.security.redaction import MASK
@@ -113,7 +113,7 @@ class Step(_Model):
         _, values, faults = parse_yaml(text, cls.__name__)
         if faults:
             raise ConfigError(faults)
-        if not isinstance(values := given({} if values is None else values), Mapping):
+        if not isinstance(values := to_user({} if values is None else values), Mapping):
             return cls.model_validate(values)
         return cls.model_validate({name: value for name, value in values.items() if value not in _MASKS} | fields)
 

@@ -7,13 +7,13 @@ from typing import cast
 
 from toolz import merge
 
-from pipecfg.bind.coerce import Misfit, conform
+from pipecfg.bind.coerce import ArgumentTypeError, coerce
 from pipecfg.bind.signature import Strategy, takes_sql, takes_table
-from pipecfg.bind.values import given, taken
-from pipecfg.errors import Mistake
+from pipecfg.bind.values import from_user, to_user
+from pipecfg.errors import UsageError
 from pipecfg.protocols import StepContext
 from pipecfg.security.confinement import guard
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import Placeholder, Scope, resolve, sql_value
 
@@ -27,7 +27,7 @@ class Binding:
     strategy: Strategy
     input: object
     arguments: Mapping[Key, object]
-    mistakes: list[Mistake]
+    mistakes: list[UsageError]
 
     def parameter(self, key: Key) -> Parameter:
         parameter = self.strategy.parameters.get(key) if isinstance(key, str) else None
@@ -37,7 +37,7 @@ class Binding:
         return takes_sql(self.parameter(key))
 
     def input_value(self, previous: object, scope: Scope) -> object:
-        return previous if self.input is None else taken(resolve(self.input, scope))
+        return previous if self.input is None else from_user(resolve(self.input, scope))
 
     def prepared_input(self, value: object, context: StepContext) -> object:
         parameter = self.strategy.input
@@ -48,7 +48,7 @@ class Binding:
         if key is None:
             mapping = resolve(value, scope)
             if not isinstance(mapping, Mapping):
-                raise Mistake(f"'{self.strategy.name}' takes a mapping, such as {{name: value}}")
+                raise UsageError(f"'{self.strategy.name}' takes a mapping, such as {{name: value}}")
             values = {
                 as_text(name): sql_value(each) if takes_sql(parameter) else each for name, each in mapping.items()
             }
@@ -67,16 +67,16 @@ class Binding:
         try:
             handed_on = parameter is self.strategy.input and self.input is None
             guard().argument(self.strategy, name, value, context.folder, handed_on=handed_on)
-            return conform(value, parameter.annotation, context.path, taken if self.strategy.standard else given)
-        except Mistake as mistake:
+            return coerce(value, parameter.annotation, context.path, from_user if self.strategy.standard else to_user)
+        except UsageError as mistake:
             mistake.argument = name
-            if isinstance(mistake, Misfit):
+            if isinstance(mistake, ArgumentTypeError):
                 subject = "the input" if parameter is self.strategy.input else f"'{name}'"
                 mistake.args = (f"{subject} {mistake}",)
             raise
 
 
-def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
+def bind(strategy: Strategy, step: StepSpec, *, opens_job: bool) -> Binding:
     arguments: dict[Key, object] = dict(list(step.arguments.items()))
     input, mistakes = None, []
     others = [each for each in strategy.parameters.values() if each is not strategy.input]
@@ -91,19 +91,21 @@ def bind(strategy: Strategy, step: Step, *, opens_job: bool) -> Binding:
         elif others:
             arguments[others[0].name] = step.shorthand
         else:
-            mistakes.append(Mistake(f"'{strategy.name}' takes no value"))
+            mistakes.append(UsageError(f"'{strategy.name}' takes no value"))
     unknown = [] if strategy.rest else [name for name in arguments if name not in strategy.parameters]
     for key in unknown:
         name = key if isinstance(key, str) else "${…}"
         takes = ", ".join(each.name for each in others) or "none"
-        mistake = Mistake(f"'{strategy.name}' has no argument '{name}' (it takes: {takes})", name, strategy.parameters)
+        mistake = UsageError(
+            f"'{strategy.name}' has no argument '{name}' (it takes: {takes})", name, strategy.parameters
+        )
         mistake.argument = name
         mistakes.append(mistake)
         del arguments[key]
     meant = {mistake.suggestion for mistake in mistakes}
     for each in others:
         if each.default is Parameter.empty and each.name not in arguments and each.name not in meant:
-            mistakes.append(Mistake(f"'{strategy.name}' needs the argument '{each.name}'"))
+            mistakes.append(UsageError(f"'{strategy.name}' needs the argument '{each.name}'"))
     return Binding(strategy, input, arguments, mistakes)
 
 

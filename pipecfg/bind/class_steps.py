@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from pipecfg.bind.values import frame_of
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.protocols import StepContext, Table
 
 
@@ -34,7 +34,7 @@ def function_of(kind: Any) -> Callable[..., Any]:
             step = kind(**given)
         except ValidationError as error:
             place = error.errors()[0]["loc"]
-            raise Mistake(_in_words(error, "the arguments"), str(place[0]) if place else None) from error
+            raise UsageError(_in_words(error, "the arguments"), str(place[0]) if place else None) from error
         step._context = context
         return step
 

@@ -8,17 +8,17 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from pipecfg.bind.values import Shared, as_table, frame_of, given, is_lazy, is_one_shot, is_tabular
-from pipecfg.errors import Mistake
-from pipecfg.protocols import Sql, Table, Verified
+from pipecfg.bind.values import Shared, as_table, frame_of, is_lazy, is_one_shot, is_tabular, to_user
+from pipecfg.errors import UsageError
+from pipecfg.protocols import Sql, Table, Validator
 from pipecfg.spec.scalars import as_text, plain
 
 
-class Misfit(Mistake):
+class ArgumentTypeError(UsageError):
     """The message goes on from the argument's name: "must be …"."""
 
 
-def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: Callable[[Any], Any] = given) -> Any:
+def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: Callable[[Any], Any] = to_user) -> Any:
     """`locate` anchors a relative path. `hand` prepares the parts of the value that the annotation says nothing of."""
     if annotation is Any or annotation is object:
         return hand(value)
@@ -27,13 +27,13 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
     origin, parts = get_origin(annotation), get_args(annotation)
     origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
     if origin is NotRequired:
-        return conform(value, parts[0], locate, hand)
-    if origin is Annotated and isinstance(parts[1], Verified):
-        value = conform(value, parts[0], locate, hand)
+        return coerce(value, parts[0], locate, hand)
+    if origin is Annotated and isinstance(parts[1], Validator):
+        value = coerce(value, parts[0], locate, hand)
         parts[1].test(value)
         return value
     if origin in (Union, UnionType) and (only := _alternative(value, parts)) is not None:
-        return conform(value, only, locate, hand)
+        return coerce(value, only, locate, hand)
     if is_lazy(annotation) or frame_of(annotation):
         value = list(value) if is_one_shot(value) else value
         table = as_table(value) if is_tabular(value) else _misfit(value, "a table")
@@ -41,18 +41,20 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
     if isinstance(value, Table) and (origin or annotation) is list:
         value = [value] if any(map(is_lazy, parts)) else value.to("records")
     if origin is list and isinstance(value, list):
-        return [conform(item, parts[0], locate, hand) for item in value]
+        return [coerce(item, parts[0], locate, hand) for item in value]
     if origin is tuple and parts[-1] is Ellipsis and isinstance(value, list):
-        return tuple(conform(item, parts[0], locate, hand) for item in value)
+        return tuple(coerce(item, parts[0], locate, hand) for item in value)
     if origin is dict and isinstance(value, dict):
-        return {conform(k, parts[0], locate, hand): conform(v, parts[1], locate, hand) for k, v in value.items()}
-    if is_typeddict(annotation) and hand is not given:
+        return {coerce(k, parts[0], locate, hand): coerce(v, parts[1], locate, hand) for k, v in value.items()}
+    if is_typeddict(annotation) and hand is not to_user:
         value = value if isinstance(value, dict) else _misfit(value, "a mapping")
-        return _fields(value, annotation, lambda item, kind: conform(item, kind, locate, hand))
+        return _fields(value, annotation, lambda item, kind: coerce(item, kind, locate, hand))
     if origin is Literal:
         choices = {as_text(choice): choice for choice in parts}
         if as_text(value) not in choices:
-            raise Misfit(f"must be one of {', '.join(choices)}, not '{as_text(value)}'", as_text(value), choices)
+            raise ArgumentTypeError(
+                f"must be one of {', '.join(choices)}, not '{as_text(value)}'", as_text(value), choices
+            )
         return choices[as_text(value)]
     if annotation is str and isinstance(value, int | float | date | Path):
         return as_text(value)
@@ -65,7 +67,7 @@ def conform(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: C
     if annotation in (str, int, float, bool, NoneType) and type(plain(value)) is annotation:
         return plain(value)
     exact = annotation is Decimal and isinstance(value, float)  # as typed, not as a float has rounded it
-    return _validated(as_text(value) if exact else given(value), annotation)
+    return _validated(as_text(value) if exact else to_user(value), annotation)
 
 
 def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:
@@ -73,14 +75,14 @@ def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], An
     kinds = get_type_hints(annotation, include_extras=True)
     for key in value:
         if key not in kinds:
-            raise Misfit(f"has no key '{key}' (it takes: {', '.join(kinds)})", str(key), kinds)
+            raise ArgumentTypeError(f"has no key '{key}' (it takes: {', '.join(kinds)})", str(key), kinds)
     if missing := sorted(annotation.__required_keys__ - value.keys()):
-        raise Misfit(f"needs the key '{missing[0]}'")
+        raise ArgumentTypeError(f"needs the key '{missing[0]}'")
     fields = {}
     for key, item in value.items():
         try:
             fields[key] = fit(item, kinds[key])
-        except Misfit as misfit:
+        except ArgumentTypeError as misfit:
             misfit.args, misfit.near = (f"has '{key}', which {misfit}",), misfit.near or key
             raise
     return fields
@@ -124,8 +126,8 @@ def _validated(value: object, annotation: Any) -> Any:
     first = problems[0]
     wish = first["msg"].partition(", unable")[0].replace("Input should be", "must be")
     where = f"has a fault at {'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
-    found = "" if first["type"] == "missing" else f", not {described(first['input'])}"
-    raise Misfit(f"{where}{wish if where or wish.startswith('must') else f'is not valid: {wish}'}{found}")
+    found = "" if first["type"] == "missing" else f", not {describe_value(first['input'])}"
+    raise ArgumentTypeError(f"{where}{wish if where or wish.startswith('must') else f'is not valid: {wish}'}{found}")
 
 
 @cache
@@ -155,10 +157,10 @@ def _name_of(annotation: Any) -> str:
 
 
 def _misfit(value: object, wanted: str) -> Any:
-    raise Misfit(f"must be {wanted}, not {described(value)}")
+    raise ArgumentTypeError(f"must be {wanted}, not {describe_value(value)}")
 
 
-def described(value: object) -> str:
+def describe_value(value: object) -> str:
     if value is None:
         return "None"
     if isinstance(value, str | int | float | date):

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from pipecfg.bind.coerce import described
+from pipecfg.bind.coerce import describe_value
 from pipecfg.bind.values import as_table, is_tabular
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.protocols import Table
 
 Declared = Mapping[str, str | None]
@@ -17,13 +17,13 @@ def declared(columns: Iterable[str] | Mapping[str, str]) -> Declared:
 
     try:
         return {name: type_name(parse_type(kind)) for name, kind in columns.items()}
-    except Mistake as mistake:
+    except UsageError as mistake:
         raise ValueError(str(mistake)) from None
 
 
 def as_declared(output: object, columns: Declared) -> Table:
     if not is_tabular(output):
-        raise DataError(f"it declares columns, but returned {described(output)}")
+        raise DataError(f"it declares columns, but returned {describe_value(output)}")
     table = as_table(output)
     found = table.type_names()
     if not table.open and found.keys() != columns.keys():

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 from pipecfg.bind.signature import Strategy, strategy_of
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.security.confinement import guard
 
 Loader = Callable[[], Callable[..., Any]]
@@ -43,7 +43,7 @@ class Registry:
             return self.resource_stand_ins[name]
         if name not in self.resource_types:
             known = ", ".join(self.resource_types)
-            raise Mistake(f"unknown type of resource '{name}' (there are: {known})", name, self.resource_types)
+            raise UsageError(f"unknown type of resource '{name}' (there are: {known})", name, self.resource_types)
         return strategy_of(_function(self.resource_types[name], name), name, input=False)
 
     def names(self) -> list[str]:
@@ -58,7 +58,7 @@ class Registry:
                 return self._qualified[name]
             load = self._standard.get(name) or self._installed.get(name)
             if load is None:
-                raise Mistake(
+                raise UsageError(
                     f"unknown strategy '{name}'", name, [*self.names(), *(self._qualified if "." in name else ())]
                 )
             if name not in self._standard:
@@ -66,7 +66,7 @@ class Registry:
             try:
                 function = load()
             except ImportError as error:
-                raise Mistake(f"the strategy '{name}' cannot be loaded: {error}", name) from error
+                raise UsageError(f"the strategy '{name}' cannot be loaded: {error}", name) from error
             self._strategies[name] = strategy_of(function, name)
         return self._strategies[name]
 

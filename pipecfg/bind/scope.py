@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pipecfg.bind.values import taken
-from pipecfg.errors import Missing, Mistake
-from pipecfg.protocols import NotYet
+from pipecfg.bind.values import from_user
+from pipecfg.errors import NotFound, UsageError
+from pipecfg.protocols import UnknownUntilRun
 from pipecfg.security.redaction import Secrets, getenv
 from pipecfg.spec import budget
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import Day
 from pipecfg.spec.templates import RESOURCES, placeholders, resolve
 
@@ -21,7 +21,7 @@ MAX_CHAIN = 40
 class Unknown:
     """While a config is being checked: a value that only the run can tell."""
 
-    step: Step | None = None  # the one that hides it; None for the run's input
+    step: StepSpec | None = None  # the one that hides it; None for the run's input
 
 
 class Names(Mapping[str, Any]):
@@ -34,9 +34,9 @@ class Names(Mapping[str, Any]):
         for layer in self._layers:
             if name in layer:
                 if isinstance(value := layer[name], Unknown):
-                    raise NotYet
+                    raise UnknownUntilRun
                 return value
-        raise Mistake(f"undefined name '{name}'", name, self)
+        raise UsageError(f"undefined name '{name}'", name, self)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self else default  # noqa: SIM401
@@ -58,7 +58,7 @@ class Environment(Mapping[str, Any]):
         self.secrets = secrets
         self.declared = {name: overrides.get(name, value) for name, value in declared.items()}
         self._values: dict[str, Any] = {}
-        self._mistakes: dict[str, Mistake] = {}
+        self._mistakes: dict[str, UsageError] = {}
         self._resolving: list[str] = []
         self._functions = {"getenv": getenv, "secret": secrets.read, "today": Day.today(), "range": range}
 
@@ -72,9 +72,9 @@ class Environment(Mapping[str, Any]):
         if name not in self._values:
             try:
                 self._values[name] = self._resolve(name)
-            except Mistake as mistake:
+            except UsageError as mistake:
                 mistake.line = mistake.line or next((each.line for each in placeholders(self.declared[name])), None)
-                if not isinstance(mistake, Missing):  # which a step may yet set
+                if not isinstance(mistake, NotFound):  # which a step may yet set
                     self._mistakes[name] = mistake  # so that all that builds on it has this one fault
                 raise
         return self._values[name]
@@ -83,17 +83,17 @@ class Environment(Mapping[str, Any]):
         declared = self.declared[name]
         if name in self._resolving:
             loop = [*self._resolving[self._resolving.index(name) :], name]
-            raise Mistake(f"these environment values need one another: {', '.join(sorted(set(loop)))}")
+            raise UsageError(f"these environment values need one another: {', '.join(sorted(set(loop)))}")
         if len(self._resolving) > MAX_CHAIN:
-            raise Mistake(f"environment values build on one another too deeply: the limit is {MAX_CHAIN}")
+            raise UsageError(f"environment values build on one another too deeply: the limit is {MAX_CHAIN}")
         self._resolving.append(name)
         try:
             value = resolve(declared, self.scope({}))
         finally:
             self._resolving.pop()
         if any(placeholders(declared)) and budget.size(value) > budget.MAX_UNITS:
-            raise Mistake(f"'{name}' is too large: the limit is {budget.MAX_UNITS:,} items and characters")
-        return taken(value)
+            raise UsageError(f"'{name}' is too large: the limit is {budget.MAX_UNITS:,} items and characters")
+        return from_user(value)
 
     def __contains__(self, name: object) -> bool:
         return name in self.declared

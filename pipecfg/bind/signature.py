@@ -64,7 +64,7 @@ class Strategy:
 def _workers(context: StepContext) -> Any:
     from pipecfg.engines.workers import workers_of
 
-    return workers_of(context.backlog.engine)
+    return workers_of(context.pending.engine)
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:

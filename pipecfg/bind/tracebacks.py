@@ -6,7 +6,7 @@ from pathlib import Path
 from traceback import extract_tb, format_list
 
 
-def is_users(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     return not file.startswith(("<frozen", *_others()))
 
 
@@ -18,6 +18,6 @@ def _others() -> tuple[str, ...]:
     return tuple(f"{folder}{os.sep}" for folder in folders)
 
 
-def users_frames(error: BaseException) -> str:
+def user_frames(error: BaseException) -> str:
     frames = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).is_absolute()]
-    return "".join(format_list([each for each in frames if is_users(each.filename)][-10:]))
+    return "".join(format_list([each for each in frames if is_user_file(each.filename)][-10:]))

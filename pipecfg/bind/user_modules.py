@@ -15,8 +15,8 @@ from typing import Any
 from toolz import keyfilter, unique
 
 from pipecfg.bind.signature import is_step_class
-from pipecfg.bind.tracebacks import is_users, users_frames
-from pipecfg.errors import Mistake
+from pipecfg.bind.tracebacks import is_user_file, user_frames
+from pipecfg.errors import UsageError
 from pipecfg.security.confinement import guard
 
 # Known without an import, since it is asked for in the middle of one.
@@ -26,7 +26,7 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 def is_own_code(file: str) -> bool:
     """Whether it is the user's, and not installed."""
     installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
-    return not installed and is_users(file)
+    return not installed and is_user_file(file)
 
 
 def own_modules() -> list[ModuleType]:
@@ -100,11 +100,11 @@ class Modules:
         guard().module(name, self._folder)
         try:
             module = self._load_file(name) if name.endswith(".py") else self._import(name)
-        except Mistake:
+        except UsageError:
             raise
         except (Exception, SystemExit) as error:
-            message = f"{name} cannot be imported: {type(error).__name__}: {error}\n{users_frames(error)}"
-            raise Mistake(message.rstrip()) from error
+            message = f"{name} cannot be imported: {type(error).__name__}: {error}\n{user_frames(error)}"
+            raise UsageError(message.rstrip()) from error
         return {
             key: value
             for key, value in vars(module).items()
@@ -119,14 +119,14 @@ class Modules:
         except ModuleNotFoundError as error:
             if error.name and f"{name}.".startswith(f"{error.name}."):
                 neighbours = [path.stem for path in self._folder.glob("*.py")]
-                raise Mistake(f"there is no module '{name}'", name, neighbours) from None
+                raise UsageError(f"there is no module '{name}'", name, neighbours) from None
             raise
 
     def _load_file(self, name: str) -> ModuleType:
         path = self._folder / name
         if not path.is_file():
             neighbours = [str(Path(name).with_name(each.name)) for each in path.parent.glob("*.py")]
-            raise Mistake(f"there is no file '{name}'", name, neighbours)
+            raise UsageError(f"there is no file '{name}'", name, neighbours)
         known = sys.modules.get(path.stem)
         if known and getattr(known, "__file__", None) == str(path):
             return known

@@ -55,20 +55,20 @@ def is_tabular(value: object) -> bool:
     return isinstance(value, (Table, *series)) or frame_of(type(value)) is not None
 
 
-def taken(value: object) -> Any:
+def from_user(value: object) -> Any:
     """A value from the user's code, as the run keeps it."""
     return mapped(value, _take)
 
 
-def given(value: object) -> Any:
+def to_user(value: object) -> Any:
     """A value of the run, as the user's code gets it."""
     return mapped(value, _give)
 
 
 def as_table(value: object) -> Table:
-    from pipecfg.tables.table import table_of
+    from pipecfg.tables.table import to_table
 
-    return table_of(value)
+    return to_table(value)
 
 
 def _take(value: object) -> object:
@@ -123,7 +123,7 @@ class View(Mapping[str, Any]):
         self.raw = values
 
     def __getitem__(self, name: str) -> Any:
-        return given(self.raw[name])
+        return to_user(self.raw[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.raw

@@ -14,21 +14,21 @@ from pipecfg.check.dependencies import Files
 from pipecfg.check.names import undefined
 from pipecfg.check.outline import Outline
 from pipecfg.check.walk import Doubt, Walk
-from pipecfg.errors import Missing, Mistake
-from pipecfg.protocols import Backlog, NotYet
+from pipecfg.errors import NotFound, UsageError
+from pipecfg.protocols import PendingWork, UnknownUntilRun
 from pipecfg.run.call import Call
 from pipecfg.run.resources import Resources
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.spec.flow import Flow
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 from pipecfg.spec.templates import placeholders
 
 
-def check(session: Session, input: object) -> Outline:
+def check(session: Run, input: object) -> Outline:
     resources = Resources({})
     dry = replace(
         session,
-        backlog=Backlog(dry=True, engine=session.engine),
+        pending=PendingWork(dry=True, engine=session.engine),
         results={},
         resources=resources,
         files=session.files or Files(),
@@ -41,7 +41,7 @@ def check(session: Session, input: object) -> Outline:
     return checker.outline
 
 
-def _planned(session: Session, name: str) -> object:
+def _planned(session: Run, name: str) -> object:
     """A resource whose type merely plans, so that steps can be checked against it. Any other is not known yet."""
     from pipecfg.run.settings import open_resource
 
@@ -49,15 +49,15 @@ def _planned(session: Session, name: str) -> object:
         spec = None if name in session.provided else session.config.resources.get(name)
         if spec and session.registry.resource_type(spec.name).traits.plans:
             return open_resource(session, spec)
-    except Missing:
+    except NotFound:
         raise
-    except Mistake:  # reported once, where it is declared
+    except UsageError:  # reported once, where it is declared
         pass
-    raise NotYet
+    raise UnknownUntilRun
 
 
 class _Checker:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Run) -> None:
         self.session, self.config = session, session.config
         self.outline = Outline(list(session.config.faults))
         self.walk = Walk(session, self.outline)
@@ -78,7 +78,7 @@ class _Checker:
 
     def settings(self) -> None:
         session, scope = self.session, self.session.environment.scope({})
-        anywhere = Step("environment", "environment", None, None)
+        anywhere = StepSpec("environment", "environment", None, None)
         for name, value in session.environment.declared.items():
             self.value(anywhere, value, scope, lambda name=name: session.environment[name])  # type: ignore[misc]
         if self.config.sections or self.config.resources:
@@ -93,17 +93,17 @@ class _Checker:
                 self.value(spec, spec.shorthand, scope, lambda name=name: validate(name))  # type: ignore[misc]
             for spec in self.config.resources.values():
                 self.value(spec, dict(spec.arguments), scope, lambda spec=spec: resource_arguments(session, spec))  # type: ignore[misc]
-            with suppress(Mistake, NotYet):
+            with suppress(UsageError, UnknownUntilRun):
                 session.defaults = defaults(session)
 
-    def value(self, spec: Step, value: object, scope: Names, work_out: Callable[[], object]) -> None:
+    def value(self, spec: StepSpec, value: object, scope: Names, work_out: Callable[[], object]) -> None:
         mistakes = [mistake for each in placeholders(value) for mistake in undefined(each, scope, self.config)]
         try:
             work_out()
-        except NotYet:
+        except UnknownUntilRun:
             pass
-        except Mistake as mistake:
-            needed_only_if_used = isinstance(mistake, Missing) and spec.name not in self.config.sections
+        except UsageError as mistake:
+            needed_only_if_used = isinstance(mistake, NotFound) and spec.name not in self.config.sections
             mistakes = mistakes or ([] if needed_only_if_used else [mistake])
         self.outline.faults += (self.walk.fault(spec, mistake) for mistake in mistakes)
 
@@ -135,7 +135,7 @@ class _Checker:
                 self.session.results[name] = result = Unknown(jobs[name])
             scope = Call(self.session, jobs[name], result).scope
             for path in flow.leaving(name):
-                self.value(Step("flow", name, path.line, path.line), path.value, scope, lambda: None)
+                self.value(StepSpec("flow", name, path.line, path.line), path.value, scope, lambda: None)
 
     def may_have_run(self, names: Iterable[str]) -> None:
         """Their results can be named, even those of jobs that a loop reaches later."""

@@ -10,7 +10,7 @@ from types import CodeType, FunctionType, ModuleType
 
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy
-from pipecfg.bind.tracebacks import is_users
+from pipecfg.bind.tracebacks import is_user_file
 from pipecfg.check.outline import JobOutline
 from pipecfg.protocols import StepContext
 
@@ -83,7 +83,7 @@ def _texts_in(strategy: Strategy, arguments: Mapping[str, object]) -> set[str]:
         seen.add(id(each))
         if isinstance(each, str | Path):
             texts.add(str(each))
-        elif isinstance(each, FunctionType) and is_users(each.__code__.co_filename):
+        elif isinstance(each, FunctionType) and is_user_file(each.__code__.co_filename):
             waiting += *(each.__defaults__ or ()), *(each.__kwdefaults__ or {}).values()
             waiting += _used_by(each.__code__, each.__globals__)
         elif isinstance(each, list | tuple) and len(each) < 1000:

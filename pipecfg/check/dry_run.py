@@ -9,12 +9,12 @@ from typing import Any
 from pipecfg.bind.arguments import Binding, Key, bind
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import takes_table
-from pipecfg.bind.values import as_table, taken
+from pipecfg.bind.values import as_table, from_user
 from pipecfg.check.dependencies import Files
 from pipecfg.check.outline import JobOutline, StepOutline
 from pipecfg.check.recovery import changed, with_suggestion
-from pipecfg.errors import Missing, Mistake, UnknownColumn, closest
-from pipecfg.protocols import NotYet, Table
+from pipecfg.errors import NotFound, UnknownColumn, UsageError, closest
+from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.run.call import Call
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.templates import Placeholder, Reference, referent
@@ -22,14 +22,14 @@ from pipecfg.spec.templates import Placeholder, Reference, referent
 MAX_AMENDMENTS = 20
 
 
-def rehearse(call: Call, files: Files, job: JobOutline, outline: StepOutline) -> list[Mistake]:
+def rehearse(call: Call, files: Files, job: JobOutline, outline: StepOutline) -> list[UsageError]:
     """Fill in the outline. After each mistake the step is amended and tried again, to find the next."""
-    found: dict[str, Mistake] = {}
+    found: dict[str, UsageError] = {}
     blanked: set[Key] = set()
     doubtful: set[str | None] = set()  # arguments that were amended by a guess
     for _ in range(MAX_AMENDMENTS):
         attempt = _Attempt(call, blanked)
-        with attempt.context.blamed():
+        with attempt.context.attribute_errors():
             attempt.run(files, job, outline)
         if not attempt.mistakes:
             break
@@ -58,7 +58,7 @@ def rehearse(call: Call, files: Files, job: JobOutline, outline: StepOutline) ->
 class _Attempt:
     def __init__(self, call: Call, blanked: set[Key]) -> None:
         self.call, self.context, self.blanked = call, RunningStep(call), blanked
-        self.mistakes: list[Mistake] = []
+        self.mistakes: list[UsageError] = []
         self.binding: Binding | None = None
         self.certain = True
 
@@ -72,10 +72,10 @@ class _Attempt:
         self.binding = binding = bind(strategy, step, opens_job=self.call.before is None)
         self.mistakes += binding.mistakes
         if "per" in step.options and strategy.input and takes_table(strategy.input):
-            self.mistakes.append(Mistake(f"'{step.name}' works on a whole table, not on each record", "per"))
+            self.mistakes.append(UsageError(f"'{step.name}' works on a whole table, not on each record", "per"))
         if "rejects" in step.options and "per" not in step.options and not strategy.traits.rejects:
             self.mistakes.append(
-                Mistake(f"'{step.name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
+                UsageError(f"'{step.name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
             )
         if "per" in step.options or strategy.needs_spark:
             from pipecfg.check.workers import misplaced
@@ -95,7 +95,7 @@ class _Attempt:
             settled = files.visit(strategy, outline.arguments, self.context, job)
             if strategy.traits.plans and settled and not unknown and not self.mistakes:
                 input = input.doubted() if isinstance(input, Table) and not self.certain else input
-                outline.output = taken(strategy.call(input, outline.arguments, self.context))
+                outline.output = from_user(strategy.call(input, outline.arguments, self.context))
 
     def input(self, binding: Binding) -> object:
         if (parameter := binding.strategy.input) is None:
@@ -138,7 +138,7 @@ class _Attempt:
     def is_known(self, placeholder: Placeholder) -> bool:
         try:
             placeholder.sql(self.call.scope)
-        except NotYet:
+        except UnknownUntilRun:
             return False
         except Exception:  # it is met again when the argument is prepared
             pass
@@ -159,11 +159,11 @@ class _Attempt:
         table = as_table(previous)
         return None if column in table.type_names() else table.assuming(column)
 
-    def formula_at_fault(self, mistake: Mistake) -> Key:
+    def formula_at_fault(self, mistake: UsageError) -> Key:
         formulas = [key for key in self.binding.arguments if self.binding.takes_sql(key)] if self.binding else []
         return mistake.argument if mistake.argument in formulas else formulas[0] if len(formulas) == 1 else None
 
-    def misspelt_parameter(self, mistake: Mistake) -> Mistake | None:
+    def misspelt_parameter(self, mistake: UsageError) -> UsageError | None:
         """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a senseless column."""
         name, binding = mistake.argument, self.binding
         if not (name and binding) or name in binding.strategy.parameters:
@@ -171,7 +171,7 @@ class _Attempt:
         unset = binding.strategy.parameters.keys() - binding.arguments.keys()
         if not closest(name, unset, least=0.75):
             return None
-        better = Mistake(f"'{name}' makes no sense as a new column", name, unset)
+        better = UsageError(f"'{name}' makes no sense as a new column", name, unset)
         better.argument = name
         return better
 
@@ -179,14 +179,14 @@ class _Attempt:
     def noting(self, *, may_appear: bool = False) -> Iterator[None]:
         try:
             yield
-        except Mistake as mistake:
-            if not (may_appear and isinstance(mistake, Missing) and not _is_typo(mistake)):
+        except UsageError as mistake:
+            if not (may_appear and isinstance(mistake, NotFound) and not _is_typo(mistake)):
                 self.mistakes.append(self.misspelt_parameter(mistake) or mistake)
         except Exception:  # not known yet; or bad data, which fails the run at its step, where its options apply
             pass
 
 
-def _is_typo(mistake: Mistake) -> bool:
+def _is_typo(mistake: UsageError) -> bool:
     """Not if only digits differ, as in the names of dated files."""
     typed, meant = (re.sub(r"\d", "", name or "") for name in (mistake.near, mistake.suggestion))
     return bool(mistake.suggestion) and closest(typed, [meant], least=0.9) is not None

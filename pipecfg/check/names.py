@@ -1,23 +1,23 @@
 """The names in templates and references, which are checked even in branches that a run will not take."""
 
 from pipecfg.bind.scope import Names
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.spec.model import Config
 from pipecfg.spec.templates import RESOURCES, Placeholder, Resource, referent
 
 
-def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[Mistake]:
+def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[UsageError]:
     names = sorted(name for name in placeholder.names if name not in scope)
-    mistakes = [Mistake(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
+    mistakes = [UsageError(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
     if isinstance(placeholder, Resource) and placeholder.path not in scope[RESOURCES]:
-        mistakes.append(Mistake(f"there is no resource '{placeholder.path}'", placeholder.path, scope[RESOURCES]))
+        mistakes.append(UsageError(f"there is no resource '{placeholder.path}'", placeholder.path, scope[RESOURCES]))
     for path in placeholder.references or ():
         try:
             referent(path, scope["context"])
-        except Mistake as mistake:
+        except UsageError as mistake:
             is_job = any(job.name == mistake.near for job in config.jobs)
             mistakes.append(
-                Mistake(f"job '{mistake.near}' has not finished by then", mistake.near) if is_job else mistake
+                UsageError(f"job '{mistake.near}' has not finished by then", mistake.near) if is_job else mistake
             )
     for each in mistakes:
         each.line = placeholder.line

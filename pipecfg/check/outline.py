@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy
 from pipecfg.errors import Fault
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 
 
 @dataclass
 class StepOutline:
-    step: Step
+    step: StepSpec
     strategy: Strategy | None = None
     arguments: Mapping[str, object] = field(default_factory=dict)  # as the strategy gets them, or `Unknown`
     output: object = field(default_factory=Unknown)
@@ -20,7 +20,7 @@ class StepOutline:
 
 @dataclass
 class JobOutline:
-    job: Job
+    job: JobSpec
     steps: list[StepOutline] = field(default_factory=list)
     output: object = field(default_factory=Unknown)
     stores: dict[str, object] = field(default_factory=dict)  # by name: its own result, and those of its options

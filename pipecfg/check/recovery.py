@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from pipecfg.errors import Mistake
-from pipecfg.spec.model import Step
+from pipecfg.errors import UsageError
+from pipecfg.spec.model import StepSpec
 from pipecfg.spec.templates import Placeholder, Template
 
 
-def with_suggestion(step: Step, mistake: Mistake) -> Step:
+def with_suggestion(step: StepSpec, mistake: UsageError) -> StepSpec:
     typed, meant = str(mistake.near), str(mistake.suggestion)
     word = re.compile(rf"([\"`]?)(?<!\w){re.escape(typed)}(?!\w)\1")
 
@@ -29,7 +29,7 @@ def with_suggestion(step: Step, mistake: Mistake) -> Step:
     return amended
 
 
-def with_placeholders_replaced(step: Step, new: Callable[[Placeholder], object]) -> Step:
+def with_placeholders_replaced(step: StepSpec, new: Callable[[Placeholder], object]) -> StepSpec:
     def swap(value: object) -> object:
         return new(value) if isinstance(value, Placeholder) else value
 

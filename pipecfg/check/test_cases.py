@@ -7,15 +7,15 @@ from pathlib import Path
 from pipecfg.bind.arguments import bind
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Environment
-from pipecfg.errors import Fault, Mistake
-from pipecfg.protocols import NotYet
+from pipecfg.errors import Fault, UsageError
+from pipecfg.protocols import UnknownUntilRun
 from pipecfg.security.redaction import Secrets
-from pipecfg.spec.model import Case, Config, Step
+from pipecfg.spec.model import Config, StepSpec, TestSpec
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import resolve
 
 
-def places_read(config: Config, registry: Registry, case: Case) -> Iterator[tuple[Step, str | None]]:
+def places_read(config: Config, registry: Registry, case: TestSpec) -> Iterator[tuple[StepSpec, str | None]]:
     """Each step that may read, with its path or database table; None if only the run can tell."""
     scope = Environment(config.environment, case.environment, Secrets()).scope({})
     for step in (step for job in config.jobs for step in job.steps):
@@ -28,11 +28,11 @@ def places_read(config: Config, registry: Registry, case: Case) -> Iterator[tupl
             if "query" not in arguments:
                 place = resolve(arguments.get(strategy.traits.reads) or arguments.get("table"), scope)
                 yield step, None if place is None else as_text(place)
-        except (Mistake, NotYet):  # if it is a fault, the checker reports it
+        except (UsageError, UnknownUntilRun):  # if it is a fault, the checker reports it
             yield step, None
 
 
-def given_for(place: str, config: Config, case: Case) -> str | None:
+def given_for(place: str, config: Config, case: TestSpec) -> str | None:
     """The name under which the test gives this place. A job's name always means the job."""
     jobs, meant = {job.name for job in config.jobs}, located(place, config.folder)
     return next((name for name in case.given if name not in jobs and located(name, config.folder) == meant), None)
@@ -60,7 +60,7 @@ def given_faults(config: Config, registry: Registry) -> list[Fault]:
     return faults
 
 
-def unmatched(name: str, config: Config, case: Case, places: list[str]) -> Fault:
+def unmatched(name: str, config: Config, case: TestSpec, places: list[str]) -> Fault:
     names = [*(job.name for job in config.jobs), *places]
-    mistake = Mistake(f"'{name}' is given, but it is no job, and no step reads it", name, names)
+    mistake = UsageError(f"'{name}' is given, but it is no job, and no step reads it", name, names)
     return config.document.fault(case.lines[name], str(mistake))

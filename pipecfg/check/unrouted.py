@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pipecfg.check.flow import Routes
-from pipecfg.spec.model import Config, Job, Step
+from pipecfg.spec.model import Config, JobSpec, StepSpec
 from pipecfg.spec.templates import Reference
 
 
@@ -13,10 +13,10 @@ def without_flow(config: Config) -> Config:
         return config
     routes, jobs = Routes(config.flow), {job.name: job for job in config.jobs}
 
-    def fed(job: Job) -> Job:
+    def fed(job: JobSpec) -> JobSpec:
         if (source := routes.only_source(job.name)) is None:
             return job
-        first = Step("use", job.name, job.line, job.line, shorthand=Reference(job.line, source))
+        first = StepSpec("use", job.name, job.line, job.line, shorthand=Reference(job.line, source))
         return replace(job, steps=(first, *job.steps))
 
     order = dict.fromkeys([*routes.order(), *jobs])

@@ -12,13 +12,13 @@ from pipecfg.check.dry_run import rehearse
 from pipecfg.check.names import referents, undefined
 from pipecfg.check.outline import JobOutline, Outline, StepOutline
 from pipecfg.check.recovery import with_placeholders_replaced
-from pipecfg.errors import Fault, Missing, Mistake, TypeMistake, UnknownColumn
-from pipecfg.protocols import NotYet, Rejects, StepContext, Table
+from pipecfg.errors import ColumnTypeError, Fault, NotFound, UnknownColumn, UsageError
+from pipecfg.protocols import Rejects, StepContext, Table, UnknownUntilRun
 from pipecfg.run.call import Call
 from pipecfg.run.options import NESTING, setting, settings_of
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.spec.templates import Broken, Placeholder
 
 MAX_ITEMS = 50  # of a `foreach` that are each checked
@@ -32,33 +32,33 @@ class Doubt(IntEnum):
     MAY_NOT_RUN = 2
     WILL_NOT_RUN = 3
 
-    def excuses(self, mistake: Mistake) -> bool:
-        if isinstance(mistake, UnknownColumn | TypeMistake):
+    def excuses(self, mistake: UsageError) -> bool:
+        if isinstance(mistake, UnknownColumn | ColumnTypeError):
             return self >= (Doubt.WILL_NOT_RUN if mistake.suggestion else Doubt.MAY_NOT_RUN)
-        return isinstance(mistake, Missing) and self >= Doubt.MAY_FAIL
+        return isinstance(mistake, NotFound) and self >= Doubt.MAY_FAIL
 
 
 class Walk:
-    def __init__(self, session: Session, outline: Outline) -> None:
+    def __init__(self, session: Run, outline: Outline) -> None:
         self.session, self.config, self.outline = session, session.config, outline
         self.producers: dict[str, str] = {}  # the job that stores each result
         self._job_names = {job.name for job in self.config.jobs}
         self._since_stop = Doubt.NONE
         self._seen: set[int] = set()  # the steps that have an outline
 
-    def job(self, job: Job, input: object, doubt: Doubt = Doubt.NONE) -> None:
+    def job(self, job: JobSpec, input: object, doubt: Doubt = Doubt.NONE) -> None:
         outline = self.outline.jobs[job.name] = JobOutline(job)
         outline.output = self.perform(Call(self.session, job, input), doubt)
         if job is not self.config.finally_:
             self.store(job, job.name, outline.output)
 
-    def store(self, step: Step, name: str, value: object) -> None:
+    def store(self, step: StepSpec, name: str, value: object) -> None:
         self.session.results[name], self.producers[name] = value, step.job
         self.outline.jobs[step.job].stores[name] = value
 
     def perform(self, call: Call, doubt: Doubt) -> object:
         outline, options, doubt = StepOutline(call.step), call.step.options, max(doubt, self._since_stop)
-        if id(call.step) not in self._seen and not isinstance(call.step, Job):
+        if id(call.step) not in self._seen and not isinstance(call.step, JobSpec):
             self._seen.add(id(call.step))
             self.outline.jobs[call.step.job].steps.append(outline)
         call = self.with_sound_names(call, outline)
@@ -79,7 +79,7 @@ class Walk:
         for option in ("store", "rejects"):
             if isinstance(name := settings.get(option), str):
                 if name in self._job_names:
-                    self.report(call.step, Mistake(f"there is already a result named '{name}': a job's", name))
+                    self.report(call.step, UsageError(f"there is already a result named '{name}': a job's", name))
                 self.store(call.step, name, output if option == "store" else rejects.table(call, name))
         return output if runs else call.previous if runs is False else _either(output, call.previous, call.step)
 
@@ -103,16 +103,16 @@ class Walk:
         }
         for name in given - settings.keys():
             owners = " or ".join(f"'{option}'" for option in NESTING if name in settings_of(option))
-            self.report(call.step, Mistake(f"'{name}' goes with {owners}", name))
+            self.report(call.step, UsageError(f"'{name}' goes with {owners}", name))
         return settings
 
     def setting(self, option: str, name: str, call: Call, doubt: Doubt) -> object:
         value = call.step.options[name]
         if doubt < Doubt.WILL_NOT_RUN or not isinstance(value, Placeholder):
             try:
-                with RunningStep(call).blamed(), suppress(NotYet):
+                with RunningStep(call).attribute_errors(), suppress(UnknownUntilRun):
                     return setting(option, name, value, call)
-            except Mistake as mistake:
+            except UsageError as mistake:
                 self.report(call.step, *([] if doubt.excuses(mistake) else [mistake]))
         return Unknown()
 
@@ -126,7 +126,7 @@ class Walk:
         items = given if isinstance(given, list) and known else [Unknown(call.step)]
         doubt = Doubt.WILL_NOT_RUN if given == [] else doubt
         outputs = [self.body(replace(call, names={**call.names, "item": item}), outline, doubt) for item in items]
-        with suppress(Mistake, NotYet), RunningStep(call).blamed():
+        with suppress(UsageError, UnknownUntilRun), RunningStep(call).attribute_errors():
             if known and all(isinstance(each, Table) for each in outputs):
                 return combined(outputs)
         return Unknown(call.step)
@@ -135,7 +135,7 @@ class Walk:
         per_record = call.step.options.get("per") is not None
         if per_record or doubt is Doubt.WILL_NOT_RUN:
             call = replace(call, previous=Unknown(call.step))
-        if not isinstance(call.step, Job):
+        if not isinstance(call.step, JobSpec):
             self.step(call, outline, doubt)
             return (
                 outline.output if not per_record or (outline.strategy and outline.strategy.columns) else call.previous
@@ -186,16 +186,16 @@ class Walk:
             outline.uses.add(name)
             (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
 
-    def fault(self, step: Step, mistake: Mistake) -> Fault:
+    def fault(self, step: StepSpec, mistake: UsageError) -> Fault:
         return self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
 
-    def report(self, step: Step, *mistakes: Mistake) -> None:
+    def report(self, step: StepSpec, *mistakes: UsageError) -> None:
         for mistake in mistakes:
-            faults = self.outline.jobs[step.job].lacks if isinstance(mistake, Missing) else self.outline.faults
+            faults = self.outline.jobs[step.job].lacks if isinstance(mistake, NotFound) else self.outline.faults
             faults.append(self.fault(step, mistake))
 
 
-def _either(one: object, other: object, step: Step) -> object:
+def _either(one: object, other: object, step: StepSpec) -> object:
     """What is known of an output that may be either."""
     if not (isinstance(one, Table) and isinstance(other, Table)) or one.open or other.open:
         return Unknown(step)
@@ -216,7 +216,7 @@ class _Uncounted(Rejects):
 
     def table(self, call: Call, name: str) -> object:
         """Its columns are known if one call of one step fills it."""
-        many = isinstance(call.step, Job) or call.names or name in call.session.results
+        many = isinstance(call.step, JobSpec) or call.names or name in call.session.results
         return (
             Unknown(call.step)
             if self._last is None or many or {"foreach", "when"} & {*call.step.options}

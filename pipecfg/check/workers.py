@@ -6,26 +6,26 @@ from types import CodeType
 
 from pipecfg.bind.signature import Strategy
 from pipecfg.engines.workers import NEEDS_SPARK, has_workers
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.run.call import Call
 from pipecfg.run.per_record.calls import OUT_OF_REACH
 from pipecfg.spec.templates import Resource
 
 
-def misplaced(call: Call, strategy: Strategy | None) -> Iterator[Mistake]:
+def misplaced(call: Call, strategy: Strategy | None) -> Iterator[UsageError]:
     """`strategy` is None for a job."""
     step = call.step
-    if not has_workers(call.session.backlog.engine):
+    if not has_workers(call.session.pending.engine):
         if strategy and strategy.needs_spark:
-            yield Mistake(f"'{step.name}' {NEEDS_SPARK}")
+            yield UsageError(f"'{step.name}' {NEEDS_SPARK}")
     elif step.options.get("per") is None:
         return
     elif strategy is None:
-        yield Mistake("on Spark, `per: record` goes with a function, not with a job; put it on each step", "per")
+        yield UsageError("on Spark, `per: record` goes with a function, not with a job; put it on each step", "per")
     elif strategy.needs_spark:
-        yield Mistake(f"'{step.name}' needs the Spark session, which the workers that run `per: record` lack", "per")
+        yield UsageError(f"'{step.name}' needs the Spark session, which the workers that run `per: record` lack", "per")
     elif any(isinstance(each, Resource) for each in step.placeholders()) or _reaches_the_run(strategy):
-        yield Mistake(OUT_OF_REACH, "per")
+        yield UsageError(OUT_OF_REACH, "per")
 
 
 def _reaches_the_run(strategy: Strategy) -> bool:

@@ -10,7 +10,7 @@ from pipecfg.cli.options import config_option, result_options, strategy_names
 from pipecfg.cli.progress import commentary
 from pipecfg.context import PipelineContext
 from pipecfg.spec.document import Document
-from pipecfg.spec.model import Config, Job, Step
+from pipecfg.spec.model import Config, JobSpec, StepSpec
 
 
 @click.command()
@@ -23,8 +23,8 @@ def call(name: str, arguments: tuple[str, ...], input: object, format: str | Non
     pc = PipelineContext(config or Config(Document("call"), Path.cwd()))
     with commentary(pc):
         strategy = strategy_named(name, pc.strategies())
-    step = Step(name, "main", None, None, arguments=dict(list(typed_arguments(strategy, arguments).items())))
+    step = StepSpec(name, "main", None, None, arguments=dict(list(typed_arguments(strategy, arguments).items())))
     own = pc.config  # of which only the environment is wanted
-    job = Job("main", "main", None, None, steps=(step,))
+    job = JobSpec("main", "main", None, None, steps=(step,))
     pc.config = Config(own.document, Path.cwd(), own.faults, (job,), environment=own.environment)
     run_and_show(pc, input, format)

@@ -8,7 +8,7 @@ import click
 
 from pipecfg import __version__
 from pipecfg.cli.outcome import Commands
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 
 COMMANDS = {  # each module has a click command of that name
     "run": "pipecfg.cli.commands",
@@ -37,7 +37,7 @@ class _OnDemand(Commands):
             return command
         if ctx.resilient_parsing or name.startswith("-"):
             return None
-        raise click.UsageError(str(Mistake(f"there is no command '{name}'", name, COMMANDS)), ctx)
+        raise click.UsageError(str(UsageError(f"there is no command '{name}'", name, COMMANDS)), ctx)
 
 
 @click.group(cls=_OnDemand, context_settings={"help_option_names": ["-h", "--help"]})

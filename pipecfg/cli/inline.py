@@ -9,7 +9,7 @@ import click
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy, takes_sql
 from pipecfg.cli.options import typed_value
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.spec.scalars import scalar
 
 _TOKEN = re.compile(r"""(?<!\w)(?:'[^']*')+|"[^"]*"|`[^`]*`|\$\{[^}]*\}|\|\||.""", re.DOTALL)
@@ -31,7 +31,7 @@ def inline_config(text: str, registry: Registry) -> dict[str, Any]:
 def strategy_named(name: str, registry: Registry) -> Strategy:
     try:
         return registry[name]
-    except Mistake as mistake:
+    except UsageError as mistake:
         raise click.UsageError(str(mistake)) from None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from pipecfg.bind.registry import Registry
-from pipecfg.errors import ConfigError, Mistake
+from pipecfg.errors import ConfigError, UsageError
 from pipecfg.protocols import Function
 from pipecfg.spec.document import line_of, parse_yaml, read_text
 from pipecfg.spec.load import load
@@ -79,7 +79,7 @@ def _environment_file(path: Path) -> dict[str, object]:
     if not isinstance(values, dict):
         raise ConfigError([document.fault(1, "an environment file is a YAML mapping, or KEY=VALUE lines")])
 
-    def report(mistake: Mistake) -> None:
+    def report(mistake: UsageError) -> None:
         faults.append(document.fault(line_of(values, key), str(mistake)))
 
     environment = {}

@@ -7,7 +7,7 @@ import click
 from pipecfg.cli.options import environment_options, overrides
 from pipecfg.cli.progress import commentary
 from pipecfg.context import PipelineContext
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.views.graph.building import graph_of
 from pipecfg.views.graph.dot import dot, drawn
 from pipecfg.views.graph.mermaid import mermaid
@@ -59,5 +59,5 @@ def lineage(file: Path, column: str, settings: tuple[str, ...], env_file: Path |
         jobs = pc.outline()
     try:
         click.echo(report.lineage(pc.config, jobs, column, pc.secrets.mask))
-    except Mistake as mistake:
+    except UsageError as mistake:
         raise click.UsageError(pc.secrets.mask(str(mistake))) from None

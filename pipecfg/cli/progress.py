@@ -12,7 +12,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
 from pipecfg.run.brief import brief
 from pipecfg.run.events import NOT_CACHED, Event
-from pipecfg.spec.model import Job
+from pipecfg.spec.model import JobSpec
 
 
 @contextmanager
@@ -98,7 +98,7 @@ class Progress:
             print(f"{event.job}: {event.step} is skipped", file=sys.stderr)
 
     def on_cache(self, event: Event) -> None:
-        who = event.job if isinstance(event.spec, Job) else f"{event.job}: {event.step}"
+        who = event.job if isinstance(event.spec, JobSpec) else f"{event.job}: {event.step}"
         if event.hit:
             line = f"{who} is reused from the cache"
         elif event.reason.startswith(NOT_CACHED):

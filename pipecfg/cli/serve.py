@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from pipecfg.errors import Mistake, PipelineError
+from pipecfg.errors import PipelineError, UsageError
 from pipecfg.server.settings import TOKEN_VARIABLE, Settings
 
 MIN_TOKEN = 16
@@ -18,7 +18,7 @@ def _size(_context: click.Context, _option: click.Parameter, text: str) -> int:
 
     try:
         size = size_in_bytes(text)
-    except Mistake as mistake:
+    except UsageError as mistake:
         raise click.BadParameter(str(mistake)) from None
     if size < 400_000_000:
         raise click.BadParameter("a worker needs at least 400MB")

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol, cast
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Engine, Table
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def has_workers(engine: Engine) -> bool:
 
 def workers_of(engine: Engine) -> Workers:
     if not has_workers(engine):
-        raise Mistake(f"it {NEEDS_SPARK}")
+        raise UsageError(f"it {NEEDS_SPARK}")
     return cast(Workers, import_module(_module(engine)))
 
 

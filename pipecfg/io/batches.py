@@ -7,17 +7,17 @@ import polars as pl
 from pipecfg.engines.polars.engine import Result
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Table
-from pipecfg.tables.pending import Duty, now
+from pipecfg.tables.pending import PendingAction, flush_with
 from pipecfg.tables.source_sink import Sink
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 
 
 def batches_of(value: Table, at_least: int) -> Iterator[pl.DataFrame]:
-    """The whole table is computed at once, with the backlog, so its checks and types are settled before any batch."""
-    table = table_of(value)
+    """The whole table is computed at once, with the pending, so its checks and types are settled before any batch."""
+    table = to_table(value)
     if (held := table.plan.held) is not None:
         return held.iter_slices(max(at_least, batch_rows(held.width)))
-    now(aside := _PutAside(table))
+    flush_with(aside := _PutAside(table))
     return aside.slices(max(at_least, batch_rows(len(table.columns))))
 
 
@@ -36,7 +36,7 @@ class _ToSpool(Sink):
         """The rows are read afterwards, and go with the spool."""
 
 
-class _PutAside(Duty):
+class _PutAside(PendingAction):
     sink: _ToSpool
 
     def __init__(self, table: LazyTable) -> None:

@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
-from pipecfg.errors import DataError, Missing
+from pipecfg.errors import DataError, NotFound
 from pipecfg.io.archives import unpack
 from pipecfg.io.files import File, hold
 from pipecfg.io.formats.suffixes import format_by_suffix, format_of
@@ -17,7 +17,7 @@ from pipecfg.security.confinement import guard
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class MissingFile(Missing):
+class MissingFile(NotFound):
     """Nothing is found at a location."""
 
 

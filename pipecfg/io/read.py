@@ -3,7 +3,7 @@
 from importlib import import_module
 from pathlib import Path
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.discovery import MissingFile, find_files
 from pipecfg.io.files import protect
 from pipecfg.io.formats.suffixes import format_of
@@ -22,7 +22,7 @@ def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
     formats = sorted({format_of(file.name, options.format) for file in files})
     if len(formats) > 1:
         message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"
-        raise Mistake(message, location)
+        raise UsageError(message, location)
     source: Source = import_module(f"pipecfg.io.formats.{formats[0]}").read(location, files, options)
     source.made_of = files, options
     if formats != ["parquet"]:

@@ -3,7 +3,7 @@
 import codecs
 from dataclasses import dataclass
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.tables.columns import parse_type
 
 DATE_ORDERS = ("day-first", "month-first")
@@ -13,7 +13,7 @@ _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semic
 def separator_named(separator: str) -> str:
     mark = _SEPARATOR_NAMES.get(separator.lower(), separator)
     if len(mark) != 1 or mark in '"\r\n':
-        raise Mistake(f"`separator` is one character, `tab` or `space`, not {separator!r}", separator)
+        raise UsageError(f"`separator` is one character, `tab` or `space`, not {separator!r}", separator)
     return mark
 
 
@@ -37,14 +37,14 @@ class ReadOptions:
     def check(self) -> None:
         """Refuse values that suit no file."""
         if self.decimal not in (None, ".", ","):
-            raise Mistake(f'`decimal` is "." or ",", not {self.decimal!r}', self.decimal)
+            raise UsageError(f'`decimal` is "." or ",", not {self.decimal!r}', self.decimal)
         if self.dates is not None and self.dates not in DATE_ORDERS and "%" not in self.dates:
             message = f"`dates` is day-first, month-first or a format such as %d%m%Y, not '{self.dates}'"
-            raise Mistake(message, self.dates, DATE_ORDERS)
+            raise UsageError(message, self.dates, DATE_ORDERS)
         if self.skip is not None and self.skip < 0:
-            raise Mistake("`skip` is a number of lines, 0 or more", "skip")
+            raise UsageError("`skip` is a number of lines, 0 or more", "skip")
         if isinstance(self.header, tuple) and not 0 < len(set(self.header)) == len(self.header):
-            raise Mistake("`header` needs a different name for each column", "header")
+            raise UsageError("`header` needs a different name for each column", "header")
         for _, name in self.types:
             parse_type(name)
         if self.encoding is not None:
@@ -53,10 +53,10 @@ class ReadOptions:
                 "".encode(self.encoding)  # refuses codecs that are not for text, such as hex
             except LookupError:
                 known = ("utf-8", "utf-16", "windows-1252", "latin-1", "shift_jis")
-                raise Mistake(f"unknown encoding '{self.encoding}'", self.encoding, known) from None
+                raise UsageError(f"unknown encoding '{self.encoding}'", self.encoding, known) from None
 
     def refuse(self, kind: str, *names: str) -> None:
         """Refuse those of the named options that are set, since they mean nothing for this kind of file."""
         for name in names:
             if getattr(self, name) not in (None, ()):
-                raise Mistake(f"`{name}` does not apply to {kind}", name)
+                raise UsageError(f"`{name}` does not apply to {kind}", name)

@@ -16,7 +16,7 @@ from pipecfg.tables.columns import EMPTY, TEXT, Columns
 from pipecfg.tables.convert.records import columns_of, series_of, values_of
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Source
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 
 Examples = dict[str, dict[pl.DataType, Any]]  # for each column, a value of each type that it has had
 
@@ -74,10 +74,10 @@ class Gathering(Source):
         if not self._keys:
             if self.rows:
                 raise DataError("the records are all empty, so they make no table")
-            return table_of(pl.DataFrame(schema=dict(usual)))
+            return to_table(pl.DataFrame(schema=dict(usual)))
         self.convert(self.types(usual))
         if not self._spool:
-            return table_of(self.scan())
+            return to_table(self.scan())
         table = LazyTable(lambda: Scan(self))
         table.computed, table.counted_rows = True, self.rows
         return table

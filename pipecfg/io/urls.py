@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from pipecfg.errors import DataError, Mistake, Refused
+from pipecfg.errors import DataError, Refused, UsageError
 from pipecfg.io.files import DiskFile, File, hold
 from pipecfg.security.confinement import guard
 
@@ -51,9 +51,11 @@ class Remote:
         try:
             fsspec.get_filesystem_class(self._scheme)
         except ValueError:
-            raise Mistake(f"unknown kind of URL '{self._scheme}://'", self._scheme, ("https", "s3", "file")) from None
+            raise UsageError(
+                f"unknown kind of URL '{self._scheme}://'", self._scheme, ("https", "s3", "file")
+            ) from None
         except ImportError as error:
-            raise Mistake(f"{self._scheme}:// URLs need another package: {error}", self._scheme) from None
+            raise UsageError(f"{self._scheme}:// URLs need another package: {error}", self._scheme) from None
         with self._explained():
             if _is_web(url):
                 # As a browser would: what is quoted already stays so, or a signature would not match.

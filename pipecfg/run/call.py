@@ -6,16 +6,16 @@ from typing import Any
 
 from pipecfg.bind.scope import Names
 from pipecfg.protocols import Rejects
-from pipecfg.run.state import Session, ticket
-from pipecfg.spec.model import Step
+from pipecfg.run.state import Run, ticket
+from pipecfg.spec.model import StepSpec
 
 
 @dataclass(frozen=True)
 class Call:
-    session: Session
-    step: Step
+    session: Run
+    step: StepSpec
     previous: object
-    before: Step | None = None  # the step that gave `previous`; None if this one opens its job
+    before: StepSpec | None = None  # the step that gave `previous`; None if this one opens its job
     names: Mapping[str, object] = field(default_factory=dict)  # for `${}`, such as `item`
     rejects: Rejects | None = None
     attempt: int = 1
@@ -24,7 +24,7 @@ class Call:
     cached: bool = False  # within a job whose steps are cached one by one
     number: int = field(default_factory=ticket)
 
-    def of(self, step: Step, previous: object, before: Step | None) -> "Call":
+    def of(self, step: StepSpec, previous: object, before: StepSpec | None) -> "Call":
         """The call of one of this job's steps."""
         inherited = self.names, self.rejects, self.attempt, self.one_record
         return Call(self.session, step, previous, before, *inherited, cached=self.cached)

@@ -9,20 +9,20 @@ from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.threads import Unstoppable
 
 
-def really(action: Action, call: Call) -> Any:
+def run_eagerly(action: Action, call: Call) -> Any:
     """The action, with its checks, writes and tables computed. If it fails, it leaves nothing behind."""
     session = call.session
-    session.settle()
+    session.flush()
     rejected = len(session.rejected)
     try:
         output = replayable(action(call), call)
-        session.settle()
-        with RunningStep(call).blamed():
+        session.flush()
+        with RunningStep(call).attribute_errors():
             for table in tables_in(output):
                 if table is not call.previous:
-                    table.prove()
+                    table.force()
     except BaseException as error:
-        session.backlog.clear()
+        session.pending.clear()
         del session.rejected[rejected:]
         if isinstance(error, StepError):
             session.forget_since(error.number)
@@ -30,6 +30,6 @@ def really(action: Action, call: Call) -> Any:
     return output
 
 
-def forgivable(error: StepError, call: Call) -> bool:
+def is_recoverable(error: StepError, call: Call) -> bool:
     """Not if it is an earlier step's, which only came to light in this call."""
     return error.number >= call.number and not isinstance(error.__cause__, Unstoppable)

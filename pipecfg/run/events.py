@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
-from pipecfg.bind.values import given
+from pipecfg.bind.values import to_user
 from pipecfg.errors import StepError
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 
 NOT_CACHED = "not cached: "  # starts the reason, where the next run will have no hit either
 
 
 @dataclass(frozen=True)
 class Event:
-    spec: Step
+    spec: StepSpec
     raw: object = None  # the output as the run keeps it: reading `output` computes a lazy table
     raw_input: object = None
     error: StepError | None = None
@@ -33,7 +33,7 @@ class Event:
 
     @property
     def output(self) -> Any:
-        return given(self.raw)
+        return to_user(self.raw)
 
 
 class PlanEvent(NamedTuple):
@@ -41,16 +41,16 @@ class PlanEvent(NamedTuple):
 
     seconds: float
     succeeded: bool
-    computed: Callable[[], Iterable[Step]]  # those steps
+    computed: Callable[[], Iterable[StepSpec]]  # those steps
 
 
 class Listeners(list[object]):
     wait: Callable[[Awaitable[Any]], Any]  # for those that are async
 
-    def tell_error(self, error: StepError) -> None:
-        self.tell("on_error", Event(error.spec, error=error))
+    def emit_error(self, error: StepError) -> None:
+        self.emit("on_error", Event(error.spec, error=error))
 
-    def tell(self, what: str, event: Event | PlanEvent) -> None:
+    def emit(self, what: str, event: Event | PlanEvent) -> None:
         for listener in self:
             if (method := getattr(listener, what, None)) and isawaitable(answer := method(event)):
                 self.wait(answer)

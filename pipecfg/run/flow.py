@@ -6,36 +6,34 @@ from collections.abc import Callable, Mapping
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Call
-from pipecfg.run.eager import forgivable, really
+from pipecfg.run.eager import is_recoverable, run_eagerly
 from pipecfg.run.options.retry import as_output
 from pipecfg.run.options.when import truth
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.run.steps import perform
 from pipecfg.spec.flow import FAILURE, SUCCESS, Flow, Path
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.spec.scalars import as_text, plain
 from pipecfg.spec.templates import resolve
 
 _ABSENT = object()
 
 
-def follow(
-    flow: Flow, session: Session, input: object, run: Callable[[Call, Callable[[Call], object]], object]
-) -> None:
+def follow(flow: Flow, session: Run, input: object, run: Callable[[Call, Callable[[Call], object]], object]) -> None:
     """`run` carries out a job by the given action, and stores its result."""
-    jobs: Mapping[str, Job] = {job.name: job for job in session.config.jobs}
+    jobs: Mapping[str, JobSpec] = {job.name: job for job in session.config.jobs}
     visits: Counter[str] = Counter()
     name, output = flow.start_at, input
     while name != SUCCESS:
         call, paths, failure = Call(session, jobs[name], output), flow.leaving(name), None
         rescue = next((path for path in paths if path.type == "on_failure"), None)
         try:
-            output = run(call, (lambda call: really(perform, call)) if rescue else perform)
+            output = run(call, (lambda call: run_eagerly(perform, call)) if rescue else perform)
         except StepError as error:
-            if not rescue or rescue.end == FAILURE or not forgivable(error, call):
+            if not rescue or rescue.end == FAILURE or not is_recoverable(error, call):
                 raise
-            session.listeners.tell_error(failure := error)
+            session.listeners.emit_error(failure := error)
             RunningStep(call).log.warning(f"{error.headline}; going on with {rescue.end}")
             session.forget(name)
             output = as_output(error)
@@ -43,7 +41,7 @@ def follow(
         visits[name] += 1
         with RunningStep(
             _call_of(path, session, output) if path else Call(session, _step(name, flow.line), output)
-        ).blamed():
+        ).attribute_errors():
             if path is None:
                 raise PipelineError(f"no path from '{name}' matches its result")
             if path.end == FAILURE:
@@ -60,19 +58,19 @@ class EndedInFailure(PipelineError):
     final = True
 
 
-def _step(job: str, line: int | None) -> Step:
-    return Step("flow", job, line, line)
+def _step(job: str, line: int | None) -> StepSpec:
+    return StepSpec("flow", job, line, line)
 
 
-def _call_of(path: Path, session: Session, output: object) -> Call:
+def _call_of(path: Path, session: Run, output: object) -> Call:
     return Call(session, _step(path.start, path.line), output)
 
 
-def _matches(path: Path, session: Session, output: object) -> bool:
+def _matches(path: Path, session: Run, output: object) -> bool:
     if path.type not in ("expression", "output_equals"):
         return path.unconditional
     call = _call_of(path, session, output)
-    with RunningStep(call).blamed():
+    with RunningStep(call).attribute_errors():
         value = resolve(path.value, call.scope)
         if path.type == "expression":
             return truth(value)

@@ -16,11 +16,11 @@ from pipecfg.run.call import Action, Call
 from pipecfg.run.events import Event
 from pipecfg.run.options import wrapped
 from pipecfg.run.signals import ending_in_order
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.steps import perform
 from pipecfg.spec.flow import Flow
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 
 
 class Keep(NamedTuple):
@@ -34,14 +34,14 @@ class Keep(NamedTuple):
 class Programme:
     """What checking has worked out for the run."""
 
-    jobs: Sequence[Job]
+    jobs: Sequence[JobSpec]
     flow: Flow | None
     in_use: Container[str]  # jobs whose results later ones use, which are computed only as far as those need
     last_uses: Mapping[str, str]  # for each result, the last job that may look at it
 
 
 class Runner:
-    def __init__(self, session: Session, programme: Programme, keep: Keep) -> None:
+    def __init__(self, session: Run, programme: Programme, keep: Keep) -> None:
         self.session, self.programme, self.keep = session, programme, keep
         self._ended_at: dict[str, int] = {}
         self._unconfirmed: deque[Event] = deque()  # jobs that have ended, but whose tables may yet fail
@@ -54,22 +54,22 @@ class Runner:
             except BaseException as error:
                 resources.close(error)
                 raise
-            with RunningStep(Call(self.session, Step("close", "resources", None, None), None)).blamed():
+            with RunningStep(Call(self.session, StepSpec("close", "resources", None, None), None)).attribute_errors():
                 resources.close(None)
 
     def _run(self, input: object) -> None:
         session, options = self.session, self._apply_settings()
-        whole = session.config.sections.get("execution") or Step("execution", "execution", None, None)
+        whole = session.config.sections.get("execution") or StepSpec("execution", "execution", None, None)
         try:
             wrapped(self._attempt, options)(Call(session, whole, input))
         except BaseException as error:
-            session.backlog.clear()
+            session.pending.clear()
             if isinstance(error, StepError):
-                session.listeners.tell_error(error)
+                session.listeners.emit_error(error)
             try:
                 self._finally(input)
             except StepError as second:
-                session.listeners.tell_error(second)
+                session.listeners.emit_error(second)
                 logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
             raise
         self._finally(input)
@@ -81,7 +81,7 @@ class Runner:
         from pipecfg.run.settings import defaults, section, size_in_bytes
 
         execution, self.session.defaults = section(self.session, "execution"), defaults(self.session)
-        self.session.backlog.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
+        self.session.pending.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
         retries = execution.get("max_retries")
         return {"timeout": execution.get("timeout"), "retry": retries + 1 if retries else None}
 
@@ -104,7 +104,7 @@ class Runner:
                 self.session.forget_since(error.number)
             for event in self._unconfirmed:
                 if _computed(event.raw) and self._stands(event, error):
-                    self.session.listeners.tell("after_job", event)
+                    self.session.listeners.emit("after_job", event)
             raise
 
     def _stands(self, event: Event, error: BaseException) -> bool:
@@ -127,7 +127,7 @@ class Runner:
         self._finish(call.step, output, last=not self.programme.flow and call.step is self.programme.jobs[-1])
         return output
 
-    def _finish(self, job: Step, output: object, *, last: bool) -> None:
+    def _finish(self, job: StepSpec, output: object, *, last: bool) -> None:
         self.session.store(job.name, output)
         self.session.last_job, self._ended_at[job.name] = job.name, self.session.stored_at[job.name]
         if last or not (self.programme.flow or job.name in self.programme.in_use):
@@ -136,33 +136,33 @@ class Runner:
         self._unconfirmed.append(Event(job, None if _computed(output) else output, rows=rows))
         self._confirm()
 
-    def _demand(self, job: Step, output: object, *, last: bool) -> None:
+    def _demand(self, job: StepSpec, output: object, *, last: bool) -> None:
         if tables := tables_in(output):
-            with RunningStep(Call(self.session, job, None)).blamed():
+            with RunningStep(Call(self.session, job, None)).attribute_errors():
                 for table in tables:
-                    table.demand(None if self.keep.every_result else self.keep.rows_of_last if last else 0)
+                    table.schedule(None if self.keep.every_result else self.keep.rows_of_last if last else 0)
 
     def _compute_the_rest(self) -> None:
         """Results that a later job might have needed, but did not."""
         for event in reversed(self._unconfirmed):
             if not _computed(event.raw):
                 self._demand(event.spec, event.raw, last=event.job == self.session.last_job)
-            self.session.settle()
-        self.session.settle()
+            self.session.flush()
+        self.session.flush()
         self._confirm()
 
     def _confirm(self) -> None:
-        while self._unconfirmed and not self.session.backlog and _computed(self._unconfirmed[0].raw):
-            self.session.listeners.tell("after_job", self._unconfirmed.popleft())
+        while self._unconfirmed and not self.session.pending and _computed(self._unconfirmed[0].raw):
+            self.session.listeners.emit("after_job", self._unconfirmed.popleft())
 
     def _finally(self, input: object) -> None:
         if job := self.session.config.finally_:
-            from pipecfg.run.eager import really
+            from pipecfg.run.eager import run_eagerly
 
             try:
-                really(perform, Call(replace(self.session, defaults={}), job, input))
+                run_eagerly(perform, Call(replace(self.session, defaults={}), job, input))
             except Stop:
-                self.session.settle()
+                self.session.flush()
 
 
 def _computed(value: object) -> bool:

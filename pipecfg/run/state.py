@@ -7,10 +7,10 @@ from typing import Any
 
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Environment
-from pipecfg.protocols import Backlog, Engine, Rejects, Table
+from pipecfg.protocols import Engine, PendingWork, Rejects, Table
 from pipecfg.run.events import Listeners
 from pipecfg.run.resources import Resources
-from pipecfg.spec.model import Config, Step
+from pipecfg.spec.model import Config, StepSpec
 
 ticket = count(1).__next__  # tells which of two things came first, across threads and nested pipelines
 
@@ -19,21 +19,21 @@ ticket = count(1).__next__  # tells which of two things came first, across threa
 class Rejected:
     name: str
     table: Table
-    step: Step
+    step: StepSpec
     by: Rejects
     rows: int = 0
     kept: int = 0
 
 
 @dataclass
-class Session:
+class Run:
     config: Config
     registry: Registry
     environment: Environment
     resources: Resources
     nested: Callable[..., object]  # checks or runs another config as a step
     listeners: Listeners = field(default_factory=Listeners)
-    backlog: Backlog = field(default_factory=Backlog)
+    pending: PendingWork = field(default_factory=PendingWork)
     engine: Engine | None = None  # that of the command, the program or an outer pipeline, which overrules the config
     defaults: Mapping[str, object] = field(default_factory=dict)  # options, for the user's own strategies
     provided: Container[str] = ()  # the resources that the program gives
@@ -72,8 +72,8 @@ class Session:
         )
         return alike[0] if len(alike) == 1 else None
 
-    def settle(self) -> None:
-        if self.backlog:
-            from pipecfg.tables.pending import settle
+    def flush(self) -> None:
+        if self.pending:
+            from pipecfg.tables.pending import flush
 
-            settle(self.backlog)
+            flush(self.pending)

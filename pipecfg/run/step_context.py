@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from pipecfg.bind.scope import Unknown
-from pipecfg.bind.tracebacks import users_frames
-from pipecfg.bind.values import View, as_table, is_one_shot, is_tabular, taken
-from pipecfg.errors import DataError, Mistake, PipelineError, StepError
-from pipecfg.protocols import NotYet, Sql, StepContext, Stop, Table, current_step
+from pipecfg.bind.tracebacks import user_frames
+from pipecfg.bind.values import View, as_table, from_user, is_one_shot, is_tabular
+from pipecfg.errors import DataError, PipelineError, StepError, UsageError
+from pipecfg.protocols import Sql, StepContext, Stop, Table, UnknownUntilRun, current_step
 from pipecfg.run.brief import brief
 from pipecfg.run.call import Call
 from pipecfg.run.events import Event, PlanEvent
-from pipecfg.spec.model import Job
+from pipecfg.spec.model import JobSpec
 
 
 class RunningStep(StepContext):
@@ -23,7 +23,7 @@ class RunningStep(StepContext):
         self.session, self.spec, self.number = session, spec, call.number
         self.attempt, self._names = call.attempt, call.names
         self.job, self.step, self.folder = spec.job, spec.name, session.config.folder
-        self.backlog, self.sources = session.backlog, session.sources
+        self.pending, self.sources = session.pending, session.sources
         self.input: object = None
         self.arguments: Mapping[str, object] = {}
         self.hint = ""  # added to the message if the step fails
@@ -50,48 +50,48 @@ class RunningStep(StepContext):
     def table(self, name: str) -> Table:
         results = self.session.results
         if (found := self.session.result_named(name)) is None:
-            raise Mistake(f"there is no stored table '{name}'", name, [*results, "input"])
+            raise UsageError(f"there is no stored table '{name}'", name, [*results, "input"])
         if isinstance(result := results[found], Unknown):
             from pipecfg.tables.hidden import hidden_table
 
             return hidden_table(result.step)
         if not is_tabular(result):
-            raise Mistake(f"the result '{found}' is not a table", name)
+            raise UsageError(f"the result '{found}' is not a table", name)
         return as_table(result)
 
     def mask(self, text: str) -> str:
         return self.session.environment.secrets.mask(text)
 
-    def settle(self) -> None:
-        self.session.settle()
+    def flush(self) -> None:
+        self.session.flush()
 
     def wrote(self, target: str, rows: int | None = None) -> None:
         self.sources.clear()
-        self.session.listeners.tell("after_write", Event(self.spec, target=self.mask(target), rows=rows))
+        self.session.listeners.emit("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 
     def emit(self, name: str, data: object) -> None:
-        self.session.listeners.tell("on_emit", Event(self.spec, data, target=name))
+        self.session.listeners.emit("on_emit", Event(self.spec, data, target=name))
 
     def computed(self, seconds: float, succeeded: bool, steps: Callable[[], Iterable[StepContext | None]]) -> None:
         event = PlanEvent(seconds, succeeded, lambda: (each.spec for each in steps() if isinstance(each, RunningStep)))
-        self.session.listeners.tell("after_plan", event)
+        self.session.listeners.emit("after_plan", event)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def attribute_errors(self) -> Iterator[None]:
         """Within this block, this is the current step, and any error is its failure."""
         token = current_step.set(self)
         try:
             yield
             return
-        except (StepError, Stop, NotYet):
+        except (StepError, Stop, UnknownUntilRun):
             raise
         except (Exception, SystemExit) as cause:
-            if self.backlog.dry:
+            if self.pending.dry:
                 raise
             error = self.failure(cause)
         finally:
             current_step.reset(token)
-        self.settle()  # the steps before it still take effect, and an earlier failure comes first
+        self.flush()  # the steps before it still take effect, and an earlier failure comes first
         raise error
 
     def failure(self, cause: BaseException) -> StepError:
@@ -104,7 +104,7 @@ class RunningStep(StepContext):
         error.details = View(
             {"input": self._masked(self.input), "arguments": self._masked(self.arguments), "rows": rows}
         )
-        error.number, error.frames = self.number, self.mask(users_frames(cause))
+        error.number, error.frames = self.number, self.mask(user_frames(cause))
         error.reason, error.spec = self.mask(str(cause) or what), self.spec
         error.__cause__ = self.session.environment.secrets.scrubbed(cause)
         return error
@@ -113,7 +113,7 @@ class RunningStep(StepContext):
         if self.spec is self.session.config.sections.get("execution"):
             return "the run"
         item = f", item {brief(self._names['item'])}" if "item" in self._names else ""
-        return f"job '{self.job}'" + ("" if isinstance(self.spec, Job) else f", step '{self.step}'") + item
+        return f"job '{self.job}'" + ("" if isinstance(self.spec, JobSpec) else f", step '{self.step}'") + item
 
     def _masked(self, value: object, depth: int = 0) -> object:
         if type(value) is dict and depth < 20:
@@ -127,8 +127,8 @@ def replayable(value: Any, call: Call) -> object:
     """A generator's items as a list, wherever they may be wanted twice."""
     if not is_one_shot(value):
         return value
-    with RunningStep(call).blamed():
-        return taken(list(value))
+    with RunningStep(call).attribute_errors():
+        return from_user(list(value))
 
 
 class _StepLog(logging.LoggerAdapter[Any]):

@@ -5,7 +5,7 @@ import os
 import re
 from urllib.parse import quote, quote_plus
 
-from pipecfg.errors import Missing, without_passwords
+from pipecfg.errors import NotFound, without_passwords
 from pipecfg.security.confinement import guard
 
 MASK = "***"
@@ -15,7 +15,7 @@ _REQUIRED = object()
 def getenv(name: str, default: object = _REQUIRED) -> object:
     guard().variable(name)
     if name not in os.environ and default is _REQUIRED:
-        raise Missing(f"the environment variable {name} is not set")
+        raise NotFound(f"the environment variable {name} is not set")
     return os.environ.get(name, default)
 
 

@@ -16,7 +16,7 @@ from pipecfg.server.packing import Rows, columns_of, held, page
 from pipecfg.server.served import Served, guarded
 from pipecfg.server.settings import PREVIEW_ROWS
 from pipecfg.server.tasks import Task
-from pipecfg.spec.model import Case, Config
+from pipecfg.spec.model import Config, TestSpec
 from pipecfg.strategies import STANDARD
 from pipecfg.testing.runner import Trial
 from pipecfg.views.graph.building import graph_of
@@ -78,7 +78,7 @@ def graph(pc: Served, task: Task) -> dict[str, Any]:
 
 def preview(pc: Served, task: Task) -> dict[str, Any]:
     config, job = _up_to(task.line, pc.config)
-    trial = Trial(config, Case("preview", None, job, {}, {}, None, None, {}))
+    trial = Trial(config, TestSpec("preview", None, job, {}, {}, None, None, {}))
     trial.pc = Served(config, cache=None)
     trial.pc.secrets = pc.secrets
     trial.pc.keep = Keep(every_result=bool(config.flow), rows_of_last=PREVIEW_ROWS + 1)

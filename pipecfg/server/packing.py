@@ -15,7 +15,7 @@ from pipecfg.server.masking import masked_bytes, masked_frame, masked_json, mask
 from pipecfg.server.settings import KEPT_BYTES, MAX_VALUE, PAGE
 from pipecfg.server.tasks import ABOUT, FILE, TABLE, VALUE
 from pipecfg.tables.columns import type_name
-from pipecfg.tables.table import table_of
+from pipecfg.tables.table import to_table
 
 
 class Rows(NamedTuple):
@@ -27,7 +27,7 @@ def held(result: object, most: int) -> object:
     """With a table's first rows computed."""
     if not isinstance(result, Table):
         return result
-    table = table_of(result)
+    table = to_table(result)
     frame = table.first(most + 1).collect()
     return Rows(frame.head(most), frame.height if frame.height <= most else table.known_rows)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from secrets import token_hex
 from threading import RLock
 
-from pipecfg.errors import ConfigError, Mistake
+from pipecfg.errors import ConfigError, UsageError
 from pipecfg.server.problems import Problem
 from pipecfg.server.trust import Saved
 from pipecfg.spec.document import Document, read_text
@@ -47,7 +47,7 @@ class Pipelines:
 
     def path(self, name: str) -> Path:
         if name not in (paths := self._paths()):
-            raise Problem(404, str(Mistake(f"there is no pipeline '{name[:100]}'", name[:100], paths)))
+            raise Problem(404, str(UsageError(f"there is no pipeline '{name[:100]}'", name[:100], paths)))
         return paths[name]
 
     def named(self, name: str) -> Pipeline:

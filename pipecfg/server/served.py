@@ -14,13 +14,13 @@ from pipecfg.check.checker import check
 from pipecfg.check.outline import Outline
 from pipecfg.check.test_cases import given_faults
 from pipecfg.context import PipelineContext
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.security.confinement import Confinement, confined, distrusting
 from pipecfg.server.tasks import Task
 from pipecfg.server.trust import Saved
 from pipecfg.spec.document import Document
 from pipecfg.spec.load import load, load_text
-from pipecfg.spec.model import Config, Job, Step
+from pipecfg.spec.model import Config, JobSpec, StepSpec
 from pipecfg.state.home import home_of
 from pipecfg.strategies import STANDARD
 
@@ -36,7 +36,7 @@ class Served(PipelineContext):
         judged = vars(_judged).pop("lines", None)
         super().__init__(*arguments, **options)
         if judged not in (None, self.config.document.lines):  # or a saved text would get the trust of the old one
-            raise Mistake(f"{self.config.document.file} was changed just as it started: run this again")
+            raise UsageError(f"{self.config.document.file} was changed just as it started: run this again")
         Served.has_met_code |= bool(self.config.modules)
 
     def survey(self) -> Outline:
@@ -79,12 +79,12 @@ def guarded(pc: Served, task: Task) -> Iterator[None]:
 
 def _call(name: str, task: Task) -> Config:
     """A posted file is read, if the strategy is `read` or a standard one that takes a table."""
-    steps = [Step(name, "main", None, None, arguments=dict(list(task.arguments.items())))]
+    steps = [StepSpec(name, "main", None, None, arguments=dict(list(task.arguments.items())))]
     if len(task.input_files) == 1 and name in STANDARD:
         [file] = task.input_files
         if name == "read" and "database" not in task.arguments:
             steps = [replace(steps[0], arguments={"path": file, **steps[0].arguments})]
         elif (input := Registry(STANDARD)[name].input) and any(map(is_lazy, get_args(input.annotation | None))):
-            steps.insert(0, Step("read", "main", None, None, arguments={"path": file}))
-    job, modules = Job("main", "main", None, None, steps=tuple(steps)), {task.module: None} if task.module else {}
+            steps.insert(0, StepSpec("read", "main", None, None, arguments={"path": file}))
+    job, modules = JobSpec("main", "main", None, None, steps=tuple(steps)), {task.module: None} if task.module else {}
     return Config(Document(task.file), task.confinement.folder, jobs=(job,), modules=modules)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 
 MAX_UNITS = 10_000_000  # a unit is one item of a list or mapping, or one character
 MAX_BITS = 10_000
@@ -43,7 +43,7 @@ def spend_on_operator(operator: str, left: Any, right: Any) -> None:
     if isinstance(left, int) and isinstance(right, int):
         bits = (left.bit_length() - 1) * right if operator == "**" else left.bit_length() + right.bit_length()
         if bits > MAX_BITS:
-            raise Mistake(f"this ${{…}} makes too large a number: the limit is {MAX_BITS:,} bits")
+            raise UsageError(f"this ${{…}} makes too large a number: the limit is {MAX_BITS:,} bits")
     elif operator == "*" and (isinstance(left, int) or isinstance(right, int)):
         _spend(size(right) * left if isinstance(left, int) else size(left) * right)
     else:
@@ -68,7 +68,7 @@ def spend_on_call(name: str, arguments: Sequence[Any]) -> None:
         _spend(_length(subject) * size(subject))
     elif name == "format" and isinstance(subject, str):
         if re.search(r"%[^%a-z]*\*|\)[^%a-z]*\*|\{[^{}]*\{[^{]", subject.replace("{{", "")):
-            raise Mistake("a format in ${…} must spell out its widths")
+            raise UsageError("a format in ${…} must spell out its widths")
         widths = re.findall(r"\d+", " ".join(re.findall(r"[%)][^%a-z]*|:[^{}]*\}", subject)))
         _spend(sum(int(width[:20]) for width in widths) + (subject.count("%") + subject.count("{")) * size(rest))
 
@@ -81,4 +81,4 @@ def _spend(units: int) -> None:
     left = _left.get()
     left[0] -= max(units, 0)
     if left[0] < 0:
-        raise Mistake(f"this ${{…}} computes too much: the limit is {MAX_UNITS:,} items and characters")
+        raise UsageError(f"this ${{…}} computes too much: the limit is {MAX_UNITS:,} items and characters")

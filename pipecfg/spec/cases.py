@@ -5,9 +5,9 @@ from typing import Any
 
 from toolz import keymap
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.spec.document import line_of
-from pipecfg.spec.model import Case
+from pipecfg.spec.model import TestSpec
 from pipecfg.spec.scalars import as_text
 
 CASE_KEYS = {
@@ -23,7 +23,7 @@ Report = Callable[[int | None, object], None]
 
 def cases(
     entries: object, line: int | None, jobs: Sequence[str], environment: Collection[str], report: Report
-) -> tuple[Case, ...]:
+) -> tuple[TestSpec, ...]:
     if entries is not None and not isinstance(entries, list):
         report(line, "'tests' is a list: put a dash before each test")
     if not isinstance(entries, list) or not jobs:
@@ -39,18 +39,18 @@ def cases(
 
 def _case(
     entry: Mapping[Any, Any], name: str, line: int | None, jobs: Sequence[str], known: Collection[str], report: Report
-) -> Case:
+) -> TestSpec:
     meant = set(entry)
     for key in entry:
         if key not in CASE_KEYS:
-            mistake = Mistake(f"a test has no key '{key}' (it takes: {', '.join(CASE_KEYS)})", str(key), CASE_KEYS)
+            mistake = UsageError(f"a test has no key '{key}' (it takes: {', '.join(CASE_KEYS)})", str(key), CASE_KEYS)
             report(line_of(entry, key), mistake)
             meant.add(mistake.suggestion)
     if "expect" not in meant:
         report(line, "a test needs 'expect': the rows that the job should give")
     job = jobs[-1] if entry.get("job") is None else as_text(entry["job"])
     if job not in jobs:
-        report(line_of(entry, "job"), Mistake(f"there is no job '{job}'", job, jobs))
+        report(line_of(entry, "job"), UsageError(f"there is no job '{job}'", job, jobs))
 
     def mapping(key: str, of: str) -> Mapping[Any, Any]:
         if not isinstance(value := entry.get(key), Mapping | None):
@@ -60,10 +60,10 @@ def _case(
     given, environment = mapping("given", "jobs or paths to rows"), mapping("environment", "names to values")
     for key in environment:
         if (text := as_text(key)) not in known:
-            report(line_of(environment, key), Mistake(f"the environment has no '{text}' to set", text, known))
+            report(line_of(environment, key), UsageError(f"the environment has no '{text}' to set", text, known))
     if job in jobs and job in map(as_text, given):
         report(line_of(entry, "given"), f"job '{job}' is both given and tested, so the test would run nothing")
-    return Case(
+    return TestSpec(
         name=as_text(entry.get("name") or name),
         line=line,
         job=job,

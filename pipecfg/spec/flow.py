@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.spec.document import line_of
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_condition, with_placeholders
@@ -45,7 +45,9 @@ class Flow:
         return [path for path in self.paths if path.start == job]
 
 
-def read_flow(section: object, line: int | None, jobs: Sequence[str], report: Callable[[Mistake], None]) -> Flow | None:
+def read_flow(
+    section: object, line: int | None, jobs: Sequence[str], report: Callable[[UsageError], None]
+) -> Flow | None:
     """None if it has a fault."""
     reader = _Reader(jobs)
     flow = reader.flow(section, line)
@@ -57,10 +59,10 @@ def read_flow(section: object, line: int | None, jobs: Sequence[str], report: Ca
 class _Reader:
     def __init__(self, jobs: Sequence[str]) -> None:
         self.jobs = jobs
-        self.mistakes: list[Mistake] = []
+        self.mistakes: list[UsageError] = []
 
-    def fault(self, line: int | None, message: str, near: str | None = None, among: Sequence[str] = ()) -> Mistake:
-        self.mistakes.append(mistake := Mistake(message, near, among))
+    def fault(self, line: int | None, message: str, near: str | None = None, among: Sequence[str] = ()) -> UsageError:
+        self.mistakes.append(mistake := UsageError(message, near, among))
         mistake.line = line
         return mistake
 

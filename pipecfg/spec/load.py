@@ -5,11 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pipecfg.errors import ConfigError, Fault, Mistake, closest
+from pipecfg.errors import ConfigError, Fault, UsageError, closest
 from pipecfg.spec.cases import cases
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
 from pipecfg.spec.flow import read_flow
-from pipecfg.spec.model import OPTIONS, Config, Job, Step
+from pipecfg.spec.model import OPTIONS, Config, JobSpec, StepSpec
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import with_condition, with_placeholders
 from pipecfg.spec.triggers import read_triggers
@@ -60,7 +60,7 @@ class _Loader:
     def option(self, name: str, value: object, line: int | None) -> Any:
         return with_condition(value, line, self.note) if name == "when" else self.value(value, line)
 
-    def note(self, mistake: Mistake) -> None:
+    def note(self, mistake: UsageError) -> None:
         self.report(mistake.line, mistake)
 
     def config(self, root: object, folder: Path) -> Config:
@@ -68,7 +68,7 @@ class _Loader:
         if not isinstance(root, Mapping):
             self.report(first, "a config is a mapping with the key 'pipeline'" if root else "the config is empty")
             return Config(self.document, folder, tuple(self.faults))
-        unknown = {key: Mistake(f"unknown key '{key}'", str(key), KEYS) for key in root if key not in KEYS}
+        unknown = {key: UsageError(f"unknown key '{key}'", str(key), KEYS) for key in root if key not in KEYS}
         for key, mistake in unknown.items():
             self.report(line_of(root, key), mistake)
         # A misspelt key is read as the one that was meant, or all that depends on it would be a fault too.
@@ -91,7 +91,7 @@ class _Loader:
             description=None if root.get("description") is None else as_text(root["description"]),
             environment=environment,
             sections={
-                name: Step(name, name, line, end(name), shorthand=self.value(value, line))
+                name: StepSpec(name, name, line, end(name), shorthand=self.value(value, line))
                 for name, (value, line) in settings.items()
                 if value is not None
             },
@@ -121,7 +121,7 @@ class _Loader:
             return {}
         return {as_text(key): self.value(value, line_of(values, key)) for key, value in values.items()}
 
-    def resources(self, entries: Any, line: int | None, end: int | None) -> dict[str, Step]:
+    def resources(self, entries: Any, line: int | None, end: int | None) -> dict[str, StepSpec]:
         found = {}
         if entries is not None and not isinstance(entries, Mapping):
             self.report(line, "'resources' is a mapping of names to their settings")
@@ -131,14 +131,16 @@ class _Loader:
                 self.report(line, f"the resource '{name}' needs a 'type', such as properties or database")
                 settings = {"type": "properties"}
             arguments = self.value(settings, line)
-            found[as_text(name)] = Step(as_text(arguments.pop("type")), "resources", line, last, arguments=arguments)
+            found[as_text(name)] = StepSpec(
+                as_text(arguments.pop("type")), "resources", line, last, arguments=arguments
+            )
         return found
 
-    def last_steps(self, entries: object, line: int | None, end: int | None) -> Job | None:
+    def last_steps(self, entries: object, line: int | None, end: int | None) -> JobSpec | None:
         if entries is not None and not isinstance(entries, list):
             self.report(line, "'finally' is a list of steps")
         steps = self.steps(FINALLY, entries, end) if isinstance(entries, list) else ()
-        return Job(FINALLY, FINALLY, line, end, steps=steps) if steps else None
+        return JobSpec(FINALLY, FINALLY, line, end, steps=steps) if steps else None
 
     def modules(self, names: object, line: int | None) -> dict[str, int | None]:
         names = [names] if isinstance(names, str) else names or []
@@ -147,14 +149,14 @@ class _Loader:
             return {}
         return {name: line_of(names, index, line) for index, name in enumerate(names)}
 
-    def jobs(self, entries: object, line: int | None, end: int | None) -> tuple[Job, ...]:
+    def jobs(self, entries: object, line: int | None, end: int | None) -> tuple[JobSpec, ...]:
         if not isinstance(entries, list) or not entries:
             dashes = ": put a dash before each" if isinstance(entries, Mapping) else ""
             self.report(line, f"the config needs a 'pipeline': a list of jobs or of steps{dashes}")
             return ()
         if not _is_job(entries[0]):
-            return (Job("main", "main", line, end, steps=self.steps("main", entries, end)),)
-        jobs: dict[str, Job] = {}
+            return (JobSpec("main", "main", line, end, steps=self.steps("main", entries, end)),)
+        jobs: dict[str, JobSpec] = {}
         for index, entry in enumerate(entries):
             line, last = line_of(entries, index), self.end_of(entries, index, end)
             if not _is_job(entry):
@@ -170,22 +172,22 @@ class _Loader:
             elif not entry[key]:
                 self.report(line, f"job '{name}' has no steps")
             steps = self.steps(name, entry[key], last)
-            jobs.setdefault(name, Job(name, name, line, last, self.options(entry, key), steps=steps))
+            jobs.setdefault(name, JobSpec(name, name, line, last, self.options(entry, key), steps=steps))
         return tuple(jobs.values())
 
-    def steps(self, job: str, entries: list[object], end: int | None) -> tuple[Step, ...]:
+    def steps(self, job: str, entries: list[object], end: int | None) -> tuple[StepSpec, ...]:
         steps = []
         for index, entry in enumerate(entries):
             line, last = line_of(entries, index), self.end_of(entries, index, end)
             if isinstance(entry, str):
-                steps.append(Step(entry, job, line, last))
+                steps.append(StepSpec(entry, job, line, last))
             elif isinstance(entry, Mapping) and entry:
                 steps.append(self.step(job, entry, line, last))
             else:
                 self.report(line, "a step is '- strategy', or '- strategy:' with its arguments")
         return tuple(steps)
 
-    def step(self, job: str, entry: Mapping[Any, Any], line: int | None, last: int | None) -> Step:
+    def step(self, job: str, entry: Mapping[Any, Any], line: int | None, last: int | None) -> StepSpec:
         key = _subject(entry)
         name, given, line = as_text(key), entry[key], line_of(entry, key, line)
         strays = [each for each in entry if each != key and each not in OPTIONS]
@@ -199,10 +201,10 @@ class _Loader:
             options, lines = self.options(entry, key), given
         beside = {as_text(each): line_of(entry, each) for each in options}
         if not isinstance(given, Mapping):
-            return Step(name, job, line, last, options, shorthand=self.value(given, line), lines=beside)
+            return StepSpec(name, job, line, last, options, shorthand=self.value(given, line), lines=beside)
         at = {each: line_of(lines, each) for each in given}
         arguments = {self.value(as_text(each), at[each]): self.value(given[each], at[each]) for each in given}
-        return Step(
+        return StepSpec(
             name, job, line, last, options, arguments, lines=beside | {as_text(each): at[each] for each in given}
         )
 
@@ -211,7 +213,7 @@ class _Loader:
         for key in (key for key in entry if key != subject):
             name, line = key, line_of(entry, key)
             if key not in OPTIONS:
-                mistake = Mistake(f"unknown option '{key}'", str(key), OPTIONS)
+                mistake = UsageError(f"unknown option '{key}'", str(key), OPTIONS)
                 hint = f": indent an argument under '{subject}', and put a dash before a new step"
                 self.report(line, mistake if mistake.suggestion else f"{mistake}{hint}")
                 name = closest(str(key), OPTIONS, least=0.8)  # read as meant, or what needs it would be a fault too

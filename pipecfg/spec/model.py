@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from pipecfg.errors import Fault, Mistake
+from pipecfg.errors import Fault, UsageError
 from pipecfg.spec.document import Document
 from pipecfg.spec.flow import Flow
 from pipecfg.spec.templates import Placeholder, placeholders
@@ -29,7 +29,7 @@ OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Step:
+class StepSpec:
     """A call of the strategy `name`. Values may hold placeholders."""
 
     name: str
@@ -46,14 +46,14 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Job(Step):
+class JobSpec(StepSpec):
     """A step that is made of steps."""
 
-    steps: tuple[Step, ...] = ()
+    steps: tuple[StepSpec, ...] = ()
 
 
 @dataclass(frozen=True)
-class Case:
+class TestSpec:
     """An entry of `tests`."""
 
     name: str
@@ -71,31 +71,31 @@ class Config:
     document: Document
     folder: Path
     faults: tuple[Fault, ...] = ()
-    jobs: tuple[Job, ...] = ()
+    jobs: tuple[JobSpec, ...] = ()
     name: str | None = None
     description: str | None = None
     environment: Mapping[str, object] = field(default_factory=dict)
-    sections: Mapping[str, Step] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
-    resources: Mapping[str, Step] = field(default_factory=dict)  # each like a step, named for its type
+    sections: Mapping[str, StepSpec] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
+    resources: Mapping[str, StepSpec] = field(default_factory=dict)  # each like a step, named for its type
     flow: Flow | None = None
     has_flow: bool = False  # even if it has a fault
-    finally_: Job | None = None
+    finally_: JobSpec | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
-    tests: tuple[Case, ...] = ()
+    tests: tuple[TestSpec, ...] = ()
     triggers: tuple[Trigger, ...] = ()
 
-    def fault(self, step: Step, problem: BaseException, message: str | None = None) -> Fault:
+    def fault(self, step: StepSpec, problem: BaseException, message: str | None = None) -> Fault:
         """A problem of a step, at the most exact line that can be found for it."""
-        line = self._line_of(problem, step) if isinstance(problem, Mistake) else step.line
+        line = self._line_of(problem, step) if isinstance(problem, UsageError) else step.line
         cure = (
             hint(problem, self.document.lines[line - 1], OPTIONS - step.options.keys())
-            if line and isinstance(problem, Mistake)
+            if line and isinstance(problem, UsageError)
             else None
         )
         fault = self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
         return replace(fault, refused=getattr(problem, "refused", False) is True)
 
-    def _line_of(self, mistake: Mistake, step: Step) -> int | None:
+    def _line_of(self, mistake: UsageError, step: StepSpec) -> int | None:
         start = mistake.line or step.lines.get(mistake.argument or "") or step.line
         if start and mistake.near and step.line and step.last_line and start >= step.line:
             word = re.compile(rf"(?<!\w){re.escape(mistake.near)}(?!\w)", re.IGNORECASE)

@@ -12,8 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 from toolz import valmap
 
-from pipecfg.errors import Mistake, PipelineError
-from pipecfg.protocols import NotYet, Table
+from pipecfg.errors import PipelineError, UsageError
+from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec import budget
 from pipecfg.spec.scalars import as_text
@@ -44,16 +44,16 @@ class Expression:
         try:
             with budget.allowance():
                 return self.compiled(variables)
-        except (PipelineError, NotYet):
+        except (PipelineError, UnknownUntilRun):
             raise
         except Exception as error:
-            raise Mistake(f"${{{self.text}}} cannot be worked out: {error}") from None
+            raise UsageError(f"${{{self.text}}} cannot be worked out: {error}") from None
 
 
 @lru_cache(maxsize=4096)
 def compile_expression(text: str) -> Expression:
     if len(text) > MAX_LENGTH:
-        raise Mistake(f"this ${{…}} is too long: the limit is {MAX_LENGTH:,} characters")
+        raise UsageError(f"this ${{…}} is too long: the limit is {MAX_LENGTH:,} characters")
     jinja = _jinja()
     try:
         parser = Parser(jinja, text, state="variable")
@@ -64,14 +64,14 @@ def compile_expression(text: str) -> Expression:
         for node in tree.find_all((nodes.Filter, nodes.Test)):
             kind, known = ("filter", jinja.filters) if isinstance(node, nodes.Filter) else ("test", jinja.tests)
             if node.name not in known:
-                raise Mistake(f"unknown {kind} '{node.name}' in ${{{text}}}", node.name, known)
+                raise UsageError(f"unknown {kind} '{node.name}' in ${{{text}}}", node.name, known)
         used = [node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"]
         keys = list(_context_keys(tree))
         template = jinja.from_string(_Rewriter().visit(tree).set_lineno(1).set_environment(jinja))
     except jinja2.TemplateSyntaxError as error:
-        raise Mistake(f"${{{text}}} is not a valid expression: {error.message}") from None
+        raise UsageError(f"${{{text}}} is not a valid expression: {error.message}") from None
     except (RecursionError, SyntaxError, MemoryError):
-        raise Mistake("this ${…} is nested too deeply") from None
+        raise UsageError("this ${…} is nested too deeply") from None
     references = frozenset(keys) if len(keys) == used.count("context") else None
     compiled = jinja2.environment.TemplateExpression(template, undefined_to_none=False)
     return Expression(text, frozenset(used), references, compiled)
@@ -107,14 +107,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(obj, Mapping) and attribute in obj:
             return obj[attribute]
         if isinstance(obj, Mapping) and attribute not in ("get", "items", "keys", "values"):
-            return self.undefined(str(Mistake(f"there is no key '{attribute}'", attribute, obj)))
+            return self.undefined(str(UsageError(f"there is no key '{attribute}'", attribute, obj)))
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
         if isinstance(obj, Table):
             return obj.column(argument) if isinstance(argument, str) else list(obj)[argument]
         if isinstance(obj, Mapping) and argument not in obj:
-            return self.undefined(str(Mistake(f"there is no key '{argument}'", str(argument), obj)))
+            return self.undefined(str(UsageError(f"there is no key '{argument}'", str(argument), obj)))
         return super().getitem(obj, argument)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pipecfg.errors import Mistake
-from pipecfg.protocols import NotYet, Sql, Table
+from pipecfg.errors import UsageError
+from pipecfg.protocols import Sql, Table, UnknownUntilRun
 from pipecfg.spec.document import MAX_DEPTH, line_of
 from pipecfg.spec.scalars import ANSWERS, as_text
 
@@ -72,10 +72,10 @@ class Reference(Placeholder):
                 value = value.column(key)
                 continue
             if not isinstance(value, Mapping):
-                raise Mistake(f"context:{self.path} asks for '{key}' of something that is not a mapping", key)
+                raise UsageError(f"context:{self.path} asks for '{key}' of something that is not a mapping", key)
             keys = {as_text(each): each for each in value}
             if key not in keys:
-                raise Mistake(f"context:{self.path}: there is no key '{key}'", key, keys)
+                raise UsageError(f"context:{self.path}: there is no key '{key}'", key, keys)
             value = value[keys[key]]
         return value
 
@@ -95,7 +95,7 @@ def referent(path: str, names: Mapping[str, object]) -> str:
     name = path
     while name not in names:
         if "." not in name:
-            raise Mistake(f"there is no stored result or environment value '{name}'", name, names)
+            raise UsageError(f"there is no stored result or environment value '{name}'", name, names)
         name = name.rpartition(".")[0]
     return name
 
@@ -124,7 +124,7 @@ class Template(Placeholder):
             parts += as_text(expression(scope)), piece
             size += len(parts[-2])
             if size > MAX_TEXT:
-                raise Mistake(f"this text is too large: the limit is {MAX_TEXT:,} characters")
+                raise UsageError(f"this text is too large: the limit is {MAX_TEXT:,} characters")
         return "".join(parts)
 
     def sql(self, scope: Scope) -> Sql:
@@ -148,20 +148,20 @@ class Broken(Reference):
         return frozenset()
 
     def value(self, scope: Scope) -> object:
-        raise NotYet
+        raise UnknownUntilRun
 
 
-def with_placeholders(value: object, line: int | None, report: Callable[[Mistake], None]) -> Any:
+def with_placeholders(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
     """A copy of a config's value in which each template and reference is a `Placeholder`."""
 
-    def broken(mistake: Mistake, line: int | None) -> Broken:
+    def broken(mistake: UsageError, line: int | None) -> Broken:
         mistake.line = line
         report(mistake)
         return Broken(line, "")
 
     def copy(value: object, line: int | None, depth: int) -> object:
         if depth > MAX_DEPTH:
-            raise Mistake(f"nested too deeply: the limit is {MAX_DEPTH} levels")
+            raise UsageError(f"nested too deeply: the limit is {MAX_DEPTH} levels")
         if isinstance(value, dict):
             keys = ((key, line_of(value, key, line)) for key in value)
             return {copy(key, at, depth): copy(value[key], at, depth + 1) for key, at in keys}
@@ -169,16 +169,16 @@ def with_placeholders(value: object, line: int | None, report: Callable[[Mistake
             return [copy(item, line_of(value, index, line), depth + 1) for index, item in enumerate(value)]
         try:
             return _read(value, line) if isinstance(value, str) else value
-        except Mistake as mistake:
+        except UsageError as mistake:
             return broken(mistake, line)
 
     try:
         return copy(value, line, 0)
-    except Mistake as mistake:
+    except UsageError as mistake:
         return broken(mistake, line)
 
 
-def with_condition(value: object, line: int | None, report: Callable[[Mistake], None]) -> Any:
+def with_condition(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
     """As `with_placeholders`, but text is an expression even without `${}` around it."""
     if (
         isinstance(value, str)
@@ -189,7 +189,7 @@ def with_condition(value: object, line: int | None, report: Callable[[Mistake], 
         value = f"${{{value}}}"
     condition = with_placeholders(value.strip() if isinstance(value, str) else value, line, report)
     if isinstance(condition, Template) and condition.pieces != ("", ""):
-        mistake = Mistake("a condition is one expression: leave out the ${} around its names")
+        mistake = UsageError("a condition is one expression: leave out the ${} around its names")
         mistake.line = line
         report(mistake)
         return Broken(line, "")
@@ -213,7 +213,7 @@ def _read(text: str, line: int | None) -> object:
         at = end + 1
     pieces[-1] += text[at:]
     if expressions and re.match(r"context:(?! )", pieces[0]):
-        raise Mistake("a reference cannot hold a template; write ${context[…]} to choose a result by name")
+        raise UsageError("a reference cannot hold a template; write ${context[…]} to choose a result by name")
     return Template(line, tuple(pieces), tuple(expressions)) if expressions else pieces[0]
 
 
@@ -242,7 +242,7 @@ def _closing_brace(text: str, start: int) -> int:
         depth += {"{": 1, "}": -1}.get(token[0], 0)
         if not depth:
             return token.start()
-    raise Mistake("a ${ is never closed; write $${ to mean those two characters")
+    raise UsageError("a ${ is never closed; write $${ to mean those two characters")
 
 
 def placeholders(value: object) -> Iterator[Placeholder]:
@@ -258,7 +258,7 @@ def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
     if isinstance(value, Placeholder):
         try:
             return value.sql(scope) if sql else value.value(scope)
-        except Mistake as mistake:
+        except UsageError as mistake:
             mistake.line = mistake.line or value.line
             raise
     if isinstance(value, dict):

@@ -6,7 +6,7 @@ from collections.abc import Container
 
 from ruamel.yaml.error import MarkedYAMLError
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 
 _QUOTED = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')"""
 _ENTRY = re.compile(rf"""(\s*(?:-\s+)*(?:(?:{_QUOTED}|[^\s'"{{\[#][^:{{\[#]*?):\s+)?)(.*?)(\s+#.*|\s*)""")
@@ -90,7 +90,7 @@ def explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     return number, f"this is not valid YAML: {error.problem}"
 
 
-def hint(mistake: Mistake, line: str, options: Container[str]) -> str | None:
+def hint(mistake: UsageError, line: str, options: Container[str]) -> str | None:
     """What YAML may have made of the line, where that would explain the mistake."""
     key = re.match(r"\s*(- +)?(\w+):", line)
     if key and key[2] in options and key[2] in (mistake.near, mistake.argument):

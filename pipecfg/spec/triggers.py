@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import PurePosixPath
 from typing import Any
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.spec.document import line_of
 from pipecfg.spec.scalars import as_text
 
@@ -61,13 +61,13 @@ def read_triggers(section: object, line: int | None, report: Callable[[int | Non
         if kind is None:
             key = next((key for key in entry if not any(key in each for each in SETTINGS.values())), next(iter(entry)))
             message = f"unknown trigger '{key}' (there are: {', '.join(KINDS)})"
-            report(line_of(entry, key, at), Mistake(message, str(key), KINDS))
+            report(line_of(entry, key, at), UsageError(message, str(key), KINDS))
             continue
         values = {}
         for key, value in entry.items():
             try:
                 values[key] = _setting(kind, key, value)
-            except Mistake as mistake:
+            except UsageError as mistake:
                 report(line_of(entry, key, at), mistake)
         if len(values) == len(entry):
             yield Trigger(kind, values.pop(kind), at, **values)
@@ -76,20 +76,20 @@ def read_triggers(section: object, line: int | None, report: Callable[[int | Non
 def plain_name(name: str) -> str:
     """That of an event or a webhook."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
-        raise Mistake(f"'{name}' is no name: use up to 100 letters, digits, '_', '-' and '.'")
+        raise UsageError(f"'{name}' is no name: use up to 100 letters, digits, '_', '-' and '.'")
     return name
 
 
 def _setting(kind: str, key: object, value: object) -> Any:
     if key != kind and key in KINDS:
-        raise Mistake(f"'{key}' is another trigger than '{kind}': put a dash before it")
+        raise UsageError(f"'{key}' is another trigger than '{kind}': put a dash before it")
     if key != kind and key not in SETTINGS[kind]:
         takes = f"it takes '{', '.join(SETTINGS[kind])}'" if SETTINGS[kind] else "it takes no other"
-        raise Mistake(f"the trigger '{kind}' has no key '{key}': {takes}", str(key), SETTINGS[kind])
+        raise UsageError(f"the trigger '{kind}' has no key '{key}': {takes}", str(key), SETTINGS[kind])
     if value is None or isinstance(value, list | Mapping):
-        raise Mistake(f"'{key}' needs one value")
+        raise UsageError(f"'{key}' needs one value")
     if "${" in as_text(value):
-        raise Mistake(f"'{key}' takes no template, since a trigger is read before any run")
+        raise UsageError(f"'{key}' takes no template, since a trigger is read before any run")
     return _READERS[str(key)](as_text(value))
 
 
@@ -98,11 +98,11 @@ def _schedule(text: str) -> str:
 
     fields = "five fields (minute, hour, day of the month, month, day of the week), such as '30 6 * * mon-fri'"
     if len(text.split()) != 5:
-        raise Mistake(f"'{text}' is no schedule: write {fields}")
+        raise UsageError(f"'{text}' is no schedule: write {fields}")
     try:
         CronSim(text, datetime.now(UTC))
     except (CronSimError, ValueError) as error:
-        raise Mistake(f"the schedule '{text}' has a {str(error).lower()}: write {fields}") from None
+        raise UsageError(f"the schedule '{text}' has a {str(error).lower()}: write {fields}") from None
     return text
 
 
@@ -112,13 +112,13 @@ def _timezone(name: str) -> str:
     try:
         ZoneInfo(name)
     except (KeyError, ValueError, OSError):
-        raise Mistake(f"unknown time zone '{name}'", name, sorted(available_timezones())) from None
+        raise UsageError(f"unknown time zone '{name}'", name, sorted(available_timezones())) from None
     return name
 
 
 def _variable(name: str) -> str:
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
-        raise Mistake(
+        raise UsageError(
             "'secret_variable' is the name of an environment variable, in capitals, and not the secret itself"
         )
     return name
@@ -127,17 +127,17 @@ def _variable(name: str) -> str:
 def _glob(text: str) -> str:
     path = PurePosixPath(text)
     if path.is_absolute() or ".." in path.parts or text.startswith("~") or "://" in text or "\0" in text:
-        raise Mistake(f"'{text}' is outside the config's folder: write a glob such as inbox/*.csv")
+        raise UsageError(f"'{text}' is outside the config's folder: write a glob such as inbox/*.csv")
     if not path.parts or text.endswith("/"):
-        raise Mistake(f"'{text}' names no files: write a glob such as inbox/*.csv")
+        raise UsageError(f"'{text}' names no files: write a glob such as inbox/*.csv")
     if any(part.startswith(".") for part in path.parts):
-        raise Mistake(f"'{text}' names hidden files, which never start a run")
+        raise UsageError(f"'{text}' names hidden files, which never start a run")
     return str(path)
 
 
 def _seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
-        raise Mistake("'quiet' is a number of seconds, more than 0")
+        raise UsageError("'quiet' is a number of seconds, more than 0")
     return float(text)
 
 

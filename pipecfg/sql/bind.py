@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.nodes import bind_node
 from pipecfg.sql.parse import TOO_DEEP, parse
@@ -35,12 +35,12 @@ def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
     try:
         expression = bind_node(node, scope)
     except RecursionError:
-        raise Mistake(TOO_DEEP) from None
+        raise UsageError(TOO_DEEP) from None
     level = [expression]
     for _ in range(MAX_DEPTH):
         level = list({id(child): child for part in level for child in children(part)}.values())
     if level:
-        raise Mistake(TOO_DEEP)
+        raise UsageError(TOO_DEEP)
     if has_months(expression):
-        raise Mistake("an interval of months or years can only be added to a date, or taken from one", "interval")
+        raise UsageError("an interval of months or years can only be added to a date, or taken from one", "interval")
     return expression

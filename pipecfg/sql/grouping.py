@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.parse import arguments_of, function_name
 from pipecfg.sql.scope import Scope
 from pipecfg.tables.expr.functions import aggregate_call, condition, window_call
@@ -31,10 +31,10 @@ def modifiers_of(node: exp.Expr) -> dict[type[exp.Expr], exp.Expr]:
 def bind_aggregate_call(node: exp.Expr, scope: Scope, bind: Bind) -> Expression:
     name = _call_in(node).name
     if scope.keys is None and scope.inside:
-        raise Mistake(f"{name} cannot stand inside {scope.inside}; work it out in an earlier step", name)
+        raise UsageError(f"{name} cannot stand inside {scope.inside}; work it out in an earlier step", name)
     if scope.keys is None:
         hint = "use it in an aggregate step, or add `over ()` to get its value on every row"
-        raise Mistake(f"{name} makes one value from many rows; {hint}", name)
+        raise UsageError(f"{name} makes one value from many rows; {hint}", name)
     return _aggregate(node, scope.rows(name), bind)
 
 
@@ -43,9 +43,9 @@ def bind_window(node: exp.Window, scope: Scope, bind: Bind) -> Expression:
     called = _call_in(inner)
     name, modifiers = called.name, modifiers_of(called)
     if scope.inside:
-        raise Mistake(f"a window cannot stand inside {scope.inside}; derive it as a column first", name)
+        raise UsageError(f"a window cannot stand inside {scope.inside}; derive it as a column first", name)
     if node.args.get("alias"):
-        raise Mistake("named windows are not supported; write the window in brackets after `over`", node.alias)
+        raise UsageError("named windows are not supported; write the window in brackets after `over`", node.alias)
     scope = replace(scope, inside=name)
     ignore_nulls = exp.IgnoreNulls in modifiers or isinstance(node.this, exp.IgnoreNulls)
     is_plain = inner is called and not modifiers.keys() & {exp.Distinct, exp.Order}
@@ -64,7 +64,7 @@ def _call_in(node: exp.Expr) -> exp.Anonymous:
     while isinstance(node, exp.Filter | exp.WithinGroup):
         node = node.this
     if not isinstance(node, exp.Anonymous):
-        raise Mistake(f"FILTER and OVER go right after an aggregate, not after {node.sql('duckdb')}")
+        raise UsageError(f"FILTER and OVER go right after an aggregate, not after {node.sql('duckdb')}")
     return node
 
 
@@ -72,9 +72,9 @@ def _aggregate(node: exp.Expr, scope: Scope, bind: Bind) -> Aggregate:
     called = _call_in(node)
     name, function, modifiers = called.name, function_name(called), modifiers_of(called)
     if function not in AGGREGATES:
-        raise Mistake(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
+        raise UsageError(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
     if exp.IgnoreNulls in modifiers:
-        raise Mistake(f"IGNORE NULLS is for windows such as lag; use {name}(x) filter (where x is not null)", name)
+        raise UsageError(f"IGNORE NULLS is for windows such as lag; use {name}(x) filter (where x is not null)", name)
     operands = arguments_of(called)
     if isinstance(called.parent, exp.WithinGroup) or name.lower() in PERCENTILES:
         operands = [_within_group(called), *operands]
@@ -83,7 +83,7 @@ def _aggregate(node: exp.Expr, scope: Scope, bind: Bind) -> Aggregate:
     made = aggregate_call(function, [bind(operand, scope) for operand in operands], name)
     is_distinct = exp.Distinct in modifiers
     if is_distinct and (not operands or not all(isinstance(each, Literal) for each in made.arguments[1:])):
-        raise Mistake(f"DISTINCT in {name} works on one column only", name)
+        raise UsageError(f"DISTINCT in {name} works on one column only", name)
     where = condition(bind(node.expression.this, scope), "filter") if isinstance(node, exp.Filter) else None
     order = _sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope, bind)
     return replace(made, where=where, distinct=is_distinct, order=order)
@@ -92,7 +92,7 @@ def _aggregate(node: exp.Expr, scope: Scope, bind: Bind) -> Aggregate:
 def _within_group(called: exp.Anonymous) -> exp.Expr:
     keys = called.parent.expression.expressions if isinstance(called.parent, exp.WithinGroup) else []
     if called.name.lower() not in PERCENTILES or len(keys) != 1 or keys[0].args.get("desc"):
-        raise Mistake("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
+        raise UsageError("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
     operand: exp.Expr = keys[0].this
     return operand
 
@@ -110,11 +110,11 @@ def _frame(spec: exp.Expr | None, scope: Scope, bind: Bind) -> Frame:
     start, end = (_offset(spec, edge, scope, bind) for edge in ("start", "end"))
     is_known = kind == "rows" or (kind == "range" and not start and not end)
     if spec.args.get("exclude") or not spec.args.get("start") or not is_known:
-        raise Mistake(
+        raise UsageError(
             "this window frame is not supported; use one like: rows between 2 preceding and current row", kind
         )
     if start is not None and end is not None and start > end:
-        raise Mistake("this window frame ends before it starts", kind)
+        raise UsageError("this window frame ends before it starts", kind)
     return Frame(start, end, peers=kind == "range")
 
 
@@ -124,11 +124,11 @@ def _offset(spec: exp.Expr, edge: str, scope: Scope, bind: Bind) -> int | None:
         return 0
     if bound == "UNBOUNDED":
         if is_before != (edge == "start"):
-            raise Mistake("this window frame ends before it starts", "unbounded")
+            raise UsageError("this window frame ends before it starts", "unbounded")
         return None
     rows = bind(bound, scope)
     if not (isinstance(rows, Literal) and type(rows.value) is int and rows.value >= 0):
-        raise Mistake(
+        raise UsageError(
             "a window frame can only count a fixed number of rows, as in: rows 2 preceding", spec.text("kind")
         )
     return min(rows.value, _MAX_OFFSET) * (-1 if is_before else 1)

@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.grouping import bind_aggregate_call, bind_window, modifiers_of
 from pipecfg.sql.parse import arguments_of, function_name, value_of
 from pipecfg.sql.scope import Scope, field_of
@@ -78,9 +78,9 @@ def bind_node(node: exp.Expr, scope: Scope) -> Expression:
     return _BINDERS[type(node)](node, scope)
 
 
-def _unsupported(node: exp.Expr) -> Mistake:
+def _unsupported(node: exp.Expr) -> UsageError:
     text = node.sql("duckdb")
-    return Mistake(f"not supported in an expression: {text}", text)
+    return UsageError(f"not supported in an expression: {text}", text)
 
 
 def _chain(node: exp.Expr, scope: Scope) -> Expression:
@@ -118,7 +118,7 @@ def _column(node: exp.Column, scope: Scope) -> Expression:
 def _dot(node: exp.Dot, scope: Scope) -> Expression:
     if isinstance(node.expression, exp.Anonymous):
         name = node.expression.name
-        raise Mistake(f"a function takes its value in brackets: write {name}(x), not x.{name}()", name)
+        raise UsageError(f"a function takes its value in brackets: write {name}(x), not x.{name}()", name)
     if not isinstance(node.expression, exp.Identifier):
         raise _unsupported(node)
     return field_of(bind_node(node.this, scope), node.expression.name)
@@ -139,9 +139,9 @@ def _function(node: exp.Anonymous, scope: Scope) -> Expression:
     if function in AGGREGATES:
         return bind_aggregate_call(node, scope, bind_node)
     if function in WINDOWS:
-        raise Mistake(f"{node.name} needs a window, such as {node.name}(…) over (order by …)", node.name)
+        raise UsageError(f"{node.name} needs a window, such as {node.name}(…) over (order by …)", node.name)
     if modifiers_of(node):
-        raise Mistake(f"{node.name} is no aggregate, so it takes no DISTINCT, ORDER BY or IGNORE NULLS", node.name)
+        raise UsageError(f"{node.name} is no aggregate, so it takes no DISTINCT, ORDER BY or IGNORE NULLS", node.name)
     return call(function, *(bind_node(argument, scope) for argument in arguments_of(node)), typed=node.name)
 
 
@@ -197,7 +197,7 @@ def _case(node: exp.Case, scope: Scope) -> Expression:
 
 def _if(node: exp.If, scope: Scope) -> Expression:
     if not node.args.get("false"):
-        raise Mistake("if takes 3 arguments: a condition, and a value for either outcome", "if")
+        raise UsageError("if takes 3 arguments: a condition, and a value for either outcome", "if")
     return case([bind_node(node.this, scope)], [bind_node(node.args[key], scope) for key in ("true", "false")], "if")
 
 
@@ -225,7 +225,7 @@ def _interval(node: exp.Interval, scope: Scope) -> Expression:
     if isinstance(count, Literal) and is_text_literal(count) and not unit:
         return read_interval(str(count.value))
     if not unit:
-        raise Mistake("an interval needs a unit, as in: interval 3 day", "interval")
+        raise UsageError("an interval needs a unit, as in: interval 3 day", "interval")
     count = coerce(count, INTEGER) if is_text_literal(count) else count
     return call(f"to_{date_part(unit, UNITS)}s", count, typed="interval")
 

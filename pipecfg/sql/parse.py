@@ -11,7 +11,7 @@ from sqlglot.errors import ParseError, TokenError
 from sqlglot.parsers.duckdb import DuckDBParser
 from sqlglot.tokenizer_core import Token, TokenType
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.tables.expr.overloads import check_count
 from pipecfg.tables.expr.signatures import ALIASES, FUNCTION_NAMES, PERCENTILES
@@ -62,10 +62,10 @@ def parse(sql: Sql) -> exp.Expr:
     """One column expression."""
     node = read(sql, exp.Condition)
     if node.find(exp.Query):
-        raise Mistake("an expression cannot hold a subquery; use a join or the sql step", "select")
+        raise UsageError("an expression cannot hold a subquery; use a join or the sql step", "select")
     if shift := node.find(exp.BitwiseRightShift, exp.BitwiseLeftShift):  # which is how sqlglot reads `a > > 1`
         sign = ">" if isinstance(shift, exp.BitwiseRightShift) else "<"
-        raise Mistake(f"broken SQL near '{sign}': there are two in a row", sign)
+        raise UsageError(f"broken SQL near '{sign}': there are two in a row", sign)
     check_calls(node)
     return node
 
@@ -76,28 +76,28 @@ def read(sql: Sql, into: type[exp.Expr] | None = None) -> exp.Expr:
     A `${}` outside quotes becomes an `exp.Placeholder`, whose value `value_of` gives.
     """
     if any("\ufdd0" in piece for piece in sql.pieces):
-        raise Mistake("the SQL holds U+FDD0, which is not a character")
+        raise UsageError("the SQL holds U+FDD0, which is not a character")
     text = sql.pieces[0] + "".join(f"\ufdd0{place}\ufdd1{piece}" for place, piece in enumerate(sql.pieces[1:]))
     try:
         tokens = _with_values(_Tokenizer(dialect="duckdb").tokenize(text), sql.values)
         if not tokens:
-            raise Mistake("the expression is empty")
+            raise UsageError("the expression is empty")
         parser = _Parser(dialect="duckdb")
         nodes = parser.parse_into(into, tokens, text) if into else parser.parse(tokens, text)
     except TokenError:
-        raise Mistake(f"a quote or comment is never closed in: {_shown(text)}") from None
+        raise UsageError(f"a quote or comment is never closed in: {_shown(text)}") from None
     except ParseError as error:
         if _ran_out_of_stack(error):
-            raise Mistake(TOO_DEEP) from None
+            raise UsageError(TOO_DEEP) from None
         word = _shown(error.errors[0].get("highlight") or "") if error.errors else ""
-        raise Mistake(f"broken SQL near '{word}' in: {_shown(text)}{_advice(tokens)}", word or None) from None
+        raise UsageError(f"broken SQL near '{word}' in: {_shown(text)}{_advice(tokens)}", word or None) from None
     except RecursionError:
-        raise Mistake(TOO_DEEP) from None
+        raise UsageError(TOO_DEEP) from None
     if len(nodes) != 1 or nodes[0] is None:
-        raise Mistake(f"expected one expression or query, but found: {_shown(text)}")
+        raise UsageError(f"expected one expression or query, but found: {_shown(text)}")
     for placeholder in nodes[0].find_all(exp.Placeholder):
         if not placeholder.name.isdigit():
-            raise Mistake("SQL parameters are not supported; write a value as ${name}", "?")
+            raise UsageError("SQL parameters are not supported; write a value as ${name}", "?")
         placeholder.meta["value"] = sql.values[int(placeholder.name)]
     return nodes[0]
 
@@ -111,7 +111,7 @@ def check_calls(node: exp.Expr) -> None:
     for each in node.find_all(exp.Anonymous):
         if each.name.lower() not in FUNCTION_NAMES:
             names = [*FUNCTION_NAMES, "if", *map(str.lower, _WITH_KEYWORDS)]
-            raise Mistake(f"unknown function '{each.name}'", each.name, names)
+            raise UsageError(f"unknown function '{each.name}'", each.name, names)
         if not isinstance(each.parent, exp.WithinGroup | exp.Dot):
             check_count(function_name(each), len(arguments_of(each)), each.name)
 
@@ -147,7 +147,7 @@ def _with_values(tokens: list[Token], values: Sequence[object]) -> list[Token]:
             message = (
                 f"a ${{}} is a value, so it cannot be part of the word {_shown(token.text)}; quote it to make text"
             )
-            raise Mistake(message, _MARK.sub("", token.text) or None)
+            raise UsageError(message, _MARK.sub("", token.text) or None)
     return tokens
 
 

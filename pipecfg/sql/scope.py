@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 from sqlglot import exp
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.expr.coercion import name_of, word_in
 from pipecfg.tables.expr.literals import literal
@@ -39,7 +39,7 @@ class Scope:
         name = ".".join(path[:length])
         try:
             found = self._named(name)
-        except Mistake as mistake:
+        except UsageError as mistake:
             if name.casefold() in known or not quoted:
                 raise
             hint = f"Double quotes name a column; text takes single quotes: '{name}'"
@@ -60,7 +60,7 @@ class Scope:
             return self.earlier[found]
         if found not in self.keys:
             message = f"'{name}' has many values in a group; add it to `by`, or use an aggregate such as max({name})"
-            raise Mistake(message, name)
+            raise UsageError(message, name)
         return Column(self.columns[found], found)
 
 
@@ -69,9 +69,9 @@ def field_of(record: Expression, name: str) -> Expression:
         return record
     if not isinstance(record.type, pl.Struct):
         told = f"{name_of(record)} is {type_name(record.type)}"
-        raise TypeMistake(f"only a record has a field '{name}', but {told}", word_in(record))
+        raise ColumnTypeError(f"only a record has a field '{name}', but {told}", word_in(record))
     fields = pl.Schema(record.type.to_schema())
     if name.casefold() not in map(str.casefold, fields):
-        raise Mistake(f"{name_of(record)} has no field '{name}' (there are: {', '.join(fields)})", name, fields)
+        raise UsageError(f"{name_of(record)} has no field '{name}' (there are: {', '.join(fields)})", name, fields)
     name = find_column(name, fields)
     return Call(fields[name], "field", (record, literal(name)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
-from pipecfg.errors import Mistake
-from pipecfg.protocols import Sql, Verified
+from pipecfg.errors import UsageError
+from pipecfg.protocols import Sql, Validator
 from pipecfg.tables.columns import Columns, find_column, parse_type
 
 
@@ -15,12 +15,12 @@ def _parse(sql: Sql) -> None:
 
     with about(None, sql):
         if not sql.values and re.fullmatch(r"\d{4}-\d\d-\d\d|0\d+", text := str(sql)):
-            raise Mistake(f"SQL would read {text} as a number", text)
+            raise UsageError(f"SQL would read {text} as a number", text)
         parse(sql)
 
 
-Formula = Annotated[Sql, Verified(_parse)]
-TypeName = Annotated[str, Verified(parse_type)]
+Formula = Annotated[Sql, Validator(_parse)]
+TypeName = Annotated[str, Validator(parse_type)]
 Names = str | list[str]
 Keys = str | list[str | dict[str, str]] | dict[str, str]
 
@@ -52,7 +52,7 @@ def about(argument: str | None, formula: Sql | None = None) -> Iterator[None]:
     """Put a mistake at that argument's line."""
     try:
         yield
-    except Mistake as mistake:
+    except UsageError as mistake:
         mistake.argument = mistake.argument or argument
         mistake.formula = mistake.formula if formula is None or formula.values else str(formula)
         raise

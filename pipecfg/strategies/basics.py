@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import PipelineError
-from pipecfg.protocols import StepContext, Stop, Table, Verified, traits
+from pipecfg.protocols import StepContext, Stop, Table, Validator, traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.triggers import plain_name
 
@@ -49,9 +49,9 @@ def show(context: StepContext, *, input: Any = None, n: int = 10) -> Any:
 
 def brief(value: object, rows: int) -> str:
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
-        from pipecfg.tables.table import table_of
+        from pipecfg.tables.table import to_table
 
-        value = table_of(value)
+        value = to_table(value)
     return value.preview(rows) if isinstance(value, Table) else as_text(value)
 
 
@@ -98,7 +98,7 @@ def run_pipeline(
 
 @traits(passes_on=True)
 def emit(
-    context: StepContext, *, input: Any = None, name: Annotated[str, Verified(plain_name)], data: Any = None
+    context: StepContext, *, input: Any = None, name: Annotated[str, Validator(plain_name)], data: Any = None
 ) -> Any:
     """Raise an event, and hand the input on.
 

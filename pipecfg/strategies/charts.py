@@ -5,7 +5,7 @@ from pathlib import PurePath
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.atomic.staging import Stage
 from pipecfg.io.urls import is_url
@@ -41,9 +41,9 @@ def plot(
     """
     with about("path"):
         if is_url(path) or PurePath(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise Mistake("a chart's 'path' is a local file that ends in .png, .svg or .pdf")
+            raise UsageError("a chart's 'path' is a local file that ends in .png, .svg or .pdf")
     if find_spec("matplotlib") is None:
-        raise Mistake("'plot' needs the extra of that name: pip install 'path/to/pipecfg[plot]'")
+        raise UsageError("'plot' needs the extra of that name: pip install 'path/to/pipecfg[plot]'")
     sink = _ChartSink(context, path)
 
     def build(plan: Plan) -> Plan:
@@ -63,14 +63,14 @@ def _chart(columns: Columns, kind: Kind | None, x: str | None, y: Names | None, 
         free = {name: dtype for name, dtype in columns.items() if name not in (color, *ys) and not dtype.is_nested()}
         x = _default_x(free, kind) if x is None else find_column(x, columns)
     if kind == "hist" and ys:
-        raise Mistake("a histogram counts the values of 'x', so it takes no 'y'", "y")
+        raise UsageError("a histogram counts the values of 'x', so it takes no 'y'", "y")
     if kind != "hist" and not ys:
         numbers = [name for name in free if name != x and free[name].is_numeric()]
         ys = (numbers or [name for name in free if name != x and free[name] == EMPTY])[-1:]
         if not ys and (kind or not _is_measure(columns[x])):
-            raise TypeMistake("there is no column of numbers for 'y'; make one, as `aggregate` does with count(*)")
+            raise ColumnTypeError("there is no column of numbers for 'y'; make one, as `aggregate` does with count(*)")
     if color and len(ys) > 1:
-        raise Mistake("'color' goes with a single 'y'; several are each given a colour already", "color")
+        raise UsageError("'color' goes with a single 'y'; several are each given a colour already", "color")
     if kind is None:
         kind = "line" if is_moment(columns[x]) else "scatter" if columns[x].is_numeric() else "bar"
         kind = kind if ys else "hist"
@@ -90,7 +90,7 @@ def _default_x(columns: Columns, kind: Kind | None) -> str:
         return is_moment(dtype) if kind == "line" else not dtype.is_numeric()
 
     if not columns:
-        raise Mistake("no column is left for 'x'; for a histogram, name the column as 'x'")
+        raise UsageError("no column is left for 'x'; for a histogram, name the column as 'x'")
     return next((name for name, dtype in columns.items() if is_apt(dtype)), next(iter(columns)))
 
 
@@ -101,7 +101,7 @@ def _is_measure(dtype: pl.DataType) -> bool:
 def _require(argument: str, name: str, columns: Columns, needs: str, *, fits: bool) -> None:
     with about(argument):
         if not fits and columns[name] != EMPTY:
-            raise TypeMistake(f"'{argument}' needs {needs}, but '{name}' is {type_name(columns[name])}", name)
+            raise ColumnTypeError(f"'{argument}' needs {needs}, but '{name}' is {type_name(columns[name])}", name)
 
 
 class _ChartSink(Sink):

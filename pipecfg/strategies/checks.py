@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Formula, Keys, Names, about, find_columns, find_pairs
 from pipecfg.tables.columns import BOOLEAN
@@ -44,7 +44,7 @@ def check(
         min_rows: 1
     """
     if all(each is None for each in (rules, not_null, unique, references, min_rows)):
-        raise Mistake("'check' needs one of rules, not_null, unique, references and min_rows")
+        raise UsageError("'check' needs one of rules, not_null, unique, references and min_rows")
     links = references if isinstance(references, list) else [references] if references else []
 
     def rules_for(plan: Plan, *others: Plan) -> tuple[Plan, list[Rule]]:
@@ -82,7 +82,7 @@ def _rule(plan: Plan, formula: Formula) -> Rule:
 def _reference(plan: Plan, other: Plan, on: Keys) -> tuple[Plan, Rule]:
     pairs = find_pairs(on, plan.columns, other.columns)
     if not pairs:
-        raise Mistake("'references' needs 'on': a column that both tables have, or {ours: theirs}")
+        raise UsageError("'references' needs 'on': a column that both tables have, or {ours: theirs}")
     ours, theirs = [name for name, _ in pairs], list(dict.fromkeys(name for _, name in pairs))
     found = spare_name("found", plan.columns, other.columns)
     keys = Distinct(Select(other, other.kept(theirs) | {found: Literal(BOOLEAN, True)}), theirs)

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.sql.scope import field_of
@@ -47,7 +47,7 @@ def drop(input: LazyTable, columns: Names) -> LazyTable:
 
 def _some(plan: Plan, outputs: dict[str, Expression]) -> Plan:
     if not outputs:
-        raise Mistake("no column would be left")
+        raise UsageError("no column would be left")
     return Select(plan, outputs)
 
 
@@ -69,7 +69,7 @@ def _by_column(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in mapping.items():
         if (column := find_column(name, plan.columns)) in found:
-            raise Mistake(f"column '{column}' is named twice", name)
+            raise UsageError(f"column '{column}' is named twice", name)
         found[column] = value
     return found
 
@@ -78,7 +78,7 @@ def _distinctly_named(columns: list[tuple[str, Expression]]) -> dict[str, Expres
     outputs: dict[str, Expression] = {}
     for name, expression in columns:
         if name in outputs:
-            raise Mistake(f"there would be two columns named '{name}'; rename or drop the other first", name)
+            raise UsageError(f"there would be two columns named '{name}'; rename or drop the other first", name)
         outputs[name] = expression
     return outputs
 
@@ -165,7 +165,7 @@ def _filled(plan: Plan, name: str, value: object) -> Expression:
     if column.type.is_numeric() and isinstance(value, float):
         return call("coalesce", widen(column, pl.Float64()), literal(value))
     wrong = f"'{name}' is {type_name(column.type)}, so it cannot be filled with '{as_text(value)}'"
-    raise TypeMistake(f"{wrong}; cast it first", name)
+    raise ColumnTypeError(f"{wrong}; cast it first", name)
 
 
 @traits(plans=True)
@@ -186,7 +186,7 @@ def unnest(input: LazyTable, column: Names) -> LazyTable:
                 outputs += [(f"{name}.{field}", field_of(each, field)) for field in each.type.to_schema()]
             else:
                 first = "; explode it first" if isinstance(each.type, pl.List) else ""
-                raise TypeMistake(f"unnest needs records, but '{name}' is {type_name(each.type)}{first}", name)
+                raise ColumnTypeError(f"unnest needs records, but '{name}' is {type_name(each.type)}{first}", name)
         return Select(plan, _distinctly_named(outputs))
 
     table = input.then(build)

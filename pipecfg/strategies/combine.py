@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Keys, about, find_pairs
 from pipecfg.tables.columns import EMPTY, type_name
@@ -31,11 +31,11 @@ def join(
     - join: {table: "context:customers", on: {customer_id: id}, how: left, expect: many-to-one}
     """
     if how == "cross" and (on or asof or expect):
-        raise Mistake("a cross join pairs every row with every row, so it takes no 'on', 'asof' or 'expect'")
+        raise UsageError("a cross join pairs every row with every row, so it takes no 'on', 'asof' or 'expect'")
     if how != "cross" and not (on or asof):
-        raise Mistake("'join' needs 'on': a column that both tables have, or {left: right}")
+        raise UsageError("'join' needs 'on': a column that both tables have, or {left: right}")
     if asof and how in ("right", "full"):
-        raise Mistake(f"'asof' looks up a row for each left row, so it cannot be a {how} join", "asof")
+        raise UsageError(f"'asof' looks up a row for each left row, so it cannot be a {how} join", "asof")
 
     def pairs(left: Plan, right: Plan) -> tuple[list[Pair], list[Pair]]:
         with about("on"):
@@ -43,10 +43,10 @@ def join(
         with about("asof"):
             moments = find_pairs(asof, left.columns, right.columns)
         if len(moments) > 1:
-            raise Mistake("'asof' takes one pair of columns", "asof")
+            raise UsageError("'asof' takes one pair of columns", "asof")
         for name, _ in moments:
             if not ((dtype := left.columns[name]).is_numeric() or dtype.is_temporal() or dtype == EMPTY):
-                raise TypeMistake(f"'asof' needs dates or numbers, but '{name}' is {type_name(dtype)}", name)
+                raise ColumnTypeError(f"'asof' needs dates or numbers, but '{name}' is {type_name(dtype)}", name)
         return keys, moments
 
     def build(left: Plan, right: Plan) -> Plan:
@@ -73,5 +73,5 @@ def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
     - union: ["context:orders"]
     """
     if input is None and not tables:
-        raise Mistake("'union' needs a table")
+        raise UsageError("'union' needs a table")
     return stack([*([] if input is None else [input]), *tables])

@@ -11,11 +11,11 @@ from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 from pipecfg.content import Content, Contents
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.discovery import _missing
 from pipecfg.io.urls import is_url
-from pipecfg.protocols import NotYet, StepContext, Table, Verified, traits
+from pipecfg.protocols import StepContext, Table, UnknownUntilRun, Validator, traits
 from pipecfg.security.confinement import guard
 
 MAX_LOADED_BYTES = 2 << 30
@@ -23,12 +23,12 @@ MAX_LOADED_BYTES = 2 << 30
 
 def _check_path(path: str) -> None:
     if is_url(path):
-        raise Mistake("'path' must be a local path; `request` fetches from a URL and sends to one")
+        raise UsageError("'path' must be a local path; `request` fetches from a URL and sends to one")
     if not path or "\0" in path:
-        raise Mistake("'path' must name a file or a folder")
+        raise UsageError("'path' must name a file or a folder")
 
 
-LocalPath = Annotated[str, Verified(_check_path)]
+LocalPath = Annotated[str, Validator(_check_path)]
 
 
 @traits(plans=True, takes_input=False, reads="path")
@@ -40,16 +40,16 @@ def load(context: StepContext, *, path: LocalPath) -> Content | Contents:
     - load: orders.csv
     - load: "exports/*.csv"
     """
-    if not context.backlog.dry:
-        context.settle()  # this may be what an earlier step writes
+    if not context.pending.dry:
+        context.flush()  # this may be what an earlier step writes
     with _explained(f"{path} cannot be read"):
         guard().read(path, context.folder)
         is_one = context.path(path).is_file()
         files = {Path(path).name: context.path(path)} if is_one else _files_at(Path(path), context)
         if not files:
             raise _missing(path, context.folder)
-        if context.backlog.dry:
-            raise NotYet
+        if context.pending.dry:
+            raise UnknownUntilRun
         if sum(file.stat().st_size for file in files.values()) > MAX_LOADED_BYTES:
             raise DataError(f"{path} is too large: one `load` holds at most {MAX_LOADED_BYTES >> 30} GB")
         loaded = [_content_of(name, files[name]) for name in sorted(files)]
@@ -98,7 +98,7 @@ def save(context: StepContext, *, input: Any = None, path: LocalPath) -> Any:
             _save_into(path, input, context)
         elif not isinstance(input, Content | str | bytes | bytearray):
             kind = "a table, which `write` takes" if isinstance(input, Table) else type(input).__name__
-            raise Mistake(f"the input must be a content object, a list of them, text or bytes, not {kind}")
+            raise UsageError(f"the input must be a content object, a list of them, text or bytes, not {kind}")
         elif not is_folder:
             with _staged(path, target) as staged:
                 staged.write_bytes((input if isinstance(input, Content) else Content(path, input)).data)
@@ -106,7 +106,7 @@ def save(context: StepContext, *, input: Any = None, path: LocalPath) -> Any:
         elif isinstance(input, Content):
             _save_into(path, [input], context)
         else:
-            raise Mistake(f"{path} is a folder, and text or bytes have no name; name a file in it")
+            raise UsageError(f"{path} is a folder, and text or bytes have no name; name a file in it")
     return input
 
 

@@ -6,14 +6,14 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.models import Field
 from pipecfg.io.databases.resource import DatabaseResource
-from pipecfg.protocols import NotYet, StepContext, Table, Verified, traits
+from pipecfg.protocols import StepContext, Table, UnknownUntilRun, Validator, traits
 from pipecfg.strategies.files import Database
-from pipecfg.tables.table import table_of
+from pipecfg.tables.table import to_table
 
-FieldType = Annotated[str, Verified(lambda name: Field(name).dtype)]
+FieldType = Annotated[str, Validator(lambda name: Field(name).dtype)]
 
 
 class Column(TypedDict):
@@ -24,13 +24,15 @@ class Column(TypedDict):
 def _sound(models: dict[str, dict[str, object]]) -> None:
     for model, fields in models.items():
         if not fields:
-            raise Mistake(f"the model '{model}' has no fields", model)
+            raise UsageError(f"the model '{model}' has no fields", model)
         for name in fields:
             if name.casefold() in ("id", "created_at"):
-                raise Mistake(f"every model has '{name}' already; leave it out, or give the field another name", name)
+                raise UsageError(
+                    f"every model has '{name}' already; leave it out, or give the field another name", name
+                )
 
 
-Models = Annotated[dict[str, dict[str, FieldType | Column]], Verified(_sound)]
+Models = Annotated[dict[str, dict[str, FieldType | Column]], Validator(_sound)]
 
 
 @traits(plans=True)
@@ -41,7 +43,7 @@ def database(context: StepContext, *, url: Database, models: Models | None = Non
         for model, columns in (models or {}).items()
     }
     resource = DatabaseResource(url, context.folder, fields)
-    if not context.backlog.dry:
+    if not context.pending.dry:
         resource.create_tables()
     return resource
 
@@ -57,9 +59,9 @@ def insert(context: StepContext, *, input: Any = None, database: str, model: str
     """
     resource = _resource(database)
     resource.model(model)
-    if context.backlog.dry:
-        raise NotYet
-    context.settle()
+    if context.pending.dry:
+        raise UnknownUntilRun
+    context.flush()
     rows = _rows(input)
     names = rows.columns if isinstance(rows, pl.DataFrame) else {name for row in rows for name in row}
     if "id" in names:
@@ -68,14 +70,14 @@ def insert(context: StepContext, *, input: Any = None, database: str, model: str
     if not isinstance(input, Mapping):  # under `per: record` that would be a report for each row
         context.wrote(f"table {model} in {resource.label}", len(ids))
     if isinstance(rows, pl.DataFrame):
-        return table_of(rows.with_columns(pl.Series("id", ids, pl.Int64))) if rows.width else input
+        return to_table(rows.with_columns(pl.Series("id", ids, pl.Int64))) if rows.width else input
     saved = [{**row, "id": id} for row, id in zip(rows, ids, strict=True)]
     return saved[0] if isinstance(input, Mapping) else saved
 
 
 def _resource(value: object) -> DatabaseResource:
     if not isinstance(value, DatabaseResource):
-        raise Mistake("'database' must be resource:NAME, a resource of type database that has the model", "database")
+        raise UsageError("'database' must be resource:NAME, a resource of type database that has the model", "database")
     return value
 
 
@@ -84,5 +86,5 @@ def _rows(input: Any) -> Any:
         return input.to("polars")
     rows = list(input) if isinstance(input, list | tuple | GeneratorType) else [input]
     if not all(isinstance(row, Mapping) for row in rows):
-        raise Mistake("the input must be a record, a list of records or a table")
+        raise UsageError("the input must be a record, a list of records or a table")
     return rows

@@ -2,11 +2,11 @@
 
 from typing import Annotated, Any, Literal
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.atomic.files import FileSink
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.read import ReadOptions, open_files
-from pipecfg.protocols import NotYet, Sql, StepContext, Verified, traits
+from pipecfg.protocols import Sql, StepContext, UnknownUntilRun, Validator, traits
 from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
 from pipecfg.tables.pending import Write, defer
 from pipecfg.tables.plan import Scan
@@ -21,7 +21,7 @@ def _check_url(url: str) -> None:
     check_url(url)
 
 
-Database = Annotated[str, Verified(_check_url)]
+Database = Annotated[str, Validator(_check_url)]
 
 
 def _url_of(database: object) -> str:
@@ -30,7 +30,7 @@ def _url_of(database: object) -> str:
     from pipecfg.io.databases.resource import DatabaseResource
 
     if not isinstance(database, DatabaseResource):
-        raise Mistake("'database' must be a URL, or a resource of type database", "database")
+        raise UsageError("'database' must be a URL, or a resource of type database", "database")
     return database.url
 
 
@@ -72,9 +72,9 @@ def read(
     )
     _one_place("read", path, for_files, database, _given(table=table, query=query))
     if database and (table is None) == (query is None):
-        raise Mistake("reading a database takes either 'table' or 'query'", "database")
-    if any(isinstance(duty, Write) for duty in context.backlog):
-        context.settle()  # this may be what it writes
+        raise UsageError("reading a database takes either 'table' or 'query'", "database")
+    if any(isinstance(duty, Write) for duty in context.pending):
+        context.flush()  # this may be what it writes
     if database:
         opened = _from_database(context, _url_of(database), table, query)
     else:
@@ -98,8 +98,8 @@ def _null_words(words: list[str | None]) -> tuple[str, ...]:
 def _from_database(context: StepContext, url: str, table: str | None, query: Sql | None) -> Source:
     from pipecfg.io.databases.reading import read_database
 
-    if context.backlog.dry:
-        raise NotYet
+    if context.pending.dry:
+        raise UnknownUntilRun
     return read_database(url, context.folder, table, query)
 
 
@@ -134,7 +134,7 @@ def write(
 
         write_sheets(context, str(path), sheets, WriteOptions(format, separator, sheet))
     elif input is None:
-        raise Mistake("the input must be a table, not None")
+        raise UsageError("the input must be a table, not None")
     elif database:
         defer(Write(input, _to_database(context, input, _url_of(database), table, mode or "create", key)))
     else:
@@ -150,9 +150,11 @@ def _to_database(
     from pipecfg.io.databases.writing import DatabaseSink
 
     if table is None:
-        raise Mistake("writing to a database takes a 'table'", "database")
+        raise UsageError("writing to a database takes a 'table'", "database")
     if (mode == "upsert") != bool(key):
-        raise Mistake("`mode: upsert` and `key`, the columns that identify a row, go together", "key" if key else mode)
+        raise UsageError(
+            "`mode: upsert` and `key`, the columns that identify a row, go together", "key" if key else mode
+        )
     with about("key"):
         return DatabaseSink(url, context.folder, table, mode, _columns(rows, key))
 
@@ -169,6 +171,6 @@ def _one_place(
     verb: str, path: str | None, for_files: dict[str, Any], database: str | None, for_databases: dict[str, Any]
 ) -> None:
     if (path is None) == (database is None):
-        raise Mistake(f"'{verb}' takes either a 'path' or a 'database'")
+        raise UsageError(f"'{verb}' takes either a 'path' or a 'database'")
     for name in for_files if database else for_databases:
-        raise Mistake(f"'{name}' goes with '{'path' if database else 'database'}'", name)
+        raise UsageError(f"'{name}' goes with '{'path' if database else 'database'}'", name)

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, DataError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, find_columns
@@ -31,7 +31,7 @@ def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) 
     from pipecfg.sql.bind import bind_aggregate
 
     if not by and not columns:
-        raise Mistake("'aggregate' needs 'by', or a column such as `rows: count(*)`")
+        raise UsageError("'aggregate' needs 'by', or a column such as `rows: count(*)`")
 
     def build(plan: Plan) -> Plan:
         with about("by"):
@@ -40,7 +40,7 @@ def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) 
         for name, formula in columns.items():
             with about(name):
                 if name in keys:
-                    raise Mistake(f"'{name}' is in `by` too; give the new column another name")
+                    raise UsageError(f"'{name}' is in `by` too; give the new column another name")
                 outputs[name] = bind_aggregate(formula, plan.columns, keys, outputs)
         return Aggregate(plan, keys, outputs)
 
@@ -62,7 +62,7 @@ def pivot(
     def parts(plan: Plan) -> tuple[list[str], str, str]:
         label, value = find_column(columns, plan.columns), find_column(values, plan.columns)
         if (dtype := plan.columns[label]).is_nested():
-            raise TypeMistake(f"'{label}' is {type_name(dtype)}, so its values cannot name columns", label)
+            raise ColumnTypeError(f"'{label}' is {type_name(dtype)}, so its values cannot name columns", label)
         keys = find_columns(index, plan.columns) if index is not None else plan.columns
         return [name for name in keys if name != label and (index is not None or name != value)], label, value
 
@@ -118,11 +118,11 @@ def unpivot(
         melted = melted or [each for each in plan.columns if each not in keys]
         keys = keys if index is not None else [each for each in plan.columns if each not in melted]
         if len({*keys, name, value}) < len(keys) + 2:
-            raise Mistake("'name' and 'value' must differ from each other and from the index columns")
+            raise UsageError("'name' and 'value' must differ from each other and from the index columns")
         if not melted and input.open:
             return Select(plan, plan.kept(keys) | {name: Literal(TEXT, None), value: Literal(EMPTY, None)})
         if not melted:
-            raise Mistake("no column is left to turn into rows")
+            raise UsageError("no column is left to turn into rows")
         dtype = shared_type(((each, plan.columns[each]) for each in melted), "cast them to one type, such as text")
         items = Call(pl.List(dtype), "list_value", tuple(widen(plan.column(each), dtype) for each in melted))
         lists = {name: Literal(pl.List(TEXT), tuple(melted)), value: items}

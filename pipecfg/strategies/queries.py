@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pipecfg.errors import DataError, Mistake
-from pipecfg.protocols import Sql, StepContext, Verified, traits
+from pipecfg.errors import DataError, UsageError
+from pipecfg.protocols import Sql, StepContext, Validator, traits
 from pipecfg.strategies.arguments import about
 from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Plan
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.tables.unions import stacked
 
 
@@ -28,7 +28,7 @@ def _refuse_surplus(rows: int) -> None:
 
 
 @traits(plans=True, names_results=_results_named)
-def sql(input: LazyTable | object, query: Annotated[Sql, Verified(_stored_tables)], context: StepContext) -> LazyTable:
+def sql(input: LazyTable | object, query: Annotated[Sql, Validator(_stored_tables)], context: StepContext) -> LazyTable:
     """Run one SELECT over `input` and stored tables, by name. It reaches no file.
 
     [Queries](expressions.md#queries) lists what it may hold.
@@ -47,10 +47,10 @@ def sql(input: LazyTable | object, query: Annotated[Sql, Verified(_stored_tables
     for name in table_names(parsed):
         with about("query"):
             if not isinstance(table := input if name.casefold() == "input" else context.table(name), LazyTable):
-                raise Mistake(
+                raise UsageError(
                     "this step has no input that is a table; name a stored table, or put a step before it", name
                 )
-        tables[name] = table_of(table)
+        tables[name] = to_table(table)
     is_open = any(table.open for table in tables.values())
     surplus: list[Plan] = []
 

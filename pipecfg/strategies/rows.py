@@ -4,7 +4,7 @@ import re
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
@@ -28,9 +28,9 @@ def filter(
     - filter: {on_what: "context:customers", by: {customer_id: id}}
     """
     if where is None and on_what is None:
-        raise Mistake("'filter' needs 'where', an expression, or 'on_what', a table")
+        raise UsageError("'filter' needs 'where', an expression, or 'on_what', a table")
     if by is not None and on_what is None:
-        raise Mistake("'by' goes with 'on_what'", "by")
+        raise UsageError("'by' goes with 'on_what'", "by")
 
     def keep(plan: Plan) -> Plan:
         from pipecfg.sql.bind import bind_condition
@@ -44,7 +44,9 @@ def filter(
             return Limit(plan, 0)
         ours = {name.casefold() for name in plan.columns}
         if not (keys := by or [name for name in other.columns if name.casefold() in ours]):
-            raise Mistake("the two tables share no column; say with `by: {ours: theirs}` which to compare", "on_what")
+            raise UsageError(
+                "the two tables share no column; say with `by: {ours: theirs}` which to compare", "on_what"
+            )
         return joined(plan, other, find_pairs(keys, plan.columns, other.columns), "semi")
 
     table = input.then(keep) if where else input
@@ -62,7 +64,7 @@ def sort(input: LazyTable, by: Names) -> LazyTable:
         entries = [by] if isinstance(by, str) and is_column(_split(by, plan.columns)[0], plan.columns) else by
         keys = [_split(entry, plan.columns) for entry in listed(entries, plan.columns)]
         if not keys:
-            raise Mistake("'sort' needs a column to sort by")
+            raise UsageError("'sort' needs a column to sort by")
         return Sort(plan, [Order(find_column(name, plan.columns), *way) for name, *way in keys])
 
     return input.then(build)
@@ -84,7 +86,7 @@ def limit(input: LazyTable, n: int) -> LazyTable:
     - limit: 10
     """
     if n < 0:
-        raise Mistake("'n' cannot be negative")
+        raise UsageError("'n' cannot be negative")
     return input.then(lambda plan: Limit(plan, min(n, 2**32 - 1)))
 
 
@@ -113,7 +115,7 @@ def explode(input: LazyTable, column: str) -> LazyTable:
     def build(plan: Plan) -> Plan:
         dtype = plan.columns[name := find_column(column, plan.columns)]
         if dtype != EMPTY and not isinstance(dtype, pl.List | pl.Array):
-            raise TypeMistake(f"explode needs lists, but '{name}' is {type_name(dtype)}", name)
+            raise ColumnTypeError(f"explode needs lists, but '{name}' is {type_name(dtype)}", name)
         return Select(plan, plan.kept()) if dtype == EMPTY else Explode(plan, [name])
 
     return input.then(build)

@@ -3,32 +3,32 @@
 import math
 from typing import Annotated, Any
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.http.client import Sender
 from pipecfg.io.http.paging import Next, all_records
 from pipecfg.io.http.request import Ask, check_headers, check_method, parsed_url
-from pipecfg.protocols import StepContext, Verified, traits
+from pipecfg.protocols import StepContext, Validator, traits
 
 
 def _check_positive(number: float) -> None:
     if not 0 < number < math.inf:
-        raise Mistake("'timeout' and 'max_pages' must be above 0")
+        raise UsageError("'timeout' and 'max_pages' must be above 0")
 
 
 @traits(takes_input=False)
 async def request(
     context: StepContext,
     *,
-    url: Annotated[str, Verified(parsed_url)],
-    method: Annotated[str, Verified(check_method)] | None = None,
-    headers: Annotated[dict[str, str], Verified(check_headers)] | None = None,
+    url: Annotated[str, Validator(parsed_url)],
+    method: Annotated[str, Validator(check_method)] | None = None,
+    headers: Annotated[dict[str, str], Validator(check_headers)] | None = None,
     params: dict[str, Any] | None = None,
     json: Any = None,
     body: Any = None,
-    timeout: Annotated[float, Verified(_check_positive)] = 60,
+    timeout: Annotated[float, Validator(_check_positive)] = 60,
     records: str | None = None,
     next: Next | None = None,
-    max_pages: Annotated[int, Verified(_check_positive)] = 1000,
+    max_pages: Annotated[int, Validator(_check_positive)] = 1000,
 ) -> Any:
     """Call an HTTP API, and give its JSON, or else a content object.
 
@@ -44,7 +44,7 @@ async def request(
       when: getenv('SHOP_API', '') != ''
     """
     if next is not None and not (records and any(next.values())):
-        raise Mistake("'next' takes 'param', 'from' or both, and needs 'records': the path to a page's rows", "next")
+        raise UsageError("'next' takes 'param', 'from' or both, and needs 'records': the path to a page's rows", "next")
     ask = Ask(url, method, headers or {}, params or {}, json, body)
     async with Sender(ask, timeout, context) as sender:
         if records is None:

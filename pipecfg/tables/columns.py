@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from pipecfg.errors import Mistake, UnknownColumn
+from pipecfg.errors import UnknownColumn, UsageError
 
 Columns = Mapping[str, pl.DataType]
 
@@ -32,7 +32,7 @@ def find_column(name: str, columns: Iterable[str]) -> str:
     if len(alike) == 1:
         return alike[0]
     if alike:
-        raise Mistake(f"column '{name}' could be {' or '.join(map(repr, alike))}; spell it exactly", name)
+        raise UsageError(f"column '{name}' could be {' or '.join(map(repr, alike))}; spell it exactly", name)
     names = list(columns)
     listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
     raise UnknownColumn(f"unknown column '{name}' (there are: {listed or 'none'})", name, names)
@@ -46,12 +46,12 @@ def parse_type(name: str) -> pl.DataType:
     if digits := re.fullmatch(r"decimal\s*\(\s*(\d+)\s*,\s*(\d+)\s*\)", name.strip().lower()):
         precision, scale = map(int, digits.groups())
         if not max(scale, 1) <= precision <= MAX_DIGITS:
-            raise Mistake(f"in decimal(p,s), p is 1 to {MAX_DIGITS} and s is at most p", name)
+            raise UsageError(f"in decimal(p,s), p is 1 to {MAX_DIGITS} and s is at most p", name)
         return pl.Decimal(precision, scale)
     if known := _BY_NAME.get(name.strip().lower()):
         return known
     names = [*_BY_NAME, "decimal(p,s)"]
-    raise Mistake(f"unknown type '{name}' (there are: {', '.join(names)})", name, _BY_NAME)
+    raise UsageError(f"unknown type '{name}' (there are: {', '.join(names)})", name, _BY_NAME)
 
 
 def type_name(dtype: pl.DataType) -> str:

@@ -1,6 +1,6 @@
 """The work that makes lazy tables real: holding a result, asserting a rule, writing an output.
 
-Steps put duties in the backlog. `settle` computes them all in one pass, then concludes them in the
+Steps put duties in the pending. `settle` computes them all in one pass, then concludes them in the
 order of their steps. So a write is committed only after every check above it has passed.
 """
 
@@ -15,14 +15,14 @@ import polars as pl
 from pipecfg.engines import engine_named
 from pipecfg.engines.polars.engine import Result
 from pipecfg.errors import DataError, PipelineError
-from pipecfg.protocols import Engine, NotYet, StepContext, current_step
+from pipecfg.protocols import Engine, StepContext, UnknownUntilRun, current_step
 from pipecfg.tables.expr.functions import count_rows
 from pipecfg.tables.plan import Aggregate, Scan, ancestry, to_compute
-from pipecfg.tables.source_sink import Retyped, Sink, SourceError
+from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 from pipecfg.tables.table import LazyTable
 
 
-class Duty(ABC):
+class PendingAction(ABC):
     sink: Sink | None = None
 
     def __init__(self, table: LazyTable) -> None:
@@ -32,16 +32,16 @@ class Duty(ABC):
     def conclude(self, result: Result) -> None: ...
 
 
-class Hold(Duty):
+class Materialize(PendingAction):
     def __init__(self, table: LazyTable) -> None:
         super().__init__(table)
-        table.in_backlog = True
+        table.is_pending = True
 
     def conclude(self, result: Result) -> None:
         self.table.plan.held = result.frame
 
 
-class Count(Duty):
+class Count(PendingAction):
     """`judge` gets the number of rows, and may raise."""
 
     def __init__(self, table: LazyTable, judge: Callable[[int], None]) -> None:
@@ -52,12 +52,12 @@ class Count(Duty):
         self.judge(result.frame.item())
 
 
-class Write(Duty):
+class Write(PendingAction):
     sink: Sink
 
     def __init__(self, table: LazyTable, sink: Sink) -> None:
         super().__init__(table)
-        self.sink, table.in_backlog = sink, True
+        self.sink, table.is_pending = sink, True
 
     def conclude(self, result: Result) -> None:
         self.sink.commit(result.frame)
@@ -66,12 +66,12 @@ class Write(Duty):
             self.origin.wrote(self.sink.label, result.rows)
 
 
-class Drain(Duty):
+class Evaluate(PendingAction):
     """Computes every value, to see that it can be done, and keeps none."""
 
     def __init__(self, table: LazyTable) -> None:
         super().__init__(table)
-        self.sink, table.in_backlog = _Nowhere(), True
+        self.sink, table.is_pending = _Nowhere(), True
 
     def conclude(self, result: Result) -> None:
         self.table.counted_rows = result.rows
@@ -94,25 +94,25 @@ def counted(table: LazyTable) -> LazyTable:
     return table.then(lambda plan: Aggregate(plan, (), {"rows": count_rows()}))
 
 
-def defer(duty: Duty) -> None:
+def defer(duty: PendingAction) -> None:
     assert duty.origin
-    if not duty.origin.backlog.dry:
-        duty.origin.backlog.append(duty)
+    if not duty.origin.pending.dry:
+        duty.origin.pending.append(duty)
 
 
-def now(*duties: Duty) -> None:
-    """Carry these out at once, and the backlog with them."""
+def flush_with(*duties: PendingAction) -> None:
+    """Carry these out at once, and the pending with them."""
     step = current_step.get()
-    if step and step.backlog.dry:
-        raise NotYet
-    backlog = step.backlog if step else []
-    backlog += duties
-    settle(backlog)
+    if step and step.pending.dry:
+        raise UnknownUntilRun
+    pending = step.pending if step else []
+    pending += duties
+    flush(pending)
 
 
-def settle(backlog: list[Duty]) -> None:
-    duties = backlog.copy()
-    backlog.clear()
+def flush(pending: list[PendingAction]) -> None:
+    duties = pending.copy()
+    pending.clear()
     with ExitStack() as staged:
         for duty in duties:
             if duty.sink:
@@ -127,25 +127,25 @@ def settle(backlog: list[Duty]) -> None:
     culprit, cause = _blame(duties, outcome)
     if culprit is None and len(duties) > 1:
         for duty in duties:
-            settle([duty])
+            flush([duty])
         return
     if culprit:  # the steps before the failing one still take effect
-        settle([duty for duty in duties if _comes_before(duty, culprit)])
+        flush([duty for duty in duties if _comes_before(duty, culprit)])
     raise _failure(culprit or duties[0].origin, cause)
 
 
-def _steps_behind(duties: Sequence[Duty]) -> list[StepContext | None]:
+def _steps_behind(duties: Sequence[PendingAction]) -> list[StepContext | None]:
     plans = to_compute(*(duty.table.plan for duty in duties))
     return [*(duty.origin for duty in duties), *(plan.origin for plan in plans if plan.held is None)]
 
 
-def _comes_before(duty: Duty, step: StepContext) -> bool:
+def _comes_before(duty: PendingAction, step: StepContext) -> bool:
     """A job starts before its steps, so the order alone does not tell."""
     earlier = duty.origin is not None and duty.origin.number < step.number
     return earlier and all(plan.origin is not step for plan in to_compute(duty.table.plan))
 
 
-def _conclude(duty: Duty, result: Result) -> None:
+def _conclude(duty: PendingAction, result: Result) -> None:
     token = current_step.set(duty.origin)
     try:
         duty.conclude(result)
@@ -164,20 +164,20 @@ def count_as_computed(table: LazyTable) -> None:
         each.computed = True
 
 
-def engine_of(duties: Sequence[Duty]) -> Any:
+def engine_of(duties: Sequence[PendingAction]) -> Any:
     origin = duties[0].origin if duties else None
-    return engine_named((origin.backlog.engine if origin else Engine()).name)
+    return engine_named((origin.pending.engine if origin else Engine()).name)
 
 
-def _compute(duties: Sequence[Duty]) -> list[Result] | Exception:
-    memory = duties[0].origin.backlog.memory if duties and duties[0].origin else None
-    cache = duties[0].origin.backlog.cache if duties and duties[0].origin else None
+def _compute(duties: Sequence[PendingAction]) -> list[Result] | Exception:
+    memory = duties[0].origin.pending.memory if duties and duties[0].origin else None
+    cache = duties[0].origin.pending.cache if duties and duties[0].origin else None
     while True:
         try:
             if cache:
                 return list(cache.compute(duties, memory))
             return list(engine_of(duties).compute([(duty.table.plan, duty.sink) for duty in duties], memory))
-        except Retyped:
+        except SchemaChanged:
             LazyTable.revision += 1
             for duty in duties:
                 if duty.sink:
@@ -187,7 +187,7 @@ def _compute(duties: Sequence[Duty]) -> list[Result] | Exception:
             return duties[0].sink.explain(error) if len(duties) == 1 and duties[0].sink else error
 
 
-def _blame(duties: Sequence[Duty], cause: Exception) -> tuple[StepContext | None, Exception]:
+def _blame(duties: Sequence[PendingAction], cause: Exception) -> tuple[StepContext | None, Exception]:
     """The step that caused the failure, if it is not the one that needed the rows, and the failure in its terms."""
     if isinstance(cause, SourceError):
         scans = (plan for plan in to_compute(*(duty.table.plan for duty in duties)) if isinstance(plan, Scan))

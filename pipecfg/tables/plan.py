@@ -12,7 +12,7 @@ from typing import TypeVar
 import polars as pl
 
 from pipecfg.protocols import StepContext, current_step
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.expr.tree import Column, Expression, Literal
 from pipecfg.tables.source_sink import Source
@@ -43,7 +43,7 @@ class Plan:
 
 
 @dataclass(eq=False, repr=False)
-class Rows(Plan):
+class InMemory(Plan):
     frame: pl.DataFrame
 
     def __post_init__(self) -> None:
@@ -59,10 +59,10 @@ class Scan(Plan):
 
 
 @dataclass(eq=False, repr=False)
-class Hidden(Plan):
+class UnknownRows(Plan):
     """While a config is being checked: rows that only the run will have. No engine sees it."""
 
-    by: Step | None  # None for the run's input
+    by: StepSpec | None  # None for the run's input
     declared: Columns
 
     def __post_init__(self) -> None:

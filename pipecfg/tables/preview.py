@@ -6,7 +6,7 @@ import unicodedata
 import polars as pl
 
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.pending import Count, Hold, now
+from pipecfg.tables.pending import Count, Materialize, flush_with
 from pipecfg.tables.table import LazyTable
 
 MAX_CELL = 40
@@ -15,7 +15,7 @@ MAX_CELL = 40
 def preview(table: LazyTable, rows: int) -> str:
     first, total = table.first(rows), [] if table.known_rows is None else [table.known_rows]
     if not total:
-        now(Hold(first), Count(table, total.append))
+        flush_with(Materialize(first), Count(table, total.append))
     shown = first.collect()
     count = counting(total[0], "row") if total[0] == shown.height else f"the first {shown.height} of {total[0]:,} rows"
     return f"{grid(shown)}\n({count})".lstrip("\n")

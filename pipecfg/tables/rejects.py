@@ -8,7 +8,7 @@ from pipecfg.tables.expr.coercion import cast
 from pipecfg.tables.expr.tree import Literal
 from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Plan, Select
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.tables.unions import stacked
 
 ERROR = "_error"
@@ -36,5 +36,5 @@ def all_rejects(tables: Sequence[Table]) -> LazyTable:
         error = rows.column(ERROR) if ERROR in rows.columns else Literal(TEXT, None)
         return Select(rows, rows.kept(name for name in rows.columns if name != ERROR) | {ERROR: error})
 
-    first, *others = list(map(table_of, tables)) or [table_of([])]
+    first, *others = list(map(to_table, tables)) or [to_table([])]
     return first.then(build, *others)

@@ -16,7 +16,7 @@ class Source(ABC):
     """Rows that can be read any number of times, and are the same each time.
 
     A large file without types is typed from a sample. A scan that meets a value which the guess
-    does not allow corrects `columns` and raises `Retyped`; the plan is then built and run again.
+    does not allow corrects `columns` and raises `SchemaChanged`; the plan is then built and run again.
     """
 
     label: str  # as the user wrote it, without any password
@@ -66,7 +66,7 @@ class _NoRejects(Source):
         return pl.LazyFrame(schema=dict(self.columns))
 
 
-class Retyped(Exception):
+class SchemaChanged(Exception):
     """A source has corrected its `columns`."""
 
 

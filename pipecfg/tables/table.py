@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 
 import polars as pl
 
-from pipecfg.errors import Mistake, StepError, TypeMistake, UnknownColumn
-from pipecfg.protocols import Engine, Frame, NotYet, Table, current_step
+from pipecfg.errors import ColumnTypeError, StepError, UnknownColumn, UsageError
+from pipecfg.protocols import Engine, Frame, Table, UnknownUntilRun, current_step
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.convert.records import frame_of_records, without_categories
-from pipecfg.tables.plan import Assumed, Limit, Plan, Rows, Scan, Select, ancestry, to_compute
+from pipecfg.tables.plan import Assumed, InMemory, Limit, Plan, Scan, Select, ancestry, to_compute
 from pipecfg.tables.source_sink import Source, SourceError
 
 
@@ -24,7 +24,7 @@ class LazyTable(Table):
         self.build, self.parents, self.origin = build, parents, current_step.get()
         self.computed = False
         self.counted_rows: int | None = None
-        self.in_backlog = False  # with all its rows and columns
+        self.is_pending = False  # with all its rows and columns
         self.open: bool = any(parent.open for parent in parents)
         self.certain: bool = all(parent.certain for parent in parents)
         self._plan: Plan | None = None
@@ -42,10 +42,10 @@ class LazyTable(Table):
             if tuple(parents) == table.parents:
                 raise
             return parents[0].then(build, *parents[1:])
-        except Mistake as mistake:
+        except UsageError as mistake:
             if not table.certain:
-                raise NotYet from None
-            if not isinstance(mistake, TypeMistake) or not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
+                raise UnknownUntilRun from None
+            if not isinstance(mistake, ColumnTypeError) or not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
                 raise
             LazyTable.revision += 1
             table.plan  # noqa: B018
@@ -85,8 +85,8 @@ class LazyTable(Table):
         token = current_step.set(self.origin)
         try:
             self._plan, self._built_at = self.build(*(parent.plan for parent in self.parents)), LazyTable.revision
-        except Mistake as mistake:
-            if isinstance(mistake, TypeMistake) and mistake.near:
+        except UsageError as mistake:
+            if isinstance(mistake, ColumnTypeError) and mistake.near:
                 reasons = filter(None, (source.why(mistake.near) for source in self.sources()))
                 mistake.args = ("\n".join([str(mistake), *reasons]),)
             if self.origin and self._plan:  # it was sound with the guessed types, and its step is long past
@@ -111,24 +111,24 @@ class LazyTable(Table):
         return self._plan.held.height if self._plan and self._plan.held is not None else self.counted_rows
 
     def collect(self) -> pl.DataFrame:
-        """The rows, computed together with the backlog, and kept for whoever asks next."""
-        from pipecfg.tables.pending import Hold, now
+        """The rows, computed together with the pending, and kept for whoever asks next."""
+        from pipecfg.tables.pending import Materialize, flush_with
 
         if self.plan.held is None:
-            now(Hold(self))
+            flush_with(Materialize(self))
         assert self.plan.held is not None
         return self.plan.held
 
-    def demand(self, keep: int | None) -> None:
-        from pipecfg.tables.pending import Drain, Hold, defer
+    def schedule(self, keep: int | None) -> None:
+        from pipecfg.tables.pending import Evaluate, Materialize, defer
 
-        if self.plan.held is None and not self.in_backlog:
-            defer(Hold(self) if keep is None else Drain(self))
+        if self.plan.held is None and not self.is_pending:
+            defer(Materialize(self) if keep is None else Evaluate(self))
             if keep:
-                defer(Hold(self.first(keep)))
+                defer(Materialize(self.first(keep)))
         self.computed |= self.plan.held is not None
 
-    def prove(self) -> None:
+    def force(self) -> None:
         step = current_step.get()
         if self.computed and self.known_rows is not None:
             return
@@ -145,7 +145,7 @@ class LazyTable(Table):
             from pipecfg.engines.workers import workers_of
 
             step = current_step.get()
-            return workers_of(step.backlog.engine if step else Engine()).to_dataframe(self)
+            return workers_of(step.pending.engine if step else Engine()).to_dataframe(self)
         rows = self.collect().clone()
         match frame:
             case "pandas":
@@ -191,7 +191,7 @@ class PandasTable(LazyTable):
         from pipecfg.tables.convert.pandas_frames import from_pandas, own_copy, with_index_as_columns
 
         self.frame = frame = with_index_as_columns(own_copy(frame, deep=False))
-        super().__init__(lambda: Rows(from_pandas(frame)))
+        super().__init__(lambda: InMemory(from_pandas(frame)))
         self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
 
     def to(self, frame: Frame) -> Any:
@@ -203,11 +203,11 @@ class PandasTable(LazyTable):
     def names(self) -> list[str]:
         return list(map(str, self.frame.columns))
 
-    def demand(self, keep: int | None) -> None:
+    def schedule(self, keep: int | None) -> None:
         pass
 
 
-def table_of(value: Any) -> LazyTable:
+def to_table(value: Any) -> LazyTable:
     """Any kind of table that users have, as ours."""
     if isinstance(value, LazyTable):
         return value
@@ -227,7 +227,7 @@ def table_of(value: Any) -> LazyTable:
         frame = pl.DataFrame(value)
     else:
         frame = frame_of_records(value)
-    rows = Rows(without_categories(frame))
+    rows = InMemory(without_categories(frame))
     table = LazyTable(lambda: rows)
     table.computed, table.origin, table.open = True, None, frame.shape == (0, 0)
     return table

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 from toolz import groupby
 
-from pipecfg.errors import TypeMistake
+from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import EMPTY, common_type, type_name
 from pipecfg.tables.expr.tree import Call, Expression, Literal
 from pipecfg.tables.plan import Plan, Select, Union
@@ -25,7 +25,7 @@ def shared_type(columns: Iterable[tuple[str, pl.DataType]], cure: str) -> pl.Dat
         if (both := common_type(shared, dtype)) is None:
             types = type_name(shared), type_name(dtype)
             clash = f"is {types[0]} in one table and" if name == first else f"is {types[0]} but '{name}' is"
-            raise TypeMistake(f"'{first}' {clash} {types[1]}{' in the other' * (name == first)}; {cure}", first)
+            raise ColumnTypeError(f"'{first}' {clash} {types[1]}{' in the other' * (name == first)}; {cure}", first)
         first, shared = name if shared == EMPTY else first, both
     return shared
 

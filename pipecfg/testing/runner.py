@@ -19,11 +19,11 @@ from pipecfg.check.dependencies import overlap
 from pipecfg.check.flow import Routes
 from pipecfg.check.test_cases import given_faults, given_for, located, places_read, unmatched
 from pipecfg.context import PipelineContext
-from pipecfg.errors import ConfigError, Mistake, StepError
+from pipecfg.errors import ConfigError, StepError, UsageError
 from pipecfg.protocols import StepContext, traits
 from pipecfg.security.confinement import guard
 from pipecfg.spec.flow import SUCCESS, Flow
-from pipecfg.spec.model import Case, Config, Job, Step
+from pipecfg.spec.model import Config, JobSpec, StepSpec, TestSpec
 from pipecfg.strategies import STANDARD
 from pipecfg.testing.differences import differences
 
@@ -68,7 +68,7 @@ class _Given(Strategy):
 class Trial:
     """One test, in a context of its own."""
 
-    def __init__(self, config: Config, case: Case) -> None:
+    def __init__(self, config: Config, case: TestSpec) -> None:
         self.config, self.case = config, case
         self.pc = PipelineContext(config, environment=case.environment, cache=None)
         self._unused = case.given.keys() - {job.name for job in config.jobs}
@@ -124,7 +124,7 @@ class Trial:
             elif real.traits.reads:
                 registry.register(_StandIn(**vars(real), real=real, instead=self._read))
 
-    def _jobs(self) -> Iterator[Job]:
+    def _jobs(self) -> Iterator[JobSpec]:
         """A given job, and a read that is known to be given, lose their steps and so all that those need."""
         registry, given = self.pc.registry, self.case.given
         reads = places_read(self.config, registry, self.case)
@@ -133,7 +133,7 @@ class Trial:
         }
         self._unused -= set(names.values())
 
-        def served(step: Step) -> Step:
+        def served(step: StepSpec) -> StepSpec:
             if (name := names.get(id(step))) is None:
                 return step
             kept = keyfilter(("types", "source").__contains__, step.arguments)
@@ -143,12 +143,12 @@ class Trial:
             if job.name not in given:
                 yield replace(job, steps=tuple(map(served, job.steps)))
                 continue
-            writes: list[Step] = []  # those at its end would write the given rows
+            writes: list[StepSpec] = []  # those at its end would write the given rows
             for step in reversed(job.steps):
                 if step.name not in registry or not registry[step.name].traits.writes:
                     break
                 writes.insert(0, step)
-            first = Step(_GIVEN, job.name, self.case.lines[job.name], None, arguments={"rows": given[job.name]})
+            first = StepSpec(_GIVEN, job.name, self.case.lines[job.name], None, arguments={"rows": given[job.name]})
             yield replace(job, options={}, steps=(first, *writes))
 
     def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StepContext) -> Any:
@@ -158,7 +158,7 @@ class Trial:
         return real.call(input, {**arguments, "url": url}, context)
 
     def _hand_on(self, real: Strategy, input: Any, arguments: Arguments, context: StepContext) -> Any:
-        if context.backlog.dry:
+        if context.pending.dry:
             real.call(input, arguments, context)  # for its faults; `check` calls only what merely plans
         elif getattr(arguments.get("database"), "url", None) in self._databases.values():
             real.call(input, arguments, context)
@@ -200,7 +200,7 @@ class Trial:
     def _in_file(self, path: str, arguments: Arguments) -> list[Any]:
         sheets, sheet = self._files[path], arguments.get("sheet")
         if sheet not in (None, "*", *sheets):
-            raise Mistake(f"a test writes no workbook, so give the rows of {Path(path).name}, or this job's result")
+            raise UsageError(f"a test writes no workbook, so give the rows of {Path(path).name}, or this job's result")
         chosen = list(sheets) if sheet == "*" else [sheet or next(iter(sheets))]
         types, source = arguments.get("types"), arguments.get("source")
         return [_given(sheets[each], each if sheet == "*" else Path(path).name, types, source) for each in chosen]
@@ -209,7 +209,9 @@ class Trial:
         """The rows that were written to the table; None if it is as it was."""
         changed = [rows for (url, name), rows in self._tables.items() if url == database and table in ("", name)]
         if changed and (not table or changed[0] is None):
-            raise Mistake("a test changes no database, so this would miss what was written: give its table or its job")
+            raise UsageError(
+                "a test changes no database, so this would miss what was written: give its table or its job"
+            )
         return changed[0] if changed else None
 
 

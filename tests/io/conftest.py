@@ -3,7 +3,7 @@ import pytest
 from pipecfg.io import files
 from pipecfg.io.formats.csv import sheet, splitting
 from pipecfg.io.read import ReadOptions, open_files
-from pipecfg.tables.source_sink import Retyped
+from pipecfg.tables.source_sink import SchemaChanged
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def collect():
 
         try:
             return attempt()
-        except Retyped:
+        except SchemaChanged:
             return attempt()
 
     return run

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 import zstandard
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io import archives, files
 from pipecfg.io.read import MissingFile, protect
 from pipecfg.tables.source_sink import SourceError
@@ -67,10 +67,10 @@ def test_missing(opened, location, says):
 
 def test_formats_are_not_mixed(opened, collect):
     content = {"d/a.csv": CSV, "d/b.parquet": parquet({"n": [2]})}
-    with pytest.raises(Mistake, match="csv and parquet"):
+    with pytest.raises(UsageError, match="csv and parquet"):
         opened(content, "d")
     assert collect(opened(content, "d", format="parquet")).item() == 2
-    with pytest.raises(Mistake, match="format:"):
+    with pytest.raises(UsageError, match="format:"):
         opened(CSV, "in.bin")
 
 

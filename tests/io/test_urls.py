@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import fsspec
 import pytest
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io import files, urls
 from pipecfg.io.read import ReadOptions, is_url, open_files
 
@@ -63,7 +63,7 @@ def test_one_download_with_the_query_as_it_is(server, collect, tmp_path, any_siz
 def test_a_failure_shows_no_secret(server, tmp_path, monkeypatch, name, problem):
     monkeypatch.setattr(urls, "TIMEOUT", 0.2 if name == "silent.csv" else 60)
     url = f"http://ann:sesame@{server.host}/{name}?token=sesame"
-    with pytest.raises((DataError, Mistake), match=problem) as caught:
+    with pytest.raises((DataError, UsageError), match=problem) as caught:
         open_files(url, tmp_path, ReadOptions())
     assert "sesame" not in "".join(traceback.format_exception(caught.value))
 
@@ -94,7 +94,7 @@ def test_what_is_missing_is_named(tmp_path, monkeypatch):
 
     monkeypatch.setitem(known_implementations, "far", {"class": "no_such_module.System", "err": "Install farfs"})
     for url, message in [("far://a/b.csv", "Install farfs"), ("htps://a/b", "https"), ("memory://none.csv", "no file")]:
-        with pytest.raises((DataError, Mistake), match=message):
+        with pytest.raises((DataError, UsageError), match=message):
             open_files(url, tmp_path, ReadOptions())
 
 

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from pipecfg.engines.polars.expressions import aggregate, keep, select
-from pipecfg.errors import TypeMistake
+from pipecfg.errors import ColumnTypeError
 from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind, bind_aggregate, bind_condition
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT
@@ -88,7 +88,7 @@ def test_constructors():
     assert values_of(count_over([K, VOID])) == [2, 1, 1, 2]
     assert values_of(count_over([])) == [4] * 4
     assert values_of(row_number_over([K])) == [1, 1, 1, 2]
-    with pytest.raises(TypeMistake, match="sum needs a number, but 'k' is text"):
+    with pytest.raises(ColumnTypeError, match="sum needs a number, but 'k' is text"):
         aggregate_of("sum", K)
 
 

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from pipecfg.engines.polars.expressions import aggregate, explain, select
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind, bind_aggregate, bind_condition
 from pipecfg.sql.parse import parse
@@ -32,7 +32,7 @@ from pipecfg.sql.parse import parse
     ],
 )
 def test_mistakes_that_need_no_columns(text, message):
-    with pytest.raises(Mistake) as caught:
+    with pytest.raises(UsageError) as caught:
         parse(Sql((text,)))
     assert message in str(caught.value)
 
@@ -72,7 +72,7 @@ def test_mistakes_that_need_no_columns(text, message):
     ],
 )
 def test_mistakes(text, message, table):
-    with pytest.raises(Mistake) as caught:
+    with pytest.raises(UsageError) as caught:
         bind(Sql((text,)), table.schema)
     assert message in str(caught.value)
 
@@ -97,7 +97,7 @@ def test_mistakes(text, message, table):
     ],
 )
 def test_type_mistakes(text, message, near, table):
-    with pytest.raises(TypeMistake) as caught:
+    with pytest.raises(ColumnTypeError) as caught:
         bind_condition(Sql((text,)), table.schema)
     assert message in str(caught.value)
     assert caught.value.near == near
@@ -117,7 +117,7 @@ def test_type_mistakes(text, message, near, table):
 )
 def test_aggregate_mistakes(text, message, table):
     earlier = {"total": bind_aggregate(Sql(("sum(i)",)), table.schema, ["j"], {})}
-    with pytest.raises(Mistake) as caught:
+    with pytest.raises(UsageError) as caught:
         bind_aggregate(Sql((text,)), table.schema, ["j"], earlier)
     assert message in str(caught.value)
 

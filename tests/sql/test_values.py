@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from pipecfg.engines.polars.expressions import select
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind
 
@@ -112,5 +112,5 @@ def test_a_value_in_its_place(text, value, expected):
     ],
 )
 def test_a_value_is_never_sql(text, value, message):
-    with pytest.raises(Mistake, match=message):
+    with pytest.raises(UsageError, match=message):
         answer(text, value)

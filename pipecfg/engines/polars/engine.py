@@ -18,7 +18,7 @@ from pipecfg.io.scan_cancellation import readers_awaited
 from pipecfg.protocols import TimedOut, deadline
 from pipecfg.tables.expr.tree import Column
 from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
-from pipecfg.tables.source_sink import Retyped, Sink, SourceError
+from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
 # operations, counted that way, a frame is computed on its own.
@@ -138,6 +138,6 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
                     plan.held = _frames([plan])[0].collect()
             except pl.exceptions.PolarsError as own:
                 return plan, explain(own)
-            except (Retyped, SourceError):
+            except (SchemaChanged, SourceError):
                 continue  # about a column that the query did not use
     return None, explain(error)

@@ -7,7 +7,7 @@ import polars as pl
 from pipecfg.engines.polars.engine import Result
 from pipecfg.engines.spark.frames import Frame, from_polars, to_polars
 from pipecfg.engines.spark.jobs import watched
-from pipecfg.tables.pending import Duty, now
+from pipecfg.tables.pending import PendingAction, flush_with
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Sink, Source
 from pipecfg.tables.table import LazyTable
@@ -52,7 +52,7 @@ class Keeper(Sink):
         """Spark drops the rows when the frame is collected."""
 
 
-class _Keep(Duty):
+class _Keep(PendingAction):
     sink: Keeper
 
     def __init__(self, table: LazyTable) -> None:
@@ -64,6 +64,6 @@ class _Keep(Duty):
 
 
 def frame_of(table: LazyTable) -> Frame:
-    """Arranged, and computed with the backlog, so its checks and types are settled before the user's code sees it."""
-    now(duty := _Keep(table))
+    """Arranged, and computed with the pending, so its checks and types are settled before the user's code sees it."""
+    flush_with(duty := _Keep(table))
     return duty.sink.frame

@@ -22,7 +22,7 @@ from pipecfg.io import files
 from pipecfg.io.scan_cancellation import readers_awaited
 from pipecfg.io.urls import is_url
 from pipecfg.tables.columns import INTEGER
-from pipecfg.tables.source_sink import Piece, Retyped, Source
+from pipecfg.tables.source_sink import Piece, SchemaChanged, Source
 
 PIECE_BYTES = 128 << 20  # at most
 _ROW_BITS = 40  # a row's place is its piece's number, followed by its own
@@ -80,7 +80,7 @@ def finish(source: Source) -> None:
             _ways[source] = way = _Way(_ways.get(source, _Way.SPANS) + 1)
             if way is _Way.DRIVER:
                 logging.getLogger("pipecfg").warning(f"Spark's workers cannot read {source.label}, so it is sent")
-            raise Retyped
+            raise SchemaChanged
     source.finish()
 
 

@@ -20,11 +20,11 @@ from pipecfg.io.record_buffer import Examples, Gathering
 from pipecfg.io.spool import batch_rows
 from pipecfg.protocols import Table
 from pipecfg.tables.columns import EMPTY, INTEGER, Columns
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 
 
 def apply(table: Table, work: Work, at_least: int) -> tuple[list[Any], Gathered, Gathered]:
-    frame = frame_of(table_of(table))
+    frame = frame_of(to_table(table))
     size, order = max(at_least, batch_rows(len(frame.columns))), list(map(hidden, frame.order))
     made = keep(packed(frame, partial(_run, work, order, size), "note", "good", "bad"))
     notes = [pickle.loads(row[0]) for row in watched(made.data.select(made.names["note"]).collect)]

@@ -42,7 +42,7 @@ _ours: dict[SparkSession, Engine] = {}  # and what it was started for
 
 def spark() -> SparkSession:
     step = current_step.get()
-    wanted = step.backlog.engine._replace(name="spark") if step else None
+    wanted = step.pending.engine._replace(name="spark") if step else None
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # rows cross as Arrow
     with _lock, errors.translated():
         session = _active()

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io import formats
 from pipecfg.io.atomic import partitions
 from pipecfg.io.atomic.options import TEXT_FORMATS, WriteOptions
@@ -44,9 +44,11 @@ class FileSink(Sink):
         self._options = options.for_file(self.format, self._plain_name)
         if self._compression and (self._is_folder or self.format not in TEXT_FORMATS):
             what = "a partitioned folder" if self._is_folder else self.format
-            raise Mistake(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
+            raise UsageError(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
         if self._is_folder and self.format not in FORMATS:
-            raise Mistake(f"a folder is written as {', '.join(FORMATS)}, not as {self.format}; name a file", self.label)
+            raise UsageError(
+                f"a folder is written as {', '.join(FORMATS)}, not as {self.format}; name a file", self.label
+            )
         self._module = import_module(f"{formats.__name__}.{self.format}")
         if hasattr(self._module, "check_write"):
             self._module.check_write(self._plain_name, self._options)

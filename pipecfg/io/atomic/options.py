@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.formats.suffixes import SEPARATORS, suffix_of
 from pipecfg.io.read_options import separator_named
 
@@ -21,7 +21,7 @@ class WriteOptions:
         """Refuse the options that mean nothing for this format."""
         for name, formats in _APPLIES_TO.items():
             if getattr(self, name) not in (None, ()) and format not in formats:
-                raise Mistake(f"`{name}` does not apply to {format}, only to {', '.join(formats)}", name)
+                raise UsageError(f"`{name}` does not apply to {format}, only to {', '.join(formats)}", name)
 
     def for_file(self, format: str, name: str) -> "WriteOptions":
         """Checked, and for CSV with the very character that separates."""
@@ -31,5 +31,5 @@ class WriteOptions:
         usual = SEPARATORS.get((self.format or suffix_of(name)).lower(), ",")
         separator = separator_named(usual if self.separator is None else self.separator)
         if not separator.isascii():
-            raise Mistake(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
+            raise UsageError(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
         return replace(self, separator=separator)

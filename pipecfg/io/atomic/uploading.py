@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePath, PurePosixPath
 
-from pipecfg.errors import DataError, Mistake, PipelineError
+from pipecfg.errors import DataError, PipelineError, UsageError
 from pipecfg.io.atomic.places import wrong_kind
 from pipecfg.io.atomic.staging import Stage
 from pipecfg.io.urls import Remote, shown
@@ -16,7 +16,9 @@ class AtUrl(Remote):
 
     def __init__(self, url: str) -> None:
         if url.lower().startswith(("http://", "https://")):
-            raise Mistake(f"cannot write {shown(url)}: HTTP is only for reading; use a file or a store such as s3://")
+            raise UsageError(
+                f"cannot write {shown(url)}: HTTP is only for reading; use a file or a store such as s3://"
+            )
         super().__init__(url)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")
 

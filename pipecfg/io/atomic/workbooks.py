@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.formats.excel.markup import check_columns
@@ -14,20 +14,20 @@ from pipecfg.tables.table import LazyTable
 
 def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions) -> None:
     if format_of(location, options.format) != "excel":
-        raise Mistake(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
+        raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
     if "://" in location:
-        raise Mistake("`sheets` writes a local file, not a URL", "sheets")
+        raise UsageError("`sheets` writes a local file, not a URL", "sheets")
     for name in ("sheet", "separator", "partition_by"):
         if getattr(options, name):
-            raise Mistake(f"`{name}` does not go with `sheets`", name)
+            raise UsageError(f"`{name}` does not go with `sheets`", name)
     check_target(location, sheets)
     for table in sheets.values():
         check_columns(table.columns)
-    if context.backlog.dry:
+    if context.pending.dry:
         return
     for table in sheets.values():
-        table.demand(None)
-    context.settle()
+        table.schedule(None)
+    context.flush()
     frames = {name: table.collect() for name, table in sheets.items()}
     place = OnDisk(location, context.path(location))
     stage = place.stage(as_folder=False)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError, SQLAlchemyError
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.database import Database
 from pipecfg.security.confinement import guard
 
@@ -30,7 +30,7 @@ def check_url(url: str) -> None:
     except ImportError as error:
         module = (error.name or address.get_driver_name()).partition(".")[0]
         problem = f"the driver for {address.get_backend_name()} is missing: pip install {_PACKAGES.get(module, module)}"
-    raise Mistake(problem)
+    raise UsageError(problem)
 
 
 def parse_url(url: str) -> URL:
@@ -39,14 +39,14 @@ def parse_url(url: str) -> URL:
     except (ArgumentError, ValueError):
         address = None  # raised below, so that the error has no cause that quotes the URL
     if address is None:
-        raise Mistake(f"'database' must be a URL, {_EXAMPLES}")
+        raise UsageError(f"'database' must be a URL, {_EXAMPLES}")
     if address.password is not None and "@" in url.partition("://")[2].partition(":")[2].partition("@")[2]:
-        raise Mistake("in a database URL, write an @ that is part of the password or of another value as %40")
+        raise UsageError("in a database URL, write an @ that is part of the password or of another value as %40")
     if address.get_backend_name() in ("postgres", "postgresql"):
         return address.set(drivername="postgresql+psycopg")
     if address.get_backend_name() == "sqlite":
         if address.host or address.username:
-            raise Mistake("a SQLite URL has three slashes, as in sqlite:///shop.db, or four before an absolute path")
+            raise UsageError("a SQLite URL has three slashes, as in sqlite:///shop.db, or four before an absolute path")
         return address.set(drivername="sqlite")
     return address
 

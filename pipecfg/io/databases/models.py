@@ -7,7 +7,7 @@ from uuid import UUID
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.declared import UTC_TIMESTAMP, exactly
 from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, parse_type
 
@@ -25,7 +25,7 @@ class Field:
     def dtype(self) -> pl.DataType:
         try:
             return TEXT if self.is_uuid else parse_type(self.type)
-        except Mistake as mistake:
+        except UsageError as mistake:
             mistake.args = (str(mistake).replace("(there are: ", "(there are: uuid, "),)
             raise
 

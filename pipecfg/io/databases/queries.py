@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from datetime import date, time, timedelta
 from decimal import Decimal
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
 
@@ -31,7 +31,7 @@ def bind(query: Sql, dialect: str, style: str) -> tuple[str, list[object]]:
     ("select '?' where a like ? and b in (?, ?)", ["%it's%", 1, 2])
     """
     if any("\ufdd0" in piece for piece in query.pieces):
-        raise Mistake("the SQL holds U+FDD0, which is not a character")
+        raise UsageError("the SQL holds U+FDD0, which is not a character")
     bound: list[object] = []
 
     def hold(value: object) -> str:
@@ -54,7 +54,7 @@ def _bound(part: re.Match[str], values: Sequence[object], hold: Callable[[object
     if part["comment"]:
         return " "
     if part["escaped"]:
-        raise Mistake("a ${} cannot stand in E'…' text; join the two with ||")
+        raise UsageError("a ${} cannot stand in E'…' text; join the two with ||")
     value = values[int(mark["place"])]
     if part["list"]:
         items = value if isinstance(value, list | tuple) else [value]
@@ -63,7 +63,7 @@ def _bound(part: re.Match[str], values: Sequence[object], hold: Callable[[object
         return f"{part['negated'] or ''}in ({', '.join(map(hold, items))})"
     if part["bare"]:
         if re.search(r"[\w\ufdd1]", part.string[part.start() - 1]) or re.match(r"\w", part.string[part.end() :]):
-            raise Mistake("a ${} is a value, so it cannot be part of a name; quote it to make text")
+            raise UsageError("a ${} is a value, so it cannot be part of a name; quote it to make text")
         untyped = part["tested"] is not None and isinstance(value, str) and dialect == "postgresql"
         return f"cast({hold(value)} as text)" if untyped else hold(value)
     quoted = part["text"] or part["name"]
@@ -83,4 +83,4 @@ def _plain(value: object, *, arrays: bool) -> object:
             return kind(value)
     if arrays and isinstance(value, list | tuple):
         return [_plain(item, arrays=True) for item in value]
-    raise Mistake(f"a ${{}} in a query is a single value, or a list after `in`, but not a {type(value).__name__}")
+    raise UsageError(f"a ${{}} in a query is a single value, or a list after `in`, but not a {type(value).__name__}")

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.connecting import label_of, transaction
 from pipecfg.io.databases.database import Database
 from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, exactly
@@ -30,7 +30,7 @@ def read_database(url: str, folder: Path, table: str | None, query: Sql | None) 
         result, types = database.select(query or _all_of(database, str(table), label_of(url)))
         with result:
             if not types:
-                raise Mistake("the query must be one that gives rows, such as a SELECT", "query")
+                raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
             columns = dict(zip(_distinct(list(result.keys())), types, strict=True))
             return _Result(label, columns, result.partitions(batch_rows(len(types))))
 
@@ -38,7 +38,7 @@ def read_database(url: str, folder: Path, table: str | None, query: Sql | None) 
 def _all_of(database: Database, table: str, label: str) -> Sql:
     name, exists = database.locate(table)
     if not exists:
-        raise Mistake(f"there is no table '{table}' in {label}", table, database.neighbours(table))
+        raise UsageError(f"there is no table '{table}' in {label}", table, database.neighbours(table))
     return Sql((f"select * from {name}",))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import polars as pl
 from sqlalchemy import Engine, create_engine
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.connecting import kind_of, label_of, parse_url, transaction
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.declared import Declared
@@ -18,7 +18,7 @@ from pipecfg.io.spool import batch_rows
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.convert.records import series_of
-from pipecfg.tables.table import table_of
+from pipecfg.tables.table import to_table
 
 _ID = {
     "sqlite": "integer primary key autoincrement",
@@ -35,7 +35,7 @@ class DatabaseResource:
 
     def __init__(self, url: str, folder: Path, models: Mapping[str, Mapping[str, Field]]) -> None:
         if models and not issubclass(kind_of(url), Writable):
-            raise Mistake("only SQLite and PostgreSQL can have 'models'; other databases can be read", "models")
+            raise UsageError("only SQLite and PostgreSQL can have 'models'; other databases can be read", "models")
         self.url, self.models, self._folder = url, models, folder
         self.label = label_of(url)
         self._engine: Engine | None = None
@@ -64,7 +64,7 @@ class DatabaseResource:
 
     def model(self, name: str) -> Mapping[str, Field]:
         if name not in self.models:
-            raise Mistake(
+            raise UsageError(
                 f"there is no model '{name}' (there are: {', '.join(self.models) or 'none'})", name, self.models
             )
         return self.models[name]
@@ -83,7 +83,7 @@ class DatabaseResource:
 
     def insert(self, model: str, rows: Any) -> list[int]:
         """Validate a record, a list of them or a table, and save all or none. Gives the ids, in order."""
-        rows = [rows] if isinstance(rows, Mapping) else rows if isinstance(rows, list) else table_of(rows).collect()
+        rows = [rows] if isinstance(rows, Mapping) else rows if isinstance(rows, list) else to_table(rows).collect()
         values = {name: field.validated(name, _column(rows, name)) for name, field in self.model(model).items()}
         if not len(rows):
             return []

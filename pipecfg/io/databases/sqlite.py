@@ -12,7 +12,7 @@ import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 from sqlalchemy.exc import OperationalError
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, as_text, decimal_of
 from pipecfg.io.databases.queries import bind
@@ -53,7 +53,9 @@ class Sqlite(Writable):
         path = (folder / Path(name).expanduser()).absolute()
         if name == ":memory:":
             if writes:
-                raise Mistake("a database in memory would lose the rows at once; name a file, as in sqlite:///shop.db")
+                raise UsageError(
+                    "a database in memory would lose the rows at once; name a file, as in sqlite:///shop.db"
+                )
         elif writes:
             path.parent.mkdir(parents=True, exist_ok=True)
         elif not path.is_file():
@@ -154,7 +156,7 @@ def _bindable(value: object) -> object:
     if isinstance(value, datetime | time):
         return as_text(pl.Series([value])).item()
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise Mistake(f"SQLite cannot hold {value}, which has more than 64 bits")
+        raise UsageError(f"SQLite cannot hold {value}, which has more than 64 bits")
     return str(value) if isinstance(value, date) else float(value) if isinstance(value, Decimal) else value
 
 

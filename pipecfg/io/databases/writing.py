@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake, UnknownColumn
+from pipecfg.errors import DataError, UnknownColumn, UsageError
 from pipecfg.io.databases.connecting import kind_of, label_of, transaction
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.declared import Declared
@@ -20,9 +20,9 @@ _NEW = "pipecfg_new_rows"
 class DatabaseSink(Sink):
     def __init__(self, url: str, folder: Path, table: str, mode: str, key: Sequence[str]) -> None:
         if not issubclass(kind_of(url), Writable):
-            raise Mistake("only SQLite and PostgreSQL can be written to; other databases can be read", "database")
+            raise UsageError("only SQLite and PostgreSQL can be written to; other databases can be read", "database")
         if not table or "\0" in table:
-            raise Mistake("the table needs a name", "table")
+            raise UsageError("the table needs a name", "table")
         self.url, self.folder, self.table, self.mode, self.key = url, folder, table, mode, key
         self.label = f"table {table} in {label_of(url)}"
         self._spool: Spool | None = None

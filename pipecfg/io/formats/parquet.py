@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.files import DiskFile, File
 from pipecfg.io.inference.guess import typed_values
@@ -19,7 +19,7 @@ from pipecfg.tables.source_sink import Piece, Source, SourceError
 def read(label: str, files: Sequence[File], options: ReadOptions) -> Source:
     options.refuse("Parquet", "sheet", "separator", "encoding", "skip", "header", "nulls", "decimal", "dates")
     if options.types:
-        raise Mistake("`types` does not apply to Parquet, which has its own; use a `cast` step", "types")
+        raise UsageError("`types` does not apply to Parquet, which has its own; use a `cast` step", "types")
     return ParquetSource(label, files, options.source)
 
 
@@ -42,7 +42,7 @@ class ParquetSource(Source):
         self._constants = _partition_values(files)  # a value for each file
         if source_column is not None:
             if source_column in columns or source_column in self._constants:
-                raise Mistake(f"{label} has a column '{source_column}'; give `source` another name", source_column)
+                raise UsageError(f"{label} has a column '{source_column}'; give `source` another name", source_column)
             self._constants[source_column] = pl.Series([file.label for file in files])
         self.columns = columns | {name: each.dtype for name, each in self._constants.items() if name not in columns}
 

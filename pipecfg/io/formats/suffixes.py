@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 
 # A format is read by the module of its name in this package, through its `read(label, files, options) -> Source`.
 SUFFIXES = {
@@ -36,8 +36,8 @@ def format_of(location: str, format: str | None = None) -> str:
     known = ", ".join(SUFFIXES)
     if format is not None:
         if format.lower() not in _FORMATS:
-            raise Mistake(f"unknown format '{format}' (there are: {known})", format, SUFFIXES)
+            raise UsageError(f"unknown format '{format}' (there are: {known})", format, SUFFIXES)
         return _FORMATS[format.lower()]
     if found := format_by_suffix(location):
         return found
-    raise Mistake(f"the name '{location}' does not tell its format; set `format:` to one of {known}", location)
+    raise UsageError(f"the name '{location}' does not tell its format; set `format:` to one of {known}", location)

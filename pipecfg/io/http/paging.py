@@ -5,7 +5,7 @@ import re
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.http.client import Sender
 from pipecfg.io.http.request import query_of, with_query
 from pipecfg.io.http.response import Reply
@@ -92,7 +92,7 @@ def _next_link(reply: Reply) -> str | None:
 def _numbered(url: "URL", param: str, step: int) -> "URL":
     number = dict(query_of(url)).get(param, "1")
     if not number.isdecimal():
-        raise Mistake(f"'{param}' must be a page number; for a cursor, 'next' also takes 'from'", param)
+        raise UsageError(f"'{param}' must be a page number; for a cursor, 'next' also takes 'from'", param)
     return _with(url, param, str(int(number) + step))
 
 

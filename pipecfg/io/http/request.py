@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote_plus, urlencode
 
 from pipecfg.content import Content
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Table
 from pipecfg.spec.scalars import as_text
 
@@ -56,7 +56,9 @@ def parsed_url(text: str) -> "URL":
             return url
     except (httpx.InvalidURL, ValueError):  # its message may show a password
         pass
-    raise Mistake("'url' must be a valid http:// or https:// URL; write /, ? and # in a password as %2F, %3F and %23")
+    raise UsageError(
+        "'url' must be a valid http:// or https:// URL; write /, ? and # in a password as %2F, %3F and %23"
+    )
 
 
 def is_web(url: "URL") -> bool:
@@ -65,17 +67,17 @@ def is_web(url: "URL") -> bool:
 
 def check_method(method: str) -> None:
     if method.upper() not in METHODS:
-        raise Mistake(f"'method' must be one of {', '.join(METHODS)}", method, METHODS)
+        raise UsageError(f"'method' must be one of {', '.join(METHODS)}", method, METHODS)
 
 
 def check_headers(headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
-            raise Mistake("a header's name may hold no space, colon, line break or letter outside ASCII")
+            raise UsageError("a header's name may hold no space, colon, line break or letter outside ASCII")
         if re.search(r"[\x00-\x08\x0a-\x1f\x7f]", value):
-            raise Mistake(f"the header '{name}' holds a line break or another control character", name)
+            raise UsageError(f"the header '{name}' holds a line break or another control character", name)
         if name.lower() in ("content-length", "transfer-encoding"):
-            raise Mistake(f"the header '{name}' follows from the body; leave it out", name)
+            raise UsageError(f"the header '{name}' follows from the body; leave it out", name)
 
 
 def query_of(url: "URL") -> list[Pair]:
@@ -97,7 +99,7 @@ def _pair(piece: str) -> Pair:
 def _pairs_of(name: str, value: object) -> list[Pair]:
     values = value if isinstance(value, list | tuple) else [value]
     if any(isinstance(each, Mapping | list | Table | Content | bytes) for each in values):
-        raise Mistake(f"the parameter '{name}' must be a single value or a list of them", name)
+        raise UsageError(f"the parameter '{name}' must be a single value or a list of them", name)
     return [(name, as_text(each)) for each in values if each is not None]
 
 
@@ -107,16 +109,16 @@ def _spellings(word: str) -> set[str]:
 
 def _body_of(data: object, body: object) -> Content | None:
     if data is not None and body is not None:
-        raise Mistake("'request' takes either 'json' or 'body'", "body")
+        raise UsageError("'request' takes either 'json' or 'body'", "body")
     if data is not None:
         try:
             return Content("", json.dumps(data, default=_for_json, allow_nan=False), "application/json")
         except (TypeError, ValueError) as error:
-            raise Mistake(f"'json' cannot be sent: {error}", "json") from None
+            raise UsageError(f"'json' cannot be sent: {error}", "json") from None
     if isinstance(body, str | bytes):
         return Content("", body, "text/plain; charset=utf-8" if isinstance(body, str) else None)
     if body is not None and not isinstance(body, Content):
-        raise Mistake("'body' must be one content object, text or bytes; send other values as 'json'", "body")
+        raise UsageError("'body' must be one content object, text or bytes; send other values as 'json'", "body")
     if body:
         check_headers({"Content-Type": body.mime_type})
     return body

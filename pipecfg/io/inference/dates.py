@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.inference.spellings import Spelling, compute
 from pipecfg.tables.columns import DATE
 
@@ -143,13 +143,13 @@ class Formatted(Spelling):
     @classmethod
     def of(cls, format: str) -> "Formatted":
         if unknown := re.search("%(?![-_0:#.369]*[aAbBcCdDeFfGghHIjklmMpPRsSTuUVwWxXyYzZ+%]).?", format):
-            raise Mistake(f"`dates` cannot hold '{unknown[0]}', which stands for no part of a date", format)
+            raise UsageError(f"`dates` cannot hold '{unknown[0]}', which stands for no part of a date", format)
         zone = "UTC" if re.search("%[:#]*z", format) else None
         spelling = cls(pl.Datetime("us", zone) if re.search("%-?[HIklTRXcs+]", format) else DATE, format)
         try:
             spelling.parse(pl.Series(["1"]))
         except pl.exceptions.PolarsError as error:
-            raise Mistake(f"`dates` cannot be '{format}': {str(error).splitlines()[0]}", format) from error
+            raise UsageError(f"`dates` cannot be '{format}': {str(error).splitlines()[0]}", format) from error
         return spelling
 
     def parse(self, values: pl.Series) -> pl.Series:

@@ -20,7 +20,7 @@ from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scan_cancellation import stoppable
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column, parse_type
-from pipecfg.tables.source_sink import Piece, Retyped, Source, SourceError
+from pipecfg.tables.source_sink import Piece, SchemaChanged, Source, SourceError
 
 # To count rows, Polars asks for the narrowest column, and a table without columns needs one.
 NO_COLUMN = "\0"
@@ -65,7 +65,7 @@ class TextSource(Source):
     def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
         planned, spellings = self.columns, self._prepare(names)
         if self.columns != planned:
-            raise Retyped
+            raise SchemaChanged
         blank: dict[str, Spelling] = {name: NoValues() for name, dtype in planned.items() if dtype == EMPTY}
         return [partial(span._rows, blank | spellings) for span in self._spans(size)] or None
 
@@ -144,7 +144,7 @@ class TextSource(Source):
         self._note_use({name: self._guesses[name].spelling for name in names})
         spellings = self._prepare(names)
         if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
-            raise Retyped
+            raise SchemaChanged
         self._note_use(spellings)
         yield from narrowed((_only(asked, rows, planned) for rows in self._rows(blank | spellings)), keep, limit)
 
@@ -182,7 +182,7 @@ class TextSource(Source):
 
     def _hold_to(self, spellings: Mapping[str, Spelling]) -> None:
         if any(self._guesses[name].spelling != spelling for name, spelling in spellings.items()):
-            raise Retyped
+            raise SchemaChanged
 
     def _spellings(self, names: Sequence[str]) -> dict[str, Spelling]:
         """How to read these columns. One that could be read in two ways, or in none, is an error."""

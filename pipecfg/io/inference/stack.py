@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.inference.sheets import Batch, Sheet, align_names, table_of
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.tables.columns import TEXT
@@ -27,7 +27,9 @@ class Stack:
         partitions = (sheet.partition for sheet in sheets)
         self.names = list(dict.fromkeys(name for names in (*headers, *partitions) for name in names))
         if options.source in self.names:
-            raise Mistake(f"there is a column '{options.source}' already; give `source` another name", options.source)
+            raise UsageError(
+                f"there is a column '{options.source}' already; give `source` another name", options.source
+            )
         if options.source is not None:
             self.names.append(options.source)
         self.doubts = "".join(sorted({mark for sheet in sheets for mark in sheet.doubts}))

@@ -6,9 +6,9 @@ from importlib import import_module
 from inspect import Parameter, signature
 from typing import Any
 
-from pipecfg.bind.coerce import Misfit, conform
-from pipecfg.bind.values import taken
-from pipecfg.errors import Mistake
+from pipecfg.bind.coerce import ArgumentTypeError, coerce
+from pipecfg.bind.values import from_user
+from pipecfg.errors import UsageError
 from pipecfg.run.call import Action, Call
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.templates import resolve
@@ -47,7 +47,7 @@ def wrapped(action: Action, options: Mapping[str, object]) -> Action:
 
 
 def _apply(option: str, action: Action, options: Mapping[str, object], call: Call) -> Any:
-    with RunningStep(call).blamed():
+    with RunningStep(call).attribute_errors():
         given = [name for name in settings_of(option) if options.get(name) is not None]
         settings = {name: setting(option, name, options[name], call) for name in given}
     return wrapper_of(option)(action, call, **settings)
@@ -55,9 +55,11 @@ def _apply(option: str, action: Action, options: Mapping[str, object], call: Cal
 
 def setting(option: str, name: str, value: object, call: Call) -> Any:
     try:
-        return conform(resolve(value, call.scope), settings_of(option)[name].annotation, RunningStep(call).path, taken)
-    except Mistake as mistake:
+        return coerce(
+            resolve(value, call.scope), settings_of(option)[name].annotation, RunningStep(call).path, from_user
+        )
+    except UsageError as mistake:
         mistake.argument = name
-        if isinstance(mistake, Misfit):
+        if isinstance(mistake, ArgumentTypeError):
             mistake.args = (f"'{name}' {mistake}",)
         raise

@@ -5,8 +5,8 @@ import re
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pipecfg.errors import DataError, Mistake
-from pipecfg.protocols import Rejects, StepContext, Table, Verified
+from pipecfg.errors import DataError, UsageError
+from pipecfg.protocols import Rejects, StepContext, Table, Validator
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import Event
 from pipecfg.run.state import Rejected
@@ -22,15 +22,15 @@ def store(action: Action, call: Call, *, store: str) -> Any:
 
 def _is_limit(limit: int | str) -> None:
     if not re.fullmatch(r"\d+|\d+(\.\d+)? ?%", str(limit)):
-        raise Mistake("'max_rejects' is a number of rows, or a share such as 5%")
+        raise UsageError("'max_rejects' is a number of rows, or a share such as 5%")
 
 
 def rejects(
-    action: Action, call: Call, *, rejects: str, max_rejects: Annotated[int | str, Verified(_is_limit)] | None = None
+    action: Action, call: Call, *, rejects: str, max_rejects: Annotated[int | str, Validator(_is_limit)] | None = None
 ) -> Any:
     """Rows that fail are stored under this name, and the rest go on."""
     output = action(replace(call, rejects=LimitedRejects(rejects, max_rejects, len(call.session.rejected))))
-    with RunningStep(call).blamed():
+    with RunningStep(call).attribute_errors():
         call.session.store_rejects(rejects)
     return output
 
@@ -69,4 +69,4 @@ class LimitedRejects(Rejects):
             earlier = f", after {before:,} before" if before else ""
             raise DataError(f"{counts} were rejected{earlier}, but max_rejects is {limit}\n{table.preview(5)}", table)
         (step.log.warning if rejected else step.log.info)(f"{step.step} rejected {counts}, stored as '{self._name}'")
-        step.session.listeners.tell("after_reject", Event(step.spec, target=self._name, rows=rejected))
+        step.session.listeners.emit("after_reject", Event(step.spec, target=self._name, rows=rejected))

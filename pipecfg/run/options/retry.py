@@ -5,10 +5,10 @@ import time
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypedDict
 
-from pipecfg.errors import Missing, Mistake, StepError
-from pipecfg.protocols import Verified
+from pipecfg.errors import NotFound, StepError, UsageError
+from pipecfg.protocols import Validator
 from pipecfg.run.call import Action, Call
-from pipecfg.run.eager import forgivable, really
+from pipecfg.run.eager import is_recoverable, run_eagerly
 from pipecfg.run.events import Event
 from pipecfg.run.step_context import RunningStep, replayable
 
@@ -16,12 +16,12 @@ LONGEST_DELAY = 60.0
 OnFailure = Literal["stop", "skip", "continue"]
 
 
-def at_least(least: int, what: str) -> Verified:
+def at_least(least: int, what: str) -> Validator:
     def test(number: float) -> None:
         if number < least:
-            raise Mistake(f"{what} must be at least {least}")
+            raise UsageError(f"{what} must be at least {least}")
 
-    return Verified(test)
+    return Validator(test)
 
 
 Attempts = Annotated[int, at_least(1, "the number of attempts, which counts the first,")]
@@ -39,11 +39,11 @@ def on_failure(action: Action, call: Call, *, on_failure: OnFailure) -> Any:
         return action(call)
     call = replace(call, previous=replayable(call.previous, call))
     try:
-        return really(action, call)
+        return run_eagerly(action, call)
     except StepError as error:
-        if not forgivable(error, call):
+        if not is_recoverable(error, call):
             raise
-        call.session.listeners.tell_error(error)
+        call.session.listeners.emit_error(error)
         RunningStep(call).log.warning(f"{error.headline}; {'skipped' if on_failure == 'skip' else 'going on'}")
         return call.previous if on_failure == "skip" else as_output(error)
 
@@ -60,14 +60,14 @@ def retry(action: Action, call: Call, *, retry: Attempts | Policy) -> Any:
     while True:
         attempt += 1
         try:
-            return really(action, replace(call, attempt=attempt))
+            return run_eagerly(action, replace(call, attempt=attempt))
         except StepError as error:
-            hopeless = isinstance(error.__cause__, Mistake) and not isinstance(error.__cause__, Missing)
+            hopeless = isinstance(error.__cause__, UsageError) and not isinstance(error.__cause__, NotFound)
             hopeless |= getattr(error.__cause__, "final", False)
-            if attempt >= attempts or hopeless or not forgivable(error, call):
+            if attempt >= attempts or hopeless or not is_recoverable(error, call):
                 raise
             delay = _delay(policy, attempt)
-            call.session.listeners.tell("on_retry", Event(call.step, error=error))
+            call.session.listeners.emit("on_retry", Event(call.step, error=error))
             RunningStep(call).log.warning(f"{error.headline}; attempt {attempt + 1} of {attempts} in {delay:.1f} s")
         time.sleep(delay)
         call.session.sources.clear()

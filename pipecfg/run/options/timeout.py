@@ -6,20 +6,20 @@ import time
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pipecfg.errors import Mistake, PipelineError
-from pipecfg.protocols import TimedOut, Verified, deadline
+from pipecfg.errors import PipelineError, UsageError
+from pipecfg.protocols import TimedOut, Validator, deadline
 from pipecfg.run.call import Action, Call
-from pipecfg.run.eager import really
+from pipecfg.run.eager import run_eagerly
 from pipecfg.run.step_context import RunningStep
 from pipecfg.run.threads import GRACE, Worker, wait_for
 
 
 def _positive(seconds: float) -> None:
     if not 0 < seconds < 1e8:
-        raise Mistake("'timeout' is a number of seconds, more than 0")
+        raise UsageError("'timeout' is a number of seconds, more than 0")
 
 
-Seconds = Annotated[float, Verified(_positive)]
+Seconds = Annotated[float, Validator(_positive)]
 
 
 class Timeout(PipelineError, TimeoutError):
@@ -28,9 +28,9 @@ class Timeout(PipelineError, TimeoutError):
 
 def timeout(action: Action, call: Call, *, timeout: Seconds) -> Any:
     """After so many seconds the step is stopped, and has failed."""
-    call.session.settle()  # the time of earlier steps' checks and writes is their own
-    with RunningStep(call).blamed():
-        return within(timeout, lambda: really(action, call))
+    call.session.flush()  # the time of earlier steps' checks and writes is their own
+    with RunningStep(call).attribute_errors():
+        return within(timeout, lambda: run_eagerly(action, call))
 
 
 def within(seconds: float, work: Callable[[], Any]) -> Any:

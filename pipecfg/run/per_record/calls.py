@@ -7,13 +7,13 @@ from inspect import Parameter
 from typing import Any, get_args, get_origin
 
 from pipecfg.bind.arguments import Binding
-from pipecfg.bind.coerce import described
+from pipecfg.bind.coerce import describe_value
 from pipecfg.bind.signature import POSITIONAL
-from pipecfg.bind.values import given
-from pipecfg.errors import Mistake
+from pipecfg.bind.values import to_user
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
-from pipecfg.run.eager import really
+from pipecfg.run.eager import run_eagerly
 from pipecfg.run.step_context import RunningStep
 from pipecfg.run.steps import awaited, call_strategy
 
@@ -26,7 +26,7 @@ OUT_OF_REACH = (
 )
 
 
-class NoRecord(Mistake):
+class NoRecord(UsageError):
     """A fault of the function, not of the record, so it is never a reject."""
 
 
@@ -40,14 +40,14 @@ def outcome(output: object, record: Record, call: Call) -> Record | list[Record]
     if isinstance(output, Table) and call.one_record:
         return list(output)
     if not isinstance(output, list | tuple | Iterator):
-        raise _no_record(described(output))
+        raise _no_record(describe_value(output))
     return [_row(each) for each in output]
 
 
 def _row(value: object) -> Record:
     if not isinstance(value, Mapping):
-        raise _no_record(f"{described(value)} as a row")
-    row: Record = given(dict(value))
+        raise _no_record(f"{describe_value(value)} as a row")
+    row: Record = to_user(dict(value))
     return row
 
 
@@ -56,14 +56,14 @@ def _no_record(what: str) -> NoRecord:
 
 
 def job_handler(action: Action, call: Call) -> Handler:
-    return lambda record: really(action, replace(call, previous=record))
+    return lambda record: run_eagerly(action, replace(call, previous=record))
 
 
 def function_handler(action: Action, call: Call, binding: Binding, context: RunningStep) -> Handler:
     """`context` has the arguments, bound once. `action` is the strategy inside the options of each record."""
     strategy, parameter = binding.strategy, binding.strategy.input
     if parameter is None:
-        raise Mistake(f"'{strategy.name}' has no input parameter to take the record", "per")
+        raise UsageError(f"'{strategy.name}' has no input parameter to take the record", "per")
     arguments, any_dict = context.arguments, _takes_any_dict(parameter)
 
     def handle(record: Record, step: RunningStep = context) -> object:
@@ -77,8 +77,8 @@ def function_handler(action: Action, call: Call, binding: Binding, context: Runn
 
     def attempt(call: Call) -> object:
         step = RunningStep(call)
-        with step.blamed():
-            record = given(call.previous)
+        with step.attribute_errors():
+            record = to_user(call.previous)
             return outcome(handle(record, step), record, call)
 
     if action is not call_strategy:

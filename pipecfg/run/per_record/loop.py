@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 from pipecfg.bind.declared_columns import Declared, as_declared
-from pipecfg.bind.values import as_table, taken
+from pipecfg.bind.values import as_table, from_user
 from pipecfg.engines.workers import Gather, Gathered
 from pipecfg.errors import DataError, StepError
 from pipecfg.protocols import Stop, Table
@@ -16,7 +16,7 @@ from pipecfg.run.options.rejects import LimitedRejects
 from pipecfg.run.per_record.calls import NoRecord, Record, job_handler, outcome
 from pipecfg.run.step_context import RunningStep
 from pipecfg.run.threads import Unstoppable, in_parallel
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 
 BATCH = 10_000  # records
 
@@ -51,7 +51,7 @@ class Loop:
             return as_table(output) if declared is None else as_declared(output, declared)
         if declared is not None:
             as_declared([output], declared)
-        return taken(output)
+        return from_user(output)
 
     def table(self, batches: Iterator[Batch], parallel: int, declared: Declared | None) -> Table:
         from pipecfg.io.record_buffer import Gathering
@@ -135,14 +135,14 @@ class Loop:
             self.failures[place] = inner.reason if inner else self.context.mask(str(cause) or type(cause).__name__)
             return
         own = self.call.step
-        steps = own.steps if isinstance(own, Job) else ()
+        steps = own.steps if isinstance(own, JobSpec) else ()
         spec = next((each for each in steps if inner and each is inner.spec), own)
         failure = self.at_record(spec, place, batch.originals()[place]).failure(cause)
         self.places[failure] = place
         failure.frames = inner.frames if inner else failure.frames
         raise failure from failure.__cause__
 
-    def at_record(self, spec: Step, place: int, record: object) -> RunningStep:
+    def at_record(self, spec: StepSpec, place: int, record: object) -> RunningStep:
         step = RunningStep(replace(self.call, step=spec))
         step.input, step.arguments = record, self.context.arguments
         step.hint = f" (record {self.seen + place + 1:,})"

@@ -16,18 +16,18 @@ from pipecfg.bind.signature import Strategy
 from pipecfg.bind.user_modules import Modules, own_modules
 from pipecfg.bind.values import tables_in
 from pipecfg.engines.workers import Gather, workers_of
-from pipecfg.errors import DataError, Mistake, StepError
+from pipecfg.errors import DataError, StepError, UsageError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Call
 from pipecfg.run.options import setting, wrapped
 from pipecfg.run.per_record.calls import OUT_OF_REACH, NoRecord, function_handler
 from pipecfg.run.per_record.loop import Batch, Loop, batch_of
 from pipecfg.run.resources import Resources
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.run.steps import call_strategy, options_of
 from pipecfg.security.redaction import Secrets
-from pipecfg.spec.model import Config, Step
+from pipecfg.spec.model import Config, StepSpec
 
 
 class _Failure(NamedTuple):
@@ -48,11 +48,11 @@ class _Report:
 
 def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> Table:
     call, context = loop.call, loop.context
-    workers = workers_of(context.backlog.engine)
+    workers = workers_of(context.pending.engine)
     config, environment, options = call.session.config, call.session.environment, options_of(call)
     work = _Work(
         Config(config.document, config.folder),
-        Step(call.step.name, call.step.job, call.step.line, call.step.last_line),
+        StepSpec(call.step.name, call.step.job, call.step.line, call.step.last_line),
         strategy,
         context.arguments,
         {name: setting(name, name, options[name], call) for name in ("retry", "timeout") if options.get(name)},
@@ -86,7 +86,7 @@ def _in_project(folder: Path, modules: list[str], work: bytes, *arguments: Any) 
 def _values(environment: Environment) -> dict[str, object]:
     values = {}
     for name in environment:
-        with suppress(Mistake):  # such as a secret that is not set, which this step may well not need
+        with suppress(UsageError):  # such as a secret that is not set, which this step may well not need
             if not tables_in(environment[name]):
                 values[name] = environment[name]
     return values
@@ -104,7 +104,7 @@ class _Work:
     """All that a worker is sent."""
 
     config: Config
-    step: Step
+    step: StepSpec
     strategy: Strategy
     arguments: Mapping[str, object]
     options: Mapping[str, object]
@@ -128,7 +128,7 @@ class _Work:
 
     def _through(self, loop: Loop, batch: Batch, good: Gather, bad: Gather) -> _Failure | None:
         try:
-            with loop.context.blamed():
+            with loop.context.attribute_errors():
                 loop.go_through([batch], self.parallel, good, bad)
         except StepError as error:
             cause = self.portable(error.__cause__, DataError(f"{type(error.__cause__).__name__}: {error.reason}"))
@@ -138,7 +138,7 @@ class _Work:
     @contextmanager
     def _loop(self) -> Iterator[Loop]:
         environment, absent = Environment(self.environment, {}, self.secrets), _OnTheDriver({})
-        session = Session(self.config, Registry({}), environment, absent, absent.refuse, results=absent)  # type: ignore[arg-type]
+        session = Run(self.config, Registry({}), environment, absent, absent.refuse, results=absent)  # type: ignore[arg-type]
         call, action = Call(session, self.step, None), wrapped(call_strategy, self.options)
         loop = Loop(action, call, RunningStep(call))
         loop.room, loop.forgiving, loop.context.arguments = self.room, self.forgiving, self.arguments

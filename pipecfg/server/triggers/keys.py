@@ -8,7 +8,7 @@ from pathlib import Path
 from secrets import token_urlsafe
 from threading import Lock
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.server.service import Pipeline, Service
 from pipecfg.spec.triggers import Trigger
 
@@ -17,15 +17,17 @@ _making = Lock()
 
 
 def secret_of(service: Service, pipeline: Pipeline, trigger: Trigger) -> str:
-    """Raises `Mistake` if the webhook can have none, and so stays shut."""
+    """Raises `UsageError` if the webhook can have none, and so stays shut."""
     if (name := trigger.secret_variable) is None:
         return _made(service.uploads.with_name("webhooks"), pipeline, trigger)
     if not pipeline.trusted and name not in service.settings.variables:
-        raise Mistake(f"a config that was saved over HTTP may not name {name}; the operator can add --allow-env {name}")
+        raise UsageError(
+            f"a config that was saved over HTTP may not name {name}; the operator can add --allow-env {name}"
+        )
     if len(secret := os.environ.get(name, "")) < SHORTEST:
-        raise Mistake(f"set the server's environment variable {name} to a secret of {SHORTEST} characters or more")
+        raise UsageError(f"set the server's environment variable {name} to a secret of {SHORTEST} characters or more")
     if same(os.fsencode(secret), os.fsencode(service.settings.token)):
-        raise Mistake(f"{name} holds the server's token: give the webhook a secret of its own")
+        raise UsageError(f"{name} holds the server's token: give the webhook a secret of its own")
     return secret
 
 

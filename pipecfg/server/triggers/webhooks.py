@@ -9,7 +9,7 @@ from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.server.bodies import kind_of, parse_json, read
 from pipecfg.server.problems import Problem
 from pipecfg.server.service import Pipeline, Service
@@ -46,7 +46,7 @@ def _described(service: Service, pipeline: Pipeline, trigger: Trigger) -> dict[s
     hook = {"name": trigger.value, "pipeline": pipeline.name, "path": f"/hooks/{trigger.value}"}
     try:
         secret, error = secret_of(service, pipeline, trigger), None
-    except Mistake as mistake:
+    except UsageError as mistake:
         secret, error = None, str(mistake)
     variable = trigger.secret_variable
     return hook | {"secret": None if variable else secret, "secret_variable": variable, "error": error}
@@ -54,7 +54,7 @@ def _described(service: Service, pipeline: Pipeline, trigger: Trigger) -> dict[s
 
 def _start(service: Service, name: str, request: Request, body: bytes) -> int:
     for pipeline, trigger in triggered_by(service, "webhook", name):
-        with suppress(Mistake):  # the log has it, and a stranger is not told
+        with suppress(UsageError):  # the log has it, and a stranger is not told
             if _proves(request.headers, body, os.fsencode(secret_of(service, pipeline, trigger))):
                 break
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.query.block import Block, Workspace, parts_of, plain, rewritten
 from pipecfg.sql.query.joins import combined, filtered
 from pipecfg.sql.query.nesting import Domain, resolved
@@ -89,7 +89,7 @@ def _grouped(
                 return NULL
             name = plain(part.name)
             cure = f"add it to GROUP BY, or use an aggregate such as max({name})"
-            raise Mistake(f"'{name}' has many values in a group; {cure}", name)
+            raise UsageError(f"'{name}' has many values in a group; {cure}", name)
         return known.get(part)
 
     return plan, [rewritten(value, change) for value in values]

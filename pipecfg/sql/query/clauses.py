@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.bind import bind_parsed
 from pipecfg.sql.query.block import Block, parts_of
 from pipecfg.sql.query.joins import conjuncts
@@ -40,7 +40,7 @@ def bind_select(node: exp.Expr, block: Block, scope: Names) -> None:
     if having := node.args.get("having"):
         block.having = condition(bind_parsed(having.this, scope), "HAVING")
         if parts_of([block.having], Window):
-            raise Mistake("HAVING cannot hold a window; use QUALIFY", "having")
+            raise UsageError("HAVING cannot hold a window; use QUALIFY", "having")
     if qualify := node.args.get("qualify"):
         block.qualify = condition(bind_parsed(qualify.this, scope), "QUALIFY")
     if (distinct := node.args.get("distinct")) and (on := distinct.args.get("on")):
@@ -70,7 +70,7 @@ def bind_ending(node: exp.Expr, block: Block, scope: Names) -> None:
 def conditions_of(node: exp.Expr, scope: Names, clause: str) -> list[Expression]:
     test = condition(bind_parsed(node, scope), clause)
     if not is_rowwise(test):
-        raise Mistake(f"{clause} cannot hold an aggregate or a window; use HAVING or QUALIFY", clause.lower())
+        raise UsageError(f"{clause} cannot hold an aggregate or a window; use HAVING or QUALIFY", clause.lower())
     return conjuncts(test)
 
 
@@ -85,9 +85,9 @@ def _name(node: exp.Expr, value: Expression, scope: Names) -> str:
 
 def _expanded(star: exp.Star, table: str, scope: Names) -> list[tuple[str, Expression]]:
     if not scope.tables:
-        raise Mistake("* needs a table; add FROM", "*")
+        raise UsageError("* needs a table; add FROM", "*")
     if table and table.casefold() not in map(str.casefold, scope.tables):
-        raise Mistake(f"unknown table '{table}' in {table}.*", table, scope.tables)
+        raise UsageError(f"unknown table '{table}' in {table}.*", table, scope.tables)
     fields = scope.of_table(table) if table else [each for each in scope.fields if not each.merged]
 
     def meant(name: str, table: str = "") -> list[Field]:
@@ -102,14 +102,14 @@ def _expanded(star: exp.Star, table: str, scope: Names) -> list[tuple[str, Expre
     values: dict[Field, Expression] = {}
     for each in [*(star.args.get("replace") or ()), *(star.args.get("rename") or ())]:
         if not each.alias:
-            raise Mistake("write REPLACE (value AS column), or RENAME (column AS name)", each.arg_key)
+            raise UsageError("write REPLACE (value AS column), or RENAME (column AS name)", each.arg_key)
         if each.arg_key == "rename":
             names |= dict.fromkeys(meant(each.this.name, each.this.text("table")), each.alias)
         else:
             values |= dict.fromkeys(meant(each.alias), bind_parsed(each.this, scope))
     kept = [(names.get(each, each.name), values.get(each, each.value)) for each in fields if each not in dropped]
     if dropped and not kept and not scope.lenient and star.parent_select and len(star.parent_select.expressions) == 1:
-        raise Mistake("EXCLUDE leaves no column", "exclude")
+        raise UsageError("EXCLUDE leaves no column", "exclude")
     return kept
 
 
@@ -119,7 +119,7 @@ def _keys(group: exp.Expr, block: Block, scope: Names) -> list[Expression] | Non
     nodes = [key for each in group.expressions for key in (each.expressions if type(each) is exp.Tuple else [each])]
     keys = [_at_position(each, block, scope, "GROUP BY") or bind_parsed(each, scope) for each in nodes]
     if not all(map(is_rowwise, keys)):
-        raise Mistake("GROUP BY cannot hold an aggregate or a window", "group")
+        raise UsageError("GROUP BY cannot hold an aggregate or a window", "group")
     return keys
 
 
@@ -131,7 +131,7 @@ def _at_position(node: exp.Expr, block: Block, scope: Names, clause: str) -> Exp
         return block.outputs[place - 1][1]
     if scope.lenient and place > 0 and node.parent_select and node.parent_select.is_star:
         return NULL
-    raise Mistake(f"{clause} {place} names no column: they go from 1 to {len(block.outputs)}", str(place))
+    raise UsageError(f"{clause} {place} names no column: they go from 1 to {len(block.outputs)}", str(place))
 
 
 def _output_or_value(node: exp.Expr, block: Block, scope: Names, clause: str) -> Expression:
@@ -144,7 +144,7 @@ def _output_or_value(node: exp.Expr, block: Block, scope: Names, clause: str) ->
     if output := _at_position(node, block, scope, clause):
         return output
     if isinstance(value := bind_parsed(node, scope), Literal) and value.value is not None:
-        raise Mistake(
+        raise UsageError(
             f"{clause} a constant does nothing; name a column, without single quotes or ${{}}", clause.lower()
         )
     return value
@@ -157,7 +157,7 @@ def _count(node: exp.Expr, scope: Names, clause: str) -> int | None:
             return None
         case Literal(value=int(rows)) if rows >= 0:
             return min(rows, _MAX_ROWS)
-    raise Mistake(f"{clause} takes a fixed whole number, 0 or more", clause.lower())
+    raise UsageError(f"{clause} takes a fixed whole number, 0 or more", clause.lower())
 
 
 def _check_nesting(block: Block, scope: Names) -> None:
@@ -165,9 +165,9 @@ def _check_nesting(block: Block, scope: Names) -> None:
     borrowed = {column.name for column in scope.outer.used.values()} if scope.outer else set()
     for part in parts_of(block.late_expressions(), Window):
         if parts_of(children(part), Window):
-            raise Mistake("a window cannot stand inside another; work it out in a WITH query first", "over")
+            raise UsageError("a window cannot stand inside another; work it out in a WITH query first", "over")
     for part in parts_of(block.late_expressions(), Aggregate):
         if not all(map(is_rowwise, children(part))):
-            raise Mistake("an aggregate cannot hold another, or a window; work that out in a WITH query first")
+            raise UsageError("an aggregate cannot hold another, or a window; work that out in a WITH query first")
         if columns_in(part) and columns_in(part) <= borrowed and not scope.lenient:
-            raise Mistake("an aggregate in a subquery needs a column of the subquery's own tables")
+            raise UsageError("an aggregate in a subquery needs a column of the subquery's own tables")

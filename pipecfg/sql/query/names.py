@@ -6,7 +6,7 @@ from functools import reduce
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake, UnknownColumn
+from pipecfg.errors import UnknownColumn, UsageError
 from pipecfg.sql.query.block import Workspace
 from pipecfg.sql.scope import Scope, field_of
 from pipecfg.tables.columns import EMPTY, find_column
@@ -85,7 +85,7 @@ class Names(Scope):
             alike = [each for each in alike if each.name == spelling]
         if len(alike) > 1:
             options = " or ".join(f"{each.table or '(unnamed)'}.{each.name}" for each in alike)
-            raise Mistake(f"column '{name}' could be {options}; say which", name)
+            raise UsageError(f"column '{name}' could be {options}; say which", name)
         return alike[0] if alike else None
 
     def _bare(self, name: str) -> Expression | None:

@@ -7,7 +7,7 @@ from typing import cast
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.query.assembly import assemble
 from pipecfg.sql.query.block import Block, Workspace, plain
 from pipecfg.sql.query.clauses import bind_ending, bind_select, conditions_of
@@ -34,7 +34,7 @@ class Relation:
     def beside(self, other: "Relation") -> "Relation":
         for name in filter(None, other.tables):
             if name.casefold() in map(str.casefold, self.tables):
-                raise Mistake(f"two tables are called '{name}'; give one an alias", name)
+                raise UsageError(f"two tables are called '{name}'; give one an alias", name)
         return Relation(**{part: [*ours, *vars(other)[part]] for part, ours in vars(self).items()})
 
 
@@ -48,8 +48,8 @@ class Planner:
         try:
             return self._table(query, None)
         except RecursionError:
-            raise Mistake("the query is nested too deeply; split it into several steps") from None
-        except Mistake as mistake:
+            raise UsageError("the query is nested too deeply; split it into several steps") from None
+        except UsageError as mistake:
             mistake.args, mistake.near = (plain(str(mistake)),), mistake.near and plain(mistake.near)
             raise
 
@@ -79,7 +79,7 @@ class Planner:
         elif isinstance(query, exp.Values):
             plan = values_table(query)
         else:
-            raise Mistake(f"expected a SELECT, but found: {query.sql('duckdb')}")
+            raise UsageError(f"expected a SELECT, but found: {query.sql('duckdb')}")
         rows = self._relation(plan, "", [])
         block = Block(rows.sources, outputs=[(each.name, each.value) for each in rows.fields])
         bind_ending(query, block, self._scope(rows, outer))
@@ -105,7 +105,7 @@ class Planner:
             return self._relation(self._named(node), node.alias_or_name, node.alias_column_names)
         if isinstance(node, exp.Subquery) and (isinstance(node.this, exp.Table) or _is_joined(node.this)):
             if node.alias:
-                raise Mistake("a join in brackets takes no alias; write (select * from …) instead", node.alias)
+                raise UsageError("a join in brackets takes no alias; write (select * from …) instead", node.alias)
             return self._from(node.this, [], outer)
         return self._relation(self._table(node, outer), node.alias, node.alias_column_names)
 
@@ -119,7 +119,9 @@ class Planner:
 
     def _renamed(self, plan: Plan, names: list[str]) -> dict[str, Expression]:
         if (extra := len(names) - len(plan.columns)) > 0 and not self.lenient:
-            raise Mistake(f"{len(names)} names are given to a table with only {len(plan.columns)} columns", names[-1])
+            raise UsageError(
+                f"{len(names)} names are given to a table with only {len(plan.columns)} columns", names[-1]
+            )
         values = [*plan.kept().values(), *[NULL] * extra]
         return dict(zip(distinct_names([*names, *list(plan.columns)[len(names) :]]), values, strict=True))
 
@@ -133,7 +135,7 @@ class Planner:
     def _join(self, left: Relation, right: Relation, join: exp.Join, outer: Outer | None) -> Relation:
         how = cast(How, (join.kind if join.kind in ("SEMI", "ANTI") else join.side or "inner").lower())
         if join.kind in ("SEMI", "ANTI") and join.side not in ("", "LEFT"):
-            raise Mistake(f"{join.side} {join.kind} JOIN is not supported; swap the tables", join.kind.lower())
+            raise UsageError(f"{join.side} {join.kind} JOIN is not supported; swap the tables", join.kind.lower())
         both = left.beside(right)
         scope = self._scope(both, outer)
         shared = [each.name for each in join.args.get("using") or ()]
@@ -143,7 +145,7 @@ class Planner:
         tests = conditions_of(join.args["on"], scope, "ON") if join.args.get("on") else []
         tests += [_merge(name, left, right, both.fields, how, scope) for name in dict.fromkeys(shared)]
         if not tests and join.kind != "CROSS" and not (join.method and self.lenient):
-            raise Mistake("this join needs ON, USING, or with NATURAL a column that both tables have", "join")
+            raise UsageError("this join needs ON, USING, or with NATURAL a column that both tables have", "join")
         if how == "inner":
             return replace(both, conditions=[*both.conditions, *tests])
         used = {name for each in [*both.conditions, *tests] for name in columns_in(each)}
@@ -176,4 +178,4 @@ def _merge(name: str, left: Relation, right: Relation, fields: list[Field], how:
 def _refuse_borrowing(names: set[str], place: str) -> None:
     if names:
         name = plain(min(names))
-        raise Mistake(f"'{name}' belongs to the outer query, so {place} cannot use it; move it to WHERE", name)
+        raise UsageError(f"'{name}' belongs to the outer query, so {place} cannot use it; move it to WHERE", name)

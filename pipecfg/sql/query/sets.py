@@ -3,7 +3,7 @@
 import polars as pl
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.bind import bind_parsed
 from pipecfg.sql.scope import Scope
 from pipecfg.tables.columns import EMPTY
@@ -11,22 +11,22 @@ from pipecfg.tables.expr.coercion import unify
 from pipecfg.tables.expr.functions import aggregate_of, call, row_number_over
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.tree import Literal
-from pipecfg.tables.plan import Aggregate, Distinct, Filter, Plan, Rows, Select, spare_name
+from pipecfg.tables.plan import Aggregate, Distinct, Filter, InMemory, Plan, Select, spare_name
 from pipecfg.tables.unions import stacked
 
 
 def one_row() -> Plan:
-    return Rows(pl.DataFrame({"one": [1]}))
+    return InMemory(pl.DataFrame({"one": [1]}))
 
 
 def values_table(node: exp.Values) -> Plan:
     rows = [[bind_parsed(cell, Scope({})) for cell in row.expressions] for row in node.expressions]
     if len({len(row) for row in rows}) != 1 or not rows[0]:
-        raise Mistake("the rows of VALUES must have the same number of values", "values")
+        raise UsageError("the rows of VALUES must have the same number of values", "values")
     columns = {f"col{place}": unify(cells, "VALUES") for place, cells in enumerate(zip(*rows, strict=True))}
     constants = {name: [cell.value for cell in cells if isinstance(cell, Literal)] for name, cells in columns.items()}
     if all(len(each) == len(rows) for each in constants.values()):
-        return Rows(pl.DataFrame(constants, {name: cells[0].type for name, cells in columns.items()}))
+        return InMemory(pl.DataFrame(constants, {name: cells[0].type for name, cells in columns.items()}))
     return stacked(
         [Select(one_row(), dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
     )
@@ -37,7 +37,7 @@ def set_operation(node: exp.Expr, left: Plan, right: Plan, *, lenient: bool) -> 
     if not node.args.get("by_name"):
         if len(left.columns) != len(right.columns) and not lenient:
             told = f"{len(left.columns)} and {len(right.columns)}"
-            raise Mistake(f"both sides of {node.key.upper()} need the same number of columns, not {told}", node.key)
+            raise UsageError(f"both sides of {node.key.upper()} need the same number of columns, not {told}", node.key)
         names = list(left.columns or right.columns)
         right = Select(right, dict(zip(names, right.kept().values(), strict=False)))
     names = list((both := stacked([left, right])).columns)

@@ -5,7 +5,7 @@ from functools import partial
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.sql.nodes import bind_node
 from pipecfg.sql.query.assembly import assemble
 from pipecfg.sql.query.block import Block, Workspace
@@ -48,7 +48,7 @@ def bind_subquery(
     if sign:
         subjects = node.this.expressions if isinstance(node.this, exp.Tuple) else [node.this]
     if len(subjects) > 1 and not (isinstance(node, exp.In) and _is_plain_condition(node)):
-        raise Mistake("several values can be compared with a subquery only by IN, right in WHERE; use EXISTS", "in")
+        raise UsageError("several values can be compared with a subquery only by IN, right in WHERE; use EXISTS", "in")
 
     block = block_of(query, outer := Outer(scope, work))
     borrowed = tuple(column.name for column in outer.used.values())
@@ -57,7 +57,9 @@ def bind_subquery(
     width = len(subjects) or 1
     if len(block.outputs) != width:
         if not (scope.lenient and query.is_star):
-            raise Mistake(f"this subquery must give {width} column{'s' * (width > 1)}, not {len(block.outputs)}", "(")
+            raise UsageError(
+                f"this subquery must give {width} column{'s' * (width > 1)}, not {len(block.outputs)}", "("
+            )
         block.outputs = [*block.outputs, *[("", NULL)] * width][:width]
     if not sign:
         dtype = block.outputs[0][1].type

@@ -2,7 +2,7 @@
 
 from sqlglot import exp
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.parse import check_calls, read
 
@@ -41,7 +41,7 @@ _INSTEAD |= dict.fromkeys(["cube", "groupingsets"], _INSTEAD["rollup"])
 def parse_query(sql: Sql) -> exp.Expr:
     query = read(sql)
     if not isinstance(query, exp.Query | exp.Values):
-        raise Mistake("'sql' takes one SELECT, and no other statement", next(iter(sql.pieces[0].split()), None))
+        raise UsageError("'sql' takes one SELECT, and no other statement", next(iter(sql.pieces[0].split()), None))
     for node in query.walk():
         _check(node)
     check_calls(query)
@@ -80,16 +80,16 @@ def has_star(query: exp.Expr) -> bool:
     return any(star_of(each) for select in query.find_all(exp.Select) for each in select.expressions)
 
 
-def _unsupported(word: str) -> Mistake:
+def _unsupported(word: str) -> UsageError:
     shown = {"pivots": "pivot", "groupingsets": "grouping sets"}.get(word, word.strip("_").replace("_", " "))
-    return Mistake(f"{shown.upper()} is not supported here{_INSTEAD.get(word, '')}", shown)
+    return UsageError(f"{shown.upper()} is not supported here{_INSTEAD.get(word, '')}", shown)
 
 
 def _check(node: exp.Expr) -> None:
     if isinstance(node, exp.Table) and (not isinstance(node.this, exp.Identifier) or node.db):
         word = node.this.name if node.this else None
         message = "a query takes `input` and stored tables by their plain names, and no file, function or ${}"
-        raise Mistake(f"{message}; load a file with a read step in an earlier job", word)
+        raise UsageError(f"{message}; load a file with a read step in an earlier job", word)
     if isinstance(node, exp.Lateral | exp.Unnest | exp.Rollup | exp.Cube | exp.GroupingSets | exp.Pivot):
         raise _unsupported(node.key)
     for part, value in node.args.items() if type(node) in _PARTS else ():
@@ -99,13 +99,13 @@ def _check(node: exp.Expr) -> None:
         for word in {node.method, node.kind} - {"", "NATURAL", "INNER", "OUTER", "CROSS", "SEMI", "ANTI"}:
             raise _unsupported(word.lower())
     if isinstance(node, exp.Placeholder) and (node.arg_key == "alias" or isinstance(node.parent, exp.TableAlias)):
-        raise Mistake("a ${} is a value, so it cannot be a name")
+        raise UsageError("a ${} is a value, so it cannot be a name")
     if isinstance(node, exp.Select) and not node.expressions:
-        raise Mistake("SELECT needs a column, or *", "select")
+        raise UsageError("SELECT needs a column, or *", "select")
     if isinstance(node, exp.With):
         names = [each.alias.casefold() for each in node.expressions]
         if repeated := next((name for name in names if names.count(name) > 1), None):
-            raise Mistake(f"WITH defines '{repeated}' twice", repeated)
+            raise UsageError(f"WITH defines '{repeated}' twice", repeated)
 
 
 def _write_out_windows(select: exp.Select) -> None:
@@ -116,11 +116,11 @@ def _write_out_windows(select: exp.Select) -> None:
     for window in [*definitions, *uses]:
         if name := window.alias:
             if name.casefold() not in named:
-                raise Mistake(f"unknown window '{name}'", name, named)
+                raise UsageError(f"unknown window '{name}'", name, named)
             for part in ("partition_by", "order", "spec"):
                 if value := named[name.casefold()].args.get(part):
                     if window.args.get(part):
-                        raise Mistake(f"a window can add to '{name}', but not replace a part of it", name)
+                        raise UsageError(f"a window can add to '{name}', but not replace a part of it", name)
                     window.set(part, [each.copy() for each in value] if isinstance(value, list) else value.copy())
             window.set("alias", None)
         if window.arg_key == "windows":

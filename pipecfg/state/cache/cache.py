@@ -11,8 +11,8 @@ from typing import Any
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.events import NOT_CACHED, Event
-from pipecfg.run.state import Session
-from pipecfg.spec.model import Job, Step
+from pipecfg.run.state import Run
+from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.state.cache.digests import Uncacheable, digest, of_chunks
 from pipecfg.state.cache.entries import Entries, Entry
 from pipecfg.state.cache.libraries import Libraries, installed, loaded, version_of
@@ -23,7 +23,7 @@ MAX_NAMED = 3
 
 
 class Cache:
-    def __init__(self, session: Session, *, every_table: bool) -> None:
+    def __init__(self, session: Run, *, every_table: bool) -> None:
         self.session, self.entries = session, Entries(home_of(session.config.folder))
         self.every_table = every_table
         self.jobs: set[str] = set()  # whose tables are cached even without that
@@ -49,7 +49,7 @@ class Cache:
 
         if wanted:
             return cached(self, action, call)
-        self.refused.update(map(id, call.step.steps if isinstance(call.step, Job) else [call.step]))
+        self.refused.update(map(id, call.step.steps if isinstance(call.step, JobSpec) else [call.step]))
         return action(call)
 
     def compute(self, duties: Sequence[Any], memory: int | None) -> list[Any]:
@@ -76,19 +76,19 @@ class Cache:
                 return None
         return entry
 
-    def put(self, key: str, step: Step, body: dict[str, Any], tables: Sequence[bytes] = ()) -> None:
+    def put(self, key: str, step: StepSpec, body: dict[str, Any], tables: Sequence[bytes] = ()) -> None:
         about = {"config": self._config, "step": _title(step), "tables": len(tables)}
         libraries = {name: version_of(name, self._libraries) for name in loaded(self._libraries)}
         self.entries.put(key, Entry(about | body | {"libraries": libraries}, tables))
 
-    def tell(self, step: Step, *, hit: bool, reason: str) -> None:
+    def tell(self, step: StepSpec, *, hit: bool, reason: str) -> None:
         reason = self.session.environment.secrets.mask(reason)
-        self.session.listeners.tell("on_cache", Event(step, hit=hit, reason=reason))
+        self.session.listeners.emit("on_cache", Event(step, hit=hit, reason=reason))
 
-    def decline(self, step: Step, why: object) -> None:
+    def decline(self, step: StepSpec, why: object) -> None:
         self.tell(step, hit=False, reason=f"{NOT_CACHED}{why}")
 
-    def changes(self, step: Step, parts: Mapping[str, str], kind: str = "step") -> str:
+    def changes(self, step: StepSpec, parts: Mapping[str, str], kind: str = "step") -> str:
         """How the parts of a key differ from those that this step had last time, which they replace."""
         mask = self.session.environment.secrets.mask
         now = {mask(name): part for name, part in parts.items()} | {VERSIONS: self.versions}
@@ -107,7 +107,7 @@ class Cache:
     def _config(self) -> str:
         return Path(self.session.config.document.file).name
 
-    def _place(self, step: Step) -> int:
+    def _place(self, step: StepSpec) -> int:
         """Among its job's steps of that name."""
         jobs = (job for job in self.session.config.jobs if job.name == step.job)
         alike = [each for job in jobs for each in job.steps if each.name == step.name]
@@ -120,5 +120,5 @@ def _own_source() -> str:
     return of_chunks(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
 
 
-def _title(step: Step) -> str:
-    return step.job if isinstance(step, Job) else f"{step.job}: {step.name}"
+def _title(step: StepSpec) -> str:
+    return step.job if isinstance(step, JobSpec) else f"{step.job}: {step.name}"

@@ -12,8 +12,8 @@ from pipecfg.bind.values import frame_of
 from pipecfg.io.files import DiskFile, File
 from pipecfg.state.cache import digests
 from pipecfg.state.cache.digests import Uncacheable, digest
-from pipecfg.tables.plan import Plan, Rows, Scan, ancestry
-from pipecfg.tables.table import LazyTable, PandasTable, table_of
+from pipecfg.tables.plan import InMemory, Plan, Scan, ancestry
+from pipecfg.tables.table import LazyTable, PandasTable, to_table
 
 _PLANS: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 _FILES: WeakKeyDictionary[File, str] = WeakKeyDictionary()  # a file is opened anew by each run
@@ -24,7 +24,7 @@ def table_parts(table: Any, fingerprint: Callable[[object], str]) -> list[str]:
         return _pandas_parts(table.frame if isinstance(table, PandasTable) else table, fingerprint)
     if not isinstance(table, LazyTable):
         schema = table.collect_schema() if isinstance(table, pl.LazyFrame) else table.schema
-        return [str(schema), of_frame(table_of(table).collect())]
+        return [str(schema), of_frame(to_table(table).collect())]
     try:
         return [of_plan(table.plan), str(table.open)]
     except Uncacheable:  # such as a database's rows
@@ -39,7 +39,7 @@ def of_plan(root: Plan) -> str:
 
 
 def _plan_parts(plan: Plan) -> list[str]:
-    if isinstance(plan, Rows):
+    if isinstance(plan, InMemory):
         return [of_frame(plan.frame)]
     if isinstance(plan, Scan):
         if plan.source.made_of is None:

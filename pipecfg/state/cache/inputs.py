@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from pipecfg.bind.arguments import bind
 from pipecfg.errors import PipelineError
-from pipecfg.run.state import Session
-from pipecfg.spec.model import Step
+from pipecfg.run.state import Run
+from pipecfg.spec.model import StepSpec
 from pipecfg.spec.templates import Placeholder, Resource, Template, resolve
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.fingerprint import Fingerprint
@@ -20,7 +20,7 @@ class Input(NamedTuple):
     by: str | None  # the standard strategy that reads it; None if a function names it, perhaps to write it
 
 
-def inputs_of(session: Session) -> Iterator[Input]:
+def inputs_of(session: Run) -> Iterator[Input]:
     config = session.config
     for job in (*config.jobs, *filter(None, [config.finally_])):
         items = list(_texts(job.options.get("foreach"), session))
@@ -29,7 +29,7 @@ def inputs_of(session: Session) -> Iterator[Input]:
                 yield from _of_step(step, [*items, *_texts(step.options.get("foreach"), session)], session)
 
 
-def _of_step(step: Step, items: list[str], session: Session) -> Iterator[Input]:
+def _of_step(step: StepSpec, items: list[str], session: Run) -> Iterator[Input]:
     strategy, folder = session.registry[step.name], session.config.folder
     if strategy.standard:
         if strategy.traits.reads or step.name == "run_pipeline":
@@ -45,7 +45,7 @@ def _of_step(step: Step, items: list[str], session: Session) -> Iterator[Input]:
         yield from (Input(text, start, None) for start in {folder, Path.cwd()})
 
 
-def _texts(value: object, session: Session) -> Iterator[str]:
+def _texts(value: object, session: Run) -> Iterator[str]:
     if isinstance(value, Placeholder) and not isinstance(value, Resource):
         try:
             value = resolve(value, session.environment.scope({}))

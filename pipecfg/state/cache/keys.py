@@ -10,11 +10,11 @@ from typing import Any
 
 from pipecfg.bind.arguments import bind
 from pipecfg.bind.signature import Strategy
-from pipecfg.bind.values import is_one_shot, taken
-from pipecfg.errors import Mistake
+from pipecfg.bind.values import from_user, is_one_shot
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Call
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.spec.templates import Placeholder, Resource, resolve
 from pipecfg.state.cache.digests import Uncacheable, digest
 from pipecfg.state.cache.fingerprint import Fingerprint
@@ -85,15 +85,15 @@ class Key:
         for each in [replace(call, names={**call.names, "item": item}) for item in items] if many else [call]:
             options.pop("description", None)
             self._note("its options", self._given(_resolved({**call.session.defaults, **options}, each)))
-            if isinstance(step, Job):
+            if isinstance(step, JobSpec):
                 self._job(step, each)
             else:
                 self._step(each, whole=whole)
 
-    def _job(self, job: Job, call: Call) -> None:
+    def _job(self, job: JobSpec, call: Call) -> None:
         self._note("its input", self._data(call.previous))
         stored: set[str] = set()
-        before: Step | None = None
+        before: StepSpec | None = None
         for step in job.steps:
             for placeholder in step.placeholders():
                 if _looks_within(placeholder, stored, has_previous=before is not None or "per" in job.options):
@@ -167,15 +167,15 @@ def _code_of(strategy: Strategy) -> tuple[object, ...]:
 
 def _resolved(value: object, call: Call, *, sql: bool = False) -> Any:
     try:
-        return taken(resolve(value, call.scope, sql=sql))
-    except Mistake as mistake:
+        return from_user(resolve(value, call.scope, sql=sql))
+    except UsageError as mistake:
         raise Uncacheable(f"the arguments of '{call.step.name}' cannot be told beforehand") from mistake
 
 
 def _environment_value(name: str, call: Call) -> object:
     try:
         return call.session.environment[name]
-    except Mistake:  # such as a secret that is not set, which a step may never ask for
+    except UsageError:  # such as a secret that is not set, which a step may never ask for
         return ...
 
 

@@ -9,7 +9,7 @@ import polars as pl
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.fingerprint import Fingerprint
 from pipecfg.state.cache.frames import as_parquet
-from pipecfg.tables.table import LazyTable, PandasTable, table_of
+from pipecfg.tables.table import LazyTable, PandasTable, to_table
 
 CHANGED = "a table would not come back from Parquet exactly as it is"
 
@@ -39,7 +39,7 @@ def packed_pandas(frame: Any, secrets: Collection[str]) -> tuple[dict[str, Any],
 
 
 def unpacked_table(about: dict[str, Any], content: bytes) -> LazyTable:
-    table = table_of(unpacked_pandas(content, about["dtypes"]) if "dtypes" in about else pl.read_parquet(content))
+    table = to_table(unpacked_pandas(content, about["dtypes"]) if "dtypes" in about else pl.read_parquet(content))
     table.open = about["open"]
     return table
 

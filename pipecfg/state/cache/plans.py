@@ -12,21 +12,21 @@ from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars.engine import Result
 from pipecfg.errors import DataError
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.frames import of_file, of_plan
 from pipecfg.state.cache.parquet import packed_frame
-from pipecfg.tables.pending import Drain, Duty, engine_of
-from pipecfg.tables.plan import Aggregate, Limit, Plan, Rows, Scan, ancestry, to_compute
-from pipecfg.tables.source_sink import Retyped
+from pipecfg.tables.pending import Evaluate, PendingAction, engine_of
+from pipecfg.tables.plan import Aggregate, InMemory, Limit, Plan, Scan, ancestry, to_compute
+from pipecfg.tables.source_sink import SchemaChanged
 
 SMALL = 64 << 20  # bytes; a larger table is as quickly computed as kept or fingerprinted
 FEW_ROWS = 100_000
 
 
 class Pass:
-    def __init__(self, cache: Cache, duties: Sequence[Duty], memory: int | None) -> None:
+    def __init__(self, cache: Cache, duties: Sequence[PendingAction], memory: int | None) -> None:
         self.cache, self.duties, self.memory = cache, duties, memory
         self._told: set[tuple[int, bool]] = set()
         self._barred: set[Plan] = set()
@@ -35,8 +35,8 @@ class Pass:
                 self._barred.add(plan)
 
     def results(self) -> list[Result]:
-        known: dict[Duty, Result] = {
-            duty: result for duty in self.duties if isinstance(duty, Drain) and (result := self._counted(duty))
+        known: dict[PendingAction, Result] = {
+            duty: result for duty in self.duties if isinstance(duty, Evaluate) and (result := self._counted(duty))
         }
         rest = [duty for duty in self.duties if duty not in known]
         roots = [duty.table.plan for duty in rest]
@@ -46,17 +46,17 @@ class Pass:
         for plan, result in zip(extras, results[len(rest) :], strict=True):
             self._keep(plan, result)
         for duty, plan, result in zip(rest, roots, results, strict=False):
-            if duty.sink is None or isinstance(duty, Drain):
+            if duty.sink is None or isinstance(duty, Evaluate):
                 self._keep(plan, result, only_count=duty.sink is not None)
         known |= zip(rest, results, strict=False)
         return [known[duty] for duty in self.duties]
 
-    def _computed(self, duties: list[Duty], extras: list[Plan]) -> tuple[list[Plan], list[Result]]:
+    def _computed(self, duties: list[PendingAction], extras: list[Plan]) -> tuple[list[Plan], list[Result]]:
         engine, wanted = engine_of(self.duties), [(duty.table.plan, duty.sink) for duty in duties]
         if extras:
             try:
                 return extras, engine.compute([*wanted, *((plan, None) for plan in extras)], self.memory)
-            except Retyped:
+            except SchemaChanged:
                 raise
             except (DataError, pl.exceptions.PolarsError):  # perhaps in a row that only the cache wanted
                 for sink in filter(None, (duty.sink for duty in duties)):
@@ -65,7 +65,7 @@ class Pass:
 
     def _bars(self, plan: Plan) -> bool:
         """Whether nothing that stands on it is cached."""
-        if isinstance(plan, Rows):
+        if isinstance(plan, InMemory):
             return plan.frame.estimated_size() > SMALL
         if isinstance(plan, Scan) and plan.source.made_of is None:
             return True
@@ -75,10 +75,10 @@ class Pass:
         step = _step_of(plan)
         if step and plan not in self._barred and (self.cache.every_table or step.job in self.cache.jobs):
             with suppress(Uncacheable, DataError, OSError):  # the pass itself reports a file that cannot be read
-                return self.cache.key(of_plan(plan), kind, self.cache.session.backlog.engine.name)
+                return self.cache.key(of_plan(plan), kind, self.cache.session.pending.engine.name)
         return None
 
-    def _counted(self, duty: Duty) -> Result | None:
+    def _counted(self, duty: PendingAction) -> Result | None:
         key = self._key(duty.table.plan, "count")
         if entry := key and self.cache.get(key):
             self._tell(duty.table.plan, hit=True)
@@ -139,5 +139,5 @@ class Pass:
         self.cache.tell(step, hit=hit, reason=reason)
 
 
-def _step_of(plan: Plan) -> Step | None:
+def _step_of(plan: Plan) -> StepSpec | None:
     return plan.origin.spec if isinstance(plan.origin, RunningStep) else None

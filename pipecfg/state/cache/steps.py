@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from pipecfg.errors import Mistake, StepError
+from pipecfg.errors import StepError, UsageError
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, Call
 from pipecfg.run.options.rejects import LimitedRejects
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.entries import Entry
@@ -18,10 +18,10 @@ from pipecfg.state.cache.packing import Packer, unpacked
 
 def cached(cache: Cache, action: Action, call: Call) -> Any:
     step, session = call.step, call.session
-    session.settle()  # checks come first, and a write may change a file that counts
+    session.flush()  # checks come first, and a write may change a file that counts
     session.sources.clear()
     try:
-        with RunningStep(call).blamed():
+        with RunningStep(call).attribute_errors():
             key = _key(cache, call)
     except StepError:  # the step will meet it too, where its options apply
         key = Uncacheable("its input cannot be computed")
@@ -31,7 +31,7 @@ def cached(cache: Cache, action: Action, call: Call) -> Any:
     changes = cache.changes(step, key.parts)
     if (entry := cache.get(name)) and not (changes := _changed_in_cells(entry, key)):
         cache.tell(step, hit=True, reason="nothing has changed")
-        with RunningStep(call).blamed():
+        with RunningStep(call).attribute_errors():
             return _restored(entry, key, call)
     cache.tell(step, hit=False, reason=cache.outdated.get(name, changes))
     rejected, failures, writes = len(session.rejected), cache.failures, cache.writes
@@ -40,7 +40,7 @@ def cached(cache: Cache, action: Action, call: Call) -> Any:
         output = action(call)
     finally:
         cache.given = [each for each in cache.given if each is not given]
-    session.settle()
+    session.flush()
     try:
         if (cache.failures, cache.writes) != (failures, writes):
             raise Uncacheable("a step in it failed" if cache.failures > failures else "it wrote something")
@@ -59,17 +59,17 @@ def cached(cache: Cache, action: Action, call: Call) -> Any:
 def _key(cache: Cache, call: Call) -> Key | Uncacheable:
     try:
         return Key(call, cache.entries.home)
-    except (Uncacheable, Mistake) as why:
+    except (Uncacheable, UsageError) as why:
         return Uncacheable(str(why))
 
 
 def _in_parts(cache: Cache, action: Action, call: Call, why: Uncacheable) -> Any:
-    if not isinstance(call.step, Job) or "per" in call.step.options:
+    if not isinstance(call.step, JobSpec) or "per" in call.step.options:
         cache.decline(call.step, why)
         return action(call)
     cache.tell(call.step, hit=False, reason=f"{why}, so its steps are cached one by one")
     cache.jobs.add(call.step.name)
-    call.session.backlog.cache = cache
+    call.session.pending.cache = cache
     return action(replace(call, cached=True))
 
 
@@ -128,13 +128,13 @@ def _restored(entry: Entry, key: Key, call: Call) -> Any:
     for table, computed in zip(key.tables, entry.body["computed"], strict=False):
         if computed:  # it was, from the same bytes, so the run need not see that it can be done
             from pipecfg.tables.pending import count_as_computed
-            from pipecfg.tables.table import table_of
+            from pipecfg.tables.table import to_table
 
-            count_as_computed(table_of(table))
+            count_as_computed(to_table(table))
     for name, is_outer, place, rows, kept, packed in entry.body["rejected"]:
         rejects = call.rejects if is_outer and call.rejects else LimitedRejects(name, None, 0)
         step, table = RunningStep(replace(call, step=_steps(call.step)[place])), unpacked(packed, entry.tables)
-        with step.blamed():
+        with step.attribute_errors():
             rejects.add(step, table)
             rejects.count(step, table, rows, kept)
     return _handed_on(entry, call)
@@ -145,10 +145,10 @@ def _handed_on(entry: Entry, call: Call) -> Any:
         if value:
             call.session.store(name, unpacked(value[0], entry.tables))
         else:  # which may have rows from other steps too
-            with RunningStep(call).blamed():
+            with RunningStep(call).attribute_errors():
                 call.session.store_rejects(name)
     return unpacked(entry.body["output"], entry.tables)
 
 
-def _steps(step: Step) -> list[Step]:
-    return [step, *(step.steps if isinstance(step, Job) else ())]
+def _steps(step: StepSpec) -> list[StepSpec]:
+    return [step, *(step.steps if isinstance(step, JobSpec) else ())]

@@ -13,7 +13,7 @@ from pipecfg.errors import Fault, StepError
 from pipecfg.protocols import Table, Traits
 from pipecfg.run.brief import brief
 from pipecfg.run.events import Event, PlanEvent
-from pipecfg.spec.model import Job, Step
+from pipecfg.spec.model import JobSpec, StepSpec
 
 MOST = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
 
@@ -21,7 +21,7 @@ MOST = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
 class Note:
     """What became of a step or a job. A lazy step is `planned` until a plan has computed it."""
 
-    def __init__(self, spec: Step, index: int) -> None:
+    def __init__(self, spec: StepSpec, index: int) -> None:
         self.spec, self.index, self.traits = spec, index, Traits()
         self.status, self.in_plan = "not run", False
         self.calls = self.retries = self.skips = self.order = 0
@@ -47,7 +47,7 @@ class Note:
 
 
 class Listener:
-    def __init__(self, jobs: Iterable[Job], registry: Registry) -> None:
+    def __init__(self, jobs: Iterable[JobSpec], registry: Registry) -> None:
         self.jobs = list(jobs)
         specs = [*(step for job in self.jobs for step in job.steps), *self.jobs]
         self.notes = {id(spec): Note(spec, index) for index, spec in enumerate(specs)}
@@ -175,7 +175,7 @@ class Listener:
             self._count(*self._uncounted)
 
     def steps_of(self, note: Note) -> list[Note]:
-        return [self.notes[id(step)] for step in note.spec.steps] if isinstance(note.spec, Job) else []
+        return [self.notes[id(step)] for step in note.spec.steps] if isinstance(note.spec, JobSpec) else []
 
     def _passed_over(self, note: Note, status: str) -> None:
         note.become(status, "running", "not run")

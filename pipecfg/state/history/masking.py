@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 
-from pipecfg.errors import CREDENTIAL, Mistake
+from pipecfg.errors import CREDENTIAL, UsageError
 from pipecfg.security.redaction import MASK, Secrets
 from pipecfg.spec.scalars import as_text
 
@@ -19,7 +19,7 @@ class Mask:
     def __init__(self, secrets: Secrets, config: str, overrides: Mapping[str, object]) -> None:
         self._secrets, self._done = deepcopy(secrets), dict[str, str]()
         for name in re.findall(r"secret\(\W*(\w+)", config) if "secret(" in config else ():
-            with suppress(Mistake):  # it is not set, or may not be read
+            with suppress(UsageError):  # it is not set, or may not be read
                 self._secrets.read(name)
         in_urls = re.findall(r"://[^\s/@]*:\$\{\s*(\w+)[^}]*\}@", config) if overrides else []
         for name, value in overrides.items():

@@ -9,11 +9,11 @@ from typing import Any, Self
 
 from pipecfg.check.outline import JobOutline
 from pipecfg.errors import ConfigError
-from pipecfg.run.state import Session
+from pipecfg.run.state import Run
 from pipecfg.state.history.database import HistoryError
 from pipecfg.state.history.listener import MOST, Listener, Note, safe_brief
 from pipecfg.state.history.masking import Mask
-from pipecfg.state.history.runs import History, Run
+from pipecfg.state.history.runs import History, RunRecord
 
 MAX_CONFIG = 200_000  # characters
 MAX_OVERRIDES = 100
@@ -23,7 +23,7 @@ SAVE_EVERY = 0.5  # seconds
 class Recording:
     """Values are saved only at the end, when all the secrets among them are known. Until then, only progress is."""
 
-    def __init__(self, session: Session, overrides: Mapping[str, object], input: object, queued: int | None) -> None:
+    def __init__(self, session: Run, overrides: Mapping[str, object], input: object, queued: int | None) -> None:
         config = self._config = session.config
         self._secrets, self._overrides, self._queued = session.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
@@ -82,7 +82,7 @@ class Recording:
                 except HistoryError:  # the end of the run tries again, and says so
                     return
 
-    def _details(self, *, partial: bool) -> Run:
+    def _details(self, *, partial: bool) -> RunRecord:
         listener, mask = self._listener, Mask(self._secrets, self._text, self._overrides)
         with listener.lock:
             jobs = [listener.notes[id(job)] for job in listener.jobs]
@@ -90,7 +90,7 @@ class Recording:
             failed = [step for step in every[MOST["steps"] :] if step.status == "failed"]
             steps = every[: MOST["steps"]] + failed[-MOST["errors"] :]
             shown = {step.spec.job for step in steps}
-            details: Run = {
+            details: RunRecord = {
                 "partial": partial,
                 "config": mask.entries(self._text, MAX_CONFIG),
                 "jobs": [self._job(job, mask) for job in jobs if job.spec.name in shown],

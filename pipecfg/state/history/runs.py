@@ -14,7 +14,7 @@ from pipecfg.state.home import home_of
 MAX_RUNS = 500  # of each config
 MAX_BYTES = 50_000_000  # of all runs together
 
-Run = dict[str, Any]
+RunRecord = dict[str, Any]
 _SUMMARY = "id, file, status, trigger, started, seconds, error"
 _ENDED = "status NOT IN ('queued', 'running')"
 
@@ -27,14 +27,14 @@ class History:
         # Relative, so that a project keeps its history when it is moved.
         self._folder = Path(os.path.relpath(os.path.realpath(folder), os.path.realpath(self.home))).as_posix()
 
-    def runs(self, file: str | None = None, *, limit: int = 20, before: int | None = None) -> list[Run]:
+    def runs(self, file: str | None = None, *, limit: int = 20, before: int | None = None) -> list[RunRecord]:
         """Newest first. For the next page, `before` is the last id of this one."""
         query = f"SELECT {_SUMMARY} FROM runs WHERE folder = ? AND file = ifnull(?, file) AND id < ifnull(?, id + 1)"
         with transaction(self.home) as db:
             rows = db.execute(f"{query} ORDER BY id DESC LIMIT ?", (self._folder, file, before, limit))
             return [self._as_it_stands(row) for row in rows.fetchall()]
 
-    def run(self, id: int) -> Run | None:
+    def run(self, id: int) -> RunRecord | None:
         """With its config, steps, files and errors."""
         with transaction(self.home) as db:
             query = f"SELECT {_SUMMARY}, details FROM runs WHERE folder = ? AND id = ?"
@@ -63,7 +63,7 @@ class History:
             values = status, error and without_passwords(error)[:500], self._folder, id
             return bool(db.execute(f"{query} AND status IN ('queued', 'running', 'interrupted')", values).rowcount)
 
-    def start(self, file: str, details: Run, queued: int | None = None) -> tuple[int, Lock]:
+    def start(self, file: str, details: RunRecord, queued: int | None = None) -> tuple[int, Lock]:
         with transaction(self.home, writing=True) as db:
             id = queued or self._add(db, file, None)
             query = "UPDATE runs SET status = 'running', started = ?, details = ? WHERE status = 'queued' AND id = ?"
@@ -73,18 +73,18 @@ class History:
             (lock := Lock(self.home, id)).take()
         return id, lock
 
-    def save(self, id: int, details: Run) -> None:
+    def save(self, id: int, details: RunRecord) -> None:
         with transaction(self.home, writing=True) as db:
             db.execute("UPDATE runs SET details = ? WHERE id = ?", (json.dumps(details), id))
 
-    def finish(self, id: int, details: Run, status: str, seconds: float, error: str | None) -> None:
+    def finish(self, id: int, details: RunRecord, status: str, seconds: float, error: str | None) -> None:
         with transaction(self.home, writing=True) as db:
             db.execute("UPDATE runs SET details = ?, seconds = ? WHERE id = ?", (json.dumps(details), seconds, id))
             query = "UPDATE runs SET status = ?, error = ? WHERE id = ? AND status IN ('running', 'interrupted')"
             db.execute(query, (status, error, id))
             self._keep_small(db)
 
-    def _as_it_stands(self, row: sqlite3.Row) -> Run:
+    def _as_it_stands(self, row: sqlite3.Row) -> RunRecord:
         """Within a transaction, so that the run cannot finish between the reading of its row and of its lock."""
         died = row["status"] == "running" and not Lock(self.home, row["id"]).is_held()
         return dict(row) | ({"status": "interrupted"} if died else {})

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import polars as pl
 
-from pipecfg.errors import TypeMistake
+from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, TEXT, common_type, type_name
 from pipecfg.tables.expr.literals import INTERVAL, fold_cast
 from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window, walk
@@ -44,7 +44,7 @@ def coerce(expression: Expression, target: pl.DataType) -> Expression:
     result = cast(expression, target)
     if is_text_literal(expression) and not isinstance(result, Literal):
         like = ", such as '2024-01-31'" if isinstance(target, pl.Date | pl.Datetime) else ""
-        raise TypeMistake(f"{name_of(expression)} is not a valid {type_name(target)}{like}", word_in(expression))
+        raise ColumnTypeError(f"{name_of(expression)} is not a valid {type_name(target)}{like}", word_in(expression))
     return result
 
 
@@ -64,12 +64,12 @@ def unify(expressions: Sequence[Expression], what: str) -> list[Expression]:
     return [coerce(expression, shared) for expression in expressions]
 
 
-def mismatch(what: str, expressions: Sequence[Expression]) -> TypeMistake:
+def mismatch(what: str, expressions: Sequence[Expression]) -> ColumnTypeError:
     firm = [each for each in expressions if each.type != EMPTY and not is_text_literal(each)] or expressions
     clash = [firm[0], next((each for each in firm if shared_type([firm[0], each]) is None), firm[-1])]
     told = " and ".join(f"{name_of(each)} is {type_name(each.type)}" for each in clash)
     cure = "put text in single quotes, or cast one" if any(each.type == TEXT for each in clash) else "cast one"
-    return TypeMistake(f"{what} needs values of one type, but {told}; {cure}", word_in(*clash))
+    return ColumnTypeError(f"{what} needs values of one type, but {told}; {cure}", word_in(*clash))
 
 
 def name_of(expression: Expression) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.signatures import ALIASES, DATE_PARTS
 from pipecfg.tables.expr.tree import Expression, Literal
@@ -28,21 +28,21 @@ def date_part(word: str, allowed: Collection[str] = (*DATE_PARTS, "epoch")) -> s
     for name in (word.lower(), word.lower().removesuffix("s")):
         if (part := _SHORT_PARTS.get(name, ALIASES.get(name, name))) in allowed:
             return part
-    raise Mistake(f"unknown date part '{word}' (there are: {', '.join(allowed)})", word, allowed)
+    raise UsageError(f"unknown date part '{word}' (there are: {', '.join(allowed)})", word, allowed)
 
 
 def _format(text: str, codes: str) -> str:
     for code in re.findall(r"%(-?.?)", text):
         if code not in codes.split():
             listed = " ".join(f"%{each}" for each in codes.split())
-            raise Mistake(f"the date format '{text}' has an unsupported code, %{code} (there are: {listed})", text)
+            raise UsageError(f"the date format '{text}' has an unsupported code, %{code} (there are: {listed})", text)
     return text
 
 
 def _reading_format(text: str) -> str:
     codes = set(re.findall(r"%-?(.)", _format(text, _READ_CODES)))
     if ("I" in codes) != ("p" in codes):
-        raise Mistake(f"in the date format '{text}', %I and %p go together", text)
+        raise UsageError(f"in the date format '{text}', %I and %p go together", text)
     return text
 
 
@@ -51,26 +51,26 @@ def _pattern(text: str) -> str:
         pl.Series([""]).str.contains(text)  # the same family of expressions as DuckDB's, unlike Python's
     except pl.exceptions.PolarsError as error:
         reason = re.search(r"^error: (.*)", str(error), re.MULTILINE)
-        raise Mistake(f"broken regular expression '{text}'" + (f": {reason[1]}" if reason else ""), text) from None
+        raise UsageError(f"broken regular expression '{text}'" + (f": {reason[1]}" if reason else ""), text) from None
     return text
 
 
 def _options(text: str, allowed: str = "cis") -> str:
     if set(text) - set(allowed):
-        raise Mistake(f"unsupported regexp options '{text}' (there are: {', '.join(allowed)})", text)
+        raise UsageError(f"unsupported regexp options '{text}' (there are: {', '.join(allowed)})", text)
     return text
 
 
 def _replacement(text: str) -> str:
     if not re.fullmatch(r"(?:[^\\]|\\[\d\\])*", text):
-        raise Mistake(f"in the replacement '{text}', a backslash goes before a group's number or another one", text)
+        raise UsageError(f"in the replacement '{text}', a backslash goes before a group's number or another one", text)
     return text
 
 
 def _must(holds: Callable[[Any], bool], rule: str) -> Callable[[Any], object]:
     def check(value: Any) -> object:
         if not holds(value):
-            raise Mistake(f"{rule}, not {value!r}", str(value))
+            raise UsageError(f"{rule}, not {value!r}", str(value))
         return value
 
     return check
@@ -119,10 +119,10 @@ def _check_together(function: str, settings: list[object]) -> None:
         case "regexp_replace", [str(pattern), str(replacement), *_]:
             groups = len(pl.Series([""]).str.extract_groups(f"({pattern})").struct.fields) - 1
             if any(each.isdigit() and int(each) > groups for each in re.findall(r"\\(.)", replacement)):
-                raise Mistake(f"the replacement '{replacement}' names a group that '{pattern}' lacks", replacement)
+                raise UsageError(f"the replacement '{replacement}' names a group that '{pattern}' lacks", replacement)
         case "regexp_extract_all", [str(pattern), *_] if pl.Series([""]).str.contains(pattern).item():
-            raise Mistake(f"regexp_extract_all needs a pattern that cannot match '', unlike '{pattern}'", pattern)
+            raise UsageError(f"regexp_extract_all needs a pattern that cannot match '', unlike '{pattern}'", pattern)
         case "regexp_extract_all", [str(pattern), int(group), *_] if group and re.search(r"\\[bB]", pattern):
-            raise Mistake("regexp_extract_all cannot pick a group from a pattern with \\b", pattern)
+            raise UsageError("regexp_extract_all cannot pick a group from a pattern with \\b", pattern)
         case "like" | "ilike", [str(pattern), str(escape)] if (len(pattern) - len(pattern.rstrip(escape))) % 2:
-            raise Mistake(f"the pattern '{pattern}' ends with its escape character", pattern)
+            raise UsageError(f"the pattern '{pattern}' ends with its escape character", pattern)

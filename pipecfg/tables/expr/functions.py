@@ -6,7 +6,7 @@ from datetime import date, datetime, time
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.expr.coercion import cast, coerce, is_text_literal, name_of, unify, widened, word_in
 from pipecfg.tables.expr.constants import check_constants, date_part
@@ -49,7 +49,7 @@ def row_number_over(partition: Sequence[Expression]) -> Expression:
 def aggregate_of(function: str, argument: Expression, where: Expression | None = None) -> Expression:
     name = ALIASES.get(function.lower(), function.lower())
     if name not in AGGREGATES:
-        raise Mistake(f"unknown aggregate '{function}'", function, AGGREGATES)
+        raise UsageError(f"unknown aggregate '{function}'", function, AGGREGATES)
     return replace(aggregate_call(name, [argument], function), where=where and condition(where, "filter"))
 
 
@@ -89,7 +89,7 @@ def call(function: str, *arguments: Expression, typed: str | None = None) -> Exp
 def condition(expression: Expression, what: str) -> Expression:
     if expression.type not in (BOOLEAN, EMPTY):
         told = f"{name_of(expression)} is {type_name(expression.type)}"
-        raise TypeMistake(f"{what} needs a condition (true or false), but {told}", word_in(expression))
+        raise ColumnTypeError(f"{what} needs a condition (true or false), but {told}", word_in(expression))
     return cast(expression, BOOLEAN)
 
 
@@ -116,7 +116,7 @@ def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
 def explicit_cast(expression: Expression, target: pl.DataType, function: str = "cast") -> Expression:
     if not can_cast(expression.type, target):
         told = f"{name_of(expression)} is {type_name(expression.type)}"
-        raise TypeMistake(f"{told}, which cannot be cast to {type_name(target)}", word_in(expression))
+        raise ColumnTypeError(f"{told}, which cannot be cast to {type_name(target)}", word_in(expression))
     return cast(expression, target, function)
 
 
@@ -131,7 +131,7 @@ def _refuse_nested(typed: str, arguments: Sequence[Expression]) -> None:
     for argument in arguments:
         if argument.type.is_nested():
             told = f"{name_of(argument)} is {type_name(argument.type)}"
-            raise TypeMistake(f"{typed} needs values that have an order, but {told}", word_in(argument))
+            raise ColumnTypeError(f"{typed} needs values that have an order, but {told}", word_in(argument))
 
 
 def _beside(constant: Expression, other: Expression) -> Expression:

@@ -5,7 +5,7 @@ from calendar import monthrange
 from datetime import datetime, timedelta
 from functools import reduce
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.tables.columns import INTEGER, TIMESTAMP
 from pipecfg.tables.expr.constants import UNITS, date_part
 from pipecfg.tables.expr.literals import INTERVAL, literal
@@ -29,12 +29,12 @@ def read_interval(text: str) -> Expression:
     datetime.timedelta(days=1, seconds=43200)
     """
     if not re.fullmatch(f"(?:{_TERM})+", text):
-        raise Mistake(f"cannot read the interval '{text}'; write it like '3 days' or '1 hour 30 minutes'", text)
+        raise UsageError(f"cannot read the interval '{text}'; write it like '3 days' or '1 hour 30 minutes'", text)
     terms = []
     for count, word in re.findall(_TERM, text):
         unit = date_part(word, UNITS)
         if "." in count and unit in _MONTHS:
-            raise Mistake(f"an interval needs a whole number of {unit}s, not {count}", text)
+            raise UsageError(f"an interval needs a whole number of {unit}s, not {count}", text)
         terms.append(_length(float(count), unit) if "." in count else interval_of(literal(int(count)), unit))
     return reduce(lambda left, right: Call(INTERVAL, "+", (left, right)), terms)
 
@@ -58,7 +58,7 @@ def _length(count: float, unit: str) -> Literal:
             return literal(length)
     except OverflowError:
         pass
-    raise Mistake(f"an interval of {count} {unit}s is too long", str(count))
+    raise UsageError(f"an interval of {count} {unit}s is too long", str(count))
 
 
 def _times(count: Expression, factor: Expression) -> Expression:

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP
 from pipecfg.tables.expr.tree import Literal
 
@@ -49,7 +49,9 @@ def literal(value: object) -> Literal:
             return Literal(DATE, date(value.year, value.month, value.day))
         case timedelta():
             return Literal(INTERVAL, value)
-    raise Mistake(f"a value in an expression is a number, text, a date or a list of those, not {type(value).__name__}")
+    raise UsageError(
+        f"a value in an expression is a number, text, a date or a list of those, not {type(value).__name__}"
+    )
 
 
 def given(value: object) -> Literal:
@@ -68,7 +70,7 @@ def number(text: str) -> Literal:
             return literal(float(text))
         return literal(Decimal(text) if "." in text else int(text))
     except (ValueError, ArithmeticError):
-        raise Mistake(f"'{text}' is not a number", text) from None
+        raise UsageError(f"'{text}' is not a number", text) from None
 
 
 def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:

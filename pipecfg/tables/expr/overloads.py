@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from pipecfg.errors import Mistake, TypeMistake
+from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.expr.coercion import (
     coerce,
@@ -50,7 +50,7 @@ def check_count(function: str, count: int, typed: str) -> None:
     if not any(signature.takes(count) for signature in signatures):
         fewest, most = signatures[0].fewest, signatures[0].most
         allowed = f"at least {fewest}" if most is None else f"{fewest} to {most}" if most > fewest else f"{fewest}"
-        raise Mistake(f"{typed} takes {allowed} argument{'' if (most or fewest) == 1 else 's'}, not {count}", typed)
+        raise UsageError(f"{typed} takes {allowed} argument{'' if (most or fewest) == 1 else 's'}, not {count}", typed)
 
 
 def resolve(function: str, arguments: Sequence[Expression], typed: str) -> tuple[tuple[Expression, ...], pl.DataType]:
@@ -104,7 +104,7 @@ def _apply(
     fitted = tuple(coerce(argument, _target(kind, argument, shared)) for kind, argument in pairs)
     for place, (parameter, argument) in enumerate(zip(signature.parameters, fitted, strict=False), 1):
         if "!" in parameter and not (isinstance(argument, Literal) and argument.value is not None):
-            raise Mistake(f"argument {place} of {typed} must be a constant, and not null", typed)
+            raise UsageError(f"argument {place} of {typed} must be a constant, and not null", typed)
     match signature.result:
         case "decimal":
             return fitted, _decimal_result(function, fitted)
@@ -138,11 +138,11 @@ def _decimal_result(function: str, arguments: Sequence[Expression]) -> pl.DataTy
         scale = min(scale, max(places, 0)) if isinstance(places, int) else 0
     if scale > MAX_DIGITS:
         message = f"this product would have {scale} decimal places, and {MAX_DIGITS} is the most; round a factor"
-        raise TypeMistake(message, word_in(*arguments))
+        raise ColumnTypeError(message, word_in(*arguments))
     return pl.Decimal(MAX_DIGITS, scale)
 
 
-def _misfit(candidates: Sequence[Signature], arguments: Sequence[Expression], typed: str) -> TypeMistake:
+def _misfit(candidates: Sequence[Signature], arguments: Sequence[Expression], typed: str) -> ColumnTypeError:
     """Blames the first argument that no signature takes, given the ones before it."""
     rows = [signature.kinds(len(arguments)) for signature in candidates]
     for place, argument in enumerate(arguments):
@@ -156,6 +156,6 @@ def _misfit(candidates: Sequence[Signature], arguments: Sequence[Expression], ty
     if not typed.isidentifier() and len(arguments) == 2:
         told = " and ".join(f"{name_of(each)} is {type_name(each.type)}" for each in arguments)
         hint = "; text is joined with ||" if typed == "+" and argument.type == TEXT else ""
-        return TypeMistake(f"{typed} needs {' or '.join(wanted)} here, but {told}{hint}", word_in(argument))
+        return ColumnTypeError(f"{typed} needs {' or '.join(wanted)} here, but {told}{hint}", word_in(argument))
     told = f"{name_of(argument)} is {type_name(argument.type)}"
-    return TypeMistake(f"{typed} needs {wanted[0]}, but {told}", word_in(argument) or typed)
+    return ColumnTypeError(f"{typed} needs {wanted[0]}, but {told}", word_in(argument) or typed)

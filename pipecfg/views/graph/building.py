@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from pipecfg.check.outline import JobOutline, StepOutline
-from pipecfg.spec.model import Config, Step
+from pipecfg.spec.model import Config, StepSpec
 from pipecfg.spec.templates import Resource
 from pipecfg.views.graph.flow import draw_flow
 from pipecfg.views.graph.model import Graph, Kind, Node, Row
@@ -80,7 +80,7 @@ class _Builder:
     def title(self, name: str) -> str:
         return one_line(self.mask(name))
 
-    def arguments(self, step: Step) -> list[str]:
+    def arguments(self, step: StepSpec) -> list[str]:
         # A database has its own node, which leaves out whatever its URL may hide.
         texts = [entry(key, value) for key, value in step.arguments.items() if key != "database"]
         texts = texts if step.shorthand is None else [typed(step.shorthand), *texts]
@@ -90,6 +90,6 @@ class _Builder:
             return together
         return [line for text in texts for line in wrapped(text, self.mask)]
 
-    def notes(self, step: Step) -> list[str]:
+    def notes(self, step: StepSpec) -> list[str]:
         options = ", ".join(entry(key, value) for key, value in step.options.items() if key != "description")
         return wrapped(typed(step.options.get("description") or ""), self.mask, 3) + wrapped(options, self.mask)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipecfg.spec.model import Step
+from pipecfg.spec.model import StepSpec
 
 Kind = Literal["job", "file", "url", "database", "result", "terminal", "resource"]
 
@@ -23,7 +23,7 @@ TONES = {
 class Row:
     """A step of a job."""
 
-    step: Step
+    step: StepSpec
     name: str
     arguments: list[str]
     notes: list[str]  # its description and options

@@ -7,13 +7,13 @@ from toolz import concat, groupby
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import is_tabular
 from pipecfg.check.outline import JobOutline
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
-from pipecfg.spec.model import Config, Step
+from pipecfg.spec.model import Config, StepSpec
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.hidden import hidden_table
 from pipecfg.tables.plan import Assumed
-from pipecfg.tables.table import LazyTable, table_of
+from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.views.graph.wording import Mask, one_line, typed
 from pipecfg.views.lineage.links import Field, expression_of
 from pipecfg.views.lineage.tracing import UNREAD, Origin, Tracer
@@ -22,7 +22,7 @@ Line = tuple[str, ...]
 
 
 def lineage(config: Config, jobs: Sequence[JobOutline], target: str, mask: Mask) -> str:
-    """`target` is JOB.COLUMN. Raises `Mistake` if there is no such column."""
+    """`target` is JOB.COLUMN. Raises `UsageError` if there is no such column."""
     table, column = _find(jobs, target)
     tracer, field = Tracer(jobs, table, config.folder, mask), Field(table.plan, column)
     origins = tracer.origins(field)
@@ -47,14 +47,14 @@ def _find(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, str]:
     results = {name: value for job in jobs for name, value in job.stores.items()}
     name = max((each for each in results if target.startswith(f"{each}.")), key=len, default=None)
     if name is None and (target in results or "." not in target):
-        raise Mistake(f"'{target}' is not JOB.COLUMN (the jobs are: {', '.join(results)})")
+        raise UsageError(f"'{target}' is not JOB.COLUMN (the jobs are: {', '.join(results)})")
     if name is None:
         name = target.partition(".")[0]
-        raise Mistake(f"there is no job '{name}' (there are: {', '.join(results)})", name, results)
+        raise UsageError(f"there is no job '{name}' (there are: {', '.join(results)})", name, results)
     result, column = results[name], target[len(name) + 1 :]
     if not isinstance(result, Unknown) and not is_tabular(result):
-        raise Mistake(f"the result of '{name}' is not a table, so it has no columns")
-    table = hidden_table(result.step) if isinstance(result, Unknown) else table_of(result)
+        raise UsageError(f"the result of '{name}' is not a table, so it has no columns")
+    table = hidden_table(result.step) if isinstance(result, Unknown) else to_table(result)
     table = table.narrowed([column])
     return table, find_column(column, table.columns)
 
@@ -89,7 +89,7 @@ def _steps(tracer: Tracer, target: Field) -> Iterator[Line]:
             yield *_position(step, name), f"{name} from {', '.join(inputs[field])}" if inputs[field] else name
 
 
-def _position(step: Step, argument: str = "") -> Line:
+def _position(step: StepSpec, argument: str = "") -> Line:
     line = step.lines.get(argument) or step.line
     return f"line {line}" if line else "", step.job, step.name
 

@@ -10,7 +10,7 @@ from pipecfg.check.outline import JobOutline, StepOutline
 from pipecfg.run.step_context import RunningStep
 from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr.tree import Literal, depends_on_order
-from pipecfg.tables.plan import Assumed, Distinct, Filter, Hidden, Limit, Plan, Scan, ancestry
+from pipecfg.tables.plan import Assumed, Distinct, Filter, Limit, Plan, Scan, UnknownRows, ancestry
 from pipecfg.tables.table import LazyTable
 from pipecfg.views.graph.places import Place, place_of
 from pipecfg.views.graph.wording import Mask
@@ -48,7 +48,11 @@ class Tracer:
 
     def step_of(self, plan: Plan) -> StepOutline | None:
         step = (
-            plan.by if isinstance(plan, Hidden) else plan.origin.spec if isinstance(plan.origin, RunningStep) else None
+            plan.by
+            if isinstance(plan, UnknownRows)
+            else plan.origin.spec
+            if isinstance(plan.origin, RunningStep)
+            else None
         )
         return self._steps.get(id(step))
 
@@ -100,11 +104,11 @@ class Tracer:
     def _origin(self, field: Field) -> Origin:
         outline = self.step_of(field.plan)
         if outline is None or outline.strategy is None:
-            if isinstance(field.plan, Hidden):
+            if isinstance(field.plan, UnknownRows):
                 return Origin("the run's input", field.name)
             return Origin("rows in the config", field.name)
         if place := self._place(outline, outline.strategy.traits.reads):
-            caveat = UNREAD if isinstance(field.plan, Hidden) else ""
+            caveat = UNREAD if isinstance(field.plan, UnknownRows) else ""
             return Origin(" in ".join(filter(None, [place.name, place.within])), field.name, caveat)
         if isinstance(field.plan, Scan):
             return Origin(field.plan.source.label, field.name)
@@ -116,7 +120,7 @@ class Tracer:
         return place_of(outline, parameter, self._folder, self._mask)
 
     def _written(self, plan: Plan) -> LazyTable | None:
-        return self._written_before.get(id(plan.by)) if isinstance(plan, Hidden) else None
+        return self._written_before.get(id(plan.by)) if isinstance(plan, UnknownRows) else None
 
     def _parents(self, plan: Plan) -> Sequence[Plan]:
         return plan.parents if (written := self._written(plan)) is None else [written.plan]
@@ -125,7 +129,7 @@ class Tracer:
         tables = ancestry(
             [table] if table is not None and table.open else [], lambda each: [one for one in each.parents if one.open]
         )
-        return [each.plan for each in tables if isinstance(each.plan, Hidden)]
+        return [each.plan for each in tables if isinstance(each.plan, UnknownRows)]
 
     def _unique(self, fields: Iterable[Field]) -> list[Field]:
         """`ancestry` tells nodes apart by identity."""
@@ -133,4 +137,4 @@ class Tracer:
 
 
 def _hidden_in(plan: Plan) -> list[Plan]:
-    return [each for each in ancestry([plan], lambda each: each.parents) if isinstance(each, Hidden)]
+    return [each for each in ancestry([plan], lambda each: each.parents) if isinstance(each, UnknownRows)]

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from pipecfg import StepError
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.databases.connecting import check_url
 
 
@@ -22,7 +22,7 @@ from pipecfg.io.databases.connecting import check_url
 def test_bad_urls(url, message, monkeypatch):
     for driver in ("psycopg", "pymysql"):
         monkeypatch.setitem(sys.modules, driver, None)
-    with pytest.raises(Mistake, match=message) as caught:
+    with pytest.raises(UsageError, match=message) as caught:
         check_url(url)
     assert "sesame" not in str(caught.value) and caught.value.__context__ is None
 

@@ -6,10 +6,10 @@ import sys
 import polars as pl
 import pytest
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.formats.csv import sheet
 from pipecfg.io.inference import lines
-from pipecfg.tables.source_sink import Retyped, SourceError
+from pipecfg.tables.source_sink import SchemaChanged, SourceError
 
 LATE = "a,b,c\n" + "1,1,\n" * 40 + "2.5,1,\n" + "1,1,\n" * 40 + "x,01,3\n"
 
@@ -19,11 +19,11 @@ def test_one_correction_settles_every_used_column(as_large, opened):
     source = opened(LATE)
     assert source.columns == {"a": pl.Int64, "b": pl.Int64, "c": pl.Null}
     stale = source.scan()
-    with pytest.raises(Retyped):
+    with pytest.raises(SchemaChanged):
         stale.collect()
     assert source.columns == {"a": pl.String, "b": pl.String, "c": pl.Int64}
     assert source.scan().collect().row(-1) == ("x", "01", 3)
-    with pytest.raises(Retyped):
+    with pytest.raises(SchemaChanged):
         stale.collect()
 
 
@@ -115,7 +115,7 @@ def test_limits(as_large, monkeypatch, opened, collect):
     ],
 )
 def test_wrong_options(opened, options, says):
-    with pytest.raises(Mistake, match=says):
+    with pytest.raises(UsageError, match=says):
         opened("k\n1\n", **options)
 
 

@@ -10,7 +10,7 @@ import pytest
 from pipecfg.protocols import Sql
 from pipecfg.sql.query.planner import Planner
 from pipecfg.sql.query.syntax import parse_query
-from pipecfg.tables.plan import Join, Rows, to_compute
+from pipecfg.tables.plan import InMemory, Join, to_compute
 
 T = {"id": [1, 2, 3, 4, 5, 6], "k": [1, 1, 2, None, 3, None], "v": [10, 20, 20, 5, None, 30], "s": [*"aabbc", None]}
 SMALL = {"t": pl.DataFrame(T), "u": pl.DataFrame({"k": [1, 1, 2, None, 4], "w": [5, 20, None, 7, 30]})}
@@ -90,7 +90,7 @@ def test_tpch_shapes(query, engine, project):
 
 @pytest.mark.parametrize("query", queries("tpch.sql"))
 def test_equalities_in_where_spare_the_cross_product(query):
-    plan = Planner({name: Rows(frame) for name, frame in shop().items()}, lenient=False).plan(
+    plan = Planner({name: InMemory(frame) for name, frame in shop().items()}, lenient=False).plan(
         parse_query(Sql((query,)))
     )
     crossed = [each.right for each in to_compute(plan) if isinstance(each, Join) and each.how == "cross"]

@@ -3,7 +3,7 @@ from collections import namedtuple
 
 import pytest
 
-from pipecfg.bind.values import given
+from pipecfg.bind.values import to_user
 
 Run = namedtuple("Run", "result store hits reasons")
 
@@ -21,7 +21,7 @@ def run(project):
             pc.hook(type("Listener", (), {"on_cache": staticmethod(events.append)}))
             store = pc.execute(input)
             hits = [each.step for each in events if each.hit]
-            return Run(given(pc.last_result), store, hits, "\n".join(each.reason for each in events if not each.hit))
+            return Run(to_user(pc.last_result), store, hits, "\n".join(each.reason for each in events if not each.hit))
 
     return run
 

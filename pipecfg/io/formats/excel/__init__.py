@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.files import File
 from pipecfg.io.formats.csv.sheet import CsvSheet
@@ -80,7 +80,7 @@ def _is_cover(name: str, cells: Cells) -> bool:
 def _refuse_cover(label: str, book: Workbook, name: str, width: int, later: Iterator[str]) -> None:
     for other in later:
         if _width(book.cells(other)) >= max(width, 2):
-            raise Mistake(
+            raise UsageError(
                 f"{label} begins with sheet '{name}', which looks like a cover or notes; "
                 f"set `sheet:` to one of {', '.join(book.names)}"
             )
@@ -91,5 +91,5 @@ def _candidates(label: str, book: Workbook, wanted: str | None) -> Iterator[str]
         return filter(book.is_visible, book.names)
     alike = [name for name in book.names if name.strip().casefold() == wanted.strip().casefold()]
     if wanted not in book.names and len(alike) != 1:
-        raise Mistake(f"{label} has no sheet '{wanted}' (there are: {', '.join(book.names)})", wanted, book.names)
+        raise UsageError(f"{label} has no sheet '{wanted}' (there are: {', '.join(book.names)})", wanted, book.names)
     return iter([wanted] if wanted in book.names else alike)

@@ -9,7 +9,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import polars as pl
 
-from pipecfg.errors import Mistake
+from pipecfg.errors import UsageError
 from pipecfg.io.formats.excel.editing import Edit
 from pipecfg.io.formats.excel.markup import sheet_xml
 from pipecfg.io.formats.excel.package import Package, readable
@@ -20,15 +20,15 @@ def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> 
     """Refuse names that Excel would not open. A workbook with macros can only be added to."""
     suffix = PurePath(location).suffix.lower()
     if suffix in (".xls", ".xlsb", ".ods", *COMPRESSIONS) or (suffix == ".xlsm" and not adding):
-        raise Mistake(f"workbooks are written as .xlsx, not {suffix}", location)
+        raise UsageError(f"workbooks are written as .xlsx, not {suffix}", location)
     seen = set()
     for name in sheets:
         if not name.strip() or len(name.encode("utf-16-le")) > 2 * 31:
-            raise Mistake(f"a sheet's name has 1 to 31 characters, unlike '{name}'", name)
+            raise UsageError(f"a sheet's name has 1 to 31 characters, unlike '{name}'", name)
         if re.search(r"[\[\]:*?/\\\x00-\x1f\ufffe\uffff]|^'|'$", name):
-            raise Mistake(f"a sheet's name has none of []:*?/\\ and no ' at either end, unlike {name!r}", name)
+            raise UsageError(f"a sheet's name has none of []:*?/\\ and no ' at either end, unlike {name!r}", name)
         if name.lower() in seen:
-            raise Mistake(f"two sheets cannot be named '{name}', whatever their case", name)
+            raise UsageError(f"two sheets cannot be named '{name}', whatever their case", name)
         seen.add(name.lower())
 
 
@@ -52,7 +52,7 @@ def save(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None
                     for piece in sheet_xml(name, rows, styles, edit.package.from_1904):
                         stream.write(piece.encode())
             except RuntimeError as error:  # from zipfile; larger parts need a form of zip that few spreadsheets read
-                raise Mistake(f"sheet '{name}' would take more than 2 GB; write CSV or Parquet") from error
+                raise UsageError(f"sheet '{name}' would take more than 2 GB; write CSV or Parquet") from error
 
 
 def _blank(sheets: Iterable[str]) -> io.BytesIO:

@@ -8,7 +8,7 @@ from functools import partial
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.files import File
 from pipecfg.io.formats.json.nesting import fields_of, items_of, with_fields, with_items
 from pipecfg.io.formats.json.shapes import Kind, Shape
@@ -37,7 +37,9 @@ class JsonSource(Source):
         keys = dict.fromkeys(key for file in files for key in file.partition if key not in shapes)
         constants = {key: pl.Series([file.partition.get(key) for file in files], dtype=TEXT) for key in keys}
         if options.source in (*shapes, *constants):
-            raise Mistake(f"there is a column '{options.source}' already; give `source` another name", options.source)
+            raise UsageError(
+                f"there is a column '{options.source}' already; give `source` another name", options.source
+            )
         if not shapes:  # no row says which columns there are
             shapes |= {name: Shape(frozenset()) for name, _ in options.types if name not in constants}
         declared = {find_column(name, [*shapes, *constants]): parse_type(kind) for name, kind in options.types}

@@ -7,7 +7,7 @@ import pytest
 import xlsxwriter
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.formats.excel.others import OtherWorkbook
 from pipecfg.io.read import ReadOptions, open_files
 
@@ -97,7 +97,7 @@ def test_choosing_sheets(read):
     assert read(book) == read(book, sheet="north") == {"n": [1]}
     assert (read(book, sheet="2024"), read(book, sheet="Old")) == ({"N": [2]}, {"n": [0]})
     assert read(book, sheet="*", source="tab") == {"n": [1, 2], "tab": ["North", "2024"]}
-    with pytest.raises(Mistake, match="Did you mean 'North'"):
+    with pytest.raises(UsageError, match="Did you mean 'North'"):
         read(book, sheet="Nroth")
 
 
@@ -184,6 +184,6 @@ def test_fastexcel_gives_whole_values_in_their_places(tmp_path):
 @pytest.mark.parametrize("first", [{"Sheet1": [["Sales by town"], ["Made in March"]]}, {"Notes": [["1", "Rounded"]]}])
 def test_a_cover_is_not_read_in_place_of_the_table(read, first):
     book = workbook(**first, Data=[["k", "n"], ["a", 1]])
-    with pytest.raises(Mistake, match=r"cover or notes; set `sheet:`.*Data"):
+    with pytest.raises(UsageError, match=r"cover or notes; set `sheet:`.*Data"):
         read(book)
     assert read(book, sheet="Data") == {"k": ["a"], "n": [1]}

@@ -9,7 +9,7 @@ import pytest
 import xlsxwriter
 from polars.testing import assert_frame_equal
 
-from pipecfg.errors import DataError, Mistake
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.files import FileSink
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats import excel
@@ -73,7 +73,7 @@ def test_what_a_sheet_cannot_hold(tmp_path, columns, cause):
 
 @pytest.mark.parametrize("name", ["", "a/b", "x" * 32, "'a"])
 def test_bad_sheet_names(tmp_path, name):
-    with pytest.raises(Mistake, match="a sheet's name"):
+    with pytest.raises(UsageError, match="a sheet's name"):
         write(tmp_path / "out.xlsx", {"n": [1]}, name)
 
 
@@ -138,5 +138,5 @@ def test_sheet_names_are_checked_before_the_run(project):
 
 @pytest.mark.parametrize(("name", "sheet", "cause"), [("out.xls", None, "not .xls"), ("out.xlsx", "a/b", "none of")])
 def test_a_bad_target_is_refused_before_any_row(tmp_path, name, sheet, cause):
-    with pytest.raises(Mistake, match=cause):
+    with pytest.raises(UsageError, match=cause):
         FileSink(name, tmp_path, WriteOptions(sheet=sheet))
