@@ -11,7 +11,8 @@ from pipecfg.errors import DataError, NotFound
 from pipecfg.io.archives import unpack
 from pipecfg.io.files import File, hold
 from pipecfg.io.formats.suffixes import format_by_suffix, format_of
-from pipecfg.io.urls import Remote, is_url
+from pipecfg.io.locations import is_url
+from pipecfg.io.urls import Remote
 from pipecfg.security.confinement import guard
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -7,8 +7,8 @@ from pipecfg.errors import UsageError
 from pipecfg.io.discovery import MissingFile, find_files
 from pipecfg.io.files import protect
 from pipecfg.io.formats.suffixes import format_of
+from pipecfg.io.locations import is_url, public_url
 from pipecfg.io.read_options import ReadOptions
-from pipecfg.io.urls import is_url, shown
 from pipecfg.tables.source_sink import Source
 
 __all__ = ["MissingFile", "ReadOptions", "format_of", "is_url", "open_files", "protect"]
@@ -18,7 +18,7 @@ def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
     """The rows of a file, folder, glob or URL. A relative path starts at `folder`."""
     options.check()
     files = find_files(location, folder, options.format)
-    location = shown(location)
+    location = public_url(location)
     formats = sorted({format_of(file.name, options.format) for file in files})
     if len(formats) > 1:
         message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"

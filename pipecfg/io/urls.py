@@ -12,32 +12,10 @@ from urllib.parse import quote, unquote
 
 from pipecfg.errors import DataError, Refused, UsageError
 from pipecfg.io.files import DiskFile, File, hold
+from pipecfg.io.locations import URL, is_web, public_url
 from pipecfg.security.confinement import guard
 
 TIMEOUT = 60  # seconds without an answer
-
-# A password may hold any character, so the last @ before the path ends it. A bare ? may be a glob's.
-_URL = re.compile(
-    r"(?P<scheme>[a-zA-Z][a-zA-Z0-9+.-]+)://(?P<user>[^/?]*@|[^/:@?]*:(?![0-9]*/)[^@]*@)?"
-    r"(?P<place>.*?)(?P<query>[?#][^/]*=.*|(?<=[^/*])\?[^/.?*]{8,})?",
-    re.DOTALL,
-)
-
-
-def is_url(location: str) -> bool:
-    return bool(_URL.fullmatch(location))
-
-
-def shown(location: str) -> str:
-    """A location without the user, password and query of a URL.
-
-    >>> shown("https://ann:p@ss@example.org/a.csv?sig=abc"), shown("s3://data/day-?.csv"), shown("a?b=c")
-    ('https://example.org/a.csv', 's3://data/day-?.csv', 'a?b=c')
-    """
-    if not (parts := _URL.fullmatch(location)):
-        return location
-    place = re.split("[?#]", parts["place"])[0] if _is_web(location) else parts["place"]
-    return f"{parts['scheme']}://{place}"
 
 
 class Remote:
@@ -47,7 +25,7 @@ class Remote:
         import fsspec
 
         guard().url(url)
-        self.label, self._url, self._scheme = shown(url), url, url.partition(":")[0].lower()
+        self.label, self._url, self._scheme = public_url(url), url, url.partition(":")[0].lower()
         try:
             fsspec.get_filesystem_class(self._scheme)
         except ValueError:
@@ -57,7 +35,7 @@ class Remote:
         except ImportError as error:
             raise UsageError(f"{self._scheme}:// URLs need another package: {error}", self._scheme) from None
         with self._explained():
-            if _is_web(url):
+            if is_web(url):
                 # As a browser would: what is quoted already stays so, or a signature would not match.
                 self.path = quote(url.partition("#")[0], safe="%/:?&=@+,;$!*'()[]~")
                 self._system = fsspec.filesystem("http", skip_instance_cache=True, **_web_options())
@@ -67,7 +45,7 @@ class Remote:
     def listing(self) -> tuple[str, list[str]] | None:
         """For a folder or a glob: the folder, and the paths within it of its files. None for one file."""
         with self._explained():
-            if _is_web(self._url) or self._system.isfile(self.path):
+            if is_web(self._url) or self._system.isfile(self.path):
                 return None
             pattern = self.path if re.search(r"[*?\[]", self.path) else f"{self.path.rstrip('/')}/**"
             root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
@@ -120,15 +98,11 @@ class Remote:
         if type(error).__name__.startswith("InvalidU"):
             return "it is not a valid URL; write /, ? and # in a password as %2F, %3F and %23"
         text = re.sub(r"\w+://\S+", "…", str(error)) or type(error).__name__
-        parts = _URL.fullmatch(self._url)
+        parts = URL.fullmatch(self._url)
         assert parts
         for secret in re.split("[:@?&=]", f"{parts['user'] or ''}{parts['query'] or ''}"):
             text = text.replace(secret, "…").replace(unquote(secret), "…") if len(secret) > 3 else text
         return text
-
-
-def _is_web(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
 
 
 def _web_options() -> dict[str, Any]:

@@ -8,7 +8,7 @@ import polars as pl
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.atomic.staging import Stage
-from pipecfg.io.urls import is_url
+from pipecfg.io.locations import is_url
 from pipecfg.protocols import StepContext, traits
 from pipecfg.strategies.arguments import Names, about, find_columns
 from pipecfg.strategies.drawing import Chart, Kind, draw, is_moment

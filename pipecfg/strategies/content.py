@@ -14,7 +14,7 @@ from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.discovery import _missing
-from pipecfg.io.urls import is_url
+from pipecfg.io.locations import is_url
 from pipecfg.protocols import StepContext, Table, UnknownUntilRun, Validator, traits
 from pipecfg.security.confinement import guard
 

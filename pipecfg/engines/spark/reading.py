@@ -19,8 +19,8 @@ from pipecfg.engines.spark.kept import KeptRows
 from pipecfg.engines.spark.reports import reports
 from pipecfg.errors import DataError
 from pipecfg.io import files
+from pipecfg.io.locations import is_url
 from pipecfg.io.scan_cancellation import readers_awaited
-from pipecfg.io.urls import is_url
 from pipecfg.tables.columns import INTEGER
 from pipecfg.tables.source_sink import Piece, SchemaChanged, Source
 

@@ -26,7 +26,7 @@ from pipecfg.io.atomic.places import OnDisk, Place
 from pipecfg.io.atomic.staging import Stage
 from pipecfg.io.atomic.uploading import AtUrl
 from pipecfg.io.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
-from pipecfg.io.urls import is_url
+from pipecfg.io.locations import is_url
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
 

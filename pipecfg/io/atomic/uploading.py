@@ -8,7 +8,8 @@ from pathlib import Path, PurePath, PurePosixPath
 from pipecfg.errors import DataError, PipelineError, UsageError
 from pipecfg.io.atomic.places import wrong_kind
 from pipecfg.io.atomic.staging import Stage
-from pipecfg.io.urls import Remote, shown
+from pipecfg.io.locations import public_url
+from pipecfg.io.urls import Remote
 
 
 class AtUrl(Remote):
@@ -17,7 +18,7 @@ class AtUrl(Remote):
     def __init__(self, url: str) -> None:
         if url.lower().startswith(("http://", "https://")):
             raise UsageError(
-                f"cannot write {shown(url)}: HTTP is only for reading; use a file or a store such as s3://"
+                f"cannot write {public_url(url)}: HTTP is only for reading; use a file or a store such as s3://"
             )
         super().__init__(url)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")

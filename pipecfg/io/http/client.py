@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Self
 from pipecfg.errors import DataError
 from pipecfg.io.http.request import Ask, Pair, is_web, query_of, with_query
 from pipecfg.io.http.response import Reply, body_of
-from pipecfg.io.urls import shown
+from pipecfg.io.locations import public_url
 from pipecfg.protocols import StepContext
 from pipecfg.security.confinement import guard
 
@@ -57,8 +57,8 @@ class Sender:
             if method != "HEAD" and (status == 303 or (status, method) == (302, "POST")):
                 method, has_body = "GET", False
             elif method not in ("GET", "HEAD") and status not in (307, 308):
-                raise DataError(f"{reply.label} has moved to {shown(str(url))}; a {method} is not sent twice")
-        raise DataError(f"{shown(str(self.ask.url))} redirects more than {MAX_REDIRECTS} times")
+                raise DataError(f"{reply.label} has moved to {public_url(str(url))}; a {method} is not sent twice")
+        raise DataError(f"{public_url(str(self.ask.url))} redirects more than {MAX_REDIRECTS} times")
 
     def linked(self, reply: Reply, link: str) -> "URL":
         import httpx
@@ -93,7 +93,9 @@ class Sender:
         if not self._has_left:
             headers |= self.ask.headers
         elif body or method not in ("GET", "HEAD"):
-            raise DataError(f"the {method} is pointed to another server, {shown(str(url))}; it is sent only to 'url'")
+            raise DataError(
+                f"the {method} is pointed to another server, {public_url(str(url))}; it is sent only to 'url'"
+            )
         else:
             url = self._without_credentials(url)
         request = httpx.Request(
@@ -113,7 +115,7 @@ class Sender:
             problem = f"cannot connect: {error}"
         except (httpx.HTTPError, OSError, ValueError) as error:
             problem = str(error) or "the connection was lost"
-        raise DataError(f"{method} {shown(str(url))} failed: {self._quoted(problem)}")
+        raise DataError(f"{method} {public_url(str(url))} failed: {self._quoted(problem)}")
 
     def _without_credentials(self, url: "URL") -> "URL":
         """A server may have copied them into its link."""
@@ -122,7 +124,7 @@ class Sender:
             return pair in self.ask.params or self.context.mask(pair[1]) != pair[1]
 
         if names := [pair[0] for pair in query_of(url) if is_private(pair)]:
-            self.context.log.warning(f"{shown(str(url))} is another server, so it is not sent: {', '.join(names)}")
+            self.context.log.warning(f"{public_url(str(url))} is another server, so it is not sent: {', '.join(names)}")
             return with_query(url, drop=is_private)
         return url
 

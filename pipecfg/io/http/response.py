@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from pipecfg.content import Content
 from pipecfg.errors import DataError
-from pipecfg.io.urls import shown
+from pipecfg.io.locations import public_url
 
 if TYPE_CHECKING:
     from httpx import URL, Response
@@ -29,7 +29,7 @@ class Reply:
 
     @property
     def label(self) -> str:
-        return shown(str(self.url))
+        return public_url(str(self.url))
 
     @property
     def mime_type(self) -> str:

@@ -21,7 +21,7 @@ def place_of(outline: StepOutline, parameter: str | None, folder: Path, mask: Ma
     """`parameter` is the one that the strategy `reads` or `writes`."""
     if parameter is None:
         return None
-    from pipecfg.io.urls import is_url, shown
+    from pipecfg.io.locations import is_url, public_url
 
     def argument(name: str) -> str | None:
         if (value := outline.arguments.get(name)) is None:
@@ -31,10 +31,10 @@ def place_of(outline: StepOutline, parameter: str | None, folder: Path, mask: Ma
 
     if database := argument("database"):
         table = argument("table")
-        within = shown(mask(database)).partition("?")[0].partition(";")[0].removeprefix("sqlite:///")
+        within = public_url(mask(database)).partition("?")[0].partition(";")[0].removeprefix("sqlite:///")
         return Place("database", (database, table or ""), mask(table or "a query"), within)
     if (location := argument(parameter)) is None:
         return None
     if is_url(location):
-        return Place("url", (location,), shown(mask(location)))
+        return Place("url", (location,), public_url(mask(location)))
     return Place("file", (os.path.realpath(folder / os.path.expanduser(location)),), mask(location))

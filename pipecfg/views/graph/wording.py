@@ -28,9 +28,9 @@ def typed(value: object) -> str:
         case dict():
             return "{" + ", ".join(entry(key, item) for key, item in value.items()) + "}"
         case str() if "://" in value:
-            from pipecfg.io.urls import shown
+            from pipecfg.io.locations import public_url
 
-            return shown(value)
+            return public_url(value)
     return as_text(value)
 
 
