@@ -14,7 +14,7 @@ from pipecfg.errors import PipelineError, StepError
 from pipecfg.run.events import Event
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.inputs import Input
-from pipecfg.state.cache.places import files_at
+from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
 
 PAUSE = 0.2  # seconds between looks
@@ -80,7 +80,7 @@ class Watch:
         states: States = {}
         for text, folder, _ in inputs:
             with suppress(Uncacheable):
-                for path in files_at(text, folder, home_of(folder)):
+                for path in expand_path(text, folder, home_of(folder)):
                     with suppress(OSError):
                         if not path.is_dir():
                             status = path.stat()

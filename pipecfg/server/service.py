@@ -24,7 +24,7 @@ from pipecfg.server.tasks import POSTED, Task
 from pipecfg.server.trust import Saved
 from pipecfg.state.history.database import HistoryError
 from pipecfg.state.history.runs import History
-from pipecfg.state.home import made
+from pipecfg.state.home import create_home
 
 __all__ = ["Full", "Pipeline", "Run", "Service"]
 _log = logging.getLogger("pipecfg")
@@ -41,7 +41,7 @@ class Service:
         self.folder, self.settings = folder.resolve(), settings
         self.on_event: Callable[[str, object, int], None] = lambda name, payload, depth: None
         self.history = History(self.folder)
-        home = made(self.history.home)
+        home = create_home(self.history.home)
         own = home / f"server-{sha256(os.fsencode(os.path.relpath(self.folder, home.resolve()))).hexdigest()[:8]}"
         own.mkdir(mode=0o700, exist_ok=True)
         self._claim = _claimed(own / "lock", folder)

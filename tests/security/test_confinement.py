@@ -306,10 +306,10 @@ def test_variables_must_be_allowed(project, call):
 
 def test_history_does_not_confirm_a_guess_at_a_variable(project):
     from pipecfg.security.redaction import Secrets
-    from pipecfg.state.history.masking import Mask
+    from pipecfg.state.history.masking import HistoryMask
 
     with confined(Confinement(project.folder)):
-        assert Mask(Secrets(), "# secret('PRIVATE')", {})(CANARY) == CANARY
+        assert HistoryMask(Secrets(), "# secret('PRIVATE')", {})(CANARY) == CANARY
 
 
 @pytest.mark.parametrize("step", ["read", "request"])

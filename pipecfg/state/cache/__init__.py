@@ -1,1 +1,1 @@
-"""Skipping work of which nothing has changed. A stale hit is a wrong result, so whatever is in doubt runs."""
+"""The cache skips work whose inputs have not changed. A stale hit is a wrong result, so doubtful work runs."""

@@ -1,4 +1,4 @@
-"""What a function's code uses, read from the code that really runs, and not from a source file."""
+"""Find what a function uses from its bytecode, which is what really runs, and not from a source file."""
 
 import dis
 import re
@@ -9,48 +9,53 @@ from types import CodeType
 
 from pipecfg.state.cache.digests import Uncacheable
 
-_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_OPS = ("LOAD_ATTR", "LOAD_METHOD")
 _FILE_NAME = re.compile(r"\.[A-Za-z]\w{0,7}$")
-_FIELD = re.compile(r"\{[^{}]*\}|%(\(\w+\))?\d*[sd]")
-_PLUMBING = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
+_FORMAT_FIELD = re.compile(r"\{[^{}]*\}|%(\(\w+\))?\d*[sd]")
+_IGNORED_OPS = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
 
 
 @dataclass
-class Uses:
+class CodeUsage:
     globals: set[tuple[str, ...]] = field(default_factory=set)  # each with the attributes that are taken from it
     imports: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)  # a module, and what is taken from it
     names: set[str] = field(default_factory=set)
     texts: set[str] = field(default_factory=set)
 
 
-def uses_of(code: CodeType) -> Uses:
-    uses = Uses()
-    for each in _nested(code):
-        uses.names.update(each.co_names)
-        steps = [step for step in dis.get_instructions(each) if step.opname not in _PLUMBING]
-        for place, step in enumerate(steps):
-            following = steps[place + 1 : place + 9]
-            if step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                attributes = takewhile(lambda step: step.opname in _ATTRIBUTE, following)
-                uses.globals.add((step.argval, *(attribute.argval for attribute in attributes)))
-            elif step.opname == "IMPORT_NAME":
-                uses.imports.add(("." * steps[place - 2].argval + step.argval, steps[place - 1].argval or ()))
-            elif step.opname == "LOAD_CONST" and not _is_appended_to(steps[place - 1], following):
-                uses.texts.update(_texts_in(step.argval))
-            elif step.opname == "BUILD_STRING":
-                uses.texts.update(_shapes(steps[max(place - 12, 0) : place]))
-            if step.opname.startswith("LOAD_") and step.argval in ("__import__", "import_module"):
+def code_usage(code: CodeType) -> CodeUsage:
+    """Return the globals, imports, names and strings that the code and its nested functions use."""
+    usage = CodeUsage()
+    for each in _code_objects(code):
+        usage.names.update(each.co_names)
+        instructions = [
+            instruction for instruction in dis.get_instructions(each) if instruction.opname not in _IGNORED_OPS
+        ]
+        for index, instruction in enumerate(instructions):
+            following = instructions[index + 1 : index + 9]
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                attributes = takewhile(lambda instruction: instruction.opname in _ATTRIBUTE_OPS, following)
+                usage.globals.add((instruction.argval, *(attribute.argval for attribute in attributes)))
+            elif instruction.opname == "IMPORT_NAME":
+                usage.imports.add(
+                    ("." * instructions[index - 2].argval + instruction.argval, instructions[index - 1].argval or ())
+                )
+            elif instruction.opname == "LOAD_CONST" and not _is_appended_to(instructions[index - 1], following):
+                usage.texts.update(_strings_in(instruction.argval))
+            elif instruction.opname == "BUILD_STRING":
+                usage.texts.update(_fstring_globs(instructions[max(index - 12, 0) : index]))
+            if instruction.opname.startswith("LOAD_") and instruction.argval in ("__import__", "import_module"):
                 if following[0].opname != "LOAD_CONST" or following[1].opname != "CALL":
                     raise Uncacheable("its code imports a module by a computed name")
-                uses.imports.add((following[0].argval, ()))
-    uses.globals |= {(name,) for text in uses.texts for name in re.findall(r"@(\w+)", text)}  # in pandas' `query`
-    uses.texts |= {_FIELD.sub("*", text) for text in uses.texts if _FILE_NAME.search(text)}
-    return uses
+                usage.imports.add((following[0].argval, ()))
+    usage.globals |= {(name,) for text in usage.texts for name in re.findall(r"@(\w+)", text)}  # in pandas' `query`
+    usage.texts |= {_FORMAT_FIELD.sub("*", text) for text in usage.texts if _FILE_NAME.search(text)}
+    return usage
 
 
-def _shapes(steps: list[dis.Instruction]) -> list[str]:
-    """Globs for an f-string that ends as a file's name does. Which text opens it is not certain, so each may."""
-    *others, last = (step.argval if step.opname == "LOAD_CONST" else None for step in steps)
+def _fstring_globs(instructions: list[dis.Instruction]) -> list[str]:
+    """Return globs for an f-string that ends like a file name. Any earlier constant may be its start."""
+    *others, last = (instruction.argval if instruction.opname == "LOAD_CONST" else None for instruction in instructions)
     if not isinstance(last, str) or not _FILE_NAME.search(last):
         return []
     starts = [text for text in others if isinstance(text, str)]
@@ -58,36 +63,36 @@ def _shapes(steps: list[dis.Instruction]) -> list[str]:
 
 
 def _is_appended_to(before: dis.Instruction, following: list[dis.Instruction]) -> bool:
-    """As in `open("log.txt", "a")` or `Path("log.txt").open("a")`, which read nothing."""
-    if before.argval == "Path" and [step.argval for step in following[:2]] == [1, "open"]:
+    """Return whether a constant names a file that is only appended to, as in `open("log.txt", "a")`."""
+    if before.argval == "Path" and [instruction.argval for instruction in following[:2]] == [1, "open"]:
         following = following[2:]
     elif before.argval != "open":
         return False
     return following[0].opname == "LOAD_CONST" and following[0].argval in ("a", "ab", "at")
 
 
-def _texts_in(constant: object) -> Iterator[str]:
+def _strings_in(constant: object) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, tuple | frozenset):
         for item in constant:
-            yield from _texts_in(item)
+            yield from _strings_in(item)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _code_objects(constant)
 
 
-def spelled(constant: object) -> str:
-    """Code without its file and lines, so that an edit above a function does not change it."""
+def stable_repr(constant: object) -> str:
+    """Return a repr that leaves out file names and lines, so that an edit above a function does not change it."""
     if isinstance(constant, CodeType):
         code = constant
         counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
         names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-        return repr((code.co_code, code.co_exceptiontable, counts, names, spelled(code.co_consts)))
+        return repr((code.co_code, code.co_exceptiontable, counts, names, stable_repr(code.co_consts)))
     if isinstance(constant, tuple):
-        return f"({', '.join(map(spelled, constant))})"
-    return f"{{{', '.join(sorted(map(spelled, constant)))}}}" if isinstance(constant, frozenset) else repr(constant)
+        return f"({', '.join(map(stable_repr, constant))})"
+    return f"{{{', '.join(sorted(map(stable_repr, constant)))}}}" if isinstance(constant, frozenset) else repr(constant)

@@ -1,4 +1,4 @@
-"""Digests of text and of files. A file counts by its bytes, never by its size or time."""
+"""Digests of text and files. A file is identified by its bytes, never by its size or time."""
 
 import hashlib
 import os
@@ -9,41 +9,49 @@ from pathlib import Path
 
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
-PIECE, BLOCK = 32 << 20, 256 << 10  # a thread's share of a file; and one read, which fits the processor's cache
+BYTES_PER_THREAD = 32 << 20
+BYTES_PER_READ = 256 << 10  # fits the processor's cache
 
 
 class Uncacheable(Exception):
-    """Says why, in words that can follow "not cached: "."""
+    """A result cannot be cached. The message gives the reason, in words that can follow "not cached: "."""
 
 
 def digest(*parts: str) -> str:
-    """One-way, since a part may be a secret."""
+    """Return a one-way hash of the parts, since one may be a secret."""
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
-def of_bytes(content: bytes | bytearray) -> str:
+def bytes_digest(content: bytes | bytearray) -> str:
     return xxh3_128_hexdigest(content)
 
 
-def of_chunks(chunks: Iterable[bytes]) -> str:
-    state = xxh3_128()
+def chunks_digest(chunks: Iterable[bytes]) -> str:
+    hasher = xxh3_128()
     for chunk in chunks:
-        state.update(chunk)
-    return state.hexdigest()
+        hasher.update(chunk)
+    return hasher.hexdigest()
 
 
-def of_path(path: Path) -> str:
+def path_digest(path: Path) -> str:
     with path.open("rb") as file:
-        return of_descriptor(file.fileno()) if hasattr(os, "pread") else of_chunks(iter(partial(file.read, BLOCK), b""))
+        return (
+            descriptor_digest(file.fileno())
+            if hasattr(os, "pread")
+            else chunks_digest(iter(partial(file.read, BYTES_PER_READ), b""))
+        )
 
 
-def of_descriptor(descriptor: int) -> str:
+def descriptor_digest(descriptor: int) -> str:
     size = os.fstat(descriptor).st_size
 
-    def piece(start: int) -> str:
-        return of_chunks(os.pread(descriptor, BLOCK, at) for at in range(start, min(start + PIECE, size), BLOCK))
+    def range_digest(start: int) -> str:
+        return chunks_digest(
+            os.pread(descriptor, BYTES_PER_READ, offset)
+            for offset in range(start, min(start + BYTES_PER_THREAD, size), BYTES_PER_READ)
+        )
 
-    if size <= PIECE:
-        return piece(0)
+    if size <= BYTES_PER_THREAD:
+        return range_digest(0)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        return digest(*pool.map(piece, range(0, size, PIECE)))
+        return digest(*pool.map(range_digest, range(0, size, BYTES_PER_THREAD)))

@@ -1,6 +1,6 @@
-"""A value as a short text that differs whenever the value does: by content, with exact types.
+"""Fingerprints: short texts that differ whenever a value's content or exact type does.
 
-Code is a value too. The user's own is followed into all that it uses; a library's counts by name and version.
+Code is a value too. The user's code is followed into all that it uses; a library is identified by name and version.
 """
 
 import io
@@ -21,71 +21,71 @@ from typing import Any
 from pipecfg.bind.user_modules import is_own_code
 from pipecfg.bind.values import Shared, frame_of
 from pipecfg.protocols import Table
-from pipecfg.state.cache.bytecode import spelled, uses_of
-from pipecfg.state.cache.digests import Uncacheable, digest, of_bytes
+from pipecfg.state.cache.bytecode import code_usage, stable_repr
+from pipecfg.state.cache.digests import Uncacheable, bytes_digest, digest
 
-_ATOMS = (type(None), bool, float, complex)
-_BOOKKEEPING = {"_abc_impl", "__dict__", "__weakref__", "__firstlineno__", "__signature__", "__slotnames__"}
-_OF_PYDANTIC = ("__pydantic_fields__", "__pydantic_decorators__")  # the rest is made from these
-_OF_THE_SHELL = ("_", "OLDPWD", "SHLVL")
+_SCALAR_TYPES = (type(None), bool, float, complex)
+_IGNORED_MEMBERS = {"_abc_impl", "__dict__", "__weakref__", "__firstlineno__", "__signature__", "__slotnames__"}
+_PYDANTIC_MEMBERS = ("__pydantic_fields__", "__pydantic_decorators__")  # the rest is made from these
+_SHELL_VARIABLES = ("_", "OLDPWD", "SHLVL")
 
 
 class Fingerprint:
-    """Besides the digest, it gathers what it meets on the way."""
+    """Call it with a value to get the fingerprint. It also collects the texts, names and tables that it visits."""
 
     def __init__(self) -> None:
         self.texts: set[str] = set()  # any of which may name a file
         self.names: set[str] = set()  # in the user's code
         self.folders: set[Path] = set()  # of the user's code
         self.tables: list[Table] = []
-        self._open: dict[int, int] = {}
-        self._code: dict[int, tuple[object, str]] = {}
+        self._visiting: dict[int, int] = {}
+        self._code_digests: dict[int, tuple[object, str]] = {}
 
     def __call__(self, value: Any) -> str:
-        kind = type(value)
-        if kind is str:
+        cls = type(value)
+        if cls is str:
             self.texts.add(value)
             return repr(value)
-        if kind in _ATOMS or kind is int:
-            return hex(value) if kind is int else repr(value)
-        if id(value) in self._code:
-            return self._code[id(value)][1]
-        if id(value) in self._open:
-            return f"itself {self._open[id(value)]}"
-        self._open[id(value)] = len(self._open)
+        if cls in _SCALAR_TYPES or cls is int:
+            return hex(value) if cls is int else repr(value)
+        if id(value) in self._code_digests:
+            return self._code_digests[id(value)][1]
+        if id(value) in self._visiting:
+            return f"itself {self._visiting[id(value)]}"
+        self._visiting[id(value)] = len(self._visiting)
         try:
-            found = digest(kind.__name__, *self._parts(value))
+            result = digest(cls.__name__, *self._parts(value))
         except RecursionError:
             raise Uncacheable("a value is nested too deeply") from None
         finally:
-            del self._open[id(value)]
+            del self._visiting[id(value)]
         if isinstance(value, FunctionType | type):
-            self._code[id(value)] = value, found
-        return found
+            self._code_digests[id(value)] = value, result
+        return result
 
     def _parts(self, value: Any) -> list[str]:
-        kind = type(value)
-        if kind in (list, tuple):
+        cls = type(value)
+        if cls in (list, tuple):
             return list(map(self, value))
-        if kind in (dict, MappingProxyType):
+        if cls in (dict, MappingProxyType):
             return [self(part) for pair in value.items() for part in pair]
-        if kind in (set, frozenset):
+        if cls in (set, frozenset):
             return sorted(map(self, value))
-        if kind in (bytes, bytearray):
-            return [of_bytes(value)]
-        if isinstance(value, Table) or frame_of(kind):
-            from pipecfg.state.cache.frames import table_parts
+        if cls in (bytes, bytearray):
+            return [bytes_digest(value)]
+        if isinstance(value, Table) or frame_of(cls):
+            from pipecfg.state.cache.table_digests import table_parts
 
             self.tables += [value] if isinstance(value, Table) else []
             return table_parts(value, Fingerprint())
         if isinstance(value, PurePath):
             return [self(str(value))]
         if isinstance(value, FunctionType):
-            return self._function(value)
+            return self._function_parts(value)
         if isinstance(value, type):
-            return self._class(value)
+            return self._class_parts(value)
         if isinstance(value, ModuleType):
-            return self._module(value)
+            return self._module_parts(value)
         if isinstance(value, MethodType):
             return [self(value.__func__), self(value.__self__)]
         if isinstance(value, staticmethod | classmethod):
@@ -101,50 +101,50 @@ class Fingerprint:
         if isinstance(value, typing.TypeVar | typing.ForwardRef):
             return [repr(value)]
         if value is os.environ:
-            return [_environment_variables()]
-        return self._object(value)
+            return [_environment_digest()]
+        return self._object_parts(value)
 
-    def _object(self, value: Any) -> list[str]:
-        """By the state that copying it would take. What has none, such as a connection, cannot be told."""
-        kind = type(value)
-        refusal = Uncacheable(f"it uses a {kind.__name__}, which cannot be compared with an earlier one")
+    def _object_parts(self, value: Any) -> list[str]:
+        """Describe an object by its pickle state. One that has none, such as a connection, is uncacheable."""
+        cls = type(value)
+        uncacheable = Uncacheable(f"it uses a {cls.__name__}, which cannot be compared with an earlier one")
         if isinstance(value, Shared | Iterator | io.IOBase):
             if value is sys.stdout or value is sys.stderr:
                 return []
-            raise refusal
-        reduce: Callable[[Any], Any] = dispatch_table.get(kind) or (lambda value: value.__reduce_ex__(4))
+            raise uncacheable
+        reduce: Callable[[Any], Any] = dispatch_table.get(cls) or (lambda value: value.__reduce_ex__(4))
         try:
             state = reduce(value)
         except Exception:
-            raise refusal from None
+            raise uncacheable from None
         if isinstance(state, str):  # it is known by its name
             return [state, str(getattr(value, "__module__", "")), self(getattr(value, "__wrapped__", None))]
         parts = [list(part) if isinstance(part, Iterator) else part for part in state]
-        return [self(kind), self(parts), self(getattr(value, "__wrapped__", None))]
+        return [self(cls), self(parts), self(getattr(value, "__wrapped__", None))]
 
-    def _function(self, function: FunctionType) -> list[str]:
+    def _function_parts(self, function: FunctionType) -> list[str]:
         code = function.__code__
-        own = is_own_code(code.co_filename)
-        parts = [str(function.__globals__.get("__name__")) * (not own), spelled(code)]
-        if not own and "<locals>" not in code.co_qualname:
+        is_user_code = is_own_code(code.co_filename)
+        parts = [str(function.__globals__.get("__name__")) * (not is_user_code), stable_repr(code)]
+        if not is_user_code and "<locals>" not in code.co_qualname:
             return parts
         cells = []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # it is still empty
                 cells.append(cell.cell_contents)
-        if not own:  # a decorator's wrapper
+        if not is_user_code:  # a decorator's wrapper
             wrapped = getattr(function, "__wrapped__", None)
-            return parts if wrapped and _is_a_librarys(wrapped) else [*parts, self(cells), self(wrapped)]
-        uses = uses_of(code)
+            return parts if wrapped and _is_library_function(wrapped) else [*parts, self(cells), self(wrapped)]
+        uses = code_usage(code)
         self.texts |= uses.texts
         self.names |= uses.names
         self.folders.add(Path(code.co_filename).absolute().parent)
         parts += map(self, (cells, function.__defaults__, function.__kwdefaults__, vars(function)))
-        parts += (self._global(function.__globals__, *path) for path in sorted(uses.globals))
-        parts += (self._import(function, name, taken) for name, taken in sorted(uses.imports))
-        return [*parts, _environment_variables()] if {"environ", "getenv", "expandvars"} & uses.names else parts
+        parts += (self._global_digest(function.__globals__, *path) for path in sorted(uses.globals))
+        parts += (self._import_digest(function, name, from_names) for name, from_names in sorted(uses.imports))
+        return [*parts, _environment_digest()] if {"environ", "getenv", "expandvars"} & uses.names else parts
 
-    def _global(self, names: Mapping[str, object], name: str, *attributes: str) -> str:
+    def _global_digest(self, names: Mapping[str, object], name: str, *attributes: str) -> str:
         if name not in names and name in ("eval", "exec", "globals"):
             raise Uncacheable(f"its code calls {name}(), so what it uses cannot be told")
         if name not in names or name == "__file__":
@@ -152,42 +152,46 @@ class Fingerprint:
         value = names[name]
         if value is sys and attributes[:1] in (("modules",), ("argv",), ("stdin",)):
             raise Uncacheable(f"its code uses sys.{attributes[0]}")
-        if isinstance(value, ModuleType) and _is_own(value) and attributes and attributes[0] in vars(value):
-            return self._global(vars(value), *attributes)
+        if isinstance(value, ModuleType) and _is_user_module(value) and attributes and attributes[0] in vars(value):
+            return self._global_digest(vars(value), *attributes)
         return self(value)
 
-    def _import(self, function: FunctionType, name: str, taken: tuple[str, ...]) -> str:
-        """One inside a function. A library is not imported for this."""
+    def _import_digest(self, function: FunctionType, name: str, from_names: tuple[str, ...]) -> str:
+        """Fingerprint an import inside a function, without importing a library."""
         try:
             name = resolve_name(name, function.__globals__.get("__package__"))
             top = name.partition(".")[0]
             if (spec := find_spec(top)) is None:
                 return "missing"
-            places = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
-            if not any(is_own_code(os.path.join(place, "")) for place in places):
+            locations = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
+            if not any(is_own_code(os.path.join(location, "")) for location in locations):
                 return name
-            module = __import__(name, fromlist=taken) if taken else import_module(name)
+            module = __import__(name, fromlist=from_names) if from_names else import_module(name)
         except Exception as error:
             raise Uncacheable(f"its code imports {name}, which fails: {error}") from error
-        return "".join(self._global(vars(module), each) for each in taken) if taken else self(sys.modules[top])
+        return (
+            "".join(self._global_digest(vars(module), each) for each in from_names)
+            if from_names
+            else self(sys.modules[top])
+        )
 
-    def _module(self, module: ModuleType) -> list[str]:
-        if not _is_own(module):
+    def _module_parts(self, module: ModuleType) -> list[str]:
+        if not _is_user_module(module):
             return [module.__name__, str(vars(module).get("__version__"))]
         names = {name: value for name, value in vars(module).items() if not name.startswith("__")}
         return [self(dict(sorted(names.items()))), self(vars(module).get("__getattr__"))]
 
-    def _class(self, kind: type) -> list[str]:
-        module = sys.modules.get(kind.__module__)
-        is_mutable = not kind.__flags__ & 1 << 8 and kind.__flags__ & 1 << 9  # written in Python
-        is_named_there = module and getattr(module, kind.__qualname__.partition(".")[0], None) is not None
-        if not is_mutable or (module and not _is_own(module) and is_named_there):
-            return [kind.__module__, kind.__qualname__]
+    def _class_parts(self, cls: type) -> list[str]:
+        module = sys.modules.get(cls.__module__)
+        is_mutable = not cls.__flags__ & 1 << 8 and cls.__flags__ & 1 << 9  # written in Python
+        is_named_there = module and getattr(module, cls.__qualname__.partition(".")[0], None) is not None
+        if not is_mutable or (module and not _is_user_module(module) and is_named_there):
+            return [cls.__module__, cls.__qualname__]
         members = {
             name: member
-            for name, member in vars(kind).items()
-            if name not in (*_BOOKKEEPING, "__module__")
-            if name in _OF_PYDANTIC or not name.startswith("__pydantic_")
+            for name, member in vars(cls).items()
+            if name not in (*_IGNORED_MEMBERS, "__module__")
+            if name in _PYDANTIC_MEMBERS or not name.startswith("__pydantic_")
         }
         if private := members.get("__private_attributes__"):  # pydantic notes more in these as they are used
             members["__private_attributes__"] = {name: (p.default, p.default_factory) for name, p in private.items()}
@@ -196,23 +200,23 @@ class Fingerprint:
             members["__pydantic_decorators__"] = [(name, each.info) for group in groups for name, each in group.items()]
         if "_member_map_" in members:  # an enumeration's members are known by their values alone
             members["values"] = [vars(each) for each in members["_member_map_"].values()]
-        return [kind.__qualname__, self(kind.__bases__), self(type(kind)), self(members)]
+        return [cls.__qualname__, self(cls.__bases__), self(type(cls)), self(members)]
 
 
-def _is_own(module: ModuleType) -> bool:
-    """A notebook's module has no file."""
+def _is_user_module(module: ModuleType) -> bool:
+    """Return whether the module is the user's code. A notebook's module has no file."""
     names = vars(module)
     if file := names.get("__file__"):
         return is_own_code(file)
-    if places := list(names.get("__path__") or ()):
-        return any(is_own_code(os.path.join(place, "")) for place in places)
+    if locations := list(names.get("__path__") or ()):
+        return any(is_own_code(os.path.join(location, "")) for location in locations)
     return module.__name__.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _is_a_librarys(function: object) -> bool:
+def _is_library_function(function: object) -> bool:
     code = getattr(function, "__code__", None)
     return code is not None and not is_own_code(code.co_filename) and "<locals>" not in code.co_qualname
 
 
-def _environment_variables() -> str:
-    return digest(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if name not in _OF_THE_SHELL))
+def _environment_digest() -> str:
+    return digest(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if name not in _SHELL_VARIABLES))

@@ -18,7 +18,7 @@ from pipecfg.spec.model import JobSpec, StepSpec
 from pipecfg.spec.templates import Placeholder, Resource, resolve
 from pipecfg.state.cache.digests import Uncacheable, digest
 from pipecfg.state.cache.fingerprint import Fingerprint
-from pipecfg.state.cache.places import digests_of_files, is_remote
+from pipecfg.state.cache.paths import file_digests, is_remote
 
 MAX_TRIED = 1_000  # of more texts than this in the data, only those that look like paths are taken for one
 _OUTSIDE = {"description", "when", "store", "on_failure", "cache"}  # options that act around the cache
@@ -64,7 +64,7 @@ class Key:
         return parts | self.files(texts)
 
     def files(self, texts: Iterable[str]) -> dict[str, str]:
-        files, folder = digests_of_files(texts, self.folders, self._home), self._call.session.config.folder
+        files, folder = file_digests(texts, self.folders, self._home), self._call.session.config.folder
         return {f"the file {os.path.relpath(path, folder)}": files[path] for path in files}
 
     def _note(self, part: str, *digests: str) -> None:

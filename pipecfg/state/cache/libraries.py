@@ -1,4 +1,4 @@
-"""The installed libraries. An entry names those that were loaded when it was made, since a library stands on others."""
+"""The installed libraries. An entry lists all that were loaded when it was made, since one depends on others."""
 
 import os
 import re
@@ -10,26 +10,29 @@ from pathlib import Path
 Libraries = dict[str, list[Path]]  # by name; the folders of their metadata, whose names have their versions
 
 
-def installed() -> Libraries:
-    found: Libraries = {}
+def installed_libraries() -> Libraries:
+    libraries: Libraries = {}
     for folder in dict.fromkeys(map(os.path.abspath, sys.path)):
         with suppress(OSError):
             for name in sorted(name for name in os.listdir(folder) if name.endswith((".dist-info", ".egg-info"))):
-                found.setdefault(re.split(r"-|\.egg-info", name)[0], []).append(Path(folder, name))
-    return found
+                libraries.setdefault(re.split(r"-|\.egg-info", name)[0], []).append(Path(folder, name))
+    return libraries
 
 
-def loaded(libraries: Libraries) -> list[str]:
+def loaded_libraries(libraries: Libraries) -> list[str]:
+    """Return the names of the libraries of which a module has been imported."""
     modules = set(sys.modules)
-    return [name for name, places in libraries.items() if any(_is_among(place, modules) for place in places)]
+    return [
+        name for name, folders in libraries.items() if any(_provides_any(metadata, modules) for metadata in folders)
+    ]
 
 
 def version_of(name: str, libraries: Libraries) -> str:
-    return " ".join(place.name for place in libraries.get(name, ()))
+    return " ".join(metadata.name for metadata in libraries.get(name, ()))
 
 
-def _is_among(metadata: Path, modules: set[str]) -> bool:
-    """One that does not list its files may be."""
+def _provides_any(metadata: Path, modules: set[str]) -> bool:
+    """Return whether a library provides one of the modules. One that does not list its files may."""
     try:
         return not _modules_of(metadata).isdisjoint(modules)
     except OSError:

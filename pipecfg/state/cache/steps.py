@@ -9,14 +9,15 @@ from pipecfg.run.call import Action, Call
 from pipecfg.run.options.rejects import LimitedRejects
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import JobSpec, StepSpec
-from pipecfg.state.cache.cache import Cache
 from pipecfg.state.cache.digests import Uncacheable
-from pipecfg.state.cache.entries import Entry
 from pipecfg.state.cache.keys import Key
-from pipecfg.state.cache.packing import Packer, unpacked
+from pipecfg.state.cache.paths import paths_in_cells
+from pipecfg.state.cache.run_cache import RunCache
+from pipecfg.state.cache.serialize import Serializer, deserialize
+from pipecfg.state.cache.store import CacheEntry
 
 
-def cached(cache: Cache, action: Action, call: Call) -> Any:
+def cached(cache: RunCache, action: Action, call: Call) -> Any:
     step, session = call.step, call.session
     session.flush()  # checks come first, and a write may change a file that counts
     session.sources.clear()
@@ -28,61 +29,55 @@ def cached(cache: Cache, action: Action, call: Call) -> Any:
     if isinstance(key, Uncacheable):
         return _in_parts(cache, action, call, key)
     name = cache.key(str(session.config.folder), type(step).__name__, *(each for p in key.parts.items() for each in p))
-    changes = cache.changes(step, key.parts)
+    changes = cache.describe_changes(step, key.parts)
     if (entry := cache.get(name)) and not (changes := _changed_in_cells(entry, key)):
-        cache.tell(step, hit=True, reason="nothing has changed")
+        cache.report(step, hit=True, reason="nothing has changed")
         with RunningStep(call).attribute_errors():
             return _restored(entry, key, call)
-    cache.tell(step, hit=False, reason=cache.outdated.get(name, changes))
+    cache.report(step, hit=False, reason=cache.stale_reasons.get(name, changes))
     rejected, failures, writes = len(session.rejected), cache.failures, cache.writes
-    cache.given.append(given := list(key.table_arguments))
+    cache.table_arguments.append(given := list(key.table_arguments))
     try:
         output = action(call)
     finally:
-        cache.given = [each for each in cache.given if each is not given]
+        cache.table_arguments = [each for each in cache.table_arguments if each is not given]
     session.flush()
     try:
         if (cache.failures, cache.writes) != (failures, writes):
             raise Uncacheable("a step in it failed" if cache.failures > failures else "it wrote something")
-        entry = _entry(output, key, call, rejected, given, Packer(session.environment.secrets))
+        entry = _entry(output, key, call, rejected, given, Serializer(session.environment.secrets))
         _refuse_changes(key)
         cache.put(name, step, entry.body, entry.tables)
     except Uncacheable as why:
-        cache.decline(step, why)
+        cache.report_uncacheable(step, why)
         return output
     # Later steps get what a hit would give them, so that their keys are the same next time.
     for each, (*_, table) in zip(session.rejected[rejected:], entry.body["rejected"], strict=True):
-        each.table = unpacked(table, entry.tables)
+        each.table = deserialize(table, entry.tables)
     return _handed_on(entry, call)
 
 
-def _key(cache: Cache, call: Call) -> Key | Uncacheable:
+def _key(cache: RunCache, call: Call) -> Key | Uncacheable:
     try:
-        return Key(call, cache.entries.home)
+        return Key(call, cache.store.home)
     except (Uncacheable, UsageError) as why:
         return Uncacheable(str(why))
 
 
-def _in_parts(cache: Cache, action: Action, call: Call, why: Uncacheable) -> Any:
+def _in_parts(cache: RunCache, action: Action, call: Call, why: Uncacheable) -> Any:
     if not isinstance(call.step, JobSpec) or "per" in call.step.options:
-        cache.decline(call.step, why)
+        cache.report_uncacheable(call.step, why)
         return action(call)
-    cache.tell(call.step, hit=False, reason=f"{why}, so its steps are cached one by one")
+    cache.report(call.step, hit=False, reason=f"{why}, so its steps are cached one by one")
     cache.jobs.add(call.step.name)
     call.session.pending.cache = cache
     return action(replace(call, cached=True))
 
 
-def _paths_in(table: Table, key: Key) -> set[str]:
-    from pipecfg.state.cache.cells import paths_in
-
-    return paths_in(table, key.folders)
-
-
-def _changed_in_cells(entry: Entry, key: Key) -> str:
+def _changed_in_cells(entry: CacheEntry, key: Key) -> str:
     """The entry lists the files that its tables named, so that a hit need not compute those tables."""
     try:
-        before, now = unpacked(entry.body["files"], ()), key.files(entry.body["paths"])
+        before, now = deserialize(entry.body["files"], ()), key.files(entry.body["paths"])
     except Uncacheable as why:
         return str(why)
     return next((f"{name} changed" for name in now | before if now.get(name) != before.get(name)), "")
@@ -97,7 +92,9 @@ def _refuse_changes(key: Key) -> None:
         raise Uncacheable(f"{what} changed while it ran")
 
 
-def _entry(output: object, key: Key, call: Call, first_rejected: int, given: list[Table], pack: Packer) -> Entry:
+def _entry(
+    output: object, key: Key, call: Call, first_rejected: int, given: list[Table], pack: Serializer
+) -> CacheEntry:
     session, steps = call.session, _steps(call.step)
     rejected = session.rejected[first_rejected:]
     if any(each.step not in steps for each in rejected):
@@ -105,7 +102,7 @@ def _entry(output: object, key: Key, call: Call, first_rejected: int, given: lis
     of_rejects = {each.name for each in rejected} | {str(step.options.get("rejects")) for step in steps[1:]}
     stored = sorted((at, name) for name, at in session.stored_at.items() if at > call.number)
     try:
-        paths = sorted({path for table in set(given) for path in _paths_in(table, key)})
+        paths = sorted({path for table in set(given) for path in paths_in_cells(table, key.folders)})
         body = {
             "paths": pack(paths),
             "files": pack(key.files(paths)),
@@ -121,10 +118,10 @@ def _entry(output: object, key: Key, call: Call, first_rejected: int, given: lis
         }
     except StepError as error:  # perhaps in a column that nothing uses; if not, it comes again
         raise Uncacheable(f"not all of its table can be computed: {error.reason}") from error
-    return Entry(body, pack.tables)
+    return CacheEntry(body, pack.tables)
 
 
-def _restored(entry: Entry, key: Key, call: Call) -> Any:
+def _restored(entry: CacheEntry, key: Key, call: Call) -> Any:
     for table, computed in zip(key.tables, entry.body["computed"], strict=False):
         if computed:  # it was, from the same bytes, so the run need not see that it can be done
             from pipecfg.tables.pending import count_as_computed
@@ -133,21 +130,21 @@ def _restored(entry: Entry, key: Key, call: Call) -> Any:
             count_as_computed(to_table(table))
     for name, is_outer, place, rows, kept, packed in entry.body["rejected"]:
         rejects = call.rejects if is_outer and call.rejects else LimitedRejects(name, None, 0)
-        step, table = RunningStep(replace(call, step=_steps(call.step)[place])), unpacked(packed, entry.tables)
+        step, table = RunningStep(replace(call, step=_steps(call.step)[place])), deserialize(packed, entry.tables)
         with step.attribute_errors():
             rejects.add(step, table)
             rejects.count(step, table, rows, kept)
     return _handed_on(entry, call)
 
 
-def _handed_on(entry: Entry, call: Call) -> Any:
+def _handed_on(entry: CacheEntry, call: Call) -> Any:
     for name, *value in entry.body["stored"]:
         if value:
-            call.session.store(name, unpacked(value[0], entry.tables))
+            call.session.store(name, deserialize(value[0], entry.tables))
         else:  # which may have rows from other steps too
             with RunningStep(call).attribute_errors():
                 call.session.store_rejects(name)
-    return unpacked(entry.body["output"], entry.tables)
+    return deserialize(entry.body["output"], entry.tables)
 
 
 def _steps(step: StepSpec) -> list[StepSpec]:

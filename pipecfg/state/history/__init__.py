@@ -1,1 +1,1 @@
-"""Past runs: `recording` has a `listener` follow one, and saves its notes, after `masking`, in `runs`."""
+"""The history of runs. `runs.History` reads and writes it, and `recording.Recording` adds a run as it happens."""

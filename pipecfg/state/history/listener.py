@@ -1,4 +1,4 @@
-"""Follows a run's events. It keeps one note for each step of the config, however often that step is called."""
+"""Collect statistics from a run's events: one record for each step, however often the step is called."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -15,11 +15,11 @@ from pipecfg.run.brief import brief
 from pipecfg.run.events import Event, PlanEvent
 from pipecfg.spec.model import JobSpec, StepSpec
 
-MOST = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
+MAX_ENTRIES = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
 
 
-class Note:
-    """What became of a step or a job. A lazy step is `planned` until a plan has computed it."""
+class StepStats:
+    """The status, times and counts of a step or a job. A lazy step is `planned` until a plan has computed it."""
 
     def __init__(self, spec: StepSpec, index: int) -> None:
         self.spec, self.index, self.traits = spec, index, Traits()
@@ -34,78 +34,81 @@ class Note:
         self.output: str | None = None
         self.cache: tuple[bool, str] | None = None
 
-    def become(self, status: str, *was: str) -> None:
-        if self.status in was:
+    def transition(self, status: str, *allowed_from: str) -> None:
+        """Set the status, but only if the current one is among `allowed_from`."""
+        if self.status in allowed_from:
             self.status = status
 
-    def take_back(self) -> None:
-        """It was only planned, after a step that then failed: without laziness, it would not have been reached."""
-        self.become("unfinished", "planned", "" if self.traits.writes else "succeeded")
+    def undo_planned(self) -> None:
+        """Reset a step that was planned after one that failed, since an eager run would not have reached it."""
+        self.transition("unfinished", "planned", "" if self.traits.writes else "succeeded")
         if self.status == "unfinished" and self.calls == 1:
             self.status, self.in_plan, self.calls = "not run", False, 0
             self.start = self.end = self.rows = self.input = self.output = None
 
 
-class Listener:
+class StatsListener:
+    """A run listener that keeps the statistics of each step, and the run's plans, files and errors."""
+
     def __init__(self, jobs: Iterable[JobSpec], registry: Registry) -> None:
         self.jobs = list(jobs)
         specs = [*(step for job in self.jobs for step in job.steps), *self.jobs]
-        self.notes = {id(spec): Note(spec, index) for index, spec in enumerate(specs)}
+        self.stats = {id(spec): StepStats(spec, index) for index, spec in enumerate(specs)}
         self.lists: dict[str, list[dict[str, Any]]] = {"plans": [], "files": [], "errors": []}
-        self.left_out = Counter[str]()
+        self.omitted = Counter[str]()
         self.lock = RLock()  # against the threads of `parallel`, and the one that saves progress
-        self._registry, self._zero, self._ticket = registry, perf_counter(), count(1).__next__
-        self._open: dict[int, tuple[Note, float, object]] = {}  # by thread: the step, its start, and its input
+        self._registry, self._started, self._next_order = registry, perf_counter(), count(1).__next__
+        self._running: dict[int, tuple[StepStats, float, object]] = {}  # by thread: the step, its start, and its input
         self._waited: dict[int, float] = {}  # by thread: for plans, since that start
-        self._uncounted = WeakKeyDictionary[Table, list[Note]]()  # weak, so that history holds no rows in memory
-        self._lazy: dict[int, Note] = {}
+        self._uncounted = WeakKeyDictionary[Table, list[StepStats]]()  # weak, so that history holds no rows in memory
+        self._lazy: dict[int, StepStats] = {}
         self._last_error: StepError | None = None
 
     def now(self) -> float:
-        return round(perf_counter() - self._zero, 6)
+        return round(perf_counter() - self._started, 6)
 
     def before_step(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
-                if not note.calls:
-                    note.traits, note.start = self._registry[event.step].traits, self.now()
-                    note.input = self._brief(note, event.raw_input)
-                note.calls, note.order = note.calls + 1, self._ticket()
-                note.rows = None
-                note.status = "failed" if note.status == "failed" else "running"
-                self._open[get_ident()], self._waited[get_ident()] = (note, self.now(), event.raw_input), 0
+                if not stats.calls:
+                    stats.traits, stats.start = self._registry[event.step].traits, self.now()
+                    stats.input = self._brief(stats, event.raw_input)
+                stats.calls, stats.order = stats.calls + 1, self._next_order()
+                stats.rows = None
+                stats.status = "failed" if stats.status == "failed" else "running"
+                self._running[get_ident()], self._waited[get_ident()] = (stats, self.now(), event.raw_input), 0
 
     def after_step(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
                 is_table = isinstance(event.raw, Table)
-                self._close(get_ident(), lazy=note.traits.plans and (is_table or bool(note.traits.writes)))
-                note.become("planned" if note.in_plan else "succeeded", "running")
-                if note.calls == 1 and note.status not in ("skipped", "failed"):
-                    note.output = self._brief(note, event.raw)
+                self._end_call(get_ident(), lazy=stats.traits.plans and (is_table or bool(stats.traits.writes)))
+                stats.transition("planned" if stats.in_plan else "succeeded", "running")
+                if stats.calls == 1 and stats.status not in ("skipped", "failed"):
+                    stats.output = self._brief(stats, event.raw)
                     if isinstance(event.raw, Table):
-                        self._uncounted.setdefault(event.raw, []).append(note)
-                        self._count(event.raw)
-                note.become("succeeded", "skipped" if note.skips < note.calls else "")
+                        self._uncounted.setdefault(event.raw, []).append(stats)
+                        self._record_row_counts(event.raw)
+                stats.transition("succeeded", "skipped" if stats.skips < stats.calls else "")
 
     def on_skip(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
-                note.skips += 1
-                self._passed_over(note, "skipped")
+                stats.skips += 1
+                self._mark_not_executed(stats, "skipped")
 
     def on_cache(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
-                note.cache = bool(event.hit), event.reason or ""
+                stats.cache = bool(event.hit), event.reason or ""
                 if event.hit:
-                    self._passed_over(note, "cached")
+                    self._mark_not_executed(stats, "cached")
 
     def on_retry(self, event: Event) -> None:
         assert event.error
         with self.lock:
-            for key in {id(event.spec), id(event.error.spec)} & self.notes.keys():
-                self.notes[key].retries += 1
+            for key in {id(event.spec), id(event.error.spec)} & self.stats.keys():
+                self.stats[key].retries += 1
             self._add_error(event.error, retried=True)
 
     def on_error(self, event: Event) -> None:
@@ -113,25 +116,29 @@ class Listener:
         with self.lock:
             self._last_error = event.error
             self._add_error(event.error, retried=False)
-            culprit = self.notes.get(id(event.spec))
-            if opened := self._open.get(get_ident()):
-                opened[0].become("unfinished", "running")  # unless it is the culprit, it only needed the rows
-                self._close(get_ident(), lazy=opened[0].traits.plans)
-            if culprit:
-                for thread in [thread for thread, each in self._open.items() if each[0] is culprit]:
-                    self._close(thread, lazy=culprit.traits.plans)
-                culprit.status = "failed"
-                for note in [*self._lazy.values(), opened[0] if opened else culprit] if culprit.in_plan else ():
-                    if note.order > culprit.order:
-                        note.take_back()
+            failed_step = self.stats.get(id(event.spec))
+            if running := self._running.get(get_ident()):
+                running[0].transition("unfinished", "running")  # it may only have needed the failed step's rows
+                self._end_call(get_ident(), lazy=running[0].traits.plans)
+            if failed_step:
+                for thread in [thread for thread, each in self._running.items() if each[0] is failed_step]:
+                    self._end_call(thread, lazy=failed_step.traits.plans)
+                failed_step.status = "failed"
+                for stats in (
+                    [*self._lazy.values(), running[0] if running else failed_step] if failed_step.in_plan else ()
+                ):
+                    if stats.order > failed_step.order:
+                        stats.undo_planned()
 
     def after_plan(self, event: PlanEvent) -> None:
         with self.lock:
-            notes = [note for spec in event.computed() if (note := self.notes.get(id(spec)))]
-            for note in notes if event.succeeded else ():
-                note.become("succeeded", "" if note.traits.writes else "planned")
+            computed = [stats for spec in event.computed() if (stats := self.stats.get(id(spec)))]
+            for stats in computed if event.succeeded else ():
+                stats.transition("succeeded", "" if stats.traits.writes else "planned")
             self._waited[get_ident()] = self._waited.get(get_ident(), 0) + event.seconds
-            steps = sorted({note.index for note in notes if note.traits.plans and note.index < MOST["steps"]})
+            steps = sorted(
+                {stats.index for stats in computed if stats.traits.plans and stats.index < MAX_ENTRIES["steps"]}
+            )
             times = {"start": round(self.now() - event.seconds, 6), "seconds": round(event.seconds, 6)}
             self._add("plans", times | {"steps": steps[:100], "failed": not event.succeeded})
 
@@ -140,23 +147,23 @@ class Listener:
 
     def after_write(self, event: Event) -> None:
         with self.lock:
-            if note := self._add_file("wrote", event):
-                note.become("succeeded", "planned")
-            self._count(*self._uncounted)
+            if stats := self._add_file("wrote", event):
+                stats.transition("succeeded", "planned")
+            self._record_row_counts(*self._uncounted)
 
     def after_reject(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
-                note.rejected = (note.rejected or 0) + (event.rows or 0)
+                stats.rejected = (stats.rejected or 0) + (event.rows or 0)
 
     def after_job(self, event: Event) -> None:
-        if note := self.notes.get(id(event.spec)):
+        if stats := self.stats.get(id(event.spec)):
             with self.lock:
-                note.rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
-                note.become("succeeded", "not run")
-                self._count(event.raw)
-                for step in self.steps_of(note):
-                    step.become("succeeded", "planned", "running")  # `stop` never returns
+                stats.rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
+                stats.transition("succeeded", "not run")
+                self._record_row_counts(event.raw)
+                for step in self.steps_of(stats):
+                    step.transition("succeeded", "planned", "running")  # `stop` never returns
 
     def add_faults(self, faults: Iterable[Fault]) -> None:
         for fault in faults:
@@ -166,65 +173,70 @@ class Listener:
         with self.lock:
             if isinstance(error, StepError) and error is not self._last_error:
                 self.on_error(Event(error.spec, error=error))
-            stopped = "succeeded" if error is None else "unfinished" if isinstance(error, StepError) else "interrupted"
-            for note in self.notes.values():
-                note.become(stopped, "running")
-                note.become("unfinished" if error or self._last_error else "succeeded", "planned")
-            for thread, (note, *_) in list(self._open.items()):
-                self._close(thread, lazy=note.traits.plans)
-            self._count(*self._uncounted)
+            final_status = (
+                "succeeded" if error is None else "unfinished" if isinstance(error, StepError) else "interrupted"
+            )
+            for stats in self.stats.values():
+                stats.transition(final_status, "running")
+                stats.transition("unfinished" if error or self._last_error else "succeeded", "planned")
+            for thread, (stats, *_) in list(self._running.items()):
+                self._end_call(thread, lazy=stats.traits.plans)
+            self._record_row_counts(*self._uncounted)
 
-    def steps_of(self, note: Note) -> list[Note]:
-        return [self.notes[id(step)] for step in note.spec.steps] if isinstance(note.spec, JobSpec) else []
+    def steps_of(self, stats: StepStats) -> list[StepStats]:
+        return [self.stats[id(step)] for step in stats.spec.steps] if isinstance(stats.spec, JobSpec) else []
 
-    def _passed_over(self, note: Note, status: str) -> None:
-        note.become(status, "running", "not run")
-        for step in self.steps_of(note):
-            step.become(status, "not run")
+    def _mark_not_executed(self, stats: StepStats, status: str) -> None:
+        stats.transition(status, "running", "not run")
+        for step in self.steps_of(stats):
+            step.transition(status, "not run")
 
-    def _close(self, thread: int, *, lazy: bool) -> None:
-        if opened := self._open.pop(thread, None):
-            note, start, input = opened
-            note.end = self.now()
-            if note.status in ("skipped", "cached"):
+    def _end_call(self, thread: int, *, lazy: bool) -> None:
+        if running := self._running.pop(thread, None):
+            stats, start, input = running
+            stats.end = self.now()
+            if stats.status in ("skipped", "cached"):
                 return
             if lazy:
-                note.in_plan, self._lazy[note.index] = True, note
-            elif note.status != "unfinished":
-                note.seconds = (note.seconds or 0) + max(note.end - start - self._waited[thread], 0)
-            self._count(input)
+                stats.in_plan, self._lazy[stats.index] = True, stats
+            elif stats.status != "unfinished":
+                stats.seconds = (stats.seconds or 0) + max(stats.end - start - self._waited[thread], 0)
+            self._record_row_counts(input)
 
-    def _count(self, *values: object) -> None:
+    def _record_row_counts(self, *values: object) -> None:
         for value in values:
             if isinstance(value, Table) and value.known_rows is not None:
-                for note in self._uncounted.pop(value, ()):
-                    note.rows = value.known_rows if note.calls == 1 else None
+                for stats in self._uncounted.pop(value, ()):
+                    stats.rows = value.known_rows if stats.calls == 1 else None
 
-    def _brief(self, note: Note, value: object) -> str | None:
-        return None if value is None or note.index >= MOST["steps"] else safe_brief(value)
+    def _brief(self, stats: StepStats, value: object) -> str | None:
+        return None if value is None or stats.index >= MAX_ENTRIES["steps"] else safe_brief(value)
 
-    def _add_file(self, verb: str, event: Event) -> Note | None:
+    def _add_file(self, verb: str, event: Event) -> StepStats | None:
         with self.lock:
-            opened = self._open.get(get_ident())  # a step of another config counts as the step that runs that config
-            note = self.notes.get(id(event.spec)) or (opened[0] if opened else None)
-            file = {"verb": verb, "target": event.target, "rows": event.rows, "step": note.index if note else None}
+            running = self._running.get(
+                get_ident()
+            )  # a step of another config counts as the step that runs that config
+            stats = self.stats.get(id(event.spec)) or (running[0] if running else None)
+            file = {"verb": verb, "target": event.target, "rows": event.rows, "step": stats.index if stats else None}
             if file not in self.lists["files"]:
                 self._add("files", file)
-            return note
+            return stats
 
     def _add_error(self, error: StepError, *, retried: bool) -> None:
         self._add("errors", {"line": error.line, "message": error.fault.message, "frames": error.frames})
         self.lists["errors"][-1]["retried"] = retried
 
     def _add(self, kind: str, entry: dict[str, Any]) -> None:
-        """The first are kept, and the last, which may be what ended the run."""
-        if len(entries := self.lists[kind]) >= MOST[kind]:
-            self.left_out[kind] += 1
+        """Append an entry. At the limit, keep the first ones and the last, which may be what ended the run."""
+        if len(entries := self.lists[kind]) >= MAX_ENTRIES[kind]:
+            self.omitted[kind] += 1
             entries.pop()
         entries.append(entry)
 
 
 def safe_brief(value: object) -> str:
+    """Return `brief(value)`, or the name of the value's type if that fails."""
     try:
         return brief(value)
     except Exception:  # such as a number with too many digits to print, which is no reason for a run to fail

@@ -1,4 +1,4 @@
-"""One run, on its way into history."""
+"""Record one run in history."""
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,30 +11,30 @@ from pipecfg.check.outline import JobOutline
 from pipecfg.errors import ConfigError
 from pipecfg.run.state import Run
 from pipecfg.state.history.database import HistoryError
-from pipecfg.state.history.listener import MOST, Listener, Note, safe_brief
-from pipecfg.state.history.masking import Mask
+from pipecfg.state.history.listener import MAX_ENTRIES, StatsListener, StepStats, safe_brief
+from pipecfg.state.history.masking import HistoryMask
 from pipecfg.state.history.runs import History, RunRecord
 
 MAX_CONFIG = 200_000  # characters
 MAX_OVERRIDES = 100
-SAVE_EVERY = 0.5  # seconds
+SAVE_INTERVAL = 0.5  # seconds
 
 
 class Recording:
-    """Values are saved only at the end, when all the secrets among them are known. Until then, only progress is."""
+    """Saves a run's progress as it goes, and its values only at the end, when all the secrets are known."""
 
-    def __init__(self, session: Run, overrides: Mapping[str, object], input: object, queued: int | None) -> None:
-        config = self._config = session.config
-        self._secrets, self._overrides, self._queued = session.environment.secrets, overrides, queued
+    def __init__(self, run: Run, overrides: Mapping[str, object], input: object, queued: int | None) -> None:
+        config = self._config = run.config
+        self._secrets, self._overrides, self._queued = run.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
-        self._history, self._after = History(config.folder), dict[str, set[str]]()
-        self._listener = Listener(filter(None, [*config.jobs, config.finally_]), session.registry)
+        self._history, self._upstream = History(config.folder), dict[str, set[str]]()
+        self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]), run.registry)
         self._ended, self._saver = Event(), Thread(target=self._save_progress, daemon=True)
-        self._listeners = session.listeners
+        self._listeners = run.listeners
         self.id: int | None = None
 
     def __enter__(self) -> Self:
-        with _harmless():
+        with _warn_on_failure():
             file = Path(self._config.document.file).name
             self.id, self._lock = self._history.start(file, self._details(partial=True), self._queued)
             self._listeners.insert(0, self._listener)
@@ -42,21 +42,21 @@ class Recording:
         return self
 
     def checked(self, jobs: Iterable[JobOutline]) -> None:
-        """Learn which job leads to which."""
-        after, makers = dict[str, set[str]](), dict[str, str]()
+        """Note which jobs each job depends on."""
+        upstream, producers = dict[str, set[str]](), dict[str, str]()
         for each in jobs:
-            after[each.job.name] = {makers.get(name, name) for name in each.uses | each.follows}
-            makers |= dict.fromkeys(each.stores, each.job.name)
+            upstream[each.job.name] = {producers.get(name, name) for name in each.uses | each.follows}
+            producers |= dict.fromkeys(each.stores, each.job.name)
         for path in self._config.flow.paths if self._config.flow else ():
-            after.setdefault(path.end, set()).add(path.start)
-        self._after = after
+            upstream.setdefault(path.end, set()).add(path.start)
+        self._upstream = upstream
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self.id is None:
             return
         self._ended.set()
         self._saver.join()
-        with _harmless():
+        with _warn_on_failure():
             try:
                 self._finish(self.id, error)
             finally:
@@ -67,7 +67,7 @@ class Recording:
         if isinstance(error, ConfigError):
             self._listener.add_faults(error.faults)
         status = "succeeded" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
-        mask = Mask(self._secrets, self._text, self._overrides)
+        mask = HistoryMask(self._secrets, self._text, self._overrides)
         headline = mask(str(error), 500).partition("\n")[0] if status == "failed" else None
         if headline:
             headline = headline.removeprefix(f"{Path(self._config.document.file).parent}/")
@@ -75,7 +75,7 @@ class Recording:
 
     def _save_progress(self) -> None:
         saved = None
-        while self.id and not self._ended.wait(SAVE_EVERY):
+        while self.id and not self._ended.wait(SAVE_INTERVAL):
             if (details := self._details(partial=True)) != saved:
                 try:
                     self._history.save(self.id, saved := details)
@@ -83,27 +83,27 @@ class Recording:
                     return
 
     def _details(self, *, partial: bool) -> RunRecord:
-        listener, mask = self._listener, Mask(self._secrets, self._text, self._overrides)
+        listener, mask = self._listener, HistoryMask(self._secrets, self._text, self._overrides)
         with listener.lock:
-            jobs = [listener.notes[id(job)] for job in listener.jobs]
-            every = [step for job in jobs for step in listener.steps_of(job)]
-            failed = [step for step in every[MOST["steps"] :] if step.status == "failed"]
-            steps = every[: MOST["steps"]] + failed[-MOST["errors"] :]
-            shown = {step.spec.job for step in steps}
+            jobs = [listener.stats[id(job)] for job in listener.jobs]
+            all_steps = [step for job in jobs for step in listener.steps_of(job)]
+            failed = [step for step in all_steps[MAX_ENTRIES["steps"] :] if step.status == "failed"]
+            steps = all_steps[: MAX_ENTRIES["steps"]] + failed[-MAX_ENTRIES["errors"] :]
+            kept_jobs = {step.spec.job for step in steps}
             details: RunRecord = {
                 "partial": partial,
-                "config": mask.entries(self._text, MAX_CONFIG),
-                "jobs": [self._job(job, mask) for job in jobs if job.spec.name in shown],
-                "steps": [_step(step, mask, partial) for step in steps],
+                "config": mask.with_credentials(self._text, MAX_CONFIG),
+                "jobs": [self._job_record(job, mask) for job in jobs if job.spec.name in kept_jobs],
+                "steps": [_step_record(step, mask, partial) for step in steps],
                 "plans": list(listener.lists["plans"]),
-                "left_out": dict(+listener.left_out) | ({"steps": n} if (n := len(every) - len(steps)) else {}),
+                "left_out": dict(+listener.omitted) | ({"steps": n} if (n := len(all_steps) - len(steps)) else {}),
             }
         if partial:
             return details
         overrides = list(self._overrides.items())[:MAX_OVERRIDES]
         return details | {
-            "overrides": {mask(str(key)): mask.entries(safe_brief(value)) for key, value in overrides},
-            "input": self._input and mask.entries(self._input),
+            "overrides": {mask(str(key)): mask.with_credentials(safe_brief(value)) for key, value in overrides},
+            "input": self._input and mask.with_credentials(self._input),
             "files": [each | {"target": mask(each["target"], 300)} for each in listener.lists["files"]],
             "errors": [
                 each | {key: mask(each[key], 4000) for key in ("message", "frames")}
@@ -111,46 +111,49 @@ class Recording:
             ],
         }
 
-    def _job(self, note: Note, mask: Mask) -> dict[str, Any]:
-        statuses = {step.status for step in self._listener.steps_of(note)} | {note.status}
+    def _job_record(self, stats: StepStats, mask: HistoryMask) -> dict[str, Any]:
+        statuses = {step.status for step in self._listener.steps_of(stats)} | {stats.status}
         if statuses == {"succeeded", "not run"} or statuses == {"skipped", "not run"}:
-            statuses = {"unfinished" if note.status == "not run" and note.spec.name != "finally" else "succeeded"}
+            statuses = {"unfinished" if stats.status == "not run" and stats.spec.name != "finally" else "succeeded"}
         order = "failed", "interrupted", "running", "planned", "unfinished", "succeeded", "cached", "skipped", "not run"
         return {
-            "name": mask(note.spec.name),
-            "line": note.spec.line,
+            "name": mask(stats.spec.name),
+            "line": stats.spec.line,
             "status": min(statuses, key=order.index),
-            "after": [mask(name) for name in sorted(self._after.get(note.spec.name, set()) - {note.spec.name})[:10]],
-            "attempts": note.retries + 1,
-            "rows": note.rows,
-            "rejected": note.rejected,
+            "after": [
+                mask(name) for name in sorted(self._upstream.get(stats.spec.name, set()) - {stats.spec.name})[:10]
+            ],
+            "attempts": stats.retries + 1,
+            "rows": stats.rows,
+            "rejected": stats.rejected,
         }
 
 
-def _step(note: Note, mask: Mask, partial: bool) -> dict[str, Any]:
+def _step_record(stats: StepStats, mask: HistoryMask, partial: bool) -> dict[str, Any]:
     return {
-        "index": note.index,
-        "job": mask(note.spec.job),
-        "step": mask(note.spec.name),
-        "line": note.spec.line,
-        "status": note.status,
-        "in_plan": note.in_plan,
-        "start": note.start,
-        "end": note.end,
-        "seconds": None if note.seconds is None else round(note.seconds, 6),
-        "calls": note.calls,
-        "attempts": note.retries + bool(note.calls > note.skips and note.status != "cached"),
-        "skips": note.skips,
-        "rows": note.rows,
-        "rejected": note.rejected,
-        "cache": note.cache and {"hit": note.cache[0], "reason": "" if partial else mask(note.cache[1] or "")},
-        "input": None if partial or note.input is None else mask.entries(note.input),
-        "output": None if partial or note.output is None else mask.entries(note.output),
+        "index": stats.index,
+        "job": mask(stats.spec.job),
+        "step": mask(stats.spec.name),
+        "line": stats.spec.line,
+        "status": stats.status,
+        "in_plan": stats.in_plan,
+        "start": stats.start,
+        "end": stats.end,
+        "seconds": None if stats.seconds is None else round(stats.seconds, 6),
+        "calls": stats.calls,
+        "attempts": stats.retries + bool(stats.calls > stats.skips and stats.status != "cached"),
+        "skips": stats.skips,
+        "rows": stats.rows,
+        "rejected": stats.rejected,
+        "cache": stats.cache and {"hit": stats.cache[0], "reason": "" if partial else mask(stats.cache[1] or "")},
+        "input": None if partial or stats.input is None else mask.with_credentials(stats.input),
+        "output": None if partial or stats.output is None else mask.with_credentials(stats.output),
     }
 
 
 @contextmanager
-def _harmless() -> Iterator[None]:
+def _warn_on_failure() -> Iterator[None]:
+    """Log a failure to write history as a warning, so that the run goes on."""
     try:
         yield
     except (HistoryError, OSError) as error:

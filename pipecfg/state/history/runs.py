@@ -1,4 +1,4 @@
-"""The runs of a folder's configs."""
+"""Read and write the runs of a folder's configs."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from pipecfg.errors import PipelineError, without_passwords
-from pipecfg.state.history.database import HistoryError, Lock, transaction
+from pipecfg.state.history.database import HistoryError, RunLock, transaction
 from pipecfg.state.home import home_of
 
 MAX_RUNS = 500  # of each config
@@ -20,7 +20,10 @@ _ENDED = "status NOT IN ('queued', 'running')"
 
 
 class History:
-    """`file` is always a config's name within the folder. Every method may raise `HistoryError`."""
+    """The runs of the configs in a folder.
+
+    `file` is always a config's name within the folder. Every method may raise `HistoryError`.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.home = home_of(folder)
@@ -28,19 +31,19 @@ class History:
         self._folder = Path(os.path.relpath(os.path.realpath(folder), os.path.realpath(self.home))).as_posix()
 
     def runs(self, file: str | None = None, *, limit: int = 20, before: int | None = None) -> list[RunRecord]:
-        """Newest first. For the next page, `before` is the last id of this one."""
+        """Return summaries of runs, newest first. For the next page, pass the last id of this one as `before`."""
         query = f"SELECT {_SUMMARY} FROM runs WHERE folder = ? AND file = ifnull(?, file) AND id < ifnull(?, id + 1)"
         with transaction(self.home) as db:
             rows = db.execute(f"{query} ORDER BY id DESC LIMIT ?", (self._folder, file, before, limit))
-            return [self._as_it_stands(row) for row in rows.fetchall()]
+            return [self._with_live_status(row) for row in rows.fetchall()]
 
     def run(self, id: int) -> RunRecord | None:
-        """With its config, steps, files and errors."""
+        """Return a run with its config, steps, files and errors, or None if there is no such run."""
         with transaction(self.home) as db:
             query = f"SELECT {_SUMMARY}, details FROM runs WHERE folder = ? AND id = ?"
             if not 0 < id < 2**63 or not (row := db.execute(query, (self._folder, id)).fetchone()):
                 return None
-            run = self._as_it_stands(row)
+            run = self._with_live_status(row)
         try:
             details = json.loads(run.pop("details"))
         except ValueError:
@@ -52,25 +55,25 @@ class History:
         return run
 
     def queue(self, file: str, trigger: str | None = None) -> int:
-        """The id of a run that is yet to start, in any process, as `PipelineContext(…, history=id)`."""
+        """Add a queued run and return its id. Any process may start it, as `PipelineContext(…, history=id)`."""
         with transaction(self.home, writing=True) as db:
             return self._add(db, file, trigger and without_passwords(trigger)[:200])
 
     def end(self, id: int, status: Literal["cancelled", "failed", "interrupted"], error: str | None = None) -> bool:
-        """From outside; this stops no process. False if the run had come to its own end."""
+        """Mark a run as ended, without stopping its process. Return False if it had already ended by itself."""
         query = "UPDATE runs SET status = ?, error = ? WHERE folder = ? AND id = ?"
         with transaction(self.home, writing=True) as db:
             values = status, error and without_passwords(error)[:500], self._folder, id
             return bool(db.execute(f"{query} AND status IN ('queued', 'running', 'interrupted')", values).rowcount)
 
-    def start(self, file: str, details: RunRecord, queued: int | None = None) -> tuple[int, Lock]:
+    def start(self, file: str, details: RunRecord, queued: int | None = None) -> tuple[int, RunLock]:
         with transaction(self.home, writing=True) as db:
             id = queued or self._add(db, file, None)
             query = "UPDATE runs SET status = 'running', started = ?, details = ? WHERE status = 'queued' AND id = ?"
             values = _now(), json.dumps(details), id, self._folder, file
             if not db.execute(f"{query} AND folder = ? AND file = ?", values).rowcount:
                 raise PipelineError(f"run {id} of {file} is not queued, so it was not started")
-            (lock := Lock(self.home, id)).take()
+            (lock := RunLock(self.home, id)).acquire()
         return id, lock
 
     def save(self, id: int, details: RunRecord) -> None:
@@ -82,36 +85,41 @@ class History:
             db.execute("UPDATE runs SET details = ?, seconds = ? WHERE id = ?", (json.dumps(details), seconds, id))
             query = "UPDATE runs SET status = ?, error = ? WHERE id = ? AND status IN ('running', 'interrupted')"
             db.execute(query, (status, error, id))
-            self._keep_small(db)
+            self._prune(db)
 
-    def _as_it_stands(self, row: sqlite3.Row) -> RunRecord:
-        """Within a transaction, so that the run cannot finish between the reading of its row and of its lock."""
-        died = row["status"] == "running" and not Lock(self.home, row["id"]).is_held()
+    def _with_live_status(self, row: sqlite3.Row) -> RunRecord:
+        """Return the row as a record, which is `interrupted` if the run's process died.
+
+        Call it in a transaction, so that the run cannot finish between the reads of its row and its lock.
+        """
+        died = row["status"] == "running" and not RunLock(self.home, row["id"]).is_held()
         return dict(row) | ({"status": "interrupted"} if died else {})
 
     def _add(self, db: sqlite3.Connection, file: str, trigger: str | None) -> int:
         for (id,) in db.execute("SELECT id FROM runs WHERE status = 'running'").fetchall():
-            if not Lock(self.home, id).is_held():
+            if not RunLock(self.home, id).is_held():
                 db.execute("UPDATE runs SET status = 'interrupted' WHERE id = ?", (id,))
         for path in self.home.glob("run-*.lock"):
-            if (number := path.stem[4:]).isdecimal() and not (lock := Lock(self.home, int(number))).is_held():
+            if (number := path.stem[4:]).isdecimal() and not (lock := RunLock(self.home, int(number))).is_held():
                 lock.remove()
         query = "INSERT INTO runs (folder, file, status, trigger, started) VALUES (?, ?, 'queued', ?, ?)"
         added = db.execute(query, (self._folder, file, trigger, _now())).lastrowid
         older = "SELECT id FROM runs WHERE folder = ? AND file = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
         db.execute(f"DELETE FROM runs WHERE id IN ({older}) AND {_ENDED}", (self._folder, file, MAX_RUNS))
-        self._keep_small(db)
+        self._prune(db)
         assert added
         return added
 
-    def _keep_small(self, db: sqlite3.Connection) -> None:
-        def used() -> int:
-            pages, free, size = (db.execute(f"PRAGMA {each}").fetchone()[0] for each in names)
+    def _prune(self, db: sqlite3.Connection) -> None:
+        """Delete the oldest ended runs until history fits in `MAX_BYTES`."""
+
+        def used_bytes() -> int:
+            pages, free, size = (db.execute(f"PRAGMA {each}").fetchone()[0] for each in pragmas)
             return int((pages - free) * size)
 
-        names = "page_count", "freelist_count", "page_size"
+        pragmas = "page_count", "freelist_count", "page_size"
         oldest = f"DELETE FROM runs WHERE id = (SELECT id FROM runs WHERE {_ENDED} ORDER BY id LIMIT 1)"
-        while used() > MAX_BYTES and db.execute(oldest).rowcount:
+        while used_bytes() > MAX_BYTES and db.execute(oldest).rowcount:
             pass
 
 

@@ -1,4 +1,4 @@
-"""Values to JSON and back. Only those are taken that come back exactly as they were, and hold no secret."""
+"""Serialize results as JSON. A value is uncacheable if it holds a secret or would not come back exactly."""
 
 from collections.abc import Sequence
 from datetime import date, datetime
@@ -11,17 +11,19 @@ from pipecfg.state.cache.digests import Uncacheable
 
 _FROM_TEXT: dict[str, Any] = {"date": date.fromisoformat, "datetime": datetime.fromisoformat, "Decimal": Decimal}
 MAX_DEPTH = 100
-MAX_NUMBERS = 1_000_000  # in an array
+MAX_ARRAY_SIZE = 1_000_000  # in an array
 
 
-class Packer:
+class Serializer:
+    """Call it with a value to get its JSON form. Tables are collected in `tables`, as Parquet."""
+
     def __init__(self, secrets: Secrets) -> None:
         self.tables: list[bytes] = []
         self._secrets = secrets
-        self._packed: dict[Table, object] = {}
+        self._serialized: dict[Table, object] = {}
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
-        """Each JSON object in the result has one key, which says what it stands for."""
+        """Return the JSON form, in which each object has one key that names the type."""
         kind = type(value)
         if depth > MAX_DEPTH:
             raise Uncacheable("the result holds itself, or is nested too deeply")
@@ -35,7 +37,7 @@ class Packer:
             return [self(item, depth + 1) for item in value]
         if kind is tuple:
             return {"tuple": self(list(value), depth)}
-        if kind.__module__ == "numpy" and _is_numbers(value):
+        if kind.__module__ == "numpy" and _is_numeric_array(value):
             return {"numpy": [value.dtype.str, kind.__name__ == "ndarray", self(value.tolist(), depth)]}
         if kind is dict:
             return {"dict": [[self(key, depth + 1), self(item, depth + 1)] for key, item in value.items()]}
@@ -43,14 +45,14 @@ class Packer:
             return {kind.__name__: self(str(value))}
         if isinstance(value, Table):
             return self._table(value)
-        if kind.__module__.partition(".")[0] == "pandas" and (packed := self._pandas(value)):
-            return packed
+        if kind.__module__.partition(".")[0] == "pandas" and (serialized := self._pandas(value)):
+            return serialized
         raise Uncacheable(f"the result holds a {kind.__name__}, which would not come back exactly as it is")
 
     def _pandas(self, value: Any) -> object:
         import pandas as pd
 
-        from pipecfg.state.cache.parquet import packed_pandas
+        from pipecfg.state.cache.parquet import serialize_pandas
 
         kind = type(value)
         if kind not in (pd.DataFrame, pd.Series, pd.Timestamp):
@@ -58,53 +60,54 @@ class Packer:
         frame = (
             value if kind is pd.DataFrame else (value if kind is pd.Series else pd.Series([value])).to_frame("values")
         )
-        about, content = packed_pandas(frame, self._secrets.spellings)
+        metadata, content = serialize_pandas(frame, self._secrets.spellings)
         self.tables.append(content)
         name = self(value.name) if kind is pd.Series else None
-        return {"pandas": [kind.__name__, len(self.tables) - 1, about["dtypes"], name]}
+        return {"pandas": [kind.__name__, len(self.tables) - 1, metadata["dtypes"], name]}
 
     def _table(self, table: Any) -> object:
-        from pipecfg.state.cache.parquet import packed_table
+        from pipecfg.state.cache.parquet import serialize_table
 
-        if table not in self._packed:
-            about, content = packed_table(table, self._secrets.spellings)
-            self._packed[table] = {"table": [len(self.tables), about]}
+        if table not in self._serialized:
+            metadata, content = serialize_table(table, self._secrets.spellings)
+            self._serialized[table] = {"table": [len(self.tables), metadata]}
             self.tables.append(content)
-        return self._packed[table]
+        return self._serialized[table]
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numeric_array(value: Any) -> bool:
     import numpy as np
 
     is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
-    return is_plain and value.dtype.kind in "biuf" and value.itemsize <= 8 and 0 < value.size <= MAX_NUMBERS
+    return is_plain and value.dtype.kind in "biuf" and value.itemsize <= 8 and 0 < value.size <= MAX_ARRAY_SIZE
 
 
-def unpacked(value: Any, tables: Sequence[bytes]) -> Any:
+def deserialize(value: Any, tables: Sequence[bytes]) -> Any:
+    """Return the value that `Serializer` made this JSON form from."""
     if isinstance(value, list):
-        return [unpacked(item, tables) for item in value]
+        return [deserialize(item, tables) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "dict":
-        return dict(unpacked(content, tables))
+        return dict(deserialize(content, tables))
     if kind == "tuple":
-        return tuple(unpacked(content, tables))
+        return tuple(deserialize(content, tables))
     if kind == "numpy":
         import numpy as np
 
         dtype, is_array, numbers = content
         return np.array(numbers, dtype) if is_array else np.dtype(dtype).type(numbers)
     if kind == "pandas":
-        from pipecfg.state.cache.parquet import unpacked_pandas
+        from pipecfg.state.cache.parquet import deserialize_pandas
 
-        shape, place, dtypes, name = content
-        frame = unpacked_pandas(tables[place], dtypes)
-        if shape == "DataFrame":
+        class_name, index, dtypes, name = content
+        frame = deserialize_pandas(tables[index], dtypes)
+        if class_name == "DataFrame":
             return frame
-        return frame["values"].rename(unpacked(name, tables)) if shape == "Series" else frame["values"].iloc[0]
+        return frame["values"].rename(deserialize(name, tables)) if class_name == "Series" else frame["values"].iloc[0]
     if kind == "table":
-        from pipecfg.state.cache.parquet import unpacked_table
+        from pipecfg.state.cache.parquet import deserialize_table
 
-        return unpacked_table(content[1], tables[content[0]])
+        return deserialize_table(content[1], tables[content[0]])
     return _FROM_TEXT[kind](content)

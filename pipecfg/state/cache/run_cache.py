@@ -1,0 +1,114 @@
+"""The state of the cache during one run: it reads and writes entries, and reports each hit and miss."""
+
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from pipecfg.protocols import Table
+from pipecfg.run.events import NOT_CACHED, Event
+from pipecfg.run.state import Run
+from pipecfg.spec.model import JobSpec, StepSpec
+from pipecfg.state.cache.digests import Uncacheable, chunks_digest, digest
+from pipecfg.state.cache.libraries import Libraries, installed_libraries, loaded_libraries, version_of
+from pipecfg.state.cache.store import CacheEntry, CacheStore
+from pipecfg.state.home import home_of
+
+VERSIONS = "the version of pipecfg or Python"
+MAX_NAMED = 3
+
+
+class RunCache:
+    def __init__(self, run: Run, *, every_table: bool) -> None:
+        self.run, self.store = run, CacheStore(home_of(run.config.folder))
+        self.every_table = every_table
+        self.jobs: set[str] = set()  # the jobs whose tables are cached even without `every_table`
+        self.disabled: set[int] = set()  # the ids of steps and jobs with `cache: false`
+        self.failures = self.writes = 0
+        self.stale_reasons: dict[str, str] = {}  # by key: why an entry that is there was not used
+        self.table_arguments: list[list[Table]] = []  # of functions, for each cached step that is running
+        run.listeners.append(self)
+
+    def before_step(self, event: Event) -> None:
+        if self.table_arguments and isinstance(event.raw_input, Table) and not self.run.registry[event.step].standard:
+            for tables in list(self.table_arguments):
+                tables.append(event.raw_input)
+
+    def on_error(self, _: Event) -> None:
+        self.failures += 1
+
+    def after_write(self, _: Event) -> None:
+        self.writes += 1
+
+    @cached_property
+    def versions(self) -> str:
+        return digest(_source_digest(), sys.version, *time.tzname)
+
+    @cached_property
+    def _libraries(self) -> Libraries:
+        return installed_libraries()
+
+    def key(self, *parts: str) -> str:
+        return digest(self.versions, *parts)
+
+    def get(self, key: str) -> CacheEntry | None:
+        """Return the entry, or None if there is none or a library that it used has another version now."""
+        entry = self.store.get(key)
+        for name, version in entry.body["libraries"].items() if entry else ():
+            if version != version_of(name, self._libraries):
+                self.stale_reasons[key] = f"the version of {name} changed"
+                return None
+        return entry
+
+    def put(self, key: str, step: StepSpec, body: dict[str, Any], tables: Sequence[bytes] = ()) -> None:
+        metadata = {"config": self._config_name, "step": _title(step), "tables": len(tables)}
+        libraries = {name: version_of(name, self._libraries) for name in loaded_libraries(self._libraries)}
+        self.store.put(key, CacheEntry(metadata | body | {"libraries": libraries}, tables))
+
+    def report(self, step: StepSpec, *, hit: bool, reason: str) -> None:
+        """Emit `on_cache` for a hit or a miss."""
+        reason = self.run.environment.secrets.mask(reason)
+        self.run.listeners.emit("on_cache", Event(step, hit=hit, reason=reason))
+
+    def report_uncacheable(self, step: StepSpec, error: object) -> None:
+        self.report(step, hit=False, reason=f"{NOT_CACHED}{error}")
+
+    def describe_changes(self, step: StepSpec, parts: Mapping[str, str], kind: str = "step") -> str:
+        """Say how the parts of a key differ from the step's previous ones, and store the new parts."""
+        mask = self.run.environment.secrets.mask
+        current = {mask(name): part for name, part in parts.items()} | {VERSIONS: self.versions}
+        note_key = digest(
+            str(self.run.config.folder), self._config_name, _title(step), str(self._occurrence(step)), kind
+        )
+        previous = self.store.get(note_key, "note")
+        if previous is None or previous.body != current:
+            with suppress(Uncacheable):
+                self.store.put(note_key, CacheEntry(current), "note")
+        if previous is None:
+            return "it is not in the cache yet"
+        changed = [name for name in current | previous.body if current.get(name) != previous.body.get(name)]
+        more = f" and {len(changed) - MAX_NAMED} more" if len(changed) > MAX_NAMED else ""
+        return f"{', '.join(changed[:MAX_NAMED])}{more} changed" if changed else "it has no sound entry"
+
+    @property
+    def _config_name(self) -> str:
+        return Path(self.run.config.document.file).name
+
+    def _occurrence(self, step: StepSpec) -> int:
+        """Return the step's index among the steps of the same name in its job."""
+        jobs = (job for job in self.run.config.jobs if job.name == step.job)
+        same_name = [each for job in jobs for each in job.steps if each.name == step.name]
+        return next((index for index, each in enumerate(same_name) if each is step), -1)
+
+
+@cache
+def _source_digest() -> str:
+    """Return a digest of pipecfg's source, since a checkout changes without a new version."""
+    return chunks_digest(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
+
+
+def _title(step: StepSpec) -> str:
+    return step.job if isinstance(step, JobSpec) else f"{step.job}: {step.name}"
