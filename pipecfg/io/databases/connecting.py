@@ -3,16 +3,19 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import entry_points
 from pathlib import Path
+from pkgutil import resolve_name
 from urllib.parse import quote
 
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError, SQLAlchemyError
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.database import Database
+from pipecfg.io.databases.database import Database, Writable
 from pipecfg.security.confinement import guard
 
+_STANDARD = {"sqlite": "pipecfg.io.databases.sqlite:Sqlite", "postgresql": "pipecfg.io.databases.postgres:Postgres"}
 _EXAMPLES = "such as sqlite:///shop.db or postgresql://user@host/shop"
 _SECRET = re.compile("pass|pwd|secret|token|key|odbc_connect", re.IGNORECASE)
 _PACKAGES = {"psycopg": "'path/to/pipecfg[postgres]'", "MySQLdb": "mysqlclient", "mysql": "mysql-connector-python"}
@@ -51,9 +54,9 @@ def parse_url(url: str) -> URL:
     return address
 
 
-def label_of(url: str) -> str:
+def database_label(url: str) -> str:
     """
-    >>> label_of("postgres://ann:sesame@db/shop?password=sesame"), label_of("sqlite:///my shop.db")
+    >>> database_label("postgres://ann:sesame@db/shop?password=sesame"), database_label("sqlite:///my shop.db")
     ('postgresql://ann@db/shop', 'my shop.db')
     """
     address = parse_url(url)
@@ -62,17 +65,26 @@ def label_of(url: str) -> str:
     return str(URL.create(address.get_backend_name(), address.username, None, *address[3:6]))
 
 
-def kind_of(url: str) -> type[Database]:
-    match parse_url(url).get_backend_name():
-        case "sqlite":
-            from pipecfg.io.databases.sqlite import Sqlite
+def database_class(url: str) -> type[Database]:
+    """Return the class for the URL's backend: a standard one, an installed package's, or else the one that reads."""
+    backend = parse_url(url).get_backend_name()
+    if backend in _STANDARD:
+        found = resolve_name(_STANDARD[backend])
+    elif entry := next(iter(entry_points(group="pipecfg.databases", name=backend)), None):
+        guard().plugin(backend)
+        found = entry.load()
+    else:
+        return Database
+    if not (isinstance(found, type) and issubclass(found, Database)):
+        raise UsageError(f"the plug-in for {backend} databases is not a subclass of Database")
+    return found
 
-            return Sqlite
-        case "postgresql":
-            from pipecfg.io.databases.postgres import Postgres
 
-            return Postgres
-    return Database
+def require_writable(url: str, argument: str) -> None:
+    """Raise an error at `argument` unless this kind of database can be written to."""
+    if not issubclass(database_class(url), Writable):
+        backend = parse_url(url).get_backend_name()
+        raise UsageError(f"{backend} databases can only be read; writing to them needs a plug-in", argument)
 
 
 @contextmanager
@@ -80,14 +92,16 @@ def transaction(url: str, folder: Path, *, writes: bool) -> Iterator[Database]:
     """Committed if it `writes` and nothing is raised."""
     folder = guard().database(url, folder)
     check_url(url)
-    address, kind = parse_url(url), kind_of(url)
+    address, kind = parse_url(url), database_class(url)
     try:
         with kind.connect(address, folder, writes=writes) as connection:
             yield kind(connection)
             if writes:
                 connection.commit()
     except (SQLAlchemyError, address.get_dialect().import_dbapi().Error) as error:
-        failure = DataError(f"{label_of(url)}: {_masked(kind.explain(getattr(error, 'orig', None) or error), address)}")
+        failure = DataError(
+            f"{database_label(url)}: {_masked(kind.error_message(getattr(error, 'orig', None) or error), address)}"
+        )
         try:
             raise failure from None
         finally:

@@ -1,4 +1,4 @@
-"""An open transaction. What differs between kinds of database is a method here."""
+"""The base classes for a kind of database. Whatever differs between kinds is a method or an attribute here."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,59 +9,82 @@ from typing import Any, ClassVar
 import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, inspect
 
-from pipecfg.io.databases.declared import Declared
-from pipecfg.io.databases.queries import bind
+from pipecfg.errors import DataError
+from pipecfg.io.databases.column_types import ColumnType, canonical_type
+from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.protocols import Sql
+from pipecfg.tables.columns import type_name
+
+DESCRIBE_TIMEOUT = 3  # seconds
+
+# Each column's name, which may repeat, and its type if no value can change that.
+Description = list[tuple[str, pl.DataType | None]]
 
 
 class Database:
-    """Any database that SQLAlchemy can reach, for reading."""
+    """An open transaction for reading. The defaults suit any database that SQLAlchemy can reach."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
 
     @classmethod
     @contextmanager
-    def connect(cls, address: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
-        with create_engine(address, poolclass=NullPool).connect() as connection:
+    def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
+        """Open a connection. A file's name starts at `folder`. Unless `writes` is set, nothing should be created."""
+        with create_engine(url, poolclass=NullPool).connect() as connection:
             yield connection
 
     @staticmethod
-    def explain(error: BaseException) -> str:
+    def error_message(error: BaseException) -> str:
+        """Return a driver's error as one line for the user."""
         return " ".join(str(error).split())
 
-    def run(self, statement: str, *values: object, stream: bool = False) -> CursorResult[Any]:
-        """Without `values`, the driver looks for no placeholders."""
+    def execute(self, statement: str, *values: object, stream: bool = False) -> CursorResult[Any]:
+        """Run a statement in the driver's own SQL. Without `values`, the driver looks for no placeholders."""
         options = {"no_parameters": not values, "stream_results": stream}
         return self.connection.exec_driver_sql(statement, values or None, execution_options=options)
 
-    def select(self, query: Sql) -> tuple[CursorResult[Any], list[Declared]]:
-        """The rows, yet to be fetched, and each column's type."""
-        statement, values = bind(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
-        result = self.run(statement, *values, stream=True)
-        return result, [Declared()] * len(result.keys()) if result.returns_rows else []
+    def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
+        """Start a query. Return its rows, yet to be fetched, and each column's type."""
+        statement, values = bind_parameters(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
+        result = self.execute(statement, *values, stream=True)
+        return result, [ColumnType()] * len(result.keys()) if result.returns_rows else []
+
+    def describe_query(self, query: Sql) -> Description | None:
+        """Return a user's query's columns without running it, or None if the database has no way to."""
+        return None
+
+    def describe_table(self, table: str) -> Description | None:
+        """Return the columns of a table, whose name is from `find_table`, without fetching a row."""
+        query = Sql((f"select * from {table} where 1 = 0",))
+        if description := self.describe_query(query):
+            return description
+        with self.select(query)[0] as result:
+            return [(name, None) for name in list(result.keys())]
 
     def quote(self, name: str) -> str:
+        """Return a name as a quoted identifier."""
         marks = self.connection.dialect.identifier_preparer
         return marks.initial_quote + name.replace(marks.final_quote, marks.final_quote * 2) + marks.final_quote
 
-    def listed(self, names: Iterable[str]) -> str:
+    def quote_all(self, names: Iterable[str]) -> str:
         return ", ".join(map(self.quote, names))
 
-    def locate(self, table: str) -> tuple[str, bool]:
-        """The table's name in SQL, and whether it exists."""
-        schema, name = self.split(table)
+    def find_table(self, table: str) -> tuple[str, bool]:
+        """Return the table's quoted name, and whether it exists."""
+        schema, name = self.split_name(table)
         quoted = ".".join(self.quote(part) for part in (schema, name) if part is not None)
         return quoted, inspect(self.connection).has_table(name, schema)
 
-    def split(self, table: str) -> tuple[str | None, str]:
+    def split_name(self, table: str) -> tuple[str | None, str]:
+        """Split `schema.table`, unless a table has that whole name."""
         schema, _, name = table.partition(".")
-        whole = not (schema and name) or inspect(self.connection).has_table(table)
-        return (None, table) if whole else (schema, name)
+        is_one_name = not (schema and name) or inspect(self.connection).has_table(table)
+        return (None, table) if is_one_name else (schema, name)
 
-    def neighbours(self, table: str) -> list[str]:
-        """The tables and views that might have been meant."""
-        inspector, (schema, _) = inspect(self.connection), self.split(table)
+    def table_names(self, table: str) -> list[str]:
+        """Return the tables and views in the same schema as `table`, for a suggestion."""
+        inspector, (schema, _) = inspect(self.connection), self.split_name(table)
         schema = schema if schema in inspector.get_schema_names() else None
         names = [*inspector.get_table_names(schema), *inspector.get_view_names(schema)]
         return [f"{schema}.{name}" if schema else name for name in names]
@@ -70,31 +93,49 @@ class Database:
 class Writable(Database, ABC):
     """A database in which a whole write, with its changes to the table, can be one transaction.
 
-    Each `table` is a name in SQL, from `locate`.
+    Each `table` is a quoted name from `find_table`.
     """
 
-    type_names: ClassVar[Mapping[type[pl.DataType], str]]
+    type_names: ClassVar[Mapping[type[pl.DataType], str]]  # a decimal's is given its precision and scale
+    timestamptz_type: ClassVar[str] = "timestamptz"
+    uuid_type: ClassVar[str] = "uuid"
+    id_definition: ClassVar[str] = "bigint generated by default as identity primary key"  # of a model's table
 
     @abstractmethod
-    def lock(self, table: str) -> None:
+    def lock_table(self, table: str) -> None:
         """Keep other writers out until the transaction ends. The table need not exist."""
 
     @abstractmethod
-    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
-        """Add rows whose values are known to fit."""
+    def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        """Add rows whose values are known to fit. A batch has one series for each of the `names`."""
 
     @abstractmethod
-    def clear(self, table: str) -> None: ...
+    def truncate(self, table: str) -> None:
+        """Remove all rows."""
 
     @abstractmethod
-    def reshape(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """Give an empty table these columns, keeping what is attached to it. The `unchanged` ones are fit already."""
+    def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
+        """Give an empty table these columns, keeping what is attached to it. The `unchanged` ones fit already."""
 
-    def create(self, table: str, types: Mapping[str, str], key: Sequence[str] = ()) -> None:
-        parts = [f"{self.quote(name)} {kind}" for name, kind in types.items()]
-        self.run(f"create table {table} ({', '.join(parts + [f'primary key ({self.listed(key)})'] * bool(key))})")
+    def sql_type(self, name: str, dtype: pl.DataType) -> str:
+        """Return the SQL type with which the column `name` is created."""
+        dtype = canonical_type(dtype)
+        if dtype.base_type() not in self.type_names:
+            advice = "`explode`, `unnest` or drop it" if dtype.is_nested() else "make a number or text of it"
+            raise DataError(f"the database cannot hold '{name}', which is {type_name(dtype)}; {advice} first")
+        if isinstance(dtype, pl.Datetime) and dtype.time_zone:
+            return self.timestamptz_type
+        parameters = f"({dtype.precision},{dtype.scale})" if isinstance(dtype, pl.Decimal) else ""
+        return self.type_names[dtype.base_type()] + parameters
 
-    def columns(self, table: str) -> dict[str, Declared]:
+    def create_table(self, table: str, types: Mapping[str, str], key: Sequence[str] = ()) -> None:
+        definitions = [f"{self.quote(name)} {sql_type}" for name, sql_type in types.items()]
+        if key:
+            definitions.append(f"primary key ({self.quote_all(key)})")
+        self.execute(f"create table {table} ({', '.join(definitions)})")
+
+    def column_types(self, table: str) -> dict[str, ColumnType]:
+        """Return the declared type of each of the table's columns."""
         result, types = self.select(Sql((f"select * from {table} limit 0",)))
         with result:
             return dict(zip(result.keys(), types, strict=True))

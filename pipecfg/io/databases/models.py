@@ -8,7 +8,7 @@ from uuid import UUID
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.declared import UTC_TIMESTAMP, exactly
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, cast_lossless
 from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, parse_type
 
 
@@ -25,8 +25,8 @@ class Field:
     def dtype(self) -> pl.DataType:
         try:
             return TEXT if self.is_uuid else parse_type(self.type)
-        except UsageError as mistake:
-            mistake.args = (str(mistake).replace("(there are: ", "(there are: uuid, "),)
+        except UsageError as error:
+            error.args = (str(error).replace("(there are: ", "(there are: uuid, "),)
             raise
 
     def validated(self, name: str, values: pl.Series) -> pl.Series:
@@ -38,7 +38,7 @@ class Field:
         others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
         if values[row] is None:
             raise DataError(f"row {row + 1:,}{others}: '{name}' is required")
-        shown = str(exactly(values[row : row + 1], TEXT).item() or values.to_list()[row])
+        shown = str(cast_lossless(values[row : row + 1], TEXT).item() or values.to_list()[row])
         shown = shown if len(shown) <= 200 else f"{shown[:60]}…"
         raise DataError(f"row {row + 1:,}{others}: '{name}' is {self.type}, which cannot hold '{shown}' unchanged")
 
@@ -48,10 +48,14 @@ class Field:
             return pl.Series([_uuid(each) for each in values], dtype=TEXT)
         if values.dtype == BOOLEAN and dtype.is_numeric():
             return pl.Series(dtype=dtype).clear(len(values))
-        converted = exactly(values, dtype)
+        converted = cast_lossless(values, dtype)
         if values.dtype != TEXT or not (dtype == TIMESTAMP or dtype.is_numeric()):
             return converted
-        respelled = exactly(exactly(values, UTC_TIMESTAMP), dtype) if dtype == TIMESTAMP else _numbers(values, dtype)
+        respelled = (
+            cast_lossless(cast_lossless(values, UTC_TIMESTAMP), dtype)
+            if dtype == TIMESTAMP
+            else _numbers(values, dtype)
+        )
         return converted.zip_with(converted.is_not_null(), respelled)
 
 

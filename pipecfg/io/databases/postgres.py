@@ -15,9 +15,9 @@ from psycopg.types.string import TextLoader
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.database import Writable
-from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, decimal_of, sizes_in
-from pipecfg.io.databases.queries import bind
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, decimal_type, type_parameters
+from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, Writable
+from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
@@ -59,6 +59,8 @@ class Postgres(Writable):
         pl.Int64: "bigint",
         pl.Float64: "double precision",
         pl.String: "text",
+        pl.Decimal: "decimal",
+        pl.Datetime: "timestamp",
         pl.Boolean: "boolean",
         pl.Date: "date",
         pl.Time: "time",
@@ -68,9 +70,9 @@ class Postgres(Writable):
 
     @classmethod
     @contextmanager
-    def connect(cls, address: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
-        address = address.set(query={"connect_timeout": "10", **address.query, "client_encoding": "utf8"})
-        with create_engine(address, poolclass=NullPool, use_native_hstore=False).connect() as connection:
+    def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
+        url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
+        with create_engine(url, poolclass=NullPool, use_native_hstore=False).connect() as connection:
             adapters = _driver(connection).adapters
             for kind in adapters.types:
                 if kind.name not in (*_DTYPES, "numeric"):
@@ -80,9 +82,9 @@ class Postgres(Writable):
             yield connection
 
     @staticmethod
-    def explain(error: BaseException) -> str:
+    def error_message(error: BaseException) -> str:
         if not isinstance(error, psycopg.Error) or not error.diag.message_primary:
-            return Writable.explain(error)
+            return Writable.error_message(error)
         message = "; ".join(filter(None, [error.diag.message_primary, error.diag.message_detail]))
         if re.search(r'syntax error at or near "\$\d', message):
             return f"{message}; a ${{}} is a value, and cannot stand for a name or for SQL"
@@ -96,16 +98,24 @@ class Postgres(Writable):
             raise DataError(f"PostgreSQL would cut the name '{name}' to {_MAX_NAME_BYTES} bytes; use a shorter one")
         return super().quote(name)
 
-    def select(self, query: Sql) -> tuple[CursorResult[Any], list[Declared]]:
-        statement, values = bind(query, "postgresql", "format")
-        result = self.run(statement, *values, stream=True)
+    def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
+        statement, values = bind_parameters(query, "postgresql", "format")
+        result = self.execute(statement, *values, stream=True)
         return result, [_declared(column.type_display) for column in result.cursor.description]  # type: ignore[attr-defined]
 
-    def lock(self, table: str) -> None:
-        self.run("select pg_advisory_xact_lock(hashtext(%s))", f"pipecfg {table}")
+    def describe_query(self, query: Sql) -> Description | None:
+        """Declare a cursor, as `select` does, but fetch nothing: the server plans the query and does not run it."""
+        statement, values = bind_parameters(query, "postgresql", "format")
+        self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
+        with _driver(self.connection).cursor("pipecfg_describe") as cursor:
+            cursor.execute(statement.encode(), values or None)
+            return [(column.name, _certain_dtype(column.type_display)) for column in cursor.description or ()]
 
-    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
-        statement = f"copy {table} ({self.listed(names)}) from stdin (format csv)"
+    def lock_table(self, table: str) -> None:
+        self.execute("select pg_advisory_xact_lock(hashtext(%s))", f"pipecfg {table}")
+
+    def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        statement = f"copy {table} ({self.quote_all(names)}) from stdin (format csv)"
         with _driver(self.connection).cursor().copy(statement.encode()) as copy:
             for batch in batches:
                 text = BytesIO()
@@ -113,12 +123,12 @@ class Postgres(Writable):
                 spelled.write_csv(text, include_header=False, quote_style="non_numeric")  # only a null is bare
                 copy.write(text.getbuffer())
 
-    def clear(self, table: str) -> None:
-        self.run(f"truncate {table}")  # `delete` would cascade into other tables
+    def truncate(self, table: str) -> None:
+        self.execute(f"truncate {table}")  # `delete` would cascade into other tables
 
-    def reshape(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
+    def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
         """A column can only be added at the end, so one that is out of place is added anew, unless it is in use."""
-        old, in_use = self.columns(table), self.run(_IN_USE, table).scalars().all()
+        old, in_use = self.column_types(table), self.execute(_IN_USE, table).scalars().all()
         kept: list[str] = []
         for name in old:
             if name in types and (name in in_use or list(types).index(name) == len(kept)):
@@ -127,7 +137,7 @@ class Postgres(Writable):
         changes += [f"alter {self.quote(name)} type {types[name]} using null" for name in kept if name not in unchanged]
         changes += [f"add column {self.quote(name)} {kind}" for name, kind in types.items() if name not in kept]
         if changes:
-            self.run(f"alter table {table} {', '.join(changes)}")
+            self.execute(f"alter table {table} {', '.join(changes)}")
 
 
 def _driver(connection: Connection) -> psycopg.Connection[Any]:
@@ -136,17 +146,23 @@ def _driver(connection: Connection) -> psycopg.Connection[Any]:
     return driver
 
 
-def _declared(name: str) -> Declared:
-    base, size = name.partition("(")[0], next(iter(sizes_in(name)), None)
+def _declared(name: str) -> ColumnType:
+    base, size = name.partition("(")[0], next(iter(type_parameters(name)), None)
     if name.endswith("[]"):
-        return Declared(name)
+        return ColumnType(name)
     if base == "numeric":
-        return Declared(name, decimal_of(name), scale=size and [*sizes_in(name), 0][1])
+        return ColumnType(name, decimal_type(name), scale=size and [*type_parameters(name), 0][1])
     if base == "money":
-        return Declared(name, pl.Decimal(19, 2))
+        return ColumnType(name, pl.Decimal(19, 2))
     if base in _DTYPES:
-        return Declared(name, _DTYPES[base], scale=size if base.startswith("time") else None)
-    return Declared(name, TEXT, length=size if base in ("varchar", "bpchar") else None)
+        return ColumnType(name, _DTYPES[base], scale=size if base.startswith("time") else None)
+    return ColumnType(name, TEXT, length=size if base in ("varchar", "bpchar") else None)
+
+
+def _certain_dtype(name: str) -> pl.DataType | None:
+    """Return the type that a column is read as whatever its values. A decimal's NaN or a month would make it text."""
+    dtype = _declared(name).dtype
+    return None if dtype in (None, pl.Decimal, pl.Duration) else dtype and canonical_type(dtype)
 
 
 def _spelled(name: str, values: pl.Series) -> pl.Series:

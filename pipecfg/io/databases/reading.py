@@ -1,21 +1,24 @@
 """A table or a query's result, read once, so that every scan gives the same rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
 from decimal import Decimal
 from functools import reduce
 from itertools import count
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import polars as pl
 
-from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.connecting import label_of, transaction
-from pipecfg.io.databases.database import Database
-from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, exactly
-from pipecfg.io.databases.fitting import standard
+from pipecfg.errors import DataError, NotFound, UsageError
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless
+from pipecfg.io.databases.connecting import check_url, database_class, database_label, parse_url, transaction
+from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Sql
+from pipecfg.security.confinement import guard
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.columns import DATE, EMPTY, TEXT, TIMESTAMP, common_type
 from pipecfg.tables.convert.records import series_of
@@ -25,9 +28,9 @@ _WIDER: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP]
 
 
 def read_database(url: str, folder: Path, table: str | None, query: Sql | None) -> Source:
-    label = label_of(url) if table is None else f"table {table} in {label_of(url)}"
+    label = database_label(url) if table is None else f"table {table} in {database_label(url)}"
     with transaction(url, folder, writes=False) as database:
-        result, types = database.select(query or _all_of(database, str(table), label_of(url)))
+        result, types = database.select(query or Sql((f"select * from {_existing_table(database, str(table), url)}",)))
         with result:
             if not types:
                 raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
@@ -35,11 +38,47 @@ def read_database(url: str, folder: Path, table: str | None, query: Sql | None) 
             return _Result(label, columns, result.partitions(batch_rows(len(types))))
 
 
-def _all_of(database: Database, table: str, label: str) -> Sql:
-    name, exists = database.locate(table)
+def describe(url: str, folder: Path, table: str | None, query: Sql | None) -> dict[str, pl.DataType | None] | None:
+    """Return the columns that `read_database` would give, each with its type if no value can change that.
+
+    No row is fetched and nothing is changed. The result is None if the database cannot be reached in a few seconds,
+    cannot tell, or rejects the query. A missing table or SQLite file raises `NotFound`.
+    """
+    guard().database(url, folder)
+    check_url(url)
+    if database_class(url) is Database and not parse_url(url).host:
+        return None  # an unknown driver may create the file that it is pointed to
+    answer: Future[Description | None] = Future()
+
+    def ask() -> None:
+        try:
+            with transaction(url, folder, writes=False) as database:
+                if query:
+                    found = database.describe_query(query)
+                else:
+                    found = database.describe_table(_existing_table(database, str(table), url))
+            answer.set_result(found)
+        except Exception as error:
+            answer.set_exception(error)
+
+    # No driver's own timeout covers all of a name's look-up, the login and a server that falls silent.
+    Thread(target=copy_context().run, args=(ask,), daemon=True).start()
+    try:
+        description = answer.result(DESCRIBE_TIMEOUT)
+    except (TimeoutError, DataError):
+        return None
+    if not description:
+        return None
+    names, dtypes = zip(*description, strict=True)
+    return dict(zip(_distinct(names), dtypes, strict=True))
+
+
+def _existing_table(database: Database, table: str, url: str) -> str:
+    """Return the table's quoted name, or raise `NotFound` with a suggestion."""
+    quoted, exists = database.find_table(table)
     if not exists:
-        raise UsageError(f"there is no table '{table}' in {label}", table, database.neighbours(table))
-    return Sql((f"select * from {name}",))
+        raise NotFound(f"there is no table '{table}' in {database_label(url)}", table, database.table_names(table))
+    return quoted
 
 
 def _distinct(names: Sequence[str]) -> list[str]:
@@ -69,16 +108,16 @@ class _Batch:
         self.rows.collect().write_ipc(path)
         self.rows = pl.scan_ipc(path, glob=False)
 
-    def exactly(self, place: int, dtype: pl.DataType) -> pl.Series | None:
+    def cast_lossless(self, place: int, dtype: pl.DataType) -> pl.Series | None:
         values = self.rows.select(str(place)).collect().to_series()
         if dtype == TEXT and values.dtype.is_float():  # spelled as in a batch that mixes them with text
             return _texts(values.name, values.to_list())
-        converted = exactly(values if dtype == TEXT else values.cast(self.dtypes[place]), dtype)
+        converted = cast_lossless(values if dtype == TEXT else values.cast(self.dtypes[place]), dtype)
         return converted if converted.null_count() == values.null_count() else None
 
 
 class _Result(Source):
-    def __init__(self, label: str, declared: dict[str, Declared], fetched: Iterator[Sequence[Any]]) -> None:
+    def __init__(self, label: str, declared: dict[str, ColumnType], fetched: Iterator[Sequence[Any]]) -> None:
         self.label = label
         self._spool: Spool | None = None
         self._batches: list[_Batch] = []
@@ -91,7 +130,7 @@ class _Result(Source):
         dtypes = list(self.columns.values())
         for number, batch in enumerate(self._batches):
             if batch.rows.collect_schema().dtypes() != dtypes:
-                batch.rows = pl.DataFrame([batch.exactly(*column) for column in enumerate(dtypes)]).lazy()
+                batch.rows = pl.DataFrame([batch.cast_lossless(*column) for column in enumerate(dtypes)]).lazy()
                 if self._spool:
                     batch.move_to(self._spool.folder / f"{number}-typed.arrow")
 
@@ -105,10 +144,10 @@ class _Result(Source):
         """The declared type if it holds every value; otherwise the narrowest that does."""
         found: list[pl.DataType | None] = [batch.dtypes[place] for batch in self._batches]
         common = reduce(lambda one, other: one and other and common_type(one, other), [EMPTY, *found])
-        declared = declared and standard(declared)
+        declared = declared and canonical_type(declared)
         for dtype in (declared, *_WIDER.get(declared or EMPTY, ()), common, TEXT):
             if dtype is not None and all(
-                batch.dtypes[place] == dtype or batch.exactly(place, dtype) is not None for batch in self._batches
+                batch.dtypes[place] == dtype or batch.cast_lossless(place, dtype) is not None for batch in self._batches
             ):
                 return dtype
         raise DataError(f"column '{name}' mixes values that no one type holds; cast it in a `query`")

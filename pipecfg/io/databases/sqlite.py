@@ -12,15 +12,18 @@ import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 from sqlalchemy.exc import OperationalError
 
-from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.database import Writable
-from pipecfg.io.databases.declared import UTC_TIMESTAMP, Declared, as_text, decimal_of
-from pipecfg.io.databases.queries import bind
+from pipecfg.errors import DataError, NotFound, UsageError
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, to_sql_text
+from pipecfg.io.databases.database import Description, Writable
+from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
 _SECONDS_TO_WAIT = "30"  # for another writer
+_MAX_DESCRIBE_INSTRUCTIONS = 100_000
+_SELECT = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*(select|with)\b", re.IGNORECASE | re.DOTALL)
+_ENDING = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
 _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
     "int": INTEGER,
     "char|clob|text": TEXT,
@@ -39,17 +42,21 @@ class Sqlite(Writable):
         pl.Int64: "BIGINT",  # an INTEGER key would become the row's id, and reorder the rows
         pl.Float64: "REAL",
         pl.String: "TEXT",
+        pl.Decimal: "decimal",
+        pl.Datetime: "timestamp",
         pl.Boolean: "BOOLEAN",
         pl.Date: "DATE",
         pl.Time: "TIME",
         pl.Binary: "BLOB",
     }
+    uuid_type = "TEXT"
+    id_definition = "integer primary key autoincrement"
 
     @classmethod
     @contextmanager
-    def connect(cls, address: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
-        name = address.database or ":memory:"
-        name = name.removeprefix("file:") if "uri" in address.query else name
+    def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
+        name = url.database or ":memory:"
+        name = name.removeprefix("file:") if "uri" in url.query else name
         path = (folder / Path(name).expanduser()).absolute()
         if name == ":memory:":
             if writes:
@@ -59,55 +66,70 @@ class Sqlite(Writable):
         elif writes:
             path.parent.mkdir(parents=True, exist_ok=True)
         elif not path.is_file():
-            raise DataError(f"there is no database file {name} in {folder}")
+            raise NotFound(f"there is no database file {name} in {folder}", name)
         # A reader too needs "rw", to roll back what a killed writer left.
-        options = {"mode": "rwc" if writes else "rw", "timeout": _SECONDS_TO_WAIT, **address.query, "uri": "true"}
-        address = address.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
-        with guard().engine(create_engine(address, poolclass=NullPool)).connect() as connection:
+        options = {"mode": "rwc" if writes else "rw", "timeout": _SECONDS_TO_WAIT, **url.query, "uri": "true"}
+        url = url.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
+        with guard().engine(create_engine(url, poolclass=NullPool)).connect() as connection:
             connection.exec_driver_sql("begin immediate" if writes else "begin")  # the driver would leave DDL out
             yield connection
 
-    def split(self, table: str) -> tuple[str | None, str]:
-        return super().split(table) if table.startswith("main.") else (None, table)
+    def split_name(self, table: str) -> tuple[str | None, str]:
+        return super().split_name(table) if table.startswith("main.") else (None, table)
 
-    def select(self, query: Sql) -> tuple[CursorResult[Any], list[Declared]]:
-        statement, values = bind(query, "sqlite", "qmark")
-        types = self._declared(bind(Sql(query.pieces, (None,) * len(query.values)), "sqlite", "qmark")[0])
-        self.run("pragma query_only = on")
-        result = self.run(statement, *map(_bindable, values))
-        return result, types or [Declared()] * (len(result.keys()) if result.returns_rows else 0)
+    def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
+        statement, values = bind_parameters(query, "sqlite", "qmark")
+        types = self._query_types(query)
+        self.execute("pragma query_only = on")
+        result = self.execute(statement, *map(_bindable, values))
+        return result, types or [ColumnType()] * (len(result.keys()) if result.returns_rows else 0)
 
-    def columns(self, table: str) -> dict[str, Declared]:
+    def describe_query(self, query: Sql) -> Description | None:
+        """Run the query with `limit 0` in place of its own limit. A view or a subquery would rename some columns."""
+        statement, values = bind_parameters(query, "sqlite", "qmark")
+        if not _SELECT.match(statement):  # `query_only` would still let an ATTACH create a file
+            return None
+        ending = _ENDING.search(statement)
+        assert ending
+        values = values[: len(values) - ending[0].count("?")]
+        self.execute("pragma query_only = on")
+        # SQLite may fill a subquery's temporary table before it looks at the limit; then it is stopped.
+        self.connection.connection.set_progress_handler(lambda: True, _MAX_DESCRIBE_INSTRUCTIONS)
+        with self.execute(f"{statement[: ending.start()]}\nlimit 0", *map(_bindable, values)) as result:
+            return [(name, None) for name in list(result.keys())]
+
+    def column_types(self, table: str) -> dict[str, ColumnType]:
         return {row.name: _declared(row.type) for row in self._pragma("table_info", table)}
 
-    def _declared(self, statement: str) -> list[Declared]:
-        """The driver does not tell a query's types, but a view of it does."""
+    def _query_types(self, query: Sql) -> list[ColumnType]:
+        """Return a valid SELECT's declared types, or else none. The driver does not tell them, but a view does."""
+        statement, _ = bind_parameters(Sql(query.pieces, (None,) * len(query.values)), "sqlite", "qmark")
         with suppress(OperationalError):  # then the query itself will say what is wrong
-            self.run(f"create temp view pipecfg_query as {statement}")
-            return list(self.columns("pipecfg_query").values())
+            self.execute(f"create temp view pipecfg_query as {statement}")
+            return list(self.column_types("pipecfg_query").values())
         return []
 
     def _pragma(self, name: str, table: str) -> Sequence[Any]:
-        return self.run(f"""pragma {name}({table.removeprefix('"main".')})""").all()
+        return self.execute(f"""pragma {name}({table.removeprefix('"main".')})""").all()
 
-    def lock(self, table: str) -> None:
+    def lock_table(self, table: str) -> None:
         """The transaction began with the lock of the whole file."""
 
-    def load(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+    def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         # "or abort" overrules a table's own "on conflict ignore", which would drop rows.
-        insert = f"insert or abort into {table} ({self.listed(names)}) values ({', '.join('?' * len(names))})"
+        insert = f"insert or abort into {table} ({self.quote_all(names)}) values ({', '.join('?' * len(names))})"
         for batch in batches:
             stored = map(_stored, names, batch)
             self.connection.connection.cursor().executemany(insert, zip(*stored, strict=True))  # type: ignore[arg-type]
 
-    def clear(self, table: str) -> None:
-        self.run(f"delete from {table}")
+    def truncate(self, table: str) -> None:
+        self.execute(f"delete from {table}")
 
-    def reshape(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
+    def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
         """SQLite cannot change a column's type, so the table is made anew."""
         name = table.removeprefix('"main".')[1:-1].replace('""', '"')
         attached = "select type, name, sql from sqlite_master where tbl_name = ? collate nocase and type <> 'table'"
-        parts = self.run(attached, name).all()
+        parts = self.execute(attached, name).all()
         indexed = {
             part.name: [row.name for row in self._pragma("index_info", self.quote(part.name)) if row.name]
             for part in parts
@@ -116,25 +138,25 @@ class Sqlite(Writable):
         key = [row.name for row in sorted(old, key=lambda row: row.pk) if row.pk]
         types = {**types, **{row.name: _definition(row, types[row.name]) for row in old if row.name in unchanged}}
         views = self._working_views()
-        self.run(f"drop table {table}")
-        self.create(table, types, key if set(key) <= set(types) else ())
+        self.execute(f"drop table {table}")
+        self.create_table(table, types, key if set(key) <= set(types) else ())
         for part in parts:
             names = indexed[part.name]
             if not set(names) <= set(types):
                 continue
             if part.sql:
-                self.run(part.sql)
+                self.execute(part.sql)
             elif names != key:  # from a `unique` in the table's definition
                 index = self.quote("_".join([name, *names, "key"]))
-                self.run(f"create unique index {index} on {self.quote(name)} ({self.listed(names)})")
+                self.execute(f"create unique index {index} on {self.quote(name)} ({self.quote_all(names)})")
         for view in sorted(views - self._working_views()):
             raise DataError(f"the view '{view}' needs a column of '{name}' that the new rows lack")
 
     def _working_views(self) -> set[str]:
         working = set()
-        for view in self.run("select name from sqlite_master where type = 'view'").scalars().all():
+        for view in self.execute("select name from sqlite_master where type = 'view'").scalars().all():
             with suppress(OperationalError):
-                self.run(f"select * from {self.quote(view)} limit 0").close()
+                self.execute(f"select * from {self.quote(view)} limit 0").close()
                 working.add(view)
         return working
 
@@ -144,17 +166,17 @@ def _definition(column: Any, kind: str) -> str:
     return kind + (" not null" if column.notnull else "") + default
 
 
-def _declared(name: str) -> Declared:
+def _declared(name: str) -> ColumnType:
     dtype = next((dtype for words, dtype in _DTYPES.items() if re.search(words, name.lower())), None)
-    return Declared(
+    return ColumnType(
         "" if name.lower() == "any" else name,
-        dtype or (decimal_of(name) if re.match("dec|num", name.lower()) else None),
+        dtype or (decimal_type(name) if re.match("dec|num", name.lower()) else None),
     )
 
 
 def _bindable(value: object) -> object:
     if isinstance(value, datetime | time):
-        return as_text(pl.Series([value])).item()
+        return to_sql_text(pl.Series([value])).item()
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise UsageError(f"SQLite cannot hold {value}, which has more than 64 bits")
     return str(value) if isinstance(value, date) else float(value) if isinstance(value, Decimal) else value
@@ -165,7 +187,7 @@ def _stored(name: str, values: pl.Series) -> list[Any]:
         raise DataError(f"SQLite cannot hold the NaN in column '{name}'; make it null first")
     if values.dtype.is_decimal():
         return [None if value is None else _number(value, name) for value in values]
-    return (as_text(values) if values.dtype.is_temporal() else values).to_list()
+    return (to_sql_text(values) if values.dtype.is_temporal() else values).to_list()
 
 
 def _number(value: Decimal, column: str) -> int | float:

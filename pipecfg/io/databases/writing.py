@@ -6,10 +6,9 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError, UnknownColumn, UsageError
-from pipecfg.io.databases.connecting import kind_of, label_of, transaction
+from pipecfg.io.databases.column_types import ColumnType, canonical_type, cast_for_column
+from pipecfg.io.databases.connecting import database_label, require_writable, transaction
 from pipecfg.io.databases.database import Writable
-from pipecfg.io.databases.declared import Declared
-from pipecfg.io.databases.fitting import fitted, sql_type, standard
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column
 from pipecfg.tables.source_sink import Sink
@@ -19,12 +18,11 @@ _NEW = "pipecfg_new_rows"
 
 class DatabaseSink(Sink):
     def __init__(self, url: str, folder: Path, table: str, mode: str, key: Sequence[str]) -> None:
-        if not issubclass(kind_of(url), Writable):
-            raise UsageError("only SQLite and PostgreSQL can be written to; other databases can be read", "database")
+        require_writable(url, "database")
         if not table or "\0" in table:
             raise UsageError("the table needs a name", "table")
         self.url, self.folder, self.table, self.mode, self.key = url, folder, table, mode, key
-        self.label = f"table {table} in {label_of(url)}"
+        self.label = f"table {table} in {database_label(url)}"
         self._spool: Spool | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -47,28 +45,28 @@ class DatabaseSink(Sink):
 def write_rows(database: Writable, rows: pl.LazyFrame, table: str, mode: str, key: Sequence[str] = ()) -> None:
     """`rows` is scanned in slices, and more than once."""
     columns = rows.collect_schema()
-    types = {name: sql_type(database, name, dtype) for name, dtype in columns.items()}
-    database.lock(database.locate(table)[0])
-    target, exists = database.locate(table)
+    types = {name: database.sql_type(name, dtype) for name, dtype in columns.items()}
+    database.lock_table(database.find_table(table)[0])
+    target, exists = database.find_table(table)
     if exists and mode == "create":
         raise DataError(f"the table '{table}' exists already; set `mode` to append, replace or upsert")
     if not columns and not exists:
         raise DataError(f"the table '{table}' cannot be created from rows that have no columns")
     if not exists:
-        database.create(target, types, key)
+        database.create_table(target, types, key)
     elif mode == "replace":
         _make_room(database, target, rows, types)
     if not columns:
         return
-    existing = database.columns(target)
+    existing = database.column_types(target)
     names = _matched(columns, existing, table)
     own = list(names.values())
-    batches = (list(map(fitted, own, batch, (existing[name] for name in own))) for batch in _batches(rows))
+    batches = (list(map(cast_for_column, own, batch, (existing[name] for name in own))) for batch in _batches(rows))
     if mode == "upsert":
         key = [names[name] for name in key]
-        _upsert(database, target, own, key, lambda: database.load(_NEW, own, batches))
+        _upsert(database, target, own, key, lambda: database.bulk_insert(_NEW, own, batches))
     else:
-        database.load(target, own, batches)
+        database.bulk_insert(target, own, batches)
 
 
 def _batches(rows: pl.LazyFrame) -> Iterator[list[pl.Series]]:
@@ -78,7 +76,7 @@ def _batches(rows: pl.LazyFrame) -> Iterator[list[pl.Series]]:
         yield [values.alias(str(place)) for place, values in enumerate(rows.slice(start, size).collect())]
 
 
-def _matched(columns: Columns, existing: Mapping[str, Declared], table: str) -> dict[str, str]:
+def _matched(columns: Columns, existing: Mapping[str, ColumnType], table: str) -> dict[str, str]:
     """The table's own name for each column."""
     names: dict[str, str] = {}
     for name in columns:
@@ -94,17 +92,17 @@ def _matched(columns: Columns, existing: Mapping[str, Declared], table: str) -> 
 
 
 def _make_room(database: Writable, target: str, rows: pl.LazyFrame, types: Mapping[str, str]) -> None:
-    database.clear(target)
-    existing = database.columns(target)
+    database.truncate(target)
+    existing = database.column_types(target)
     unchanged = [name for name in types if name in existing and _suits(existing[name], rows, name)]
     if types and not len(unchanged) == len(types) == len(existing):
-        database.reshape(target, types, unchanged)
+        database.alter_columns(target, types, unchanged)
 
 
-def _suits(declared: Declared, rows: pl.LazyFrame, name: str) -> bool:
+def _suits(declared: ColumnType, rows: pl.LazyFrame, name: str) -> bool:
     """Whether the column can stay as it is: it is of the same kind as the new values, and holds them all."""
     columns = rows.collect_schema()
-    new, old = standard(columns[name]), declared.dtype and standard(declared.dtype)
+    new, old = canonical_type(columns[name]), declared.dtype and canonical_type(declared.dtype)
     if old is None:  # `numeric`, or in SQLite no type at all
         alike = (new.is_numeric() and not declared.name.endswith("[]")) or (new == TEXT and not declared.name)
     else:
@@ -113,7 +111,7 @@ def _suits(declared: Declared, rows: pl.LazyFrame, name: str) -> bool:
         return columns[name] == EMPTY
     try:
         for (values,) in _batches(rows.select(pl.nth(columns.names().index(name)))):
-            fitted(name, values, declared)
+            cast_for_column(name, values, declared)
     except DataError:
         return False
     return True
@@ -121,22 +119,24 @@ def _suits(declared: Declared, rows: pl.LazyFrame, name: str) -> bool:
 
 def _upsert(database: Writable, target: str, names: list[str], key: list[str], load: Callable[[], None]) -> None:
     """Through a temporary table, since `on conflict` would need a unique index."""
-    listed, keys = database.listed(names), [database.quote(name) for name in key]
-    database.run(f"create temp table {_NEW} as select {listed} from {target} limit 0")
+    listed, keys = database.quote_all(names), [database.quote(name) for name in key]
+    database.execute(f"create temp table {_NEW} as select {listed} from {target} limit 0")
     load()
     for name, quoted in zip(key, keys, strict=True):
-        if nulls := database.run(f"select count(*) from {_NEW} where {quoted} is null").scalar():
+        if nulls := database.execute(f"select count(*) from {_NEW} where {quoted} is null").scalar():
             raise DataError(f"the key '{name}' is null in {nulls:,} of the new rows")
-    by_key = database.listed(key)
-    if repeated := database.run(f"select {by_key} from {_NEW} group by {by_key} having count(*) > 1 limit 1").first():
+    by_key = database.quote_all(key)
+    if repeated := database.execute(
+        f"select {by_key} from {_NEW} group by {by_key} having count(*) > 1 limit 1"
+    ).first():
         values = ", ".join(f"{name} = {value}" for name, value in zip(key, repeated, strict=True))
         raise DataError(f"the key is repeated in the new rows ({values}); keep one row for each, as `distinct` does")
     same = " and ".join(f"present.{name} = fresh.{name}" for name in keys)
     if others := [database.quote(name) for name in names if name not in key]:
         changes = ", ".join(f"{name} = fresh.{name}" for name in others)
-        database.run(f"update {target} as present set {changes} from {_NEW} as fresh where {same}")
-    database.run(
+        database.execute(f"update {target} as present set {changes} from {_NEW} as fresh where {same}")
+    database.execute(
         f"insert into {target} ({listed}) select fresh.* from {_NEW} as fresh "
         f"left join {target} as present on {same} where present.{keys[0]} is null"
     )
-    database.run(f"drop table {_NEW}")
+    database.execute(f"drop table {_NEW}")

@@ -2,17 +2,20 @@
 
 import re
 from dataclasses import dataclass
+from fractions import Fraction
 
 import polars as pl
 
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP
+from pipecfg.errors import DataError
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
 _STAMP = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
+_NUMBER = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
 
 
 @dataclass(frozen=True)
-class Declared:
+class ColumnType:
     """A column's type in the database. Without a `dtype`, only the values can tell."""
 
     name: str = ""
@@ -21,24 +24,26 @@ class Declared:
     scale: int | None = None  # digits after the point, in seconds or in a number that has no `dtype`
 
 
-def sizes_in(name: str) -> list[int]:
+def type_parameters(name: str) -> list[int]:
     return [int(size) for size in re.findall(r"-?\d+", name.partition("(")[2])]
 
 
-def decimal_of(name: str) -> pl.DataType | None:
+def decimal_type(name: str) -> pl.DataType | None:
     """
-    >>> decimal_of("numeric(10, 2)"), decimal_of("numeric")
+    >>> decimal_type("numeric(10, 2)"), decimal_type("numeric")
     (Decimal(precision=10, scale=2), None)
     """
-    precision, scale, *_ = *sizes_in(name), 0, 0
+    precision, scale, *_ = *type_parameters(name), 0, 0
     return pl.Decimal(precision, scale) if 0 <= scale <= precision and 0 < precision <= MAX_DIGITS else None
 
 
-def exactly(values: pl.Series, dtype: pl.DataType) -> pl.Series:
+def cast_lossless(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     """The values as that type, with a null for each one that it would change.
 
-    >>> exactly(pl.Series([2.0, 2.5]), INTEGER).to_list(), exactly(pl.Series(["420", "00420"]), INTEGER).to_list()
-    ([2, None], [420, None])
+    >>> cast_lossless(pl.Series([2.0, 2.5]), INTEGER).to_list()
+    [2, None]
+    >>> cast_lossless(pl.Series(["420", "00420"]), INTEGER).to_list()
+    [420, None]
     """
     source = values.dtype
     if source == dtype:
@@ -52,14 +57,14 @@ def exactly(values: pl.Series, dtype: pl.DataType) -> pl.Series:
         converted = values.cast(dtype, strict=False)
         return converted.zip_with((converted.cast(source, strict=False) == values).fill_null(False), nothing)
     if dtype == TEXT and not (source.is_nested() or source in (pl.Binary, pl.Duration)):
-        return as_text(values)
+        return to_sql_text(values)
     if _family(source) != _family(dtype) and not (source == TEXT and _family(dtype) == "number"):
         return nothing
     converted = _cast(values, dtype)
     return converted.zip_with((_cast(converted, source) == values).fill_null(False), nothing)
 
 
-def as_text(values: pl.Series) -> pl.Series:
+def to_sql_text(values: pl.Series) -> pl.Series:
     """Times are spelled as SQL spells them, so that as text they compare with `datetime('now')` and the like."""
     if isinstance(values.dtype, pl.Datetime):
         return values.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + ("%:z" if values.dtype.time_zone else ""))
@@ -98,3 +103,52 @@ def _parsed(text: pl.Series, dtype: pl.DataType) -> pl.Series:
     text = text.str.replace(f"({_STAMP})Z?$", "${1}+00:00")
     stamps = matching(_STAMP + r"[-+]\d\d(:?\d\d)?$")
     return stamps.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", time_unit="us", time_zone="UTC", strict=False)
+
+
+def canonical_type(dtype: pl.DataType) -> pl.DataType:
+    """The one type of its kind that tables are created with."""
+    if dtype.is_integer():
+        return pl.Decimal(MAX_DIGITS, 0) if dtype in (pl.UInt64, pl.Int128, pl.UInt128) else INTEGER
+    if isinstance(dtype, pl.Datetime):
+        return UTC_TIMESTAMP if dtype.time_zone else TIMESTAMP
+    if dtype == pl.Duration:
+        return pl.Duration("us")
+    return FLOAT if dtype.is_float() else TEXT if dtype in (EMPTY, pl.Categorical, pl.Enum) else dtype
+
+
+def cast_for_column(name: str, values: pl.Series, declared: ColumnType) -> pl.Series:
+    if values.dtype in (pl.Categorical, pl.Enum):
+        values = values.cast(TEXT)
+    converted = cast_lossless(values, declared.dtype or canonical_type(values.dtype))
+    changed = converted.is_null() & values.is_not_null()
+    if declared.length is not None:
+        changed |= converted.str.len_chars() > declared.length
+    if converted.dtype in (pl.Datetime, pl.Time):
+        digits = 6 if declared.scale is None else declared.scale
+        changed |= converted.dt.nanosecond() % 10 ** (9 - digits) != 0
+    if declared.dtype is None and declared.name:
+        changed |= _changed_as_numeric(converted, declared.scale)
+    if changed.any():
+        first = values.filter(changed).head(1)
+        shown = str(cast_lossless(first, TEXT).item() or first.item())
+        shown = shown if len(shown) <= 60 else f"{shown[:60]}…"
+        raise DataError(
+            f"column '{name}' is {declared.name or 'untyped'} in the database, which cannot hold the "
+            f"{type_name(values.dtype)} '{shown}' unchanged; convert the values first, or change the table"
+        )
+    return converted
+
+
+def _changed_as_numeric(values: pl.Series, scale: int | None) -> pl.Series:
+    """For `numeric`, and for a type that SQLite does not know: both make a number of text that looks like one."""
+    changed = pl.repeat(False, len(values), eager=True)
+    if values.dtype == TEXT:
+        changed = (
+            values.str.contains(_NUMBER)
+            & cast_lossless(values, INTEGER).is_null()
+            & cast_lossless(values, FLOAT).is_null()
+        )
+    if scale is not None:
+        numbers = cast_lossless(values, TEXT).str.extract(_NUMBER, 0)
+        changed |= pl.Series([bool(each and Fraction(each) * Fraction(10) ** scale % 1) for each in numbers])
+    return changed

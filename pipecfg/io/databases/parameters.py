@@ -24,10 +24,10 @@ _PART = rf"""
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}"}
 
 
-def bind(query: Sql, dialect: str, style: str) -> tuple[str, list[object]]:
+def bind_parameters(query: Sql, dialect: str, style: str) -> tuple[str, list[object]]:
     """`style` is the driver's `paramstyle`.
 
-    >>> bind(Sql(("select '?' where a like '%", "%' and b in ", ""), ("it's", [1, 2])), "sqlite", "qmark")
+    >>> bind_parameters(Sql(("select '?' where a like '%", "%' and b in ", ""), ("it's", [1, 2])), "sqlite", "qmark")
     ("select '?' where a like ? and b in (?, ?)", ["%it's%", 1, 2])
     """
     if any("\ufdd0" in piece for piece in query.pieces):
