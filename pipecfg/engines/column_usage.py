@@ -1,4 +1,4 @@
-"""Which columns a query really uses. Only those of a file are typed, and so only those can be at fault."""
+"""Finds the columns that a query uses. A file's other columns are not parsed, so they cannot cause an error."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,22 +7,22 @@ from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan
 
 
 def used_columns(plans: Sequence[Plan], roots: Iterable[Plan]) -> dict[Plan, set[str]]:
-    """`plans` has parents first."""
+    """Return the columns of each plan that the roots need. `plans` must list parents first."""
     used = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
     for plan in reversed(plans):
         if plan.held is None and plan.parents:
-            names = _inputs(plan, used[plan])
+            names = _input_columns(plan, used[plan])
             for parent in plan.parents:
                 used[parent] |= names & parent.columns.keys()
     return used
 
 
-def _inputs(plan: Plan, wanted: set[str]) -> set[str]:
+def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
     match plan:
         case Select():
-            return _within(plan.outputs[name] for name in wanted)
+            return _referenced_columns(plan.outputs[name] for name in wanted)
         case Aggregate():
-            return {*plan.keys, *_within(plan.outputs[name] for name in wanted & plan.outputs.keys())}
+            return {*plan.keys, *_referenced_columns(plan.outputs[name] for name in wanted & plan.outputs.keys())}
         case Filter():
             return wanted | columns_in(plan.condition)
         case Sort():
@@ -36,5 +36,7 @@ def _inputs(plan: Plan, wanted: set[str]) -> set[str]:
     return wanted
 
 
-def _within(expressions: Iterable[Expression]) -> set[str]:
-    return set().union(*({each.name} if isinstance(each, Column) else columns_in(each) for each in expressions))
+def _referenced_columns(expressions: Iterable[Expression]) -> set[str]:
+    return set().union(
+        *({expression.name} if isinstance(expression, Column) else columns_in(expression) for expression in expressions)
+    )

@@ -1,37 +1,90 @@
-"""Gives a parsed expression its columns and types."""
+"""Binds a parsed SQL expression: resolves its column names and builds the typed expression tree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
+import polars as pl
 from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
-from pipecfg.sql.nodes import bind_node
-from pipecfg.sql.parse import TOO_DEEP, parse
-from pipecfg.sql.scope import Scope
-from pipecfg.tables.columns import Columns
-from pipecfg.tables.expr.functions import condition
-from pipecfg.tables.expr.intervals import has_months
-from pipecfg.tables.expr.tree import Expression, children
+from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse
+from pipecfg.sql.scope import Scope, struct_field
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
+from pipecfg.tables.expr.coercion import coerce, is_text_literal, widened_type
+from pipecfg.tables.expr.constant_arguments import UNITS, date_part
+from pipecfg.tables.expr.functions import aggregate_call, as_condition, call, case, explicit_cast, is_in, window_call
+from pipecfg.tables.expr.intervals import has_months, parse_interval
+from pipecfg.tables.expr.literals import NULL, UTC_TIMESTAMP, literal, parameter, parse_number
+from pipecfg.tables.expr.signatures import AGGREGATES, PERCENTILES, WINDOWS
+from pipecfg.tables.expr.tree import Aggregate, Call, Expression, Literal, SortKey, Window, WindowFrame, children
 
 MAX_DEPTH = 100  # engines, hashing and comparing all recurse
 
+_CHAINED: dict[type[exp.Expr], str] = {
+    exp.Add: "+",
+    exp.Sub: "-",
+    exp.Mul: "*",
+    exp.Div: "/",
+    exp.IntDiv: "//",
+    exp.Mod: "%",
+    exp.DPipe: "||",
+    exp.And: "and",
+    exp.Or: "or",
+}
+_LONG_CHAIN = 16
+
+# The function, and the node's keys that hold its arguments.
+_CALLS: dict[type[exp.Expr], str] = {
+    exp.EQ: "= this expression",
+    exp.NEQ: "<> this expression",
+    exp.LT: "< this expression",
+    exp.LTE: "<= this expression",
+    exp.GT: "> this expression",
+    exp.GTE: ">= this expression",
+    exp.NullSafeEQ: "is_not_distinct this expression",
+    exp.Not: "not this",
+    exp.Pow: "pow this expression",
+    exp.RegexpLike: "regexp_matches this expression",
+    exp.RegexpFullMatch: "regexp_full_match this expression",
+    exp.StartsWith: "starts_with this expression",
+    exp.Substring: "substr this start length",
+    exp.StrPosition: "strpos this substr",
+    exp.CurrentDate: "today",
+    exp.CurrentTimestamp: "now",
+}
+_TYPES: dict[str, pl.DataType] = {
+    **dict.fromkeys(["TINYINT", "SMALLINT", "INT", "BIGINT"], INTEGER),
+    **dict.fromkeys(["FLOAT", "DOUBLE"], FLOAT),
+    **dict.fromkeys(["TIMESTAMP", "TIMESTAMPNTZ", "DATETIME"], TIMESTAMP),
+    "TIMESTAMPTZ": UTC_TIMESTAMP,
+    "TEXT": TEXT,
+    "BOOLEAN": BOOLEAN,
+    "DATE": DATE,
+}
+
+_WINDOW_ALIASES = {"first": "first_value", "last": "last_value"}
+_MAX_OFFSET = 2**31
+
 
 def bind(sql: Sql, columns: Columns) -> Expression:
-    """An expression with a value for each row."""
+    """Bind an expression that has one value for each row."""
     return bind_parsed(parse(sql), Scope(columns))
 
 
 def bind_condition(sql: Sql, columns: Columns) -> Expression:
-    return condition(bind(sql, columns), "this step")
+    """Bind an expression that must be true or false for each row."""
+    return as_condition(bind(sql, columns), "this step")
 
 
-def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], earlier: Mapping[str, Expression]) -> Expression:
-    """An expression with a value for each group: over aggregates, `keys`, constants and the `earlier` results."""
-    return bind_parsed(parse(sql), Scope(columns, tuple(keys), earlier))
+def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], aliases: Mapping[str, Expression]) -> Expression:
+    """Bind an expression over groups. It may use aggregates, `keys`, constants and the `aliases` above it."""
+    return bind_parsed(parse(sql), Scope(columns, tuple(keys), aliases))
 
 
 def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
+    """Bind a whole expression, and reject it if it is too deep or is a bare interval of months."""
     try:
         expression = bind_node(node, scope)
     except RecursionError:
@@ -44,3 +97,358 @@ def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
     if has_months(expression):
         raise UsageError("an interval of months or years can only be added to a date, or taken from one", "interval")
     return expression
+
+
+def bind_node(node: exp.Expr, scope: Scope) -> Expression:
+    if (nested := scope.subquery(node)) is not None:
+        return nested
+    if type(node) in _CHAINED:
+        return _operator_chain(node, scope)
+    if type(node) in _CALLS:
+        function, *keys = _CALLS[type(node)].split()
+        if any(isinstance(value, exp.Expr) for key, value in node.args.items() if key not in keys):
+            raise _unsupported(node)
+        return call(function, *(bind_node(node.args[key], scope) for key in keys if node.args.get(key)))
+    if type(node) not in _BINDERS:
+        raise _unsupported(node)
+    return _BINDERS[type(node)](node, scope)
+
+
+def _unsupported(node: exp.Expr) -> UsageError:
+    text = node.sql("duckdb")
+    return UsageError(f"not supported in an expression: {text}", text)
+
+
+def _operator_chain(node: exp.Expr, scope: Scope) -> Expression:
+    """Bind `a + b + c …` in a loop and flatten it, since such a chain can be hundreds of levels deep."""
+    links = []
+    while type(node) in _CHAINED:
+        links.append((_CHAINED[type(node)], node.expression))
+        node = node.this
+    result = bind_node(node, scope)
+    for index, (function, operand) in enumerate(reversed(links)):
+        right = bind_node(operand, scope)
+        is_long = index >= _LONG_CHAIN and result.type.is_numeric() and right.type.is_numeric()
+        if is_long and function == "-":
+            function, right = "+", call("negate", right)
+        result = call(function, result, right)
+        if function in ("and", "or", "||") or (is_long and function in ("+", "*")):
+            result = _flatten(result)
+    return result
+
+
+def _flatten(link: Expression) -> Expression:
+    match link:
+        case Call(arguments=(Call() as left, right)) if (left.function, left.type) == (link.function, link.type):
+            return replace(link, arguments=(*left.arguments, right))
+    return link
+
+
+def _column(node: exp.Column, scope: Scope) -> Expression:
+    parts = [node.args[key] for key in ("catalog", "db", "table", "this") if node.args.get(key)]
+    if not all(isinstance(part, exp.Identifier) for part in parts):
+        raise _unsupported(node)
+    return scope.find([part.name for part in parts], quoted=len(parts) == 1 and parts[0].quoted)
+
+
+def _dot(node: exp.Dot, scope: Scope) -> Expression:
+    if isinstance(node.expression, exp.Anonymous):
+        name = node.expression.name
+        raise UsageError(f"a function takes its value in brackets: write {name}(x), not x.{name}()", name)
+    if not isinstance(node.expression, exp.Identifier):
+        raise _unsupported(node)
+    return struct_field(bind_node(node.this, scope), node.expression.name)
+
+
+def _parameter(value: object) -> Expression:
+    return (
+        call("list_value", *map(_parameter, value), display_name="a list")
+        if isinstance(value, list | tuple)
+        else parameter(value)
+    )
+
+
+def _negative(node: exp.Neg, scope: Scope) -> Expression:
+    if isinstance(node.this, exp.Literal) and not node.this.is_string:
+        return parse_number(f"-{node.this.name}")
+    return call("negate", bind_node(node.this, scope), display_name="-")
+
+
+def _function_call(node: exp.Anonymous, scope: Scope) -> Expression:
+    function = function_name(node)
+    if function in AGGREGATES:
+        return _bind_aggregate_call(node, scope)
+    if function in WINDOWS:
+        raise UsageError(f"{node.name} needs a window, such as {node.name}(…) over (order by …)", node.name)
+    if _call_modifiers(node):
+        raise UsageError(f"{node.name} is no aggregate, so it takes no DISTINCT, ORDER BY or IGNORE NULLS", node.name)
+    return call(function, *(bind_node(argument, scope) for argument in call_arguments(node)), display_name=node.name)
+
+
+def _is(node: exp.Is, scope: Scope) -> Expression:
+    value = bind_node(node.this, scope)
+    if isinstance(node.expression, exp.Null):
+        return _negate_if_marked(node, call("is_null", value))
+    if not isinstance(node.expression, exp.Boolean | exp.Placeholder):
+        raise _unsupported(node)
+    return _negate_if_marked(node, call("is_not_distinct", value, bind_node(node.expression, scope), display_name="is"))
+
+
+def _negate_if_marked(node: exp.Expr, test: Expression) -> Expression:
+    return call("not", test) if node.args.get("negate") else test
+
+
+def _between(node: exp.Between, scope: Scope) -> Expression:
+    if node.args.get("symmetric"):
+        raise _unsupported(node)
+    value, low, high = (bind_node(node.args[key], scope) for key in ("this", "low", "high"))
+    return call("and", call(">=", value, low, display_name="between"), call("<=", value, high, display_name="between"))
+
+
+def _in(node: exp.In, scope: Scope) -> Expression:
+    if node.args.get("query") or node.args.get("unnest"):
+        raise _unsupported(node)
+    value, unbracketed = bind_node(node.this, scope), node.args.get("field")
+    if unbracketed and not isinstance(unbracketed, exp.Placeholder):
+        return call("contains", bind_node(unbracketed, scope), value, display_name="in")
+    options: list[Expression] = []
+    for option in [unbracketed] if unbracketed else node.expressions:
+        values = parameter_value(option) if isinstance(option, exp.Placeholder) else None
+        options += map(_parameter, values) if isinstance(values, list | tuple) else [bind_node(option, scope)]
+    return is_in(value, options)
+
+
+def _like(node: exp.Expr, scope: Scope) -> Expression:
+    escape = [node.expression] if isinstance(node, exp.Escape) else []
+    node = node.this if escape else node
+    if not isinstance(node, exp.Like | exp.ILike):
+        raise _unsupported(node)
+    return _negate_if_marked(
+        node, call(node.key, *(bind_node(operand, scope) for operand in (node.this, node.expression, *escape)))
+    )
+
+
+def _case(node: exp.Case, scope: Scope) -> Expression:
+    conditions = [bind_node(branch.this, scope) for branch in node.args["ifs"]]
+    if node.this:
+        subject = bind_node(node.this, scope)
+        conditions = [call("=", subject, option, display_name="case") for option in conditions]
+    results = [*(branch.args["true"] for branch in node.args["ifs"]), node.args.get("default") or exp.Null()]
+    return case(conditions, [bind_node(result, scope) for result in results])
+
+
+def _if(node: exp.If, scope: Scope) -> Expression:
+    if not node.args.get("false"):
+        raise UsageError("if takes 3 arguments: a condition, and a value for either outcome", "if")
+    return case([bind_node(node.this, scope)], [bind_node(node.args[key], scope) for key in ("true", "false")], "if")
+
+
+def _cast(node: exp.Cast, scope: Scope) -> Expression:
+    if node.args.get("format") or node.args.get("default"):
+        raise _unsupported(node)
+    value = bind_node(node.this, scope)
+    if node.to.is_type("interval") and isinstance(value, Literal) and isinstance(value.value, str):
+        return parse_interval(value.value)
+    return explicit_cast(value, _data_type(node.to), "try_cast" if isinstance(node, exp.TryCast) else "cast")
+
+
+def _data_type(node: exp.Expr) -> pl.DataType:
+    name = getattr(node.this, "name", "")
+    if name == "ARRAY" and node.expressions and not node.args.get("values"):
+        return pl.List(_data_type(node.expressions[0]))
+    if name == "DECIMAL":
+        precision, scale, *_ = [*(digits.name for digits in node.expressions), "0"]
+        return parse_type(f"decimal({precision},{scale})")
+    return _TYPES[name] if name in _TYPES and not node.expressions else parse_type(node.sql("duckdb").lower())
+
+
+def _interval(node: exp.Interval, scope: Scope) -> Expression:
+    count, unit = bind_node(node.this, scope), node.text("unit")
+    if isinstance(count, Literal) and is_text_literal(count) and not unit:
+        return parse_interval(str(count.value))
+    if not unit:
+        raise UsageError("an interval needs a unit, as in: interval 3 day", "interval")
+    count = coerce(count, INTEGER) if is_text_literal(count) else count
+    return call(f"to_{date_part(unit, UNITS)}s", count, display_name="interval")
+
+
+def _trim(node: exp.Trim, scope: Scope) -> Expression:
+    function = {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(str(node.args.get("position")).upper(), "trim")
+    return call(function, *(bind_node(operand, scope) for operand in (node.this, node.expression) if operand))
+
+
+def _bracket(node: exp.Bracket, scope: Scope) -> Expression:
+    if len(node.expressions) != 1 or node.expressions[0].args.get("step"):
+        raise _unsupported(node)
+    value, index = bind_node(node.this, scope), node.expressions[0]
+    if isinstance(index, exp.Slice):
+        ends = zip((index.this, index.expression), (1, -1), strict=True)
+        first, last = (bind_node(end, scope) if end else literal(default) for end, default in ends)
+        return call("list_slice", value, first, last, display_name="slicing")
+    key = bind_node(index, scope)
+    if isinstance(key, Literal) and isinstance(key.value, str):
+        return struct_field(value, key.value)
+    if widened_type(value.type) == TEXT:
+        return call("substr", value, key, literal(1), display_name="indexing")
+    return call("list_extract", value, key, display_name="indexing")
+
+
+def _distinct_from(node: exp.NullSafeNEQ, scope: Scope) -> Expression:
+    sides = (bind_node(side, scope) for side in (node.this, node.expression))
+    return call("not", call("is_not_distinct", *sides, display_name="is distinct from"))
+
+
+_BINDERS: dict[type[exp.Expr], Callable[[Any, Scope], Expression]] = {
+    exp.Column: _column,
+    exp.Dot: _dot,
+    exp.Paren: lambda node, scope: bind_node(node.this, scope),
+    exp.Null: lambda node, scope: NULL,
+    exp.Boolean: lambda node, scope: literal(node.this),
+    exp.Literal: lambda node, scope: literal(node.this) if node.is_string else parse_number(node.this),
+    exp.ByteString: lambda node, scope: literal(node.this),  # e'a\tb'
+    exp.RawString: lambda node, scope: literal(node.this),  # $$it's$$
+    exp.Placeholder: lambda node, scope: _parameter(parameter_value(node)),
+    exp.Array: lambda node, scope: call(
+        "list_value", *(bind_node(item, scope) for item in node.expressions), display_name="a list"
+    ),
+    exp.Neg: _negative,
+    exp.Anonymous: _function_call,
+    exp.Filter: lambda node, scope: _bind_aggregate_call(node, scope),
+    exp.WithinGroup: lambda node, scope: _bind_aggregate_call(node, scope),
+    exp.Window: lambda node, scope: _bind_window(node, scope),
+    exp.Is: _is,
+    exp.NullSafeNEQ: _distinct_from,
+    exp.Between: _between,
+    exp.In: _in,
+    exp.Like: _like,
+    exp.ILike: _like,
+    exp.Escape: _like,
+    exp.Case: _case,
+    exp.If: _if,
+    exp.Cast: _cast,
+    exp.TryCast: _cast,
+    exp.Interval: _interval,
+    exp.Extract: lambda node, scope: call(date_part(node.name), bind_node(node.expression, scope)),
+    exp.Trim: _trim,
+    exp.Bracket: _bracket,
+}
+
+
+def _call_modifiers(node: exp.Expr) -> dict[type[exp.Expr], exp.Expr]:
+    """Return the DISTINCT, ORDER BY and IGNORE NULLS nodes among a call's arguments."""
+    found: dict[type[exp.Expr], exp.Expr] = {}
+    for argument in node.expressions:
+        while isinstance(argument, exp.Order | exp.IgnoreNulls | exp.RespectNulls | exp.Distinct):
+            found[type(argument)] = argument
+            argument = argument.this
+    return found
+
+
+def _bind_aggregate_call(node: exp.Expr, scope: Scope) -> Expression:
+    name = _unwrap_call(node).name
+    if scope.keys is None and scope.inside:
+        raise UsageError(f"{name} cannot stand inside {scope.inside}; work it out in an earlier step", name)
+    if scope.keys is None:
+        hint = "use it in an aggregate step, or add `over ()` to get its value on every row"
+        raise UsageError(f"{name} makes one value from many rows; {hint}", name)
+    return _bind_aggregate(node, scope.for_arguments(name))
+
+
+def _bind_window(node: exp.Window, scope: Scope) -> Expression:
+    inner = node.this.this if isinstance(node.this, exp.IgnoreNulls | exp.RespectNulls) else node.this
+    called = _unwrap_call(inner)
+    name, modifiers = called.name, _call_modifiers(called)
+    if scope.inside:
+        raise UsageError(f"a window cannot stand inside {scope.inside}; derive it as a column first", name)
+    if node.args.get("alias"):
+        raise UsageError("named windows are not supported; write the window in brackets after `over`", node.alias)
+    scope = replace(scope, inside=name)
+    ignore_nulls = exp.IgnoreNulls in modifiers or isinstance(node.this, exp.IgnoreNulls)
+    is_plain = inner is called and not modifiers.keys() & {exp.Distinct, exp.Order}
+    function = _WINDOW_ALIASES.get(function_name(called), function_name(called)) if is_plain else function_name(called)
+    bound_call: Aggregate | Call
+    if function in WINDOWS and is_plain:
+        bound_call = window_call(function, [bind_node(argument, scope) for argument in call_arguments(called)], name)
+    else:
+        bound_call = _bind_aggregate(inner, scope)
+    partition = tuple(bind_node(key, scope) for key in node.args.get("partition_by") or ())
+    order = _sort_keys(node.args["order"].expressions if node.args.get("order") else (), scope)
+    return Window(
+        bound_call.type, bound_call, partition, order, _window_frame(node.args.get("spec"), scope), ignore_nulls
+    )
+
+
+def _unwrap_call(node: exp.Expr) -> exp.Anonymous:
+    while isinstance(node, exp.Filter | exp.WithinGroup):
+        node = node.this
+    if not isinstance(node, exp.Anonymous):
+        raise UsageError(f"FILTER and OVER go right after an aggregate, not after {node.sql('duckdb')}")
+    return node
+
+
+def _bind_aggregate(node: exp.Expr, scope: Scope) -> Aggregate:
+    called = _unwrap_call(node)
+    name, function, modifiers = called.name, function_name(called), _call_modifiers(called)
+    if function not in AGGREGATES:
+        raise UsageError(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
+    if exp.IgnoreNulls in modifiers:
+        raise UsageError(f"IGNORE NULLS is for windows such as lag; use {name}(x) filter (where x is not null)", name)
+    operands = call_arguments(called)
+    if isinstance(called.parent, exp.WithinGroup) or name.lower() in PERCENTILES:
+        operands = [_within_group_key(called), *operands]
+    if function == "count" and operands and isinstance(operands[0], exp.Star) and not modifiers:
+        operands = []
+    bound_call = aggregate_call(function, [bind_node(operand, scope) for operand in operands], name)
+    is_distinct = exp.Distinct in modifiers
+    if is_distinct and (
+        not operands or not all(isinstance(argument, Literal) for argument in bound_call.arguments[1:])
+    ):
+        raise UsageError(f"DISTINCT in {name} works on one column only", name)
+    where = as_condition(bind_node(node.expression.this, scope), "filter") if isinstance(node, exp.Filter) else None
+    order = _sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope)
+    return replace(bound_call, where=where, distinct=is_distinct, order=order)
+
+
+def _within_group_key(called: exp.Anonymous) -> exp.Expr:
+    keys = called.parent.expression.expressions if isinstance(called.parent, exp.WithinGroup) else []
+    if called.name.lower() not in PERCENTILES or len(keys) != 1 or keys[0].args.get("desc"):
+        raise UsageError("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
+    operand: exp.Expr = keys[0].this
+    return operand
+
+
+def _sort_keys(keys: Iterable[exp.Expr], scope: Scope) -> tuple[SortKey, ...]:
+    return tuple(
+        SortKey(bind_node(key.this, scope), bool(key.args.get("desc")), not key.args.get("nulls_first")) for key in keys
+    )
+
+
+def _window_frame(spec: exp.Expr | None, scope: Scope) -> WindowFrame:
+    if spec is None:
+        return WindowFrame()
+    kind = spec.text("kind").lower()
+    start, end = (_frame_offset(spec, edge, scope) for edge in ("start", "end"))
+    is_known = kind == "rows" or (kind == "range" and not start and not end)
+    if spec.args.get("exclude") or not spec.args.get("start") or not is_known:
+        raise UsageError(
+            "this window frame is not supported; use one like: rows between 2 preceding and current row", kind
+        )
+    if start is not None and end is not None and start > end:
+        raise UsageError("this window frame ends before it starts", kind)
+    return WindowFrame(start, end, peers=kind == "range")
+
+
+def _frame_offset(spec: exp.Expr, edge: str, scope: Scope) -> int | None:
+    bound, is_before = spec.args.get(edge), spec.text(f"{edge}_side").lower() == "preceding"
+    if bound is None or bound == "CURRENT ROW":
+        return 0
+    if bound == "UNBOUNDED":
+        if is_before != (edge == "start"):
+            raise UsageError("this window frame ends before it starts", "unbounded")
+        return None
+    rows = bind_node(bound, scope)
+    if not (isinstance(rows, Literal) and type(rows.value) is int and rows.value >= 0):
+        raise UsageError(
+            "a window frame can only count a fixed number of rows, as in: rows 2 preceding", spec.text("kind")
+        )
+    return min(rows.value, _MAX_OFFSET) * (-1 if is_before else 1)

@@ -1,4 +1,4 @@
-"""A table as a chart."""
+"""The `plot` strategy, which draws a table as a chart."""
 
 from importlib.util import find_spec
 from pathlib import PurePath
@@ -11,7 +11,7 @@ from pipecfg.io.atomic.staging import Stage
 from pipecfg.io.locations import is_url
 from pipecfg.protocols import StepContext, traits
 from pipecfg.strategies.arguments import Names, about, find_columns
-from pipecfg.strategies.drawing import Chart, Kind, draw, is_moment
+from pipecfg.strategies.figures import Chart, ChartKind, draw, is_date_or_timestamp
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.pending import Write, defer
 from pipecfg.tables.plan import Plan, Select
@@ -24,7 +24,7 @@ def plot(
     context: StepContext,
     input: LazyTable,
     path: str,
-    kind: Kind | None = None,
+    kind: ChartKind | None = None,
     x: str | None = None,
     y: Names | None = None,
     color: str | None = None,
@@ -47,55 +47,57 @@ def plot(
     sink = _ChartSink(context, path)
 
     def build(plan: Plan) -> Plan:
-        sink.chart = chart = _chart(plan.columns, kind, x, y, color, title)
+        sink.chart = chart = _resolve_chart(plan.columns, kind, x, y, color, title)
         return Select(plan, plan.kept([chart.x, *chart.y, *([chart.color] if chart.color else [])]))
 
     defer(Write(input.then(build), sink))
     return input
 
 
-def _chart(columns: Columns, kind: Kind | None, x: str | None, y: Names | None, color: str | None, title: str) -> Chart:
+def _resolve_chart(
+    columns: Columns, kind: ChartKind | None, x: str | None, y: Names | None, color: str | None, title: str
+) -> Chart:
     with about("color"):
         color = None if color is None else find_column(color, columns)
     with about("y"):
         ys = find_columns(y, columns)
     with about("x"):
-        free = {name: dtype for name, dtype in columns.items() if name not in (color, *ys) and not dtype.is_nested()}
-        x = _default_x(free, kind) if x is None else find_column(x, columns)
+        unused = {name: dtype for name, dtype in columns.items() if name not in (color, *ys) and not dtype.is_nested()}
+        x = _default_x(unused, kind) if x is None else find_column(x, columns)
     if kind == "hist" and ys:
         raise UsageError("a histogram counts the values of 'x', so it takes no 'y'", "y")
     if kind != "hist" and not ys:
-        numbers = [name for name in free if name != x and free[name].is_numeric()]
-        ys = (numbers or [name for name in free if name != x and free[name] == EMPTY])[-1:]
-        if not ys and (kind or not _is_measure(columns[x])):
+        numbers = [name for name in unused if name != x and unused[name].is_numeric()]
+        ys = (numbers or [name for name in unused if name != x and unused[name] == EMPTY])[-1:]
+        if not ys and (kind or not _is_continuous(columns[x])):
             raise ColumnTypeError("there is no column of numbers for 'y'; make one, as `aggregate` does with count(*)")
     if color and len(ys) > 1:
         raise UsageError("'color' goes with a single 'y'; several are each given a colour already", "color")
     if kind is None:
-        kind = "line" if is_moment(columns[x]) else "scatter" if columns[x].is_numeric() else "bar"
+        kind = "line" if is_date_or_timestamp(columns[x]) else "scatter" if columns[x].is_numeric() else "bar"
         kind = kind if ys else "hist"
     for name in ys:
         _require("y", name, columns, "numbers", fits=columns[name].is_numeric())
     if kind == "hist":
-        _require("x", x, columns, "numbers or dates in a histogram", fits=_is_measure(columns[x]))
+        _require("x", x, columns, "numbers or dates in a histogram", fits=_is_continuous(columns[x]))
     for argument, name in {"x": x, "color": color or x}.items():
         _require(argument, name, columns, "single values", fits=not columns[name].is_nested())
     return Chart(kind, x, tuple(ys), color, title)
 
 
-def _default_x(columns: Columns, kind: Kind | None) -> str:
-    def is_apt(dtype: pl.DataType) -> bool:
+def _default_x(columns: Columns, kind: ChartKind | None) -> str:
+    def is_suitable(dtype: pl.DataType) -> bool:
         if kind in ("scatter", "hist"):
             return dtype.is_numeric()
-        return is_moment(dtype) if kind == "line" else not dtype.is_numeric()
+        return is_date_or_timestamp(dtype) if kind == "line" else not dtype.is_numeric()
 
     if not columns:
         raise UsageError("no column is left for 'x'; for a histogram, name the column as 'x'")
-    return next((name for name, dtype in columns.items() if is_apt(dtype)), next(iter(columns)))
+    return next((name for name, dtype in columns.items() if is_suitable(dtype)), next(iter(columns)))
 
 
-def _is_measure(dtype: pl.DataType) -> bool:
-    return dtype.is_numeric() or is_moment(dtype)
+def _is_continuous(dtype: pl.DataType) -> bool:
+    return dtype.is_numeric() or is_date_or_timestamp(dtype)
 
 
 def _require(argument: str, name: str, columns: Columns, needs: str, *, fits: bool) -> None:

@@ -7,11 +7,11 @@ import polars as pl
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.protocols import traits
 from pipecfg.spec.scalars import as_text
-from pipecfg.sql.scope import field_of
+from pipecfg.sql.scope import struct_field
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
 from pipecfg.tables.convert.records import series_of
-from pipecfg.tables.expr.coercion import widened
+from pipecfg.tables.expr.coercion import widened_type
 from pipecfg.tables.expr.functions import call, explicit_cast
 from pipecfg.tables.expr.literals import fold_cast, literal
 from pipecfg.tables.expr.tree import Call, Expression, Literal, columns_in
@@ -27,7 +27,7 @@ def select(input: LazyTable, columns: Names) -> LazyTable:
 
     - select: [id, amount]
     """
-    return input.then(lambda plan: _some(plan, plan.kept(find_columns(columns, plan.columns)))).closed()
+    return input.then(lambda plan: _select_nonempty(plan, plan.kept(find_columns(columns, plan.columns)))).closed()
 
 
 @traits(plans=True)
@@ -40,12 +40,12 @@ def drop(input: LazyTable, columns: Names) -> LazyTable:
     def build(plan: Plan) -> Plan:
         dropped = find_columns(columns, plan.columns)
         kept = plan.kept(name for name in plan.columns if name not in dropped)
-        return Select(plan, kept) if input.open else _some(plan, kept)
+        return Select(plan, kept) if input.open else _select_nonempty(plan, kept)
 
     return input.then(build)
 
 
-def _some(plan: Plan, outputs: dict[str, Expression]) -> Plan:
+def _select_nonempty(plan: Plan, outputs: dict[str, Expression]) -> Plan:
     if not outputs:
         raise UsageError("no column would be left")
     return Select(plan, outputs)
@@ -59,13 +59,15 @@ def rename(input: LazyTable, /, **names: str) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        new = _by_column(names, plan)
-        return Select(plan, _distinctly_named([(new.get(name, name), each) for name, each in plan.kept().items()]))
+        new = _resolve_keys(names, plan)
+        return Select(
+            plan, _require_unique_names([(new.get(name, name), expression) for name, expression in plan.kept().items()])
+        )
 
     return input.then(build)
 
 
-def _by_column(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
+def _resolve_keys(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in mapping.items():
         if (column := find_column(name, plan.columns)) in found:
@@ -74,7 +76,7 @@ def _by_column(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
     return found
 
 
-def _distinctly_named(columns: list[tuple[str, Expression]]) -> dict[str, Expression]:
+def _require_unique_names(columns: list[tuple[str, Expression]]) -> dict[str, Expression]:
     outputs: dict[str, Expression] = {}
     for name, expression in columns:
         if name in outputs:
@@ -94,17 +96,17 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
     from pipecfg.sql.bind import bind
 
     def build(plan: Plan) -> Plan:
-        known, waiting = dict(plan.columns), dict[str, Expression]()
+        known, batch = dict(plan.columns), dict[str, Expression]()
         for name, formula in columns.items():
             with about(name, formula):
                 expression = bind(formula, known)
             used = columns_in(expression)
-            if used & waiting.keys():
-                plan, waiting = Select(plan, plan.kept() | waiting), {}
+            if used & batch.keys():
+                plan, batch = Select(plan, plan.kept() | batch), {}
             if name not in known:  # `amount: amount * 2` replaces Amount
-                name = next((each for each in used if each.casefold() == name.casefold()), name)
-            waiting[name], known[name] = expression, expression.type
-        return Select(plan, plan.kept() | waiting)
+                name = next((column_name for column_name in used if column_name.casefold() == name.casefold()), name)
+            batch[name], known[name] = expression, expression.type
+        return Select(plan, plan.kept() | batch)
 
     return input.then(build)
 
@@ -117,12 +119,14 @@ def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """
 
     def casts(plan: Plan) -> dict[str, Expression]:
-        found = {name: parse_type(kind) for name, kind in _by_column(types, plan).items()}
+        found = {name: parse_type(kind) for name, kind in _resolve_keys(types, plan).items()}
         return {name: explicit_cast(plan.column(name), dtype, "exact_cast") for name, dtype in found.items()}
 
     def rules(plan: Plan) -> tuple[Plan, list[Rule]]:
         return plan, [
-            Rule(_lost(plan.column(name), new), f"'{name}' cannot become {type_name(new.type)} unchanged", [name])
+            Rule(
+                _became_null(plan.column(name), new), f"'{name}' cannot become {type_name(new.type)} unchanged", [name]
+            )
             for name, new in casts(plan).items()
             if new.type not in (TEXT, plan.columns[name])
         ]
@@ -130,7 +134,7 @@ def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     return enforce(input, rules, may_reject=True).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
 
 
-def _lost(before: Expression, after: Expression) -> Expression:
+def _became_null(before: Expression, after: Expression) -> Expression:
     return call("and", call("not", Call(BOOLEAN, "is_null", (before,))), Call(BOOLEAN, "is_null", (after,)))
 
 
@@ -142,30 +146,30 @@ def fill(input: LazyTable, /, **values: Any) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        found = _by_column(values, plan)
-        return Select(plan, plan.kept() | {name: _filled(plan, name, value) for name, value in found.items()})
+        found = _resolve_keys(values, plan)
+        return Select(plan, plan.kept() | {name: _fill_nulls(plan, name, value) for name, value in found.items()})
 
     return input.then(build)
 
 
-def _filled(plan: Plan, name: str, value: object) -> Expression:
+def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:
     column = plan.column(name)
     if value is None:
         return column
     if isinstance(value, list):
         items = series_of(name, [literal(item).value for item in value])
-        given = Literal(pl.List(items.dtype), tuple(items))
+        fill_value = Literal(pl.List(items.dtype), tuple(items))
     else:
-        given = literal(value if column.type == EMPTY else as_text(value))
+        fill_value = literal(value if column.type == EMPTY else as_text(value))
     if column.type == EMPTY:
-        return given
-    exact = given if given.type == column.type else fold_cast(given, widened(column.type))
-    if exact and (column.type != DATE or fold_cast(exact, TIMESTAMP) == fold_cast(given, TIMESTAMP)):
+        return fill_value
+    exact = fill_value if fill_value.type == column.type else fold_cast(fill_value, widened_type(column.type))
+    if exact and (column.type != DATE or fold_cast(exact, TIMESTAMP) == fold_cast(fill_value, TIMESTAMP)):
         return call("coalesce", column, exact)
     if column.type.is_numeric() and isinstance(value, float):
         return call("coalesce", widen(column, pl.Float64()), literal(value))
-    wrong = f"'{name}' is {type_name(column.type)}, so it cannot be filled with '{as_text(value)}'"
-    raise ColumnTypeError(f"{wrong}; cast it first", name)
+    message = f"'{name}' is {type_name(column.type)}, so it cannot be filled with '{as_text(value)}'"
+    raise ColumnTypeError(f"{message}; cast it first", name)
 
 
 @traits(plans=True)
@@ -179,15 +183,19 @@ def unnest(input: LazyTable, column: Names) -> LazyTable:
     def build(plan: Plan) -> Plan:
         outputs: list[tuple[str, Expression]] = []
         records = find_columns(column, plan.columns)
-        for name, each in plan.kept().items():
-            if name not in records or each.type in (EMPTY, pl.Struct({})):
-                outputs.append((name, each))
-            elif isinstance(each.type, pl.Struct):
-                outputs += [(f"{name}.{field}", field_of(each, field)) for field in each.type.to_schema()]
+        for name, expression in plan.kept().items():
+            if name not in records or expression.type in (EMPTY, pl.Struct({})):
+                outputs.append((name, expression))
+            elif isinstance(expression.type, pl.Struct):
+                outputs += [
+                    (f"{name}.{field}", struct_field(expression, field)) for field in expression.type.to_schema()
+                ]
             else:
-                first = "; explode it first" if isinstance(each.type, pl.List) else ""
-                raise ColumnTypeError(f"unnest needs records, but '{name}' is {type_name(each.type)}{first}", name)
-        return Select(plan, _distinctly_named(outputs))
+                first = "; explode it first" if isinstance(expression.type, pl.List) else ""
+                raise ColumnTypeError(
+                    f"unnest needs records, but '{name}' is {type_name(expression.type)}{first}", name
+                )
+        return Select(plan, _require_unique_names(outputs))
 
     table = input.then(build)
     # A column without values may stand for any record, so its fields are anyone's guess.

@@ -41,24 +41,24 @@ def join(
         with about("on"):
             keys = find_pairs(on, left.columns, right.columns)
         with about("asof"):
-            moments = find_pairs(asof, left.columns, right.columns)
-        if len(moments) > 1:
+            asof_keys = find_pairs(asof, left.columns, right.columns)
+        if len(asof_keys) > 1:
             raise UsageError("'asof' takes one pair of columns", "asof")
-        for name, _ in moments:
+        for name, _ in asof_keys:
             if not ((dtype := left.columns[name]).is_numeric() or dtype.is_temporal() or dtype == EMPTY):
                 raise ColumnTypeError(f"'asof' needs dates or numbers, but '{name}' is {type_name(dtype)}", name)
-        return keys, moments
+        return keys, asof_keys
 
     def build(left: Plan, right: Plan) -> Plan:
-        keys, moments = pairs(left, right)
-        return joined(left, right, keys, how, *moments)
+        keys, asof_keys = pairs(left, right)
+        return joined(left, right, keys, how, *asof_keys)
 
     result = input.then(build, table)
     if expect:
-        keys, moments = pairs(*(parent.plan for parent in result.parents))
+        keys, asof_keys = pairs(*(parent.plan for parent in result.parents))
         for side, (label, count) in enumerate(zip(("left", "right"), expect.split("-to-"), strict=True)):
             if count == "one":
-                names = [pair[side] for pair in (*keys, *moments)]
+                names = [pair[side] for pair in (*keys, *asof_keys)]
                 advice = f" of the {label} table, but the join expects {expect}"
                 enforce(result.parents[side], lambda plan, names=names: (plan, [unique(plan, names)]), advice=advice)
     return result.closed(unless=input.open) if how in ("semi", "anti") else result

@@ -59,20 +59,20 @@ def pivot(
     - pivot: {index: customer_id, columns: country, values: amount, aggregate: sum}
     """
 
-    def parts(plan: Plan) -> tuple[list[str], str, str]:
+    def resolve_columns(plan: Plan) -> tuple[list[str], str, str]:
         label, value = find_column(columns, plan.columns), find_column(values, plan.columns)
         if (dtype := plan.columns[label]).is_nested():
             raise ColumnTypeError(f"'{label}' is {type_name(dtype)}, so its values cannot name columns", label)
         keys = find_columns(index, plan.columns) if index is not None else plan.columns
         return [name for name in keys if name != label and (index is not None or name != value)], label, value
 
-    def one_row_a_cell(plan: Plan) -> tuple[Plan, list[Rule]]:
-        keys, label, _ = parts(plan)
+    def unique_cell_rule(plan: Plan) -> tuple[Plan, list[Rule]]:
+        keys, label, _ = resolve_columns(plan)
         repeated = call(">", count_over([plan.column(name) for name in (*keys, label)]), Literal(INTEGER, 1))
         return plan, [Rule(repeated, f"{quoted([*keys, label])} is repeated", [*keys, label])]
 
     def to_cells(plan: Plan) -> Plan:
-        keys, label, value = parts(plan)
+        keys, label, value = resolve_columns(plan)
         with about("aggregate"):
             cell = aggregate_of(aggregate or "first", plan.column(value))
         return Aggregate(plan, [*keys, label], {spare_name("cell", plan.columns): cell})
@@ -80,16 +80,20 @@ def pivot(
     def spread(plan: Plan) -> Plan:
         *keys, label, cell = plan.columns
         outputs = {}
-        for each in labels:
-            name, column = as_text(each), plan.column(label)
+        for label_value in labels:
+            name, column = as_text(label_value), plan.column(label)
             if name in keys or name in outputs:
                 raise DataError(f"'{label}' holds '{name}', and there is already a column of that name")
-            here = call("is_null", column) if each is None else Call(BOOLEAN, "=", (column, Literal(column.type, each)))
-            outputs[name] = aggregate_of("first", plan.column(cell), here)
+            in_column = (
+                call("is_null", column)
+                if label_value is None
+                else Call(BOOLEAN, "=", (column, Literal(column.type, label_value)))
+            )
+            outputs[name] = aggregate_of("first", plan.column(cell), in_column)
         return Aggregate(plan, keys, outputs) if keys or outputs else Select(plan, {})
 
     if not aggregate:
-        enforce(input, one_row_a_cell, advice="; say with `aggregate: sum`, for example, how to combine them")
+        enforce(input, unique_cell_rule, advice="; say with `aggregate: sum`, for example, how to combine them")
     cells = input.then(to_cells)
     found = cells.collect()[:, -2].unique(maintain_order=True)
     labels = found.to_list()
@@ -115,16 +119,20 @@ def unpivot(
 
     def build(plan: Plan) -> Plan:
         keys, melted = find_columns(index, plan.columns), find_columns(columns, plan.columns)
-        melted = melted or [each for each in plan.columns if each not in keys]
-        keys = keys if index is not None else [each for each in plan.columns if each not in melted]
+        melted = melted or [column_name for column_name in plan.columns if column_name not in keys]
+        keys = keys if index is not None else [column_name for column_name in plan.columns if column_name not in melted]
         if len({*keys, name, value}) < len(keys) + 2:
             raise UsageError("'name' and 'value' must differ from each other and from the index columns")
         if not melted and input.open:
             return Select(plan, plan.kept(keys) | {name: Literal(TEXT, None), value: Literal(EMPTY, None)})
         if not melted:
             raise UsageError("no column is left to turn into rows")
-        dtype = shared_type(((each, plan.columns[each]) for each in melted), "cast them to one type, such as text")
-        items = Call(pl.List(dtype), "list_value", tuple(widen(plan.column(each), dtype) for each in melted))
+        dtype = shared_type(
+            ((column_name, plan.columns[column_name]) for column_name in melted), "cast them to one type, such as text"
+        )
+        items = Call(
+            pl.List(dtype), "list_value", tuple(widen(plan.column(column_name), dtype) for column_name in melted)
+        )
         lists = {name: Literal(pl.List(TEXT), tuple(melted)), value: items}
         return Explode(Select(plan, plan.kept(keys) | lists), [name, value])
 

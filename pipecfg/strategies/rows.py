@@ -32,25 +32,25 @@ def filter(
     if by is not None and on_what is None:
         raise UsageError("'by' goes with 'on_what'", "by")
 
-    def keep(plan: Plan) -> Plan:
+    def apply_where(plan: Plan) -> Plan:
         from pipecfg.sql.bind import bind_condition
 
         for formula in where if isinstance(where, list) else [where] if where else []:
             plan = Filter(plan, bind_condition(formula, plan.columns))
         return plan
 
-    def match(plan: Plan, other: Plan) -> Plan:
+    def semi_join(plan: Plan, other: Plan) -> Plan:
         if not (plan.columns and other.columns):
             return Limit(plan, 0)
-        ours = {name.casefold() for name in plan.columns}
-        if not (keys := by or [name for name in other.columns if name.casefold() in ours]):
+        input_names = {name.casefold() for name in plan.columns}
+        if not (keys := by or [name for name in other.columns if name.casefold() in input_names]):
             raise UsageError(
                 "the two tables share no column; say with `by: {ours: theirs}` which to compare", "on_what"
             )
         return joined(plan, other, find_pairs(keys, plan.columns, other.columns), "semi")
 
-    table = input.then(keep) if where else input
-    return table if on_what is None else table.then(match, on_what).closed(unless=input.open)
+    table = input.then(apply_where) if where else input
+    return table if on_what is None else table.then(semi_join, on_what).closed(unless=input.open)
 
 
 @traits(plans=True)
@@ -61,17 +61,17 @@ def sort(input: LazyTable, by: Names) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        entries = [by] if isinstance(by, str) and is_column(_split(by, plan.columns)[0], plan.columns) else by
-        keys = [_split(entry, plan.columns) for entry in listed(entries, plan.columns)]
+        entries = [by] if isinstance(by, str) and is_column(_parse_sort_key(by, plan.columns)[0], plan.columns) else by
+        keys = [_parse_sort_key(entry, plan.columns) for entry in listed(entries, plan.columns)]
         if not keys:
             raise UsageError("'sort' needs a column to sort by")
-        return Sort(plan, [Order(find_column(name, plan.columns), *way) for name, *way in keys])
+        return Sort(plan, [Order(find_column(name, plan.columns), *direction) for name, *direction in keys])
 
     return input.then(build)
 
 
-def _split(entry: str, columns: Columns) -> tuple[str, bool, bool]:
-    """The column, whether descending, and whether nulls come last."""
+def _parse_sort_key(entry: str, columns: Columns) -> tuple[str, bool, bool]:
+    """Return the column name, whether it is descending, and whether nulls come last."""
     parts = re.fullmatch(r"(.*?)(?:\s+(asc|desc))?(?:\s+nulls\s+(first|last))?", entry, re.IGNORECASE | re.DOTALL)
     if entry in columns or not parts or (is_column(entry, columns) and not is_column(parts[1], columns)):
         return entry, False, True

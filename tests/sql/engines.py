@@ -29,10 +29,10 @@ def computed(engine, rows, outputs, keys=None):
 
 def in_batches(rows, outputs, keys=None):
     """On Spark. One expression for the workers takes its whole query there, so those are kept from the others."""
-    from pipecfg.engines.spark.native import Dialect
+    from pipecfg.engines.spark.spark_sql import SqlTranslator
 
     def is_native(name):
-        dialect, parts = Dialect(may_overflow=True), list(tree.walk(outputs[name]))
+        dialect, parts = SqlTranslator(may_overflow=True), list(tree.walk(outputs[name]))
         if keys is not None:
             return all(dialect.aggregate(part, ["x"]) for part in parts if isinstance(part, tree.Aggregate))
         if not tree.is_rowwise(outputs[name]):

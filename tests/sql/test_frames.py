@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from pipecfg.engines.polars.expressions import aggregate, keep, select
+from pipecfg.engines.polars.expressions import aggregate, filter_rows, select
 from pipecfg.errors import ColumnTypeError
 from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind, bind_aggregate, bind_condition
@@ -55,13 +55,13 @@ def test_any_name_is_a_name(name):
     [("n > 1", [5, 7]), ("true", [5, 7, None, 1]), ("null", []), ("void", []), ("rank() over (order by n) = 1", [1])],
 )
 def test_keep(text, kept):
-    result = keep(FRAME, bind_condition(Sql((text,)), COLUMNS)).collect(engine="streaming")
+    result = filter_rows(FRAME, bind_condition(Sql((text,)), COLUMNS)).collect(engine="streaming")
     assert (result.schema, result["n"].to_list()) == (COLUMNS, kept)
 
 
 def test_a_later_filter_does_not_reach_into_a_window():
     ranked = select(FRAME, {"k": K, "n": N, "before": row("lag(n) over (order by n)"), "all": row("sum(n) over ()")})
-    assert rows_of(keep(ranked, row("n = 7"))) == [(None, 7, 5, 13)]
+    assert rows_of(filter_rows(ranked, row("n = 7"))) == [(None, 7, 5, 13)]
 
 
 def test_aggregates_may_use_keys_and_earlier_results():
@@ -152,7 +152,7 @@ def test_a_plan_grows_in_step_with_nesting(shape):
 def test_everyday_expressions_stream():
     texts = ["sum(n * (1 - 0.5))", "avg(n / 3)", "count(*) filter (where k like 'w%')", "min(k)", "max(n + 1e0)"]
     columns = {text: bind_aggregate(Sql((text,)), COLUMNS, ["k"], {}) for text in texts}
-    query = aggregate(keep(FRAME, row("n in (1, 5) or k <> 'e'")), ["k"], columns, ordered=False)
+    query = aggregate(filter_rows(FRAME, row("n in (1, 5) or k <> 'e'")), ["k"], columns, ordered=False)
     plan = query.show_graph(engine="streaming", plan_stage="physical", raw_output=True)
     assert "group-by" in plan
     assert "in-memory-map" not in plan

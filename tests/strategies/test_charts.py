@@ -4,7 +4,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from pipecfg.strategies.drawing import Chart, draw
+from pipecfg.strategies.figures import Chart, draw
 
 SALES = "city,day,n,amount\nRome,2024-01-01,1,2.5\n$\\bad{$,2024-01-02,2,\n,2024-01-03,3,4\n"
 

@@ -1,19 +1,19 @@
-"""Computes plans, all in one streaming query."""
+"""Computes plans with Polars, all in one streaming query."""
 
 import math
+import os
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import polars as pl
 
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars.expressions import explain
-from pipecfg.engines.polars.memory import budget
-from pipecfg.engines.polars.operations import Rows, named, translate
-from pipecfg.engines.polars.ordering import needs
+from pipecfg.engines.polars.operations import PolarsFrame, column_by_name, translate
+from pipecfg.engines.polars.ordering import required_order
 from pipecfg.io.scan_cancellation import readers_awaited
 from pipecfg.protocols import TimedOut, deadline
 from pipecfg.tables.expr.tree import Column
@@ -25,6 +25,11 @@ from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 MAX_WEIGHT = 1_000
 LONG_CHAIN, FEW_ROWS = 20, 100_000
 
+_BUDGET_VARIABLE = "POLARS_OOC_MEMORY_BUDGET_MB"
+_BUDGET_FRACTION = (
+    0.5  # Polars counts only what it could spill; the rest is for the interpreter and for rows on their way
+)
+
 
 @dataclass(frozen=True)
 class Result:
@@ -32,27 +37,30 @@ class Result:
     rows: int
 
 
-def compute(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[Result]:
-    scans = (plan for plan in to_compute(*(plan for plan, _ in wanted)) if isinstance(plan, Scan) and plan.held is None)
+def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[Result]:
+    """Compute each plan, into its sink if it has one."""
+    scans = (
+        plan for plan in to_compute(*(plan for plan, _ in targets)) if isinstance(plan, Scan) and plan.held is None
+    )
     with ExitStack() as unfinished:
         sources = [scan.source for scan in scans]
         for source in sources:
             unfinished.callback(source.abandon)
-        results = _query(wanted, memory)
+        results = _run_query(targets, memory)
         for source in sources:
             source.finish()
     return results
 
 
 @readers_awaited()
-def _query(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[Result]:
-    heights: list[list[int]] = [[] for _ in wanted]
+def _run_query(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[Result]:
+    heights: list[list[int]] = [[] for _ in targets]
     try:
-        with budget(memory):
-            frames = _frames([plan for plan, _ in wanted])
+        with _memory_budget(memory):
+            frames = _lazy_frames([plan for plan, _ in targets])
             queries = [
-                sink.stage(_counting(frame, seen)) if sink else frame
-                for (_, sink), frame, seen in zip(wanted, frames, heights, strict=True)
+                sink.stage(_count_rows(frame, seen)) if sink else frame
+                for (_, sink), frame, seen in zip(targets, frames, heights, strict=True)
             ]
             results = pl.collect_all(queries, engine="streaming")
     except KeyboardInterrupt:
@@ -61,11 +69,11 @@ def _query(wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> li
         raise
     return [
         Result(frame, sum(seen) if sink else frame.height)
-        for (_, sink), frame, seen in zip(wanted, results, heights, strict=True)
+        for (_, sink), frame, seen in zip(targets, results, heights, strict=True)
     ]
 
 
-def _counting(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
+def _count_rows(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
     def count(rows: pl.DataFrame) -> pl.DataFrame:
         heights.append(rows.height)
         return rows
@@ -73,46 +81,46 @@ def _counting(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
     return frame.map_batches(count, streamable=True, validate_output_schema=False)
 
 
-def _frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
-    """A frame for each root. What several of them stand on is computed once."""
+def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
+    """Return a lazy frame for each root. A plan that several of them share is computed once."""
     plans = to_compute(*roots)
-    readers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
-    need, used = needs(plans, roots, readers), used_columns(plans, roots)
-    rows: dict[Plan, Rows] = {}
+    consumers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
+    need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
+    rows: dict[Plan, PolarsFrame] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
         if plan.held is not None:
-            rows[plan], weights[plan] = Rows(plan.held.lazy(), size=int(plan.held.estimated_size())), 1
+            rows[plan], weights[plan] = PolarsFrame(plan.held.lazy(), size=int(plan.held.estimated_size())), 1
             continue
         if isinstance(plan, Scan):
-            frame, numbers, size = Rows(plan.source.scan_of(used[plan]), size=plan.source.size)
+            frame, order_columns, size = PolarsFrame(plan.source.scan_of(used[plan]), size=plan.source.size)
         else:
-            frame, numbers, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
+            frame, order_columns, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
             sizes = [rows[parent].size for parent in plan.parents]
             size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
-            frame = _until(deadline.get(), frame)
+            frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
         if weights[plan] > MAX_WEIGHT:
             frame, weights[plan] = frame.collect().lazy(), 1
-        elif readers[plan] > 1:
-            frame = _shared(frame)
-        rows[plan] = Rows(frame, numbers, size)
+        elif consumers[plan] > 1:
+            frame = _cache(frame)
+        rows[plan] = PolarsFrame(frame, order_columns, size)
     return [rows[root].frame for root in roots]
 
 
-def _until(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
-    """No signal reaches a running query, so it looks at the clock wherever rows come in or multiply."""
+def _with_deadline(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Raise TimedOut from inside the query after `end`. No signal reaches a running query, so it checks the clock."""
 
-    def look(rows: pl.DataFrame) -> pl.DataFrame:
+    def check_clock(rows: pl.DataFrame) -> pl.DataFrame:
         if time.monotonic() >= end:
             raise TimedOut
         return rows
 
-    return frame.map_batches(look, streamable=True, projection_pushdown=True, validate_output_schema=False)
+    return frame.map_batches(check_clock, streamable=True, projection_pushdown=True, validate_output_schema=False)
 
 
-def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:
+def _cache(frame: pl.LazyFrame) -> pl.LazyFrame:
     # Polars gives up sharing a frame as soon as it can push its readers' filters into it. An opaque step stops that.
     opaque = frame.map_batches(
         lambda rows: rows, streamable=True, projection_pushdown=True, validate_output_schema=False
@@ -122,8 +130,8 @@ def _shared(frame: pl.LazyFrame) -> pl.LazyFrame:
 
 @readers_awaited()
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
-    """The operation that a failed query stumbled at, found by computing each in turn, and why."""
-    for place, plan in enumerate(to_compute(*roots), 1):
+    """Compute each operation of a failed query in turn. Return the first that fails, and the reason."""
+    for position, plan in enumerate(to_compute(*roots), 1):
         if plan.held is not None or not isinstance(plan, Scan | Select | Filter | Aggregate):
             continue
         names = list(plan.columns) if isinstance(plan, Scan) else []
@@ -131,13 +139,28 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
             names = [name for name, expression in plan.outputs.items() if not isinstance(expression, Column)]
         if names or isinstance(plan, Filter):
             try:
-                (frame,) = _frames([Select(plan, plan.kept(names))] if names else [plan])
-                counts = (named(name).null_count().name.prefix("_") for name in names)
+                (frame,) = _lazy_frames([Select(plan, plan.kept(names))] if names else [plan])
+                counts = (column_by_name(name).null_count().name.prefix("_") for name in names)
                 rows = frame.select(pl.len(), *counts).collect().item(0, 0)
-                if place > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
-                    plan.held = _frames([plan])[0].collect()
-            except pl.exceptions.PolarsError as own:
-                return plan, explain(own)
+                if position > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
+                    plan.held = _lazy_frames([plan])[0].collect()
+            except pl.exceptions.PolarsError as cause:
+                return plan, explain(cause)
             except (SchemaChanged, SourceError):
                 continue  # about a column that the query did not use
     return None, explain(error)
+
+
+@contextmanager
+def _memory_budget(size: int | None) -> Iterator[None]:
+    """Apply `execution: {memory: …}`, which Polars reads from its environment."""
+    if size is None or _BUDGET_VARIABLE in os.environ:
+        yield
+        return
+    os.environ[_BUDGET_VARIABLE] = str(max(int(size * _BUDGET_FRACTION / 1e6), 1))
+    pl.Config.reload_env_vars()
+    try:
+        yield
+    finally:
+        del os.environ[_BUDGET_VARIABLE]
+        pl.Config.reload_env_vars()

@@ -1,4 +1,4 @@
-"""Each operation of a plan, in Polars."""
+"""Translates each operation of a plan to Polars."""
 
 from functools import reduce
 from typing import Any, Literal, NamedTuple
@@ -6,36 +6,38 @@ from typing import Any, Literal, NamedTuple
 import polars as pl
 
 from pipecfg.engines.polars import expressions
-from pipecfg.engines.polars.ordering import Need
+from pipecfg.engines.polars.ordering import RowOrder
 from pipecfg.tables import plan as plans
 from pipecfg.tables.expr.tree import Aggregate, Column
 from pipecfg.tables.plan import Join, Plan, spare_name
 
-NUMBER = "__pipecfg_number_"
+ROW_NUMBER = "__pipecfg_number_"
 
 
-class Rows(NamedTuple):
+class PolarsFrame(NamedTuple):
+    """A lazy frame, with what is known of its row order and size."""
+
     frame: pl.LazyFrame
-    numbers: tuple[str, ...] = ()  # the columns that tell the rows' order, if they do not stand in it
+    order_columns: tuple[str, ...] = ()  # the columns that tell the rows' order, if they do not stand in it
     size: int | None = None  # roughly, in bytes, of the largest table that they come from
 
 
-def translate(plan: Plan, need: Need, *parents: Rows) -> Rows:
-    frame, numbers, _ = parents[0]
+def translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
+    frame, order_columns, _ = parents[0]
     match plan:
         case plans.Select():
-            carried = {name: Column(pl.UInt32(), name) for name in numbers}
-            return Rows(expressions.select(frame, {**plan.outputs, **carried}), numbers)
+            carried = {name: Column(pl.UInt32(), name) for name in order_columns}
+            return PolarsFrame(expressions.select(frame, {**plan.outputs, **carried}), order_columns)
         case plans.Filter():
-            return Rows(expressions.keep(frame, plan.condition), numbers)
-        case plans.Aggregate() if numbers:
-            return Rows(_aggregate_by_numbers(plan, frame, numbers))
+            return PolarsFrame(expressions.filter_rows(frame, plan.condition), order_columns)
+        case plans.Aggregate() if order_columns:
+            return PolarsFrame(_aggregate_in_row_order(plan, frame, order_columns))
         case Join(asof=None) if plan.how != "cross":
             return _join(plan, need, *parents)
-    return Rows(_in_order(plan, need != Need.NOTHING, *(parent.frame for parent in parents)))
+    return PolarsFrame(_translate_ordered(plan, need != RowOrder.NONE, *(parent.frame for parent in parents)))
 
 
-def _in_order(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.LazyFrame:
+def _translate_ordered(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.LazyFrame:
     frame = parents[0]
     match plan:
         case plans.Aggregate():
@@ -44,7 +46,7 @@ def _in_order(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.LazyFrame
             return frame
         case plans.Sort():
             return frame.sort(
-                [named(key.column) for key in plan.keys],
+                [column_by_name(key.column) for key in plan.keys],
                 descending=[key.descending for key in plan.keys],
                 nulls_last=[key.nulls_last for key in plan.keys],
                 maintain_order=True,
@@ -66,64 +68,78 @@ def _in_order(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.LazyFrame
     raise NotImplementedError(plan)
 
 
-def named(name: str) -> pl.Expr:
-    """`pl.col` would read `*` and `^…$` as patterns."""
+def column_by_name(name: str) -> pl.Expr:
+    """Return the column of that name. `pl.col` would read `*` and `^…$` as patterns."""
     return pl.selectors.by_name(name).as_expr() if name == "*" or name.startswith("^") else pl.col(name)
 
 
-def _join(plan: Join, need: Need, left: Rows, right: Rows) -> Rows:
-    ours, theirs = ([named(name) for name in names] for names in zip(*plan.keys, strict=True))
+def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> PolarsFrame:
+    left_keys, right_keys = ([column_by_name(name) for name in names] for names in zip(*plan.keys, strict=True))
     if plan.how in ("semi", "anti"):
-        in_order = need and not left.numbers
+        in_order = need and not left.order_columns
         frame = left.frame.join(
-            right.frame, left_on=ours, right_on=theirs, how=plan.how, maintain_order="left" if in_order else "none"
+            right.frame,
+            left_on=left_keys,
+            right_on=right_keys,
+            how=plan.how,
+            maintain_order="left" if in_order else "none",
         )
-        return Rows(frame, left.numbers)
-    side: Any = "auto" if need == Need.ORDER else _much_smaller(left, right)
-    if need == Need.NUMBERS:
-        left, right = _numbered(left, "left"), _numbered(right, "right")
-    order: Literal["left_right", "none"] = "left_right" if need == Need.ORDER else "none"
+        return PolarsFrame(frame, left.order_columns)
+    side: Any = "auto" if need == RowOrder.SORTED else _build_side(left, right)
+    if need == RowOrder.NUMBERED:
+        left, right = _with_row_numbers(left, "left"), _with_row_numbers(right, "right")
+    order: Literal["left_right", "none"] = "left_right" if need == RowOrder.SORTED else "none"
     frame = left.frame.join(
-        right.frame, left_on=ours, right_on=theirs, how=plan.how, coalesce=False, maintain_order=order, build_side=side
+        right.frame,
+        left_on=left_keys,
+        right_on=right_keys,
+        how=plan.how,
+        coalesce=False,
+        maintain_order=order,
+        build_side=side,
     )
-    return Rows(frame, left.numbers + right.numbers)
+    return PolarsFrame(frame, left.order_columns + right.order_columns)
 
 
-def _much_smaller(left: Rows, right: Rows) -> Any:
-    """The side to hold in memory. Left to itself, Polars would buffer much of both to find out."""
+def _build_side(left: PolarsFrame, right: PolarsFrame) -> Any:
+    """Choose the join side to hold in memory. Left to itself, Polars would buffer much of both to find out."""
     if left.size is None or right.size is None:
         return "auto"
     return "force_right" if right.size * 3 < left.size else "force_left" if left.size * 3 < right.size else "auto"
 
 
-def _numbered(rows: Rows, side: str) -> Rows:
-    frame, numbers = rows[:2] if rows.numbers else (rows.frame.with_row_index(NUMBER), (NUMBER,))
-    return Rows(frame.rename({name: name + side for name in numbers}), tuple(name + side for name in numbers))
+def _with_row_numbers(rows: PolarsFrame, side: str) -> PolarsFrame:
+    frame, order_columns = rows[:2] if rows.order_columns else (rows.frame.with_row_index(ROW_NUMBER), (ROW_NUMBER,))
+    return PolarsFrame(
+        frame.rename({name: name + side for name in order_columns}), tuple(name + side for name in order_columns)
+    )
 
 
-def _aggregate_by_numbers(plan: plans.Aggregate, frame: pl.LazyFrame, numbers: tuple[str, ...]) -> pl.LazyFrame:
-    wide = pl.UInt64() if len(numbers) <= 2 else pl.UInt128()
-    place = reduce(lambda high, low: high * 2**32 + low, (pl.col(name).fill_null(0).cast(wide) for name in numbers))
-    outputs = {**plan.outputs, NUMBER: Aggregate(wide, "min", (Column(wide, NUMBER),))}
-    groups = expressions.aggregate(frame.with_columns(place.alias(NUMBER)), plan.keys, outputs, ordered=False)
-    return groups.sort(NUMBER).drop(NUMBER)
+def _aggregate_in_row_order(plan: plans.Aggregate, frame: pl.LazyFrame, order_columns: tuple[str, ...]) -> pl.LazyFrame:
+    wide = pl.UInt64() if len(order_columns) <= 2 else pl.UInt128()
+    position = reduce(
+        lambda high, low: high * 2**32 + low, (pl.col(name).fill_null(0).cast(wide) for name in order_columns)
+    )
+    outputs = {**plan.outputs, ROW_NUMBER: Aggregate(wide, "min", (Column(wide, ROW_NUMBER),))}
+    groups = expressions.aggregate(frame.with_columns(position.alias(ROW_NUMBER)), plan.keys, outputs, ordered=False)
+    return groups.sort(ROW_NUMBER).drop(ROW_NUMBER)
 
 
 def _asof_join(plan: Join, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFrame:
     assert plan.asof
     taken = plan.parent.columns, plan.right.columns
-    place, partner = spare_name("place", *taken), spare_name("partner", *taken)
-    left, right = left.with_row_index(place), right.with_row_index(partner)
+    left_row, right_row = spare_name("place", *taken), spare_name("partner", *taken)
+    left, right = left.with_row_index(left_row), right.with_row_index(right_row)
     keys = {f"key {index}": pair for index, pair in enumerate(plan.keys)}
-    ours, theirs = (
-        frame.select(row, **{name: named(pair[side]) for name, pair in (keys | {"when": plan.asof}).items()})
+    left_keys, right_keys = (
+        frame.select(row, **{name: column_by_name(pair[side]) for name, pair in (keys | {"when": plan.asof}).items()})
         .drop_nulls()
         .sort("when", maintain_order=True)
-        for side, (frame, row) in enumerate([(left, place), (right, partner)])
+        for side, (frame, row) in enumerate([(left, left_row), (right, right_row)])
     )
-    matched = ours.join_asof(theirs, on="when", by=list(keys) or None, check_sortedness=False)
-    pairs = matched.select(place, partner).drop_nulls()
-    left = left.join(pairs, on=place, how=plan.how, maintain_order="left")
+    matched = left_keys.join_asof(right_keys, on="when", by=list(keys) or None, check_sortedness=False)
+    pairs = matched.select(left_row, right_row).drop_nulls()
+    left = left.join(pairs, on=left_row, how=plan.how, maintain_order="left")
     if plan.how in ("semi", "anti"):
-        return left.drop(place)
-    return left.join(right, on=partner, how="left", maintain_order="left").drop(place, partner)
+        return left.drop(left_row)
+    return left.join(right, on=right_row, how="left", maintain_order="left").drop(left_row, right_row)

@@ -1,4 +1,4 @@
-"""Where the order of rows can be seen. Keeping it costs time, so everywhere else it is dropped.
+"""Works out where row order is observable. Keeping it costs time, so everywhere else it is dropped.
 
 An aggregate lists its groups in order of first appearance, but does not need its rows in order for that. Joins
 beneath it number their inputs' rows instead, and are then free to hold the smaller side in memory.
@@ -14,64 +14,72 @@ from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan
 MAX_NUMBERED = 4  # row numbers have 32 bits, and are compared as one of 128
 
 
-class Need(IntEnum):
-    NOTHING = 0
-    NUMBERS = 1  # rows in order, or else with columns that tell their order
-    ORDER = 2
+class RowOrder(IntEnum):
+    """How much of its row order a plan must deliver."""
+
+    NONE = 0
+    NUMBERED = 1  # rows in order, or else with columns that tell their order
+    SORTED = 2
 
 
-def needs(plans: Sequence[Plan], roots: Sequence[Plan], readers: Counter[Plan]) -> dict[Plan, Need]:
-    """What each plan must deliver. `plans` has parents first."""
+def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Counter[Plan]) -> dict[Plan, RowOrder]:
+    """Return the row order that each plan must deliver. `plans` must list parents first."""
     tables: dict[Plan, int] = {}  # how many numbered inputs it would have
     for plan in plans:
         carried = plan.parents[:1] if isinstance(plan, Select | Filter | Join) and plan.held is None else ()
         carried = plan.parents if carried and isinstance(plan, Join) and plan.how in ("inner", "left") else carried
         tables[plan] = sum(tables[parent] for parent in carried) or 1
-    found = dict.fromkeys(plans, Need.NOTHING) | dict.fromkeys(roots, Need.ORDER)
+    required = dict.fromkeys(plans, RowOrder.NONE) | dict.fromkeys(roots, RowOrder.SORTED)
     for plan in reversed(plans):
-        if found[plan] == Need.NUMBERS and (readers[plan] > 1 or tables[plan] > MAX_NUMBERED or not _can_number(plan)):
-            found[plan] = Need.ORDER
+        if required[plan] == RowOrder.NUMBERED and (
+            consumers[plan] > 1 or tables[plan] > MAX_NUMBERED or not _can_number(plan)
+        ):
+            required[plan] = RowOrder.SORTED
         if plan.held is None:
-            for parent, need in zip(plan.parents, _of_parents(plan, found[plan]), strict=True):
-                found[parent] = max(found[parent], need)
-    return found
+            for parent, need in zip(plan.parents, _required_of_parents(plan, required[plan]), strict=True):
+                required[parent] = max(required[parent], need)
+    return required
 
 
 def _can_number(plan: Plan) -> bool:
     if isinstance(plan, Join):
         return plan.how in ("inner", "left", "semi", "anti") and not plan.asof
-    return isinstance(plan, Select | Filter) and not _sees_order(plan)
+    return isinstance(plan, Select | Filter) and not _is_order_sensitive(plan)
 
 
-def _sees_order(plan: Plan) -> bool:
+def _is_order_sensitive(plan: Plan) -> bool:
     if isinstance(plan, Filter):
         return depends_on_order(plan.condition)
     outputs = plan.outputs.values() if isinstance(plan, Select | Aggregate) else ()
-    return any(depends_on_order(each) for each in outputs if not isinstance(each, Column))
+    return any(depends_on_order(expression) for expression in outputs if not isinstance(expression, Column))
 
 
-def _of_parents(plan: Plan, need: Need) -> list[Need]:
+def _required_of_parents(plan: Plan, need: RowOrder) -> list[RowOrder]:
     match plan:
-        case _ if _sees_order(plan):
-            return [Need.ORDER]
+        case _ if _is_order_sensitive(plan):
+            return [RowOrder.SORTED]
         case Aggregate():
-            return [Need.NUMBERS if need and plan.keys else Need.NOTHING]
+            return [RowOrder.NUMBERED if need and plan.keys else RowOrder.NONE]
         case Sort():
-            return [Need.ORDER if need and not _has_no_ties(plan) else Need.NOTHING]
+            return [RowOrder.SORTED if need and not _has_no_ties(plan) else RowOrder.NONE]
         case Join(asof=None, how="semi" | "anti"):
-            return [need, Need.NOTHING]
+            return [need, RowOrder.NONE]
         case Select() | Filter() | Join(asof=None) | Union() | Explode():
             return [need] * len(plan.parents)
         case Distinct() if set(plan.keys) == set(plan.columns):
             return [need]
-    return [Need.ORDER] * len(plan.parents)
+    return [RowOrder.SORTED] * len(plan.parents)
 
 
 def _has_no_ties(sort: Sort) -> bool:
-    """Whether it sorts by all the keys of an aggregate beneath it."""
+    """Return whether the sort keys include all the keys of an aggregate or distinct beneath it."""
     names, plan = {key.column for key in sort.keys}, sort.parent
     while isinstance(plan, Select | Filter):
         if isinstance(plan, Select):
-            names = {each.name for name, each in plan.outputs.items() if name in names and isinstance(each, Column)}
+            names = {
+                expression.name
+                for name, expression in plan.outputs.items()
+                if name in names and isinstance(expression, Column)
+            }
         plan = plan.parent
     return isinstance(plan, Aggregate | Distinct) and names >= set(plan.keys)

@@ -1,1 +1,1 @@
-"""The distributed engine. Spark moves and groups the rows; where its meaning is not ours, its workers run Polars."""
+"""The distributed engine. Spark moves and groups the rows; where its semantics differ, its workers run Polars."""

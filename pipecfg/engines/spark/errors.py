@@ -1,4 +1,4 @@
-"""Failures, from a worker or from the JVM, as the driver raises them: without Java's or Spark's stack."""
+"""Turns failures of a worker or the JVM into errors on the driver, without Java's or Spark's stack."""
 
 import os
 import pickle
@@ -18,12 +18,12 @@ _CAUSE = re.compile(r"(?m)^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$
 _OVERFLOW = re.compile(r"ARITHMETIC_OVERFLOW|NUMERIC_VALUE_OUT_OF_RANGE|CAST_OVERFLOW|ArithmeticException")
 
 
-class Overflow(DataError):
-    """In Spark's own arithmetic, which tells neither the step nor the value."""
+class SparkOverflow(DataError):
+    """An overflow in Spark's own arithmetic, which names neither the step nor the value."""
 
 
-def remote(error: BaseException) -> Exception:
-    """To be raised on a worker, so that the driver raises `error`. Spark hands on nothing but text."""
+def wrap_for_driver(error: BaseException) -> Exception:
+    """Return an exception for a worker to raise, so that the driver raises `error`. Spark passes on only text."""
     try:
         packed = pickle.dumps(error)
         pickle.loads(packed)
@@ -34,13 +34,14 @@ def remote(error: BaseException) -> Exception:
 
 @contextmanager
 def translated() -> Iterator[None]:
+    """Re-raise Spark's errors in this block as pipecfg's."""
     try:
         yield
     except (PySparkException, Py4JError) as error:
-        raise _meaning(str(error)) from None
+        raise _parse_error(str(error)) from None
 
 
-def _meaning(text: str) -> BaseException:
+def _parse_error(text: str) -> BaseException:
     if sent := re.search(f"{MARK}:([0-9a-f]+):", text):
         error: BaseException = pickle.loads(bytes.fromhex(sent[1]))
         return error
@@ -61,4 +62,4 @@ def _meaning(text: str) -> BaseException:
         if "Traceback (most recent" in text and "\tat " not in text
         else (_CAUSE.findall(text) or lines[:1])[-1]
     )
-    return (Overflow if _OVERFLOW.search(text) else DataError)(f"Spark failed: {reason.strip()}")
+    return (SparkOverflow if _OVERFLOW.search(text) else DataError)(f"Spark failed: {reason.strip()}")

@@ -1,4 +1,4 @@
-"""A distributed table, and how its rows cross between Spark and Polars."""
+"""A distributed table, and the conversion of its rows between Spark and Polars."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -12,148 +12,157 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
 from pipecfg.engines.spark import errors, session
-from pipecfg.engines.spark.types import converted, spark_type, stored
+from pipecfg.engines.spark.types import convert_storage, spark_type, storage_type
 from pipecfg.tables.columns import INTEGER, Columns
 
-__all__ = ["Frame", "fresh", "from_polars", "map_batches", "map_partitions", "spark_type", "to_polars"]
+__all__ = ["SparkFrame", "from_polars", "map_batches", "map_partitions", "spark_type", "to_polars", "unique_name"]
 
-_PLACE_BITS = 33  # of `monotonically_increasing_id`; the others number the partition
-_numbers = count()
+_ROW_BITS = 33  # of `monotonically_increasing_id`; the others number the partition
+_name_counter = count()
 
 
-def fresh() -> str:
-    """A name that no column in Spark has yet. Users' names never get there, since it reads meaning into them."""
-    return f"_{next(_numbers)}"
+def unique_name() -> str:
+    """Return an unused Spark column name. Users' names never reach Spark, since it interprets them."""
+    return f"_{next(_name_counter)}"
 
 
 @dataclass(frozen=True)
-class Frame:
+class SparkFrame:
+    """A Spark DataFrame with the table's column names, types and row order."""
+
     data: DataFrame
     names: Mapping[str, str]  # for each of our columns, its name in `data`
     order: tuple[str, ...]  # further columns of `data`, one at least: longs, which tell the rows' order, nulls first
     columns: Columns  # our types; `data` has the `spark_type` of each
-    arranged: bool = False  # whether the rows already stand in their order, partition after partition
+    is_sorted: bool = False  # whether the rows already stand in their order, partition after partition
 
-    def in_order(self) -> DataFrame:
-        return self.data if self.arranged else self.data.orderBy(*self.order)
+    def sorted_data(self) -> DataFrame:
+        return self.data if self.is_sorted else self.data.orderBy(*self.order)
 
-    def only(self, wanted: Iterable[str]) -> "Frame":
+    def select_columns(self, wanted: Iterable[str]) -> "SparkFrame":
         names = {name: self.names[name] for name in wanted}
         if names == self.names:
             return self
         data = self.data.selectExpr(*names.values(), *self.order)
         return replace(self, data=data, names=names, columns={name: self.columns[name] for name in names})
 
-    def numbered(self, rows: DataFrame) -> "Frame":
-        """Our columns of `rows`, in the order that they stand in."""
-        place = fresh()
-        data = rows.selectExpr(*self.names.values(), f"monotonically_increasing_id() as {place}")
-        return replace(self, data=data, order=(place,), arranged=True)
+    def with_order_of(self, rows: DataFrame) -> "SparkFrame":
+        """Return the frame with `rows` as its data, ordered as those rows are now."""
+        order_column = unique_name()
+        data = rows.selectExpr(*self.names.values(), f"monotonically_increasing_id() as {order_column}")
+        return replace(self, data=data, order=(order_column,), is_sorted=True)
 
-    def counted(self) -> "Frame":
-        """With each row's position, from 0, as its order. The rows are computed now, to learn the partitions' sizes."""
-        frame, position = self.numbered(self.in_order()), fresh()
-        data, (place,) = frame.data.localCheckpoint(), frame.order
-        part = f"cast(shiftright({place}, {_PLACE_BITS}) as int)"
+    def with_positions(self) -> "SparkFrame":
+        """Return the frame ordered by row position, from 0. This computes the rows, to learn the partitions' sizes."""
+        frame, position = self.with_order_of(self.sorted_data()), unique_name()
+        data, (order_column,) = frame.data.localCheckpoint(), frame.order
+        part = f"cast(shiftright({order_column}, {_ROW_BITS}) as int)"
         sizes = {row[0]: row[1] for row in data.groupBy(expr(part)).count().collect()}
         starts = accumulate((sizes.get(number, 0) for number in range(max(sizes, default=0))), initial=0)
-        sql = f"array({', '.join(f'{start}L' for start in starts)})[{part}] + {place} % {2**_PLACE_BITS} as {position}"
+        offsets = ", ".join(f"{start}L" for start in starts)
+        sql = f"array({offsets})[{part}] + {order_column} % {2**_ROW_BITS} as {position}"
         return replace(frame, data=data.selectExpr(*frame.names.values(), sql), order=(position,))
 
-    def unordered(self) -> "Frame":
-        """For rows whose order nobody can see."""
-        place = fresh()
-        data = self.data.selectExpr(*self.names.values(), f"0L as {place}")
-        return replace(self, data=data, order=(place,), arranged=True)
+    def without_order(self) -> "SparkFrame":
+        """Drop the row order, for rows whose order is not observable."""
+        order_column = unique_name()
+        data = self.data.selectExpr(*self.names.values(), f"0L as {order_column}")
+        return replace(self, data=data, order=(order_column,), is_sorted=True)
 
     @property
-    def layout(self) -> "Layout":
-        return Layout.of(self.names, self.order, self.columns)
+    def layout(self) -> "FrameLayout":
+        return FrameLayout.of(self.names, self.order, self.columns)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a worker must know of a frame. In Polars, the order's columns follow ours, under their names in Spark."""
+class FrameLayout:
+    """What a worker must know of a frame. In Polars, the order columns follow the table's own."""
 
     fields: tuple[tuple[str, str, pl.DataType], ...]  # our name, Spark's, and our type
 
     @classmethod
-    def of(cls, names: Mapping[str, str], order: Iterable[str], columns: Columns) -> "Layout":
+    def of(cls, names: Mapping[str, str], order: Iterable[str], columns: Columns) -> "FrameLayout":
         own = ((name, names[name], dtype) for name, dtype in columns.items())
-        return cls((*own, *((hidden(name), name, INTEGER) for name in order)))
+        return cls((*own, *((internal_name(name), name, INTEGER) for name in order)))
 
     @property
     def schema(self) -> StructType:
-        return StructType([StructField(safe, spark_type(dtype)) for _, safe, dtype in self.fields])
+        return StructType([StructField(spark_name, spark_type(dtype)) for _, spark_name, dtype in self.fields])
 
     def to_polars(self, rows: pa.Table | pa.RecordBatch) -> pl.DataFrame:
-        given = pl.DataFrame(rows)
-        return given.select(
-            converted(pl.col(safe).cast(stored(dtype)), stored(dtype), dtype).alias(name)
-            for name, safe, dtype in self.fields
+        frame = pl.DataFrame(rows)
+        return frame.select(
+            convert_storage(pl.col(spark_name).cast(storage_type(dtype)), storage_type(dtype), dtype).alias(name)
+            for name, spark_name, dtype in self.fields
         )
 
     def to_arrow(self, rows: pl.DataFrame) -> pa.Table:
-        given = pl.DataFrame([rows.get_column(name).alias(safe) for name, safe, _ in self.fields])
-        given = given.select(
-            converted(pl.col(safe), dtype, stored(dtype)).alias(safe) for _, safe, dtype in self.fields
+        frame = pl.DataFrame([rows.get_column(name).alias(spark_name) for name, spark_name, _ in self.fields])
+        frame = frame.select(
+            convert_storage(pl.col(spark_name), dtype, storage_type(dtype)).alias(spark_name)
+            for _, spark_name, dtype in self.fields
         )
-        return given.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(to_arrow_schema(self.schema, timezone="UTC"))
+        return frame.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(to_arrow_schema(self.schema, timezone="UTC"))
 
 
-def hidden(name: str) -> str:
-    """What one of Spark's columns is called where it stands beside the user's."""
+def internal_name(name: str) -> str:
+    """Return the name that an internal Spark column has beside the user's columns."""
     return f"__pipecfg_spark{name}"
 
 
-def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> Frame:
+def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> SparkFrame:
     columns = {name: rows.schema[name] for name in (rows.columns if wanted is None else wanted)}
-    names, place = {name: fresh() for name in columns}, fresh()
-    layout, places = Layout.of(names, [place], columns), pl.int_range(rows.height, eager=True).alias(hidden(place))
-    numbered = pl.DataFrame([*map(rows.get_column, columns), places])
+    names, order_column = {name: unique_name() for name in columns}, unique_name()
+    layout, positions = (
+        FrameLayout.of(names, [order_column], columns),
+        pl.int_range(rows.height, eager=True).alias(internal_name(order_column)),
+    )
+    numbered = pl.DataFrame([*map(rows.get_column, columns), positions])
     if rows.height:
         data = session.spark().createDataFrame(layout.to_arrow(numbered), layout.schema)
     else:  # PySpark stumbles over an empty Arrow table
         data = (
-            session.spark().range(0).select(*(lit(None).cast(each.dataType).alias(each.name) for each in layout.schema))
+            session.spark()
+            .range(0)
+            .select(*(lit(None).cast(field.dataType).alias(field.name) for field in layout.schema))
         )
-    return Frame(data, names, (place,), columns, arranged=True)
+    return SparkFrame(data, names, (order_column,), columns, is_sorted=True)
 
 
-def to_polars(frame: Frame, columns: Columns) -> pl.DataFrame:
-    """In order. Spark stops at `spark.driver.maxResultSize`, before the driver's memory is full."""
-    frame = frame.only(columns)
+def to_polars(frame: SparkFrame, columns: Columns) -> pl.DataFrame:
+    """Collect the rows in order. Spark stops at `spark.driver.maxResultSize`, before the driver's memory is full."""
+    frame = frame.select_columns(columns)
     with errors.translated():
         rows = frame.layout.to_polars(frame.data.toArrow())
-    order = list(map(hidden, frame.order))
+    order = list(map(internal_name, frame.order))
     return rows.sort(order).drop(order)
 
 
 def map_partitions(
-    frame: Frame, function: Callable[[Iterator[pl.DataFrame]], Iterable[pl.DataFrame]], columns: Columns
-) -> Frame:
-    """On the workers, from the batches of a partition to others. Both have the `hidden` columns of the order."""
-    names = {name: fresh() for name in columns}
-    given, made = frame.layout, Layout.of(names, frame.order, columns)
+    frame: SparkFrame, function: Callable[[Iterator[pl.DataFrame]], Iterable[pl.DataFrame]], columns: Columns
+) -> SparkFrame:
+    """Map each partition's batches on the workers. Input and output both have the order columns."""
+    names = {name: unique_name() for name in columns}
+    input_layout, output_layout = frame.layout, FrameLayout.of(names, frame.order, columns)
 
     def work(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
-            for rows in function(map(given.to_polars, batches)):
-                yield from made.to_arrow(rows).to_batches()
+            for rows in function(map(input_layout.to_polars, batches)):
+                yield from output_layout.to_arrow(rows).to_batches()
         except (Exception, pl.exceptions.PanicException) as error:
-            raise errors.remote(error) from None
+            raise errors.wrap_for_driver(error) from None
 
-    return Frame(frame.data.mapInArrow(work, made.schema), names, frame.order, columns, frame.arranged)
+    return SparkFrame(frame.data.mapInArrow(work, output_layout.schema), names, frame.order, columns, frame.is_sorted)
 
 
-def map_batches(frame: Frame, function: Callable[[pl.DataFrame], pl.DataFrame], columns: Columns) -> Frame:
-    """On the workers, from some rows to any number of others with these `columns`, which take their place."""
-    frame = frame if frame.arranged else frame.numbered(frame.in_order())
-    order = list(map(hidden, frame.order))
+def map_batches(frame: SparkFrame, function: Callable[[pl.DataFrame], pl.DataFrame], columns: Columns) -> SparkFrame:
+    """Replace each batch, on the workers, with any number of rows that have these `columns`."""
+    frame = frame if frame.is_sorted else frame.with_order_of(frame.sorted_data())
+    order = list(map(internal_name, frame.order))
 
     def work(batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         for rows in batches:
             yield function(rows.drop(order)).with_columns(pl.lit(0, INTEGER).alias(name) for name in order)
 
-    made = map_partitions(frame, work, columns)
-    return made.numbered(made.data)
+    mapped = map_partitions(frame, work, columns)
+    return mapped.with_order_of(mapped.data)

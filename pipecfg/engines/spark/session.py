@@ -22,7 +22,7 @@ from pipecfg.engines.spark import errors
 from pipecfg.errors import DataError, without_passwords
 from pipecfg.protocols import Engine, current_step
 
-_EVERYWHERE = {
+_DEFAULT_SETTINGS = {
     "spark.app.name": "pipecfg",
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
@@ -33,23 +33,24 @@ _EVERYWHERE = {
     "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
     "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
 }
-_AT_LAUNCH = re.compile(
+_LAUNCH_SETTING = re.compile(
     r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
 )
 _lock = threading.Lock()
-_ours: dict[SparkSession, Engine] = {}  # and what it was started for
+_own_sessions: dict[SparkSession, Engine] = {}  # and what it was started for
 
 
 def spark() -> SparkSession:
+    """Return the active Spark session, starting one if needed."""
     step = current_step.get()
-    wanted = step.pending.engine._replace(name="spark") if step else None
+    requested = step.pending.engine._replace(name="spark") if step else None
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # rows cross as Arrow
     with _lock, errors.translated():
         session = _active()
-        if session and wanted and _ours.get(session, wanted) != wanted:
+        if session and requested and _own_sessions.get(session, requested) != requested:
             _stop()
             session = None
-        session = session or _start(wanted or Engine("spark"))
+        session = session or _start(requested or Engine("spark"))
         session.sparkContext.environment[errors.MARK_VARIABLE] = errors.MARK
         return session
 
@@ -74,17 +75,19 @@ def _start(engine: Engine) -> SparkSession:
     if str(context.master).startswith("local") and "PYSPARK_PYTHON" not in os.environ:
         context.pythonExec = sys.executable
     session = SparkSession(context)
-    _ours[session] = engine
+    _own_sessions[session] = engine
     return session
 
 
 def _settings(engine: Engine) -> dict[str, str]:
-    given = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings}
-    given |= {"spark.master": engine.master} if engine.master else {}
+    configured = {
+        name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings
+    }
+    configured |= {"spark.master": engine.master} if engine.master else {}
     if "PYSPARK_GATEWAY_PORT" in os.environ:  # spark-submit has said where to run
-        return _EVERYWHERE | given
-    if not given.setdefault("spark.master", "local[*]").startswith("local"):
-        return _EVERYWHERE | given
+        return _DEFAULT_SETTINGS | configured
+    if not configured.setdefault("spark.master", "local[*]").startswith("local"):
+        return _DEFAULT_SETTINGS | configured
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
     local = {
         "spark.driver.host": "127.0.0.1",
@@ -92,12 +95,12 @@ def _settings(engine: Engine) -> dict[str, str]:
         "spark.driver.memory": f"{max(memory // 4 >> 20, 2048)}m",
         "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
     }
-    return _EVERYWHERE | local | given
+    return _DEFAULT_SETTINGS | local | configured
 
 
-def for_launch(settings: dict[str, str], mask: Callable[[str], str]) -> list[tuple[str, str]]:
-    """What the JVM is started with shows in the list of processes, so it gets only what it cannot be told later."""
-    public = [(name, value) for name, value in settings.items() if _AT_LAUNCH.fullmatch(name)]
+def launch_settings(settings: dict[str, str], mask: Callable[[str], str]) -> list[tuple[str, str]]:
+    """Return the settings that the JVM must start with. They show in the process list, so the rest are set later."""
+    public = [(name, value) for name, value in settings.items() if _LAUNCH_SETTING.fullmatch(name)]
     for name, value in public:
         if mask(value) != value:
             raise DataError(f"{name} would show in the list of processes, so it cannot hold a secret or a password")
@@ -105,8 +108,8 @@ def for_launch(settings: dict[str, str], mask: Callable[[str], str]) -> list[tup
 
 
 def _launch(settings: dict[str, str]) -> object:
-    """The JVM, which is never heard."""
-    public = for_launch(settings, step.mask if (step := current_step.get()) else without_passwords)
+    """Start the JVM with its output discarded."""
+    public = launch_settings(settings, step.mask if (step := current_step.get()) else without_passwords)
     if settings.get("spark.master", "").startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -119,6 +122,6 @@ def _launch(settings: dict[str, str]) -> object:
 
 
 def _stop() -> None:
-    while _ours:
+    while _own_sessions:
         with suppress(Exception):  # the JVM may be gone
-            _ours.popitem()[0].stop()
+            _own_sessions.popitem()[0].stop()

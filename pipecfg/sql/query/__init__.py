@@ -1,1 +1,1 @@
-"""One SELECT, as a plan: `syntax` reads it, `planner` binds it to a `Block`, and `assembly` builds that."""
+"""Compiles a SELECT: `syntax` parses it, `planner` binds it to a `BoundSelect`, and `builder` builds the plan."""

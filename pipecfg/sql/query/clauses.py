@@ -1,4 +1,4 @@
-"""Binds what follows from a SELECT's tables: its columns, conditions, groups and order."""
+"""Binds the clauses of a SELECT other than FROM: its columns, conditions, groups and order."""
 
 from dataclasses import replace
 
@@ -6,142 +6,153 @@ from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.sql.bind import bind_parsed
-from pipecfg.sql.query.block import Block, parts_of
+from pipecfg.sql.query.bound_select import BoundSelect, find_all
 from pipecfg.sql.query.joins import conjuncts
-from pipecfg.sql.query.names import Field, Names, unknown
+from pipecfg.sql.query.scope import QueryColumn, QueryScope, unknown_column
 from pipecfg.sql.query.syntax import star_of
 from pipecfg.tables.columns import find_column
-from pipecfg.tables.expr.functions import condition
+from pipecfg.tables.expr.functions import as_condition
 from pipecfg.tables.expr.literals import NULL
 from pipecfg.tables.expr.tree import Aggregate, Expression, Literal, SortKey, Window, children, columns_in, is_rowwise
 
 _MAX_ROWS = 2**32 - 1
 
 
-def bind_select(node: exp.Expr, block: Block, scope: Names) -> None:
+def bind_select(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
     aliases: dict[str, Expression] = {}
-    scope = replace(scope, earlier=aliases)
-    for each in node.expressions:
-        if star := star_of(each):
-            block.outputs += _expanded(star, each.text("table"), scope)
+    scope = replace(scope, aliases=aliases)
+    for expression in node.expressions:
+        if star := star_of(expression):
+            select.outputs += _expand_star(star, expression.text("table"), scope)
             continue
-        value = bind_parsed(each.unalias(), scope)
-        block.outputs.append((each.alias or _name(each, value, scope), value))
-        if each.alias:
-            aliases[each.alias] = value
+        value = bind_parsed(expression.unalias(), scope)
+        select.outputs.append((expression.alias or _output_name(expression, value, scope), value))
+        if expression.alias:
+            aliases[expression.alias] = value
     if where := node.args.get("where"):
-        block.conditions += conditions_of(where.this, scope, "WHERE")
+        select.conditions += bind_predicates(where.this, scope, "WHERE")
     if group := node.args.get("group"):
-        block.keys = _keys(group, block, scope)
-    elif node.args.get("having") or parts_of(block.late_expressions(), Aggregate):
-        block.keys = []
+        select.keys = _group_keys(group, select, scope)
+    elif node.args.get("having") or find_all(select.post_group_expressions(), Aggregate):
+        select.keys = []
 
-    scope = replace(scope, grouped_by=block.keys)
+    scope = replace(scope, grouped_by=select.keys)
     if having := node.args.get("having"):
-        block.having = condition(bind_parsed(having.this, scope), "HAVING")
-        if parts_of([block.having], Window):
+        select.having = as_condition(bind_parsed(having.this, scope), "HAVING")
+        if find_all([select.having], Window):
             raise UsageError("HAVING cannot hold a window; use QUALIFY", "having")
     if qualify := node.args.get("qualify"):
-        block.qualify = condition(bind_parsed(qualify.this, scope), "QUALIFY")
+        select.qualify = as_condition(bind_parsed(qualify.this, scope), "QUALIFY")
     if (distinct := node.args.get("distinct")) and (on := distinct.args.get("on")):
         keys = on.expressions if isinstance(on, exp.Tuple) else [on]
-        block.distinct_on = [_output_or_value(key, block, scope, "DISTINCT ON") for key in keys]
-    block.distinct = bool(distinct) and not block.distinct_on
-    bind_ending(node, block, scope)
+        select.distinct_on = [_bind_sort_key(key, select, scope, "DISTINCT ON") for key in keys]
+    select.distinct = bool(distinct) and not select.distinct_on
+    bind_order_and_limit(node, select, scope)
 
 
-def bind_ending(node: exp.Expr, block: Block, scope: Names) -> None:
-    """ORDER BY, LIMIT and OFFSET, which any query may have."""
+def bind_order_and_limit(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
+    """Bind ORDER BY, LIMIT and OFFSET, which any query may have."""
     for key in node.args["order"].expressions if node.args.get("order") else ():
         is_all = isinstance(key.this, exp.Var) and key.this.name.upper() == "ALL"
-        values = [v for _, v in block.outputs] if is_all else [_output_or_value(key.this, block, scope, "ORDER BY")]
-        block.order += [SortKey(each, bool(key.args.get("desc")), not key.args.get("nulls_first")) for each in values]
+        values = [v for _, v in select.outputs] if is_all else [_bind_sort_key(key.this, select, scope, "ORDER BY")]
+        select.order += [
+            SortKey(value, bool(key.args.get("desc")), not key.args.get("nulls_first")) for value in values
+        ]
     if limit := node.args.get("limit"):
         is_fetch = isinstance(limit, exp.Fetch)
         count = (limit.args.get("count") or exp.Literal.number(1)) if is_fetch else limit.expression
-        block.limit = _count(count, scope, "LIMIT")
+        select.limit = _row_count(count, scope, "LIMIT")
     if offset := node.args.get("offset"):
-        block.offset = _count(offset.expression, scope, "OFFSET") or 0
-    if block.keys is None and parts_of(block.late_expressions(), Aggregate):
-        block.keys = []
-    _check_nesting(block, scope)
+        select.offset = _row_count(offset.expression, scope, "OFFSET") or 0
+    if select.keys is None and find_all(select.post_group_expressions(), Aggregate):
+        select.keys = []
+    _check_nesting(select, scope)
 
 
-def conditions_of(node: exp.Expr, scope: Names, clause: str) -> list[Expression]:
-    test = condition(bind_parsed(node, scope), clause)
+def bind_predicates(node: exp.Expr, scope: QueryScope, clause: str) -> list[Expression]:
+    """Bind a WHERE or ON condition and split it at its ANDs."""
+    test = as_condition(bind_parsed(node, scope), clause)
     if not is_rowwise(test):
         raise UsageError(f"{clause} cannot hold an aggregate or a window; use HAVING or QUALIFY", clause.lower())
     return conjuncts(test)
 
 
-def _name(node: exp.Expr, value: Expression, scope: Names) -> str:
+def _output_name(node: exp.Expr, value: Expression, scope: QueryScope) -> str:
     node = node.unnest() if isinstance(node, exp.Paren) else node
     if not isinstance(node, exp.Column | exp.Dot):
         return node.sql("duckdb", normalize_functions="lower", comments=False)
     spellings = ".".join(part.name for part in node.parts).casefold(), node.name.casefold()
-    own = (each.name for each in scope.fields if each.value == value)
+    own = (field.name for field in scope.fields if field.value == value)
     return next((name for name in own if name.casefold().endswith(spellings)), node.name)
 
 
-def _expanded(star: exp.Star, table: str, scope: Names) -> list[tuple[str, Expression]]:
+def _expand_star(star: exp.Star, table: str, scope: QueryScope) -> list[tuple[str, Expression]]:
     if not scope.tables:
         raise UsageError("* needs a table; add FROM", "*")
     if table and table.casefold() not in map(str.casefold, scope.tables):
         raise UsageError(f"unknown table '{table}' in {table}.*", table, scope.tables)
-    fields = scope.of_table(table) if table else [each for each in scope.fields if not each.merged]
+    fields = scope.table_fields(table) if table else [field for field in scope.fields if not field.merged]
 
-    def meant(name: str, table: str = "") -> list[Field]:
-        among = scope.of_table(table) if table else fields
-        if name.casefold() not in (each.name.casefold() for each in among):
-            raise unknown(name, (each.name for each in among))
-        exact = [each for each in among if each.name == name]
-        return exact or [each for each in among if each.name.casefold() == name.casefold()]
+    def matching(name: str, table: str = "") -> list[QueryColumn]:
+        candidates = scope.table_fields(table) if table else fields
+        if name.casefold() not in (field.name.casefold() for field in candidates):
+            raise unknown_column(name, (field.name for field in candidates))
+        exact = [field for field in candidates if field.name == name]
+        return exact or [field for field in candidates if field.name.casefold() == name.casefold()]
 
-    dropped = [found for each in star.args.get("except_") or () for found in meant(each.name, each.text("table"))]
-    names: dict[Field, str] = {}
-    values: dict[Field, Expression] = {}
-    for each in [*(star.args.get("replace") or ()), *(star.args.get("rename") or ())]:
-        if not each.alias:
-            raise UsageError("write REPLACE (value AS column), or RENAME (column AS name)", each.arg_key)
-        if each.arg_key == "rename":
-            names |= dict.fromkeys(meant(each.this.name, each.this.text("table")), each.alias)
+    dropped = [
+        found
+        for excluded in star.args.get("except_") or ()
+        for found in matching(excluded.name, excluded.text("table"))
+    ]
+    names: dict[QueryColumn, str] = {}
+    values: dict[QueryColumn, Expression] = {}
+    for modifier in [*(star.args.get("replace") or ()), *(star.args.get("rename") or ())]:
+        if not modifier.alias:
+            raise UsageError("write REPLACE (value AS column), or RENAME (column AS name)", modifier.arg_key)
+        if modifier.arg_key == "rename":
+            names |= dict.fromkeys(matching(modifier.this.name, modifier.this.text("table")), modifier.alias)
         else:
-            values |= dict.fromkeys(meant(each.alias), bind_parsed(each.this, scope))
-    kept = [(names.get(each, each.name), values.get(each, each.value)) for each in fields if each not in dropped]
+            values |= dict.fromkeys(matching(modifier.alias), bind_parsed(modifier.this, scope))
+    kept = [(names.get(field, field.name), values.get(field, field.value)) for field in fields if field not in dropped]
     if dropped and not kept and not scope.lenient and star.parent_select and len(star.parent_select.expressions) == 1:
         raise UsageError("EXCLUDE leaves no column", "exclude")
     return kept
 
 
-def _keys(group: exp.Expr, block: Block, scope: Names) -> list[Expression] | None:
+def _group_keys(group: exp.Expr, select: BoundSelect, scope: QueryScope) -> list[Expression] | None:
     if group.args.get("all"):
-        return [value for _, value in block.outputs if is_rowwise(value) and columns_in(value)] or None
-    nodes = [key for each in group.expressions for key in (each.expressions if type(each) is exp.Tuple else [each])]
-    keys = [_at_position(each, block, scope, "GROUP BY") or bind_parsed(each, scope) for each in nodes]
+        return [value for _, value in select.outputs if is_rowwise(value) and columns_in(value)] or None
+    nodes = [
+        key
+        for expression in group.expressions
+        for key in (expression.expressions if type(expression) is exp.Tuple else [expression])
+    ]
+    keys = [_output_at_position(node, select, scope, "GROUP BY") or bind_parsed(node, scope) for node in nodes]
     if not all(map(is_rowwise, keys)):
         raise UsageError("GROUP BY cannot hold an aggregate or a window", "group")
     return keys
 
 
-def _at_position(node: exp.Expr, block: Block, scope: Names, clause: str) -> Expression | None:
+def _output_at_position(node: exp.Expr, select: BoundSelect, scope: QueryScope, clause: str) -> Expression | None:
     node = node.unnest() if isinstance(node, exp.Paren) else node
     if not node.is_int:
         return None
-    if 1 <= (place := int(node.to_py())) <= len(block.outputs):
-        return block.outputs[place - 1][1]
-    if scope.lenient and place > 0 and node.parent_select and node.parent_select.is_star:
+    if 1 <= (position := int(node.to_py())) <= len(select.outputs):
+        return select.outputs[position - 1][1]
+    if scope.lenient and position > 0 and node.parent_select and node.parent_select.is_star:
         return NULL
-    raise UsageError(f"{clause} {place} names no column: they go from 1 to {len(block.outputs)}", str(place))
+    raise UsageError(f"{clause} {position} names no column: they go from 1 to {len(select.outputs)}", str(position))
 
 
-def _output_or_value(node: exp.Expr, block: Block, scope: Names, clause: str) -> Expression:
-    """A bare name is first of all one of the outputs."""
+def _bind_sort_key(node: exp.Expr, select: BoundSelect, scope: QueryScope, clause: str) -> Expression:
+    """Bind a key of ORDER BY or DISTINCT ON. A bare name is looked up among the outputs first."""
     node = node.unnest() if isinstance(node, exp.Paren) else node
     if isinstance(node, exp.Column) and not node.table:
-        for outputs in (scope.earlier, dict(reversed(block.outputs))):
+        for outputs in (scope.aliases, dict(reversed(select.outputs))):
             if node.name.casefold() in map(str.casefold, outputs):
                 return outputs[find_column(node.name, outputs)]
-    if output := _at_position(node, block, scope, clause):
+    if output := _output_at_position(node, select, scope, clause):
         return output
     if isinstance(value := bind_parsed(node, scope), Literal) and value.value is not None:
         raise UsageError(
@@ -150,7 +161,7 @@ def _output_or_value(node: exp.Expr, block: Block, scope: Names, clause: str) ->
     return value
 
 
-def _count(node: exp.Expr, scope: Names, clause: str) -> int | None:
+def _row_count(node: exp.Expr, scope: QueryScope, clause: str) -> int | None:
     is_all = isinstance(node, exp.Column | exp.Var) and node.name.upper() == "ALL"
     match NULL if is_all else bind_parsed(node, scope):
         case Literal(value=None):
@@ -160,14 +171,14 @@ def _count(node: exp.Expr, scope: Names, clause: str) -> int | None:
     raise UsageError(f"{clause} takes a fixed whole number, 0 or more", clause.lower())
 
 
-def _check_nesting(block: Block, scope: Names) -> None:
-    """For what the binder cannot see, since it comes by way of an alias or from the outer query."""
-    borrowed = {column.name for column in scope.outer.used.values()} if scope.outer else set()
-    for part in parts_of(block.late_expressions(), Window):
-        if parts_of(children(part), Window):
+def _check_nesting(select: BoundSelect, scope: QueryScope) -> None:
+    """Reject nested aggregates and windows that the binder misses: those from an alias or the outer query."""
+    correlated = {column.name for column in scope.outer.used.values()} if scope.outer else set()
+    for part in find_all(select.post_group_expressions(), Window):
+        if find_all(children(part), Window):
             raise UsageError("a window cannot stand inside another; work it out in a WITH query first", "over")
-    for part in parts_of(block.late_expressions(), Aggregate):
+    for part in find_all(select.post_group_expressions(), Aggregate):
         if not all(map(is_rowwise, children(part))):
             raise UsageError("an aggregate cannot hold another, or a window; work that out in a WITH query first")
-        if columns_in(part) and columns_in(part) <= borrowed and not scope.lenient:
+        if columns_in(part) and columns_in(part) <= correlated and not scope.lenient:
             raise UsageError("an aggregate in a subquery needs a column of the subquery's own tables")

@@ -1,104 +1,109 @@
-"""Joins on any condition, made of joins on equal keys."""
+"""Builds joins on any condition out of equi-joins and filters."""
 
 from collections.abc import Iterable, Sequence
 
-from pipecfg.sql.query.block import Workspace, parts_of
-from pipecfg.sql.query.nesting import Nested, resolved
+from pipecfg.sql.query.bound_select import QueryState, find_all
+from pipecfg.sql.query.decorrelation import SubqueryCall, decorrelate
 from pipecfg.tables.columns import EMPTY, INTEGER
 from pipecfg.tables.expr.functions import call, row_number_over
 from pipecfg.tables.expr.tree import Call, Expression, columns_in
 from pipecfg.tables.plan import Filter, How, Join, Plan, Select
 from pipecfg.tables.unions import shared_type, stacked, widen
 
-Pair = tuple[Expression, Expression]
+KeyPair = tuple[Expression, Expression]
 
 
 def conjuncts(condition: Expression) -> list[Expression]:
-    """Conditions that hold together just when this one does. What all sides of an `or` share is among them."""
+    """Split a condition at its ANDs. A term that all sides of an OR share is returned too."""
     match condition:
         case Call(function="and", arguments=arguments):
-            return [part for each in arguments for part in conjuncts(each)]
+            return [part for argument in arguments for part in conjuncts(argument)]
         case Call(function="or", arguments=arguments):
             first, *others = map(conjuncts, arguments)
             return [*(part for part in first if all(part in other for other in others)), condition]
     return [condition]
 
 
-def filtered(work: Workspace, plan: Plan, conditions: Sequence[Expression]) -> Plan:
-    """Subqueries come last, so that they are asked about fewer rows."""
-    nested = [each for each in conditions if parts_of([each], Nested)]
-    for stage in ([each for each in conditions if each not in nested], nested):
+def apply_filters(state: QueryState, plan: Plan, conditions: Sequence[Expression]) -> Plan:
+    """Filter the plan by the conditions. Those with subqueries come last, so that they see fewer rows."""
+    nested = [predicate for predicate in conditions if find_all([predicate], SubqueryCall)]
+    for stage in ([predicate for predicate in conditions if predicate not in nested], nested):
         if stage:
-            wider, tests = resolved(work, plan, stage)
+            wider, tests = decorrelate(state, plan, stage)
             kept = Filter(wider, call("and", *tests) if len(tests) > 1 else tests[0])
             plan = kept if wider is plan else Select(kept, plan.kept())
     return plan
 
 
-def combined(work: Workspace, sources: Sequence[Plan], conditions: Sequence[Expression]) -> Plan:
-    """An inner join of them all. Next is always a table that an equality leads to, if there is one."""
-    waiting = list(conditions)
+def inner_join(state: QueryState, sources: Sequence[Plan], conditions: Sequence[Expression]) -> Plan:
+    """Join all the sources. A table that an equality connects is always joined before one that none does."""
+    remaining = list(conditions)
 
-    def narrowed(plan: Plan) -> Plan:
-        ready = [each for each in waiting if _within(each, plan)]
-        waiting[:] = [each for each in waiting if each not in ready]
-        return filtered(work, plan, ready)
+    def push_filters(plan: Plan) -> Plan:
+        ready = [predicate for predicate in remaining if _can_evaluate(predicate, plan)]
+        remaining[:] = [predicate for predicate in remaining if predicate not in ready]
+        return apply_filters(state, plan, ready)
 
-    plan, *others = map(narrowed, sources) if len(sources) > 1 else sources
+    plan, *others = map(push_filters, sources) if len(sources) > 1 else sources
     while others:
-        other = next((each for each in others if _equalities(waiting, plan, each)), others[0])
+        other = next((source for source in others if _equi_keys(remaining, plan, source)), others[0])
         others.remove(other)
-        keys = _equalities(waiting, plan, other)
-        waiting[:] = [each for each in waiting if each not in keys]
-        plan = on_keys(work, plan, other, keys.values(), "inner" if keys else "cross")
-        plan = narrowed(plan) if others else plan
-    return filtered(work, plan, waiting)
+        keys = _equi_keys(remaining, plan, other)
+        remaining[:] = [predicate for predicate in remaining if predicate not in keys]
+        plan = equi_join(state, plan, other, keys.values(), "inner" if keys else "cross")
+        plan = push_filters(plan) if others else plan
+    return apply_filters(state, plan, remaining)
 
 
-def outer_join(work: Workspace, left: Plan, right: Plan, conditions: Sequence[Expression], how: How) -> Plan:
-    """Any join but an inner one."""
+def outer_join(state: QueryState, left: Plan, right: Plan, conditions: Sequence[Expression], how: How) -> Plan:
+    """Build any join but an inner one: left, right, full, semi or anti."""
     if how in ("left", "semi", "anti"):
-        own = [each for each in conditions if _within(each, right)]
-        right, conditions = filtered(work, right, own), [each for each in conditions if each not in own]
-    keys = _equalities(conditions, left, right)
-    if keys and all(each in keys for each in conditions):
-        return on_keys(work, left, right, keys.values(), how)
+        right_only = [predicate for predicate in conditions if _can_evaluate(predicate, right)]
+        right, conditions = (
+            apply_filters(state, right, right_only),
+            [predicate for predicate in conditions if predicate not in right_only],
+        )
+    keys = _equi_keys(conditions, left, right)
+    if keys and all(predicate in keys for predicate in conditions):
+        return equi_join(state, left, right, keys.values(), how)
 
     # The pairs that match are found first; row numbers then tell which rows are in none.
-    left, [ours] = work.add(left, [row_number_over(())])
-    right, [theirs] = work.add(right, [row_number_over(())])
-    pairs = combined(work, [left, right], conditions)
-    partner = work.name("partner")
+    left, [left_row] = state.add_columns(left, [row_number_over(())])
+    right, [right_row] = state.add_columns(right, [row_number_over(())])
+    pairs = inner_join(state, [left, right], conditions)
+    partner = state.unique_name("partner")
     plan = pairs
     if how != "right":
-        matches = Select(pairs, {partner: ours, **right.kept()})
-        plan = Join(left, matches, [(ours.name, partner)], "left" if how == "full" else how)
+        matches = Select(pairs, {partner: left_row, **right.kept()})
+        plan = Join(left, matches, [(left_row.name, partner)], "left" if how == "full" else how)
     if how in ("right", "full"):
-        return stacked([plan, Join(right, Select(pairs, {partner: theirs}), [(theirs.name, partner)], "anti")])
+        return stacked([plan, Join(right, Select(pairs, {partner: right_row}), [(right_row.name, partner)], "anti")])
     return plan
 
 
-def on_keys(work: Workspace, left: Plan, right: Plan, pairs: Iterable[Pair], how: How) -> Plan:
-    ours, theirs = [], []
-    for one, other in pairs:
-        dtype = shared_type([("one key", one.type), ("the other", other.type)], "cast one of them to join")
-        ours.append(widen(one, INTEGER if dtype == EMPTY else dtype))
-        theirs.append(widen(other, ours[-1].type))
-    keys = [(work.name("key"), work.name("key")) for _ in ours]
-    left = Select(left, left.kept() | {name: value for (name, _), value in zip(keys, ours, strict=True)})
-    right = Select(right, right.kept() | {name: value for (_, name), value in zip(keys, theirs, strict=True)})
+def equi_join(state: QueryState, left: Plan, right: Plan, pairs: Iterable[KeyPair], how: How) -> Plan:
+    """Join on pairs of equal expressions, each widened to a common type."""
+    left_keys, right_keys = [], []
+    for left_key, right_key in pairs:
+        dtype = shared_type([("one key", left_key.type), ("the other", right_key.type)], "cast one of them to join")
+        left_keys.append(widen(left_key, INTEGER if dtype == EMPTY else dtype))
+        right_keys.append(widen(right_key, left_keys[-1].type))
+    keys = [(state.unique_name("key"), state.unique_name("key")) for _ in left_keys]
+    left = Select(left, left.kept() | {name: value for (name, _), value in zip(keys, left_keys, strict=True)})
+    right = Select(right, right.kept() | {name: value for (_, name), value in zip(keys, right_keys, strict=True)})
     return Join(left, right, keys, how)
 
 
-def _within(value: Expression, plan: Plan) -> bool:
-    return columns_in(value) <= plan.columns.keys() and not parts_of([value], Nested)
+def _can_evaluate(value: Expression, plan: Plan) -> bool:
+    """Return whether the value needs only the plan's columns, and no subquery."""
+    return columns_in(value) <= plan.columns.keys() and not find_all([value], SubqueryCall)
 
 
-def _equalities(conditions: Iterable[Expression], left: Plan, right: Plan) -> dict[Expression, Pair]:
-    found: dict[Expression, Pair] = {}
-    for each in conditions:
-        if isinstance(each, Call) and each.function == "=" and all(map(columns_in, each.arguments)):
-            for one, other in (each.arguments, each.arguments[::-1]):
-                if _within(one, left) and _within(other, right):
-                    found[each] = one, other
+def _equi_keys(conditions: Iterable[Expression], left: Plan, right: Plan) -> dict[Expression, KeyPair]:
+    found: dict[Expression, KeyPair] = {}
+    for predicate in conditions:
+        if isinstance(predicate, Call) and predicate.function == "=" and all(map(columns_in, predicate.arguments)):
+            for one, other in (predicate.arguments, predicate.arguments[::-1]):
+                if _can_evaluate(one, left) and _can_evaluate(other, right):
+                    found[predicate] = one, other
     return found

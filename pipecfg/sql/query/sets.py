@@ -16,6 +16,7 @@ from pipecfg.tables.unions import stacked
 
 
 def one_row() -> Plan:
+    """Return the one-row table that a SELECT without FROM reads."""
     return InMemory(pl.DataFrame({"one": [1]}))
 
 
@@ -23,9 +24,9 @@ def values_table(node: exp.Values) -> Plan:
     rows = [[bind_parsed(cell, Scope({})) for cell in row.expressions] for row in node.expressions]
     if len({len(row) for row in rows}) != 1 or not rows[0]:
         raise UsageError("the rows of VALUES must have the same number of values", "values")
-    columns = {f"col{place}": unify(cells, "VALUES") for place, cells in enumerate(zip(*rows, strict=True))}
+    columns = {f"col{index}": unify(cells, "VALUES") for index, cells in enumerate(zip(*rows, strict=True))}
     constants = {name: [cell.value for cell in cells if isinstance(cell, Literal)] for name, cells in columns.items()}
-    if all(len(each) == len(rows) for each in constants.values()):
+    if all(len(value) == len(rows) for value in constants.values()):
         return InMemory(pl.DataFrame(constants, {name: cells[0].type for name, cells in columns.items()}))
     return stacked(
         [Select(one_row(), dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)]
@@ -33,11 +34,13 @@ def values_table(node: exp.Values) -> Plan:
 
 
 def set_operation(node: exp.Expr, left: Plan, right: Plan, *, lenient: bool) -> Plan:
-    """With `lenient`, a side may have columns that are not known."""
+    """Plan a UNION, INTERSECT or EXCEPT. With `lenient`, a side may have columns that are not known."""
     if not node.args.get("by_name"):
         if len(left.columns) != len(right.columns) and not lenient:
-            told = f"{len(left.columns)} and {len(right.columns)}"
-            raise UsageError(f"both sides of {node.key.upper()} need the same number of columns, not {told}", node.key)
+            detail = f"{len(left.columns)} and {len(right.columns)}"
+            raise UsageError(
+                f"both sides of {node.key.upper()} need the same number of columns, not {detail}", node.key
+            )
         names = list(left.columns or right.columns)
         right = Select(right, dict(zip(names, right.kept().values(), strict=False)))
     names = list((both := stacked([left, right])).columns)

@@ -1,20 +1,20 @@
-"""What can be said of a query before its tables are known."""
+"""Parses a query and checks what can be checked before its tables are known."""
 
 from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
-from pipecfg.sql.parse import check_calls, read
+from pipecfg.sql.parse import check_calls, parse_sql
 
-_ENDINGS = "with_ order limit offset"
+_COMMON_CLAUSES = "with_ order limit offset"
 # The parts that each node may have. Any other would be ignored, so it is refused.
-_PARTS: dict[type[exp.Expr], str] = {
-    exp.Select: f"expressions from_ joins where group having windows qualify distinct {_ENDINGS}",
-    exp.Union: f"this expression distinct by_name {_ENDINGS}",
-    exp.Intersect: f"this expression distinct {_ENDINGS}",
-    exp.Except: f"this expression distinct {_ENDINGS}",
-    exp.Subquery: f"this alias joins {_ENDINGS}",
-    exp.Values: f"expressions alias joins {_ENDINGS}",
+_ALLOWED_ARGS: dict[type[exp.Expr], str] = {
+    exp.Select: f"expressions from_ joins where group having windows qualify distinct {_COMMON_CLAUSES}",
+    exp.Union: f"this expression distinct by_name {_COMMON_CLAUSES}",
+    exp.Intersect: f"this expression distinct {_COMMON_CLAUSES}",
+    exp.Except: f"this expression distinct {_COMMON_CLAUSES}",
+    exp.Subquery: f"this alias joins {_COMMON_CLAUSES}",
+    exp.Values: f"expressions alias joins {_COMMON_CLAUSES}",
     exp.Table: "this alias joins",
     exp.Join: "this on using side kind method",
     exp.With: "expressions",
@@ -27,7 +27,7 @@ _PARTS: dict[type[exp.Expr], str] = {
     exp.Offset: "expression",
     exp.Star: "except_ replace rename",
 }
-_INSTEAD = {
+_HINTS = {
     "recursive": "",
     "pivots": "; use the pivot or unpivot step",
     "rollup": "; use UNION ALL of one query for each level",
@@ -35,35 +35,35 @@ _INSTEAD = {
     "unnest": "; use the explode step",
     "asof": "; use the join step with `asof`",
 }
-_INSTEAD |= dict.fromkeys(["cube", "groupingsets"], _INSTEAD["rollup"])
+_HINTS |= dict.fromkeys(["cube", "groupingsets"], _HINTS["rollup"])
 
 
 def parse_query(sql: Sql) -> exp.Expr:
-    query = read(sql)
+    query = parse_sql(sql)
     if not isinstance(query, exp.Query | exp.Values):
         raise UsageError("'sql' takes one SELECT, and no other statement", next(iter(sql.pieces[0].split()), None))
     for node in query.walk():
-        _check(node)
+        _check_supported(node)
     check_calls(query)
     for select in list(query.find_all(exp.Select)):
-        _write_out_windows(select)
+        _inline_named_windows(select)
     return query
 
 
 def table_names(query: exp.Expr) -> list[str]:
-    """The tables that the query needs from outside."""
-    return list(dict.fromkeys(table.name for table in query.find_all(exp.Table) if not definition_of(table)))
+    """Return the names of the tables that the query reads, without its own CTEs."""
+    return list(dict.fromkeys(table.name for table in query.find_all(exp.Table) if not find_cte(table)))
 
 
-def definition_of(table: exp.Table) -> exp.Expr | None:
-    """The nearest CTE of that name. One sees only those above it."""
+def find_cte(table: exp.Table) -> exp.Expr | None:
+    """Return the nearest CTE with the table's name. A CTE sees only those defined above it."""
     node: exp.Expr = table
     while parent := node.parent:
         if isinstance(parent, exp.With):
             visible = parent.expressions[: node.index]
         else:
             visible = clause.expressions if (clause := parent.args.get("with_")) and clause is not node else []
-        if found := next((each for each in visible if each.alias.casefold() == table.name.casefold()), None):
+        if found := next((cte for cte in visible if cte.alias.casefold() == table.name.casefold()), None):
             assert isinstance(found, exp.CTE)
             return found
         node = parent
@@ -71,29 +71,29 @@ def definition_of(table: exp.Table) -> exp.Expr | None:
 
 
 def star_of(node: exp.Expr) -> exp.Star | None:
-    """Of `*` or `t.*`."""
+    """Return the star node of `*` or `t.*`, else None."""
     star = node.this if isinstance(node, exp.Column) else node
     return star if isinstance(star, exp.Star) else None
 
 
 def has_star(query: exp.Expr) -> bool:
-    return any(star_of(each) for select in query.find_all(exp.Select) for each in select.expressions)
+    return any(star_of(expression) for select in query.find_all(exp.Select) for expression in select.expressions)
 
 
 def _unsupported(word: str) -> UsageError:
     shown = {"pivots": "pivot", "groupingsets": "grouping sets"}.get(word, word.strip("_").replace("_", " "))
-    return UsageError(f"{shown.upper()} is not supported here{_INSTEAD.get(word, '')}", shown)
+    return UsageError(f"{shown.upper()} is not supported here{_HINTS.get(word, '')}", shown)
 
 
-def _check(node: exp.Expr) -> None:
+def _check_supported(node: exp.Expr) -> None:
     if isinstance(node, exp.Table) and (not isinstance(node.this, exp.Identifier) or node.db):
         word = node.this.name if node.this else None
         message = "a query takes `input` and stored tables by their plain names, and no file, function or ${}"
         raise UsageError(f"{message}; load a file with a read step in an earlier job", word)
     if isinstance(node, exp.Lateral | exp.Unnest | exp.Rollup | exp.Cube | exp.GroupingSets | exp.Pivot):
         raise _unsupported(node.key)
-    for part, value in node.args.items() if type(node) in _PARTS else ():
-        if value and part not in _PARTS[type(node)].split():
+    for part, value in node.args.items() if type(node) in _ALLOWED_ARGS else ():
+        if value and part not in _ALLOWED_ARGS[type(node)].split():
             raise _unsupported(part)
     if isinstance(node, exp.Join):
         for word in {node.method, node.kind} - {"", "NATURAL", "INNER", "OUTER", "CROSS", "SEMI", "ANTI"}:
@@ -103,15 +103,19 @@ def _check(node: exp.Expr) -> None:
     if isinstance(node, exp.Select) and not node.expressions:
         raise UsageError("SELECT needs a column, or *", "select")
     if isinstance(node, exp.With):
-        names = [each.alias.casefold() for each in node.expressions]
+        names = [expression.alias.casefold() for expression in node.expressions]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(f"WITH defines '{repeated}' twice", repeated)
 
 
-def _write_out_windows(select: exp.Select) -> None:
-    """Gives each use of a named window that window's parts."""
+def _inline_named_windows(select: exp.Select) -> None:
+    """Copy each named window's definition into the calls that use it."""
     definitions = select.args.get("windows") or []
-    uses = [each for each in select.find_all(exp.Window) if each.parent_select is select and each.arg_key != "windows"]
+    uses = [
+        window
+        for window in select.find_all(exp.Window)
+        if window.parent_select is select and window.arg_key != "windows"
+    ]
     named: dict[str, exp.Expr] = {}
     for window in [*definitions, *uses]:
         if name := window.alias:
@@ -121,7 +125,7 @@ def _write_out_windows(select: exp.Select) -> None:
                 if value := named[name.casefold()].args.get(part):
                     if window.args.get(part):
                         raise UsageError(f"a window can add to '{name}', but not replace a part of it", name)
-                    window.set(part, [each.copy() for each in value] if isinstance(value, list) else value.copy())
+                    window.set(part, [item.copy() for item in value] if isinstance(value, list) else value.copy())
             window.set("alias", None)
         if window.arg_key == "windows":
             named[window.name.casefold()] = window

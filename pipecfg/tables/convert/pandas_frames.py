@@ -1,4 +1,4 @@
-"""To pandas and back, with the types that pandas users expect, and with no value changed on the way.
+"""Converts to and from pandas, with the types that pandas users expect and without changing a value.
 
 Dates are `datetime64[s]` and timestamps `datetime64[us]`, which is how a date is known when it comes back.
 """
@@ -10,16 +10,16 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from pipecfg.tables.convert.records import distinct_names, series_of, without_categories
+from pipecfg.tables.convert.records import require_unique_names, series_of, without_categories
 
 _PANDAS_ONLY = pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype
 
 
 def to_pandas(frame: pl.DataFrame) -> pd.DataFrame:
-    return pd.DataFrame({column.name: _to_pandas(column) for column in frame}, copy=False)
+    return pd.DataFrame({column.name: _column_to_pandas(column) for column in frame}, copy=False)
 
 
-def _to_pandas(column: pl.Series) -> Any:
+def _column_to_pandas(column: pl.Series) -> Any:
     dtype = column.dtype
     if dtype.is_nested() or dtype == pl.Null:  # Python's own lists and dicts are what pandas works best with
         return pd.Series(column.to_list(), dtype=object)
@@ -48,11 +48,13 @@ def from_pandas(frame: pd.DataFrame) -> pl.DataFrame:
     if not pd.api.types.is_integer_dtype(frame.index.dtype) and len(frame):  # labels, as `describe` leaves them
         frame = frame.reset_index(allow_duplicates=True)
     names = ["_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in frame.columns]
-    columns = [_from_pandas(name, frame.iloc[:, index]) for index, name in enumerate(distinct_names(names))]
+    columns = [
+        _column_from_pandas(name, frame.iloc[:, index]) for index, name in enumerate(require_unique_names(names))
+    ]
     return without_categories(pl.DataFrame(columns))
 
 
-def _from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
+def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     dtype = column.dtype
     if dtype.kind == "c" or pd.api.types.is_object_dtype(dtype) or isinstance(dtype, _PANDAS_ONLY):
         values = column.astype(object)
@@ -67,7 +69,7 @@ def _from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
 
 
 def own_copy(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
-    """Even a deep copy by pandas shares the lists and dicts in cells."""
+    """Copy the frame and the lists and dicts in its cells, which even pandas' deep copy shares."""
     frame = frame.copy(deep=deep)
     for index, dtype in enumerate(frame.dtypes):
         if pd.api.types.is_object_dtype(dtype) and {list, dict, set} & set(map(type, frame.iloc[:, index])):
@@ -76,13 +78,14 @@ def own_copy(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
 
 
 def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
+    """Move a named index into the columns."""
     levels = [name for name in frame.index.names if name is not None]
     if not levels:
         return frame
-    for place, name in enumerate(frame.index.names):  # unnamed integers are row numbers; anything else is a label
-        if name is None and not pd.api.types.is_integer_dtype(frame.index.get_level_values(place)):
-            levels.append(f"level_{place}")
-            frame = frame.set_axis(frame.index.set_names(levels[-1], level=place))
+    for index, name in enumerate(frame.index.names):  # unnamed integers are row numbers; anything else is a label
+        if name is None and not pd.api.types.is_integer_dtype(frame.index.get_level_values(index)):
+            levels.append(f"level_{index}")
+            frame = frame.set_axis(frame.index.set_names(levels[-1], level=index))
     for level in levels:
         if level in frame.columns and not frame.index.get_level_values(level).equals(pd.Index(frame[level])):  # type: ignore[arg-type]
             frame = frame.rename_axis([f"{name}_index" if name == level else name for name in frame.index.names])

@@ -1,4 +1,4 @@
-"""Python values to columns, without loss: a column's type is what all of its values allow."""
+"""Converts between Python values and columns without loss. A column gets the type that holds all its values."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
@@ -37,22 +37,25 @@ def frame_of_records(records: Sequence[Mapping[Any, Any]]) -> pl.DataFrame:
 
 
 def columns_of(records: Sequence[Mapping[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
+    """Yield each column's name and values. A key that a record lacks gives None."""
     keys: dict[Any, Any] = reduce(ior, records, {})
     if len(set(map(as_text, keys))) < len(keys):  # such as 2024 in one record and "2024" in another
-        texts = [dict(zip(distinct_names(map(as_text, each)), each.values(), strict=True)) for each in records]
+        texts = [
+            dict(zip(require_unique_names(map(as_text, record)), record.values(), strict=True)) for record in records
+        ]
         return columns_of(texts)
     return ((as_text(key), [record.get(key) for record in records]) for key in keys)
 
 
 def values_of(column: pl.Series) -> list[Any]:
-    """Python's own times end at microseconds, so finer ones come as pandas' subclasses of them."""
+    """Return the column as Python values. Times finer than a microsecond come as pandas' subclasses."""
     if getattr(column.dtype, "time_unit", None) == "ns" and (column.to_physical() % 1000 != 0).any():
-        return [_native(value) for value in column.to_pandas()]
+        return [_to_python(value) for value in column.to_pandas()]
     return column.to_list()
 
 
 def records_of(frame: pl.DataFrame) -> list[dict[str, Any]]:
-    """Filled a column at a time, which takes half as long as `to_dicts`."""
+    """Return the rows as dicts. Filling them a column at a time takes half as long as `to_dicts`."""
     records = list(map(dict.copy, repeat(dict.fromkeys(frame.columns), frame.height)))
     for column in frame:
         name = column.name
@@ -61,7 +64,8 @@ def records_of(frame: pl.DataFrame) -> list[dict[str, Any]]:
     return records
 
 
-def distinct_names(names: Iterable[str]) -> list[str]:
+def require_unique_names(names: Iterable[str]) -> list[str]:
+    """Return the names as a list, or raise DataError if one is repeated."""
     counts = Counter(names)
     for name, count in counts.items():
         if count > 1:
@@ -70,41 +74,41 @@ def distinct_names(names: Iterable[str]) -> list[str]:
 
 
 def series_of(name: str, values: list[Any]) -> pl.Series:
-    """Scalars of kinds that do not mix, such as 10115 and "00420", become the text that they were typed as.
+    """Build a column. Scalars of types that do not mix, such as 10115 and "00420", become their original text.
 
     >>> series_of("zip", [10115, "00420", None]).to_list()
     ['10115', '00420', None]
     """
-    return _column(name, values).alias(name)
+    return _unnamed_series(name, values).alias(name)
 
 
-def _column(name: str, values: list[Any]) -> pl.Series:
-    """Without its name, which Polars would take for a pattern if it were * or ^x$."""
-    kinds = set(map(type, values)) - {type(None)}
-    if any(kind.__module__.startswith(("numpy", "pandas")) or issubclass(kind, Enum | Set) for kind in kinds):
-        values = [_native(value) for value in values]
-        kinds = set(map(type, values)) - {type(None)}
-    if float in kinds and (bool in kinds or not all(issubclass(kind, Number) for kind in kinds)):
+def _unnamed_series(name: str, values: list[Any]) -> pl.Series:
+    """Build the column without its name, which Polars would take for a pattern if it were * or ^x$."""
+    classes = set(map(type, values)) - {type(None)}
+    if any(kind.__module__.startswith(("numpy", "pandas")) or issubclass(kind, Enum | Set) for kind in classes):
+        values = [_to_python(value) for value in values]
+        classes = set(map(type, values)) - {type(None)}
+    if float in classes and (bool in classes or not all(issubclass(kind, Number) for kind in classes)):
         values = [None if value != value else value for value in values]  # NaN is how pandas writes a gap
-        kinds = set(map(type, values)) - {type(None)}
-    if kinds == {int}:
+        classes = set(map(type, values)) - {type(None)}
+    if classes == {int}:
         with suppress(OverflowError, TypeError):  # beyond 64 bits
             return pl.Series("", values, INTEGER)
-    if not kinds:
+    if not classes:
         return pl.Series("", values, EMPTY)
-    if all(issubclass(kind, Mapping) for kind in kinds):
-        return _records(values)
-    if all(issubclass(kind, list | tuple) for kind in kinds):
-        return _lists(name, values)
-    if any(issubclass(kind, Mapping | list | tuple) for kind in kinds):
+    if all(issubclass(kind, Mapping) for kind in classes):
+        return _struct_series(values)
+    if all(issubclass(kind, list | tuple) for kind in classes):
+        return _list_series(name, values)
+    if any(issubclass(kind, Mapping | list | tuple) for kind in classes):
         raise DataError(f"column '{name}' mixes lists, records and single values")
-    return _scalars(name, values, kinds)
+    return _scalar_series(name, values, classes)
 
 
-def _scalars(name: str, values: list[Any], kinds: set[type]) -> pl.Series:
-    dtypes = [_dtype_of(name, kind, values) for kind in kinds]
+def _scalar_series(name: str, values: list[Any], classes: set[type]) -> pl.Series:
+    dtypes = [_dtype_of(name, kind, values) for kind in classes]
     dtype = reduce(lambda one, other: one and other and common_type(one, other), dtypes)
-    if dtype is None or (dtype == TEXT and kinds != {str}) or not _holds(dtype, values, kinds):
+    if dtype is None or (dtype == TEXT and classes != {str}) or not _is_lossless(dtype, values, classes):
         return pl.Series("", [None if value is None else as_text(value) for value in values], TEXT)
     if isinstance(dtype, pl.Datetime):
         stamps = [_timestamp(value) for value in values]
@@ -112,19 +116,19 @@ def _scalars(name: str, values: list[Any], kinds: set[type]) -> pl.Series:
         if any(nanos := [getattr(value, "nanosecond", 0) for value in values]):  # pandas' timestamps have them
             column = column.dt.cast_time_unit("ns") + pl.Series(nanos, dtype=pl.Duration("ns"))
         return column.dt.replace_time_zone(dtype.time_zone)
-    if len(kinds) > 1 and dtype.is_numeric():
+    if len(classes) > 1 and dtype.is_numeric():
         number = float if dtype == FLOAT else Decimal if dtype.is_decimal() else int
         values = [None if value is None else number(value) for value in values]
     return pl.Series("", values, dtype)
 
 
-def _holds(dtype: pl.DataType, values: list[Any], kinds: set[type]) -> bool:
-    """Whether every number is the same number in that type. A float stands for its shortest spelling."""
-    if not dtype.is_numeric() or kinds == {float}:
+def _is_lossless(dtype: pl.DataType, values: list[Any], classes: set[type]) -> bool:
+    """Return whether the type holds every number exactly. A float stands for its shortest decimal form."""
+    if not dtype.is_numeric() or classes == {float}:
         return True
     exact = [value for value in values if value is not None and not isinstance(value, float)]
     if dtype == FLOAT:
-        return all(each != each or Decimal(repr(float(Decimal(each)))) == each for each in exact)
+        return all(value != value or Decimal(repr(float(Decimal(value)))) == value for value in exact)
     limit = 10 ** (dtype.precision - dtype.scale) if isinstance(dtype, pl.Decimal) else 2**63
     return not exact or (-limit <= min(exact) and max(exact) < limit)
 
@@ -153,7 +157,7 @@ def _timestamp(value: date | None) -> datetime | None:
     return None if value is None else datetime.combine(value, time())
 
 
-def _records(values: list[Any]) -> pl.Series:
+def _struct_series(values: list[Any]) -> pl.Series:
     fields = frame_of_records([value or {} for value in values])
     if not fields.width:
         return pl.Series("", [None if value is None else {} for value in values], pl.Struct({}))
@@ -161,8 +165,8 @@ def _records(values: list[Any]) -> pl.Series:
     return pl.select(pl.when(present).then(fields.to_struct()).alias("")).to_series()
 
 
-def _lists(name: str, values: list[Any]) -> pl.Series:
-    items = _column(name, [item for value in values for item in value or ()])
+def _list_series(name: str, values: list[Any]) -> pl.Series:
+    items = _unnamed_series(name, [item for value in values for item in value or ()])
     lengths = pl.Series([None if value is None else len(value) for value in values], dtype=INTEGER)
     rows = pl.DataFrame({"length": lengths}).with_row_index("row")
     owners = rows.filter(pl.col("length") > 0).select(pl.col("row").repeat_by("length").explode())
@@ -171,8 +175,8 @@ def _lists(name: str, values: list[Any]) -> pl.Series:
     return rows.join(lists, on="row", how="left", maintain_order="left").select(filled.alias("")).to_series()
 
 
-def _native(value: Any) -> Any:
-    """The plain Python value that one of NumPy's or pandas', an enum or a set stands for."""
+def _to_python(value: Any) -> Any:
+    """Convert a NumPy or pandas value, an enum or a set to a plain Python value."""
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, Set):
@@ -185,22 +189,22 @@ def _native(value: Any) -> Any:
     if kind in ("datetime64", "timedelta64"):  # whose own conversion turns nanoseconds into a bare integer
         import pandas as pd
 
-        return _native(pd.Timestamp(value) if kind == "datetime64" else pd.Timedelta(value))
+        return _to_python(pd.Timestamp(value) if kind == "datetime64" else pd.Timedelta(value))
     if getattr(value, "ndim", 0):
         return list(value)
     return value.item() if type(value).__module__.startswith("numpy") else value
 
 
 def without_categories(frame: pl.DataFrame) -> pl.DataFrame:
-    """Categories are text: they compare, sort and join as text does."""
-    if all(_with_text(dtype) == dtype for dtype in frame.dtypes):
+    """Cast categorical columns to text, so that they compare, sort and join as text does."""
+    if all(_categories_as_text(dtype) == dtype for dtype in frame.dtypes):
         return frame
-    return pl.DataFrame([column.cast(_with_text(column.dtype)) for column in frame])
+    return pl.DataFrame([column.cast(_categories_as_text(column.dtype)) for column in frame])
 
 
-def _with_text(dtype: Any) -> Any:
+def _categories_as_text(dtype: Any) -> Any:
     if isinstance(dtype, pl.List):
-        return pl.List(_with_text(dtype.inner))
+        return pl.List(_categories_as_text(dtype.inner))
     if isinstance(dtype, pl.Struct):
-        return pl.Struct({field.name: _with_text(field.dtype) for field in dtype.fields})
+        return pl.Struct({field.name: _categories_as_text(field.dtype) for field in dtype.fields})
     return TEXT if isinstance(dtype, pl.Categorical | pl.Enum) else dtype

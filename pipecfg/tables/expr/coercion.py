@@ -1,4 +1,4 @@
-"""Which types go together, and the casts that make them so."""
+"""Finds the common type of expressions, and adds the implicit casts to it."""
 
 from collections.abc import Iterable, Sequence
 
@@ -10,8 +10,8 @@ from pipecfg.tables.expr.literals import INTERVAL, fold_cast
 from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window, walk
 
 
-def widened(dtype: pl.DataType) -> pl.DataType:
-    """The type in which values of `dtype` are worked on."""
+def widened_type(dtype: pl.DataType) -> pl.DataType:
+    """Return the type in which values of `dtype` are computed, such as Int64 for every integer."""
     if dtype.is_integer():
         return INTEGER
     if dtype.is_float():
@@ -19,7 +19,7 @@ def widened(dtype: pl.DataType) -> pl.DataType:
     if isinstance(dtype, pl.Categorical | pl.Enum):
         return TEXT
     if isinstance(dtype, pl.List | pl.Array):
-        return pl.List(widened(item_type(dtype)))
+        return pl.List(widened_type(item_type(dtype)))
     return INTERVAL if isinstance(dtype, pl.Duration) else dtype
 
 
@@ -28,7 +28,7 @@ def item_type(dtype: pl.DataType) -> pl.DataType:
 
 
 def is_text_literal(expression: Expression) -> bool:
-    """Text in quotes stands for whatever type its place asks for."""
+    """Return whether this is quoted text, which takes whatever type its context needs."""
     return isinstance(expression, Literal) and isinstance(expression.value, str)
 
 
@@ -40,40 +40,55 @@ def cast(expression: Expression, target: pl.DataType, function: str = "cast") ->
 
 
 def coerce(expression: Expression, target: pl.DataType) -> Expression:
-    """A cast that the user did not write. Text in quotes has to spell a value of that type."""
+    """Add an implicit cast. Quoted text must be a valid value of the target type."""
     result = cast(expression, target)
     if is_text_literal(expression) and not isinstance(result, Literal):
         like = ", such as '2024-01-31'" if isinstance(target, pl.Date | pl.Datetime) else ""
-        raise ColumnTypeError(f"{name_of(expression)} is not a valid {type_name(target)}{like}", word_in(expression))
+        raise ColumnTypeError(
+            f"{describe(expression)} is not a valid {type_name(target)}{like}", search_word(expression)
+        )
     return result
 
 
-def shared_type(expressions: Sequence[Expression], others: Iterable[pl.DataType] = ()) -> pl.DataType | None:
-    """The type that holds all the expressions, and values of the `others` types."""
-    firm = dict.fromkeys([*(each.type for each in expressions if not is_text_literal(each)), *others])
+def common_supertype(expressions: Sequence[Expression], others: Iterable[pl.DataType] = ()) -> pl.DataType | None:
+    """Return the type that holds all the expressions and the `others` types, or None."""
+    typed_items = dict.fromkeys(
+        [*(expression.type for expression in expressions if not is_text_literal(expression)), *others]
+    )
     shared: pl.DataType | None = EMPTY
-    for dtype in firm:
-        shared = None if shared is None else common_type(shared, widened(dtype))
+    for dtype in typed_items:
+        shared = None if shared is None else common_type(shared, widened_type(dtype))
     return TEXT if shared == EMPTY and any(map(is_text_literal, expressions)) else shared
 
 
 def unify(expressions: Sequence[Expression], what: str) -> list[Expression]:
-    shared = shared_type(expressions)
+    """Cast the expressions to their common type. `what` names the operation in the error."""
+    shared = common_supertype(expressions)
     if shared is None:
-        raise mismatch(what, expressions)
+        raise type_mismatch(what, expressions)
     return [coerce(expression, shared) for expression in expressions]
 
 
-def mismatch(what: str, expressions: Sequence[Expression]) -> ColumnTypeError:
-    firm = [each for each in expressions if each.type != EMPTY and not is_text_literal(each)] or expressions
-    clash = [firm[0], next((each for each in firm if shared_type([firm[0], each]) is None), firm[-1])]
-    told = " and ".join(f"{name_of(each)} is {type_name(each.type)}" for each in clash)
-    cure = "put text in single quotes, or cast one" if any(each.type == TEXT for each in clash) else "cast one"
-    return ColumnTypeError(f"{what} needs values of one type, but {told}; {cure}", word_in(*clash))
+def type_mismatch(what: str, expressions: Sequence[Expression]) -> ColumnTypeError:
+    typed_items = [
+        expression for expression in expressions if expression.type != EMPTY and not is_text_literal(expression)
+    ] or expressions
+    clash = [
+        typed_items[0],
+        next(
+            (expression for expression in typed_items if common_supertype([typed_items[0], expression]) is None),
+            typed_items[-1],
+        ),
+    ]
+    detail = " and ".join(f"{describe(expression)} is {type_name(expression.type)}" for expression in clash)
+    hint = (
+        "put text in single quotes, or cast one" if any(expression.type == TEXT for expression in clash) else "cast one"
+    )
+    return ColumnTypeError(f"{what} needs values of one type, but {detail}; {hint}", search_word(*clash))
 
 
-def name_of(expression: Expression) -> str:
-    """What a message calls the expression."""
+def describe(expression: Expression) -> str:
+    """Return the words for the expression in an error message."""
     match expression:
         case Column(name=name):
             return f"'{name}'"
@@ -82,14 +97,14 @@ def name_of(expression: Expression) -> str:
         case Literal(value=value):
             return f"'{value}'" if isinstance(value, str) else str(value).lower()
         case Window(function=function):
-            return name_of(function)
+            return describe(function)
         case Call(function=function) | Aggregate(function=function):
             return f"the result of {function}"
     return "the value"
 
 
-def word_in(*expressions: Expression) -> str | None:
-    """A word by which to find the expressions in the config."""
+def search_word(*expressions: Expression) -> str | None:
+    """Return a word by which an error can locate the expressions in the config."""
     parts = [part for expression in expressions for part in walk(expression)]
     names = (part.name for part in parts if isinstance(part, Column))
     return next(names, None) or next((str(part.value) for part in parts if isinstance(part, Literal)), None)

@@ -8,21 +8,21 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
-from pipecfg.tables.expr.coercion import cast, coerce, is_text_literal, name_of, unify, widened, word_in
-from pipecfg.tables.expr.constants import check_constants, date_part
-from pipecfg.tables.expr.intervals import has_months, interval_of, shift
-from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Given, fold_cast, literal
-from pipecfg.tables.expr.overloads import check_count, resolve
+from pipecfg.tables.expr.coercion import cast, coerce, describe, is_text_literal, search_word, unify, widened_type
+from pipecfg.tables.expr.constant_arguments import check_constants, date_part
+from pipecfg.tables.expr.intervals import add_interval, has_months, interval_of
+from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Parameter, fold_cast, literal
+from pipecfg.tables.expr.overloads import check_arity, resolve_overload
 from pipecfg.tables.expr.signatures import AGGREGATES, ALIASES
 from pipecfg.tables.expr.tree import Aggregate, Call, Expression, Literal, Window, can_cast
 
 __all__ = [
     "aggregate_call",
     "aggregate_of",
+    "as_condition",
     "call",
     "can_cast",
     "case",
-    "condition",
     "count_over",
     "count_rows",
     "explicit_cast",
@@ -50,53 +50,54 @@ def aggregate_of(function: str, argument: Expression, where: Expression | None =
     name = ALIASES.get(function.lower(), function.lower())
     if name not in AGGREGATES:
         raise UsageError(f"unknown aggregate '{function}'", function, AGGREGATES)
-    return replace(aggregate_call(name, [argument], function), where=where and condition(where, "filter"))
+    return replace(aggregate_call(name, [argument], function), where=where and as_condition(where, "filter"))
 
 
-def aggregate_call(function: str, arguments: Sequence[Expression], typed: str) -> Aggregate:
-    fitted, dtype = resolve(function, arguments, typed)
+def aggregate_call(function: str, arguments: Sequence[Expression], display_name: str) -> Aggregate:
+    coerced, dtype = resolve_overload(function, arguments, display_name)
     if function in ("min", "max", "mode", "quantile_disc", "arg_min", "arg_max"):
-        _refuse_nested(typed, fitted[-1:] if function.startswith("arg") else fitted)
-    return Aggregate(dtype, function, check_constants(function, fitted))
+        _require_orderable(display_name, coerced[-1:] if function.startswith("arg") else coerced)
+    return Aggregate(dtype, function, check_constants(function, coerced))
 
 
-def window_call(function: str, arguments: Sequence[Expression], typed: str) -> Call:
+def window_call(function: str, arguments: Sequence[Expression], display_name: str) -> Call:
     if function in ("lag", "lead") and len(arguments) == 3 and arguments[0].type.is_numeric():
         value, steps, default = arguments
-        arguments = [value, steps, coerce(default, widened(value.type)) if default.type.is_numeric() else default]
-    fitted, dtype = resolve(function, arguments, typed)
-    return Call(dtype, function, check_constants(function, fitted))
+        arguments = [value, steps, coerce(default, widened_type(value.type)) if default.type.is_numeric() else default]
+    coerced, dtype = resolve_overload(function, arguments, display_name)
+    return Call(dtype, function, check_constants(function, coerced))
 
 
-def call(function: str, *arguments: Expression, typed: str | None = None) -> Expression:
-    """A function or operator of `signatures`. `typed` is the user's name for it."""
-    typed = typed or function
-    check_count(function, len(arguments), typed)
+def call(function: str, *arguments: Expression, display_name: str | None = None) -> Expression:
+    """Build a typed call of a function or operator in `signatures`. `display_name` is what the user wrote."""
+    display_name = display_name or function
+    check_arity(function, len(arguments), display_name)
     if function in _COMPARISONS:
-        arguments = (_beside(arguments[0], arguments[1]), _beside(arguments[1], arguments[0]))
-    fitted, dtype = resolve(function, arguments, typed)
+        arguments = (_match_constant_type(arguments[0], arguments[1]), _match_constant_type(arguments[1], arguments[0]))
+    coerced, dtype = resolve_overload(function, arguments, display_name)
     if function in ("<", "<=", ">", ">=", "greatest", "least"):
-        _refuse_nested(typed, fitted)
-    is_open = function in ("+", "-", "*") and any(each.type == EMPTY for each in arguments)
-    if is_open and not any(map(has_months, arguments)):  # it could be a number, a date or an interval
+        _require_orderable(display_name, coerced)
+    is_untyped = function in ("+", "-", "*") and any(argument.type == EMPTY for argument in arguments)
+    if is_untyped and not any(map(has_months, arguments)):  # it could be a number, a date or an interval
         return Call(EMPTY, function, arguments)
-    if function == "nullif" and dtype != widened(arguments[0].type):  # it keeps the type of the first
-        return case([call("=", *arguments, typed=typed)], [NULL, arguments[0]])
-    result = _simplified(Call(dtype, function, check_constants(function, fitted)))
-    return cast(result, UTC_TIMESTAMP) if result.type == TIMESTAMP and _is_zoned(function, arguments) else result
+    if function == "nullif" and dtype != widened_type(arguments[0].type):  # it keeps the type of the first
+        return case([call("=", *arguments, display_name=display_name)], [NULL, arguments[0]])
+    result = _simplify(Call(dtype, function, check_constants(function, coerced)))
+    return cast(result, UTC_TIMESTAMP) if result.type == TIMESTAMP and _has_time_zone(function, arguments) else result
 
 
-def condition(expression: Expression, what: str) -> Expression:
+def as_condition(expression: Expression, what: str) -> Expression:
+    """Return the expression as a boolean, or raise ColumnTypeError. `what` names the clause that needs it."""
     if expression.type not in (BOOLEAN, EMPTY):
-        told = f"{name_of(expression)} is {type_name(expression.type)}"
-        raise ColumnTypeError(f"{what} needs a condition (true or false), but {told}", word_in(expression))
+        detail = f"{describe(expression)} is {type_name(expression.type)}"
+        raise ColumnTypeError(f"{what} needs a condition (true or false), but {detail}", search_word(expression))
     return cast(expression, BOOLEAN)
 
 
 def case(conditions: Sequence[Expression], results: Sequence[Expression], what: str = "case") -> Expression:
-    """`results` has one more than `conditions`: the `else`."""
+    """Build a CASE. `results` has one more item than `conditions`: the ELSE value."""
     *branches, otherwise = unify(results, what)
-    pairs = zip((condition(each, what) for each in conditions), branches, strict=True)
+    pairs = zip((as_condition(predicate, what) for predicate in conditions), branches, strict=True)
     return Call(otherwise.type, "case", (*(part for pair in pairs for part in pair), otherwise))
 
 
@@ -104,7 +105,7 @@ def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
     if not options:
         return literal(False)
     if value.type == TEXT:
-        options = [_beside(option, value) for option in options]
+        options = [_match_constant_type(option, value) for option in options]
     value, *options = unify([value, *options], "in")
     constants = tuple(option.value for option in options if isinstance(option, Literal))
     if len(constants) == len(options) and not value.type.is_nested() and value.type != EMPTY:
@@ -115,70 +116,72 @@ def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
 
 def explicit_cast(expression: Expression, target: pl.DataType, function: str = "cast") -> Expression:
     if not can_cast(expression.type, target):
-        told = f"{name_of(expression)} is {type_name(expression.type)}"
-        raise ColumnTypeError(f"{told}, which cannot be cast to {type_name(target)}", word_in(expression))
+        detail = f"{describe(expression)} is {type_name(expression.type)}"
+        raise ColumnTypeError(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
     return cast(expression, target, function)
 
 
-def _is_zoned(function: str, arguments: Sequence[Expression]) -> bool:
-    """Timestamps are worked on in UTC without a zone. This tells whether the result gets its zone back."""
+def _has_time_zone(function: str, arguments: Sequence[Expression]) -> bool:
+    """Return whether the result gets a time zone. Timestamps are computed in UTC without one."""
     if function.endswith("strptime"):
         return isinstance(arguments[1], Literal) and "%z" in str(arguments[1].value)
-    return function == "to_timestamp" or any(getattr(each.type, "time_zone", None) for each in arguments)
+    return function == "to_timestamp" or any(getattr(argument.type, "time_zone", None) for argument in arguments)
 
 
-def _refuse_nested(typed: str, arguments: Sequence[Expression]) -> None:
+def _require_orderable(display_name: str, arguments: Sequence[Expression]) -> None:
     for argument in arguments:
         if argument.type.is_nested():
-            told = f"{name_of(argument)} is {type_name(argument.type)}"
-            raise ColumnTypeError(f"{typed} needs values that have an order, but {told}", word_in(argument))
+            detail = f"{describe(argument)} is {type_name(argument.type)}"
+            raise ColumnTypeError(
+                f"{display_name} needs values that have an order, but {detail}", search_word(argument)
+            )
 
 
-def _beside(constant: Expression, other: Expression) -> Expression:
-    """A constant in the type of what it is compared with, if that keeps the answer: the column then needs no cast."""
+def _match_constant_type(constant: Expression, other: Expression) -> Expression:
+    """Cast a constant to the other operand's type if the comparison stays the same, to spare the column a cast."""
     if not isinstance(constant, Literal) or is_text_literal(other):
         return constant
-    if isinstance(constant, Given) and isinstance(constant.value, date) and widened(other.type) == TEXT:
-        return literal(constant.spelling)
+    if isinstance(constant, Parameter) and isinstance(constant.value, date) and widened_type(other.type) == TEXT:
+        return literal(constant.text)
     if other.type == DATE and isinstance(constant.value, datetime) and constant.value.time() == time():
         return literal(constant.value.date())
     if other.type.is_decimal() or other.type.is_integer():
-        return fold_cast(constant, widened(other.type)) or constant
+        return fold_cast(constant, widened_type(other.type)) or constant
     return constant
 
 
-def _simplified(made: Call) -> Expression:
-    """Spares the engines the functions that are other ones in disguise, or constants."""
-    match made.function, made.arguments:
-        case "+" | "-", (moment, interval) if made.type == TIMESTAMP:
-            moment, interval = (moment, interval) if moment.type == TIMESTAMP else (interval, moment)
-            return shift(moment, made.function, interval)
+def _simplify(node: Call) -> Expression:
+    """Fold constants and rewrite functions in terms of others, so that the engines implement fewer."""
+    match node.function, node.arguments:
+        case "+" | "-", (timestamp, interval) if node.type == TIMESTAMP:
+            timestamp, interval = (timestamp, interval) if timestamp.type == TIMESTAMP else (interval, timestamp)
+            return add_interval(timestamp, node.function, interval)
         case "+", (days, day) if day.type == DATE:
-            return replace(made, arguments=(day, days))
-        case "//", _ if made.type != INTEGER:
-            return replace(made, function="/")
+            return replace(node, arguments=(day, days))
+        case "//", _ if node.type != INTEGER:
+            return replace(node, function="/")
         case "negate", (Literal(value=int() | float() as value),):
             return literal(-value)
         case "||", (Literal(value=str(left)), Literal(value=str(right))):
             return literal(left + right)
         case "ifnull", _:
-            return replace(made, function="coalesce")
+            return replace(node, function="coalesce")
         case "contains", (items, _) if items.type != TEXT:
-            return replace(made, function="list_contains")
+            return replace(node, function="list_contains")
         case "list_value", items if all(isinstance(item, Literal) for item in items):
-            return Literal(made.type, tuple(item.value for item in items if isinstance(item, Literal)))
-        case "list_sum", _ if isinstance(made.type, pl.Decimal):
-            return replace(made, type=pl.Decimal(MAX_DIGITS, made.type.scale))
+            return Literal(node.type, tuple(item.value for item in items if isinstance(item, Literal)))
+        case "list_sum", _ if isinstance(node.type, pl.Decimal):
+            return replace(node, type=pl.Decimal(MAX_DIGITS, node.type.scale))
         case "floor" | "ceil", (whole,) if whole.type == INTEGER:
-            return coerce(whole, made.type)
-        case "date_part", (Literal(value=str(part)), moment):
-            return call(date_part(part), moment)
-        case "date", (moment,):
-            return explicit_cast(moment, DATE)
+            return coerce(whole, node.type)
+        case "date_part", (Literal(value=str(part)), timestamp):
+            return call(date_part(part), timestamp)
+        case "date", (timestamp,):
+            return explicit_cast(timestamp, DATE)
         case "today", _:
             return literal(date.today())
         case "now", _:
             return literal(datetime.now().astimezone())
-        case function, (count,) if made.type == INTERVAL and function.startswith("to_"):
+        case function, (count,) if node.type == INTERVAL and function.startswith("to_"):
             return interval_of(count, date_part(function.removeprefix("to_")))
-    return made
+    return node

@@ -14,21 +14,23 @@ from pipecfg.tables.expr.tree import Literal
 INTERVAL = pl.Duration("us")
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
 NULL = Literal(EMPTY, None)
-TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+BOOLEAN_WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
+    ["false", "f", "no", "n", "0"], False
+)
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
-_DAY = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ](\d.*))?", re.ASCII)
+_DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)(?:[T ](\d.*))?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Given(Literal):
-    """The value of a `${}`, which remembers how it was typed in case it is used as text."""
+class Parameter(Literal):
+    """The value of a `${}`. It keeps its original text, in case it is used as text."""
 
-    spelling: str
+    text: str
 
 
 def literal(value: object) -> Literal:
-    """A constant for one plain value. Subclasses give way to the built-in type."""
+    """Return the literal for a plain value. An instance of a subclass is converted to the built-in type."""
     match value:
         case None:
             return NULL
@@ -37,11 +39,11 @@ def literal(value: object) -> Literal:
         case str():
             return Literal(TEXT, str(value))
         case int():
-            return Literal(INTEGER, int(value)) if -(2**63) <= value < 2**63 else _decimal(Decimal(value))
+            return Literal(INTEGER, int(value)) if -(2**63) <= value < 2**63 else _decimal_literal(Decimal(value))
         case float():
             return Literal(FLOAT, float(value))
         case Decimal():
-            return _decimal(Decimal(value))
+            return _decimal_literal(Decimal(value))
         case datetime():
             moment = datetime.combine(value.date(), value.timetz())
             return Literal(UTC_TIMESTAMP, moment.astimezone(UTC)) if moment.tzinfo else Literal(TIMESTAMP, moment)
@@ -54,15 +56,16 @@ def literal(value: object) -> Literal:
     )
 
 
-def given(value: object) -> Literal:
+def parameter(value: object) -> Literal:
+    """Return the literal for the value of a `${}`."""
     plain = literal(value)
-    return plain if value is None or isinstance(value, bool | str) else Given(plain.type, plain.value, str(value))
+    return plain if value is None or isinstance(value, bool | str) else Parameter(plain.type, plain.value, str(value))
 
 
-def number(text: str) -> Literal:
-    """A number as it is typed in SQL.
+def parse_number(text: str) -> Literal:
+    """Parse an SQL number.
 
-    >>> [number(text).type for text in ("1", "1.50", "1e3")]
+    >>> [parse_number(text).type for text in ("1", "1.50", "1e3")]
     [Int64, Decimal(precision=3, scale=2), Float64]
     """
     try:
@@ -74,18 +77,18 @@ def number(text: str) -> Literal:
 
 
 def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:
-    """The constant as that type, or None where that would round it, or is the engine's to decide."""
+    """Cast the constant now. Return None if that would round it, or if the engine has to decide."""
     value = constant.value
     if value is None:
         return Literal(target, None)
-    if target == TEXT and isinstance(constant, Given):
-        return literal(constant.spelling)
+    if target == TEXT and isinstance(constant, Parameter):
+        return literal(constant.text)
     if isinstance(value, tuple) and isinstance(target, pl.List):
         items = [literal(item) for item in value]
         folded = [item if item.type == target.inner else fold_cast(item, target.inner) for item in items]  # type: ignore[arg-type]
         return Literal(target, tuple(item.value for item in folded if item)) if all(folded) else None
     if isinstance(value, str):
-        return _read(value, target)
+        return _parse_text(value, target)
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
         return _as_number(value, target)
     if isinstance(value, date) and isinstance(target, pl.Datetime):
@@ -94,7 +97,7 @@ def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:
     return None
 
 
-def _decimal(value: Decimal) -> Literal:
+def _decimal_literal(value: Decimal) -> Literal:
     _, digits, exponent = value.as_tuple()
     if isinstance(exponent, int):
         scale = max(-exponent, 0)
@@ -107,25 +110,25 @@ def _decimal(value: Decimal) -> Literal:
 def _as_number(value: int | Decimal, target: pl.DataType) -> Literal | None:
     if target == FLOAT:
         return Literal(FLOAT, float(value))
-    top, bottom = value.as_integer_ratio()
-    if target == INTEGER and bottom == 1 and -(2**63) <= top < 2**63:
-        return Literal(INTEGER, top)
+    numerator, denominator = value.as_integer_ratio()
+    if target == INTEGER and denominator == 1 and -(2**63) <= numerator < 2**63:
+        return Literal(INTEGER, numerator)
     if isinstance(target, pl.Decimal):
-        units, rest = divmod(top * 10**target.scale, bottom)
+        units, rest = divmod(numerator * 10**target.scale, denominator)
         if not rest and abs(units) < 10**target.precision:
             return Literal(target, Decimal(f"{units}e-{target.scale}"))
     return None
 
 
-def _read(text: str, target: pl.DataType) -> Literal | None:
+def _parse_text(text: str, target: pl.DataType) -> Literal | None:
     if target == BOOLEAN:
-        return literal(TRUTHS[text.lower()]) if text.lower() in TRUTHS else None
+        return literal(BOOLEAN_WORDS[text.lower()]) if text.lower() in BOOLEAN_WORDS else None
     text = text.strip()
     if target == FLOAT and text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
         return literal(float(text))
     if target.is_numeric():
         return _as_number(Decimal(text), target) if _NUMBER.fullmatch(text) else None
-    if not isinstance(target, pl.Date | pl.Datetime) or not (parts := _DAY.fullmatch(text)):
+    if not isinstance(target, pl.Date | pl.Datetime) or not (parts := _DATE.fullmatch(text)):
         return None
     try:
         day = date(*map(int, parts.groups()[:3]))

@@ -1,4 +1,4 @@
-"""Fits arguments to a function's signatures."""
+"""Resolves overloads: picks the signature that a call's arguments match, and casts them to it."""
 
 from collections.abc import Sequence
 
@@ -8,13 +8,13 @@ from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.expr.coercion import (
     coerce,
+    common_supertype,
+    describe,
     is_text_literal,
     item_type,
-    mismatch,
-    name_of,
-    shared_type,
-    widened,
-    word_in,
+    search_word,
+    type_mismatch,
+    widened_type,
 )
 from pipecfg.tables.expr.literals import INTERVAL, fold_cast
 from pipecfg.tables.expr.signatures import Signature, signatures_of
@@ -32,7 +32,7 @@ _TYPES: dict[str, pl.DataType] = {
     "[text]": pl.List(TEXT),
     "[printable]": pl.List(TEXT),
 }
-_WANTED = {
+_KIND_DESCRIPTIONS = {
     **dict.fromkeys(["float", "decimal", "N"], "a number"),
     **dict.fromkeys(["date", "timestamp", "moment"], "a date"),
     **dict.fromkeys(["text", "printable"], "text"),
@@ -45,40 +45,53 @@ _WANTED = {
 _GENERIC = ("T", "N", "[T]", "[N]")
 
 
-def check_count(function: str, count: int, typed: str) -> None:
+def check_arity(function: str, count: int, display_name: str) -> None:
     signatures = signatures_of(function)
-    if not any(signature.takes(count) for signature in signatures):
-        fewest, most = signatures[0].fewest, signatures[0].most
-        allowed = f"at least {fewest}" if most is None else f"{fewest} to {most}" if most > fewest else f"{fewest}"
-        raise UsageError(f"{typed} takes {allowed} argument{'' if (most or fewest) == 1 else 's'}, not {count}", typed)
+    if not any(signature.accepts_count(count) for signature in signatures):
+        minimum, maximum = signatures[0].min_arguments, signatures[0].max_arguments
+        allowed = (
+            f"at least {minimum}"
+            if maximum is None
+            else f"{minimum} to {maximum}"
+            if maximum > minimum
+            else f"{minimum}"
+        )
+        raise UsageError(
+            f"{display_name} takes {allowed} argument{'' if (maximum or minimum) == 1 else 's'}, not {count}",
+            display_name,
+        )
 
 
-def resolve(function: str, arguments: Sequence[Expression], typed: str) -> tuple[tuple[Expression, ...], pl.DataType]:
-    """The arguments with their implicit casts, and the result's type. `typed` is the user's name for the function."""
-    check_count(function, len(arguments), typed)
-    candidates = [signature for signature in signatures_of(function) if signature.takes(len(arguments))]
+def resolve_overload(
+    function: str, arguments: Sequence[Expression], display_name: str
+) -> tuple[tuple[Expression, ...], pl.DataType]:
+    """Return the arguments with their implicit casts, and the result type. `display_name` is what the user wrote."""
+    check_arity(function, len(arguments), display_name)
+    candidates = [signature for signature in signatures_of(function) if signature.accepts_count(len(arguments))]
     if arguments and arguments[0].type == EMPTY:  # which fits them all, so take one that asks for no constants
         candidates.sort(key=lambda signature: "!" in "".join(signature.parameters))
-    for read_text in (False, True):
+    for parse_text in (False, True):
         for signature in candidates:
             kinds = signature.kinds(len(arguments))
-            if all(_fits(kind, argument, read_text) for kind, argument in zip(kinds, arguments, strict=True)):
-                return _apply(function, signature, arguments, typed)
-    raise _misfit(candidates, arguments, typed)
+            if all(
+                _accepts_argument(kind, argument, parse_text) for kind, argument in zip(kinds, arguments, strict=True)
+            ):
+                return _coerce_arguments(function, signature, arguments, display_name)
+    raise _no_overload_error(candidates, arguments, display_name)
 
 
-def _fits(kind: str, argument: Expression, read_text: bool) -> bool:
-    if read_text and isinstance(argument, Literal) and is_text_literal(argument) and not _holds(kind, TEXT):
+def _accepts_argument(kind: str, argument: Expression, parse_text: bool) -> bool:
+    if parse_text and isinstance(argument, Literal) and is_text_literal(argument) and not _accepts_type(kind, TEXT):
         target = TIMESTAMP if kind == "moment" else _TYPES.get(kind)
         return target is not None and fold_cast(argument, target) is not None
-    return _holds(kind, widened(argument.type))
+    return _accepts_type(kind, widened_type(argument.type))
 
 
-def _holds(kind: str, dtype: pl.DataType) -> bool:
+def _accepts_type(kind: str, dtype: pl.DataType) -> bool:
     if dtype == EMPTY or kind in ("any", "T"):
         return True
     if kind.startswith("["):
-        return isinstance(dtype, pl.List) and _holds(kind[1:-1], item_type(dtype))
+        return isinstance(dtype, pl.List) and _accepts_type(kind[1:-1], item_type(dtype))
     match kind:
         case "float" | "N":
             return dtype.is_numeric()
@@ -91,33 +104,33 @@ def _holds(kind: str, dtype: pl.DataType) -> bool:
     return dtype == _TYPES[kind]
 
 
-def _apply(
-    function: str, signature: Signature, arguments: Sequence[Expression], typed: str
+def _coerce_arguments(
+    function: str, signature: Signature, arguments: Sequence[Expression], display_name: str
 ) -> tuple[tuple[Expression, ...], pl.DataType]:
     pairs = list(zip(signature.kinds(len(arguments)), arguments, strict=True))
     single = [argument for kind, argument in pairs if kind in ("T", "N")]
-    shared = shared_type(single, [item_type(argument.type) for kind, argument in pairs if kind in ("[T]", "[N]")])
+    shared = common_supertype(single, [item_type(argument.type) for kind, argument in pairs if kind in ("[T]", "[N]")])
     if shared is None:
-        raise mismatch(typed, [argument for kind, argument in pairs if kind in _GENERIC])
+        raise type_mismatch(display_name, [argument for kind, argument in pairs if kind in _GENERIC])
     if shared == EMPTY and any("N" in kind for kind, _ in pairs):
         shared = INTEGER
-    fitted = tuple(coerce(argument, _target(kind, argument, shared)) for kind, argument in pairs)
-    for place, (parameter, argument) in enumerate(zip(signature.parameters, fitted, strict=False), 1):
+    coerced = tuple(coerce(argument, _target_type(kind, argument, shared)) for kind, argument in pairs)
+    for index, (parameter, argument) in enumerate(zip(signature.parameters, coerced, strict=False), 1):
         if "!" in parameter and not (isinstance(argument, Literal) and argument.value is not None):
-            raise UsageError(f"argument {place} of {typed} must be a constant, and not null", typed)
+            raise UsageError(f"argument {index} of {display_name} must be a constant, and not null", display_name)
     match signature.result:
         case "decimal":
-            return fitted, _decimal_result(function, fitted)
+            return coerced, _decimal_result(function, coerced)
         case "same":
-            return fitted, fitted[0].type
+            return coerced, coerced[0].type
         case "T":
-            return fitted, shared
+            return coerced, shared
         case "[T]":
-            return fitted, pl.List(shared)
-    return fitted, _TYPES[signature.result]
+            return coerced, pl.List(shared)
+    return coerced, _TYPES[signature.result]
 
 
-def _target(kind: str, argument: Expression, shared: pl.DataType) -> pl.DataType:
+def _target_type(kind: str, argument: Expression, shared: pl.DataType) -> pl.DataType:
     if kind in _GENERIC:
         return pl.List(shared) if kind.startswith("[") else shared
     if kind == "any":
@@ -130,7 +143,7 @@ def _target(kind: str, argument: Expression, shared: pl.DataType) -> pl.DataType
 
 
 def _decimal_result(function: str, arguments: Sequence[Expression]) -> pl.DataType:
-    """DuckDB's scale, with all the digits there are: a narrower type would cost a range check at each step."""
+    """Return DuckDB's scale at full precision: a narrower type would cost a range check at each step."""
     scales = [argument.type.scale for argument in arguments if isinstance(argument.type, pl.Decimal)]
     scale = sum(scales) if function == "*" else max(scales)
     if function in ("round", "trunc", "floor", "ceil"):
@@ -138,24 +151,28 @@ def _decimal_result(function: str, arguments: Sequence[Expression]) -> pl.DataTy
         scale = min(scale, max(places, 0)) if isinstance(places, int) else 0
     if scale > MAX_DIGITS:
         message = f"this product would have {scale} decimal places, and {MAX_DIGITS} is the most; round a factor"
-        raise ColumnTypeError(message, word_in(*arguments))
+        raise ColumnTypeError(message, search_word(*arguments))
     return pl.Decimal(MAX_DIGITS, scale)
 
 
-def _misfit(candidates: Sequence[Signature], arguments: Sequence[Expression], typed: str) -> ColumnTypeError:
-    """Blames the first argument that no signature takes, given the ones before it."""
+def _no_overload_error(
+    candidates: Sequence[Signature], arguments: Sequence[Expression], display_name: str
+) -> ColumnTypeError:
+    """Build the error for the first argument that no signature accepts after the ones before it."""
     rows = [signature.kinds(len(arguments)) for signature in candidates]
-    for place, argument in enumerate(arguments):
-        fitting = [kinds for kinds in rows if _fits(kinds[place], argument, read_text=True)]
-        if not fitting:
+    for index, argument in enumerate(arguments):
+        matching = [kinds for kinds in rows if _accepts_argument(kinds[index], argument, parse_text=True)]
+        if not matching:
             break
-        rows = fitting
-    wanted = list(dict.fromkeys(_WANTED[kinds[place]] for kinds in rows))
-    if "a number" in wanted:
-        wanted = [each for each in wanted if each != "an integer"]
-    if not typed.isidentifier() and len(arguments) == 2:
-        told = " and ".join(f"{name_of(each)} is {type_name(each.type)}" for each in arguments)
-        hint = "; text is joined with ||" if typed == "+" and argument.type == TEXT else ""
-        return ColumnTypeError(f"{typed} needs {' or '.join(wanted)} here, but {told}{hint}", word_in(argument))
-    told = f"{name_of(argument)} is {type_name(argument.type)}"
-    return ColumnTypeError(f"{typed} needs {wanted[0]}, but {told}", word_in(argument) or typed)
+        rows = matching
+    expected = list(dict.fromkeys(_KIND_DESCRIPTIONS[kinds[index]] for kinds in rows))
+    if "a number" in expected:
+        expected = [item for item in expected if item != "an integer"]
+    if not display_name.isidentifier() and len(arguments) == 2:
+        detail = " and ".join(f"{describe(argument)} is {type_name(argument.type)}" for argument in arguments)
+        hint = "; text is joined with ||" if display_name == "+" and argument.type == TEXT else ""
+        return ColumnTypeError(
+            f"{display_name} needs {' or '.join(expected)} here, but {detail}{hint}", search_word(argument)
+        )
+    detail = f"{describe(argument)} is {type_name(argument.type)}"
+    return ColumnTypeError(f"{display_name} needs {expected[0]}, but {detail}", search_word(argument) or display_name)

@@ -43,7 +43,7 @@ DATE_PARTS = (
     "year", "quarter", "month", "week", "day", "hour", "minute", "second", "millisecond", "microsecond",
     "decade", "dayofweek", "isodow", "dayofyear", "isoyear", "yearweek",
 )  # fmt: skip
-_OF_INTERVALS = ("day", "hour", "minute", "second")
+_INTERVAL_PARTS = ("day", "hour", "minute", "second")
 INTERVAL_UNITS = ("years", "quarters", "months", "weeks", "days", "hours", "minutes", "seconds", "milliseconds")
 
 SCALARS = {
@@ -89,7 +89,7 @@ SCALARS = {
     "regexp_replace": "text, text!, text!, text!? -> text",
     # Dates
     **dict.fromkeys(DATE_PARTS, "moment -> integer"),
-    **dict.fromkeys(_OF_INTERVALS, "moment -> integer; interval -> integer"),
+    **dict.fromkeys(_INTERVAL_PARTS, "moment -> integer; interval -> integer"),
     "epoch": "timestamp -> float; interval -> float",
     "epoch_ms": "integer -> timestamp; timestamp -> integer",
     "to_timestamp": "float -> timestamp",
@@ -147,7 +147,7 @@ WINDOWS = {
     "nth_value": "T, integer! -> T",
 }
 
-_OTHER_NAMES = {
+_ALIASES_BY_FUNCTION = {
     "%": "mod",
     "+": "date_add",
     "arg_max": "argmax max_by",
@@ -178,7 +178,7 @@ _OTHER_NAMES = {
     "var_samp": "variance",
     "week": "weekofyear",
 }
-ALIASES = {alias: name for name, aliases in _OTHER_NAMES.items() for alias in aliases.split()}
+ALIASES = {alias: name for name, aliases in _ALIASES_BY_FUNCTION.items() for alias in aliases.split()}
 # These two take their arguments in another order: percentile_cont(0.5) within group (order by x).
 PERCENTILES = {"percentile_cont": "quantile_cont", "percentile_disc": "quantile_disc"}
 FUNCTION_NAMES = sorted({*SCALARS, *AGGREGATES, *WINDOWS, *ALIASES, *PERCENTILES})
@@ -191,24 +191,25 @@ class Signature:
     result: str
 
     @property
-    def fewest(self) -> int:
+    def min_arguments(self) -> int:
         return sum("?" not in parameter for parameter in self.parameters)
 
     @property
-    def most(self) -> int | None:
+    def max_arguments(self) -> int | None:
         return None if any("*" in parameter for parameter in self.parameters) else len(self.parameters)
 
-    def takes(self, count: int) -> bool:
-        return self.fewest <= count and (self.most is None or count <= self.most)
+    def accepts_count(self, count: int) -> bool:
+        return self.min_arguments <= count and (self.max_arguments is None or count <= self.max_arguments)
 
     def kinds(self, count: int) -> list[str]:
-        """What each of that many arguments has to be."""
-        return [self.parameters[min(place, len(self.parameters) - 1)].rstrip("!?*") for place in range(count)]
+        """Return the parameter kind for each of `count` arguments."""
+        return [self.parameters[min(index, len(self.parameters) - 1)].rstrip("!?*") for index in range(count)]
 
 
 @cache
 def signatures_of(function: str) -> tuple[Signature, ...]:
-    """
+    """Return the parsed signatures of a function.
+
     >>> signatures_of("trim")
     (Signature(parameters=('text', 'text?'), result='text'),)
     """

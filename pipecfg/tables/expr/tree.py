@@ -1,4 +1,4 @@
-"""A column expression once its names and types are known: what every engine is given."""
+"""The typed expression tree that every engine computes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import polars as pl
 
 @dataclass(frozen=True)
 class Expression:
-    """One whose type is `pl.Null` is null in every row, whatever it is made of."""
+    """A typed expression. If its type is `pl.Null`, it is null in every row, whatever its operands are."""
 
     type: pl.DataType
 
@@ -50,7 +50,7 @@ class Aggregate(Expression):
 
 
 @dataclass(frozen=True)
-class Frame:
+class WindowFrame:
     """The rows that a window sees, as offsets from the current one; None is the edge of the partition.
 
     With `peers`, an offset of 0 takes in the rows that tie with the current one, as in SQL's RANGE.
@@ -68,16 +68,16 @@ class Window(Expression):
     function: Aggregate | Call
     partition: tuple[Expression, ...] = ()
     order: tuple[SortKey, ...] = ()
-    frame: Frame = Frame()
+    frame: WindowFrame = WindowFrame()
     ignore_nulls: bool = False
 
 
 _ORDERED_AGGREGATES = {"first", "last", "any_value", "list", "string_agg", "arg_min", "arg_max", "mode"}
-_BLIND_TO_TIES = {"rank", "dense_rank", "percent_rank", "cume_dist"}
+_TIE_INSENSITIVE = {"rank", "dense_rank", "percent_rank", "cume_dist"}
 
 
 def children(expression: Expression) -> tuple[Expression, ...]:
-    """The operands. Those of a window's function count as the window's own."""
+    """Return the operands. Those of a window's function count as the window's own."""
     match expression:
         case Call(arguments=arguments):
             return arguments
@@ -89,7 +89,7 @@ def children(expression: Expression) -> tuple[Expression, ...]:
 
 
 def with_children(expression: Expression, change: Callable[[Expression], Expression]) -> Expression:
-    """The expression with each of its `children` changed."""
+    """Return a copy of the expression with `change` applied to each of its `children`."""
 
     def keys(order: tuple[SortKey, ...]) -> tuple[SortKey, ...]:
         return tuple(replace(key, expression=change(key.expression)) for key in order)
@@ -101,50 +101,50 @@ def with_children(expression: Expression, change: Callable[[Expression], Express
             arguments = tuple(map(change, arguments))
             return replace(expression, arguments=arguments, where=where and change(where), order=keys(order))
         case Window(function=function, partition=partition, order=order):
-            made = with_children(function, change)
-            assert isinstance(made, Aggregate | Call)
-            return replace(expression, function=made, partition=tuple(map(change, partition)), order=keys(order))
+            changed = with_children(function, change)
+            assert isinstance(changed, Aggregate | Call)
+            return replace(expression, function=changed, partition=tuple(map(change, partition)), order=keys(order))
     return expression
 
 
 def walk(expression: Expression) -> Iterator[Expression]:
-    """The expression and all that it is made of. A part that is used twice comes once."""
-    waiting, seen = [expression], set()
-    while waiting:
-        part = waiting.pop()
-        if id(part) not in seen:
-            seen.add(id(part))
-            yield part
-            waiting.extend(reversed(children(part)))
+    """Yield the expression and all its descendants. A node that is used twice is yielded once."""
+    stack, seen = [expression], set()
+    while stack:
+        node = stack.pop()
+        if id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            stack.extend(reversed(children(node)))
 
 
 def columns_in(expression: Expression) -> set[str]:
-    return {part.name for part in walk(expression) if isinstance(part, Column)}
+    return {node.name for node in walk(expression) if isinstance(node, Column)}
 
 
 def is_rowwise(expression: Expression) -> bool:
-    """Whether each result comes from one row alone."""
-    return not any(isinstance(part, Aggregate | Window) for part in walk(expression))
+    """Return whether each result depends on one row alone."""
+    return not any(isinstance(node, Aggregate | Window) for node in walk(expression))
 
 
 def depends_on_order(expression: Expression) -> bool:
-    """Whether the same rows in another order could give another answer, if only by how ties fall."""
-    return any(map(_sees_order, walk(expression)))
+    """Return whether another row order could change the result, if only by how ties are broken."""
+    return any(map(_is_order_sensitive, walk(expression)))
 
 
-def _sees_order(part: Expression) -> bool:
-    match part:
+def _is_order_sensitive(node: Expression) -> bool:
+    match node:
         case Aggregate(function=function):
             return function in _ORDERED_AGGREGATES
         case Window(function=Aggregate() as function, frame=frame):
-            return _sees_order(function) or not (frame.peers or frame.start is frame.end is None)
+            return _is_order_sensitive(function) or not (frame.peers or frame.start is frame.end is None)
         case Window(function=function):
-            return function.function not in _BLIND_TO_TIES
+            return function.function not in _TIE_INSENSITIVE
     return False
 
 
 def can_cast(source: pl.DataType, target: pl.DataType) -> bool:
-    """Whether `cast`, `try_cast` and `exact_cast` lead from one type to the other, for some values at least."""
+    """Return whether `cast`, `try_cast` and `exact_cast` convert between the types, for some values at least."""
     if source in (target, pl.Null):
         return True
     if isinstance(source, pl.List | pl.Array) and isinstance(target, pl.List):
@@ -154,11 +154,11 @@ def can_cast(source: pl.DataType, target: pl.DataType) -> bool:
         return all(
             can_cast(fields.get(name, pl.Null()), dtype) for name, dtype in pl.Schema(target.to_schema()).items()
         )
-    families = {_family(source), _family(target)}
+    families = {_type_family(source), _type_family(target)}
     return None not in families and (len(families) == 1 or families in ({"text", "number"}, {"text", "moment"}))
 
 
-def _family(dtype: pl.DataType) -> str | None:
+def _type_family(dtype: pl.DataType) -> str | None:
     if dtype.is_numeric() or dtype == pl.Boolean:
         return "number"
     if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):

@@ -141,7 +141,7 @@ def later():
         ("select sum(v) over w from t", "unknown window 'w'"),
     ],
 )
-def test_mistakes_are_found_before_the_run(query, says, project):
+def test_errors_are_found_before_the_run(query, says, project):
     [(_, message)] = project.faults(config(query, saved(project, SMALL)))
     assert says in message
 

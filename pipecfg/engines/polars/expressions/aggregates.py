@@ -6,45 +6,45 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.numbers import from_units
-from pipecfg.engines.polars.expressions.stages import Implementation, Share, Site
+from pipecfg.engines.polars.expressions.base import CallSite, Implementation, Share
+from pipecfg.engines.polars.expressions.numbers import decimal_from_unscaled
 from pipecfg.tables.columns import BOOLEAN, EMPTY, FLOAT, INTEGER
 from pipecfg.tables.expr.tree import Aggregate, Literal, depends_on_order
 
 _KEEP_NULLS = ("first", "last", "list")
 
 
-class Key(NamedTuple):
+class SortColumn(NamedTuple):
     value: pl.Expr
     descending: bool = False
     nulls_last: bool = True
 
 
 @dataclass(frozen=True)
-class Inputs:
+class AggregateInputs:
     """The columns that hold an aggregate's arguments, its FILTER and its ORDER BY."""
 
     values: Sequence[pl.Expr]
     where: pl.Expr | None
-    order: Sequence[Key]
+    order: Sequence[SortColumn]
 
 
-def reduce_with(reduce: Share, node: Aggregate, inputs: Inputs) -> pl.Expr:
-    """The aggregate's value. `reduce` takes a Polars reduction, and gives the column that will hold its result."""
+def compile_aggregate(reduce: Share, node: Aggregate, inputs: AggregateInputs) -> pl.Expr:
+    """Compile an aggregate. `reduce` takes a Polars reduction and returns the column that will hold its result."""
     if not node.arguments:
         return reduce(pl.len() if inputs.where is None else inputs.where.sum()).cast(INTEGER)
     values = [
         value
-        if place and isinstance(argument, Literal) and node.function in _WITH_SETTING
-        else _seen(value, node, inputs)
-        for place, (argument, value) in enumerate(zip(node.arguments, inputs.values, strict=True))
+        if index and isinstance(argument, Literal) and node.function in _WITH_CONSTANT_ARGUMENT
+        else _input_values(value, node, inputs)
+        for index, (argument, value) in enumerate(zip(node.arguments, inputs.values, strict=True))
     ]
     implementation = _count_distinct if node.distinct and node.function == "count" else AGGREGATES[node.function]
-    return implementation(Site(node.type, node.arguments, reduce), *values).cast(node.type)
+    return implementation(CallSite(node.type, node.arguments, reduce), *values).cast(node.type)
 
 
-def _seen(value: pl.Expr, node: Aggregate, inputs: Inputs) -> pl.Expr:
-    """The values that the aggregate sees, in its order."""
+def _input_values(value: pl.Expr, node: Aggregate, inputs: AggregateInputs) -> pl.Expr:
+    """Apply the aggregate's FILTER, ORDER BY and DISTINCT to its argument."""
     where, keys = inputs.where, [key.value for key in inputs.order]
     if where is not None and node.function in _KEEP_NULLS:
         value, keys = value.filter(where), [key.filter(where) for key in keys]
@@ -56,24 +56,24 @@ def _seen(value: pl.Expr, node: Aggregate, inputs: Inputs) -> pl.Expr:
     return value.unique(maintain_order=True) if node.distinct and node.function != "count" else value
 
 
-def summable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
+def widen_for_sum(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     return value.cast(pl.Int128) if dtype == INTEGER else value
 
 
-def _if_any(site: Site, value: pl.Expr, reduction: pl.Expr) -> pl.Expr:
-    """In SQL, no values give null."""
+def _null_if_empty(site: CallSite, value: pl.Expr, reduction: pl.Expr) -> pl.Expr:
+    """Return the reduction, or null if there are no values, as in SQL."""
     return pl.when(site.share(value.count()) > 0).then(site.share(reduction))
 
 
-def _plain(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
+def _reduction(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
     return lambda site, value: site.share(reduction(value))
 
 
-def _or_null(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
-    return lambda site, value: _if_any(site, value, reduction(value))
+def _nullable_reduction(reduction: Callable[[pl.Expr], pl.Expr]) -> Implementation:
+    return lambda site, value: _null_if_empty(site, value, reduction(value))
 
 
-def _quantile(site: Site, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
+def _quantile(site: CallSite, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
     fraction = site.constant(1, 0.5)
     if site.type == FLOAT:
         return site.share(value.quantile(fraction, "linear"))
@@ -84,17 +84,17 @@ def _quantile(site: Site, value: pl.Expr, *_: pl.Expr) -> pl.Expr:
     low, high = site.share(units.quantile(fraction, "lower")), site.share(units.quantile(fraction, "higher"))
     weight = (site.share(value.count()).cast(FLOAT) - 1) * fraction % 1
     between = pl.when(low == high).then(low).otherwise(low * (1 - weight) + high * weight)
-    return from_units(between.truncate(), site.type.scale)
+    return decimal_from_unscaled(between.truncate(), site.type.scale)
 
 
-def _discrete_quantile(site: Site, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+def _discrete_quantile(site: CallSite, value: pl.Expr, _: pl.Expr) -> pl.Expr:
     # Rounded first, so that 0.07 of 100 values is the 7th, though the float product is above 7.
-    place = ((value.count() * site.constant(1)).round(9).ceil().cast(INTEGER) - 1).clip(0)
-    return site.share(value.drop_nulls().sort().slice(place, 1).first())
+    index = ((value.count() * site.constant(1)).round(9).ceil().cast(INTEGER) - 1).clip(0)
+    return site.share(value.drop_nulls().sort().slice(index, 1).first())
 
 
 def _arg_extreme(descending: bool) -> Implementation:
-    def pick(site: Site, value: pl.Expr, by: pl.Expr) -> pl.Expr:
+    def pick(site: CallSite, value: pl.Expr, by: pl.Expr) -> pl.Expr:
         if site.arguments[1].type == EMPTY:
             return pl.lit(None)
         known = value.is_not_null() & by.is_not_null()
@@ -105,59 +105,59 @@ def _arg_extreme(descending: bool) -> Implementation:
     return pick
 
 
-def _of_pairs(function: str) -> Implementation:
-    def measure(site: Site, one: pl.Expr, other: pl.Expr) -> pl.Expr:
-        one, other = pl.when(other.is_not_null()).then(one), pl.when(one.is_not_null()).then(other)
-        count = site.share(one.count()).cast(FLOAT)
-        moment = site.share(((one - one.mean()) * (other - other.mean())).sum())
+def _bivariate(function: str) -> Implementation:
+    def measure(site: CallSite, x: pl.Expr, y: pl.Expr) -> pl.Expr:
+        x, y = pl.when(y.is_not_null()).then(x), pl.when(x.is_not_null()).then(y)
+        count = site.share(x.count()).cast(FLOAT)
+        co_moment = site.share(((x - x.mean()) * (y - y.mean())).sum())
         if function == "corr":
-            return moment / count / (site.share(one.std(ddof=0)) * site.share(other.std(ddof=0)))
+            return co_moment / count / (site.share(x.std(ddof=0)) * site.share(y.std(ddof=0)))
         count = count - 1 if function == "covar_samp" else count
-        return pl.when(count > 0).then(moment / count)
+        return pl.when(count > 0).then(co_moment / count)
 
     return measure
 
 
-def _list(site: Site, value: pl.Expr) -> pl.Expr:
+def _list(site: CallSite, value: pl.Expr) -> pl.Expr:
     items = site.share(value.implode())
     return pl.when(items.list.len() > 0).then(items)
 
 
-def _count(site: Site, value: pl.Expr) -> pl.Expr:
+def _count(site: CallSite, value: pl.Expr) -> pl.Expr:
     return site.share(value.is_not_null().sum() if site.source == EMPTY else value.count())
 
 
-def _count_distinct(site: Site, value: pl.Expr) -> pl.Expr:
+def _count_distinct(site: CallSite, value: pl.Expr) -> pl.Expr:
     return site.share(value.n_unique()) - site.share(value.is_null().any()).cast(INTEGER)
 
 
-_WITH_SETTING = ("quantile_cont", "quantile_disc", "string_agg")
+_WITH_CONSTANT_ARGUMENT = ("quantile_cont", "quantile_disc", "string_agg")
 AGGREGATES: dict[str, Implementation] = {
     "count": _count,
-    "count_if": _or_null(pl.Expr.sum),
-    "sum": lambda site, value: _if_any(
-        site, value, (value if site.source == BOOLEAN else summable(value, site.type)).sum()
+    "count_if": _nullable_reduction(pl.Expr.sum),
+    "sum": lambda site, value: _null_if_empty(
+        site, value, (value if site.source == BOOLEAN else widen_for_sum(value, site.type)).sum()
     ),
-    "avg": _plain(pl.Expr.mean),
-    "product": _or_null(pl.Expr.product),
-    "min": _plain(pl.Expr.min),
+    "avg": _reduction(pl.Expr.mean),
+    "product": _nullable_reduction(pl.Expr.product),
+    "min": _reduction(pl.Expr.min),
     "max": lambda site, value: site.share(value.nan_max() if site.type.is_float() else value.max()),
-    "first": _plain(pl.Expr.first),
-    "last": _plain(pl.Expr.last),
-    "any_value": _plain(lambda value: value.first(ignore_nulls=True)),
-    "mode": _plain(lambda value: value.drop_nulls().mode(maintain_order=True).first()),
+    "first": _reduction(pl.Expr.first),
+    "last": _reduction(pl.Expr.last),
+    "any_value": _reduction(lambda value: value.first(ignore_nulls=True)),
+    "mode": _reduction(lambda value: value.drop_nulls().mode(maintain_order=True).first()),
     "arg_min": _arg_extreme(descending=False),
     "arg_max": _arg_extreme(descending=True),
     "median": _quantile,
     "quantile_cont": _quantile,
     "quantile_disc": _discrete_quantile,
-    "stddev_samp": _plain(pl.Expr.std),
-    "stddev_pop": _plain(lambda value: value.std(ddof=0)),
-    "var_samp": _plain(pl.Expr.var),
-    "var_pop": _plain(lambda value: value.var(ddof=0)),
-    **{function: _of_pairs(function) for function in ("corr", "covar_samp", "covar_pop")},
-    "bool_and": _or_null(pl.Expr.all),
-    "bool_or": _or_null(pl.Expr.any),
-    "string_agg": lambda site, value, *_: _if_any(site, value, value.str.join(site.constant(1, ","))),
+    "stddev_samp": _reduction(pl.Expr.std),
+    "stddev_pop": _reduction(lambda value: value.std(ddof=0)),
+    "var_samp": _reduction(pl.Expr.var),
+    "var_pop": _reduction(lambda value: value.var(ddof=0)),
+    **{function: _bivariate(function) for function in ("corr", "covar_samp", "covar_pop")},
+    "bool_and": _nullable_reduction(pl.Expr.all),
+    "bool_or": _nullable_reduction(pl.Expr.any),
+    "string_agg": lambda site, value, *_: _null_if_empty(site, value, value.str.join(site.constant(1, ","))),
     "list": _list,
 }

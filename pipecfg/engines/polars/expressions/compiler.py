@@ -1,36 +1,36 @@
-"""Turns the typed tree into Polars expressions."""
+"""Compiles typed expressions to Polars expressions, and applies them to lazy frames."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions import casts, dates, lists, logic, numbers, patterns, text
-from pipecfg.engines.polars.expressions.aggregates import Inputs, Key, reduce_with
-from pipecfg.engines.polars.expressions.stages import Site, Stages, column
-from pipecfg.engines.polars.expressions.windows import window
+from pipecfg.engines.polars.expressions import casts, dates, lists, logic, numbers, regex, text
+from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate
+from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
+from pipecfg.engines.polars.expressions.windows import compile_window
 from pipecfg.tables.columns import BOOLEAN, EMPTY
 from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, SortKey, Window, walk
 
 FUNCTIONS = {
     name: implementation
-    for subject in (logic, numbers, casts, text, patterns, dates, lists)
+    for subject in (logic, numbers, casts, text, regex, dates, lists)
     for name, implementation in subject.FUNCTIONS.items()
 }
-# These mention each argument once, so it needs no working column.
-_LINEAR = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
-_CHECKED = {"+", "-", "*", "//", "negate", "abs", "round", "trunc", "list_sum"}
+# These mention each argument once, so it needs no temporary column.
+_SINGLE_USE = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
+_CAN_OVERFLOW = {"+", "-", "*", "//", "negate", "abs", "round", "trunc", "list_sum"}
 _FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp"}
 
 
 def can_fail(node: Expression) -> bool:
-    """Whether the node itself raises an error for some values."""
+    """Return whether the node itself raises an error for some values."""
     if not isinstance(node, Call):
         return False
     if node.function == "cast":
-        return not casts.is_safe(node.arguments[0].type, node.type)
-    return node.function in _FALLIBLE or (node.function in _CHECKED and not node.type.is_float())
+        return not casts.is_safe_cast(node.arguments[0].type, node.type)
+    return node.function in _FALLIBLE or (node.function in _CAN_OVERFLOW and not node.type.is_float())
 
 
 def constant(node: Literal) -> pl.Expr:
@@ -39,22 +39,23 @@ def constant(node: Literal) -> pl.Expr:
     return pl.lit(node.value, dtype=node.type)
 
 
-class _Done(NamedTuple):
+class _Compiled(NamedTuple):
     node: Expression  # kept, so that its id is not given to another
     value: pl.Expr
 
 
-class Compiler:
-    """Compiles the expressions of one query. With `rows` they are about groups, and `rows` compiles what is in those.
+class ExpressionCompiler:
+    """Compiles the expressions of one query.
 
-    Polars computes every branch for every row. So a `guard` says which rows a value is wanted for, and whatever can
-    fail sees null in the others.
+    With `rows`, they are expressions over groups, and `rows` compiles the aggregates' arguments. Polars computes every
+    branch for every row, so a `guard` says which rows a value is needed for, and whatever can fail sees null in the
+    others.
     """
 
-    def __init__(self, stages: Stages, rows: "Compiler | None" = None) -> None:
-        self.stages, self._rows = stages, rows
+    def __init__(self, temp_columns: TempColumns, rows: "ExpressionCompiler | None" = None) -> None:
+        self.temp_columns, self._rows = temp_columns, rows
         self.reductions: dict[str, pl.Expr] = {}
-        self._done: dict[tuple[int, int], _Done] = {}  # by the ids of a node and a guard
+        self._compiled: dict[tuple[int, int], _Compiled] = {}  # by the ids of a node and a guard
         self._guards: dict[int, tuple[pl.Expr, pl.Expr | None]] = {}  # by id: each, and the one it narrows
         self._by_value: dict[Expression, pl.Expr] = {}
 
@@ -71,10 +72,10 @@ class Compiler:
             return self._by_value[node]
         assert isinstance(node, Call)
         # A second use makes it a column, provided that the first covered all the rows that are wanted now.
-        keys = ((id(node), id(wider)) for wider in self._widening(guard))
-        key = next((key for key in keys if key in self._done), None)
-        value = self._call(node, guard) if key is None else self.stages.share(self._done[key].value)
-        self._done[key or (id(node), id(guard))] = _Done(node, value)
+        keys = ((id(node), id(wider)) for wider in self._enclosing_guards(guard))
+        key = next((key for key in keys if key in self._compiled), None)
+        value = self._call(node, guard) if key is None else self.temp_columns.share(self._compiled[key].value)
+        self._compiled[key or (id(node), id(guard))] = _Compiled(node, value)
         return value
 
     def condition(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
@@ -86,55 +87,62 @@ class Compiler:
             case "not":
                 return ~self.condition(node.arguments[0], guard)
             case "and" | "or" | "coalesce":
-                return self._until_decided(node, guard)
+                return self._short_circuit(node, guard)
             case "case":
                 return self._case(node, guard)
         values = [self.compile(argument, guard) for argument in node.arguments]
-        varying = [place for place, argument in enumerate(node.arguments) if not isinstance(argument, Literal)]
+        varying = [index for index, argument in enumerate(node.arguments) if not isinstance(argument, Literal)]
         if guard is not None and can_fail(node):
             varying = list(range(len(values))) if len(values) > 2 else varying or [0]
-            values = [pl.when(guard).then(value) if place in varying else value for place, value in enumerate(values)]
+            values = [pl.when(guard).then(value) if index in varying else value for index, value in enumerate(values)]
         is_cast = node.function in casts.FUNCTIONS  # which share what they repeat
-        if node.function not in _LINEAR and not is_cast:
+        if node.function not in _SINGLE_USE and not is_cast:
             # Some Polars functions do not stretch a constant first argument to the length of the others.
-            values = [self.stages.share(each) if place in (0, *varying) else each for place, each in enumerate(values)]
-        result: pl.Expr = FUNCTIONS[node.function](Site(node.type, node.arguments, self.stages.share), *values)
+            values = [
+                self.temp_columns.share(value) if index in (0, *varying) else value
+                for index, value in enumerate(values)
+            ]
+        result: pl.Expr = FUNCTIONS[node.function](
+            CallSite(node.type, node.arguments, self.temp_columns.share), *values
+        )
         return result if is_cast or node.type == BOOLEAN else result.cast(node.type)
 
-    def _until_decided(self, node: Call, guard: pl.Expr | None) -> pl.Expr:
-        """`and`, `or` and `coalesce`: an argument is wanted only where those before it leave the answer open."""
-        last_risk, values = _last_that_can_fail(node.arguments), []
-        for place, argument in enumerate(node.arguments):
+    def _short_circuit(self, node: Call, guard: pl.Expr | None) -> pl.Expr:
+        """Compile `and`, `or` or `coalesce`. An argument is needed only where the earlier ones do not decide."""
+        last_fallible, values = _last_that_can_fail(node.arguments), []
+        for index, argument in enumerate(node.arguments):
             value = self.compile(argument, guard)
             value = value if argument.type == node.type else value.cast(node.type)
-            if place < last_risk:
-                value = self.stages.share(value)
-                is_open = value.is_null() if node.function == "coalesce" else value.ne_missing(node.function == "or")
-                guard = self._narrowed(guard, is_open)
+            if index < last_fallible:
+                value = self.temp_columns.share(value)
+                is_undecided = (
+                    value.is_null() if node.function == "coalesce" else value.ne_missing(node.function == "or")
+                )
+                guard = self._narrow_guard(guard, is_undecided)
             values.append(value)
         if node.function == "coalesce":
             return pl.coalesce(values)
-        return logic.balanced(pl.Expr.and_ if node.function == "and" else pl.Expr.or_, values)
+        return logic.reduce_balanced(pl.Expr.and_ if node.function == "and" else pl.Expr.or_, values)
 
     def _case(self, node: Call, guard: pl.Expr | None) -> pl.Expr:
-        last_risk, branches = _last_that_can_fail(node.arguments), []
-        for place in range(0, len(node.arguments) - 1, 2):
-            test, taken = self.condition(node.arguments[place], guard), None
-            if place < last_risk:
-                test = self.stages.share(test)
-                taken, guard = self._narrowed(guard, test), self._narrowed(guard, test.ne_missing(True))
-            branches.append((test, self.compile(node.arguments[place + 1], taken).cast(node.type)))
+        last_fallible, branches = _last_that_can_fail(node.arguments), []
+        for index in range(0, len(node.arguments) - 1, 2):
+            test, branch_guard = self.condition(node.arguments[index], guard), None
+            if index < last_fallible:
+                test = self.temp_columns.share(test)
+                branch_guard, guard = self._narrow_guard(guard, test), self._narrow_guard(guard, test.ne_missing(True))
+            branches.append((test, self.compile(node.arguments[index + 1], branch_guard).cast(node.type)))
         otherwise = self.compile(node.arguments[-1], guard).cast(node.type)
         return reduce(
             lambda rest, branch: pl.when(branch[0]).then(branch[1]).otherwise(rest), branches[::-1], otherwise
         )
 
-    def _narrowed(self, guard: pl.Expr | None, test: pl.Expr) -> pl.Expr:
-        narrow = self.stages.share(test if guard is None else guard & test)
+    def _narrow_guard(self, guard: pl.Expr | None, test: pl.Expr) -> pl.Expr:
+        narrow = self.temp_columns.share(test if guard is None else guard & test)
         self._guards[id(narrow)] = (narrow, guard)
         return narrow
 
-    def _widening(self, guard: pl.Expr | None) -> Iterator[pl.Expr | None]:
+    def _enclosing_guards(self, guard: pl.Expr | None) -> Iterator[pl.Expr | None]:
         while guard is not None:
             yield guard
             _, guard = self._guards[id(guard)]
@@ -142,7 +150,7 @@ class Compiler:
 
     def _aggregate(self, node: Aggregate) -> pl.Expr:
         assert self._rows is not None, "an aggregate needs groups"
-        return reduce_with(self._reduction, node, self._rows._inputs(node))
+        return compile_aggregate(self._reduction, node, self._rows._inputs(node))
 
     def _reduction(self, value: pl.Expr) -> pl.Expr:
         name = next((name for name, known in self.reductions.items() if known.meta.eq(value)), None)
@@ -150,28 +158,62 @@ class Compiler:
         self.reductions[name] = value
         return pl.col(name)
 
-    def _inputs(self, node: Aggregate | Call) -> Inputs:
+    def _inputs(self, node: Aggregate | Call) -> AggregateInputs:
         where = node.where if isinstance(node, Aggregate) else None
-        guard = None if where is None else self._narrowed(None, self.condition(where))
+        guard = None if where is None else self._narrow_guard(None, self.condition(where))
         values = [self._column(argument, guard) for argument in node.arguments]
-        return Inputs(values, guard, self._keys(node.order, guard) if isinstance(node, Aggregate) else [])
+        return AggregateInputs(values, guard, self._keys(node.order, guard) if isinstance(node, Aggregate) else [])
 
     def _column(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
         if guard is not None:
-            return self.stages.share(self.compile(node, guard))
+            return self.temp_columns.share(self.compile(node, guard))
         if node not in self._by_value or not self._by_value[node].meta.is_column():
-            self._by_value[node] = self.stages.share(self.compile(node))
+            self._by_value[node] = self.temp_columns.share(self.compile(node))
         return self._by_value[node]
 
-    def _keys(self, order: Sequence[SortKey], guard: pl.Expr | None = None) -> list[Key]:
+    def _keys(self, order: Sequence[SortKey], guard: pl.Expr | None = None) -> list[SortColumn]:
         known = (key for key in order if key.expression.type != EMPTY)
-        return [Key(self._column(key.expression, guard), key.descending, key.nulls_last) for key in known]
+        return [SortColumn(self._column(key.expression, guard), key.descending, key.nulls_last) for key in known]
 
     def _window(self, node: Window) -> pl.Expr:
         partition = [self._column(key) for key in node.partition if key.type != EMPTY]
-        value = window(node, self._inputs(node.function), partition, self._keys(node.order), self.stages.share)
-        return self.stages.share(value.cast(node.type))
+        value = compile_window(
+            node, self._inputs(node.function), partition, self._keys(node.order), self.temp_columns.share
+        )
+        return self.temp_columns.share(value.cast(node.type))
 
 
 def _last_that_can_fail(arguments: Sequence[Expression]) -> int:
-    return max((place for place, argument in enumerate(arguments) if any(map(can_fail, walk(argument)))), default=-1)
+    return max((index for index, argument in enumerate(arguments) if any(map(can_fail, walk(argument)))), default=-1)
+
+
+def select(frame: pl.LazyFrame, columns: Mapping[str, Expression]) -> pl.LazyFrame:
+    """Return exactly these columns, for the same rows in the same order."""
+    compiler = ExpressionCompiler(TempColumns("row"))
+    values = [compiler.compile(expression).alias(name) for name, expression in columns.items()]
+    # with_columns stretches a constant over the rows, where select would give one row.
+    return compiler.temp_columns.add_to(frame).with_columns(values).select(map(column, columns))
+
+
+def filter_rows(frame: pl.LazyFrame, condition: Expression) -> pl.LazyFrame:
+    """Return the rows for which the condition is true."""
+    compiler = ExpressionCompiler(TempColumns("row"))
+    wanted = compiler.condition(condition)
+    kept = compiler.temp_columns.add_to(frame).filter(wanted)
+    return kept.drop(compiler.temp_columns.names) if compiler.temp_columns.names else kept
+
+
+def aggregate(
+    frame: pl.LazyFrame, keys: Sequence[str], columns: Mapping[str, Expression], *, ordered: bool
+) -> pl.LazyFrame:
+    """Return the keys and columns of each group; no keys make one group. `ordered` is by first appearance."""
+    rows = ExpressionCompiler(TempColumns("row"))
+    groups = ExpressionCompiler(TempColumns("group"), rows)
+    values = [groups.compile(expression).alias(name) for name, expression in columns.items()]
+    reductions = [reduction.alias(name) for name, reduction in groups.reductions.items()]
+    frame = rows.temp_columns.add_to(frame)
+    if keys:
+        frame = frame.group_by(map(column, keys), maintain_order=ordered).agg(reductions)
+    else:
+        frame = frame.select(reductions or pl.len())
+    return groups.temp_columns.add_to(frame).with_columns(values).select(map(column, dict.fromkeys([*keys, *columns])))

@@ -2,55 +2,55 @@
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.stages import Implementation, Site, method
+from pipecfg.engines.polars.expressions.base import CallSite, Implementation, method
 from pipecfg.tables.columns import INTEGER
 
 
-def item_at(items: pl.Expr, place: pl.Expr) -> pl.Expr:
-    place = place.clip(-(2**31), 2**31)
-    return items.list.get(pl.when(place > 0).then(place - 1).when(place < 0).then(place), null_on_oob=True)
+def item_at(items: pl.Expr, position: pl.Expr) -> pl.Expr:
+    position = position.clip(-(2**31), 2**31)
+    return items.list.get(pl.when(position > 0).then(position - 1).when(position < 0).then(position), null_on_oob=True)
 
 
-def _slice(site: Site, items: pl.Expr, first: pl.Expr, last: pl.Expr) -> pl.Expr:
+def _slice(site: CallSite, items: pl.Expr, first: pl.Expr, last: pl.Expr) -> pl.Expr:
     length = items.list.len().cast(INTEGER)
     start = site.share(pl.when(first < 0).then(length + first).otherwise(first - 1).clip(0))
     count = site.share((pl.when(last < 0).then(length + last + 1).otherwise(last).clip(0) - start).clip(0))
     return pl.when(count.is_not_null()).then(items.list.slice(start.fill_null(0), count.fill_null(0)))
 
 
-def _contains(site: Site, items: pl.Expr, item: pl.Expr) -> pl.Expr:
+def _contains(site: CallSite, items: pl.Expr, item: pl.Expr) -> pl.Expr:
     if site.arguments[1].type == pl.Null:
         return pl.when(items.list.len() == 0).then(False)
     return pl.when(item.is_not_null() | (items.list.len() == 0)).then(items.list.contains(item))
 
 
-def _has_any(site: Site, ours: pl.Expr, theirs: pl.Expr) -> pl.Expr:
+def _has_any(site: CallSite, left: pl.Expr, right: pl.Expr) -> pl.Expr:
     if site.source == pl.List(pl.Null):
-        return pl.when(ours.is_not_null() & theirs.is_not_null()).then(False)
-    return ours.list.drop_nulls().list.set_intersection(site.share(theirs)).list.len() > 0
+        return pl.when(left.is_not_null() & right.is_not_null()).then(False)
+    return left.list.drop_nulls().list.set_intersection(site.share(right)).list.len() > 0
 
 
-def _sum(site: Site, items: pl.Expr) -> pl.Expr:
+def _sum(site: CallSite, items: pl.Expr) -> pl.Expr:
     wide = items.cast(pl.List(pl.Int128)) if site.type == INTEGER else items
     return pl.when(items.list.drop_nulls().list.len() > 0).then(wide.list.sum())
 
 
-def _join(_: Site, items: pl.Expr, separator: pl.Expr) -> pl.Expr:
-    known = items.list.drop_nulls()
-    return pl.when((known.list.len() > 0) | (items.list.len() == 0)).then(known.list.join(separator))
+def _join(_: CallSite, items: pl.Expr, separator: pl.Expr) -> pl.Expr:
+    non_null = items.list.drop_nulls()
+    return pl.when((non_null.list.len() > 0) | (items.list.len() == 0)).then(non_null.list.join(separator))
 
 
-def _max(site: Site, items: pl.Expr) -> pl.Expr:
+def _max(site: CallSite, items: pl.Expr) -> pl.Expr:
     return items.list.agg(pl.element().nan_max()) if site.type.is_float() else items.list.max()
 
 
 FUNCTIONS: dict[str, Implementation] = {
     "list_value": lambda _, *items: pl.list(items),
-    "list_extract": lambda _, items, place: item_at(items, place),
+    "list_extract": lambda _, items, position: item_at(items, position),
     "list_slice": _slice,
     "list_contains": _contains,
     "list_has_any": _has_any,
-    "list_concat": lambda site, *lists: pl.concat_list(each.fill_null(pl.lit([], site.type)) for each in lists),
+    "list_concat": lambda site, *lists: pl.concat_list(items.fill_null(pl.lit([], site.type)) for items in lists),
     "list_sort": lambda _, items: items.list.sort(nulls_last=True),
     "list_reverse": method("list.reverse"),
     "list_distinct": lambda _, items: items.list.drop_nulls().list.unique(maintain_order=True),

@@ -1,21 +1,23 @@
-"""Comparisons and choices."""
+"""Comparisons and conditional functions."""
 
 from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.stages import Implementation, Site, method
+from pipecfg.engines.polars.expressions.base import CallSite, Implementation, method
 from pipecfg.tables.columns import BOOLEAN, EMPTY
 
 
-def balanced(combine: Callable[[pl.Expr, pl.Expr], pl.Expr], values: Sequence[pl.Expr]) -> pl.Expr:
-    """Combines the values in a shallow tree, since Polars is slow to plan a deep one."""
+def reduce_balanced(combine: Callable[[pl.Expr, pl.Expr], pl.Expr], values: Sequence[pl.Expr]) -> pl.Expr:
+    """Combine the values in a balanced tree, since Polars is slow to plan a deep one."""
     half = len(values) // 2
-    return combine(balanced(combine, values[:half]), balanced(combine, values[half:])) if half else values[0]
+    return (
+        combine(reduce_balanced(combine, values[:half]), reduce_balanced(combine, values[half:])) if half else values[0]
+    )
 
 
 def _comparison(name: str) -> Implementation:
-    def compare(site: Site, left: pl.Expr, right: pl.Expr) -> pl.Expr:
+    def compare(site: CallSite, left: pl.Expr, right: pl.Expr) -> pl.Expr:
         if any(argument.type == EMPTY for argument in site.arguments):
             return pl.lit(None, BOOLEAN)
         return method(name)(site, left, right)
@@ -23,21 +25,21 @@ def _comparison(name: str) -> Implementation:
     return compare
 
 
-def _in(site: Site, value: pl.Expr, _: pl.Expr) -> pl.Expr:
+def _in(site: CallSite, value: pl.Expr, _: pl.Expr) -> pl.Expr:
     options = pl.Series(site.constant(1), dtype=site.source)
     found = value.is_in(pl.lit(options.drop_nulls()).implode())
     return found | pl.lit(None, BOOLEAN) if options.has_nulls() else found
 
 
-def _greatest(site: Site, *values: pl.Expr) -> pl.Expr:
+def _greatest(site: CallSite, *values: pl.Expr) -> pl.Expr:
     if not site.type.is_float():
         return pl.max_horizontal(values)
     has_nan = pl.any_horizontal(value.is_nan() for value in values)  # in SQL, NaN is above every number
     return pl.when(has_nan).then(float("nan")).otherwise(pl.max_horizontal(values))
 
 
-def _field(site: Site, record: pl.Expr, _: pl.Expr) -> pl.Expr:
-    """By place, since Polars would read a field called `*` as a pattern."""
+def _field(site: CallSite, record: pl.Expr, _: pl.Expr) -> pl.Expr:
+    """Select a struct field by index, since Polars would read a field called `*` as a pattern."""
     assert isinstance(site.source, pl.Struct)
     names = [field.name for field in site.source.fields]
     return record.struct.rename_fields(list(map(str, range(len(names))))).struct[names.index(site.constant(1))]

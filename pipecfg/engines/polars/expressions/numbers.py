@@ -8,8 +8,8 @@ from functools import reduce
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.failures import or_fail
-from pipecfg.engines.polars.expressions.stages import Implementation, Site, method
+from pipecfg.engines.polars.expressions.base import CallSite, Implementation, method
+from pipecfg.engines.polars.expressions.errors import fail_if_null
 from pipecfg.tables.columns import DATE, FLOAT, INTEGER, MAX_DIGITS
 
 Operator = Callable[[pl.Expr, pl.Expr], pl.Expr]
@@ -17,32 +17,32 @@ Operator = Callable[[pl.Expr, pl.Expr], pl.Expr]
 _MAX_DAYS = 90_000_000  # from 1970; Polars crashes on printing a date much further off
 
 
-def quotient(dividend: pl.Expr, divisor: pl.Expr | float) -> pl.Expr:
-    """Float division, correctly rounded. `dividend` should be cheap to repeat.
+def float_divide(dividend: pl.Expr, divisor: pl.Expr | float) -> pl.Expr:
+    """Divide floats with correct rounding. `dividend` should be cheap to repeat.
 
     Polars multiplies by the reciprocal of a constant, which makes 49 / 49 less than 1, so the divisor is made a column.
     """
     return dividend / (dividend.is_null().cast(FLOAT) + divisor)
 
 
-def whole_quotient(dividend: pl.Expr, divisor: pl.Expr | int) -> pl.Expr:
-    """Integer division that rounds towards zero."""
+def truncating_divide(dividend: pl.Expr, divisor: pl.Expr | int) -> pl.Expr:
+    """Divide integers, rounding towards zero."""
     divisor = pl.lit(divisor, INTEGER) if isinstance(divisor, int) else divisor
     is_low = (dividend % divisor != 0) & ((dividend < 0) != (divisor < 0))
     return dividend // divisor + is_low.cast(INTEGER)
 
 
-def from_units(units: pl.Expr, scale: int, strict: bool = True) -> pl.Expr:
-    """The decimal whose digits are those of the whole number `units`."""
+def decimal_from_unscaled(units: pl.Expr, scale: int, strict: bool = True) -> pl.Expr:
+    """Return the decimal whose unscaled value is the whole number `units`."""
     return units.cast(pl.Decimal(MAX_DIGITS, 0), strict=strict) * pl.lit(Decimal(f"1e-{scale}"))
 
 
-def _wide(value: pl.Expr) -> pl.Expr:
+def _int128(value: pl.Expr) -> pl.Expr:
     return value.cast(pl.Int128)
 
 
 def _arithmetic(apply: Operator) -> Implementation:
-    def calculate(site: Site, *values: pl.Expr) -> pl.Expr:
+    def calculate(site: CallSite, *values: pl.Expr) -> pl.Expr:
         if site.type.is_float():
             return reduce(apply, values)
         if site.type.is_decimal():
@@ -52,42 +52,44 @@ def _arithmetic(apply: Operator) -> Implementation:
             values = tuple(value.to_physical() for value in values)
         first, *rest = values
         for value in rest:
-            first = apply(_wide(first), _wide(value)).cast(INTEGER)
+            first = apply(_int128(first), _int128(value)).cast(INTEGER)
         if site.type != DATE:
             return first
         days = site.share(first)
-        return or_fail(pl.when(days.is_between(-_MAX_DAYS, _MAX_DAYS)).then(days), days, "days")
+        return fail_if_null(pl.when(days.is_between(-_MAX_DAYS, _MAX_DAYS)).then(days), days, "days")
 
     return calculate
 
 
-def _divide(site: Site, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
-    return quotient(dividend, divisor if site.constant(1) else pl.when(divisor != 0).then(divisor))
+def _divide(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
+    return float_divide(dividend, divisor if site.constant(1) else pl.when(divisor != 0).then(divisor))
 
 
-def _remainder(site: Site, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
-    """With the sign of the dividend, where Polars takes the divisor's."""
+def _remainder(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
+    """Return the remainder with the sign of the dividend. Polars would take the divisor's."""
     if site.type == INTEGER:
-        dividend, divisor = _wide(dividend), _wide(divisor)
+        dividend, divisor = _int128(dividend), _int128(divisor)
     size = pl.when(divisor != 0).then(divisor.abs())
     rest = site.share(_float_remainder(site, dividend.abs(), size) if site.type.is_float() else dividend.abs() % size)
     return pl.when(dividend < 0).then(0 - rest).otherwise(rest)
 
 
-def _float_remainder(site: Site, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
-    """Polars rounds the product in `a - floor(a / b) * b`. This carries the rounding error along (Dekker's method)."""
+def _float_remainder(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
+    """Compute `a - floor(a / b) * b`, carrying the product's rounding error along (Dekker's method)."""
     divisor = site.share(divisor)
-    times = site.share(quotient(dividend, divisor).floor())
+    times = site.share(float_divide(dividend, divisor).floor())
     times = site.share(
-        or_fail(pl.when((times < 2.0**53) | ~dividend.is_finite() | times.is_nan()).then(times), times, "remainder")
+        fail_if_null(
+            pl.when((times < 2.0**53) | ~dividend.is_finite() | times.is_nan()).then(times), times, "remainder"
+        )
     )
-    (a, b), (c, d) = (_halves(site, factor) for factor in (times, divisor))
+    (a, b), (c, d) = (_split_float(site, factor) for factor in (times, divisor))
     product = times * divisor
     rest = site.share((dividend - product) - ((a * c - product) + a * d + b * c + b * d))
     return pl.when(times == 0).then(dividend).when(rest < 0).then(rest + divisor).otherwise(rest)
 
 
-def _halves(site: Site, value: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+def _split_float(site: CallSite, value: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
     scaled = site.share(value * float(2**27 + 1))
     high = site.share(scaled - (scaled - value))
     return high, value - high
@@ -97,37 +99,37 @@ def _rounding(to_nearest: bool) -> Implementation:
     def whole(value: pl.Expr, places: int = 0) -> pl.Expr:
         return value.round(places, "half_away_from_zero") if to_nearest else value.truncate(places)
 
-    def rounded(site: Site, value: pl.Expr, places: pl.Expr | None = None) -> pl.Expr:
+    def rounded(site: CallSite, value: pl.Expr, places: pl.Expr | None = None) -> pl.Expr:
         if site.type.is_float():
-            return whole(value) if places is None else _float_places(site, value, places, whole)
+            return whole(value) if places is None else _round_float(site, value, places, whole)
         count, scale = site.constant(1, 0), getattr(site.source, "scale", 0)
         if count >= 0:
             return whole(value, count) if count < scale else value
         if scale - count >= MAX_DIGITS:
             return value * 0
-        units, step = _wide(value.to_physical()), pl.lit(10 ** (scale - count), pl.Int128)
+        units, step = _int128(value.to_physical()), pl.lit(10 ** (scale - count), pl.Int128)
         steps = (units.abs() + step // 2 if to_nearest else units.abs()) // step
         return steps * units.sign() * pl.lit(10**-count, pl.Int128)
 
     return rounded
 
 
-def _float_places(site: Site, value: pl.Expr, places: pl.Expr, whole: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
+def _round_float(site: CallSite, value: pl.Expr, places: pl.Expr, whole: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
     factor = pl.lit(10.0).pow(places.cast(FLOAT).abs())
-    fine = site.share(quotient(site.share(whole(value * factor)), factor))
+    fine = site.share(float_divide(site.share(whole(value * factor)), factor))
     fine = pl.when(fine.is_finite().not_()).then(value).otherwise(fine)
     if site.constant(1, -1) is not None and site.constant(1, -1) >= 0:
         return fine
-    coarse = site.share(whole(quotient(value, factor)) * factor)
+    coarse = site.share(whole(float_divide(value, factor)) * factor)
     return pl.when(places < 0).then(pl.when(coarse.is_finite().not_()).then(0.0).otherwise(coarse)).otherwise(fine)
 
 
-def _log(_: Site, first: pl.Expr, second: pl.Expr | None = None) -> pl.Expr:
-    return _logarithm(first, 10) if second is None else quotient(_logarithm(second, 10), _logarithm(first, 10))
+def _log(_: CallSite, first: pl.Expr, second: pl.Expr | None = None) -> pl.Expr:
+    return _logarithm(first, 10) if second is None else float_divide(_logarithm(second, 10), _logarithm(first, 10))
 
 
 def _logarithm(value: pl.Expr, base: int) -> pl.Expr:
-    """Exact at the powers of the base, where Polars' ratio of logarithms makes log10(1000) less than 3."""
+    """Return a logarithm that is exact at powers of the base. Polars' own makes log10(1000) less than 3."""
     rough = value.log(base)
     return pl.when(pl.lit(float(base)).pow(rough.round()) == value).then(rough.round()).otherwise(rough)
 
@@ -137,10 +139,10 @@ FUNCTIONS: dict[str, Implementation] = {
     "-": _arithmetic(operator.sub),
     "*": _arithmetic(operator.mul),
     "/": _divide,
-    "//": lambda _, dividend, divisor: whole_quotient(_wide(dividend), _wide(divisor)),
+    "//": lambda _, dividend, divisor: truncating_divide(_int128(dividend), _int128(divisor)),
     "%": _remainder,
-    "negate": lambda site, value: 0 - _wide(value) if site.type == INTEGER else -value,
-    "abs": lambda site, value: (_wide(value) if site.type == INTEGER else value).abs(),
+    "negate": lambda site, value: 0 - _int128(value) if site.type == INTEGER else -value,
+    "abs": lambda site, value: (_int128(value) if site.type == INTEGER else value).abs(),
     "sign": lambda _, value: value.fill_nan(0).sign(),
     "round": _rounding(to_nearest=True),
     "trunc": _rounding(to_nearest=False),

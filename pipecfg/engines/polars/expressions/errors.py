@@ -7,29 +7,29 @@ import polars as pl
 # Polars has no expression that raises, but a strict cast does, and quotes the value. A prefix says what went wrong.
 _PREFIXED = re.compile(r'\["¡([^¡]*)¡(.*?)"?(?:, "¡.*|, … .*)?\]$', re.MULTILINE | re.DOTALL)
 _CONVERSION = re.compile(r"conversion from `(.+?)` to `(.+?)` failed.*? values: \[([^,\]]*)", re.DOTALL)
-_PROBLEMS = {
+_MESSAGES = {
     "format": "cannot read '{}' with that date format; try_strptime gives null for such values",
     "days": "date overflow: {} days from 1970 is out of range",
     "remainder": "the remainder of these floats cannot be exact: one is {} times the other",
 }
 
 
-def or_fail(result: pl.Expr, source: pl.Expr, target: str) -> pl.Expr:
-    """`result`, or an error where it is null though `source` is not. Both should be cheap to repeat.
+def fail_if_null(result: pl.Expr, source: pl.Expr, target: str) -> pl.Expr:
+    """Return `result`, but fail where it is null and `source` is not. Both should be cheap to repeat.
 
     `target` names the type of a cast, or another of the known problems.
     """
-    culprit = pl.when(result.is_null()).then(source).cast(pl.String)
-    alarm = (pl.lit(f"¡{target}¡") + culprit).cast(pl.Int8)
-    return pl.when(alarm.is_null()).then(result)
+    bad_value = pl.when(result.is_null()).then(source).cast(pl.String)
+    failing_cast = (pl.lit(f"¡{target}¡") + bad_value).cast(pl.Int8)
+    return pl.when(failing_cast.is_null()).then(result)
 
 
 def explain(error: Exception) -> str:
-    """What a Polars error means, if one of these expressions raised it; otherwise its first paragraph."""
+    """Return the user's message for an error that these expressions raised, else the error's first paragraph."""
     message = str(error).split("\n\n")[0].strip()
     if found := _PREFIXED.search(message):
         target, value = found.groups()
-        return _PROBLEMS.get(target, f"cannot cast '{{}}' to {target}").format(value)
+        return _MESSAGES.get(target, f"cannot cast '{{}}' to {target}").format(value)
     if found := _CONVERSION.search(message):
         source, target, value = found.groups()
         if target.startswith("decimal"):

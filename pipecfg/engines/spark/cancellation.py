@@ -13,21 +13,24 @@ from pipecfg.protocols import TimedOut, deadline
 
 Value = TypeVar("Value")
 
-_LOOK_EVERY, _PATIENCE = 0.1, 10  # seconds
-_watched = ContextVar("watched", default=False)
+_POLL_INTERVAL, _CANCEL_TIMEOUT = 0.1, 10  # seconds
+_is_cancellable = ContextVar("watched", default=False)
 
 
-def watched(work: Callable[[], Value]) -> Value:
-    """It runs in a thread of its own, since a signal in the midst of a call to the JVM breaks the connection."""
-    if _watched.get():
+def run_cancellable(work: Callable[[], Value]) -> Value:
+    """Run `work`, and cancel its Spark jobs on a timeout or Ctrl-C.
+
+    It runs in its own thread, since a signal in the midst of a call to the JVM breaks the connection.
+    """
+    if _is_cancellable.get():
         return work()
-    tag, contexts, given_up = f"pipecfg-{uuid4()}", [], False
+    tag, contexts, cancelled = f"pipecfg-{uuid4()}", [], False
 
     def tagged() -> Value:
-        _watched.set(True)
+        _is_cancellable.set(True)
         with errors.translated():
             contexts.append(session.spark().sparkContext)
-            if given_up:
+            if cancelled:
                 raise TimedOut
             contexts[0].setInterruptOnCancel(True)
             contexts[0].addJobTag(tag)
@@ -37,14 +40,14 @@ def watched(work: Callable[[], Value]) -> Value:
     future = threads.submit(copy_context().run, tagged)
     threads.shutdown(wait=False)
     try:
-        while not wait([future], _LOOK_EVERY).done:
+        while not wait([future], _POLL_INTERVAL).done:
             if time.monotonic() >= deadline.get():
                 raise TimedOut
     except BaseException:
-        given_up, end = True, time.monotonic() + _PATIENCE
+        cancelled, end = True, time.monotonic() + _CANCEL_TIMEOUT
         while contexts and not future.done() and time.monotonic() < end:  # it may yet start another job
             with suppress(Exception, TimedOut):
                 contexts[0].cancelJobsWithTag(tag)
-                wait([future], _LOOK_EVERY)
+                wait([future], _POLL_INTERVAL)
         raise
     return future.result()

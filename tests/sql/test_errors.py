@@ -31,7 +31,7 @@ from pipecfg.sql.parse import parse
         pytest.param("(" * 500 + "a" + ")" * 500, "nested too deeply", id="brackets"),
     ],
 )
-def test_mistakes_that_need_no_columns(text, message):
+def test_errors_that_need_no_columns(text, message):
     with pytest.raises(UsageError) as caught:
         parse(Sql((text,)))
     assert message in str(caught.value)
@@ -71,7 +71,7 @@ def test_mistakes_that_need_no_columns(text, message):
         pytest.param("f" + " / 2" * 300, "nested too deeply", id="divisions"),
     ],
 )
-def test_mistakes(text, message, table):
+def test_errors(text, message, table):
     with pytest.raises(UsageError) as caught:
         bind(Sql((text,)), table.schema)
     assert message in str(caught.value)

@@ -1,4 +1,4 @@
-"""Checks the arguments that say how a function works (patterns, formats, date parts), and gives them one spelling."""
+"""Validates and normalises functions' constant arguments: patterns, formats and date parts."""
 
 import re
 from collections.abc import Callable, Collection
@@ -13,40 +13,41 @@ from pipecfg.tables.expr.signatures import ALIASES, DATE_PARTS
 from pipecfg.tables.expr.tree import Expression, Literal
 
 UNITS = DATE_PARTS[: DATE_PARTS.index("decade")]
-_SHORT_PARTS = {"y": "year", "yr": "year", "mon": "month", "w": "week", "d": "day", "h": "hour", "hr": "hour"}
-_SHORT_PARTS |= {"m": "minute", "min": "minute", "s": "second", "sec": "second", "ms": "millisecond"}
-_SHORT_PARTS |= {"us": "microsecond", "dow": "dayofweek", "doy": "dayofyear"}
-_READ_CODES = "Y y m -m d -d b B H -H I -I M -M S -S p f g j a A z %"
-_WRITE_CODES = _READ_CODES.replace("z", "-j u w U W V G")
+_PART_ABBREVIATIONS = {"y": "year", "yr": "year", "mon": "month", "w": "week", "d": "day", "h": "hour", "hr": "hour"}
+_PART_ABBREVIATIONS |= {"m": "minute", "min": "minute", "s": "second", "sec": "second", "ms": "millisecond"}
+_PART_ABBREVIATIONS |= {"us": "microsecond", "dow": "dayofweek", "doy": "dayofyear"}
+_PARSE_CODES = "Y y m -m d -d b B H -H I -I M -M S -S p f g j a A z %"
+_FORMAT_CODES = _PARSE_CODES.replace("z", "-j u w U W V G")
 
 
 def date_part(word: str, allowed: Collection[str] = (*DATE_PARTS, "epoch")) -> str:
-    """
+    """Return the canonical name of a date part.
+
     >>> date_part("Days"), date_part("dow")
     ('day', 'dayofweek')
     """
     for name in (word.lower(), word.lower().removesuffix("s")):
-        if (part := _SHORT_PARTS.get(name, ALIASES.get(name, name))) in allowed:
+        if (part := _PART_ABBREVIATIONS.get(name, ALIASES.get(name, name))) in allowed:
             return part
     raise UsageError(f"unknown date part '{word}' (there are: {', '.join(allowed)})", word, allowed)
 
 
-def _format(text: str, codes: str) -> str:
+def _check_format(text: str, codes: str) -> str:
     for code in re.findall(r"%(-?.?)", text):
         if code not in codes.split():
-            listed = " ".join(f"%{each}" for each in codes.split())
+            listed = " ".join(f"%{code}" for code in codes.split())
             raise UsageError(f"the date format '{text}' has an unsupported code, %{code} (there are: {listed})", text)
     return text
 
 
-def _reading_format(text: str) -> str:
-    codes = set(re.findall(r"%-?(.)", _format(text, _READ_CODES)))
+def _check_parse_format(text: str) -> str:
+    codes = set(re.findall(r"%-?(.)", _check_format(text, _PARSE_CODES)))
     if ("I" in codes) != ("p" in codes):
         raise UsageError(f"in the date format '{text}', %I and %p go together", text)
     return text
 
 
-def _pattern(text: str) -> str:
+def _check_pattern(text: str) -> str:
     try:
         pl.Series([""]).str.contains(text)  # the same family of expressions as DuckDB's, unlike Python's
     except pl.exceptions.PolarsError as error:
@@ -55,70 +56,70 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _options(text: str, allowed: str = "cis") -> str:
+def _check_options(text: str, allowed: str = "cis") -> str:
     if set(text) - set(allowed):
         raise UsageError(f"unsupported regexp options '{text}' (there are: {', '.join(allowed)})", text)
     return text
 
 
-def _replacement(text: str) -> str:
+def _check_replacement(text: str) -> str:
     if not re.fullmatch(r"(?:[^\\]|\\[\d\\])*", text):
         raise UsageError(f"in the replacement '{text}', a backslash goes before a group's number or another one", text)
     return text
 
 
-def _must(holds: Callable[[Any], bool], rule: str) -> Callable[[Any], object]:
+def _require(is_valid: Callable[[Any], bool], rule: str) -> Callable[[Any], object]:
     def check(value: Any) -> object:
-        if not holds(value):
+        if not is_valid(value):
             raise UsageError(f"{rule}, not {value!r}", str(value))
         return value
 
     return check
 
 
-_FRACTION = _must(lambda value: 0 <= value <= 1, "a quantile is between 0 and 1")
-_GROUP = _must(lambda value: 0 <= value <= 9, "a regexp group is 0 to 9")
-_ESCAPE = _must(lambda value: len(value) == 1, "an escape is one character")
-_PADDING = _must(bool, "padding needs at least one character")
+_FRACTION = _require(lambda value: 0 <= value <= 1, "a quantile is between 0 and 1")
+_GROUP = _require(lambda value: 0 <= value <= 9, "a regexp group is 0 to 9")
+_ESCAPE = _require(lambda value: len(value) == 1, "an escape is one character")
+_PADDING = _require(bool, "padding needs at least one character")
 
-# By function, then by the argument's place.
+# By function, then by the argument's index.
 _CHECKS: dict[str, dict[int, Callable[[Any], object]]] = {
     "date_trunc": {0: partial(date_part, allowed=UNITS)},
     "date_diff": {0: partial(date_part, allowed=UNITS)},
-    "strftime": {1: partial(_format, codes=_WRITE_CODES)},
-    "strptime": {1: _reading_format},
-    "try_strptime": {1: _reading_format},
-    "regexp_matches": {1: _pattern, 2: _options},
-    "regexp_full_match": {1: _pattern, 2: _options},
-    "regexp_extract": {1: _pattern, 2: _GROUP, 3: _options},
-    "regexp_extract_all": {1: _pattern, 2: _GROUP, 3: _options},
-    "regexp_replace": {1: _pattern, 2: _replacement, 3: partial(_options, allowed="cisg")},
+    "strftime": {1: partial(_check_format, codes=_FORMAT_CODES)},
+    "strptime": {1: _check_parse_format},
+    "try_strptime": {1: _check_parse_format},
+    "regexp_matches": {1: _check_pattern, 2: _check_options},
+    "regexp_full_match": {1: _check_pattern, 2: _check_options},
+    "regexp_extract": {1: _check_pattern, 2: _GROUP, 3: _check_options},
+    "regexp_extract_all": {1: _check_pattern, 2: _GROUP, 3: _check_options},
+    "regexp_replace": {1: _check_pattern, 2: _check_replacement, 3: partial(_check_options, allowed="cisg")},
     "like": {2: _ESCAPE},
     "ilike": {2: _ESCAPE},
     "lpad": {2: _PADDING},
     "rpad": {2: _PADDING},
     "quantile_cont": {1: _FRACTION},
     "quantile_disc": {1: _FRACTION},
-    "ntile": {0: _must(lambda value: value > 0, "ntile needs at least 1 group")},
-    "nth_value": {1: _must(lambda value: value > 0, "nth_value counts from 1")},
+    "ntile": {0: _require(lambda value: value > 0, "ntile needs at least 1 group")},
+    "nth_value": {1: _require(lambda value: value > 0, "nth_value counts from 1")},
 }
 
 
 def check_constants(function: str, arguments: tuple[Expression, ...]) -> tuple[Expression, ...]:
     checks = _CHECKS.get(function, {})
     checked = tuple(
-        literal(checks[place](argument.value)) if place in checks and isinstance(argument, Literal) else argument
-        for place, argument in enumerate(arguments)
+        literal(checks[index](argument.value)) if index in checks and isinstance(argument, Literal) else argument
+        for index, argument in enumerate(arguments)
     )
-    _check_together(function, [argument.value for argument in checked[1:] if isinstance(argument, Literal)])
+    _check_combination(function, [argument.value for argument in checked[1:] if isinstance(argument, Literal)])
     return checked
 
 
-def _check_together(function: str, settings: list[object]) -> None:
+def _check_combination(function: str, settings: list[object]) -> None:
     match function, settings:
         case "regexp_replace", [str(pattern), str(replacement), *_]:
             groups = len(pl.Series([""]).str.extract_groups(f"({pattern})").struct.fields) - 1
-            if any(each.isdigit() and int(each) > groups for each in re.findall(r"\\(.)", replacement)):
+            if any(escaped.isdigit() and int(escaped) > groups for escaped in re.findall(r"\\(.)", replacement)):
                 raise UsageError(f"the replacement '{replacement}' names a group that '{pattern}' lacks", replacement)
         case "regexp_extract_all", [str(pattern), *_] if pl.Series([""]).str.contains(pattern).item():
             raise UsageError(f"regexp_extract_all needs a pattern that cannot match '', unlike '{pattern}'", pattern)

@@ -23,11 +23,11 @@ def _no_file_is_small(monkeypatch):
 @pytest.fixture
 def reads_here(monkeypatch):
     """The sources that the driver had to go through."""
-    from pipecfg.engines.spark import reading
+    from pipecfg.engines.spark import sources
 
-    labels, read_here = [], reading._read_here
+    labels, read_on_driver = [], sources._read_on_driver
     monkeypatch.setattr(
-        reading, "_read_here", lambda source, names: labels.append(source.label) or read_here(source, names)
+        sources, "_read_on_driver", lambda source, names: labels.append(source.label) or read_on_driver(source, names)
     )
     return labels
 

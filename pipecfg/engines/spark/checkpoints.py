@@ -1,31 +1,31 @@
-"""Rows that stay on the workers between two queries."""
+"""Checkpoints: rows that stay on the workers between two queries."""
 
 from dataclasses import replace
 
 import polars as pl
 
 from pipecfg.engines.polars.engine import Result
-from pipecfg.engines.spark.frames import Frame, from_polars, to_polars
-from pipecfg.engines.spark.jobs import watched
+from pipecfg.engines.spark.cancellation import run_cancellable
+from pipecfg.engines.spark.frames import SparkFrame, from_polars, to_polars
 from pipecfg.tables.pending import PendingAction, flush_with
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Sink, Source
 from pipecfg.tables.table import LazyTable
 
 
-def keep(frame: Frame) -> Frame:
-    """Computed now, and never again: Spark would otherwise repeat the work for each query, and the user's code too."""
-    return replace(frame, data=watched(frame.data.localCheckpoint))
+def checkpoint(frame: SparkFrame) -> SparkFrame:
+    """Compute the frame now. Spark would otherwise repeat the work, and the user's code, for each query."""
+    return replace(frame, data=run_cancellable(frame.data.localCheckpoint))
 
 
-def arranged(frame: Frame) -> Frame:
-    return frame if frame.arranged else frame.numbered(frame.in_order())
+def ensure_sorted(frame: SparkFrame) -> SparkFrame:
+    return frame if frame.is_sorted else frame.with_order_of(frame.sorted_data())
 
 
-class KeptRows(Source):
+class CheckpointSource(Source):
     label = "a table on Spark"
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: SparkFrame) -> None:
         self.frame, self.columns = frame, frame.columns
 
     def scan(self) -> pl.LazyFrame:
@@ -37,9 +37,9 @@ class KeptRows(Source):
         return table
 
 
-class Keeper(Sink):
-    label = KeptRows.label
-    frame: Frame
+class CheckpointSink(Sink):
+    label = CheckpointSource.label
+    frame: SparkFrame
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         self.frame = from_polars(collected := rows.collect())
@@ -52,18 +52,18 @@ class Keeper(Sink):
         """Spark drops the rows when the frame is collected."""
 
 
-class _Keep(PendingAction):
-    sink: Keeper
+class _Checkpoint(PendingAction):
+    sink: CheckpointSink
 
     def __init__(self, table: LazyTable) -> None:
         super().__init__(table)
-        self.sink = Keeper()
+        self.sink = CheckpointSink()
 
     def conclude(self, result: Result) -> None:
         self.table.counted_rows = result.rows
 
 
-def frame_of(table: LazyTable) -> Frame:
-    """Arranged, and computed with the pending, so its checks and types are settled before the user's code sees it."""
-    flush_with(duty := _Keep(table))
-    return duty.sink.frame
+def checkpoint_table(table: LazyTable) -> SparkFrame:
+    """Return the table as a sorted checkpoint. Pending work runs with it, so checks pass before user code sees it."""
+    flush_with(action := _Checkpoint(table))
+    return action.sink.frame

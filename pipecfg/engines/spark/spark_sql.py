@@ -1,4 +1,4 @@
-"""The expressions that mean in Spark's SQL exactly what they mean here. For any other, the answer is None."""
+"""Translates expressions to Spark SQL where that gives exactly the same result. For any other, it returns None."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.casts import is_safe
+from pipecfg.engines.polars.expressions.casts import is_safe_cast
 from pipecfg.engines.spark.types import spark_type
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT
 from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window
@@ -15,35 +15,35 @@ from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Litera
 MAX_LENGTH = 2_000  # a part that is used twice is spelled twice, so the text can grow very fast
 
 _COMPARISONS = {**{sign: sign for sign in ("=", "<>", "<", "<=", ">", ">=")}, "is_not_distinct": "<=>"}
-_OF_DATES = ("year", "quarter", "month", "day")
+_DATE_PARTS = ("year", "quarter", "month", "day")
 
 
-def typed(sql: str, dtype: pl.DataType) -> str:
+def cast_sql(sql: str, dtype: pl.DataType) -> str:
     return f"cast({sql} as {spark_type(dtype).simpleString()})"
 
 
-def _is_plain(dtype: pl.DataType) -> bool:
+def _is_scalar(dtype: pl.DataType) -> bool:
     return dtype.is_numeric() or dtype.is_temporal() or dtype in (TEXT, BOOLEAN)
 
 
 def _literal(value: object, dtype: pl.DataType) -> str | None:
     if value is None:
-        return typed("null", dtype)
+        return cast_sql("null", dtype)
     if dtype == TEXT and isinstance(value, str):
         return f"cast(x'{value.encode().hex()}' as string)"  # so that no text is ever read as SQL
     if dtype == DATE and type(value) is date:
         return f"date_from_unix_date({(value - date(1970, 1, 1)).days})"
     kind = Decimal if dtype.is_decimal() else {INTEGER: int, FLOAT: float, BOOLEAN: bool}.get(dtype)
-    return typed(f"'{value}'", dtype) if type(value) is kind else None
+    return cast_sql(f"'{value}'", dtype) if type(value) is kind else None
 
 
 @dataclass(frozen=True)
-class Dialect:
+class SqlTranslator:
     may_overflow: bool  # whether to use Spark's exact arithmetic, which fails without saying where
 
     def row(self, node: Expression, names: Mapping[str, str]) -> str | None:
         if node.type == EMPTY:
-            return typed("null", EMPTY)
+            return cast_sql("null", EMPTY)
         if isinstance(node, Column):
             return names[node.name]
         if isinstance(node, Literal):
@@ -53,7 +53,7 @@ class Dialect:
         if node.function == "in" and isinstance(options := arguments[1], Literal):
             if arguments[0].type not in (INTEGER, TEXT, DATE) or not isinstance(options.value, tuple | list):
                 return None
-            arguments = (arguments[0], *(Literal(arguments[0].type, each) for each in options.value))
+            arguments = (arguments[0], *(Literal(arguments[0].type, option) for option in options.value))
         for argument in arguments:
             if argument.type == EMPTY or (value := self.row(argument, names)) is None:
                 return None
@@ -64,9 +64,9 @@ class Dialect:
         return sql and f"({sql})"
 
     def _call(self, node: Call, types: Sequence[pl.DataType], values: Sequence[str]) -> str | None:
-        function, alike = node.function, all(dtype == types[0] for dtype in types)
+        function, same_type = node.function, all(dtype == types[0] for dtype in types)
         match function:
-            case _ if function in _COMPARISONS and alike and _is_plain(types[0]):
+            case _ if function in _COMPARISONS and same_type and _is_scalar(types[0]):
                 return f" {_COMPARISONS[function]} ".join(values)
             case "and" | "or":
                 return f" {function} ".join(values)
@@ -74,24 +74,24 @@ class Dialect:
                 return f"not {values[0]}"
             case "is_null":
                 return f"{values[0]} is null"
-            case "in" if alike and values[1:]:
+            case "in" if same_type and values[1:]:
                 return f"{values[0]} in ({', '.join(values[1:])})"
-            case "coalesce" if alike and types[0] == node.type:
+            case "coalesce" if same_type and types[0] == node.type:
                 return f"coalesce({', '.join(values)})"
             case "case" if values[1:] and all(dtype == node.type for dtype in (*types[1::2], types[-1])):
                 branches = (f"when {test} then {value}" for test, value in zip(values[::2], values[1::2], strict=False))
                 return f"case {' '.join(branches)} else {values[-1]} end"
-            case "+" | "-" | "*" if self._calculates_alike(node, types):
-                return typed(f" {function} ".join(values), node.type)
-            case "/" if alike and types[0] == FLOAT:
+            case "+" | "-" | "*" if self._is_same_arithmetic(node, types):
+                return cast_sql(f" {function} ".join(values), node.type)
+            case "/" if same_type and types[0] == FLOAT:
                 return f"try_divide({', '.join(values)})"
-            case "cast" | "widen" if _casts_alike(types[0], node.type, function):
-                return typed(values[0], node.type)
-            case _ if function in _OF_DATES and types[0] == DATE:
-                return typed(f"{function}({values[0]})", node.type)
+            case "cast" | "widen" if _is_same_cast(types[0], node.type, function):
+                return cast_sql(values[0], node.type)
+            case _ if function in _DATE_PARTS and types[0] == DATE:
+                return cast_sql(f"{function}({values[0]})", node.type)
         return None
 
-    def _calculates_alike(self, node: Call, types: Sequence[pl.DataType]) -> bool:
+    def _is_same_arithmetic(self, node: Call, types: Sequence[pl.DataType]) -> bool:
         if all(dtype == node.type for dtype in types) and node.type in (FLOAT, INTEGER):
             return node.type == FLOAT or self.may_overflow
         decimals = [dtype for dtype in (*types, node.type) if isinstance(dtype, pl.Decimal)]
@@ -103,10 +103,10 @@ class Dialect:
         return result.scale == scale and (sum if node.function == "*" else max)(wholes) + scale < MAX_DIGITS
 
     def aggregate(self, node: Aggregate, values: Sequence[str], over: str = "") -> str | None:
-        """`values` are its arguments, already null in the rows that its FILTER leaves out."""
+        """Translate an aggregate. `values` are its arguments, already null in the rows that its FILTER leaves out."""
         source, value = (node.arguments[0].type, values[0]) if node.arguments else (INTEGER, (*values, "1")[0])
         is_exact = self.may_overflow and (source == INTEGER or source.is_decimal())
-        if not _is_plain(source) or (node.distinct and (over or node.function != "count")):
+        if not _is_scalar(source) or (node.distinct and (over or node.function != "count")):
             return None
         match node.function:
             case "count":
@@ -123,12 +123,12 @@ class Dialect:
                 sql = f"try_divide(cast(sum({value}){over} as double), count({value}){over})"
             case _:
                 return None
-        return typed(sql, node.type)
+        return cast_sql(sql, node.type)
 
     def window(
         self, node: Window, values: Sequence[str], partition: Sequence[str], keys: Sequence[str], ties: Sequence[str]
     ) -> str | None:
-        """`keys` are its ORDER BY, and `ties` the order that the rows have."""
+        """Translate a window. `keys` are its ORDER BY, and `ties` the columns of the existing row order."""
         function, frame = node.function, node.frame
 
         def over(order: Sequence[str], rows: str = "") -> str:
@@ -138,10 +138,10 @@ class Dialect:
         if isinstance(function, Aggregate):
             if frame.start is frame.end is None or (frame.peers and not keys):
                 return self.aggregate(function, values, over(()))
-            offsets = [each for each in (frame.start, frame.end) if each is not None]
-            if any(abs(each) >= 2**31 - 1 for each in offsets) or offsets != sorted(offsets):
+            offsets = [offset for offset in (frame.start, frame.end) if offset is not None]
+            if any(abs(offset) >= 2**31 - 1 for offset in offsets) or offsets != sorted(offsets):
                 return None
-            edges = f"between {_edge(frame.start, 'preceding')} and {_edge(frame.end, 'following')}"
+            edges = f"between {_frame_bound(frame.start, 'preceding')} and {_frame_bound(frame.end, 'following')}"
             if frame.end is None:  # for which Spark takes quadratic time
                 return None
             return self.aggregate(
@@ -149,21 +149,21 @@ class Dialect:
             )
         match function.function, function.arguments[1:]:
             case "row_number", _:
-                return typed(f"row_number(){over([*keys, *ties])}", node.type)
+                return cast_sql(f"row_number(){over([*keys, *ties])}", node.type)
             case "rank" | "dense_rank", _ if keys:
-                return typed(f"{function.function}(){over(keys)}", node.type)
+                return cast_sql(f"{function.function}(){over(keys)}", node.type)
             case "lag" | "lead", () | (Literal(value=1),) if not node.ignore_nulls:
                 return f"{function.function}({values[0]}){over([*keys, *ties])}"
         return None
 
 
-def _casts_alike(source: pl.DataType, target: pl.DataType, function: str) -> bool:
+def _is_same_cast(source: pl.DataType, target: pl.DataType, function: str) -> bool:
     if source.is_integer() and target == FLOAT:
         return function == "cast" and source.is_signed_integer()
-    return all(each.is_integer() or each.is_decimal() for each in (source, target)) and is_safe(source, target)
+    return all(dtype.is_integer() or dtype.is_decimal() for dtype in (source, target)) and is_safe_cast(source, target)
 
 
-def _edge(offset: int | None, side: str) -> str:
+def _frame_bound(offset: int | None, side: str) -> str:
     if offset is None:
         return f"unbounded {side}"
     return f"{abs(offset)} {'preceding' if offset < 0 else 'following'}" if offset else "current row"

@@ -1,4 +1,7 @@
-"""Working columns. A Polars expression is a tree, so a value that is used twice is computed into a column first."""
+"""What function implementations share: the call site, and temporary columns.
+
+A Polars expression is a tree, so a value that is used twice is computed into a temporary column first.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,14 +15,14 @@ Share = Callable[[pl.Expr], pl.Expr]
 
 
 def column(name: str) -> pl.Expr:
-    """The column of that name, even if Polars would take the name for a pattern."""
+    """Return the column of that name, even if Polars would take the name for a pattern."""
     if name == "*" or (name.startswith("^") and name.endswith("$")):
         return pl.col(f"^{pl.escape_regex(name)}$")
     return pl.col(name)
 
 
-class Stages:
-    """The working columns of one query, each in the first `with_columns` that has all it needs."""
+class TempColumns:
+    """The temporary columns of one query, each in the first `with_columns` that has all its inputs."""
 
     def __init__(self, label: str) -> None:
         self._label = label
@@ -31,7 +34,7 @@ class Stages:
         return list(self._stage_of)
 
     def share(self, value: pl.Expr) -> pl.Expr:
-        """The value as a column, which has the frame's length and costs nothing to repeat."""
+        """Return the value as a column, which has the frame's length and costs nothing to repeat."""
         if value.meta.is_column():
             return value
         stage = 1 + max((self._stage_of.get(name, -1) for name in value.meta.root_names()), default=-1)
@@ -49,7 +52,7 @@ class Stages:
 
 
 @dataclass(frozen=True)
-class Site:
+class CallSite:
     """What a function's implementation may know of its call, besides the compiled arguments."""
 
     type: pl.DataType
@@ -60,17 +63,17 @@ class Site:
     def source(self) -> pl.DataType:
         return self.arguments[0].type
 
-    def constant(self, place: int, default: Any = None) -> Any:
-        """The value of an argument, if it is there and is a constant."""
-        argument = self.arguments[place] if place < len(self.arguments) else None
+    def constant(self, index: int, default: Any = None) -> Any:
+        """Return an argument's value if it is present and constant, else `default`."""
+        argument = self.arguments[index] if index < len(self.arguments) else None
         return argument.value if isinstance(argument, Literal) else default
 
 
-# Takes the Site, then a Polars expression for each argument.
+# Takes the CallSite, then a Polars expression for each argument.
 Implementation = Callable[..., pl.Expr]
 
 
 def method(name: str) -> Implementation:
-    """The implementation that is one Polars method of the first argument, such as `str.starts_with`."""
+    """Implement a function as one Polars method of its first argument, such as `str.starts_with`."""
     namespace, _, last = name.rpartition(".")
     return lambda _, value, *rest: getattr(getattr(value, namespace) if namespace else value, last)(*rest)

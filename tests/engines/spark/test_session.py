@@ -6,12 +6,12 @@ pytestmark = pytest.mark.spark
 
 
 def test_no_secret_is_on_the_command_line_of_the_jvm():
-    from pipecfg.engines.spark.session import for_launch
+    from pipecfg.engines.spark.session import launch_settings
 
     def mask(text):
         return text.replace("canary", "***")
 
     settings = {"spark.master": "local[1]", "spark.driver.memory": "1g", "spark.executorEnv.DB": "db://canary"}
-    assert dict(for_launch(settings, mask)) == {"spark.master": "local[1]", "spark.driver.memory": "1g"}
+    assert dict(launch_settings(settings, mask)) == {"spark.master": "local[1]", "spark.driver.memory": "1g"}
     with pytest.raises(DataError, match="cannot hold a secret"):
-        for_launch({"spark.driver.extraJavaOptions": "-Dtoken=canary"}, mask)
+        launch_settings({"spark.driver.extraJavaOptions": "-Dtoken=canary"}, mask)

@@ -1,4 +1,4 @@
-"""A SELECT whose names and types are known, and the working columns that its plan is made of."""
+"""A bound SELECT, and the internal columns that its plan is built from."""
 
 import re
 from collections import Counter
@@ -10,8 +10,8 @@ from pipecfg.tables.plan import Plan, Select
 
 
 @dataclass
-class Block:
-    """Its rows are the combinations of rows of the `sources` that meet the `conditions`."""
+class BoundSelect:
+    """A SELECT with resolved names and types. Its input is the inner join of `sources` on `conditions`."""
 
     sources: list[Plan]
     conditions: list[Expression] = field(default_factory=list)
@@ -25,44 +25,45 @@ class Block:
     limit: int | None = None
     offset: int = 0
 
-    def late_expressions(self) -> list[Expression]:
-        """Those that are computed after grouping."""
+    def post_group_expressions(self) -> list[Expression]:
+        """Return the expressions that are computed after grouping."""
         outputs, order = (value for _, value in self.outputs), (key.expression for key in self.order)
         return [*outputs, *order, *self.distinct_on, *filter(None, [self.having, self.qualify])]
 
 
-class Workspace:
-    """What the parts of one query share. No two of its working columns have one name, so any tables can be joined."""
+class QueryState:
+    """State shared by the parts of one query. Internal column names are unique, so any tables can be joined."""
 
     def __init__(self, *, lenient: bool) -> None:
         self.lenient = lenient
         self._uses: Counter[str] = Counter()
         self.surplus: list[Plan] = []  # each has a row where a subquery gave several rows for one value
 
-    def name(self, like: str) -> str:
-        like = plain(like)
+    def unique_name(self, like: str) -> str:
+        """Return a new internal column name, based on `like`."""
+        like = strip_suffixes(like)
         self._uses[like.casefold()] += 1
         return f"{like} #{self._uses[like.casefold()]}"
 
-    def add(self, plan: Plan, values: Iterable[Expression]) -> tuple[Plan, list[Column]]:
-        """The plan with a column for each value, and those columns."""
+    def add_columns(self, plan: Plan, values: Iterable[Expression]) -> tuple[Plan, list[Column]]:
+        """Return the plan with a column for each value, and those columns."""
         values = list(values)
-        new = {value: self.name("value") for value in values if not isinstance(value, Column)}
+        new = {value: self.unique_name("value") for value in values if not isinstance(value, Column)}
         columns = [value if isinstance(value, Column) else Column(value.type, new[value]) for value in values]
         return Select(plan, plan.kept() | {name: value for value, name in new.items()}) if new else plan, columns
 
 
-def plain(text: str) -> str:
-    """With working columns called what the user calls them.
+def strip_suffixes(text: str) -> str:
+    """Return the text with internal column names replaced by the user's names.
 
-    >>> plain("'amount #2' is text")
+    >>> strip_suffixes("'amount #2' is text")
     "'amount' is text"
     """
     return re.sub(r" #\d+(?='|$)", "", text)
 
 
-def rewritten(expression: Expression, change: Callable[[Expression], Expression | None]) -> Expression:
-    """From the top down; where `change` gives None, the parts are tried."""
+def transform(expression: Expression, change: Callable[[Expression], Expression | None]) -> Expression:
+    """Rewrite the expression from the top down. Where `change` returns None, rewrite the children."""
     done: dict[int, Expression] = {}  # an alias that is used twice stays one node
 
     def visit(part: Expression) -> Expression:
@@ -73,5 +74,8 @@ def rewritten(expression: Expression, change: Callable[[Expression], Expression 
     return visit(expression)
 
 
-def parts_of(expressions: Sequence[Expression], kind: type[Expression]) -> list[Expression]:
-    return list(dict.fromkeys(part for each in expressions for part in walk(each) if isinstance(part, kind)))
+def find_all(expressions: Sequence[Expression], kind: type[Expression]) -> list[Expression]:
+    """Return the distinct nodes of one class in the expressions."""
+    return list(
+        dict.fromkeys(part for expression in expressions for part in walk(expression) if isinstance(part, kind))
+    )

@@ -4,10 +4,10 @@ import re
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions.stages import Implementation, Site
+from pipecfg.engines.polars.expressions.base import CallSite, Implementation
 
 # In DuckDB these classes are ASCII; in Polars they would take in every script. The last four are plain characters.
-_RESPELLED = {
+_REGEX_REPLACEMENTS = {
     r"\d": "[0-9]",
     r"\D": "[^0-9]",
     r"\w": "[0-9A-Za-z_]",
@@ -24,24 +24,26 @@ _RESPELLED = {
 _WILDCARDS = {"%": ".*", "_": "."}
 
 
-def _regex(site: Site, options_place: int, around: str = "{}") -> str:
-    pattern = re.sub(r"\\.|[&~]", lambda found: _RESPELLED.get(found[0], found[0]), site.constant(1))
-    options = site.constant(options_place, "")
+def _regex(site: CallSite, options_index: int, template: str = "{}") -> str:
+    pattern = re.sub(r"\\.|[&~]", lambda found: _REGEX_REPLACEMENTS.get(found[0], found[0]), site.constant(1))
+    options = site.constant(options_index, "")
     flags = ("i" if options.rfind("i") > options.rfind("c") else "") + ("s" if "s" in options else "")
-    return around.format(f"(?{flags}:{pattern})")
+    return template.format(f"(?{flags}:{pattern})")
 
 
 def _like(ignore_case: bool) -> Implementation:
-    def like(site: Site, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
-        start, typed, escape = "(?si)^" if ignore_case else "(?s)^", site.constant(1), site.constant(2, "")
-        escapes = {escape + each: pl.escape_regex(each) for each in ("%", "_", escape)} if escape else {}
-        if typed is None:
-            swaps = {pl.escape_regex(old): new for old, new in (escapes | _WILDCARDS).items()}
-            return text.str.contains(start + pattern.str.escape_regex().str.replace_many(swaps, leftmost=True) + "$")
-        core = typed.strip("%")
+    def like(site: CallSite, text: pl.Expr, pattern: pl.Expr, *_: pl.Expr) -> pl.Expr:
+        start, constant, escape = "(?si)^" if ignore_case else "(?s)^", site.constant(1), site.constant(2, "")
+        escapes = {escape + char: pl.escape_regex(char) for char in ("%", "_", escape)} if escape else {}
+        if constant is None:
+            replacements = {pl.escape_regex(old): new for old, new in (escapes | _WILDCARDS).items()}
+            return text.str.contains(
+                start + pattern.str.escape_regex().str.replace_many(replacements, leftmost=True) + "$"
+            )
+        core = constant.strip("%")
         if not (ignore_case or escape or "%" in core or "_" in core):
-            return _plain_like(text, core, typed.startswith("%"), typed.endswith("%"))
-        parts = re.findall(f"{re.escape(escape)}.|." if escape else ".", typed, re.DOTALL)
+            return _literal_like(text, core, constant.startswith("%"), constant.endswith("%"))
+        parts = re.findall(f"{re.escape(escape)}.|." if escape else ".", constant, re.DOTALL)
         return text.str.contains(
             start + "".join(_WILDCARDS.get(part) or pl.escape_regex(part[-1]) for part in parts) + "$"
         )
@@ -49,22 +51,22 @@ def _like(ignore_case: bool) -> Implementation:
     return like
 
 
-def _plain_like(text: pl.Expr, core: str, open_start: bool, open_end: bool) -> pl.Expr:
+def _literal_like(text: pl.Expr, core: str, open_start: bool, open_end: bool) -> pl.Expr:
     if open_start and open_end:
         return text.str.contains(core, literal=True)
     return text.str.ends_with(core) if open_start else text.str.starts_with(core) if open_end else text == core
 
 
-def _extract(site: Site, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+def _extract(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     return pl.when(text.is_not_null()).then(text.str.extract(_regex(site, 3), site.constant(2, 0)).fill_null(""))
 
 
-def _extract_all(site: Site, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+def _extract_all(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     matches, group = text.str.extract_all(_regex(site, 3)), site.constant(2, 0)
     return matches.list.eval(pl.element().str.extract(_regex(site, 3, "^{}$"), group)) if group else matches
 
 
-def _replace(site: Site, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
+def _replace(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     def translated(found: re.Match[str]) -> str:
         return {"$": "$$", "\\\\": "\\"}.get(found[0]) or f"${{{found[0][1]}}}"
 
