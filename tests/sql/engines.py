@@ -32,12 +32,12 @@ def in_batches(rows, outputs, keys=None):
     from pipecfg.engines.spark.spark_sql import SqlTranslator
 
     def is_native(name):
-        dialect, parts = SqlTranslator(may_overflow=True), list(tree.walk(outputs[name]))
+        translator, parts = SqlTranslator(may_overflow=True), list(tree.walk(outputs[name]))
         if keys is not None:
-            return all(dialect.aggregate(part, ["x"]) for part in parts if isinstance(part, tree.Aggregate))
+            return all(translator.aggregate(part, ["x"]) for part in parts if isinstance(part, tree.Aggregate))
         if not tree.is_rowwise(outputs[name]):
             return "window"
-        return bool(dialect.row(outputs[name], dict.fromkeys(rows.columns, "x")))
+        return bool(translator.row(outputs[name], dict.fromkeys(rows.columns, "x")))
 
     return {
         column.name: column

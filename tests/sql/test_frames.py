@@ -160,8 +160,8 @@ def test_everyday_expressions_stream():
 
 def test_running_needs_no_parser_and_no_other_table_library():
     code = (
-        "import sys, pipecfg.tables.engines.polars.expressions, pipecfg.tables.sql.functions;"
-        "assert 'sqlglot' not in sys.modules; import pipecfg.tables.sql.bind;"
+        "import sys, pipecfg.engines.polars.expressions, pipecfg.tables.expr.functions;"
+        "assert 'sqlglot' not in sys.modules; import pipecfg.sql.bind;"
         "assert not {'pandas', 'numpy', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
