@@ -1,4 +1,4 @@
-"""Files at a URL: listed and downloaded through fsspec, once, and named without their secrets."""
+"""Lists and downloads the files at a URL: with httpx for HTTP, and with fsspec for other schemes."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from pipecfg.errors import DataError, Refused, UsageError
 from pipecfg.io.files import DiskFile, File, hold
@@ -19,31 +19,32 @@ TIMEOUT = 60  # seconds without an answer
 
 
 class Remote:
-    """What a URL points to. `path` is its part within the file system."""
+    """The file, folder or glob at a URL. `label` is the URL without its secrets; `path` is fsspec's name for it."""
 
     def __init__(self, url: str) -> None:
+        guard().url(url)
+        self.label, self._url = public_url(url), url
+        if is_web(url):
+            self.path = url
+        else:
+            self._system, self.path = self._open_file_system()
+
+    def _open_file_system(self) -> tuple[Any, str]:
         import fsspec
 
-        guard().url(url)
-        self.label, self._url, self._scheme = public_url(url), url, url.partition(":")[0].lower()
+        scheme = self._url.partition(":")[0].lower()
         try:
-            fsspec.get_filesystem_class(self._scheme)
+            fsspec.get_filesystem_class(scheme)
         except ValueError:
-            raise UsageError(
-                f"unknown kind of URL '{self._scheme}://'", self._scheme, ("https", "s3", "file")
-            ) from None
+            raise UsageError(f"unknown kind of URL '{scheme}://'", scheme, ("https", "s3", "file")) from None
         except ImportError as error:
-            raise UsageError(f"{self._scheme}:// URLs need another package: {error}", self._scheme) from None
+            raise UsageError(f"{scheme}:// URLs need another package: {error}", scheme) from None
         with self._explained():
-            if is_web(url):
-                # As a browser would: what is quoted already stays so, or a signature would not match.
-                self.path = quote(url.partition("#")[0], safe="%/:?&=@+,;$!*'()[]~")
-                self._system = fsspec.filesystem("http", skip_instance_cache=True, **_web_options())
-            else:
-                self._system, self.path = fsspec.url_to_fs(url, **_timeouts().get(self._scheme, {}))
+            system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme))
+        return system, path
 
     def listing(self) -> tuple[str, list[str]] | None:
-        """For a folder or a glob: the folder, and the paths within it of its files. None for one file."""
+        """Return the root of a folder or a glob and its files' relative paths, or None for a single file."""
         with self._explained():
             if is_web(self._url) or self._system.isfile(self.path):
                 return None
@@ -55,16 +56,18 @@ class Remote:
                     found |= self._system.find(folder, detail=True)
             return root, sorted(path[len(root) + 1 :] for path, info in found.items() if info["type"] != "directory")
 
-    def download(self, root: str | None = None, inner: Sequence[str] = ()) -> list[File]:
-        """The one file, or these of a `listing`."""
-        top = re.sub(r"[^/]*[*?\[].*", "", self.label).rstrip("/")
-        wanted = {self.label: self.path} if root is None else {f"{top}/{path}": f"{root}/{path}" for path in inner}
+    def download(self, root: str | None = None, paths: Sequence[str] = ()) -> list[File]:
+        """Download the single file, or else the files at the relative `paths` below the `root` of a `listing`."""
+        root_label = re.sub(r"[^/]*[*?\[].*", "", self.label).rstrip("/")
+        remote_paths = (
+            {self.label: self.path} if root is None else {f"{root_label}/{path}": f"{root}/{path}" for path in paths}
+        )
         folder = tempfile.TemporaryDirectory(prefix="pipecfg-")
-        copies = [(label, Path(folder.name, str(number))) for number, label in enumerate(wanted)]
+        copies = [(label, Path(folder.name, str(number))) for number, label in enumerate(remote_paths)]
         try:
             with self._explained():
                 for label, copy in copies:
-                    self._system.get_file(wanted[label], os.fspath(copy))
+                    self._copy(remote_paths[label], copy)
             files = hold(copies)
         except BaseException:
             folder.cleanup()
@@ -76,8 +79,17 @@ class Remote:
             folder.cleanup()
         return files
 
+    def _copy(self, path: str, target: Path) -> None:
+        if is_web(self._url):
+            from pipecfg.io.http.download import download
+
+            download(path, target, TIMEOUT)
+        else:
+            self._system.get_file(path, os.fspath(target))
+
     @contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn any failure into a `DataError` that shows no credentials."""
         try:
             yield
         except Refused:
@@ -87,16 +99,11 @@ class Remote:
             raise DataError(f"{self.label} cannot be read: {self._problem(error)}") from None
 
     def _problem(self, error: Exception) -> str:
+        """Return what went wrong, without URLs and without the user, password and query of this one."""
         if isinstance(error, FileNotFoundError):
             return "it was not found"
         if isinstance(error, TimeoutError):
             return f"there was no answer for {TIMEOUT} seconds"
-        if type(error).__name__ == "ClientPayloadError":
-            return "the download was cut short"
-        if type(error).__name__ == "ClientResponseError":
-            return f"the server answered with status {getattr(error, 'status', '')}"
-        if type(error).__name__.startswith("InvalidU"):
-            return "it is not a valid URL; write /, ? and # in a password as %2F, %3F and %23"
         text = re.sub(r"\w+://\S+", "…", str(error)) or type(error).__name__
         parts = URL.fullmatch(self._url)
         assert parts
@@ -105,21 +112,8 @@ class Remote:
         return text
 
 
-def _web_options() -> dict[str, Any]:
-    from aiohttp import ClientTimeout
-
-    timeout = ClientTimeout(sock_connect=TIMEOUT, sock_read=TIMEOUT)
-    return {"encoded": True, "client_kwargs": {"timeout": timeout, "trust_env": True, "middlewares": [_guarded]}}
-
-
-async def _guarded(request: Any, send: Any) -> Any:
-    """Each redirect passes here too."""
-    guard().url(str(request.url))
-    return await send(request)
-
-
-def _timeouts() -> dict[str, dict[str, Any]]:
-    """For the back ends that would otherwise wait for ever."""
-    return {scheme: {"timeout": TIMEOUT} for scheme in ("ftp", "sftp", "ssh")} | {
-        scheme: {"requests_timeout": TIMEOUT} for scheme in ("gs", "gcs")
-    }
+def _timeout_options(scheme: str) -> dict[str, float]:
+    """Return the option that sets a timeout, for the back ends that would otherwise wait for ever."""
+    if scheme in ("ftp", "sftp", "ssh"):
+        return {"timeout": TIMEOUT}
+    return {"requests_timeout": TIMEOUT} if scheme in ("gs", "gcs") else {}

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from httpx import URL, AsyncHTTPTransport
 
+DEFAULT_HEADERS = {"user-agent": "pipecfg", "accept": "*/*", "accept-encoding": "gzip"}
 MAX_REDIRECTS = 10
 MAX_WAITS, MAX_WAIT_SECONDS = 5, 60
 
@@ -87,8 +88,7 @@ class Sender:
         import httpx
 
         url, body = destination(url, self.context), self.ask.body if has_body else None
-        headers = {"user-agent": "pipecfg", "accept": "*/*", "accept-encoding": "gzip"}
-        headers |= {"content-type": body.mime_type} if body else {}
+        headers = DEFAULT_HEADERS | ({"content-type": body.mime_type} if body else {})
         self._has_left = self._has_left or not self.ask.is_home(url)
         if not self._has_left:
             headers |= self.ask.headers
@@ -135,7 +135,7 @@ class Sender:
 
         proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
         if proxy not in self._transports:
-            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=_trusted_certificates(), proxy=proxy)
+            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=ssl_context(), proxy=proxy)
         return self._transports[proxy]
 
     def _refusal(self, reply: Reply, more: str = "") -> DataError:
@@ -149,7 +149,7 @@ class Sender:
 
 
 @cache
-def _trusted_certificates() -> "SSLContext":
+def ssl_context() -> "SSLContext":
     import httpx
 
     return httpx.create_ssl_context()
