@@ -24,7 +24,7 @@ def history(file: Path, limit: int, format: str | None) -> None:
     if format:
         click.echo(json.dumps(runs, indent=2))
     else:
-        click.echo(text.listing(runs) if runs else f"{file} has no runs yet", err=not runs)
+        click.echo(text.render_run_list(runs) if runs else f"{file} has no runs yet", err=not runs)
 
 
 @click.command()
@@ -45,10 +45,10 @@ def show(file: Path, run: str, format: str | None, html: bool) -> None:
     if not (found := past.run(ids[0])) or found["file"] != file.name:
         raise click.UsageError(f"{file} has no run {run}; `pipecfg history {file}` lists those that are kept")
     if html:
-        from pipecfg.views.report.page import page
+        from pipecfg.views.report.page import render_page
 
-        click.echo(page(found).encode())
+        click.echo(render_page(found).encode())
     elif format:
         click.echo(json.dumps(found, indent=2))
     else:
-        click.echo("\n".join(map(printable, text.report(found).split("\n"))))
+        click.echo("\n".join(map(printable, text.render_run(found).split("\n"))))

@@ -8,12 +8,12 @@ from pipecfg.cli.options import environment_options, overrides
 from pipecfg.cli.progress import commentary
 from pipecfg.context import PipelineContext
 from pipecfg.errors import UsageError
-from pipecfg.views.graph.building import graph_of
-from pipecfg.views.graph.dot import dot, drawn
-from pipecfg.views.graph.mermaid import mermaid
+from pipecfg.views.graph.builder import build_graph
+from pipecfg.views.graph.dot import draw, to_dot
+from pipecfg.views.graph.mermaid import to_mermaid
 
 _SUFFIXES = {".svg": "svg", ".png": "png", ".dot": "dot", ".mmd": "mermaid"}
-_WRITERS = {"dot": dot, "mermaid": mermaid}
+_WRITERS = {"dot": to_dot, "mermaid": to_mermaid}
 
 
 @click.command()
@@ -34,8 +34,8 @@ def graph(
         raise click.UsageError(f"'{output}' is no name for {format}; leave --format out, or change the suffix")
     format = format or by_suffix or "mermaid"
     with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
-        model = graph_of(pc.config, pc.outline(), pc.secrets.mask)
-    picture = _WRITERS[format](model).encode() if format in _WRITERS else drawn(model, format)
+        model = build_graph(pc.config, pc.outline(), pc.secrets.mask)
+    picture = _WRITERS[format](model).encode() if format in _WRITERS else draw(model, format)
     if output is None:
         click.echo(picture, nl=False)
         return
@@ -58,6 +58,6 @@ def lineage(file: Path, column: str, settings: tuple[str, ...], env_file: Path |
     with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
         jobs = pc.outline()
     try:
-        click.echo(report.lineage(pc.config, jobs, column, pc.secrets.mask))
+        click.echo(report.render_lineage(pc.config, jobs, column, pc.secrets.mask))
     except UsageError as mistake:
         raise click.UsageError(pc.secrets.mask(str(mistake))) from None

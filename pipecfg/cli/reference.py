@@ -13,7 +13,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
-from pipecfg.views.schema import schema as schema_of
+from pipecfg.views.schema import json_schema as schema_of
 
 
 @click.command()
@@ -22,7 +22,7 @@ from pipecfg.views.schema import schema as schema_of
 def strategies(name: str | None, config: Path | None) -> None:
     """List the strategies, or describe one."""
     registry = _registry(config)
-    click.echo(reference.plain_section(strategy_named(name, registry)) if name else reference.plain_index(registry))
+    click.echo(reference.text_section(strategy_named(name, registry)) if name else reference.text_index(registry))
 
 
 @click.command()

@@ -18,6 +18,7 @@ from starlette.requests import Request
 
 from pipecfg.errors import Refused
 from pipecfg.security.confinement import Confinement
+from pipecfg.security.confinement.paths import upload_path
 from pipecfg.server.guard import too_large
 from pipecfg.server.problems import Problem
 from pipecfg.server.settings import MAX_JSON, MAX_NESTING, MAX_UPLOADS
@@ -146,7 +147,7 @@ class Uploads:
         if len(name.encode(errors="replace")) > 200 or len(self.types) >= MAX_UPLOADS:
             raise Problem(422, f"the limits are {MAX_UPLOADS} uploads, and 200 bytes for the name of each")
         try:
-            (path := self._confinement.upload(name)).parent.mkdir(parents=True, exist_ok=True)
+            (path := upload_path(self._confinement, name)).parent.mkdir(parents=True, exist_ok=True)
             file = path.open("xb")
         except Refused as refusal:
             raise Problem(403, str(refusal)) from None

@@ -19,9 +19,9 @@ from pipecfg.server.tasks import Task
 from pipecfg.spec.model import Config, TestSpec
 from pipecfg.strategies import STANDARD
 from pipecfg.testing.runner import Trial
-from pipecfg.views.graph.building import graph_of
-from pipecfg.views.graph.dot import drawn
-from pipecfg.views.reference import described
+from pipecfg.views.graph.builder import build_graph
+from pipecfg.views.graph.dot import draw
+from pipecfg.views.reference import describe_strategy
 
 
 def check(pc: Served, task: Task) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def strategies(pc: Served, task: Task) -> dict[str, Any]:
     with guarded(pc, task):
         registry = pc.strategies()
         names = sorted({*registry.names()} - {*Registry(STANDARD).names()})
-        found: list[dict[str, Any]] = [described(registry[name]) | {"module": module} for name in names]
+        found: list[dict[str, Any]] = [describe_strategy(registry[name]) | {"module": module} for name in names]
     for argument in (argument for each in found for argument in each["arguments"]):
         argument["default"] = None
     return {"strategies": json.loads(json.dumps(found, default=str))}
@@ -68,10 +68,10 @@ def strategies(pc: Served, task: Task) -> dict[str, Any]:
 
 def graph(pc: Served, task: Task) -> dict[str, Any]:
     with guarded(pc, task):
-        model = graph_of(pc.config, pc.outline(), pc.secrets.mask)
+        model = build_graph(pc.config, pc.outline(), pc.secrets.mask)
     for row in (row for node in model.nodes for row in node.rows):
         row.link = f"line:{row.step.line}"
-    svg = drawn(model, "svg").decode()
+    svg = draw(model, "svg").decode()
     svg = re.sub(r'<a xlink:href="line:(\d+)"[^>]*>', r'<a data-line="\1">', svg[svg.index("<svg") :])
     return {"svg": svg}
 

@@ -15,7 +15,8 @@ from pipecfg.check.outline import Outline
 from pipecfg.check.test_cases import given_faults
 from pipecfg.context import PipelineContext
 from pipecfg.errors import UsageError
-from pipecfg.security.confinement import Confinement, confined, distrusting
+from pipecfg.security.confinement import Confinement, confine_saved_configs, confined
+from pipecfg.security.confinement.grants import with_grants
 from pipecfg.server.tasks import Task
 from pipecfg.server.trust import Saved
 from pipecfg.spec.document import Document
@@ -69,10 +70,10 @@ def guarded(pc: Served, task: Task) -> Iterator[None]:
 
     is_file = task.text is None and task.strategy is None
     confinement: Confinement | None = task.confinement
-    with distrusting(is_saved, task.confinement):
+    with confine_saved_configs(is_saved, task.confinement):
         if pc.config not in saved if is_file else task.trusted:
             is_steered = task.from_http and (task.environment or task.input is not None)
-            confinement = task.confinement.for_config(pc) if is_steered else None
+            confinement = with_grants(task.confinement, pc) if is_steered else None
         with confined(confinement) if confinement else nullcontext():
             yield
 

@@ -1,4 +1,4 @@
-"""How much one `${…}` may compute. Each operation pays, before it runs, for what it reads and will make."""
+"""Limit how much one `${…}` may compute. Each operation is charged in advance for what it reads and makes."""
 
 import re
 from collections.abc import Iterator, Sequence, Sized
@@ -10,32 +10,33 @@ from pipecfg.errors import UsageError
 
 MAX_UNITS = 10_000_000  # a unit is one item of a list or mapping, or one character
 MAX_BITS = 10_000
-_CALL = 20  # what a call costs, in units, on top of its arguments
+_CALL_COST = 20  # what a call costs, in units, on top of its arguments
 
-_left: ContextVar[list[int]] = ContextVar("units_left")
+_remaining: ContextVar[list[int]] = ContextVar("units_left")
 
 
 @contextmanager
-def allowance() -> Iterator[None]:
-    token = _left.set([MAX_UNITS])
+def fresh_budget() -> Iterator[None]:
+    """Give the block a full budget."""
+    token = _remaining.set([MAX_UNITS])
     try:
         yield
     finally:
-        _left.reset(token)
+        _remaining.reset(token)
 
 
 def size(value: object) -> int:
-    """The units in a value, counting a list again wherever it recurs. Counting stops just past the limit."""
-    total, waiting = 0, [value]
-    while waiting and total <= MAX_UNITS:
-        item = waiting.pop()
+    """Return the units in a value, counting a list again wherever it recurs. Counting stops just past the limit."""
+    total, stack = 0, [value]
+    while stack and total <= MAX_UNITS:
+        item = stack.pop()
         if isinstance(item, str | bytes | range):
             total += len(item)
         elif isinstance(item, list | tuple | dict):
             total += len(item)
             parts = [*item, *item.values()] if isinstance(item, dict) else item
             if not {int, float, bool, type(None)}.issuperset(map(type, parts)):
-                waiting += parts
+                stack += parts
     return total
 
 
@@ -52,7 +53,7 @@ def spend_on_operator(operator: str, left: Any, right: Any) -> None:
 
 def spend_on_call(name: str, arguments: Sequence[Any]) -> None:
     subject, *rest = arguments or [None]
-    _spend(_CALL + size(rest) + (0 if name in ("length", "count", "first", "last", "get") else size(subject)))
+    _spend(_CALL_COST + size(rest) + (0 if name in ("length", "count", "first", "last", "get") else size(subject)))
     widest = max((abs(each) for each in rest if isinstance(each, int)), default=0)
     if name == "range":
         _spend(len(range(*arguments)))
@@ -78,7 +79,7 @@ def _length(value: object) -> int:
 
 
 def _spend(units: int) -> None:
-    left = _left.get()
-    left[0] -= max(units, 0)
-    if left[0] < 0:
+    remaining = _remaining.get()
+    remaining[0] -= max(units, 0)
+    if remaining[0] < 0:
         raise UsageError(f"this ${{…}} computes too much: the limit is {MAX_UNITS:,} items and characters")

@@ -1,4 +1,4 @@
-"""The entries of `tests`. Their values are data: nothing in them is a template or a reference."""
+"""Parse the section `tests`. Its values are plain data, with no templates or references."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -24,37 +24,38 @@ Report = Callable[[int | None, object], None]
 def cases(
     entries: object, line: int | None, jobs: Sequence[str], environment: Collection[str], report: Report
 ) -> tuple[TestSpec, ...]:
+    """Return the tests, and report their faults."""
     if entries is not None and not isinstance(entries, list):
         report(line, "'tests' is a list: put a dash before each test")
     if not isinstance(entries, list) or not jobs:
         return ()
-    found = []
+    tests = []
     for index, entry in enumerate(entries):
         if isinstance(entry, Mapping):
-            found.append(_case(entry, f"test {index + 1}", line_of(entries, index), jobs, environment, report))
+            tests.append(_parse_case(entry, f"test {index + 1}", line_of(entries, index), jobs, environment, report))
         else:
             report(line_of(entries, index), "a test is a mapping, such as {given: {a.csv: [{n: 1}]}, expect: [{n: 1}]}")
-    return tuple(found)
+    return tuple(tests)
 
 
-def _case(
+def _parse_case(
     entry: Mapping[Any, Any], name: str, line: int | None, jobs: Sequence[str], known: Collection[str], report: Report
 ) -> TestSpec:
-    meant = set(entry)
+    keys_or_suggestions = set(entry)
     for key in entry:
         if key not in CASE_KEYS:
-            mistake = UsageError(f"a test has no key '{key}' (it takes: {', '.join(CASE_KEYS)})", str(key), CASE_KEYS)
-            report(line_of(entry, key), mistake)
-            meant.add(mistake.suggestion)
-    if "expect" not in meant:
+            error = UsageError(f"a test has no key '{key}' (it takes: {', '.join(CASE_KEYS)})", str(key), CASE_KEYS)
+            report(line_of(entry, key), error)
+            keys_or_suggestions.add(error.suggestion)
+    if "expect" not in keys_or_suggestions:
         report(line, "a test needs 'expect': the rows that the job should give")
     job = jobs[-1] if entry.get("job") is None else as_text(entry["job"])
     if job not in jobs:
         report(line_of(entry, "job"), UsageError(f"there is no job '{job}'", job, jobs))
 
-    def mapping(key: str, of: str) -> Mapping[Any, Any]:
+    def mapping(key: str, contents: str) -> Mapping[Any, Any]:
         if not isinstance(value := entry.get(key), Mapping | None):
-            report(line_of(entry, key), f"'{key}' is a mapping of {of}")
+            report(line_of(entry, key), f"'{key}' is a mapping of {contents}")
         return value if isinstance(value, Mapping) else {}
 
     given, environment = mapping("given", "jobs or paths to rows"), mapping("environment", "names to values")

@@ -1,4 +1,4 @@
-"""YAML text to lists, mappings and scalars that know their lines. No tag builds anything."""
+"""Parse YAML into lists, mappings and scalars that know their line numbers. Tags construct nothing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,30 +11,32 @@ from ruamel.yaml.reader import ReaderError
 
 from pipecfg.errors import ConfigError, Fault, without_passwords
 from pipecfg.spec.scalars import scalar
-from pipecfg.spec.traps import explain, quoting_cure
+from pipecfg.spec.traps import explain_syntax_error, quoting_fix
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 50
-MAX_CURES = 10  # each takes another pass over the file
+MAX_QUOTING_FIXES = 10  # each takes another pass over the file
 MAX_VALUES = 1_000_000  # with every alias expanded
 MAX_CHARACTERS = 20_000_000  # likewise
 
 
-class Pairs(dict[Any, Any]):
+class YamlMapping(dict[Any, Any]):
     lines: dict[Any, int]  # of each key
 
 
-class Items(list[Any]):
+class YamlList(list[Any]):
     lines: dict[int, int]  # of each item
 
 
 def line_of(container: object, key: Any, default: int | None = None) -> int | None:
-    """Where a key or an item stands. A config given as a Python mapping has no lines."""
-    return container.lines.get(key, default) if isinstance(container, Pairs | Items) else default
+    """Return the line of a key or an item. A config that was given as a Python mapping has no lines."""
+    return container.lines.get(key, default) if isinstance(container, YamlMapping | YamlList) else default
 
 
 @dataclass(frozen=True)
 class Document:
+    """The name and the lines of a config file, which its faults quote."""
+
     file: str
     lines: list[str] = field(default_factory=list)
 
@@ -62,45 +64,45 @@ def read_text(path: Path) -> str:
 
 
 def parse_yaml(text: str, file: str) -> tuple[Document, object, list[Fault]]:
-    """The document, its value and its faults. Raises `ConfigError` where there is no value to go on with."""
+    """Return the document, its value and its faults. Raise `ConfigError` if no value can be parsed."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     document = Document(file, text.split("\n"))
-    lines, cured = list(document.lines), list[Fault]()
-    while True:  # a line that lacks quotes is reported and mended, so that the faults after it are found too
-        builder = _Builder(document, YAML(typ="base", pure=True).parse("\n".join(lines)), cured)
+    lines, quoting_faults = list(document.lines), list[Fault]()
+    while True:  # a line that lacks quotes is reported and fixed, so that the faults after it are found too
+        builder = _ValueBuilder(document, YAML(typ="base", pure=True).parse("\n".join(lines)), quoting_faults)
         try:
-            value = builder.root()
-            suspects, refusal = builder.split_at_commas, None
+            value = builder.build_root()
+            suspects, fatal = builder.split_at_commas, None
         except MarkedYAMLError as error:
             marks = filter(None, [error.problem_mark, error.context_mark])
-            suspects, refusal = (
-                [builder.place(mark.line + 1) for mark in marks],
-                builder.refusal(*explain(error, lines)),
+            suspects, fatal = (
+                [builder.position(mark.line + 1) for mark in marks],
+                builder.fatal_error(*explain_syntax_error(error, lines)),
             )
-        except _NoAnchor as error:
-            suspects, refusal = [builder.place(error.line)], builder.refusal(error.line, str(error))
+        except _UndefinedAnchor as error:
+            suspects, fatal = [builder.position(error.line)], builder.fatal_error(error.line, str(error))
         except ReaderError as error:
             line = "\n".join(lines).count("\n", 0, error.position) + 1
-            raise builder.refusal(line, f"the control character U+{error.character:04X} is not allowed") from None
-        cures = ((n, quoting_cure(lines[n - 1], in_braces=inside)) for n, inside in suspects if n <= len(lines))
-        number, cure = next((each for each in cures if each[1]), (0, None))
-        if cure and len(cured) < MAX_CURES:
-            lines[number - 1] = cure[0]
-            cured.append(document.fault(number, cure[1]))
-        elif refusal:
-            raise refusal
+            raise builder.fatal_error(line, f"the control character U+{error.character:04X} is not allowed") from None
+        fixes = ((n, quoting_fix(lines[n - 1], in_braces=inside)) for n, inside in suspects if n <= len(lines))
+        number, fix = next((each for each in fixes if each[1]), (0, None))
+        if fix and len(quoting_faults) < MAX_QUOTING_FIXES:
+            lines[number - 1] = fix[0]
+            quoting_faults.append(document.fault(number, fix[1]))
+        elif fatal:
+            raise fatal
         else:
             return document, value, builder.faults
 
 
-class _NoAnchor(Exception):
+class _UndefinedAnchor(Exception):
     def __init__(self, line: int, anchor: str) -> None:
         super().__init__(f"no anchor &{anchor} is defined above; quote a value that starts with *")
         self.line = line
 
 
-class _Builder:
-    """Builds values straight from the parser's events, counting as it goes, so that a limit is met early."""
+class _ValueBuilder:
+    """Builds values straight from the parser's events, counting as it goes, so that a limit is hit early."""
 
     def __init__(self, document: Document, stream: Iterator[Any], faults: list[Fault]) -> None:
         self.document, self.stream = document, stream
@@ -110,43 +112,48 @@ class _Builder:
         self.anchors: dict[str, tuple[object, int, int, int]] = {}  # value, values, characters, height
         self.values = self.characters = self.deepest = 0
 
-    def refusal(self, line: int, message: str) -> ConfigError:
+    def fatal_error(self, line: int, message: str) -> ConfigError:
+        """Return an error with the faults so far and this one."""
         return ConfigError([*self.faults, self.document.fault(line, message)])
 
-    def place(self, line: int) -> tuple[int, bool]:
-        """A line, and whether it starts inside braces."""
+    def position(self, line: int) -> tuple[int, bool]:
+        """Return the line number, and whether that line starts inside braces."""
         return line, bool(self.open_braces) and self.open_braces[0] < line
 
-    def root(self) -> object:
+    def build_root(self) -> object:
         found = []
         for event in self.stream:
-            if isinstance(event, events.NodeEvent) and (value := self.value(event, 1)) is not None:
+            if isinstance(event, events.NodeEvent) and (value := self.build_value(event, 1)) is not None:
                 found.append(value)
                 if len(found) > 1:
-                    raise self.refusal(event.start_mark.line + 1, "a second YAML document starts here; one is allowed")
+                    raise self.fatal_error(
+                        event.start_mark.line + 1, "a second YAML document starts here; one is allowed"
+                    )
         return found[0] if found else None
 
-    def value(self, event: Any, depth: int) -> object:
+    def build_value(self, event: Any, depth: int) -> object:
         line = event.start_mark.line + 1
         if isinstance(event, events.AliasEvent):
             if event.anchor not in self.anchors:
-                raise _NoAnchor(line, event.anchor)
+                raise _UndefinedAnchor(line, event.anchor)
             value, values, characters, height = self.anchors[event.anchor]
-            self.count(line, values, characters, depth + height)
+            self.check_limits(line, values, characters, depth + height)
             return value
         if event.ctag and event.tag not in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
             self.faults.append(self.document.fault(line, "YAML tags are not allowed; quote text that starts with !"))
         values, characters, deepest = self.values, self.characters, self.deepest
         self.deepest = 0
         if isinstance(event, events.ScalarEvent):
-            self.count(line, 1, len(event.value), depth)
-            value = self.scalar(event)
+            self.check_limits(line, 1, len(event.value), depth)
+            value = self.build_scalar(event)
             if self.open_braces and not event.style and event.value.count("(") > event.value.count(")"):
-                self.split_at_commas.append(self.place(line))
+                self.split_at_commas.append(self.position(line))
         else:
-            self.count(line, 1, 0, depth)
+            self.check_limits(line, 1, 0, depth)
             self.open_braces += [line] if event.flow_style else []
-            value = self.items(depth) if isinstance(event, events.SequenceStartEvent) else self.pairs(depth)
+            value = (
+                self.build_list(depth) if isinstance(event, events.SequenceStartEvent) else self.build_mapping(depth)
+            )
             if event.flow_style:
                 self.open_braces.pop()
         if event.anchor:
@@ -155,55 +162,55 @@ class _Builder:
         self.deepest = max(self.deepest, deepest)
         return value
 
-    def count(self, line: int, values: int, characters: int, depth: int) -> None:
+    def check_limits(self, line: int, values: int, characters: int, depth: int) -> None:
         self.values += values
         self.characters += characters
         self.deepest = max(self.deepest, depth)
         if depth > MAX_DEPTH:
-            raise self.refusal(line, f"nested too deeply: the limit is {MAX_DEPTH} levels")
+            raise self.fatal_error(line, f"nested too deeply: the limit is {MAX_DEPTH} levels")
         if self.values > MAX_VALUES or self.characters > MAX_CHARACTERS:
             limit = f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters"
-            raise self.refusal(line, f"too large once its aliases are expanded: the limit is {limit}")
+            raise self.fatal_error(line, f"too large once its aliases are expanded: the limit is {limit}")
 
-    def scalar(self, event: Any) -> object:
+    def build_scalar(self, event: Any) -> object:
         if event.style == '"':  # JSON spells an emoji as two escapes
             return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return event.value if event.style or event.ctag else scalar(event.value)
 
-    def items(self, depth: int) -> Items:
-        items = Items()
+    def build_list(self, depth: int) -> YamlList:
+        items = YamlList()
         items.lines = {}
         while not isinstance(event := next(self.stream), events.SequenceEndEvent):
             items.lines[len(items)] = event.start_mark.line + 1
-            items.append(self.value(event, depth + 1))
+            items.append(self.build_value(event, depth + 1))
         return items
 
-    def pairs(self, depth: int) -> Pairs:
-        pairs = Pairs()
-        pairs.lines = {}
-        own: set[object] = set()
+    def build_mapping(self, depth: int) -> YamlMapping:
+        mapping = YamlMapping()
+        mapping.lines = {}
+        explicit_keys: set[object] = set()
         while not isinstance(event := next(self.stream), events.MappingEndEvent):
             line = event.start_mark.line + 1
-            key = self.value(event, depth + 1)
+            key = self.build_value(event, depth + 1)
             if isinstance(key, list | dict):
-                raise self.refusal(line, "a key cannot be a list or a mapping; a template is written ${name}")
+                raise self.fatal_error(line, "a key cannot be a list or a mapping; a template is written ${name}")
             if isinstance(event, events.ScalarEvent) and not isinstance(key, int):
                 key = key if isinstance(key, str) else event.value
-            value = self.value(next(self.stream), depth + 1)
+            value = self.build_value(next(self.stream), depth + 1)
             if key == "<<" and not event.style:
-                self.merge(pairs, value, line)
-            elif key in own:
-                message = f"the key '{key}' is repeated; it is first on line {pairs.lines[key]}"
+                self.merge(mapping, value, line)
+            elif key in explicit_keys:
+                message = f"the key '{key}' is repeated; it is first on line {mapping.lines[key]}"
                 self.faults.append(self.document.fault(line, message))
             else:
-                own.add(key)
-                pairs[key], pairs.lines[key] = value, line
-        return pairs
+                explicit_keys.add(key)
+                mapping[key], mapping.lines[key] = value, line
+        return mapping
 
-    def merge(self, pairs: Pairs, sources: object, line: int) -> None:
+    def merge(self, mapping: YamlMapping, sources: object, line: int) -> None:
         for source in sources if isinstance(sources, list) else [sources]:
-            if not isinstance(source, Pairs):
-                raise self.refusal(line, "<< takes a mapping or a list of mappings")
+            if not isinstance(source, YamlMapping):
+                raise self.fatal_error(line, "<< takes a mapping or a list of mappings")
             for key in source:
-                if key not in pairs:
-                    pairs[key], pairs.lines[key] = source[key], source.lines[key]
+                if key not in mapping:
+                    mapping[key], mapping.lines[key] = source[key], source.lines[key]

@@ -1,4 +1,4 @@
-"""The section `flow`: which job follows which."""
+"""Parse the section `flow`, which says which job follows which."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Path:
 
     @property
     def unconditional(self) -> bool:
-        """Taken after every success, unless one above it is."""
+        """Whether the path is taken after every success, unless an earlier one matches."""
         return self.type in ("always", "on_success")
 
 
@@ -42,75 +42,84 @@ class Flow:
     line: int | None
 
     def leaving(self, job: str) -> list[Path]:
+        """Return the paths that start at this job."""
         return [path for path in self.paths if path.start == job]
 
 
 def read_flow(
     section: object, line: int | None, jobs: Sequence[str], report: Callable[[UsageError], None]
 ) -> Flow | None:
-    """None if it has a fault."""
-    reader = _Reader(jobs)
-    flow = reader.flow(section, line)
-    for mistake in reader.mistakes:
-        report(mistake)
-    return None if reader.mistakes else flow
+    """Parse the section. Return None if it has a fault."""
+    parser = _FlowParser(jobs)
+    flow = parser.flow(section, line)
+    for error in parser.errors:
+        report(error)
+    return None if parser.errors else flow
 
 
-class _Reader:
+class _FlowParser:
     def __init__(self, jobs: Sequence[str]) -> None:
         self.jobs = jobs
-        self.mistakes: list[UsageError] = []
+        self.errors: list[UsageError] = []
 
-    def fault(self, line: int | None, message: str, near: str | None = None, among: Sequence[str] = ()) -> UsageError:
-        self.mistakes.append(mistake := UsageError(message, near, among))
-        mistake.line = line
-        return mistake
+    def add_error(
+        self, line: int | None, message: str, near: str | None = None, candidates: Sequence[str] = ()
+    ) -> UsageError:
+        self.errors.append(error := UsageError(message, near, candidates))
+        error.line = line
+        return error
 
-    def fields(self, what: str, given: Any, line: int | None, needed: Sequence[str], *others: str) -> Mapping[str, Any]:
-        if not isinstance(given, Mapping):
-            self.fault(line, f"{what} is a mapping with {' and '.join(needed)}")
+    def check_keys(
+        self, what: str, mapping: Any, line: int | None, required: Sequence[str], *optional: str
+    ) -> Mapping[str, Any]:
+        """Report unknown and missing keys, and return the mapping."""
+        if not isinstance(mapping, Mapping):
+            self.add_error(line, f"{what} is a mapping with {' and '.join(required)}")
             return {}
-        known = [*needed, *others]
-        unknown = [key for key in given if key not in known]
-        meant = [
-            self.fault(line_of(given, key), f"{what} has no key '{key}'", str(key), known).suggestion for key in unknown
+        known = [*required, *optional]
+        unknown = [key for key in mapping if key not in known]
+        suggested = [
+            self.add_error(line_of(mapping, key), f"{what} has no key '{key}'", str(key), known).suggestion
+            for key in unknown
         ]
-        for key in needed:
-            if key not in given and key not in meant:
-                self.fault(line, f"{what} needs '{key}'")
-        return given
+        for key in required:
+            if key not in mapping and key not in suggested:
+                self.add_error(line, f"{what} needs '{key}'")
+        return mapping
 
-    def job(self, given: Mapping[str, Any], key: str, *ends: str) -> str:
-        name = as_text(given.get(key))
-        if key in given and name not in (*self.jobs, *ends):
-            self.fault(line_of(given, key), f"there is no job '{name}'", name, [*self.jobs, *ends])
+    def job(self, mapping: Mapping[str, Any], key: str, *ends: str) -> str:
+        name = as_text(mapping.get(key))
+        if key in mapping and name not in (*self.jobs, *ends):
+            self.add_error(line_of(mapping, key), f"there is no job '{name}'", name, [*self.jobs, *ends])
         return name
 
     def flow(self, section: object, line: int | None) -> Flow:
-        given = self.fields("'flow'", section, line, ["paths"], "start_at", "max_visits")
-        entries, visits = given.get("paths", []), given.get("max_visits", 100)
+        mapping = self.check_keys("'flow'", section, line, ["paths"], "start_at", "max_visits")
+        entries, visits = mapping.get("paths", []), mapping.get("max_visits", 100)
         if not isinstance(entries, list):
-            self.fault(line_of(given, "paths"), "'paths' is a list of {from, to, condition}")
+            self.add_error(line_of(mapping, "paths"), "'paths' is a list of {from, to, condition}")
             entries = []
         if type(visits) is not int or visits < 1:
-            self.fault(line_of(given, "max_visits"), "'max_visits' is a whole number, 1 or more")
-        start = self.job(given, "start_at") if "start_at" in given else next(iter(self.jobs), "")
+            self.add_error(line_of(mapping, "max_visits"), "'max_visits' is a whole number, 1 or more")
+        start = self.job(mapping, "start_at") if "start_at" in mapping else next(iter(self.jobs), "")
         return Flow(start, tuple(self.path(each, line_of(entries, n)) for n, each in enumerate(entries)), visits, line)
 
     def path(self, entry: object, line: int | None) -> Path:
-        given = self.fields("a path", entry, line, ["from", "to"], "condition", "description")
-        start, end = self.job(given, "from"), self.job(given, "to", SUCCESS, FAILURE)
-        condition, at = given.get("condition") or "always", line_of(given, "condition")
+        mapping = self.check_keys("a path", entry, line, ["from", "to"], "condition", "description")
+        start, end = self.job(mapping, "from"), self.job(mapping, "to", SUCCESS, FAILURE)
+        condition, condition_line = mapping.get("condition") or "always", line_of(mapping, "condition")
         condition = {"type": condition} if isinstance(condition, str) else condition
         kind = as_text(condition.get("type")) if isinstance(condition, Mapping) and "type" in condition else None
         if kind is None:
-            self.fields("a condition", condition, at, ["type"], "field", "value", "when")
+            self.check_keys("a condition", condition, condition_line, ["type"], "field", "value", "when")
         elif kind not in CONDITIONS:
             message = f"unknown condition '{kind}' (there are: {', '.join(CONDITIONS)})"
-            self.fault(line_of(condition, "type", at), message, kind, list(CONDITIONS))
+            self.add_error(line_of(condition, "type", condition_line), message, kind, list(CONDITIONS))
         else:
-            self.fields(f"'{kind}'", condition, at, ["type", *CONDITIONS[kind][:1]], *CONDITIONS[kind][1:])
+            self.check_keys(
+                f"'{kind}'", condition, condition_line, ["type", *CONDITIONS[kind][:1]], *CONDITIONS[kind][1:]
+            )
             key, read = ("when", with_condition) if kind == "expression" else ("value", with_placeholders)
-            value = read(condition.get(key), line_of(condition, key, at), self.mistakes.append)
+            value = read(condition.get(key), line_of(condition, key, condition_line), self.errors.append)
             return Path(start, end, line, kind, as_text(condition["field"]) if "field" in condition else None, value)
         return Path(start, end, line)

@@ -1,4 +1,4 @@
-"""What stands inside `${…}`: a Jinja expression that can reach no Python internals and change nothing."""
+"""Compile the inside of a `${…}`: a Jinja expression that can reach no Python internals and change nothing."""
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from dataclasses import dataclass
@@ -33,7 +33,9 @@ TEXT_METHODS = {
 
 
 @dataclass(frozen=True)
-class Expression:
+class JinjaExpression:
+    """A compiled `${…}`. Call it with a scope to get its value."""
+
     text: str
     names: frozenset[str]
     references: frozenset[str] | None  # the keys that it takes from `context`; None if it may take any
@@ -42,7 +44,7 @@ class Expression:
     def __call__(self, scope: Mapping[str, Any]) -> Any:
         variables = {f"_{name}": scope[name] for name in self.names}
         try:
-            with budget.allowance():
+            with budget.fresh_budget():
                 return self.compiled(variables)
         except (PipelineError, UnknownUntilRun):
             raise
@@ -51,10 +53,10 @@ class Expression:
 
 
 @lru_cache(maxsize=4096)
-def compile_expression(text: str) -> Expression:
+def compile_expression(text: str) -> JinjaExpression:
     if len(text) > MAX_LENGTH:
         raise UsageError(f"this ${{…}} is too long: the limit is {MAX_LENGTH:,} characters")
-    jinja = _jinja()
+    jinja = _environment()
     try:
         parser = Parser(jinja, text, state="variable")
         body = parser.parse_expression()
@@ -74,7 +76,7 @@ def compile_expression(text: str) -> Expression:
         raise UsageError("this ${…} is nested too deeply") from None
     references = frozenset(keys) if len(keys) == used.count("context") else None
     compiled = jinja2.environment.TemplateExpression(template, undefined_to_none=False)
-    return Expression(text, frozenset(used), references, compiled)
+    return JinjaExpression(text, frozenset(used), references, compiled)
 
 
 def _context_keys(tree: nodes.Node) -> Iterator[str]:
@@ -90,11 +92,11 @@ def _context_keys(tree: nodes.Node) -> Iterator[str]:
 
 class _Rewriter(NodeTransformer):
     def visit_Name(self, node: nodes.Name) -> nodes.Name:
-        """Jinja has its own meaning for some names, such as `self`."""
+        """Prefix each name, since Jinja has its own meaning for some, such as `self`."""
         return nodes.Name(f"_{node.name}", "load") if node.ctx == "load" else node
 
     def visit_Concat(self, node: nodes.Concat) -> nodes.Filter:
-        """`a ~ b` goes through the `join` filter, which the budget covers."""
+        """Turn `a ~ b` into the `join` filter, which the budget covers."""
         return nodes.Filter(nodes.List([self.visit(part) for part in node.nodes]), "join", [], [], None, None)
 
 
@@ -135,11 +137,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    own = 1 if hasattr(function, "jinja_pass_arg") else 0  # Jinja passes some filters an argument of its own
+    """Wrap a filter or a test so that each call is charged to the budget."""
+    jinja_arguments = (
+        1 if hasattr(function, "jinja_pass_arg") else 0
+    )  # Jinja passes some filters an argument of its own
 
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:
-        budget.spend_on_call(name, [*args[own:], *kwargs.values()])
+        budget.spend_on_call(name, [*args[jinja_arguments:], *kwargs.values()])
         result = function(*args, **kwargs)
         return list(result) if isinstance(result, Iterator) else result
 
@@ -147,30 +152,33 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _join(items: Any, separator: str = "") -> str:
-    return separator.join(as_text(_defined(item)) for item in items)
+    return separator.join(as_text(_require_defined(item)) for item in items)
 
 
 def _integer(value: Any) -> int:
-    """Jinja's own filter answers 0 for what is no number."""
+    """Convert to an integer or fail. Jinja's own filter returns 0 for a value that is not a number."""
     return int(value)
 
 
-def _defined(value: Any) -> Any:
+def _require_defined(value: Any) -> Any:
+    """Return the value with its sequences as lists. Raise if any part of it is undefined."""
     if isinstance(value, jinja2.Undefined):
         value._fail_with_undefined_error()
     if isinstance(value, dict):
-        return valmap(_defined, value)
+        return valmap(_require_defined, value)
     if isinstance(value, list | tuple | range | KeysView | ValuesView | ItemsView):
-        return [_defined(item) for item in value]
+        return [_require_defined(item) for item in value]
     return value
 
 
 @cache
-def _jinja() -> _Sandbox:
+def _environment() -> _Sandbox:
     jinja = _Sandbox(undefined=jinja2.StrictUndefined, optimized=False)
     filters: dict[str, Any] = {name: jinja.filters[name] for name in FILTERS}
     # The nameless filter is put around every expression.
-    filters.update({"": _defined, "join": _join, "int": _integer, "float": float, "string": lambda one: _join([one])})
+    filters.update(
+        {"": _require_defined, "join": _join, "int": _integer, "float": float, "string": lambda one: _join([one])}
+    )
     jinja.filters = {name: _metered(name, function) for name, function in filters.items()}
     tests: dict[str, Any] = jinja.tests
     jinja.tests = {name: _metered(name, function) for name, function in tests.items()}

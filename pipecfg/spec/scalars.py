@@ -1,9 +1,9 @@
-"""Unquoted YAML scalars mean what was typed: only the everyday spellings are anything but text."""
+"""Parse unquoted YAML scalars. Only the everyday spellings become numbers, dates, booleans or null."""
 
 import re
 from datetime import date, datetime
 
-_WORDS = {
+_KEYWORDS = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
     **dict.fromkeys(["true", "True", "TRUE"], True),
     **dict.fromkeys(["false", "False", "FALSE"], False),
@@ -14,8 +14,8 @@ _FLOAT = re.compile(r"-?((0|[1-9][0-9]{0,99})(\.[0-9]+)?|\.[0-9]+)([eE]([-+][0-3
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
 
-class TypedNumber(float):
-    """A number that keeps its spelling inside text: `1.10`."""
+class FloatLiteral(float):
+    """A float that keeps its original spelling, such as `1.10`, when it is put into text."""
 
     spelling: str
 
@@ -35,58 +35,59 @@ class Day(date):
         return not self == other
 
     def __lt__(self, other: date | str) -> bool:
-        return super().__lt__(_day(other))
+        return super().__lt__(_to_date(other))
 
     def __le__(self, other: date | str) -> bool:
-        return super().__le__(_day(other))
+        return super().__le__(_to_date(other))
 
     def __gt__(self, other: date | str) -> bool:
-        return super().__gt__(_day(other))
+        return super().__gt__(_to_date(other))
 
     def __ge__(self, other: date | str) -> bool:
-        return super().__ge__(_day(other))
+        return super().__ge__(_to_date(other))
 
 
-def _day(value: date | str) -> date:
+def _to_date(value: date | str) -> date:
     return date.fromisoformat(value) if isinstance(value, str) else value
 
 
-class TypedDate(Day):
-    """A date to SQL, tables and `${}`, and the text that was typed to a function that does not ask for a date."""
+class DateLiteral(Day):
+    """A date in a config. A function that does not ask for a date gets the original text instead."""
 
 
 def scalar(text: str) -> object:
-    """
+    """Return the value of an unquoted scalar.
+
     >>> [scalar(text) for text in ("00420", "12:30", "no", "true", "-3", "1.10", "~")]
     ['00420', '12:30', 'no', True, -3, 1.1, None]
     """
-    if text in _WORDS:
-        return _WORDS[text]
+    if text in _KEYWORDS:
+        return _KEYWORDS[text]
     if _INTEGER.fullmatch(text):
         return int(text)
     if _FLOAT.fullmatch(text):
-        number = TypedNumber(text)
+        number = FloatLiteral(text)
         number.spelling = text
         return number
     if _DATE.fullmatch(text):
         try:
-            return TypedDate.fromisoformat(text)
+            return DateLiteral.fromisoformat(text)
         except ValueError:
             return text
     return text
 
 
 def plain(value: object) -> object:
-    """A scalar as Python code gets it."""
-    if type(value) is TypedNumber:
+    """Convert a parsed scalar to the built-in type that Python code gets."""
+    if type(value) is FloatLiteral:
         return float(value)
     if isinstance(value, Day):
-        return value.isoformat() if isinstance(value, TypedDate) else date(value.year, value.month, value.day)
+        return value.isoformat() if isinstance(value, DateLiteral) else date(value.year, value.month, value.day)
     return value
 
 
 def as_text(value: object) -> str:
-    """A value as it reads inside text.
+    """Format a value as it appears inside text.
 
     >>> as_text([True, None, "a", {"b": scalar("1.10")}])
     '[true, null, a, {b: 1.10}]'

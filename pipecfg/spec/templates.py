@@ -1,4 +1,4 @@
-"""The parts of a config that stand for something else: `${…}` and `context:NAME`.
+"""Placeholders: the parts of a config that stand for other values, such as `${…}` and `context:NAME`.
 
 They are picked out once, when the config is loaded. So text that arrives later, from data or
 from the command line, can never be taken for one.
@@ -16,7 +16,7 @@ from pipecfg.spec.document import MAX_DEPTH, line_of
 from pipecfg.spec.scalars import ANSWERS, as_text
 
 if TYPE_CHECKING:
-    from pipecfg.spec.sandbox import Expression
+    from pipecfg.spec.sandbox import JinjaExpression
 
 Scope = Mapping[str, Any]
 RESOURCES = " resources"  # their key in a scope, which no template can spell
@@ -34,12 +34,12 @@ class Placeholder(ABC):
     @property
     @abstractmethod
     def names(self) -> frozenset[str]:
-        """What it takes from the scope."""
+        """The names that it reads from the scope."""
 
     @property
     @abstractmethod
     def references(self) -> frozenset[str] | None:
-        """The paths that it takes from `context`; None if it may take any."""
+        """The paths that it reads from `context`, or None if it may read any."""
 
     @abstractmethod
     def value(self, scope: Scope) -> object: ...
@@ -48,12 +48,14 @@ class Placeholder(ABC):
         return sql_value(self.value(scope))
 
     def with_nulls(self) -> object:
-        """As SQL in which each value is null."""
+        """Return it as SQL in which each value is null."""
         return sql_value(None)
 
 
 @dataclass(frozen=True)
 class Reference(Placeholder):
+    """A `context:NAME.KEY…`, which names a stored result or an environment value."""
+
     path: str
 
     @property
@@ -82,6 +84,8 @@ class Reference(Placeholder):
 
 @dataclass(frozen=True)
 class Resource(Reference):
+    """A `resource:NAME`."""
+
     @property
     def references(self) -> frozenset[str]:
         return frozenset()
@@ -91,7 +95,7 @@ class Resource(Reference):
 
 
 def referent(path: str, names: Mapping[str, object]) -> str:
-    """The name that `NAME.KEY…` starts with. A name may hold dots itself."""
+    """Return the name that `NAME.KEY…` starts with. A name may hold dots itself."""
     name = path
     while name not in names:
         if "." not in name:
@@ -102,10 +106,10 @@ def referent(path: str, names: Mapping[str, object]) -> str:
 
 @dataclass(frozen=True)
 class Template(Placeholder):
-    """`expressions[i]` stands between `pieces[i]` and `pieces[i + 1]`."""
+    """Text with `${…}` in it. `expressions[i]` stands between `pieces[i]` and `pieces[i + 1]`."""
 
     pieces: tuple[str, ...]
-    expressions: tuple["Expression | _Name", ...]
+    expressions: tuple["JinjaExpression | _NameExpression", ...]
 
     @property
     def names(self) -> frozenset[str]:
@@ -128,7 +132,7 @@ class Template(Placeholder):
         return "".join(parts)
 
     def sql(self, scope: Scope) -> Sql:
-        return Sql(self.pieces, tuple(_native(expression(scope)) for expression in self.expressions))
+        return Sql(self.pieces, tuple(_to_builtin(expression(scope)) for expression in self.expressions))
 
     def with_nulls(self) -> Sql:
         return Sql(self.pieces, (None,) * len(self.expressions))
@@ -136,7 +140,7 @@ class Template(Placeholder):
 
 @dataclass(frozen=True)
 class Broken(Reference):
-    """While checking, stands for a placeholder that has a fault or is not needed. It has no value."""
+    """Replaces, during the check, a placeholder that has a fault or is not needed. It has no value."""
 
     original: Placeholder | None = None
 
@@ -152,11 +156,11 @@ class Broken(Reference):
 
 
 def with_placeholders(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
-    """A copy of a config's value in which each template and reference is a `Placeholder`."""
+    """Return a copy of a config's value in which each template and reference is a `Placeholder`."""
 
-    def broken(mistake: UsageError, line: int | None) -> Broken:
-        mistake.line = line
-        report(mistake)
+    def report_invalid(error: UsageError, line: int | None) -> Broken:
+        error.line = line
+        report(error)
         return Broken(line, "")
 
     def copy(value: object, line: int | None, depth: int) -> object:
@@ -164,22 +168,22 @@ def with_placeholders(value: object, line: int | None, report: Callable[[UsageEr
             raise UsageError(f"nested too deeply: the limit is {MAX_DEPTH} levels")
         if isinstance(value, dict):
             keys = ((key, line_of(value, key, line)) for key in value)
-            return {copy(key, at, depth): copy(value[key], at, depth + 1) for key, at in keys}
+            return {copy(key, key_line, depth): copy(value[key], key_line, depth + 1) for key, key_line in keys}
         if isinstance(value, list):
             return [copy(item, line_of(value, index, line), depth + 1) for index, item in enumerate(value)]
         try:
-            return _read(value, line) if isinstance(value, str) else value
-        except UsageError as mistake:
-            return broken(mistake, line)
+            return _parse_text(value, line) if isinstance(value, str) else value
+        except UsageError as error:
+            return report_invalid(error, line)
 
     try:
         return copy(value, line, 0)
-    except UsageError as mistake:
-        return broken(mistake, line)
+    except UsageError as error:
+        return report_invalid(error, line)
 
 
 def with_condition(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
-    """As `with_placeholders`, but text is an expression even without `${}` around it."""
+    """Parse a condition like `with_placeholders`, but take text for an expression even without `${}`."""
     if (
         isinstance(value, str)
         and "${" not in value
@@ -189,36 +193,36 @@ def with_condition(value: object, line: int | None, report: Callable[[UsageError
         value = f"${{{value}}}"
     condition = with_placeholders(value.strip() if isinstance(value, str) else value, line, report)
     if isinstance(condition, Template) and condition.pieces != ("", ""):
-        mistake = UsageError("a condition is one expression: leave out the ${} around its names")
-        mistake.line = line
-        report(mistake)
+        error = UsageError("a condition is one expression: leave out the ${} around its names")
+        error.line = line
+        report(error)
         return Broken(line, "")
     return condition
 
 
-def _read(text: str, line: int | None) -> object:
+def _parse_text(text: str, line: int | None) -> object:
     if "${" not in text:
         found = _REFERENCE.fullmatch(text)
         return (Reference if found[1] == "context" else Resource)(line, found[2]) if found else text
-    pieces, expressions, at = [""], [], 0
-    while opening := _OPENING.search(text, at):
-        pieces[-1] += text[at : opening.start()]
-        at = opening.end()
+    pieces, expressions, position = [""], [], 0
+    while opening := _OPENING.search(text, position):
+        pieces[-1] += text[position : opening.start()]
+        position = opening.end()
         if opening[0] == "$${":
             pieces[-1] += "${"
             continue
-        end = _closing_brace(text, at)
-        expressions.append(_expression(text[at:end]))
+        end = _closing_brace(text, position)
+        expressions.append(_parse_expression(text[position:end]))
         pieces.append("")
-        at = end + 1
-    pieces[-1] += text[at:]
+        position = end + 1
+    pieces[-1] += text[position:]
     if expressions and re.match(r"context:(?! )", pieces[0]):
         raise UsageError("a reference cannot hold a template; write ${context[…]} to choose a result by name")
     return Template(line, tuple(pieces), tuple(expressions)) if expressions else pieces[0]
 
 
-class _Name(NamedTuple):
-    """The commonest expression, which is not worth importing Jinja for."""
+class _NameExpression(NamedTuple):
+    """An expression that is only a name. It is the most common kind, and needs no import of Jinja."""
 
     text: str
     names: frozenset[str]
@@ -228,9 +232,9 @@ class _Name(NamedTuple):
         return scope[self.text]
 
 
-def _expression(text: str) -> "Expression | _Name":
+def _parse_expression(text: str) -> "JinjaExpression | _NameExpression":
     if text.isidentifier() and text.lower() not in ("true", "false", "none", "not", "context"):
-        return _Name(text, frozenset([text]))
+        return _NameExpression(text, frozenset([text]))
     from pipecfg.spec.sandbox import compile_expression
 
     return compile_expression(text)
@@ -246,6 +250,7 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def placeholders(value: object) -> Iterator[Placeholder]:
+    """Yield every placeholder in a value."""
     if isinstance(value, Placeholder):
         yield value
     elif isinstance(value, dict | list):
@@ -254,12 +259,12 @@ def placeholders(value: object) -> Iterator[Placeholder]:
 
 
 def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
-    """The value with its placeholders filled in. With `sql`, each scalar becomes `Sql`."""
+    """Return the value with its placeholders filled in. With `sql`, each scalar becomes `Sql`."""
     if isinstance(value, Placeholder):
         try:
             return value.sql(scope) if sql else value.value(scope)
-        except UsageError as mistake:
-            mistake.line = mistake.line or value.line
+        except UsageError as error:
+            error.line = error.line or value.line
             raise
     if isinstance(value, dict):
         return {resolve(key, scope): resolve(item, scope, sql=sql) for key, item in value.items()}
@@ -271,12 +276,12 @@ def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
 
 
 def sql_value(value: object) -> Sql:
-    return Sql(("", ""), (_native(value),))
+    return Sql(("", ""), (_to_builtin(value),))
 
 
-def _native(value: Any) -> object:
-    """NumPy's numbers and arrays, and a Series, as Python's own."""
+def _to_builtin(value: Any) -> object:
+    """Convert NumPy's numbers and arrays, and a Series, to Python's built-in types."""
     if isinstance(value, list):
-        return list(map(_native, value))
+        return list(map(_to_builtin, value))
     convert = getattr(value, "tolist", None) or getattr(value, "to_list", None)
     return convert() if convert else value

@@ -1,4 +1,4 @@
-"""YAML's own traps, each with a message that shows the cure."""
+"""Explain common YAML errors, with messages that show the fix."""
 
 import json
 import re
@@ -14,10 +14,10 @@ _TOKEN = re.compile(rf"\$\{{[^{{}}]*\}}|{_QUOTED}|:\s|.")
 _SPECIAL = tuple("*%@`'\"!&|>")
 
 
-def quoting_cure(line: str, *, in_braces: bool = False) -> tuple[str, str] | None:
-    """The line with quotes where it needs them, and a message that says why; None if it needs none.
+def quoting_fix(line: str, *, in_braces: bool = False) -> tuple[str, str] | None:
+    """Return the line with the quotes that it needs and a message that says why, or None if it needs none.
 
-    >>> print(quoting_cure("- derive: {v: round(x, 2), w: 1}")[1])
+    >>> print(quoting_fix("- derive: {v: round(x, 2), w: 1}")[1])
     inside {…} or […], a comma ends a value, so quote it: - derive: {v: "round(x, 2)", w: 1}
     """
     entry = _ENTRY.fullmatch(line)
@@ -25,17 +25,20 @@ def quoting_cure(line: str, *, in_braces: bool = False) -> tuple[str, str] | Non
         return None
     start, value, end = ("", line, "") if in_braces else entry.groups()
     if in_braces or (value.startswith(("{", "[")) and not re.fullmatch(r"\[[^\[\]]*\] +\w.*", value)):
-        pieces = [(each, _reason(each, in_braces=True) if is_value else None) for each, is_value in _flow_pieces(value)]
+        pieces = [
+            (each, _why_quote(each, in_braces=True) if is_value else None)
+            for each, is_value in _split_flow_style(value)
+        ]
     else:
-        pieces = [(value, _reason(value, in_braces=False))]
+        pieces = [(value, _why_quote(value, in_braces=False))]
     if not (reason := next((reason for _, reason in pieces if reason), None)):
         return None
-    mended = start + "".join(_quote(piece) if reason else piece for piece, reason in pieces) + end
-    return mended, f"{reason}, so quote it: {mended.strip()}"
+    fixed = start + "".join(_quote(piece) if reason else piece for piece, reason in pieces) + end
+    return fixed, f"{reason}, so quote it: {fixed.strip()}"
 
 
-def _flow_pieces(text: str) -> list[tuple[str, bool]]:
-    """The values as their writer meant them, and the punctuation between them."""
+def _split_flow_style(text: str) -> list[tuple[str, bool]]:
+    """Split `{…}` or `[…]` into the values that its author meant, marked True, and the punctuation between them."""
     pieces: list[tuple[str, bool]] = []
     value, closers = "", ""
     for token in _TOKEN.findall(text):
@@ -49,7 +52,8 @@ def _flow_pieces(text: str) -> list[tuple[str, bool]]:
     return [*pieces, (value.rstrip(), not closers)]
 
 
-def _reason(value: str, *, in_braces: bool) -> str | None:
+def _why_quote(value: str, *, in_braces: bool) -> str | None:
+    """Return the reason that the value needs quotes, or None."""
     if not value or re.fullmatch(rf"{_QUOTED}|[*&][\w-]+|[|>][-+\d]*|&[\w-]+ .*", value):
         return None
     if value.startswith(("'", '"')):
@@ -69,17 +73,20 @@ def _quote(value: str) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
-    """The line and the message for text that does not parse, where quotes are not the cure."""
+def explain_syntax_error(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
+    """Return the line number and the message for a syntax error that quotes do not fix."""
     if "quoted scalar" in (error.context or "") and "found unexpected" in error.problem:
         return error.context_mark.line + 1, "a quote is opened here and never closed"
     number = min(error.problem_mark.line + 1, max(number for number, line in enumerate(lines, 1) if line.strip()))
     line = lines[number - 1]
     if "\t" in line[: len(line) - len(line.lstrip())]:
         return number, "YAML is indented with spaces, and this line has a tab"
-    if odd := re.search("[\u00a0\u2007\u202f\u200b]", "".join(lines[max(number - 2, 0) : number])):
-        number -= odd[0] not in line
-        return number, f"this line has U+{ord(odd[0]):04X}, which looks like a space but is none; type a plain space"
+    if odd_space := re.search("[\u00a0\u2007\u202f\u200b]", "".join(lines[max(number - 2, 0) : number])):
+        number -= odd_space[0] not in line
+        return (
+            number,
+            f"this line has U+{ord(odd_space[0]):04X}, which looks like a space but is none; type a plain space",
+        )
     if "escape" in error.problem:
         return number, "inside double quotes a backslash starts an escape; use single quotes, as in 'C:\\data'"
     if "flow" in (error.context or "") and error.context_mark.line + 1 < number:
@@ -90,10 +97,10 @@ def explain(error: MarkedYAMLError, lines: list[str]) -> tuple[int, str]:
     return number, f"this is not valid YAML: {error.problem}"
 
 
-def hint(mistake: UsageError, line: str, options: Container[str]) -> str | None:
-    """What YAML may have made of the line, where that would explain the mistake."""
+def hint(error: UsageError, line: str, options: Container[str]) -> str | None:
+    """Return a hint on how YAML may have misread the line, if that would explain the error."""
     key = re.match(r"\s*(- +)?(\w+):", line)
-    if key and key[2] in options and key[2] in (mistake.near, mistake.argument):
+    if key and key[2] in options and key[2] in (error.near, error.argument):
         return f"'{key[2]}' is an option: it lines up with the name of its step or job, at that indent, with no dash"
     entry = _ENTRY.fullmatch(line)
     if entry and not entry[2].startswith(("'", '"', "{", "[")):
@@ -101,13 +108,13 @@ def hint(mistake: UsageError, line: str, options: Container[str]) -> str | None:
         if re.match(r" #\S", entry[3]) or (open_quote and entry[3].strip()):
             whole = _quote(entry[2] + entry[3])
             return f"YAML takes ' #' for the start of a comment; to keep it, quote the value: {whole}"
-    text = mistake.formula
+    text = error.formula
     if text is not None and re.fullmatch(r"[^'\"`()=<>*+|]*", text):
-        as_text = f"\"'{text}'\""
+        sql_text = f"\"'{text}'\""
         if f'"{text}"' in line and " " in text:
-            return f"YAML takes the quotes away; write '`{text}`' for a column, or {as_text} for text"
+            return f"YAML takes the quotes away; write '`{text}`' for a column, or {sql_text} for text"
         if f"'{text}'" in line or f'"{text}"' in line:
-            return f"YAML takes the quotes away, so SQL sees none; for text, write {as_text}"
-        if text == mistake.near and not mistake.suggestion:
-            return f"for text, write {as_text}"
+            return f"YAML takes the quotes away, so SQL sees none; for text, write {sql_text}"
+        if text == error.near and not error.suggestion:
+            return f"for text, write {sql_text}"
     return None

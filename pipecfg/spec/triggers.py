@@ -1,4 +1,4 @@
-"""The section `triggers`: what starts a pipeline under `pipecfg serve`."""
+"""Parse the section `triggers`, which says what starts a pipeline under `pipecfg serve`."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -11,13 +11,13 @@ from pipecfg.errors import UsageError
 from pipecfg.spec.document import line_of
 from pipecfg.spec.scalars import as_text
 
-KINDS = {
+TRIGGER_KINDS = {
     "schedule": "When to run, as cron's five fields: minute, hour, day of the month, month, day of the week.",
     "webhook": "Run on POST /hooks/NAME. The body is the input.",
     "file": "Run when files that match this glob have been written. Their paths are the input.",
     "event": "Run when a pipeline emits this event. Its data is the input.",
 }
-SETTINGS = {
+TRIGGER_SETTINGS = {
     "schedule": {"timezone": "Such as Europe/Berlin. By default UTC."},
     "webhook": {"secret_variable": "The environment variable that holds the secret. By default the server makes one."},
     "file": {"quiet": "For how many seconds a file must stay unchanged. By default 2."},
@@ -38,7 +38,7 @@ class Trigger:
         return f"{self.kind} {self.value}"
 
     def next_after(self, moment: datetime) -> datetime:
-        """A schedule's next time, in UTC."""
+        """Return the next time of a schedule, in UTC."""
         from zoneinfo import ZoneInfo
 
         from cronsim import CronSim
@@ -49,51 +49,53 @@ class Trigger:
 
 
 def read_triggers(section: object, line: int | None, report: Callable[[int | None, object], None]) -> Iterator[Trigger]:
-    """Those that have no fault."""
+    """Yield the valid triggers, and report the faults of the others."""
     if section is not None and not isinstance(section, list):
         report(line, "'triggers' is a list, such as [{schedule: '0 6 * * *'}]: put a dash before each")
     for index, entry in enumerate(section if isinstance(section, list) else ()):
-        at = line_of(section, index, line)
+        entry_line = line_of(section, index, line)
         if not isinstance(entry, Mapping) or not entry:
-            report(at, f"a trigger is 'KIND: VALUE', and the kinds are: {', '.join(KINDS)}")
+            report(entry_line, f"a trigger is 'KIND: VALUE', and the kinds are: {', '.join(TRIGGER_KINDS)}")
             continue
-        kind = next((key for key in entry if key in KINDS), None)
+        kind = next((key for key in entry if key in TRIGGER_KINDS), None)
         if kind is None:
-            key = next((key for key in entry if not any(key in each for each in SETTINGS.values())), next(iter(entry)))
-            message = f"unknown trigger '{key}' (there are: {', '.join(KINDS)})"
-            report(line_of(entry, key, at), UsageError(message, str(key), KINDS))
+            key = next(
+                (key for key in entry if not any(key in each for each in TRIGGER_SETTINGS.values())), next(iter(entry))
+            )
+            message = f"unknown trigger '{key}' (there are: {', '.join(TRIGGER_KINDS)})"
+            report(line_of(entry, key, entry_line), UsageError(message, str(key), TRIGGER_KINDS))
             continue
         values = {}
         for key, value in entry.items():
             try:
-                values[key] = _setting(kind, key, value)
-            except UsageError as mistake:
-                report(line_of(entry, key, at), mistake)
+                values[key] = _parse_setting(kind, key, value)
+            except UsageError as error:
+                report(line_of(entry, key, entry_line), error)
         if len(values) == len(entry):
-            yield Trigger(kind, values.pop(kind), at, **values)
+            yield Trigger(kind, values.pop(kind), entry_line, **values)
 
 
 def plain_name(name: str) -> str:
-    """That of an event or a webhook."""
+    """Return the name of an event or a webhook. Raise `UsageError` if it is not valid."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise UsageError(f"'{name}' is no name: use up to 100 letters, digits, '_', '-' and '.'")
     return name
 
 
-def _setting(kind: str, key: object, value: object) -> Any:
-    if key != kind and key in KINDS:
+def _parse_setting(kind: str, key: object, value: object) -> Any:
+    if key != kind and key in TRIGGER_KINDS:
         raise UsageError(f"'{key}' is another trigger than '{kind}': put a dash before it")
-    if key != kind and key not in SETTINGS[kind]:
-        takes = f"it takes '{', '.join(SETTINGS[kind])}'" if SETTINGS[kind] else "it takes no other"
-        raise UsageError(f"the trigger '{kind}' has no key '{key}': {takes}", str(key), SETTINGS[kind])
+    if key != kind and key not in TRIGGER_SETTINGS[kind]:
+        takes = f"it takes '{', '.join(TRIGGER_SETTINGS[kind])}'" if TRIGGER_SETTINGS[kind] else "it takes no other"
+        raise UsageError(f"the trigger '{kind}' has no key '{key}': {takes}", str(key), TRIGGER_SETTINGS[kind])
     if value is None or isinstance(value, list | Mapping):
         raise UsageError(f"'{key}' needs one value")
     if "${" in as_text(value):
         raise UsageError(f"'{key}' takes no template, since a trigger is read before any run")
-    return _READERS[str(key)](as_text(value))
+    return _PARSERS[str(key)](as_text(value))
 
 
-def _schedule(text: str) -> str:
+def _parse_schedule(text: str) -> str:
     from cronsim import CronSim, CronSimError
 
     fields = "five fields (minute, hour, day of the month, month, day of the week), such as '30 6 * * mon-fri'"
@@ -106,7 +108,7 @@ def _schedule(text: str) -> str:
     return text
 
 
-def _timezone(name: str) -> str:
+def _parse_timezone(name: str) -> str:
     from zoneinfo import ZoneInfo, available_timezones
 
     try:
@@ -116,7 +118,7 @@ def _timezone(name: str) -> str:
     return name
 
 
-def _variable(name: str) -> str:
+def _parse_variable(name: str) -> str:
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", name):
         raise UsageError(
             "'secret_variable' is the name of an environment variable, in capitals, and not the secret itself"
@@ -124,7 +126,7 @@ def _variable(name: str) -> str:
     return name
 
 
-def _glob(text: str) -> str:
+def _parse_glob(text: str) -> str:
     path = PurePosixPath(text)
     if path.is_absolute() or ".." in path.parts or text.startswith("~") or "://" in text or "\0" in text:
         raise UsageError(f"'{text}' is outside the config's folder: write a glob such as inbox/*.csv")
@@ -135,18 +137,18 @@ def _glob(text: str) -> str:
     return str(path)
 
 
-def _seconds(text: str) -> float:
+def _parse_seconds(text: str) -> float:
     if not re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", text) or not float(text):
         raise UsageError("'quiet' is a number of seconds, more than 0")
     return float(text)
 
 
-_READERS: dict[str, Callable[[str], object]] = {
-    "schedule": _schedule,
-    "timezone": _timezone,
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "schedule": _parse_schedule,
+    "timezone": _parse_timezone,
     "webhook": plain_name,
-    "secret_variable": _variable,
-    "file": _glob,
-    "quiet": _seconds,
+    "secret_variable": _parse_variable,
+    "file": _parse_glob,
+    "quiet": _parse_seconds,
     "event": plain_name,
 }

@@ -1,4 +1,4 @@
-"""A context and its store as HTML, for notebooks."""
+"""Render a context and its store as HTML, for notebooks."""
 
 import html
 import reprlib
@@ -10,26 +10,26 @@ from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
 from pipecfg.spec.model import Config
 from pipecfg.spec.scalars import as_text
-from pipecfg.views.graph.building import graph_of
-from pipecfg.views.graph.dot import drawn
-from pipecfg.views.graph.wording import Mask
+from pipecfg.views.graph.builder import build_graph
+from pipecfg.views.graph.dot import draw
+from pipecfg.views.labels import Mask
 
-ROWS, COLUMNS, MAX_CELL, MAX_VALUE, FEW_ROWS = 5, 20, 60, 500, 100_000
+MAX_ROWS, MAX_COLUMNS, MAX_CELL, MAX_VALUE, MAX_ROWS_TO_COMPUTE = 5, 20, 60, 500, 100_000
 
-_BRIEF = reprlib.Repr()
-_BRIEF.maxlevel, _BRIEF.maxstring, _BRIEF.maxother, _BRIEF.maxlong = 3, 10**9, 10**9, 10**9  # cut only once masked
+_REPR = reprlib.Repr()
+_REPR.maxlevel, _REPR.maxstring, _REPR.maxother, _REPR.maxlong = 3, 10**9, 10**9, 10**9  # cut only once masked
 
 
 def context_html(
     config: Config, outline: Callable[[], list[JobOutline]], results: Mapping[str, object], mask: Mask
 ) -> str:
     try:
-        svg = drawn(graph_of(config, outline(), mask), "svg").decode()
-        picture = svg[svg.index("<svg") :].replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)
+        svg = draw(build_graph(config, outline(), mask), "svg").decode()
+        graph_html = svg[svg.index("<svg") :].replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)
     except PipelineError as error:
-        picture = f"<pre>{html.escape(mask(str(error)))}</pre>"
+        graph_html = f"<pre>{html.escape(mask(str(error)))}</pre>"
     items = (f"<li>{_heading(name, value, mask)}</li>" for name, value in results.items())
-    return _block(picture + (f"<ul>{''.join(items)}</ul>" if results else "<p>No results yet.</p>"))
+    return _block(graph_html + (f"<ul>{''.join(items)}</ul>" if results else "<p>No results yet.</p>"))
 
 
 def store_html(results: Mapping[str, object], mask: Mask) -> str:
@@ -41,16 +41,16 @@ def _block(content: str) -> str:
     return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'  # or text between two $ becomes a formula
 
 
-def _text(text: str, mask: Mask, limit: int = MAX_CELL) -> str:
+def _escape(text: str, mask: Mask, limit: int = MAX_CELL) -> str:
     text = mask(text)
     return html.escape(text if len(text) <= limit else f"{text[: limit - 1]}…")
 
 
 def _heading(name: str, value: object, mask: Mask) -> str:
-    return f"<b>{_text(name, mask)}</b>: {html.escape(_size(value))}"
+    return f"<b>{_escape(name, mask)}</b>: {html.escape(_describe_size(value))}"
 
 
-def _size(value: object) -> str:
+def _describe_size(value: object) -> str:
     if not isinstance(value, Table):
         return type(value).__name__ + (f" of {len(value):,}" if isinstance(value, list | dict) else "")
     from pipecfg.tables.preview import counting
@@ -69,29 +69,29 @@ def _columns(table: Table) -> list[str]:
 
 def _sample(value: object, mask: Mask) -> str:
     if not isinstance(value, Table):
-        return f"<pre>{_text(value if isinstance(value, str) else _BRIEF.repr(value), mask, MAX_VALUE)}</pre>"
+        return f"<pre>{_escape(value if isinstance(value, str) else _REPR.repr(value), mask, MAX_VALUE)}</pre>"
 
     def row(tag: str, values: Iterable[object]) -> str:
-        cells = [f"<{tag}>{_text(as_text(each), mask)}</{tag}>" for each in values]
-        return f"<tr>{''.join(cells[:COLUMNS])}{f'<{tag}>…</{tag}>' * (len(cells) > COLUMNS)}</tr>"
+        cells = [f"<{tag}>{_escape(as_text(each), mask)}</{tag}>" for each in values]
+        return f"<tr>{''.join(cells[:MAX_COLUMNS])}{f'<{tag}>…</{tag}>' * (len(cells) > MAX_COLUMNS)}</tr>"
 
-    body = "".join(row("td", each) for each in _rows_at_hand(value))
+    body = "".join(row("td", each) for each in _cheap_first_rows(value))
     return f"<table><thead>{row('th', _columns(value))}</thead><tbody>{body}</tbody></table>"
 
 
-def _rows_at_hand(table: Any) -> list[tuple[object, ...]]:
-    """The first rows, unless that takes reading a file or much work."""
+def _cheap_first_rows(table: Any) -> list[tuple[object, ...]]:
+    """Return the first rows, or none if that would take reading a file or much work."""
     from pipecfg.tables.plan import Join, Limit, Scan, to_compute
     from pipecfg.tables.table import PandasTable
 
     if isinstance(table, PandasTable):
-        return list(table.frame.head(ROWS).itertuples(index=False, name=None))
+        return list(table.frame.head(MAX_ROWS).itertuples(index=False, name=None))
     if table.plan.held is not None:
-        return list(table.plan.held.head(ROWS).rows())
+        return list(table.plan.held.head(MAX_ROWS).rows())
     for plan in to_compute(table.plan):
-        if isinstance(plan, Scan | Join) if plan.held is None else plan.held.height > FEW_ROWS:
+        if isinstance(plan, Scan | Join) if plan.held is None else plan.held.height > MAX_ROWS_TO_COMPUTE:
             return []
     try:
-        return list(table.then(lambda plan: Limit(plan, ROWS)).collect().rows())
+        return list(table.then(lambda plan: Limit(plan, MAX_ROWS)).collect().rows())
     except PipelineError:  # in a column that the run did not need; asking for the result gives the error
         return []

@@ -1,4 +1,4 @@
-"""The strategy reference, as Markdown and for a terminal, made from signatures and docstrings."""
+"""Build the strategy reference from signatures and docstrings, as Markdown, terminal text or JSON."""
 
 import inspect
 import sys
@@ -24,47 +24,49 @@ _INTRODUCTION = """\
 A value that is not a mapping goes to a strategy's first argument: `- limit: 10` is `- limit: {n: 10}`. The examples
 follow a step that gives the table `orders`. See also [column expressions](expressions.md) and [files](files.md)."""
 
-_WORDS = {Any: "any value", str: "text", int: "integer", float: "number", bool: "boolean", Sql: "expression"}
+_TYPE_NAMES = {Any: "any value", str: "text", int: "integer", float: "number", bool: "boolean", Sql: "expression"}
 
 
-def page(registry: Registry) -> str:
+def markdown_page(registry: Registry) -> str:
     strategies = [registry[name] for name in registry.names()]
     index = (f"| [`{each.name}`](#{each.name}) | {summary(each)} |" for each in strategies)
     contents = "\n".join(["| Strategy | What it does |", "|---|---|", *index])
-    return "\n\n".join([_INTRODUCTION, contents, *map(section, strategies)]) + "\n"
+    return "\n\n".join([_INTRODUCTION, contents, *map(markdown_section, strategies)]) + "\n"
 
 
 def summary(strategy: Strategy) -> str:
-    """The docstring's first sentence."""
+    """Return the first sentence of the strategy's docstring."""
     first_line = _docstring(strategy).partition("\n")[0]
     return first_line.partition(". ")[0].removesuffix(".")
 
 
-def section(strategy: Strategy) -> str:
-    prose, examples = _paragraphs(strategy)
-    rows = [f"| {name} | {takes} | {default} |" for name, takes, default in _arguments(strategy)]
+def markdown_section(strategy: Strategy) -> str:
+    prose, examples = _split_docstring(strategy)
+    rows = [f"| {name} | {takes} | {default} |" for name, takes, default in _argument_rows(strategy)]
     table = "\n".join(["| Argument | Takes | Default |", "|---|---|---|", *rows]) if rows else ""
     blocks = (f"```yaml\n{each}\n```" for each in examples)
     return "\n\n".join(filter(None, [f"## {strategy.name}", *prose, table, *blocks]))
 
 
-def described(strategy: Strategy) -> dict[str, Any]:
-    """For JSON."""
-    prose, examples = _paragraphs(strategy)
-    named = [_described(each.name, each) for each in strategy.parameters.values() if each is not strategy.input]
-    rest = [_described("any name", strategy.rest) | {"required": False}] if strategy.rest else []
+def describe_strategy(strategy: Strategy) -> dict[str, Any]:
+    """Return the strategy's reference as data for JSON."""
+    prose, examples = _split_docstring(strategy)
+    named = [
+        _describe_parameter(each.name, each) for each in strategy.parameters.values() if each is not strategy.input
+    ]
+    rest = [_describe_parameter("any name", strategy.rest) | {"required": False}] if strategy.rest else []
     texts = {"name": strategy.name, "summary": summary(strategy), "description": "\n\n".join(prose)}
     return texts | {"examples": examples, "arguments": named + rest}
 
 
-def _described(name: str, parameter: Parameter) -> dict[str, Any]:
+def _describe_parameter(name: str, parameter: Parameter) -> dict[str, Any]:
     required = parameter.default is Parameter.empty
-    about = {"name": name, "takes": in_words(parameter.annotation), "choices": _choices(parameter.annotation)}
-    return about | {"required": required, "default": None if required else parameter.default}
+    fields = {"name": name, "takes": describe_type(parameter.annotation), "choices": _choices(parameter.annotation)}
+    return fields | {"required": required, "default": None if required else parameter.default}
 
 
 def _choices(annotation: Any) -> list[object]:
-    """All the values that it takes; none, if they are not few."""
+    """Return all the values that an annotation allows, or an empty list if it is not a fixed set."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _choices(parts[0])
@@ -74,15 +76,15 @@ def _choices(annotation: Any) -> list[object]:
     return list(parts) if origin is Literal else [True, False] if annotation is bool else []
 
 
-def plain_index(registry: Registry) -> str:
-    """For a terminal."""
+def text_index(registry: Registry) -> str:
+    """Return each strategy's name and summary, for a terminal."""
     return _aligned([(name, summary(registry[name])) for name in registry.names()])
 
 
-def plain_section(strategy: Strategy) -> str:
-    """For a terminal."""
-    prose, examples = _paragraphs(strategy)
-    rows = [[cell.replace("`", "") for cell in row] for row in _arguments(strategy)]
+def text_section(strategy: Strategy) -> str:
+    """Return one strategy's reference, for a terminal."""
+    prose, examples = _split_docstring(strategy)
+    rows = [[cell.replace("`", "") for cell in row] for row in _argument_rows(strategy)]
     table = _aligned([("Argument", "Takes", "Default"), *rows]) if rows else ""
     parts = filter(None, [*(each if "\n " in each else fill(each, 78) for each in prose), table, *examples])
     return "\n\n".join([strategy.name, *(indent(each, "  ") for each in parts)])
@@ -93,8 +95,8 @@ def _aligned(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _paragraphs(strategy: Strategy) -> tuple[list[str], list[str]]:
-    """The docstring's prose, and its examples: the paragraphs that start with "- "."""
+def _split_docstring(strategy: Strategy) -> tuple[list[str], list[str]]:
+    """Return the docstring's prose and its examples, which are the paragraphs that start with "- "."""
     prose: list[str] = []
     examples: list[str] = []
     for is_example, paragraphs in groupby(_docstring(strategy).split("\n\n"), lambda text: text.startswith("- ")):
@@ -109,10 +111,10 @@ def _docstring(strategy: Strategy) -> str:
     return inspect.getdoc(strategy.function) or ""
 
 
-def _arguments(strategy: Strategy) -> list[tuple[str, str, str]]:
+def _argument_rows(strategy: Strategy) -> list[tuple[str, str, str]]:
     named = (each for each in strategy.parameters.values() if each is not strategy.input)
-    rest = [("any name", in_words(strategy.rest.annotation), "")] if strategy.rest else []
-    return [*((f"`{each.name}`", in_words(each.annotation), _default(each)) for each in named), *rest]
+    rest = [("any name", describe_type(strategy.rest.annotation), "")] if strategy.rest else []
+    return [*((f"`{each.name}`", describe_type(each.annotation), _default(each)) for each in named), *rest]
 
 
 def _default(parameter: Parameter) -> str:
@@ -121,21 +123,21 @@ def _default(parameter: Parameter) -> str:
     return "" if parameter.default is None or parameter.default == "" else f"`{as_text(parameter.default)}`"
 
 
-def in_words(annotation: Any) -> str:
-    """A type in the words of a config.
+def describe_type(annotation: Any) -> str:
+    """Describe a type annotation in the terms of a config.
 
-    >>> in_words(str | list[str] | None), in_words(Literal["left", "right"])
+    >>> describe_type(str | list[str] | None), describe_type(Literal["left", "right"])
     ('text or list of text', '`left`, `right`')
     """
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return in_words(parts[0])
+        return describe_type(parts[0])
     if origin is Literal:
         return ", ".join(f"`{as_text(each)}`" for each in parts)
     if origin in (Union, UnionType):
-        return " or ".join(dict.fromkeys(in_words(each) for each in parts if each is not NoneType))
+        return " or ".join(dict.fromkeys(describe_type(each) for each in parts if each is not NoneType))
     if origin is list and parts:
-        item = in_words(parts[0])
+        item = describe_type(parts[0])
         return f"list of ({item})" if " or " in item else f"list of {item}"
     if origin is dict:
         return "mapping"
@@ -143,8 +145,8 @@ def in_words(annotation: Any) -> str:
         return f"`{{{', '.join(annotation.__annotations__)}}}`"
     if is_lazy(annotation) or frame_of(annotation):
         return "table"
-    return _WORDS.get(annotation) or str(getattr(annotation, "__name__", annotation))
+    return _TYPE_NAMES.get(annotation) or str(getattr(annotation, "__name__", annotation))
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(page(Registry(STANDARD)), encoding="utf-8")
+    Path(sys.argv[1]).write_text(markdown_page(Registry(STANDARD)), encoding="utf-8")

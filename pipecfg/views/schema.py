@@ -1,4 +1,4 @@
-"""A JSON Schema for editors, made from signatures and docstrings. Draft 7 is the one that they all know."""
+"""Build a JSON Schema for editors from signatures and docstrings. It is draft 7, which they all support."""
 
 import inspect
 from collections.abc import Mapping, Sequence
@@ -17,8 +17,8 @@ from pipecfg.spec.flow import CONDITIONS, FAILURE, SUCCESS
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.triggers import KINDS, SETTINGS
-from pipecfg.views.reference import in_words, summary
+from pipecfg.spec.triggers import TRIGGER_KINDS, TRIGGER_SETTINGS
+from pipecfg.views.reference import describe_type, summary
 
 Schema = dict[str, Any]
 
@@ -41,7 +41,8 @@ _SIMPLE: dict[Any, Schema] = {
 }
 
 
-def schema(registry: Registry) -> Schema:
+def json_schema(registry: Registry) -> Schema:
+    """Return the schema of a config that may use the registry's strategies and resources."""
     strategies = [registry[name] for name in registry.names()]
     options = _options()
     entry = {"type": "object", "minProperties": 1, "allOf": [_ref("names-0-0")]}
@@ -52,10 +53,15 @@ def schema(registry: Registry) -> Schema:
         "steps": {"type": "array", "minItems": 1, "items": _ref("step")},
         "step": {
             "if": {"type": "string"},
-            "then": {"anyOf": [{"enum": [each.name for each in strategies if not _required(each)]}, _own(strategies)]},
+            "then": {
+                "anyOf": [
+                    {"enum": [each.name for each in strategies if not _required(each)]},
+                    _user_strategy(strategies),
+                ]
+            },
             "else": entry | {"properties": {each.name: _strategy(each) for each in strategies} | options},
         },
-        **_one_name_beside(list(options)),
+        **_single_name_definitions(list(options)),
     }
     details = {
         "pipeline": {
@@ -76,7 +82,7 @@ def schema(registry: Registry) -> Schema:
         "triggers": {
             "description": "What starts the pipeline under `pipecfg serve`.",
             "type": ["array", "null"],
-            "items": {"anyOf": list(map(_trigger, KINDS))},
+            "items": {"anyOf": list(map(_trigger, TRIGGER_KINDS))},
         },
         "flow": {"description": "Which job follows which, in place of file order.", **_flow()},
         "resources": {
@@ -110,8 +116,8 @@ def _mapping(properties: Schema, required: Sequence[str], others: Schema | bool 
     return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": others}
 
 
-def _own(strategies: list[Strategy]) -> Schema:
-    """Any other name may be a function that a program registers."""
+def _user_strategy(strategies: list[Strategy]) -> Schema:
+    """Allow any other name, since it may be a function that a program registers."""
     return {"not": {"enum": [each.name for each in strategies]}}
 
 
@@ -121,7 +127,7 @@ def _test() -> Schema:
 
 
 def _trigger(kind: str) -> Schema:
-    keys = {kind: KINDS[kind], **SETTINGS[kind]}
+    keys = {kind: TRIGGER_KINDS[kind], **TRIGGER_SETTINGS[kind]}
     return _mapping({key: {"description": text, **_SIMPLE[str]} for key, text in keys.items()}, [kind])
 
 
@@ -152,9 +158,10 @@ def _resource(registry: Registry) -> Schema:
     return _by_type({name: settings(registry.resource_type(name)) for name in registry.resource_types})
 
 
-def _by_type(shapes: Mapping[str, Schema]) -> Schema:
-    cases = [{"if": {"properties": {"type": {"const": name}}}, "then": shape} for name, shape in shapes.items()]
-    return _mapping({"type": {"enum": list(shapes)}}, ["type"], True) | {"allOf": cases}
+def _by_type(variants: Mapping[str, Schema]) -> Schema:
+    """Return a schema that chooses among `variants` by the key `type`."""
+    cases = [{"if": {"properties": {"type": {"const": name}}}, "then": variant} for name, variant in variants.items()]
+    return _mapping({"type": {"enum": list(variants)}}, ["type"], True) | {"allOf": cases}
 
 
 def _options() -> Schema:
@@ -166,20 +173,23 @@ def _options() -> Schema:
     return options
 
 
-def _one_name_beside(options: list[str]) -> Schema:
-    """A step or a job has one key that is no option. Its name is free, so the options are counted, one by one."""
-    counting: Schema = {}
+def _single_name_definitions(options: list[str]) -> Schema:
+    """Return definitions that allow a step or a job only one key that is not an option.
+
+    That key may be any name, so the options are counted one by one.
+    """
+    definitions: Schema = {}
     for index, option in enumerate(options):
         for found in range(index + 1):
-            counting[f"names-{index}-{found}"] = {
+            definitions[f"names-{index}-{found}"] = {
                 "if": {"required": [option]},
                 "then": _ref(f"names-{index + 1}-{found + 1}"),
                 "else": _ref(f"names-{index + 1}-{found}"),
             }
     message = f"Beside the name of a step or a job stand only options: {', '.join(options)}"
     for found in range(len(options) + 1):
-        counting[f"names-{len(options)}-{found}"] = {"maxProperties": found + 1, "errorMessage": message}
-    return counting
+        definitions[f"names-{len(options)}-{found}"] = {"maxProperties": found + 1, "errorMessage": message}
+    return definitions
 
 
 def _required(strategy: Strategy) -> list[str]:
@@ -210,7 +220,7 @@ def _argument(parameter: Parameter) -> Schema:
         value = {"anyOf": [value, {"type": "null"}]}
     elif isinstance(parameter.default, str | int):
         value = value | {"default": parameter.default}
-    return value | {"description": in_words(parameter.annotation)}
+    return value | {"description": describe_type(parameter.annotation)}
 
 
 def _value(annotation: Any) -> Schema:
@@ -219,7 +229,7 @@ def _value(annotation: Any) -> Schema:
 
 
 def _literal(annotation: Any) -> Schema:
-    """What may be written out for an annotation; anything, where that is not known."""
+    """Return the schema of a literal value of this type. It allows anything if the type is not known."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _literal(parts[0])

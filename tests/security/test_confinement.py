@@ -12,7 +12,9 @@ from sqlalchemy import text
 from pipecfg import ConfigError, PipelineContext, StepError
 from pipecfg.content import Content
 from pipecfg.errors import Refused
-from pipecfg.security.confinement import Confinement, confined, distrusting, guard
+from pipecfg.security.confinement import Confinement, confine_saved_configs, confined, guard
+from pipecfg.security.confinement.grants import with_grants
+from pipecfg.security.confinement.paths import upload_path
 
 CANARY = "canary91827"
 STEPS = """
@@ -344,7 +346,7 @@ def test_prefixes_are_compared_by_origin_and_segment(project, url, allowed):
 
 def test_uploads_are_read_by_name_and_by_their_own_run_only(project):
     uploads = project.folder / "home/uploads/1"
-    project.write(Confinement(project.folder, uploads).upload("in.csv"), "n\n7\n")
+    project.write(upload_path(Confinement(project.folder, uploads), "in.csv"), "n\n7\n")
     (uploads / "posted.db").write_bytes((project.folder / "shop.db").read_bytes())
     project.write(uploads / "posted.py", "")
     assert result(project, "- read: in.csv", uploads=uploads) == [{"n": 7}]
@@ -359,7 +361,7 @@ def test_uploads_are_read_by_name_and_by_their_own_run_only(project):
 @pytest.mark.parametrize("name", ["", "../a", "/a", "a/../../b", "a\\b", "C:a", "~/a", ".env", "a.PY", "a.yaml", "a\0"])
 def test_an_uploads_name_is_plain(project, name):
     with pytest.raises(Refused):
-        Confinement(project.folder, Path("uploads")).upload(name)
+        upload_path(Confinement(project.folder, Path("uploads")), name)
 
 
 def test_a_nested_config_is_inside_and_confined(project):
@@ -373,7 +375,7 @@ def test_a_nested_config_is_inside_and_confined(project):
 def test_a_trusted_config_lends_no_trust_to_one_from_http(project, child, trusted):
     project.write(child, '{"pipeline": [{"use": "${getenv(\'PRIVATE\')}"}]}')
     config = f"- run_pipeline: {child}\n- use: ${{previous ~ getenv('PRIVATE')}}"
-    with distrusting(lambda path: path.name == "saved.yaml", Confinement(project.folder)):
+    with confine_saved_configs(lambda path: path.name == "saved.yaml", Confinement(project.folder)):
         if trusted:
             assert project.result(config) == CANARY * 2
         else:
@@ -425,7 +427,7 @@ def operators(project, site, monkeypatch):
 
     def run(**environment):
         pc = project.context(OPERATORS.replace("SITE", site.url), environment=environment)
-        with confined(pickle.loads(pickle.dumps(Confinement(project.folder).for_config(pc)))):
+        with confined(pickle.loads(pickle.dumps(with_grants(Confinement(project.folder), pc)))):
             return PipelineContext(project.config, environment=environment).execute()
 
     return run

@@ -9,7 +9,7 @@ from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import strategy_of
 from pipecfg.cli import main
 from pipecfg.strategies import STANDARD
-from pipecfg.testing.differences import differences, same
+from pipecfg.testing.differences import differences, matches
 from pipecfg.testing.runner import has_effects
 
 
@@ -124,9 +124,9 @@ def test_a_new_standard_strategy_is_taken_to_have_effects():
 def test_what_is_equal():
     moment = datetime(2024, 1, 31, 9, tzinfo=UTC)
     alike = [(1, 1.0), (0.3, 0.1 + 0.2), (0.1, Decimal("0.10")), ("2024-01-31", date(2024, 1, 31)), ([1], (1.0,))]
-    assert all(same(*pair) for pair in [*alike, ("2024-01-31 10:00+01:00", moment), ({1: None}, {"1": None})])
+    assert all(matches(*pair) for pair in [*alike, ("2024-01-31 10:00+01:00", moment), ({1: None}, {"1": None})])
     unlike = [("1", 1), (1, True), (True, 1), (None, ""), (0, None), (10**12, 10**12 + 1), (0.3, 0.3001), ("x", moment)]
-    assert [pair for pair in unlike if same(*pair)] == []
+    assert [pair for pair in unlike if matches(*pair)] == []
 
 
 def test_the_difference_lines_rows_up():

@@ -6,9 +6,9 @@ import pytest
 from click.testing import CliRunner
 
 from pipecfg.cli import main
-from pipecfg.views.graph.building import graph_of
-from pipecfg.views.graph.dot import drawn
-from pipecfg.views.graph.mermaid import mermaid
+from pipecfg.views.graph.builder import build_graph
+from pipecfg.views.graph.dot import draw
+from pipecfg.views.graph.mermaid import to_mermaid
 
 ROOT = Path(__file__).parents[2]
 SVG = "{http://www.w3.org/2000/svg}"
@@ -16,7 +16,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def model(project, config):
     pc = project.context(config)
-    return graph_of(pc.config, pc.outline(), pc.secrets.mask)
+    return build_graph(pc.config, pc.outline(), pc.secrets.mask)
 
 
 def content(svg):
@@ -61,8 +61,8 @@ def test_no_secret_is_shown(project, monkeypatch, format, is_set):
 def test_text_stays_text(project, text):
     graph = model(project, f"- '{text}':\n    - log: '{text}'")
     graph.connect(*graph.nodes * 2, text)
-    assert [each.strip() for each in content(drawn(graph, "svg"))[1]].count(text) == 3
-    assert text not in mermaid(graph).splitlines()[1].removesuffix("]:::jobTone")
+    assert [each.strip() for each in content(draw(graph, "svg"))[1]].count(text) == 3
+    assert text not in to_mermaid(graph).splitlines()[1].removesuffix("]:::jobTone")
 
 
 def test_without_the_extra(project, monkeypatch):
@@ -107,4 +107,4 @@ def test_a_flow_shows_its_conditions_ends_resources_and_finally(project):
         ("success", "finally", "whatever happened"),
         ("failure", "finally", "whatever happened"),
     }
-    assert "==>" in mermaid(graph) and b"otherwise" in drawn(graph, "svg")
+    assert "==>" in to_mermaid(graph) and b"otherwise" in draw(graph, "svg")

@@ -11,10 +11,10 @@ from pipecfg.spec.document import parse_yaml
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
-from pipecfg.views.schema import schema
+from pipecfg.views.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = json.loads(json.dumps(schema(Registry(STANDARD, RESOURCE_TYPES))))
+SCHEMA = json.loads(json.dumps(json_schema(Registry(STANDARD, RESOURCE_TYPES))))
 
 
 def errors(text):

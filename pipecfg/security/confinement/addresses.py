@@ -1,4 +1,4 @@
-"""Which URLs are under a prefix, and what SQLite may do."""
+"""Match URLs against allowed prefixes, and restrict what SQLite may do."""
 
 import re
 import sqlite3
@@ -7,12 +7,12 @@ from urllib.parse import unquote, urlsplit
 
 from pipecfg.errors import Refused
 
-_PORTS = {"http": 80, "https": 443}
-_PRAGMAS = {
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+_ALLOWED_PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_info", "index_xinfo", "index_list", "foreign_key_list"),
     *("database_list", "query_only", "read_uncommitted", "foreign_keys", "busy_timeout", "user_version"),
 }
-_FUNCTIONS = {"load_extension", "fts3_tokenizer", "readfile", "writefile", "edit"}
+_DENIED_FUNCTIONS = {"load_extension", "fts3_tokenizer", "readfile", "writefile", "edit"}
 
 
 class Address(NamedTuple):
@@ -23,21 +23,25 @@ class Address(NamedTuple):
         return self.origin == prefix.origin and self.segments[: len(prefix.segments)] == prefix.segments
 
 
-def address_of(url: str) -> Address | None:
-    """None if it is chained, climbs, or could be read in two ways.
+def parse_address(url: str) -> Address | None:
+    """Split a URL into its origin and path. Return None if it is chained, holds `..`, or is ambiguous.
 
-    >>> address_of("HTTPS://ann@Example.org/a/b/?c"), address_of("https://example.org/a/%2e%2e/b")
+    >>> parse_address("HTTPS://ann@Example.org/a/b/?c"), parse_address("https://example.org/a/%2e%2e/b")
     (Address(origin='https://example.org:443', segments=['a', 'b']), None)
     """
-    is_web = url.partition(":")[0].lower() in _PORTS
+    is_web = url.partition(":")[0].lower() in _DEFAULT_PORTS
     try:
         parts = urlsplit(url if is_web else url.replace("?", "%3F").replace("#", "%23"))  # elsewhere, part of the path
-        host = f"{parts.hostname}:{_PORTS[parts.scheme] if parts.port is None else parts.port}" if is_web else None
+        host = (
+            f"{parts.hostname}:{_DEFAULT_PORTS[parts.scheme] if parts.port is None else parts.port}" if is_web else None
+        )
     except (ValueError, KeyError):
         return None
-    climbs = any(each.partition(";")[0].strip() == ".." for each in re.split(r"[/\\]", unquote(unquote(parts.path))))
+    has_parent_segment = any(
+        each.partition(";")[0].strip() == ".." for each in re.split(r"[/\\]", unquote(unquote(parts.path)))
+    )
     is_chained = "::" in (parts.path if is_web else url)
-    if climbs or is_chained or not url.isprintable() or re.search(r"[\\ ]", parts.netloc):
+    if has_parent_segment or is_chained or not url.isprintable() or re.search(r"[\\ ]", parts.netloc):
         return None
     segments = [unquote(each) for each in parts.path.rstrip("/").split("/")[1:]]
     return Address(f"{parts.scheme}://{host or parts.netloc}", segments)
@@ -47,18 +51,18 @@ def restrict_sqlite(engine: Any) -> None:
     from sqlalchemy import event
 
     event.listen(engine, "connect", lambda connection, record: connection.set_authorizer(_authorize))
-    event.listen(engine, "handle_error", _as_refusal)
+    event.listen(engine, "handle_error", _raise_refused)
 
 
 def _authorize(action: int, first: str | None, second: str | None, *where: str | None) -> int:
     denied = (
         action == sqlite3.SQLITE_ATTACH  # VACUUM INTO attaches too
-        or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() not in _PRAGMAS)
-        or (action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _FUNCTIONS)
+        or (action == sqlite3.SQLITE_PRAGMA and str(first).lower() not in _ALLOWED_PRAGMAS)
+        or (action == sqlite3.SQLITE_FUNCTION and str(second).lower() in _DENIED_FUNCTIONS)
     )
     return sqlite3.SQLITE_DENY if denied else sqlite3.SQLITE_OK
 
 
-def _as_refusal(failure: Any) -> None:
-    if re.match("not authorized|authorization denied", str(failure.original_exception)):
+def _raise_refused(context: Any) -> None:
+    if re.match("not authorized|authorization denied", str(context.original_exception)):
         raise Refused("over HTTP, SQLite may not ATTACH, VACUUM, load an extension or use that pragma")

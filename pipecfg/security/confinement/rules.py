@@ -13,57 +13,60 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipecfg.errors import Refused
-from pipecfg.security.confinement import Confinement, Entry, Guard
-from pipecfg.security.confinement.addresses import address_of, restrict_sqlite
-from pipecfg.security.confinement.paths import CODE, HIDDEN, MAX_PATH, OUTSIDE, Bounds, against_names, real
+from pipecfg.security.confinement.addresses import parse_address, restrict_sqlite
+from pipecfg.security.confinement.base import Confinement, Guard, T
+from pipecfg.security.confinement.paths import CODE, HIDDEN, MAX_PATH, OUTSIDE, PathPolicy, name_refusal, real_path
 
 _URL = re.compile(r"\s*([\w+.-]+::)*[a-zA-Z][\w+.-]+://")
 _SEPARATOR = re.compile(r"/+|~+")
-_PLACE = re.compile(r"path|file|dir|folder|root|base|top|location|source|src|target|dest", re.IGNORECASE)
-_DATA = (str, bytes, Number, date, time, timedelta, list, tuple, set, range, Mapping, type(None))
-_ASK = "the server's operator has not allowed it"
+_PATH_PARAMETER = re.compile(r"path|file|dir|folder|root|base|top|location|source|src|target|dest", re.IGNORECASE)
+_PLAIN_TYPES = (str, bytes, Number, date, time, timedelta, list, tuple, set, range, Mapping, type(None))
+_NOT_ALLOWED = "the server's operator has not allowed it"
 
 
-class Rules(Guard):
+class ConfinedGuard(Guard):
+    """Refuses whatever the confinement does not allow or grant."""
+
     confines = True
 
     def __init__(self, confinement: Confinement) -> None:
-        self.allowed, self.bounds, self.granted = confinement, Bounds(confinement), set(confinement.granted)
+        self.confinement, self.paths, self.granted = confinement, PathPolicy(confinement), set(confinement.granted)
 
     def refuse(self, kind: str, used: object, message: str) -> None:
+        """Raise `Refused`, unless this use has been granted."""
         if (kind, str(used)) not in self.granted:
             raise Refused(message)
 
-    def path(self, typed: str | Path, folder: Path) -> Path:
-        if self.bounds.uploads and self.bounds.is_upload(typed):
-            return self.bounds.uploads
-        if problem := OUTSIDE if str(typed).startswith("~") else self.bounds.against_using(folder / typed):
-            self.refuse("path", real(folder) / typed, f"'{typed}' {problem}")
+    def path(self, path: str | Path, folder: Path) -> Path:
+        if self.paths.uploads and self.paths.is_upload(path):
+            return self.paths.uploads
+        if reason := OUTSIDE if str(path).startswith("~") else self.paths.use_refusal(folder / path):
+            self.refuse("path", real_path(folder) / path, f"'{path}' {reason}")
         return folder
 
     def read(self, location: str, folder: Path) -> Path:
         folder = self.path(Path(location), folder)
-        if problem := self.bounds.against_reading(Path(location), folder):
-            self.refuse("read", real(folder) / location, f"'{location}' {problem}")
+        if reason := self.paths.read_refusal(Path(location), folder):
+            self.refuse("read", real_path(folder) / location, f"'{location}' {reason}")
         return folder
 
     def write(self, target: Path) -> None:
-        if problem := self.bounds.against_writing(target):
-            end = target if "\0" in str(target) else real(target)
-            granted = (above for above in end.parents if ("write", str(above)) in self.granted)
-            if problem != OUTSIDE or all(against_names(end.relative_to(above).parts) for above in granted):
-                self.refuse("write", end, f"'{target.name}' {problem}")
+        if reason := self.paths.write_refusal(target):
+            resolved = target if "\0" in str(target) else real_path(target)
+            granted = (parent for parent in resolved.parents if ("write", str(parent)) in self.granted)
+            if reason != OUTSIDE or all(name_refusal(resolved.relative_to(parent).parts) for parent in granted):
+                self.refuse("write", resolved, f"'{target.name}' {reason}")
 
     def shows(self, path: Path) -> bool:
-        return not self.bounds.against_using(path)
+        return not self.paths.use_refusal(path)
 
     def url(self, url: str) -> None:
-        address = address_of(url)
-        prefixes = [*self.allowed.urls, *(used for kind, used in list(self.granted) if kind == "origin")]
-        if not (address and any(map(address.is_under, filter(None, map(address_of, prefixes))))):
+        address = parse_address(url)
+        prefixes = [*self.confinement.urls, *(used for kind, used in list(self.granted) if kind == "origin")]
+        if not (address and any(map(address.is_under, filter(None, map(parse_address, prefixes))))):
             scheme, _, rest = url.partition("://")
             shown = re.split("[?#]", rest.rpartition("@")[2])[0]
-            self.refuse("url", url, f"{scheme}://{shown} cannot be used: {_ASK}")
+            self.refuse("url", url, f"{scheme}://{shown} cannot be used: {_NOT_ALLOWED}")
 
     def database(self, url: str, folder: Path) -> Path:
         from sqlalchemy import make_url
@@ -72,29 +75,29 @@ class Rules(Guard):
         def identity(text: str, start: Path) -> tuple[Any, str]:
             address = whole = make_url(text.strip())
             if address.get_backend_name() == "sqlite" and address.database:
-                whole = address.set(database=os.path.join(real(start), address.database))
+                whole = address.set(database=os.path.join(real_path(start), address.database))
             return address, whole.render_as_string(hide_password=False)
 
         try:
             address, used = identity(url, folder)
         except (ArgumentError, ValueError):
             raise Refused("'database' must be a URL, such as sqlite:///shop.db") from None
-        if used in (identity(each, self.bounds.root)[1] for each in self.allowed.databases):
+        if used in (identity(each, self.paths.root)[1] for each in self.confinement.databases):
             return folder
         name = address.database or ":memory:"
         if address.get_backend_name() != "sqlite":
-            self.refuse("database", used, f"this {address.get_backend_name()} database cannot be used: {_ASK}")
+            self.refuse("database", used, f"this {address.get_backend_name()} database cannot be used: {_NOT_ALLOWED}")
         elif address.query.keys() - {"timeout"} or name.startswith("file:"):
             self.refuse("database", used, "over HTTP, a SQLite URL is a plain file name, with no option but timeout")
-        elif self.bounds.uploads and self.bounds.is_upload(name):
-            return self.bounds.uploads
+        elif self.paths.uploads and self.paths.is_upload(name):
+            return self.paths.uploads
         elif ("scratch", str(Path(name).parent)) in self.granted:
             return folder
-        elif problem := OUTSIDE if name.startswith("~") else self.bounds.against_writing(folder / name):
-            self.refuse("database", used, f"the database '{name}' {problem}")
+        elif reason := OUTSIDE if name.startswith("~") else self.paths.write_refusal(folder / name):
+            self.refuse("database", used, f"the database '{name}' {reason}")
         return folder
 
-    def engine(self, engine: Entry) -> Entry:
+    def engine(self, engine: T) -> T:
         if engine.dialect.name == "sqlite":  # type: ignore[attr-defined]
             restrict_sqlite(engine)
         return engine
@@ -103,46 +106,48 @@ class Rules(Guard):
         self.granted.add(("scratch", str(folder)))
 
     def variable(self, name: str) -> None:
-        if name not in self.allowed.variables:
-            self.refuse("variable", name, f"the environment variable {name} cannot be read: {_ASK}")
+        if name not in self.confinement.variables:
+            self.refuse("variable", name, f"the environment variable {name} cannot be read: {_NOT_ALLOWED}")
 
     def module(self, name: str, folder: Path) -> None:
-        if not self.allowed.code:
-            self.refuse("module", real(folder) / name, f"'{name}' cannot be imported: {_ASK}")
-        elif not all(place and self._is_own(folder / place) for place in _places_of(name)):
-            self.refuse("module", real(folder) / name, f"'{name}' is not one of the served folder's own modules")
+        if not self.confinement.code:
+            self.refuse("module", real_path(folder) / name, f"'{name}' cannot be imported: {_NOT_ALLOWED}")
+        elif not all(location and self._is_served_code(folder / location) for location in _module_locations(name)):
+            self.refuse("module", real_path(folder) / name, f"'{name}' is not one of the served folder's own modules")
 
     def imports_from(self, root: Path) -> bool:
-        return ("imports", str(root)) in self.granted or (self.allowed.code and self._is_own(root))
+        return ("imports", str(root)) in self.granted or (self.confinement.code and self._is_served_code(root))
 
-    def _is_own(self, path: Path) -> bool:
-        """Inside, and neither posted nor installed; and if it is a file, one that no step could have written."""
-        if self.bounds.against_using(path):
+    def _is_served_code(self, path: Path) -> bool:
+        """Return whether the path is inside the folder, is neither uploaded nor installed, and is no file that a step
+        could have written.
+        """
+        if self.paths.use_refusal(path):
             return False
-        end, uploads = real(path), self.bounds.uploads
-        if (uploads and end.is_relative_to(uploads)) or {"site-packages", "dist-packages"} & set(end.parts):
+        resolved, uploads = real_path(path), self.paths.uploads
+        if (uploads and resolved.is_relative_to(uploads)) or {"site-packages", "dist-packages"} & set(resolved.parts):
             return False
-        return not os.path.isfile(end) or against_names([end.name]) == CODE
+        return not os.path.isfile(resolved) or name_refusal([resolved.name]) == CODE
 
     def plugin(self, name: str) -> None:
         self.refuse("plugin", name, f"'{name}' comes from an installed package, not from the served folder")
 
     def attribute(self, owner: object, name: str, value: object) -> None:
-        """An object's methods could do anything: those of a path, or of a database's engine."""
+        """Allow only plain values, since a method of a path or of a database engine could do anything."""
         is_property = name == "get" and type(owner).__module__ == "pipecfg.strategies.resources"
         is_record = is_dataclass(value) and not callable(value)
-        if not (isinstance(owner, _DATA) or isinstance(value, _DATA) or is_property or is_record):
+        if not (isinstance(owner, _PLAIN_TYPES) or isinstance(value, _PLAIN_TYPES) or is_property or is_record):
             self.refuse("objects", "", f"over HTTP, a ${{…}} takes only plain values from an object, not '{name}'")
 
     def argument(self, strategy: Any, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
         if not strategy.standard:
-            for text in _texts(value, deep=not handed_on):
-                if _PLACE.search(name) or not _SEPARATOR.fullmatch(text):
-                    self._text(text, folder)
+            for text in _strings_in(value, deep=not handed_on):
+                if _PATH_PARAMETER.search(name) or not _SEPARATOR.fullmatch(text):
+                    self._check_function_text(text, folder)
         elif isinstance(value, str | Path):
-            self._standard(strategy, name, str(value), folder)
+            self._check_standard_argument(strategy, name, str(value), folder)
 
-    def _standard(self, strategy: Any, name: str, text: str, folder: Path) -> None:
+    def _check_standard_argument(self, strategy: Any, name: str, text: str, folder: Path) -> None:
         writes = name == strategy.traits.writes
         if name == "database" or (strategy.name, name) == ("database", "url"):
             self.database(text, folder)
@@ -156,36 +161,39 @@ class Rules(Guard):
         elif name == strategy.traits.reads:
             self.read(text, folder)
 
-    def _text(self, text: str, folder: Path) -> None:
-        """What a user's function does with it cannot be known, so it must be fit to be read and written."""
+    def _check_function_text(self, text: str, folder: Path) -> None:
+        """Check text that is passed to a user's function, which may both read and write what it names."""
         if _URL.match(text):
             is_database = re.match(r"(sqlite|postgres|mysql|mariadb|mssql|oracle)[\w+]*://", text)
             self.database(text, folder) if is_database else self.url(text)
             return
-        typed = Path(text if len(text) <= MAX_PATH else os.path.normpath(text))
-        if "\0" in text or len(str(typed)) > MAX_PATH or self.bounds.is_upload(typed):
+        requested = Path(text if len(text) <= MAX_PATH else os.path.normpath(text))
+        if "\0" in text or len(str(requested)) > MAX_PATH or self.paths.is_upload(requested):
             return
         # `open` starts at the working directory.
         starts = [folder, *[Path.cwd()] * (self.shows(Path.cwd()) or os.path.lexists(text))]
-        for path in (start / typed for start in starts):
-            problem = OUTSIDE if re.match(r"~[\w.-]*(/|$)|file:/", text) else self.bounds.against_writing(path)
-            is_a_word = problem == HIDDEN and "/" not in text and not os.path.lexists(path)  # such as .csv
-            if problem and (not is_a_word or against_names([f"_{text}"])):
-                self.refuse("text", real(folder) / text, f"'{text[:200]}' {problem}")
+        for path in (start / requested for start in starts):
+            reason = OUTSIDE if re.match(r"~[\w.-]*(/|$)|file:/", text) else self.paths.write_refusal(path)
+            is_a_word = reason == HIDDEN and "/" not in text and not os.path.lexists(path)  # such as .csv
+            if reason and (not is_a_word or name_refusal([f"_{text}"])):
+                self.refuse("text", real_path(folder) / text, f"'{text[:200]}' {reason}")
 
 
-def _texts(value: object, *, deep: bool) -> Iterator[str]:
+def _strings_in(value: object, *, deep: bool) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from _texts(item, deep=deep)
+            yield from _strings_in(item, deep=deep)
     elif deep and isinstance(value, Mapping):
-        yield from _texts(list(value.items()), deep=deep)
+        yield from _strings_in(list(value.items()), deep=deep)
 
 
-def _places_of(name: str) -> Iterator[str | None]:
-    """The files and folders that importing it would use, found without importing. None is for one that has none."""
+def _module_locations(name: str) -> Iterator[str | None]:
+    """Yield the files and folders that an import would use, without importing.
+
+    Yield None for a module that has no file.
+    """
     if name.endswith(".py"):
         yield name
         return

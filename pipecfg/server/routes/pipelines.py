@@ -17,7 +17,7 @@ from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.routes.shared import TEXT, Cataloguing, Serving, Wait, outcome, takes
 from pipecfg.spec.document import MAX_BYTES
 from pipecfg.spec.templates import placeholders
-from pipecfg.views.graph.wording import typed
+from pipecfg.views.labels import as_written
 
 router = APIRouter(prefix="/pipelines", tags=["pipelines"])
 
@@ -88,7 +88,7 @@ def _described(pipeline: Pipeline, status: int = 200) -> Response:
 def _shown(name: str, value: object) -> object:
     """A template is shown as it was typed, and never worked out."""
     if any(placeholders(value)):
-        return without_passwords(typed(value))
+        return without_passwords(as_written(value))
     if value and re.search(CREDENTIAL, name, re.IGNORECASE):
         return MASK
     return without_passwords(value) if isinstance(value, str) else value

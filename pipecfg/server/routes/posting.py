@@ -12,7 +12,7 @@ from pipecfg.server import bodies
 from pipecfg.server.problems import Problem
 from pipecfg.server.routes.shared import BINARY, TEXT, Serving, Wait, outcome, takes
 from pipecfg.server.tasks import POSTED, Task
-from pipecfg.spec.document import MAX_BYTES, Pairs, parse_yaml
+from pipecfg.spec.document import MAX_BYTES, YamlMapping, parse_yaml
 
 router = APIRouter(tags=["runs"])
 
@@ -61,7 +61,7 @@ def _from_yaml(text: str, uploads: bodies.Uploads) -> str:
         document, root, _ = parse_yaml(text, POSTED)
     except ConfigError:  # the run reports it
         return text
-    if not isinstance(root, Pairs) or "files" not in root:
+    if not isinstance(root, YamlMapping) or "files" not in root:
         return text
     uploads.add_base64(root["files"])
     start = root.lines["files"]

@@ -16,7 +16,7 @@ from pipecfg.server.problems import Problem
 from pipecfg.server.routes.shared import Serving
 from pipecfg.server.settings import MAX_PAGE, PAGE
 from pipecfg.server.tasks import CALLED, FILE, POSTED, TABLE, VALUE
-from pipecfg.views.report.page import page as report_page
+from pipecfg.views.report.page import render_page as report_page
 
 router = APIRouter(prefix="/runs", tags=["runs"])
 

@@ -18,7 +18,7 @@ from pipecfg.server.tasks import CALLED, FILE, Task
 from pipecfg.spec.scalars import scalar
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
-from pipecfg.views.schema import schema
+from pipecfg.views.schema import json_schema
 
 router = APIRouter(tags=["strategies"])
 
@@ -39,14 +39,14 @@ def list_strategies(catalogue: Cataloguing) -> list[dict[str, Any]]:
 @cache
 def _standard() -> list[dict[str, Any]]:
     registry = Registry(STANDARD)
-    return [reference.described(registry[name]) for name in registry.names()]
+    return [reference.describe_strategy(registry[name]) for name in registry.names()]
 
 
 @router.get("/schema")
 @cache
 def config_schema() -> dict[str, Any]:
     """The JSON Schema of a config."""
-    return schema(Registry(STANDARD, RESOURCE_TYPES))
+    return json_schema(Registry(STANDARD, RESOURCE_TYPES))
 
 
 @router.get("/strategies/{name}/call", operation_id="call_by_query")

@@ -1,1 +1,1 @@
-"""A pipeline as a picture: `building` makes the `model`, which `dot` and `mermaid` render."""
+"""Draw a pipeline: `builder` makes the `model`, which `dot` and `mermaid` render."""

@@ -1,9 +1,9 @@
-"""A graph in Graphviz's language, and drawn by Graphviz."""
+"""Render a graph as DOT, and draw it with Graphviz."""
 
 import html
 
 from pipecfg.errors import PipelineError
-from pipecfg.views.graph.model import TONES, Edge, Graph, Node, Row
+from pipecfg.views.graph.model import COLOURS, Edge, Graph, Node, StepRow
 
 _SHAPES = {"file": "note", "url": "tab", "database": "cylinder", "result": "box"}
 _SHAPES |= {"terminal": "oval", "resource": "component"}
@@ -16,57 +16,59 @@ _DEFAULTS = [
 ]
 
 
-def dot(graph: Graph) -> str:
-    title = [f"label=<<b>{_text(graph.title)}</b><br/> >"] if graph.title else []
+def to_dot(graph: Graph) -> str:
+    title = [f"label=<<b>{_escape(graph.title)}</b><br/> >"] if graph.title else []
     statements = [*_DEFAULTS, *title, *map(_node, graph.nodes), *map(_edge, graph.edges)]
     return "digraph pipeline {\n" + "".join(f"  {each};\n" for each in statements) + "}\n"
 
 
-def drawn(graph: Graph, format: str) -> bytes:
-    """As `svg` or `png`."""
+def draw(graph: Graph, format: str) -> bytes:
+    """Return the graph as an image in the format `svg` or `png`."""
     try:
         from pygraphviz import AGraph  # type: ignore[import-untyped]
     except ImportError:
         message = "drawing needs the extra 'plot': pip install 'path/to/pipecfg[plot]'. Mermaid and DOT work without it"
         raise PipelineError(message) from None
-    picture = AGraph(string=dot(graph))
+    graphviz = AGraph(string=to_dot(graph))
     if format == "png":
-        picture.graph_attr["dpi"] = 144
-    data: bytes = picture.draw(format=format, prog="dot")
+        graphviz.graph_attr["dpi"] = 144
+    data: bytes = graphviz.draw(format=format, prog="dot")
     return data
 
 
-def _text(*lines: str) -> str:
+def _escape(*lines: str) -> str:
     # Graphviz expands \N and its like even in HTML labels.
     return "<br/>".join(html.escape(line or " ").replace("\\", "\\\\") for line in lines)
 
 
-def _noted(first: str, notes: list[str]) -> str:
-    small = f'<font color="{_GREY}" point-size="10"><i>{_text(*notes)}</i></font>' if notes else ""
+def _with_notes(first: str, notes: list[str]) -> str:
+    small = f'<font color="{_GREY}" point-size="10"><i>{_escape(*notes)}</i></font>' if notes else ""
     return "<br/>".join(filter(None, [first, small]))
 
 
 def _node(node: Node) -> str:
-    fill, ink = TONES[node.tone]
+    fill, ink = COLOURS[node.style]
     if node.kind != "job":
         style = "filled,rounded,dashed" if node.kind == "result" else "filled"
-        looks = f'shape={_SHAPES[node.kind]}, style="{style}", fillcolor="{fill}", color="{ink}", margin="0.15,0.08"'
-        return f"{node.id} [{looks}, height=0.35, label=<{_noted(_text(node.title), node.notes)}>]"
-    title = _noted(f'<font color="{ink}" point-size="13"><b>{_text(node.title)}</b></font>', node.notes)
+        attributes = (
+            f'shape={_SHAPES[node.kind]}, style="{style}", fillcolor="{fill}", color="{ink}", margin="0.15,0.08"'
+        )
+        return f"{node.id} [{attributes}, height=0.35, label=<{_with_notes(_escape(node.title), node.notes)}>]"
+    title = _with_notes(f'<font color="{ink}" point-size="13"><b>{_escape(node.title)}</b></font>', node.notes)
     head = f'<tr><td colspan="2" bgcolor="{fill}" cellpadding="6" {_LEFT}>{title}</td></tr>'
     table = f'<table color="{ink}" bgcolor="white" cellborder="0" cellspacing="0" cellpadding="4">'
     return f"{node.id} [shape=plain, label=<{table}{head}{''.join(map(_row, node.rows))}</table>>]"
 
 
-def _row(row: Row) -> str:
-    fill, ink = TONES[row.tone] if row.tone else ("white", TONES["job"][1])
-    name = f'<font color="{ink}"><b>{_text(row.name)}</b></font>'
-    cells = name, _noted(_text(*row.arguments), row.notes)
+def _row(row: StepRow) -> str:
+    fill, ink = COLOURS[row.style] if row.style else ("white", COLOURS["job"][1])
+    name = f'<font color="{ink}"><b>{_escape(row.name)}</b></font>'
+    cells = name, _with_notes(_escape(*row.arguments), row.notes)
     link = f' href="{html.escape(row.link)}"' if row.link else ""
     return "<tr>" + "".join(f'<td bgcolor="{fill}"{link} {_LEFT}>{cell}</td>' for cell in cells) + "</tr>"
 
 
 def _edge(edge: Edge) -> str:
-    label = f", label=< {_text(edge.label)}>" if edge.label else ""
-    bold = f', penwidth=1.8, color="{TONES["job"][1]}"' if edge.routes else ""
+    label = f", label=< {_escape(edge.label)}>" if edge.label else ""
+    bold = f', penwidth=1.8, color="{COLOURS["job"][1]}"' if edge.is_flow_path else ""
     return f"{edge.source.id} -> {edge.target.id} [style={'dashed' if edge.dashed else 'solid'}{label}{bold}]"

@@ -1,44 +1,46 @@
-"""A graph as a Mermaid flowchart."""
+"""Render a graph as a Mermaid flowchart."""
 
 import re
 
-from pipecfg.views.graph.model import TONES, Edge, Graph, Node, Row
+from pipecfg.views.graph.model import COLOURS, Edge, Graph, Node, StepRow
 
 _SHAPES = {"job": '["{}"]', "file": '[/"{}"/]', "url": '>"{}"]', "database": '[("{}")]', "result": '(["{}"])'}
 _SHAPES |= {"terminal": '(["{}"])', "resource": '[["{}"]]'}
 
 
-def mermaid(graph: Graph) -> str:
-    used = {node.tone for node in graph.nodes}
+def to_mermaid(graph: Graph) -> str:
+    used = {node.style for node in graph.nodes}
     classes = [
-        f"classDef {tone}Tone fill:{fill},stroke:{ink},color:#1f2630,text-align:left"
-        for tone, (fill, ink) in TONES.items()
-        if tone in used
+        f"classDef {style}Tone fill:{fill},stroke:{ink},color:#1f2630,text-align:left"
+        for style, (fill, ink) in COLOURS.items()
+        if style in used
     ]
     return "\n  ".join(["flowchart TD", *map(_node, graph.nodes), *map(_edge, graph.edges), *classes]) + "\n"
 
 
-def _text(text: str) -> str:
-    """Whatever Mermaid, Markdown or HTML might read as markup becomes a character code."""
+def _escape(text: str) -> str:
+    """Replace whatever Mermaid, Markdown or HTML might read as markup with a character code."""
     return re.sub(r"[^\w ,./=+-]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"#{ord(found[0])};", text)
 
 
 def _notes(notes: list[str]) -> list[str]:
-    return [f"<i>{_text(note)}</i>" for note in notes]
+    return [f"<i>{_escape(note)}</i>" for note in notes]
 
 
 def _node(node: Node) -> str:
-    title = f"<b>{_text(node.title)}</b>" if node.kind == "job" else _text(node.title) or " "
+    title = f"<b>{_escape(node.title)}</b>" if node.kind == "job" else _escape(node.title) or " "
     label = "<br/>".join([title, *_notes(node.notes), *map(_row, node.rows)])
-    return f"{node.id}{_SHAPES[node.kind].format(label)}:::{node.tone}Tone"
+    return f"{node.id}{_SHAPES[node.kind].format(label)}:::{node.style}Tone"
 
 
-def _row(row: Row) -> str:
-    colour = f" style='color:{TONES[row.tone][1]}'" if row.tone else ""
-    details = "<br/>#8195;".join([*map(_text, row.arguments), *_notes(row.notes)])
-    return f"<b{colour}>{_text(row.name)}</b> {details}".rstrip()
+def _row(row: StepRow) -> str:
+    colour = f" style='color:{COLOURS[row.style][1]}'" if row.style else ""
+    details = "<br/>#8195;".join([*map(_escape, row.arguments), *_notes(row.notes)])
+    return f"<b{colour}>{_escape(row.name)}</b> {details}".rstrip()
 
 
 def _edge(edge: Edge) -> str:
-    label = f'|"{_text(edge.label)}"|' if edge.label else ""
-    return f"{edge.source.id} {'-.->' if edge.dashed else '==>' if edge.routes else '-->'}{label} {edge.target.id}"
+    label = f'|"{_escape(edge.label)}"|' if edge.label else ""
+    return (
+        f"{edge.source.id} {'-.->' if edge.dashed else '==>' if edge.is_flow_path else '-->'}{label} {edge.target.id}"
+    )

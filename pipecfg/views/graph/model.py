@@ -1,14 +1,14 @@
-"""What a picture shows, in no particular format. Each text is one printable line, with secrets masked."""
+"""A pipeline's graph, independent of any format. Each text is one printable line, with secrets masked."""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 from pipecfg.spec.model import StepSpec
 
-Kind = Literal["job", "file", "url", "database", "result", "terminal", "resource"]
+NodeKind = Literal["job", "file", "url", "database", "result", "terminal", "resource"]
 
-# A background, and the colour of lines and text on it.
-TONES = {
+# For each style: the background, and the colour of lines and text on it.
+COLOURS = {
     "job": ("#e8eef7", "#2f4a73"),
     "input": ("#e9f5ec", "#2c6a41"),
     "output": ("#fdf1de", "#8a5712"),
@@ -20,25 +20,25 @@ TONES = {
 
 
 @dataclass
-class Row:
-    """A step of a job."""
+class StepRow:
+    """A step in its job's node."""
 
     step: StepSpec
     name: str
     arguments: list[str]
     notes: list[str]  # its description and options
-    tone: str | None = None
+    style: str | None = None
     link: str = ""  # in SVG
 
 
 @dataclass(eq=False)
 class Node:
     id: str  # safe in every format
-    kind: Kind
-    tone: str
+    kind: NodeKind
+    style: str
     title: str
     notes: list[str] = field(default_factory=list)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[StepRow] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Edge:
     target: Node
     label: str = ""
     dashed: bool = False
-    routes: bool = False  # it is a path of the flow
+    is_flow_path: bool = False
 
 
 @dataclass
@@ -57,12 +57,12 @@ class Graph:
     edges: list[Edge] = field(default_factory=list)
     jobs: dict[str, Node] = field(default_factory=dict)
 
-    def add(self, kind: Kind, tone: str, title: str, notes: list[str] | None = None) -> Node:
-        self.nodes.append(node := Node(f"n{len(self.nodes)}", kind, tone, title, notes or []))
+    def add(self, kind: NodeKind, style: str, title: str, notes: list[str] | None = None) -> Node:
+        self.nodes.append(node := Node(f"n{len(self.nodes)}", kind, style, title, notes or []))
         return node
 
     def connect(
-        self, source: Node, target: Node, label: str = "", *, dashed: bool = False, routes: bool = False
+        self, source: Node, target: Node, label: str = "", *, dashed: bool = False, is_flow_path: bool = False
     ) -> None:
-        if (edge := Edge(source, target, label, dashed, routes)) not in self.edges:
+        if (edge := Edge(source, target, label, dashed, is_flow_path)) not in self.edges:
             self.edges.append(edge)

@@ -1,1 +1,1 @@
-"""Where a column comes from: `tracing` follows the plan, and `report` puts it into words."""
+"""Column lineage: `tracer` follows a column through the plan, and `report` formats what it finds."""

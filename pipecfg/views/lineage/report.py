@@ -1,4 +1,4 @@
-"""A column's lineage in words: flat lists, so that what is shared appears once."""
+"""Format a column's lineage as flat lists, so that shared parts appear once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -14,36 +14,35 @@ from pipecfg.tables.columns import find_column
 from pipecfg.tables.hidden import hidden_table
 from pipecfg.tables.plan import Assumed
 from pipecfg.tables.table import LazyTable, to_table
-from pipecfg.views.graph.wording import Mask, one_line, typed
-from pipecfg.views.lineage.links import Field, expression_of
-from pipecfg.views.lineage.tracing import UNREAD, Origin, Tracer
+from pipecfg.views.labels import Mask, as_written, one_line
+from pipecfg.views.lineage.tracer import UNREAD, PlanColumn, SourceColumn, Tracer, expression_of
 
 Line = tuple[str, ...]
 
 
-def lineage(config: Config, jobs: Sequence[JobOutline], target: str, mask: Mask) -> str:
-    """`target` is JOB.COLUMN. Raises `UsageError` if there is no such column."""
-    table, column = _find(jobs, target)
-    tracer, field = Tracer(jobs, table, config.folder, mask), Field(table.plan, column)
-    origins = tracer.origins(field)
-    deciders: dict[Line, set[Origin]] = {}
-    for plan, keys in tracer.deciders(field):
+def render_lineage(config: Config, jobs: Sequence[JobOutline], target: str, mask: Mask) -> str:
+    """Return the lineage of `target`, which is JOB.COLUMN. Raise `UsageError` if there is no such column."""
+    table, column = _find_target(jobs, target)
+    tracer, field = Tracer(jobs, table, config.folder, mask), PlanColumn(table.plan, column)
+    sources = tracer.sources_of(field)
+    selectors: dict[Line, set[SourceColumn]] = {}
+    for plan, keys in tracer.row_selectors(field):
         if outline := tracer.step_of(plan):
-            deciders.setdefault(_position(outline.step), set()).update(concat(map(tracer.origins, keys)))
+            selectors.setdefault(_position(outline.step), set()).update(concat(map(tracer.sources_of, keys)))
     sections: dict[str, list[Line]] = {
-        f"{target} is made from": [(text,) for text in _by_table(origins) or ["no column's values"]],
-        "through": list(dict.fromkeys(_steps(tracer, field))),
+        f"{target} is made from": [(text,) for text in _by_table(sources) or ["no column's values"]],
+        "through": list(dict.fromkeys(_step_lines(tracer, field))),
         "These only decide which rows count": [
-            (*position, "; ".join(_by_table(only))) for position, keys in deciders.items() if (only := keys - origins)
+            (*position, "; ".join(_by_table(only))) for position, keys in selectors.items() if (only := keys - sources)
         ],
     }
     text = list(concat([title, *_aligned(lines, mask)] for title, lines in sections.items() if lines))
-    if any(each.caveat == UNREAD for each in origins.union(*deciders.values())):
+    if any(each.caveat == UNREAD for each in sources.union(*selectors.values())):
         text.append(f"({UNREAD}): its columns are not known before the run, so these are the ones that it may have.")
     return "\n".join(text)
 
 
-def _find(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, str]:
+def _find_target(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, str]:
     results = {name: value for job in jobs for name, value in job.stores.items()}
     name = max((each for each in results if target.startswith(f"{each}.")), key=len, default=None)
     if name is None and (target in results or "." not in target):
@@ -59,34 +58,39 @@ def _find(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, str]:
     return table, find_column(column, table.columns)
 
 
-def _steps(tracer: Tracer, target: Field) -> Iterator[Line]:
-    """A step is many nodes, so only the columns that it names, or hands to another step, are shown."""
-    way = tracer.way_to([target])
-    handed_on = {part for each in way for part in tracer.made_from(each) if part.plan.origin is not each.plan.origin}
-    read = groupby(lambda field: field.plan, way)
-    inputs: dict[Field, dict[str, None]] = {}  # the columns, as they reached the step
-    changed: set[Field] = set()
-    named: set[Field] = set()
-    for field in way:
-        expression, inputs[field] = expression_of(field), {}
+def _step_lines(tracer: Tracer, target: PlanColumn) -> Iterator[Line]:
+    """Yield a line for each step that changes the column.
+
+    A step is many nodes, so only the columns that it names or passes to another step are shown.
+    """
+    ancestors = tracer.ancestors([target])
+    passed_on = {
+        part for each in ancestors for part in tracer.inputs_of(each) if part.plan.origin is not each.plan.origin
+    }
+    by_plan = groupby(lambda column: column.plan, ancestors)
+    inputs: dict[PlanColumn, dict[str, None]] = {}  # the columns, as they reached the step
+    changed: set[PlanColumn] = set()
+    named: set[PlanColumn] = set()
+    for column in ancestors:
+        expression, inputs[column] = expression_of(column), {}
         if isinstance(expression, Assumed):
-            inputs[field] = {field.name: None}
+            inputs[column] = {column.name: None}
             continue
-        for part in tracer.made_from(field):
-            is_inner = part.plan.origin is field.plan.origin and part.plan.parents and part not in named
-            inputs[field] |= inputs[part] if is_inner else {part.name: None}
-            changed |= {field} if is_inner and part in changed else set()
-        changed |= {field} if expression else set()
-        if not (outline := tracer.step_of(field.plan)):
+        for part in tracer.inputs_of(column):
+            is_inner = part.plan.origin is column.plan.origin and part.plan.parents and part not in named
+            inputs[column] |= inputs[part] if is_inner else {part.name: None}
+            changed |= {column} if is_inner and part in changed else set()
+        changed |= {column} if expression else set()
+        if not (outline := tracer.step_of(column.plan)):
             continue
-        step, name = outline.step, field.name
-        if not field.plan.parents:
-            yield *_position(step), ", ".join(sorted(each.name for each in read[field.plan]))
+        step, name = outline.step, column.name
+        if not column.plan.parents:
+            yield *_position(step), ", ".join(sorted(each.name for each in by_plan[column.plan]))
         elif expression and isinstance(outline.arguments.get(name), Sql) and name in step.arguments:
-            named.add(field)
-            yield *_position(step, name), f"{name} = {typed(step.arguments[name])}"
-        elif field in changed and field in handed_on:
-            yield *_position(step, name), f"{name} from {', '.join(inputs[field])}" if inputs[field] else name
+            named.add(column)
+            yield *_position(step, name), f"{name} = {as_written(step.arguments[name])}"
+        elif column in changed and column in passed_on:
+            yield *_position(step, name), f"{name} from {', '.join(inputs[column])}" if inputs[column] else name
 
 
 def _position(step: StepSpec, argument: str = "") -> Line:
@@ -94,8 +98,8 @@ def _position(step: StepSpec, argument: str = "") -> Line:
     return f"line {line}" if line else "", step.job, step.name
 
 
-def _by_table(origins: Iterable[Origin]) -> list[str]:
-    groups = groupby(lambda origin: (origin.table, origin.caveat), sorted(origins))
+def _by_table(sources: Iterable[SourceColumn]) -> list[str]:
+    groups = groupby(lambda source: (source.table, source.caveat), sorted(sources))
     return [
         f"{table}: {', '.join(each.column for each in group)}" + (f" ({caveat})" if caveat else "")
         for (table, caveat), group in groups.items()

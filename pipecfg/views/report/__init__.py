@@ -1,1 +1,1 @@
-"""A past run, as history gives it: as `text`, or as a `page` with its `graph`."""
+"""Reports of a past run: `text` for a terminal, and `page` as HTML."""

@@ -6,7 +6,7 @@ import pytest
 from pipecfg import ConfigError, StepContext, StepError
 from pipecfg.engines.polars import engine
 from pipecfg.state.history.runs import History
-from pipecfg.views.report.text import report
+from pipecfg.views.report.text import render_run
 
 SECRET = "canary-5520 x/y"
 
@@ -121,7 +121,7 @@ def test_what_the_cache_says_is_kept(project):
     assert (last(project)["steps"][2]["status"], last(project)["steps"][2]["attempts"]) == ("cached", 0)
     for _ in range(2):
         project.result("- read: in.csv\n- filter: n > 0", history=True, cache=True)
-    assert "its plan came from the cache" in report(last(project))
+    assert "its plan came from the cache" in render_run(last(project))
 
 
 def test_a_secret_is_never_on_the_disk_even_before_it_is_known_as_one(project, monkeypatch):

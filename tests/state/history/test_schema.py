@@ -7,8 +7,8 @@ import pytest
 
 from pipecfg.state.history.database import HistoryError
 from pipecfg.state.history.runs import History
-from pipecfg.views.report.page import page
-from pipecfg.views.report.text import report
+from pipecfg.views.report.page import render_page
+from pipecfg.views.report.text import render_run
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def test_a_file_of_version_1_is_read_and_added_to(project, version_1):
     assert [run["status"] for run in history.runs("p.yaml")] == ["succeeded", "failed", "succeeded"]
     steps = [(step["step"], step["rows"], step["rejected"]) for step in history.run(1)["steps"]]
     assert steps == [("read", None, None), ("check", 1, 1), ("write", 1, None)]
-    assert "every row was rejected" in report(history.run(2))
-    assert "every row was rejected" in page(history.run(2))
+    assert "every row was rejected" in render_run(history.run(2))
+    assert "every row was rejected" in render_page(history.run(2))
 
 
 def test_a_newer_file_is_refused_untouched(project, version_1, caplog):

@@ -1,0 +1,55 @@
+"""Format a config's values as short labels. Templates stay as written, so their values cannot leak."""
+
+import re
+import textwrap
+from collections.abc import Callable
+
+from pipecfg.errors import CREDENTIAL
+from pipecfg.spec.scalars import as_text
+from pipecfg.spec.templates import Reference, Resource, Template
+
+Mask = Callable[[str], str]
+WIDTH = 46
+
+_CREDENTIAL = re.compile(CREDENTIAL, re.IGNORECASE)
+
+
+def as_written(value: object) -> str:
+    """Format a value as the config has it, without the credentials in URLs and mappings."""
+    match value:
+        case Resource(path=path):
+            return f"resource:{path}"
+        case Reference(path=path):
+            return path
+        case Template(pieces=pieces, expressions=expressions):
+            filled = (f"${{{each.text}}}{piece}" for each, piece in zip(expressions, pieces[1:], strict=True))
+            return as_written(pieces[0] + "".join(filled))
+        case list() | tuple():
+            return f"[{', '.join(map(as_written, value))}]"
+        case dict():
+            return "{" + ", ".join(format_entry(key, item) for key, item in value.items()) + "}"
+        case str() if "://" in value:
+            from pipecfg.io.locations import public_url
+
+            return public_url(value)
+    return as_text(value)
+
+
+def format_entry(key: object, value: object) -> str:
+    """Format `key: value`, and hide the value if the key names a credential.
+
+    >>> format_entry("login", {"user": "ann", "password": "sesame"})
+    'login: {user: ann, password: ***}'
+    """
+    return f"{as_written(key)}: {'***' if _CREDENTIAL.search(as_written(key)) else as_written(value)}"
+
+
+def one_line(text: str) -> str:
+    """Collapse white space, and escape characters that cannot be printed."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " ".join(text.split()))
+
+
+def wrap_label(text: str, mask: Mask, max_lines: int = 2) -> list[str]:
+    """Mask the text and then wrap and truncate it, since half a secret would not be recognised."""
+    parts = textwrap.wrap(one_line(mask(text))[: WIDTH * (max_lines + 1)], WIDTH, break_on_hyphens=False)
+    return parts if len(parts) <= max_lines else [*parts[: max_lines - 1], f"{parts[max_lines - 1]} …"]

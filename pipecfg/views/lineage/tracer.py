@@ -1,0 +1,222 @@
+"""Trace a column back through the plans of a checked pipeline. Each column of each node is visited once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from toolz import concat
+
+from pipecfg.check.outline import JobOutline, StepOutline
+from pipecfg.run.step_context import RunningStep
+from pipecfg.tables.columns import EMPTY
+from pipecfg.tables.expr import tree
+from pipecfg.tables.expr.tree import Literal, depends_on_order
+from pipecfg.tables.plan import (
+    Aggregate,
+    Assumed,
+    Distinct,
+    Explode,
+    Filter,
+    Join,
+    Limit,
+    Plan,
+    Scan,
+    Select,
+    Sort,
+    UnknownRows,
+    ancestry,
+)
+from pipecfg.tables.table import LazyTable
+from pipecfg.views.datasets import Dataset, dataset_of
+from pipecfg.views.labels import Mask
+
+UNREAD = "unread"
+
+
+class PlanColumn(NamedTuple):
+    """A column of one plan node."""
+
+    plan: Plan
+    name: str
+
+
+@dataclass(frozen=True, order=True)
+class SourceColumn:
+    """A column at which tracing ends."""
+
+    table: str
+    column: str
+    caveat: str = ""  # why it can be followed no further, unless it is a source
+
+
+class Tracer:
+    def __init__(self, jobs: Sequence[JobOutline], table: LazyTable, folder: Path, mask: Mask) -> None:
+        self._folder, self._mask = folder, mask
+        self._steps = {id(each.step): each for job in jobs for each in job.steps}
+        self._written_before: dict[int, LazyTable] = {}  # by the step that reads it back from a file
+        files: dict[Dataset | None, object] = {}
+        for each in self._steps.values():
+            assert each.strategy
+            is_plain = each.arguments.keys() <= {"path", "format", "separator", "partition_by"}
+            if isinstance(rows := files.get(self._dataset(each, each.strategy.traits.reads)), LazyTable) and is_plain:
+                self._written_before[id(each.step)] = rows
+            if dataset := self._dataset(each, each.strategy.traits.writes):
+                files[dataset] = each.output if is_plain else None
+        tables = ancestry([table, *self._written_before.values()], lambda each: each.parents)
+        self._tables = {each.plan: each for each in tables}
+        self._interned: dict[PlanColumn, PlanColumn] = {}
+        self._sources: dict[PlanColumn, frozenset[SourceColumn]] = {}
+
+    def step_of(self, plan: Plan) -> StepOutline | None:
+        step = (
+            plan.by
+            if isinstance(plan, UnknownRows)
+            else plan.origin.spec
+            if isinstance(plan.origin, RunningStep)
+            else None
+        )
+        return self._steps.get(id(step))
+
+    def ancestors(self, columns: Iterable[PlanColumn]) -> list[PlanColumn]:
+        """Return these columns and all that they are computed from, sources first."""
+        return list(ancestry(self._intern(columns), lambda column: self._intern(self.inputs_of(column))))
+
+    def inputs_of(self, column: PlanColumn) -> list[PlanColumn]:
+        """Return the columns that this one is computed from, following it through files that the run writes."""
+        plan, name = column
+        if (written := self._written(plan)) is not None:
+            matching = [each for each in written.columns if each.casefold() == name.casefold()]
+            if matching or not written.open:
+                return [PlanColumn(written.plan, each) for each in ([name] if name in matching else matching)]
+            return [PlanColumn(root, name) for root in self._open_roots(written)]
+        expression = expression_of(column)
+        if isinstance(expression, Assumed):
+            return [
+                PlanColumn(root, name) for root in self._open_roots(self._tables.get(plan)) or _unknown_sources(plan)
+            ]
+        if isinstance(expression, Literal) and plan.parents[0].columns.get(name) == EMPTY:
+            return [
+                PlanColumn(plan.parents[0], name)
+            ]  # an untyped column looks all null, so what fills it looks constant
+        if isinstance(expression, Literal) and expression.value is None:  # as a union pads a table, which may be open
+            roots = self._open_roots(self._tables.get(plan.parents[0]))
+            return [PlanColumn(root, name) for root in roots if self.step_of(root)]
+        return _direct_inputs(column)
+
+    def sources_of(self, column: PlanColumn) -> frozenset[SourceColumn]:
+        """Return the source columns that this one is computed from."""
+
+        def untraced(each: PlanColumn) -> list[PlanColumn]:
+            return [] if each in self._sources else self._intern(self.inputs_of(each))
+
+        for each in ancestry(self._intern([column]), untraced):
+            if each not in self._sources:
+                parts = [self._sources[part] for part in self.inputs_of(each)]
+                self._sources[each] = frozenset(concat(parts) if parts or each.plan.parents else [self._source(each)])
+        return self._sources[column]
+
+    def row_selectors(self, column: PlanColumn) -> list[tuple[Plan, list[PlanColumn]]]:
+        """Return the nodes that decide which rows count, each with the columns that it uses for that."""
+        plans = list(ancestry([column.plan], self._parents))
+        keys = [each for plan in plans for each in _node_keys(plan, include_order=False)]
+        computed = [each for each in self.ancestors([column, *keys]) if expression_of(each)]
+        by_order = [
+            each.plan for each in computed if (expression := expression_of(each)) and depends_on_order(expression)
+        ]
+        by_order += [plan for plan in plans if isinstance(plan, Limit | Distinct)]
+        by_order += [plan for plan in plans if isinstance(plan, Filter) and depends_on_order(plan.condition)]
+        ordered = set(ancestry(by_order, self._parents))
+        found = {plan: _node_keys(plan, include_order=plan in ordered) for plan in plans}
+        for each in computed:
+            found[each.plan] += _column_keys(each)
+        return [(plan, columns) for plan, columns in found.items() if columns]
+
+    def _source(self, column: PlanColumn) -> SourceColumn:
+        outline = self.step_of(column.plan)
+        if outline is None or outline.strategy is None:
+            if isinstance(column.plan, UnknownRows):
+                return SourceColumn("the run's input", column.name)
+            return SourceColumn("rows in the config", column.name)
+        if dataset := self._dataset(outline, outline.strategy.traits.reads):
+            caveat = UNREAD if isinstance(column.plan, UnknownRows) else ""
+            return SourceColumn(" in ".join(filter(None, [dataset.name, dataset.database])), column.name, caveat)
+        if isinstance(column.plan, Scan):
+            return SourceColumn(column.plan.source.label, column.name)
+        step = outline.step
+        caveat = "only the run can tell" if outline.strategy.standard else "your function hides"
+        return SourceColumn(step.name + (f" (line {step.line})" if step.line else ""), column.name, f"{caveat} the way")
+
+    def _dataset(self, outline: StepOutline, parameter: str | None) -> Dataset | None:
+        return dataset_of(outline, parameter, self._folder, self._mask)
+
+    def _written(self, plan: Plan) -> LazyTable | None:
+        return self._written_before.get(id(plan.by)) if isinstance(plan, UnknownRows) else None
+
+    def _parents(self, plan: Plan) -> Sequence[Plan]:
+        return plan.parents if (written := self._written(plan)) is None else [written.plan]
+
+    def _open_roots(self, table: LazyTable | None) -> list[Plan]:
+        tables = ancestry(
+            [table] if table is not None and table.open else [], lambda each: [one for one in each.parents if one.open]
+        )
+        return [each.plan for each in tables if isinstance(each.plan, UnknownRows)]
+
+    def _intern(self, columns: Iterable[PlanColumn]) -> list[PlanColumn]:
+        """Return one shared object for each column, since `ancestry` compares by identity."""
+        return [self._interned.setdefault(column, column) for column in columns]
+
+
+def _unknown_sources(plan: Plan) -> list[Plan]:
+    return [each for each in ancestry([plan], lambda each: each.parents) if isinstance(each, UnknownRows)]
+
+
+def expression_of(column: PlanColumn) -> tree.Expression | None:
+    """Return the expression that computes the column, or None if the node passes it on unchanged."""
+    expression = column.plan.outputs.get(column.name) if isinstance(column.plan, Select | Aggregate) else None
+    return None if isinstance(expression, tree.Column) and expression.name == column.name else expression
+
+
+def _direct_inputs(column: PlanColumn) -> list[PlanColumn]:
+    """Return the columns of the node's parents that this column is computed from."""
+    expression = expression_of(column)
+    if expression is None:
+        parents = column.plan.parents
+        return [PlanColumn(parent, column.name) for parent in parents if column.name in parent.columns]
+    return _columns_in(column.plan.parents[0], ancestry([expression], _operands))
+
+
+def _column_keys(column: PlanColumn) -> list[PlanColumn]:
+    """Return the columns that pick rows for this column alone: a window's keys, or an aggregate's FILTER."""
+    if (expression := expression_of(column)) is None:
+        return []
+    values = _direct_inputs(column)
+    return [each for each in _columns_in(column.plan.parents[0], tree.walk(expression)) if each not in values]
+
+
+def _node_keys(plan: Plan, *, include_order: bool) -> list[PlanColumn]:
+    """Return the columns by which a node filters, joins or groups rows."""
+    match plan:
+        case Filter():
+            return _columns_in(plan.parent, tree.walk(plan.condition))
+        case Aggregate(keys=names) | Distinct(keys=names) | Explode(lists=names):
+            return [PlanColumn(plan.parent, name) for name in names]
+        case Sort() if include_order:
+            return [PlanColumn(plan.parent, key.column) for key in plan.keys]
+        case Join():
+            pairs = [*plan.keys, *([plan.asof] if plan.asof else [])]
+            return [PlanColumn(*side) for pair in pairs for side in zip(plan.parents, pair, strict=True)]
+    return []
+
+
+def _operands(expression: tree.Expression) -> tuple[tree.Expression, ...]:
+    match expression:
+        case tree.Window(function=function, order=order):
+            return function.arguments or tuple(key.expression for key in order if isinstance(function, tree.Call))
+        case tree.Aggregate(arguments=arguments):
+            return arguments
+    return tree.children(expression)
+
+
+def _columns_in(plan: Plan, parts: Iterable[tree.Expression]) -> list[PlanColumn]:
+    return list(dict.fromkeys(PlanColumn(plan, part.name) for part in parts if isinstance(part, tree.Column)))
