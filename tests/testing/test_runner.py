@@ -28,7 +28,7 @@ def passes(project, *arguments, **options):
 
 
 def test_the_demo_passes():
-    done = CliRunner().invoke(main, ["test", str(Path(__file__).parent.parent / "demo/pipeline.yaml")])
+    done = CliRunner().invoke(main, ["test", str(Path(__file__).parents[2] / "demo/pipeline.yaml")])
     assert (done.exit_code, done.stdout.splitlines()[-1]) == (0, "1 passed, 0 failed")
 
 
