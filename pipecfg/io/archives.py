@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.formats.suffixes import format_by_suffix
+from pipecfg.io.formats.registry import format_by_suffix
 
 # An archive may expand to whichever is more. Real tables shrink 5 to 30 times.
 MAX_EXPANSION = 200
@@ -26,6 +26,10 @@ class PackedFile(File):
     def __init__(self, archive: File, label: str, name: str, pieces: Pieces) -> None:
         self.label, self.name, self.size, self.partition = label, name, archive.size, archive.partition
         self._archive, self._pieces = archive, pieces
+
+    @property
+    def is_preview(self) -> bool:
+        return self._archive.is_preview
 
     def open(self) -> BinaryIO:
         return io.BytesIO(self.content())

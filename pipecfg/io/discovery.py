@@ -1,38 +1,103 @@
-"""From a file name, folder, glob or URL to the files that it means."""
+"""Finds the files that a file name, folder, glob or URL stands for."""
 
 import glob
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
+from functools import partial
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
-from pipecfg.errors import DataError, NotFound
+from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.archives import unpack
 from pipecfg.io.files import File, hold
-from pipecfg.io.formats.suffixes import format_by_suffix, format_of
+from pipecfg.io.formats.registry import format_by_suffix, format_of, suffix_of
 from pipecfg.io.locations import is_url
+from pipecfg.io.notices import report
 from pipecfg.io.urls import Remote
 from pipecfg.security.confinement import guard
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+# Table formats whose folders also hold deleted rows: the subfolder that marks each, and what a file in it is called.
+_TABLE_FORMATS = {
+    "a Delta Lake table": ("_delta_log", re.compile("")),
+    "an Iceberg table": ("metadata", re.compile(r"v?\d+\b.*\.metadata\.json|version-hint\.text")),
+}
+
+Named = TypeVar("Named", Path, File)
 
 
 class MissingFile(NotFound):
     """Nothing is found at a location."""
 
 
-def find_files(location: str, folder: Path, format: str | None) -> list[File]:
-    """The files to read, unpacked and in name order. `format` picks among those of a folder or an archive."""
-    files = _download(Remote(location), format) if is_url(location) else _local(location, folder, format)
-    return [member for file in files for member in _tables_in(file, format)]
+class LocalFile(NamedTuple):
+    """A file that has been found, but not opened."""
+
+    label: str
+    path: Path
+    partition: dict[str, str | None]
 
 
-def _download(remote: Remote, format: str | None) -> list[File]:
+class _Expansion(NamedTuple):
+    """What a location names directly. Its paths are spelled as the user would, so relative ones start at `base`."""
+
+    base: Path
+    root: Path  # the folder, or the part of the glob that has no wildcard
+    files: list[Path]
+    folders: list[Path]
+    is_glob: bool = False
+
+
+def list_files(location: str, folder: Path) -> dict[str, Path]:
+    """Return the files of any kind at a local location, in name order, by their names below the folder or glob.
+
+    Within a folder, hidden files and links to folders are left out. Raise `MissingFile` if there is no file.
+    """
+    base, root, files, folders, _ = _expand(location, folder)
+    for top in folders:
+        files += _walk(top, base, skip=lambda name, is_folder: name.startswith("."), follow_links=False)
+    found = {path.relative_to(root).as_posix(): base / path for path in files if (base / path).is_file()}
+    if not found:
+        raise _missing(location, base)
+    return dict(sorted(found.items()))
+
+
+def require_files(location: str, folder: Path, format: str | None = None) -> None:
+    """Raise `MissingFile` if `read` would find nothing at a local location. No file is opened, and no URL is tried."""
+    if not is_url(location):
+        _find_tables(location, _expand(location, folder), format)
+
+
+def find_local_files(location: str, folder: Path, format: str | None) -> list[LocalFile]:
+    """Return the files for `read`, in name order. `format` picks among those of a folder."""
+    expansion = _expand(location, folder)
+    base, depth = expansion.base, len(expansion.root.parts)
+    paths = _without_strays(location, _find_tables(location, expansion, format), format)
+    return [LocalFile(path.as_posix(), base / path, _partition(path.parts[depth:-1])) for path in paths]
+
+
+def hold_files(found: Sequence[LocalFile]) -> list[File]:
+    """Open the files so that their bytes stay as they are now."""
+    files = hold([(each.label, each.path) for each in found])
+    for file, each in zip(files, found, strict=True):
+        file.partition = each.partition
+    return files
+
+
+def download_files(url: str, format: str | None) -> list[File]:
+    """Download the files for `read`, in name order. `format` picks among those of a folder."""
+    remote = Remote(url)
     if (listing := remote.listing()) is None:
         return remote.download()
     root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
-    if not (paths := _tables_among(paths, format)):
+    folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
+    _refuse_table_formats(remote.label, folders, partial(_remote_names, remote))
+    if not (paths := _without_strays(remote.label, _tables_among(paths, format), format)):
         raise DataError(f"no file to read was found at {remote.label}")
     files = remote.download(root, [path.as_posix() for path in paths])
     for file, path in zip(files, paths, strict=True):
@@ -40,44 +105,60 @@ def _download(remote: Remote, format: str | None) -> list[File]:
     return files
 
 
-def _local(location: str, folder: Path, format: str | None) -> list[File]:
-    folder, typed = guard().read(location, folder), Path(os.path.expanduser(location))
-    if os.path.isdir(folder / typed):
-        root, paths = typed, _below(typed, folder, format)
-    elif os.path.exists(folder / typed):
-        root, paths = typed.parent, [typed]
-    else:
-        root = Path(*takewhile(lambda part: glob.escape(part) == part, typed.parts))
-        paths = sorted(set(_matches(typed, folder, format)))
-    if not paths:
-        raise _missing(location, folder)
-    files = hold([(path.as_posix(), folder / path) for path in paths])
-    for file, path in zip(files, paths, strict=True):
-        file.partition = _partition(path.parts[len(root.parts) : -1])
-    return files
+def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[File]:
+    """Replace each archive by the tables in it. `format` picks among an archive's members."""
+    tables: list[File] = []
+    for file in files:
+        members = unpack(file)
+        if len(members) > 1:
+            paths = [PurePosixPath(member.label.removeprefix(f"{file.label}/")) for member in members]
+            _refuse_table_formats(label, {path.parent for path in paths}, partial(_member_names, paths))
+        tables += [member for member in members if _is_table(member.name, format)] or members
+    return _without_strays(label, tables, format)
 
 
-def _matches(pattern: Path, folder: Path, format: str | None) -> Iterator[Path]:
-    for match in map(Path, glob.glob(str(pattern), root_dir=folder, recursive=True)):
-        if _is_bookkeeping(match.name, is_folder=(folder / match).is_dir()):
-            continue
-        if (folder / match).is_dir():
-            if "**" not in pattern.parts:  # which finds the files below by itself
-                yield from _below(match, folder, format)
-        else:
-            yield match
+def _expand(location: str, folder: Path) -> _Expansion:
+    base, path = guard().read(location, folder), Path(os.path.expanduser(location))
+    if os.path.isdir(base / path):
+        return _Expansion(base, path, [], [path])
+    if os.path.exists(base / path):
+        return _Expansion(base, path.parent, [path], [])
+    root = Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
+    matches = [Path(match) for match in glob.glob(str(path), root_dir=base, recursive=True)]
+    folders = {match for match in matches if (base / match).is_dir()}
+    files = [match for match in matches if match not in folders]
+    # ** finds the files below by itself.
+    return _Expansion(base, root, files, [] if "**" in path.parts else sorted(folders), is_glob=True)
 
 
-def _below(top: Path, folder: Path, format: str | None) -> list[Path]:
+def _walk(top: Path, base: Path, *, skip: Callable[[str, bool], bool], follow_links: bool) -> list[Path]:
+    """Return the files below a folder. `skip` is asked with each name and whether it is a folder's."""
+
     def refuse(error: OSError) -> None:
         raise DataError(f"{top} cannot be read: {error}") from error
 
     paths: list[Path] = []
-    for parent, folders, names in os.walk(folder / top, onerror=refuse, followlinks=True):
-        folders[:] = [name for name in folders if not _is_bookkeeping(name, is_folder=True)]
-        inner = top / Path(parent).relative_to(folder / top)
-        paths += [inner / name for name in names if not _is_bookkeeping(name, is_folder=False)]
-    return _tables_among(paths, format)
+    for parent, folders, names in os.walk(base / top, onerror=refuse, followlinks=follow_links):
+        folders[:] = [name for name in folders if not skip(name, True)]
+        inner = top / Path(parent).relative_to(base / top)
+        paths += [inner / name for name in names if not skip(name, False)]
+    return paths
+
+
+def _find_tables(location: str, expansion: _Expansion, format: str | None) -> list[Path]:
+    base, _, files, folders, is_glob = expansion
+    if not (is_glob or folders):
+        return files
+    if is_glob:
+        files = [path for path in files if not _is_bookkeeping(path.name, False)]
+        folders = [path for path in folders if not _is_bookkeeping(path.name, True)]
+    for top in folders:
+        files = files + _tables_among(_walk(top, base, skip=_is_bookkeeping, follow_links=True), format)
+    parents = {*folders, *(path.parent for path in files)}
+    _refuse_table_formats(location, {Path(os.path.realpath(base / each)) for each in parents}, _local_names)
+    if not files:
+        raise _missing(location, base)
+    return sorted(set(files))
 
 
 def _tables_among(paths: list[Path], format: str | None) -> list[Path]:
@@ -85,15 +166,72 @@ def _tables_among(paths: list[Path], format: str | None) -> list[Path]:
     return sorted(tables or [path for path in paths if format and not format_by_suffix(path.name)])
 
 
-def _tables_in(file: File, format: str | None) -> list[File]:
-    members = unpack(file)
-    return [member for member in members if _is_table(member.name, format)] or members
-
-
 def _is_table(name: str, format: str | None) -> bool:
+    if Path(name).stem.lower() in ("readme", "license", "licence"):
+        return False
     found = format_by_suffix(name)
-    wanted = found is not None if format is None else found == format_of(name, format)
-    return wanted and Path(name).stem.lower() not in ("readme", "license", "licence")
+    return found is not None and (format is None or found.name == format_of(name, format).name)
+
+
+def _without_strays(label: str, files: list[Named], format: str | None) -> list[Named]:
+    """Leave out, with a warning, files with a generic suffix such as .log, if others have a table's own suffix."""
+    if len(files) < 2:
+        return files
+    strays, has_tables = [], False
+    for file in files:
+        if found := format_by_suffix(file.name):
+            suffix = suffix_of(file.name)
+            if suffix in found.generic_suffixes and suffix != (format or "").lower():
+                strays.append(file)
+            else:
+                has_tables = True
+    if not (strays and has_tables):
+        return files
+    names = [PurePath(file.name).name for file in strays]
+    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    suffix = suffix_of(names[0])
+    report(f"{label}: left out {listed}, since a .{suffix} file may not be a table; `format: {suffix}` takes it in")
+    left_out = set(strays)
+    return [file for file in files if file not in left_out]
+
+
+def _refuse_table_formats(
+    label: str, folders: Iterable[PurePath], names_in: Callable[[PurePath], Iterable[str]]
+) -> None:
+    """Raise if any of the folders is in a Delta Lake or Iceberg table. `names_in` lists the files of a folder."""
+    for folder in sorted({each for inner in folders for each in (inner, *inner.parents)}):
+        for kind, (marker, pattern) in _TABLE_FORMATS.items():
+            if any(map(pattern.match, names_in(folder / marker))):
+                raise UsageError(
+                    f"'{label}' takes in files of {kind} ({PurePosixPath(folder.name, marker)}), which cannot be read: "
+                    "its files also hold deleted and replaced rows. Export the table to Parquet first",
+                    label,
+                )
+
+
+def _local_names(folder: PurePath) -> list[str]:
+    """Return the names in a folder. One that exists has at least ".", so that an empty marker counts too."""
+    try:
+        return [".", *os.listdir(folder)]
+    except OSError:
+        return ["."] if os.path.isdir(folder) else []
+
+
+def _remote_names(remote: Remote, folder: PurePath) -> list[str]:
+    if not folder.parent.name or "=" in folder.parent.name:  # no table starts there, and each look is a request
+        return []
+    probe = copy(remote)
+    probe.path = folder.as_posix()
+    try:
+        listing = probe.listing()
+    except DataError:  # credentials may not reach above the location
+        return []
+    return listing[1] if listing else []
+
+
+def _member_names(members: Sequence[PurePath], folder: PurePath) -> list[str]:
+    prefix = f"{folder}/"
+    return [member.name for member in members if str(member).startswith(prefix)]
 
 
 def _is_in_bookkeeping(path: Path) -> bool:
@@ -101,7 +239,7 @@ def _is_in_bookkeeping(path: Path) -> bool:
 
 
 def _is_bookkeeping(name: str, is_folder: bool) -> bool:
-    """Hidden files, Excel's lock files, and what Spark leaves beside its output."""
+    """Return whether this is a hidden file, one of Excel's lock files, or what Spark leaves beside its output."""
     if name.startswith("_") and "=" not in name:
         return is_folder or "." not in name
     return name.startswith((".", "~$"))

@@ -7,14 +7,16 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from copy import copy
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pipecfg.errors import DataError
 
 MAX_HELD_BYTES = 64 << 20  # for each read
+MAX_HEAD_BYTES = 4 << 20  # the checker may read files whole if together they are no larger
 MAX_KEPT_OPEN = 32  # for each read; a process may have as few as 256 descriptors
 
 
@@ -26,6 +28,16 @@ class File(ABC):
     size: int  # as stored, so before any unpacking
     partition: Mapping[str, str | None] = {}  # from the key=value folders above it
     start = 0  # where it is part of a larger file
+
+    @property
+    def stored(self) -> "File":
+        """Return the file that has the bytes, which is this one unless it stands in for another."""
+        return self
+
+    @property
+    def is_preview(self) -> bool:
+        """Return whether only the checker has opened the file so far."""
+        return False
 
     @abstractmethod
     def open(self) -> BinaryIO:
@@ -76,7 +88,6 @@ class DiskFile(File):
             weakref.finalize(self, os.close, self.descriptor)
         self._first_seen = self._state()
         self.size = self._first_seen[0]
-        _ON_DISK.add(self)
 
     def open(self) -> BinaryIO:
         self.check()
@@ -140,8 +151,67 @@ class DiskFile(File):
         return status.st_size, status.st_mtime_ns, status.st_ino
 
 
+class PreviewFile(File):
+    """A file as the checker opens it: by its path, with no bytes held and no descriptor kept.
+
+    If the file is unchanged when its step runs, that step's snapshot takes the path's place.
+    """
+
+    def __init__(self, label: str, path: Path, partition: Mapping[str, str | None]) -> None:
+        with _reading(label):
+            self._stored: File = DiskFile(label, path, keep_open=False)
+            path.open("rb").close()
+        self.label, self.name, self.size, self._is_preview = label, label, self._stored.size, True
+        self.partition = self._stored.partition = partition
+
+    @property
+    def stored(self) -> File:
+        return self._stored
+
+    @property
+    def is_preview(self) -> bool:
+        return self._is_preview
+
+    def replace_with(self, snapshot: File) -> None:
+        self._stored, self._is_preview = snapshot, False
+
+    def open(self) -> BinaryIO:
+        return self._stored.open()
+
+    def check(self) -> None:
+        self._stored.check()
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        return self._stored.chunks(size)
+
+    def content(self) -> bytes:
+        return self._stored.content()
+
+    def spans(self, size: int) -> Sequence[File]:
+        return self._stored.spans(size)
+
+
+def head_only(files: Sequence[File]) -> bool:
+    """Return whether a format must not read these files whole: the checker has opened them, and they are large."""
+    if not files[0].is_preview:
+        return False
+    if sum(file.size for file in files) > MAX_HEAD_BYTES:
+        return True
+    sizes = (len(chunk) for file in files for chunk in file.chunks(1 << 20))  # an archive may expand
+    return any(total > MAX_HEAD_BYTES for total in accumulate(sizes))
+
+
+@contextmanager
+def _reading(label: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{label} cannot be read: {error.strerror}") from error
+
+
 def _at_line_ends(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
-    """Chunks that end with a line if one ends near, which spares a reader of text from copying them."""
+    """Chunks that end with a line if one ends near, which spares a reader of text from contextlib import contextmanager
+    from copying them."""
     start, near = 0, min(size, 16 << 10)
     while chunk := read(size - near + (read(near, start + size - near).rfind(b"\n") + 1 or near), start):
         yield chunk
@@ -178,15 +248,14 @@ def hold(paths: Sequence[tuple[str, Path]]) -> list[File]:
     files: list[File] = []
     room, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
     for label, path in paths:
-        try:
+        with _reading(label):
             if not path.is_file() or path.stat().st_size <= room:  # a pipe can be read only once
                 files.append(HeldFile(label, path.read_bytes()))
                 room -= files[-1].size
             else:
-                files.append(DiskFile(label, path, keep_open=descriptors > 0))
+                files.append(on_disk := DiskFile(label, path, keep_open=descriptors > 0))
+                _ON_DISK.add(on_disk)
                 descriptors -= 1
-        except OSError as error:
-            raise DataError(f"{label} cannot be read: {error.strerror}") from error
     return files
 
 

@@ -1,30 +1,171 @@
 """Opens files of any format as a source of rows."""
 
-from importlib import import_module
+import os
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
+
+import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.io.discovery import MissingFile, find_files
-from pipecfg.io.files import protect
-from pipecfg.io.formats.suffixes import format_of
+from pipecfg.io import notices
+from pipecfg.io.discovery import LocalFile, download_files, find_local_files, hold_files, unpack_files
+from pipecfg.io.files import File, PreviewFile
+from pipecfg.io.formats.registry import format_of
 from pipecfg.io.locations import is_url, public_url
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.source_sink import Source
 
-__all__ = ["MissingFile", "ReadOptions", "format_of", "is_url", "open_files", "protect"]
+__all__ = ["OpenSources", "ReadOptions", "open_files"]
+
+# Two changes within one tick of a file system's clock get the same timestamp. These are safely above the usual ticks.
+FINE_TICK_NS = 50_000_000
+COARSE_TICK_NS = 2_100_000_000  # where timestamps are whole seconds
 
 
 def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
-    """The rows of a file, folder, glob or URL. A relative path starts at `folder`."""
+    """Return the rows of a file, folder, glob or URL as they are now. A relative path starts at `folder`."""
     options.check()
-    files = find_files(location, folder, options.format)
-    location = public_url(location)
-    formats = sorted({format_of(file.name, options.format) for file in files})
+    if is_url(location):
+        return _open(public_url(location), download_files(location, options.format), options)
+    return _open(location, hold_files(find_local_files(location, folder, options.format)), options)
+
+
+class OpenSources:
+    """Opens the files of one run, for the checker and for the steps, and parses unchanged files only once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # What the checker has worked out. The first step that reads the same files takes it over.
+        self._previews: dict[Hashable, tuple[Source, list[PreviewFile]]] = {}
+        # These may hold their files' bytes, so they last only as long as a table uses them.
+        self._in_use: WeakValueDictionary[Hashable, Source] = WeakValueDictionary()
+        self._devices: dict[Hashable, list[File]] = {}  # such as /dev/stdin, which gives its bytes only once
+        self._reported: set[str] = set()
+
+    def open(self, location: str, folder: Path, options: ReadOptions, *, head_only: bool) -> Source:
+        """Return the rows at a location. With `head_only`, read just enough to tell the columns, and hold no bytes.
+
+        Raise `UnknownUntilRun` if the head cannot be read alone, as with a URL or a pipe.
+        """
+        options.check()
+        if is_url(location):
+            if head_only:
+                raise UnknownUntilRun
+            return open_files(location, folder, options)
+        with notices.without_repeats(self._reported):
+            found = find_local_files(location, folder, options.format)
+            state = _state_of(found)
+            key = None if state is None else (location, options, state)
+            if head_only:
+                return self._preview(location, found, options, key)
+            return self._snapshot(location, found, options, key)
+
+    def _preview(self, location: str, found: Sequence[LocalFile], options: ReadOptions, key: Hashable) -> Source:
+        if not all(map(_is_regular, found)):
+            raise UnknownUntilRun
+        with self._lock:
+            if key in self._previews:
+                return self._previews[key][0]
+        files = [PreviewFile(each.label, each.path, each.partition) for each in found]
+        source = _open(location, files, options)
+        if getattr(source, "partial", False):
+            return _PartialSource(source, partial(_open, location, [file.stored for file in files], options))
+        if key is not None:
+            with self._lock:
+                self._previews[key] = source, files
+        return source
+
+    def _snapshot(self, location: str, found: Sequence[LocalFile], options: ReadOptions, key: Hashable) -> Source:
+        if key is None:
+            return _open(location, self._hold(found), options)
+        thread_key = key, threading.get_ident()  # a source tracks one query at a time
+        with self._lock:
+            if (in_use := self._in_use.get(thread_key)) is not None:
+                return in_use
+            source, previews = self._previews.pop(key, (None, []))
+        files = hold_files(found)
+        if key != (location, options, _state_of(found)):  # they changed while they were being read
+            return _open(location, files, options)
+        if source is None:
+            source = _open(location, files, options)
+        else:
+            for preview, file in zip(previews, files, strict=True):
+                preview.replace_with(file)
+            assert source.made_of
+            source.made_of = [file.stored for file in source.made_of[0]], source.made_of[1]
+        with self._lock:
+            self._in_use[thread_key] = source
+        return source
+
+    def _hold(self, found: Sequence[LocalFile]) -> list[File]:
+        if len(found) > 1 or _is_regular(found[0]) or not found[0].path.is_relative_to("/dev"):
+            return hold_files(found)
+        with self._lock:
+            if found[0].path not in self._devices:
+                self._devices[found[0].path] = hold_files(found)
+            return self._devices[found[0].path]
+
+
+class _PartialSource(Source):
+    """The columns that the head of some files shows. The rest is read only to confirm a fault."""
+
+    def __init__(self, head: Source, open_whole: Callable[[], Source]) -> None:
+        self.label, self.columns, self.size, self.partial = head.label, head.columns, head.size, True
+        self._open_whole = open_whole
+
+    def scan(self) -> pl.LazyFrame:
+        raise UnknownUntilRun
+
+    def confirm(self) -> bool:
+        before = self.columns
+        if self.partial:
+            self.columns, self.partial = self._open_whole().columns, False
+        return self.columns != before
+
+
+def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
+    files = unpack_files(label, stored, options.format)
+    formats = {format.name: format for file in files for format in [format_of(file.name, options.format)]}
     if len(formats) > 1:
-        message = f"'{location}' holds {' and '.join(formats)} files; pick one kind with a glob such as *.{formats[0]}"
-        raise UsageError(message, location)
-    source: Source = import_module(f"pipecfg.io.formats.{formats[0]}").read(location, files, options)
-    source.made_of = files, options
-    if formats != ["parquet"]:
+        names = sorted(formats)
+        message = f"'{label}' holds {' and '.join(names)} files; pick one kind with a glob such as *.{names[0]}"
+        raise UsageError(message, label)
+    [format] = formats.values()
+    options.check_format(format)
+    if format.open:
+        source = format.open(label, files, options)
+    elif format.read:
+        from pipecfg.io.formats.frames import FrameSource
+
+        source = FrameSource(format.read, label, files, options)
+    else:
+        raise UsageError(f"the format '{format.name}' can only be written, not read", label)
+    source.made_of = files, (options, format.name, format.version)
+    if not format.native_scan:
         source.size = sum(file.size for file in files)
     return source
+
+
+def _is_regular(file: LocalFile) -> bool:
+    return os.path.isfile(os.path.realpath(file.path))
+
+
+def _state_of(found: Sequence[LocalFile]) -> Hashable:
+    """Return a value that any change to the files would alter, or None if there is no such value yet."""
+    now, states = time.time_ns(), []
+    for file in found:
+        try:
+            status = file.path.stat()
+        except OSError:  # reading the file reports it
+            return None
+        changed = max(status.st_mtime_ns, status.st_ctime_ns)
+        if not _is_regular(file) or now - changed < (FINE_TICK_NS if changed % 10**9 else COARSE_TICK_NS):
+            return None
+        identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_dev, status.st_ino
+        states.append((file.label, identity))
+    return tuple(states)

@@ -1,12 +1,14 @@
 """The options of `read`."""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from pipecfg.errors import UsageError
+from pipecfg.io.formats.base import Format
 from pipecfg.tables.columns import parse_type
 
 DATE_ORDERS = ("day-first", "month-first")
+SUFFIX_SEPARATORS = {"csv": ",", "tsv": "\t", "tab": "\t", "psv": "|"}
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -54,6 +56,13 @@ class ReadOptions:
             except LookupError:
                 known = ("utf-8", "utf-16", "windows-1252", "latin-1", "shift_jis")
                 raise UsageError(f"unknown encoding '{self.encoding}'", self.encoding, known) from None
+
+    def check_format(self, format: Format) -> None:
+        """Refuse the options that this format does not take."""
+        title, taken = format.title or format.name, ("source", "format", "rejects", *format.read_options)
+        self.refuse(title, *(each.name for each in fields(self) if each.name not in (*taken, "types")))
+        if self.types and "types" not in taken:
+            raise UsageError(f"`types` does not apply to {title}, which has its own; use a `cast` step", "types")
 
     def refuse(self, kind: str, *names: str) -> None:
         """Refuse those of the named options that are set, since they mean nothing for this kind of file."""

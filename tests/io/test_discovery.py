@@ -12,7 +12,8 @@ import zstandard
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io import archives, files
-from pipecfg.io.read import MissingFile, protect
+from pipecfg.io.discovery import MissingFile, list_files, require_files
+from pipecfg.io.files import protect
 from pipecfg.tables.source_sink import SourceError
 
 CSV = b"n\n" + b"1\n" * 20
@@ -164,3 +165,49 @@ def test_protect(as_large, monkeypatch, opened, collect, tmp_path, name, content
     protect(tmp_path / "d")
     os.replace(tmp_path / "new", tmp_path / "d" / name)
     assert collect(source).height == 20
+
+
+DELTA = {"lake/t/_delta_log/00000000000000000000.json": "{}", "lake/t/k=1/a.parquet": parquet({"n": [1]})}
+ICEBERG = {"lake/t/metadata/00001-9c12.metadata.json": "{}", "lake/t/data/a.parquet": parquet({"n": [1]})}
+
+
+@pytest.mark.parametrize("as_url", [False, True])
+@pytest.mark.parametrize("location", ["lake", "lake/t", "lake/t/{}", "lake/*", "lake/*/*/*.parquet", "**/*.parquet"])
+@pytest.mark.parametrize(("content", "inner", "kind"), [(DELTA, "k=1", "Delta Lake"), (ICEBERG, "data", "Iceberg")])
+def test_table_formats_are_refused(opened, tmp_path, content, inner, kind, location, as_url):
+    with pytest.raises(UsageError, match=kind):
+        opened(content, f"file://{tmp_path}/" * as_url + location.format(inner))
+
+
+def test_a_zipped_table_is_refused_but_one_named_file_is_read(opened, collect):
+    with pytest.raises(UsageError, match="Delta Lake"):
+        opened(zipped(CSV, DELTA.items()), "in.zip", format="parquet")
+    assert collect(opened(DELTA, "lake/t/k=1/a.parquet")).item() == 1
+    assert collect(opened({"d/metadata/cat.metadata.json": '{"n": 1}'}, "d")).item() == 1
+
+
+@pytest.mark.parametrize("stray", ["export.log", "notes.txt", "x.dat"])
+@pytest.mark.parametrize("location", ["d", "d/*", "in.zip"])
+def test_a_stray_file_is_left_out_with_a_warning(opened, collect, monkeypatch, location, stray):
+    monkeypatch.setattr("pipecfg.io.discovery.report", (warnings := []).append)
+    content = {"d/a.csv": "n\n1\n", f"d/{stray}": "n\n2\n", "in.zip": zipped("n\n1\n", [(stray, "n\n2\n")])}
+    assert collect(opened(content, location)).rows() == [(1,)]
+    assert len(warnings) == 1 and stray in warnings[0]
+    assert collect(opened(content, location, format=stray[-3:])).rows() == [(1,), (2,)]
+
+
+def test_generic_suffixes_alone_are_tables(opened, collect):
+    assert collect(opened({"d/a.log": "n\n1\n", "d/b.txt": "n\n2\n"}, "d")).rows() == [(1,), (2,)]
+
+
+def test_listing_files_of_any_kind(tmp_path):
+    for name in ("d/b.png", "d/_SUCCESS", "d/.hidden", "d/sub/a.md", "other/c.md"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "d/link").symlink_to(tmp_path / "other")
+    assert list(list_files("d", tmp_path)) == ["_SUCCESS", "b.png", "sub/a.md"]
+    assert list_files("d/s*", tmp_path) == {"sub/a.md": tmp_path / "d/sub/a.md"}
+    assert list(list_files("d/b.png", tmp_path)) == ["b.png"]
+    for find in (list_files, require_files):
+        with pytest.raises(MissingFile, match=r"Did you mean 'd/b\.png'"):
+            find("d/b.pn", tmp_path)

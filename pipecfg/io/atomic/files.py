@@ -1,31 +1,30 @@
-"""A table written to a file or to partitions, by the module that has its format's name.
-
-That module offers either `sink(rows, path, options)`, a lazy query that streams the rows into the file, or
-`write(rows, path, options, old)`, which is called once all rows are known; `old` is the file to be replaced, if any.
-It may offer `check_write(name, options)` for the faults that show before the run.
-"""
+"""Writes a table to a file or to a folder of partitions, all or nothing."""
 
 import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io import formats
 from pipecfg.io.atomic import partitions
-from pipecfg.io.atomic.options import TEXT_FORMATS, WriteOptions
+from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.atomic.packing import pack
-from pipecfg.io.atomic.parts import FORMATS, Part, Parts
+from pipecfg.io.atomic.parts import Part, Parts
 from pipecfg.io.atomic.places import OnDisk, Place
 from pipecfg.io.atomic.staging import Stage
 from pipecfg.io.atomic.uploading import AtUrl
-from pipecfg.io.formats.suffixes import COMPRESSIONS, format_by_suffix, format_of
+from pipecfg.io.formats.registry import (
+    COMPRESSIONS,
+    DEFAULT_FOLDER_FORMAT,
+    STANDARD_FORMATS,
+    format_by_suffix,
+    format_of,
+)
 from pipecfg.io.locations import is_url
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
@@ -39,38 +38,40 @@ class FileSink(Sink):
         name = PurePath(self._place.name)
         self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
         self._plain_name = name.stem if self._compression else name.name
-        unnamed = "parquet" if self._is_folder else None
-        self.format = format_of(self.label, options.format or format_by_suffix(name.name) or unnamed)
-        self._options = options.for_file(self.format, self._plain_name)
-        if self._compression and (self._is_folder or self.format not in TEXT_FORMATS):
-            what = "a partitioned folder" if self._is_folder else self.format
+        if options.format:
+            format = format_of(self.label, options.format)
+        else:
+            by_suffix = format_by_suffix(name.name)
+            format = by_suffix or (DEFAULT_FOLDER_FORMAT if self._is_folder else format_of(self.label))
+        if not (format.sink or format.save or format.write):
+            raise UsageError(f"the format '{format.name}' can only be read, not written", self.label)
+        options.check_format(format)
+        if self._compression and (self._is_folder or not format.compression):
+            what = "a partitioned folder" if self._is_folder else format.name
             raise UsageError(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
-        if self._is_folder and self.format not in FORMATS:
-            raise UsageError(
-                f"a folder is written as {', '.join(FORMATS)}, not as {self.format}; name a file", self.label
-            )
-        self._module = import_module(f"{formats.__name__}.{self.format}")
-        if hasattr(self._module, "check_write"):
-            self._module.check_write(self._plain_name, self._options)
-        self._streams = hasattr(self._module, "sink") and not self._is_folder
+        if self._is_folder and not format.partitions:
+            others = ", ".join(sorted(each.name for each in STANDARD_FORMATS if each.partitions))
+            raise UsageError(f"a folder is written as {others}, not as {format.name}; name a file", self.label)
+        self._format = format
+        self._options = format.check_write(self._plain_name, options) if format.check_write else options
+        self._stream = None if self._is_folder else format.sink
         self._joined = False  # from parts
         self._stage: Stage | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         with self._in_users_terms():
             self._prepare(rows.collect_schema())
-            if self._streams:
-                query: pl.LazyFrame = self._module.sink(rows, self._made, self._options)
-                return query
+            if self._stream:
+                return self._stream(rows, self._made, self._options)
             return rows.sink_ipc(self._spool, lazy=True)
 
     def stage_parts(self, columns: Columns) -> Parts | None:
         """In place of `stage`, where other processes can write the rows. `join` follows."""
-        if self.format not in FORMATS or not self._place.is_shared:
+        if not (self._place.is_shared and (self._is_folder or self._format.merge)):
             return None
         with self._in_users_terms():
             self._prepare(pl.Schema(columns))
-        return Parts(self._scratch, self.format, self._options, dict(columns))
+        return Parts(self._scratch, self._format, self._options, dict(columns))
 
     def join(self, writer: Parts, parts: Sequence[Part]) -> None:
         with self._in_users_terms():
@@ -95,8 +96,8 @@ class FileSink(Sink):
                 if not self._joined:
                     self._write_partitions()
                 partitions.check_replaceable(self.label, self._place.entries())  # it may have changed meanwhile
-            elif not (self._streams or self._joined):
-                self._module.write(self._spooled(), self._made, self._options, self._place.old(self._scratch))
+            elif not (self._stream or self._joined):
+                self._format.write_file(self._spooled(), self._made, self._options, self._place.old(self._scratch))
             if self._compression:
                 pack(self._made, self._stage.path, self._compression)
             else:
@@ -128,9 +129,9 @@ class FileSink(Sink):
         return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
 
     def _write_partitions(self) -> None:
-        writer = Parts(self._scratch, self.format, self._options, {})
+        writer = Parts(self._scratch, self._format, self._options, {})
         for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
-            path = self._made / folder / f"{partitions.PART}.{self.format}"
+            path = self._made / folder / f"{partitions.PART}.{self._format.suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.save(rows, path)
 

@@ -1,13 +1,10 @@
 """The options of `write` for files."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pipecfg.errors import UsageError
-from pipecfg.io.formats.suffixes import SEPARATORS, suffix_of
-from pipecfg.io.read_options import separator_named
-
-TEXT_FORMATS = ("csv", "json", "jsonl")
-_APPLIES_TO = {"separator": ("csv",), "sheet": ("excel",), "partition_by": ("parquet", "csv", "jsonl")}
+from pipecfg.io.formats.base import Format
+from pipecfg.io.formats.registry import STANDARD_FORMATS
 
 
 @dataclass(frozen=True)
@@ -17,19 +14,13 @@ class WriteOptions:
     sheet: str | None = None
     partition_by: tuple[str, ...] = ()
 
-    def check(self, format: str) -> None:
+    def check_format(self, format: Format) -> None:
         """Refuse the options that mean nothing for this format."""
-        for name, formats in _APPLIES_TO.items():
-            if getattr(self, name) not in (None, ()) and format not in formats:
-                raise UsageError(f"`{name}` does not apply to {format}, only to {', '.join(formats)}", name)
+        for name in ("separator", "sheet", "partition_by"):
+            if getattr(self, name) not in (None, ()) and not _takes(format, name):
+                others = ", ".join(each.name for each in STANDARD_FORMATS if _takes(each, name))
+                raise UsageError(f"`{name}` does not apply to {format.name}, only to {others}", name)
 
-    def for_file(self, format: str, name: str) -> "WriteOptions":
-        """Checked, and for CSV with the very character that separates."""
-        self.check(format)
-        if format != "csv":
-            return self
-        usual = SEPARATORS.get((self.format or suffix_of(name)).lower(), ",")
-        separator = separator_named(usual if self.separator is None else self.separator)
-        if not separator.isascii():
-            raise UsageError(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
-        return replace(self, separator=separator)
+
+def _takes(format: Format, option: str) -> bool:
+    return format.partitions if option == "partition_by" else option in format.write_options

@@ -11,7 +11,7 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.discovery import NULL_PARTITION
-from pipecfg.io.formats.suffixes import format_by_suffix
+from pipecfg.io.formats.registry import DEFAULT_FOLDER_FORMAT, format_by_suffix
 from pipecfg.tables.columns import TEXT, type_name
 
 Values = tuple[str | None, ...]  # of the keys, as text
@@ -115,4 +115,4 @@ def _is_part(path: PurePath) -> bool:
         return bool(_BOOKKEEPING.fullmatch(path.name))
     if len(path.parts) == 1:
         return bool(re.fullmatch(r"part-\d+", path.stem))
-    return format == "parquet" or bool(re.match(r"part-\d", path.name))
+    return format is DEFAULT_FOLDER_FORMAT or bool(re.match(r"part-\d", path.name))  # other tools name theirs freely

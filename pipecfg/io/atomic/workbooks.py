@@ -6,14 +6,14 @@ from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.atomic.places import OnDisk
 from pipecfg.io.formats.excel.markup import check_columns
-from pipecfg.io.formats.excel.saving import check_target, save
-from pipecfg.io.formats.suffixes import format_of
+from pipecfg.io.formats.excel.writer import check_target, save_sheets
+from pipecfg.io.formats.registry import EXCEL, format_of
 from pipecfg.protocols import StepContext
 from pipecfg.tables.table import LazyTable
 
 
 def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions) -> None:
-    if format_of(location, options.format) != "excel":
+    if format_of(location, options.format) is not EXCEL:
         raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
     if "://" in location:
         raise UsageError("`sheets` writes a local file, not a URL", "sheets")
@@ -32,7 +32,7 @@ def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyT
     place = OnDisk(location, context.path(location))
     stage = place.stage(as_folder=False)
     try:
-        save({name: frame.lazy() for name, frame in frames.items()}, stage.path)
+        save_sheets({name: frame.lazy() for name, frame in frames.items()}, stage.path)
         place.commit(stage)
     except OSError as error:
         raise DataError(f"cannot write {location}: {error.strerror or error}") from error

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from pipecfg.errors import DataError
 from pipecfg.io.inference.spellings import NULL_WORDS
-from pipecfg.protocols import current_step
+from pipecfg.io.notices import report
 
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
@@ -81,10 +81,10 @@ def find_header(rows: Sequence[Row]) -> int:
 
 def report_passed_over(place: str, above: Sequence[Row]) -> None:
     """Finding the header is a judgement, so rows that had values in them never go without a word."""
-    if above and (step := current_step.get()):
-        tell = step.log.warning if any(len(row.filled) > 1 and not row.is_comment for row in above) else step.log.debug
+    if above:
         rows = f"the {len(above)} rows above it were" if len(above) > 1 else "the row above it was"
-        tell(f"{place} was taken for the header, and {rows} passed over; `skip:` settles it")
+        had_values = any(len(row.filled) > 1 and not row.is_comment for row in above)
+        report(f"{place} was taken for the header, and {rows} passed over; `skip:` settles it", warn=had_values)
 
 
 def check_header(place: str, header: Row, below: Sequence[Row]) -> None:

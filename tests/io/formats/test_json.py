@@ -10,9 +10,7 @@ import pytest
 
 from pipecfg.errors import DataError
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats import json as json_format
-from pipecfg.io.formats import jsonl
-from pipecfg.io.formats.json import blocks, printing, survey
+from pipecfg.io.formats.json import blocks, survey, writer
 from pipecfg.io.inference import lines
 
 ROWS = [{"name": "José, Jr", "n": 1}, {"name": "Zoë", "n": 2}]
@@ -163,13 +161,13 @@ def test_several_files(read):
 
 def test_what_is_written(tmp_path):
     row = {"d": date(2024, 3, 1), "t": datetime(2024, 3, 1, 9), "p": [Decimal("12345678901234567890.10")], "s": None}
-    jsonl.write(pl.LazyFrame([row]), tmp_path / "out", WriteOptions(), None)
+    writer.save_lines(pl.LazyFrame([row]), tmp_path / "out", WriteOptions(), None)
     expected = '{"d":"2024-03-01","t":"2024-03-01T09:00:00.000000","p":[12345678901234567890.10],"s":null}\n'
     assert (tmp_path / "out").read_text() == expected
-    json_format.write(pl.LazyFrame([row]).clear(), tmp_path / "out", WriteOptions(), None)
+    writer.save_array(pl.LazyFrame([row]).clear(), tmp_path / "out", WriteOptions(), None)
     assert json.loads((tmp_path / "out").read_text()) == []
     with pytest.raises(DataError, match="cannot hold nan, which is in column 'x'"):
-        jsonl.write(pl.LazyFrame({"x": [[1.0, math.nan]]}), tmp_path / "out", WriteOptions(), None)
+        writer.save_lines(pl.LazyFrame({"x": [[1.0, math.nan]]}), tmp_path / "out", WriteOptions(), None)
 
 
 def maker(rng, depth=0):
@@ -191,10 +189,10 @@ def maker(rng, depth=0):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_table_is_the_same_when_read_back(read, seed, tmp_path, monkeypatch):
-    monkeypatch.setattr(printing, "BATCH_ROWS", 7)
+    monkeypatch.setattr(writer, "BATCH_ROWS", 7)
     rng = random.Random(seed)
     makers = {name: maker(rng) for name in ("k", "a b", "ü.\\")}
     rows = [{name: make() for name, make in makers.items()} for _ in range(15)]
     table = pl.LazyFrame(rows, infer_schema_length=None)
-    (jsonl if seed % 2 else json_format).write(table, tmp_path / "out", WriteOptions(), None)
+    (writer.save_lines if seed % 2 else writer.save_array)(table, tmp_path / "out", WriteOptions(), None)
     assert read((tmp_path / "out").read_bytes()).to_dicts() == rows

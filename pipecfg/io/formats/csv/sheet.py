@@ -11,12 +11,13 @@ from pipecfg.io.files import File
 from pipecfg.io.formats.csv.layout import find_layout
 from pipecfg.io.formats.csv.records import Record
 from pipecfg.io.formats.csv.splitting import Split, Splitter
-from pipecfg.io.formats.suffixes import SEPARATORS, suffix_of
+from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.inference import lines
 from pipecfg.io.inference.messages import shown
 from pipecfg.io.inference.sheets import BadRow, Batch, Sheet
+from pipecfg.io.inference.source import TextSource
 from pipecfg.io.parallel import map_ahead
-from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.read_options import SUFFIX_SEPARATORS, ReadOptions
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
@@ -24,11 +25,15 @@ BLOCK_BYTES = 16 << 20  # each block is a query of its own, so larger ones are q
 CELL_BYTES = 8 << 20  # roughly, the part of a block that the wanted columns may take up
 
 
+def open_csv(label: str, files: Sequence[File], options: ReadOptions) -> TextSource:
+    return TextSource(label, [CsvSheet(file, options) for file in files], options)
+
+
 class CsvSheet(Sheet):
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.label, self.partition = file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
-        promised = SEPARATORS.get((options.format or suffix_of(file.name)).lower())
+        promised = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
         self._layout = find_layout(file.label, self._head(options.skip or 0), options, promised)
         self.names, self.doubts = self._layout.names, self._layout.doubts
 

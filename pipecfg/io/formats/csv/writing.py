@@ -1,17 +1,29 @@
 """A table as CSV text."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Literal
 
 import polars as pl
 
-from pipecfg.errors import DataError
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
+from pipecfg.io.formats.registry import suffix_of
+from pipecfg.io.read_options import SUFFIX_SEPARATORS, separator_named
 from pipecfg.tables.columns import type_name
 
 _USUAL_SEPARATORS = set(",;|\t")
 _TIME = "%H:%M:%S%.f"
 _TIMESTAMP = f"%Y-%m-%d {_TIME}"
+
+
+def check_write(name: str, options: WriteOptions) -> WriteOptions:
+    """Return the options with the separator as one character, by default the one that the suffix stands for."""
+    default = SUFFIX_SEPARATORS.get((options.format or suffix_of(name)).lower(), ",")
+    separator = separator_named(default if options.separator is None else options.separator)
+    if not separator.isascii():
+        raise UsageError(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
+    return replace(options, separator=separator)
 
 
 def sink(rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions) -> pl.LazyFrame:

@@ -1,7 +1,11 @@
 """One sheet of a workbook as a table of text cells."""
 
+import shutil
+import tempfile
+import weakref
 from collections.abc import Collection, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
+from pathlib import Path
 
 import polars as pl
 
@@ -13,6 +17,7 @@ from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_
 from pipecfg.io.inference.sheets import BadRow, Batch, Sheet, column_names, table_of
 from pipecfg.io.read_options import ReadOptions
 
+SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
 _HEAD_ROWS = MAX_ROWS_ABOVE + 30  # from which the header is found
 
 Head = dict[int, dict[int, str]]  # text by row and column
@@ -43,7 +48,26 @@ class Worksheet(Sheet):
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
         self._nothing = listed.clear()
-        self._by_column = {key[0]: cells for key, cells in listed.partition_by("column", as_dict=True).items()}
+        self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
+
+    @cached_property
+    def _by_column(self) -> dict[int, pl.DataFrame]:
+        body = pl.read_ipc(self._body.read_bytes()) if isinstance(self._body, Path) else self._body
+        # Slices share the body's memory.
+        runs, by_column, start = body["column"].rle().struct.unnest(), {}, 0
+        for length, column in runs.iter_rows():
+            by_column[column] = body.slice(start, length)
+            start += length
+        return by_column
+
+    def spill(self) -> None:
+        """Move the cells to a temporary file until they are next needed."""
+        if isinstance(self._body, pl.DataFrame) and self._body.estimated_size() > SPILL_BYTES:
+            folder = tempfile.mkdtemp(prefix="pipecfg-")
+            weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+            self._body.write_ipc(path := Path(folder, "cells"))
+            self._body = path
+            vars(self).pop("_by_column", None)
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
         for index in columns:

@@ -5,18 +5,19 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
 from pipecfg.io.formats.json.values import TOO_DEEP, not_json
-from pipecfg.io.formats.suffixes import format_of
+from pipecfg.io.formats.registry import JSON, format_of
 from pipecfg.io.inference import lines
 from pipecfg.io.read_options import ReadOptions
 
 HEAD_BYTES = 1 << 20  # from which the layout is found
+SAMPLE_BYTES = 256 << 10  # from which the checker takes the columns of a large file
 BLOCK_BYTES = 4 << 20
 
 _SKIMMER = json.JSONDecoder(parse_int=len, parse_float=len)  # only finds where a value ends
@@ -39,16 +40,20 @@ class Block:
 
 
 class JsonFile:
-    def __init__(self, file: File, options: ReadOptions) -> None:
+    """With `head_only`, it has just one small block."""
+
+    def __init__(self, file: File, options: ReadOptions, head_only: bool) -> None:
+        self._head_only, self._block_bytes = head_only, SAMPLE_BYTES if head_only else BLOCK_BYTES
         self._file, self._encoding = file, options.encoding
         self._text = lines.TextFile(file, options.encoding)
         head = next((block for block in self._pieces(HEAD_BYTES) if block.strip()), b"")
-        if not head and format_of(file.name, options.format) == "json":
+        if not head and format_of(file.name, options.format) is JSON:
             raise DataError(f"{file.label} is empty")
         self._by_line = _is_by_line([line.strip() for line in head.splitlines() if line.strip()][:20])
 
     def blocks(self) -> Iterator[Block]:
-        return self._lines() if self._by_line else self._items()
+        blocks = self._lines() if self._by_line else self._items()
+        return islice(blocks, 1) if self._head_only else blocks
 
     def spans(self, size: int | None) -> Iterator["JsonFile"]:
         """Their blocks still name the whole file."""
@@ -62,7 +67,7 @@ class JsonFile:
 
     def _lines(self) -> Iterator[Block]:
         first = 1
-        for text in self._text.blocks(BLOCK_BYTES):
+        for text in self._text.blocks(self._block_bytes):
             text = text if b"\n" in text else text.replace(b"\r", b"\n")
             last = first + text.count(b"\n")
             yield Block(self._file, text, range(first, last + 1))
@@ -70,10 +75,10 @@ class JsonFile:
 
     def _items(self) -> Iterator[Block]:
         texts, numbers, size = [], [], 0
-        for number, text in _Document(self._file.label, self._pieces(BLOCK_BYTES)).items():
+        for number, text in _Document(self._file.label, self._pieces(self._block_bytes)).items():
             texts.append(text.replace("\n", " "))
             numbers.append(number)
-            if (size := size + len(text)) >= BLOCK_BYTES:
+            if (size := size + len(text)) >= self._block_bytes:
                 yield Block(self._file, "\n".join(texts).encode(), numbers)
                 texts, numbers, size = [], [], 0
         if texts:

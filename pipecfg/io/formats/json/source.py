@@ -9,7 +9,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.files import File
+from pipecfg.io.files import File, head_only
 from pipecfg.io.formats.json.nesting import fields_of, items_of, with_fields, with_items
 from pipecfg.io.formats.json.shapes import Kind, Shape
 from pipecfg.io.formats.json.survey import Part, Survey
@@ -28,11 +28,15 @@ Path = tuple[str | None, ...]  # a column, then a key for each record and None f
 
 
 class JsonSource(Source):
-    """Any row may bring a new key, so the files are surveyed to their end, and no type is a guess."""
+    """Any row may bring a new key, so the files are surveyed to their end, and no type is a guess.
+
+    For the checker, large files are surveyed only at their head, and the source is then `partial`.
+    """
 
     def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
         self.label, self._files, self._options = label, list(files), options
-        self._survey = Survey(files, options)
+        self.partial = head_only(files)
+        self._survey = Survey(files, options, self.partial)
         self._shapes = shapes = self._survey.shape.fields
         keys = dict.fromkeys(key for file in files for key in file.partition if key not in shapes)
         constants = {key: pl.Series([file.partition.get(key) for file in files], dtype=TEXT) for key in keys}
@@ -40,8 +44,8 @@ class JsonSource(Source):
             raise UsageError(
                 f"there is a column '{options.source}' already; give `source` another name", options.source
             )
-        if not shapes:  # no row says which columns there are
-            shapes |= {name: Shape(frozenset()) for name, _ in options.types if name not in constants}
+        if self.partial or not shapes:  # no row has said which columns there are, or not all of them
+            shapes |= {name: Shape(frozenset()) for name, _ in options.types if name not in (*shapes, *constants)}
         declared = {find_column(name, [*shapes, *constants]): parse_type(kind) for name, kind in options.types}
         self._constants = {key: self._constant(key, each, declared.pop(key, None)) for key, each in constants.items()}
         if options.source is not None:

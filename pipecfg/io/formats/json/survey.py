@@ -51,10 +51,10 @@ class Part:
 
 
 class Survey:
-    def __init__(self, files: Sequence[File], options: ReadOptions) -> None:
+    def __init__(self, files: Sequence[File], options: ReadOptions, head_only: bool) -> None:
         self.shape, self._rejects = Shape(frozenset(options.nulls)), options.rejects
         self.decimals: dict[str, str] = {}  # the mark for a column's numbers, where they are read as text
-        self._files = [JsonFile(file, options) for file in files]
+        self._files = [JsonFile(file, options, head_only) for file in (files[:1] if head_only else files)]
         self._pattern: str | None = None
         self._notes: list[Notes] | None = self._take_notes()
         self._odd_numbers = self.shape.has_odd_numbers()

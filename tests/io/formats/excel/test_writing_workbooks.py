@@ -12,12 +12,12 @@ from polars.testing import assert_frame_equal
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.files import FileSink
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats import excel
+from pipecfg.io.formats.excel import writer
 from pipecfg.io.read import ReadOptions, open_files
 
 
 def write(path, columns, sheet=None, old=None):
-    excel.write(pl.LazyFrame(columns), path, WriteOptions(sheet=sheet), old)
+    writer.save(pl.LazyFrame(columns), path, WriteOptions(sheet=sheet), old)
     return path
 
 

@@ -10,10 +10,24 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import polars as pl
 
 from pipecfg.errors import UsageError
+from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.excel.editing import Edit
 from pipecfg.io.formats.excel.markup import sheet_xml
 from pipecfg.io.formats.excel.package import Package, readable
-from pipecfg.io.formats.suffixes import COMPRESSIONS
+from pipecfg.io.formats.registry import COMPRESSIONS
+
+
+def check_write(name: str, options: WriteOptions) -> WriteOptions:
+    check_target(name, [] if options.sheet is None else [options.sheet], adding=options.sheet is not None)
+    return options
+
+
+def save(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
+    """Write a workbook at `path`. If a `sheet` is named, it has the other sheets of `old` too."""
+    name = "Sheet1" if options.sheet is None else options.sheet
+    kept = None if options.sheet is None else old
+    check_target(path.name, [name], adding=kept is not None)
+    save_sheets({name: rows}, path, kept)
 
 
 def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> None:
@@ -32,7 +46,7 @@ def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> 
         seen.add(name.lower())
 
 
-def save(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None) -> None:
+def save_sheets(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None) -> None:
     with readable(path.name):
         archive = ZipFile(old or _blank(sheets))
     with archive, ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3) as new:

@@ -3,17 +3,33 @@
 import json
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.json.nesting import fields_of, with_items
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
 
 BATCH_ROWS = 50_000
 
 
-def printed_rows(rows: pl.LazyFrame, separator: str) -> Iterator[bytes]:
+def save_array(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
+    with path.open("wb") as file:
+        file.write(b"[")
+        for number, text in enumerate(_encode_rows(rows, ",\n")):
+            file.writelines((b",\n" if number else b"\n", text))
+        file.write(b"\n]\n")
+
+
+def save_lines(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
+    with path.open("wb") as file:
+        for text in _encode_rows(rows, "\n"):
+            file.writelines((text, b"\n"))
+
+
+def _encode_rows(rows: pl.LazyFrame, separator: str) -> Iterator[bytes]:
     """An object for each row, many at a time."""
     for batch in rows.collect_batches(chunk_size=BATCH_ROWS):
         if batch.height:

@@ -1,0 +1,166 @@
+"""Sources for formats whose files carry their own types: each file is a Polars frame, and the frames are stacked."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import BinaryIO
+
+import polars as pl
+
+from pipecfg.errors import DataError, PipelineError, UsageError
+from pipecfg.io.files import File, head_only
+from pipecfg.io.inference import messages
+from pipecfg.io.inference.guess import Guess, typed_values
+from pipecfg.io.inference.sheets import Batch, align_names, column_of
+from pipecfg.io.inference.source import Rejected, TextRows
+from pipecfg.io.read_options import ReadOptions
+from pipecfg.protocols import UnknownUntilRun
+from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, find_column, parse_type, type_name
+from pipecfg.tables.source_sink import Source
+
+WIDE_INTEGERS = (pl.UInt64, pl.Int128, pl.UInt128)
+
+
+class StackedSchema:
+    """The columns of several files stacked by name, followed by their partition columns and the `source` column."""
+
+    def __init__(
+        self, label: str, files: Sequence[File], schemas: Sequence[Mapping[str, pl.DataType]], source_column: str | None
+    ) -> None:
+        self._names = align_names([list(schema) for schema in schemas])
+        columns: dict[str, pl.DataType] = {}
+        for file, names, schema in zip(files, self._names, schemas, strict=True):
+            for name, dtype in zip(names, schema.values(), strict=True):
+                if (common := common_type(columns.get(name, EMPTY), dtype)) is None:
+                    kinds = f"{type_name(dtype)}, but {type_name(columns[name])} in the files before it"
+                    raise DataError(f"{file.label}: column '{name}' is {kinds}")
+                columns[name] = common
+        self._constants = _partition_values(files)  # a value for each file
+        if source_column is not None:
+            if source_column in columns or source_column in self._constants:
+                raise UsageError(f"{label} has a column '{source_column}'; give `source` another name", source_column)
+            self._constants[source_column] = pl.Series([file.label for file in files])
+        self.columns = columns | {name: each.dtype for name, each in self._constants.items() if name not in columns}
+
+    def conform(self, index: int, rows: pl.LazyFrame) -> pl.LazyFrame:
+        """Return the rows of the file at `index` with all the stacked columns, in their common types."""
+        values = {name: pl.lit(each.slice(index, 1)).first() for name, each in self._constants.items()}
+        values |= {name: pl.nth(position) for position, name in enumerate(self._names[index])}
+        # Only a lenient cast matches the fields of records by name.
+        typed = {
+            name: values.get(name, pl.lit(None)).cast(dtype, strict=not dtype.is_nested())
+            for name, dtype in self.columns.items()
+        }
+        return rows.select(**typed)
+
+
+class FrameSource(Source):
+    """The files of a format that has a plain `read` function, parsed whole and held in memory."""
+
+    def __init__(
+        self, read: Callable[[BinaryIO], pl.DataFrame], label: str, files: Sequence[File], options: ReadOptions
+    ) -> None:
+        if head_only(files):
+            raise UnknownUntilRun
+        self.label, self._files = label, files
+        frames = [_declared_as_text(_parse(read, file), file, options) for file in files]
+        self._starts = [0, *accumulate(frame.height for frame in frames)]
+        stacked = StackedSchema(label, files, [usual_schema(frame.lazy()) for frame in frames], options.source)
+        original = pl.concat(stacked.conform(i, frame.lazy()) for i, frame in enumerate(frames) if frame.width or not i)
+        self._rows = original.collect() if any(frame.width for frame in frames) else pl.DataFrame()
+        untyped, problems = self._rows, self._apply_types(options)
+        if problems and not options.rejects:
+            raise DataError(problems[min(problems)])
+        self._rejected_rows: TextRows = [
+            [*(None if cell is None else str(cell) for cell in untyped.row(row)), problems[row]]
+            for row in sorted(problems)
+        ]
+        if problems:
+            self._rows = self._rows.filter(~pl.int_range(pl.len()).is_in(list(problems)))
+        self.columns = dict(self._rows.schema)
+
+    def scan(self) -> pl.LazyFrame:
+        return self._rows.lazy()
+
+    def rejected(self) -> Source:
+        return Rejected(self, lambda: iter([self._rejected_rows]), list)
+
+    def _apply_types(self, options: ReadOptions) -> dict[int, str]:
+        """Parse the columns that `types` names, as CSV cells are parsed. Return the problem of each row that fails."""
+        problems: dict[int, str] = {}
+        for declared_name, declared_type in options.types:
+            name, dtype = find_column(declared_name, self._rows.columns), parse_type(declared_type)
+            cells = column_of(self._rows, name).cast(TEXT)
+            batch = Batch(cells.to_frame(name), self._locate)
+            guess = Guess.start(options, ",", dtype).learn(cells)
+            if guess.clash is not None:
+                raise DataError(messages.ambiguous(name, guess, [batch]))
+            if guess.is_text and dtype != TEXT:
+                raise DataError(messages.mixed(self.label, name, guess))
+            values, misfits = guess.spelling.read(cells)
+            for row in () if misfits is None else misfits.arg_true():
+                problems.setdefault(row, messages.misfit(name, dtype, batch, row))
+            self._rows = self._rows.with_columns(values.cast(dtype).alias(name))
+        return problems
+
+    def _locate(self, row: int) -> str:
+        index = bisect_right(self._starts, row) - 1
+        return f"{self._files[index].label}, row {row - self._starts[index] + 1}"
+
+
+def _parse(read: Callable[[BinaryIO], pl.DataFrame], file: File) -> pl.DataFrame:
+    try:
+        with file.open() as stream:
+            frame = read(stream)
+    except PipelineError:
+        raise
+    except Exception as error:  # each parser has its own kinds
+        raise DataError(f"{file.label} cannot be read: {str(error) or type(error).__name__}") from error
+    file.check()
+    if not isinstance(frame, pl.DataFrame):
+        raise UsageError(f"the format of {file.label} must return a Polars DataFrame, not {type(frame).__name__}")
+    return frame
+
+
+def _declared_as_text(frame: pl.DataFrame, file: File, options: ReadOptions) -> pl.DataFrame:
+    """Turn the columns that `types` names into text, so that files which disagree on their type can be stacked."""
+    declared = {name.casefold() for name, _ in options.types}
+    for column in (column for column in frame.get_columns() if column.name.casefold() in declared):
+        if column.dtype.is_nested() or column.dtype in (pl.Duration, pl.Binary, pl.Object):
+            raise DataError(f"{file.label}: `types` cannot convert '{column.name}', which is {type_name(column.dtype)}")
+        text = column.alias("").cast(TEXT)
+        if column.dtype.is_numeric() and options.decimal:
+            text = text.str.replace(".", options.decimal, literal=True)
+        frame = frame.with_columns(text.alias(column.name))
+    return frame
+
+
+def usual_schema(rows: pl.LazyFrame) -> dict[str, pl.DataType]:
+    """Return the types that pipelines use for these columns. Integers beyond 64 bits make their column text."""
+    stored = rows.collect_schema()
+    schema = {name: usual_type(dtype) for name, dtype in stored.items()}
+    for position, (name, dtype) in enumerate(stored.items()):
+        if dtype in WIDE_INTEGERS:
+            overflows = pl.nth(position).cast(INTEGER, strict=False).null_count() > pl.nth(position).null_count()
+            schema[name] = TEXT if rows.select(overflows).collect().item() else INTEGER
+    return schema
+
+
+def usual_type(dtype: pl.DataType) -> pl.DataType:
+    """Return the type that pipelines use for values of this one."""
+    if isinstance(dtype, pl.Categorical | pl.Enum):
+        return TEXT
+    if isinstance(dtype, pl.Datetime):
+        return pl.Datetime("ns" if dtype.time_unit == "ns" else "us", "UTC" if dtype.time_zone else None)
+    if isinstance(dtype, pl.List | pl.Array):
+        return pl.List(usual_type(dtype.inner))  # type: ignore[arg-type]
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({name: usual_type(field) for name, field in pl.Schema(dtype.to_schema()).items()})
+    if dtype.is_float():
+        return pl.Float64()
+    return INTEGER if dtype.is_integer() else dtype
+
+
+def _partition_values(files: Sequence[File]) -> dict[str, pl.Series]:
+    keys = dict.fromkeys(key for file in files for key in file.partition)
+    return {key: typed_values(pl.Series([file.partition.get(key) for file in files], dtype=TEXT)) for key in keys}
