@@ -15,7 +15,7 @@ ROWS = 400_000
 DIE_BETWEEN_RENAMES = """
 import os, pathlib
 from pipecfg import PipelineContext
-from pipecfg.tables.formats.writing import staging
+from pipecfg.io.atomic import staging
 
 def rename(path, to):
     os.rename(path, to)

@@ -124,7 +124,7 @@ def test_no_other_table_library_is_loaded(tmp_path):
     pl.DataFrame({"n": [1]}).write_parquet(tmp_path / "in.parquet")
     script = f"""
 import pathlib, sys
-from pipecfg.tables.formats.reading import ReadOptions, open_files
+from pipecfg.io.read import ReadOptions, open_files
 for name in ("in.csv", "in.parquet"):
     open_files(name, pathlib.Path({str(tmp_path)!r}), ReadOptions(source="file")).scan().collect()
 assert not {{"pandas", "numpy", "pyarrow"}} & set(sys.modules)

@@ -45,7 +45,8 @@ class JsonSource(Source):
                 f"there is a column '{options.source}' already; give `source` another name", options.source
             )
         if self.partial or not shapes:  # no row has said which columns there are, or not all of them
-            shapes |= {name: Shape(frozenset()) for name, _ in options.types if name not in (*shapes, *constants)}
+            known = {name.casefold() for name in (*shapes, *constants)}
+            shapes |= {name: Shape(frozenset()) for name, _ in options.types if name.casefold() not in known}
         declared = {find_column(name, [*shapes, *constants]): parse_type(kind) for name, kind in options.types}
         self._constants = {key: self._constant(key, each, declared.pop(key, None)) for key, each in constants.items()}
         if options.source is not None:
