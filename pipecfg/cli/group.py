@@ -7,27 +7,27 @@ from importlib import import_module
 import click
 
 from pipecfg import __version__
-from pipecfg.cli.outcome import Commands
+from pipecfg.cli.errors import ErrorHandlingGroup
 from pipecfg.errors import UsageError
 
 COMMANDS = {  # each module has a click command of that name
-    "run": "pipecfg.cli.commands",
-    "check": "pipecfg.cli.commands",
+    "run": "pipecfg.cli.run",
+    "check": "pipecfg.cli.run",
     "test": "pipecfg.cli.tests",
-    "init": "pipecfg.cli.starter",
-    "call": "pipecfg.cli.calling",
+    "init": "pipecfg.cli.init",
+    "call": "pipecfg.cli.call",
     "strategies": "pipecfg.cli.reference",
     "schema": "pipecfg.cli.reference",
-    "graph": "pipecfg.cli.pictures",
-    "lineage": "pipecfg.cli.pictures",
+    "graph": "pipecfg.cli.graph",
+    "lineage": "pipecfg.cli.graph",
     "history": "pipecfg.cli.history",
     "show": "pipecfg.cli.history",
-    "cache": "pipecfg.cli.caching",
+    "cache": "pipecfg.cli.cache",
     "serve": "pipecfg.cli.serve",
 }
 
 
-class _OnDemand(Commands):
+class _LazyGroup(ErrorHandlingGroup):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -40,7 +40,7 @@ class _OnDemand(Commands):
         raise click.UsageError(str(UsageError(f"there is no command '{name}'", name, COMMANDS)), ctx)
 
 
-@click.group(cls=_OnDemand, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="pipecfg")
 def main() -> None:
     """Run data pipelines that are written as YAML.

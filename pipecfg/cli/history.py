@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.outcome import printable
+from pipecfg.cli.errors import printable
 from pipecfg.state.history.runs import History
 from pipecfg.views.report import text
 
@@ -38,17 +38,17 @@ def show(file: Path, run: str, format: str | None, html: bool) -> None:
         raise click.UsageError("give either --format or --html")
     if run != "last" and not (run.isdecimal() and len(run) < 20):
         raise click.UsageError(f"RUN is an id from `pipecfg history {file}`, or `last`; not '{run}'")
-    past = History(file.parent)
-    ids = [each["id"] for each in past.runs(file.name, limit=1)] if run == "last" else [int(run)]
+    store = History(file.parent)
+    ids = [each["id"] for each in store.runs(file.name, limit=1)] if run == "last" else [int(run)]
     if not ids:
         raise click.UsageError(f"{file} has no runs yet")
-    if not (found := past.run(ids[0])) or found["file"] != file.name:
+    if not (record := store.run(ids[0])) or record["file"] != file.name:
         raise click.UsageError(f"{file} has no run {run}; `pipecfg history {file}` lists those that are kept")
     if html:
         from pipecfg.views.report.page import render_page
 
-        click.echo(render_page(found).encode())
+        click.echo(render_page(record).encode())
     elif format:
-        click.echo(json.dumps(found, indent=2))
+        click.echo(json.dumps(record, indent=2))
     else:
-        click.echo("\n".join(map(printable, text.render_run(found).split("\n"))))
+        click.echo("\n".join(map(printable, text.render_run(record).split("\n"))))

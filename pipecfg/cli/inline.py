@@ -1,4 +1,4 @@
-"""Steps that are typed on the command line: for `run -e` and `call`."""
+"""Parse steps that are written on the command line, for `run -e` and `call`."""
 
 import re
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ import click
 
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy, takes_sql
-from pipecfg.cli.options import typed_value
+from pipecfg.cli.options import parse_value
 from pipecfg.errors import UsageError
 from pipecfg.spec.scalars import scalar
 
@@ -16,6 +16,7 @@ _TOKEN = re.compile(r"""(?<!\w)(?:'[^']*')+|"[^"]*"|`[^`]*`|\$\{[^}]*\}|\|\||.""
 
 
 def inline_config(text: str, registry: Registry) -> dict[str, Any]:
+    """Return the config for the steps of `run -e`."""
     steps: list[object] = []
     for step in _split(text, "|"):
         name, _, arguments = (part.strip() for part in step.partition("?"))
@@ -24,19 +25,20 @@ def inline_config(text: str, registry: Registry) -> dict[str, Any]:
                 "a step is empty: write STRATEGY?KEY=VALUE&KEY=VALUE|STRATEGY…, and quote a | in a value"
             )
         texts = filter(None, _split(arguments, "&"))
-        steps.append({name: typed_arguments(strategy_named(name, registry), texts)})
+        steps.append({name: parse_arguments(find_strategy(name, registry), texts)})
     return {"pipeline": [{"main": steps}]}
 
 
-def strategy_named(name: str, registry: Registry) -> Strategy:
+def find_strategy(name: str, registry: Registry) -> Strategy:
+    """Return the strategy, or raise a usage error for click to print."""
     try:
         return registry[name]
-    except UsageError as mistake:
-        raise click.UsageError(str(mistake)) from None
+    except UsageError as error:
+        raise click.UsageError(str(error)) from None
 
 
-def typed_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, object]:
-    """Each text is KEY=VALUE, or a value alone for the first argument. SQL keeps its quotes."""
+def parse_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, object]:
+    """Parse texts that are KEY=VALUE, or a value alone for the first argument. SQL keeps its quotes."""
     parameters = strategy.parameters
     first = next((each for each in parameters.values() if each is not strategy.input), None)
     first = first or (strategy.input if not strategy.rest else None)
@@ -52,12 +54,13 @@ def typed_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, objec
         if key in arguments:
             raise click.UsageError(f"'{strategy.name}' is given '{key}' twice")
         parameter = parameters.get(key, strategy.rest)
-        arguments[key] = (scalar if parameter and takes_sql(parameter) else typed_value)(value.strip())
+        arguments[key] = (scalar if parameter and takes_sql(parameter) else parse_value)(value.strip())
     return arguments
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """
+    """Split at each separator that is outside quotes and templates.
+
     >>> _split("derive?x=a || '|' | log?${x | upper}", "|")
     ["derive?x=a || '|'", 'log?${x | upper}']
     """

@@ -29,7 +29,7 @@ def environment_options(command: Function) -> Function:
 
 
 def result_options(command: Function) -> Function:
-    input = click.option("--input", callback=json_value, metavar="JSON", help="What each job's first step gets.")
+    input = click.option("--input", callback=_parse_json, metavar="JSON", help="What each job's first step gets.")
     format = click.option("--format", type=click.Choice(["json", "csv"]), help="Print all of the result like this.")
     return input(format(command))
 
@@ -39,48 +39,50 @@ config_option = click.option(
 )
 
 
-def strategy_names(_context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
-    """For shell completion, which must not run a user's code."""
-    return [name for name in Registry(STANDARD).names() if name.startswith(start)]
+def complete_strategy_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
+    """Complete standard strategies only, since shell completion must not run a user's code."""
+    return [name for name in Registry(STANDARD).names() if name.startswith(prefix)]
 
 
-def job_names(context: click.Context, _parameter: click.Parameter, start: str) -> list[str]:
+def complete_job_name(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
     # While an option lacks its value, click leaves the arguments unparsed.
     file = context.params.get("file") or next(iter(context.args), None)
     try:
-        return [job.name for job in load(file).jobs if job.name.startswith(start)] if file else []
+        return [job.name for job in load(file).jobs if job.name.startswith(prefix)] if file else []
     except ConfigError:
         return []
 
 
-def overrides(settings: tuple[str, ...], env_file: Path | None) -> dict[str, object]:
-    return (_environment_file(env_file) if env_file else {}) | assignments(settings)
+def environment_overrides(settings: tuple[str, ...], env_file: Path | None) -> dict[str, object]:
+    """Return the values of `--env-file` and `--set`. Those of `--set` win."""
+    return (_read_environment_file(env_file) if env_file else {}) | _parse_assignments(settings)
 
 
-def assignments(texts: tuple[str, ...]) -> dict[str, object]:
+def _parse_assignments(texts: tuple[str, ...]) -> dict[str, object]:
     for text in texts:
         if "=" not in text:
             raise click.UsageError(f"'{text}' is not KEY=VALUE")
-    return {key.strip(): typed_value(value) for key, _, value in (text.partition("=") for text in texts)}
+    return {key.strip(): parse_value(value) for key, _, value in (text.partition("=") for text in texts)}
 
 
-def typed_value(text: str) -> object:
+def parse_value(text: str) -> object:
+    """Parse a value as a YAML scalar. A quoted one is always text."""
     quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", text)
     return quoted[1] or quoted[2] or "" if quoted else scalar(text)
 
 
-def _environment_file(path: Path) -> dict[str, object]:
+def _read_environment_file(path: Path) -> dict[str, object]:
     text = read_text(path)
     lines = [line for line in text.splitlines() if line.strip() and not line.lstrip().startswith("#")]
-    if all(found := [_ASSIGNMENT.fullmatch(line) for line in lines]):
-        uncommented = ((each[1], re.sub(r"""\s+#[^'"]*$""", "", each[2]).strip()) for each in found if each)
-        return {key: typed_value(value) for key, value in uncommented}
+    if all(matches := [_ASSIGNMENT.fullmatch(line) for line in lines]):
+        uncommented = ((each[1], re.sub(r"""\s+#[^'"]*$""", "", each[2]).strip()) for each in matches if each)
+        return {key: parse_value(value) for key, value in uncommented}
     document, values, faults = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise ConfigError([document.fault(1, "an environment file is a YAML mapping, or KEY=VALUE lines")])
 
-    def report(mistake: UsageError) -> None:
-        faults.append(document.fault(line_of(values, key), str(mistake)))
+    def report(error: UsageError) -> None:
+        faults.append(document.fault(line_of(values, key), str(error)))
 
     environment = {}
     for key, value in values.items():
@@ -90,7 +92,7 @@ def _environment_file(path: Path) -> dict[str, object]:
     return environment
 
 
-def json_value(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
+def _parse_json(_context: click.Context, _option: click.Parameter, text: str | None) -> object:
     try:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""What a run says on standard error as it goes."""
+"""Report a run's progress and logs on standard error."""
 
 import logging
 import sys
@@ -16,10 +16,10 @@ from pipecfg.spec.model import JobSpec
 
 
 @contextmanager
-def commentary(pc: PipelineContext, *, verbose: bool = False) -> Iterator[None]:
+def log_to_stderr(pc: PipelineContext, *, verbose: bool = False) -> Iterator[None]:
     """Send logs, and whatever a step prints, to standard error, with secrets masked."""
 
-    class Masked:
+    class MaskedStream:
         def __init__(self, stream: TextIO) -> None:
             self._stream = stream
 
@@ -35,30 +35,30 @@ def commentary(pc: PipelineContext, *, verbose: bool = False) -> Iterator[None]:
             job = f"{record.job}: " if hasattr(record, "job") else ""
             print(f"{job}{level}{self.format(record)}", file=sys.stderr)
 
-    stream: Any = Masked(sys.stderr)
-    ours, handler = logging.getLogger("pipecfg"), Handler()
-    level = ours.level
-    ours.setLevel(logging.DEBUG if verbose else logging.INFO)
+    stream: Any = MaskedStream(sys.stderr)
+    logger, handler = logging.getLogger("pipecfg"), Handler()
+    level = logger.level
+    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     logging.root.addHandler(handler)
     try:
         with redirect_stdout(stream), redirect_stderr(stream):
             yield
     finally:
         logging.root.removeHandler(handler)
-        ours.setLevel(level)
+        logger.setLevel(level)
 
 
-class Progress:
-    """A line for each job once it is known to have succeeded, and on a terminal, the step that is running."""
+class ProgressReporter:
+    """Prints a line for each job that is known to have succeeded. On a terminal, it also shows the running step."""
 
     def __init__(self, *, verbose: bool) -> None:
         self.last_job = ""
-        self.written: list[str] = []
-        self.ending_in_write: set[str] = set()
+        self.write_messages: list[str] = []
+        self.jobs_ending_in_write: set[str] = set()
         self._verbose = verbose
         self._skipped: object = None
         self._spinner: Any = None
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
 
     def __enter__(self) -> Self:
         if sys.stderr.isatty():
@@ -72,25 +72,25 @@ class Progress:
         if self._spinner:
             self._spinner.stop()
         if kind:
-            for line in self.written:
+            for line in self.write_messages:
                 click.echo(line, err=True)
 
     def before_step(self, event: Event) -> None:
-        self.ending_in_write.discard(event.job)
+        self.jobs_ending_in_write.discard(event.job)
         if self._spinner:
             from rich.text import Text
 
             self._spinner.update(Text(f"{event.job}: {event.step}"))
         if self._verbose:
-            about = f": {event.spec.options['description']}" if "description" in event.spec.options else ""
-            print(f"{event.job}: {event.step} (line {event.spec.line}){about}", file=sys.stderr)
+            description = f": {event.spec.options['description']}" if "description" in event.spec.options else ""
+            print(f"{event.job}: {event.step} (line {event.spec.line}){description}", file=sys.stderr)
             print(f"  in:  {brief(event.raw_input)}", file=sys.stderr)
 
     def after_step(self, event: Event) -> None:
         if self._verbose:
             print(f"  out: {brief(event.raw)}", file=sys.stderr)
         if event.step == "write" and self._skipped is not event.spec:
-            self.ending_in_write.add(event.job)
+            self.jobs_ending_in_write.add(event.job)
 
     def on_skip(self, event: Event) -> None:
         self._skipped = event.spec
@@ -98,27 +98,27 @@ class Progress:
             print(f"{event.job}: {event.step} is skipped", file=sys.stderr)
 
     def on_cache(self, event: Event) -> None:
-        who = event.job if isinstance(event.spec, JobSpec) else f"{event.job}: {event.step}"
+        subject = event.job if isinstance(event.spec, JobSpec) else f"{event.job}: {event.step}"
         if event.hit:
-            line = f"{who} is reused from the cache"
+            line = f"{subject} is reused from the cache"
         elif event.reason.startswith(NOT_CACHED):
-            line = f"{who} is {event.reason}"
+            line = f"{subject} is {event.reason}"
         else:
-            line = f"{who} runs: {event.reason}" if self._verbose else ""
-        if line and (self._verbose or line not in self._said):
-            self._said.add(line)
+            line = f"{subject} runs: {event.reason}" if self._verbose else ""
+        if line and (self._verbose or line not in self._printed):
+            self._printed.add(line)
             print(line, file=sys.stderr)
 
     def after_write(self, event: Event) -> None:
-        self.written.append(
-            f"wrote {event.target} ({_rows(event.rows)})" if event.rows is not None else f"wrote {event.target}"
+        self.write_messages.append(
+            f"wrote {event.target} ({_format_rows(event.rows)})" if event.rows is not None else f"wrote {event.target}"
         )
 
     def after_job(self, event: Event) -> None:
         self.last_job = event.job
         rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
-        print(f"ok  {event.job}" + ("" if rows is None else f" ({_rows(rows)})"), file=sys.stderr)
+        print(f"ok  {event.job}" + ("" if rows is None else f" ({_format_rows(rows)})"), file=sys.stderr)
 
 
-def _rows(count: int) -> str:
+def _format_rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"

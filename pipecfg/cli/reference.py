@@ -6,9 +6,9 @@ from pathlib import Path
 import click
 
 from pipecfg.bind.registry import Registry
-from pipecfg.cli.inline import strategy_named
-from pipecfg.cli.options import config_option, strategy_names
-from pipecfg.cli.progress import commentary
+from pipecfg.cli.inline import find_strategy
+from pipecfg.cli.options import complete_strategy_name, config_option
+from pipecfg.cli.progress import log_to_stderr
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
@@ -17,12 +17,12 @@ from pipecfg.views.schema import json_schema as schema_of
 
 
 @click.command()
-@click.argument("name", required=False, shell_complete=strategy_names)
+@click.argument("name", required=False, shell_complete=complete_strategy_name)
 @config_option
 def strategies(name: str | None, config: Path | None) -> None:
     """List the strategies, or describe one."""
     registry = _registry(config)
-    click.echo(reference.text_section(strategy_named(name, registry)) if name else reference.text_index(registry))
+    click.echo(reference.text_section(find_strategy(name, registry)) if name else reference.text_index(registry))
 
 
 @click.command()
@@ -35,7 +35,7 @@ def schema(file: Path | None) -> None:
 def _registry(file: Path | None) -> Registry:
     if file is None:
         return Registry(STANDARD, RESOURCE_TYPES)
-    with PipelineContext(file) as pc, commentary(pc):
+    with PipelineContext(file) as pc, log_to_stderr(pc):
         if pc.config.faults and not pc.config.modules:  # it may have meant to list some
             raise ConfigError(pc.config.faults)
         return pc.strategies()

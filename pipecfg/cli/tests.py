@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.outcome import printable
-from pipecfg.cli.progress import commentary
+from pipecfg.cli.errors import printable
+from pipecfg.cli.progress import log_to_stderr
 from pipecfg.errors import ConfigError
 from pipecfg.testing.runner import trials
 
@@ -18,14 +18,16 @@ def test(ctx: click.Context, file: Path) -> None:
     statuses = []
     for trial in trials(file):
         try:
-            with commentary(trial.pc):
+            with log_to_stderr(trial.pc):
                 lines = trial.run()
             statuses.append(1 if lines else 0)
         except ConfigError as error:
             lines = str(error).split("\n")
             statuses.append(2)
-        place = f" ({file}:{trial.case.line})" if lines else ""
-        click.secho(f"{'FAIL' if lines else 'ok':4}  {printable(trial.case.name)}{place}", fg="red" if lines else None)
+        location = f" ({file}:{trial.case.line})" if lines else ""
+        click.secho(
+            f"{'FAIL' if lines else 'ok':4}  {printable(trial.case.name)}{location}", fg="red" if lines else None
+        )
         for line in lines:
             click.echo(f"      {printable(trial.pc.secrets.mask(line))}")
     passed = statuses.count(0)

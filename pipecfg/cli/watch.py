@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.outcome import printable
+from pipecfg.cli.errors import printable
 from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.run.events import Event
@@ -17,46 +17,51 @@ from pipecfg.state.cache.inputs import Input
 from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
 
-PAUSE = 0.2  # seconds between looks
-States = dict[Path, tuple[int, ...]]
+POLL_INTERVAL = 0.2  # seconds
+FileStates = dict[Path, tuple[int, ...]]
 
 
-class Watch:
-    def __init__(self, files: Iterable[Path], context: Callable[[], PipelineContext]) -> None:
-        """`files` are those on the command line."""
-        self._context, self._folder = context, Path.cwd()
-        self._given = {Input(str(file), self._folder, "run") for file in files}
-        self._inputs = set(self._given)
+class WatchLoop:
+    """Runs a pipeline again whenever its config, its code or its inputs change."""
+
+    def __init__(self, files: Iterable[Path], make_context: Callable[[], PipelineContext]) -> None:
+        """`files` are the files that the command line names."""
+        self._make_context, self._folder = make_context, Path.cwd()
+        self._command_line_files = {Input(str(file), self._folder, "run") for file in files}
+        self._inputs = set(self._command_line_files)
         self._written: set[Path] = set()
 
-    def forever(self, run: Callable[[PipelineContext], None]) -> None:
-        suspects: set[Path] = set()
+    def run_forever(self, run: Callable[[PipelineContext], None]) -> None:
+        suspected_outputs: set[Path] = set()
         try:
             while True:
-                before = self._once(run)
-                after = self._states(self._inputs)
+                before = self._run_once(run)
+                after = self._file_states(self._inputs)
                 # What changes during two runs in a row, or what a function names, is taken for the run's own output.
-                read = self._states(each for each in self._inputs if each.by)
+                read = self._file_states(each for each in self._inputs if each.by)
                 changed = {path for path in _changed(before, after) if path in read and not self._is_output(path)}
-                fresh, suspects = changed - suspects, changed | (suspects & _changed(before, after))
-                if not fresh:
+                edited, suspected_outputs = (
+                    changed - suspected_outputs,
+                    changed | (suspected_outputs & _changed(before, after)),
+                )
+                if not edited:
                     click.echo("Watching for changes; Ctrl-C ends it.", err=True)
-                    fresh = self._wait(after)
-                click.echo(printable(f"\n{os.path.relpath(min(fresh))} changed"), err=True)
+                    edited = self._wait_for_change(after)
+                click.echo(printable(f"\n{os.path.relpath(min(edited))} changed"), err=True)
         except KeyboardInterrupt:
             click.echo("Stopped watching.", err=True)
 
     def after_write(self, event: Event) -> None:
         self._written.add((self._folder / os.path.expanduser(str(event.target))).resolve())
 
-    def _once(self, run: Callable[[PipelineContext], None]) -> States:
-        """Gives the files' states before the run."""
-        before = self._states(self._inputs)
+    def _run_once(self, run: Callable[[PipelineContext], None]) -> FileStates:
+        """Run the pipeline, and return the states that its files had before the run."""
+        before = self._file_states(self._inputs)
         try:
-            pc = self._context()
-            self._folder, found = pc.config.folder, {*self._given, *_inputs(pc, set())}
+            pc = self._make_context()
+            self._folder, found = pc.config.folder, {*self._command_line_files, *_inputs(pc, set())}
             self._inputs = found | (self._inputs if pc.config.faults else set())
-            before = self._states(self._inputs) | before
+            before = self._file_states(self._inputs) | before
             pc.hook(self)
             run(pc)
         except PipelineError as error:
@@ -64,20 +69,20 @@ class Watch:
             click.echo("\n".join(map(printable, message.split("\n"))), err=True)
         return before
 
-    def _wait(self, states: States) -> set[Path]:
+    def _wait_for_change(self, states: FileStates) -> set[Path]:
         now = states
         while True:
-            time.sleep(PAUSE)
-            last, now = now, self._states(self._inputs)
+            time.sleep(POLL_INTERVAL)
+            last, now = now, self._file_states(self._inputs)
             if now == last != states:  # whoever is writing has finished
                 return _changed(states, now)
 
     def _is_output(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(each) for each in self._written)
 
-    def _states(self, inputs: Iterable[Input]) -> States:
-        """No edit can keep a file's `st_ctime`."""
-        states: States = {}
+    def _file_states(self, inputs: Iterable[Input]) -> FileStates:
+        """Return each file's size, times and inode. They include `st_ctime`, which no edit can preserve."""
+        states: FileStates = {}
         for text, folder, _ in inputs:
             with suppress(Uncacheable):
                 for path in expand_path(text, folder, home_of(folder)):
@@ -98,5 +103,5 @@ def _inputs(pc: PipelineContext, seen: set[Path]) -> Iterator[Input]:
                 yield from _inputs(PipelineContext(path), seen)
 
 
-def _changed(before: States, after: States) -> set[Path]:
+def _changed(before: FileStates, after: FileStates) -> set[Path]:
     return {path for path in before | after if before.get(path) != after.get(path)}

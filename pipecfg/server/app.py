@@ -1,4 +1,4 @@
-"""The application: routes, errors and the guard around them."""
+"""Create the FastAPI application, with its routes, error handlers and middleware."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,12 +14,12 @@ from starlette.requests import ClientDisconnect
 from pipecfg import __version__
 from pipecfg.errors import Fault
 from pipecfg.server import triggers, workbench
-from pipecfg.server.answers import refusal
-from pipecfg.server.bodies import invalid
+from pipecfg.server.bodies import validation_error
 from pipecfg.server.catalogue import Catalogue
-from pipecfg.server.guard import Guard
-from pipecfg.server.problems import Problem
-from pipecfg.server.routes import editing, pipelines, posting, runs, strategies
+from pipecfg.server.errors import ApiError
+from pipecfg.server.middleware import SecurityMiddleware
+from pipecfg.server.responses import error_response
+from pipecfg.server.routes import editor, pipelines, posted_config, runs, strategies
 from pipecfg.server.service import Service
 from pipecfg.state.history.database import HistoryError
 
@@ -32,7 +32,7 @@ class Refusal(BaseModel):
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_app: FastAPI) -> AsyncIterator[None]:
-        with triggers.running(service):
+        with triggers.run_triggers(service):
             yield
 
     app = FastAPI(
@@ -46,41 +46,41 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.catalogue = service, Catalogue(service)
     api = APIRouter(prefix="/api", responses={"4XX": {"model": Refusal, "description": "A fault or a refusal"}})
-    for subject in (pipelines, posting, strategies, runs, editing):
-        api.include_router(subject.router)
+    for module in (pipelines, posted_config, strategies, runs, editor):
+        api.include_router(module.router)
     for router in (api, triggers.router(service), workbench.router()):
         app.include_router(router)
     for kind in (HTTPException, RequestValidationError, FormParserError, ClientDisconnect, HistoryError, OSError):
-        app.add_exception_handler(kind, _turn_down)
-    app.add_middleware(Guard, settings=service.settings)
-    _declare_token(app)
+        app.add_exception_handler(kind, _handle_error)
+    app.add_middleware(SecurityMiddleware, settings=service.settings)
+    _declare_security_schemes(app)
     return app
 
 
-async def _turn_down(_request: Request, error: Exception) -> Response:
+async def _handle_error(_request: Request, error: Exception) -> Response:
     match error:
         case HTTPException():
-            return refusal(error)
+            return error_response(error)
         case RequestValidationError() if error.errors()[0]["loc"] == ("path", "id"):
-            return refusal(Problem(404, "there is no such run"))
+            return error_response(ApiError(404, "there is no such run"))
         case RequestValidationError():
-            return refusal(invalid(error.errors()))
+            return error_response(validation_error(error.errors()))
         case FormParserError() | ClientDisconnect():
-            return refusal(Problem(400, "the body is malformed or cut short"))
+            return error_response(ApiError(400, "the body is malformed or cut short"))
         case FileNotFoundError():
-            return refusal(Problem(404, "it is no longer there"))
-    return refusal(Problem(503, f"the server cannot use its files: {getattr(error, 'strerror', error)}"))
+            return error_response(ApiError(404, "it is no longer there"))
+    return error_response(ApiError(503, f"the server cannot use its files: {getattr(error, 'strerror', error)}"))
 
 
-def _declare_token(app: FastAPI) -> None:
-    plain = app.openapi
+def _declare_security_schemes(app: FastAPI) -> None:
+    default_openapi = app.openapi
     schemes = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "apitoken": {"type": "apiKey", "in": "header", "name": "apitoken"},
     }
 
     def openapi() -> dict[str, Any]:
-        document = plain()
+        document = default_openapi()
         document["components"]["securitySchemes"] = schemes
         return document | {"security": [{name: []} for name in schemes]}
 

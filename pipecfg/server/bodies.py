@@ -1,4 +1,4 @@
-"""Reading what a request sends, within the limits."""
+"""Read request bodies and uploads, within the size limits."""
 
 import json
 import shutil
@@ -19,19 +19,19 @@ from starlette.requests import Request
 from pipecfg.errors import Refused
 from pipecfg.security.confinement import Confinement
 from pipecfg.security.confinement.paths import upload_path
-from pipecfg.server.guard import too_large
-from pipecfg.server.problems import Problem
+from pipecfg.server.errors import ApiError
+from pipecfg.server.middleware import too_large
 from pipecfg.server.settings import MAX_JSON, MAX_NESTING, MAX_UPLOADS
 from pipecfg.spec.document import MAX_BYTES
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def kind_of(request: Request) -> str:
+def media_type(request: Request) -> str:
     return request.headers.get("content-type", "").partition(";")[0].strip().lower()
 
 
-async def read(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limit: int) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -42,19 +42,19 @@ async def read(request: Request, limit: int) -> bytes:
 
 def config_text(data: bytes) -> str:
     if len(data) > MAX_BYTES:
-        raise Problem(413, f"the config is too large: the limit is {MAX_BYTES:,} bytes")
+        raise ApiError(413, f"the config is too large: the limit is {MAX_BYTES:,} bytes")
     try:
         return data.decode()
     except UnicodeError:
-        raise Problem(422, "the config is not UTF-8 text") from None
+        raise ApiError(422, "the config is not UTF-8 text") from None
 
 
 async def read_object(request: Request) -> dict[str, Any]:
-    """An empty body is an empty object."""
-    data = await read(request, MAX_JSON)
+    """Return the body as a JSON object. An empty body is an empty object."""
+    data = await read_body(request, MAX_JSON)
     value = await run_in_threadpool(parse_json, data) if data.strip() else {}
     if not isinstance(value, dict):
-        raise Problem(422, "the body must be a JSON object")
+        raise ApiError(422, "the body must be a JSON object")
     return value
 
 
@@ -62,18 +62,18 @@ async def read_model(request: Request, model: type[Model]) -> Model:
     try:
         return model.model_validate(await read_object(request), strict=True)
     except ValidationError as error:
-        raise invalid(error.errors()) from None
+        raise validation_error(error.errors()) from None
 
 
-def invalid(errors: Any) -> Problem:
-    return Problem(422, "; ".join(f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in errors[:10]))
+def validation_error(errors: Any) -> ApiError:
+    return ApiError(422, "; ".join(f"{'.'.join(map(str, each['loc']))[:100]}: {each['msg']}" for each in errors[:10]))
 
 
 def parse_json(data: bytes) -> Any:
     def refuse(word: str) -> None:
         raise ValueError(f"it has no {word}")
 
-    too_deep = Problem(422, f"the body is nested too deeply: the limit is {MAX_NESTING} levels")
+    too_deep = ApiError(422, f"the body is nested too deeply: the limit is {MAX_NESTING} levels")
     try:
         level = [value := json.loads(data, parse_constant=refuse)]
         for _ in range(MAX_NESTING + 1):
@@ -84,9 +84,9 @@ def parse_json(data: bytes) -> Any:
     except RecursionError:
         raise too_deep from None
     except UnicodeError:
-        raise Problem(422, "the body is not UTF-8 text") from None
+        raise ApiError(422, "the body is not UTF-8 text") from None
     except ValueError as error:
-        raise Problem(422, f"the body is not JSON: {error}") from None
+        raise ApiError(422, f"the body is not JSON: {error}") from None
     raise too_deep
 
 
@@ -95,11 +95,11 @@ def _containers(values: list[Any]) -> Iterator[Any]:
 
 
 class Uploads:
-    """One request's files, in a folder that is made at the first of them."""
+    """The files of one request, in a folder that is created with the first of them."""
 
     def __init__(self, parent: Path, confinement: Confinement) -> None:
-        self._place = parent / token_hex(16)
-        self._confinement = replace(confinement, uploads=self._place)
+        self._folder = parent / token_hex(16)
+        self._confinement = replace(confinement, uploads=self._folder)
         self.types: dict[str, str | None] = {}  # by name
 
     @property
@@ -111,25 +111,25 @@ class Uploads:
 
     def __exit__(self, kind: object, *exception: object) -> None:
         if kind:  # otherwise a run has them now
-            shutil.rmtree(self._place, ignore_errors=True)
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def add_base64(self, files: object) -> None:
         if not isinstance(files, dict) or not all(isinstance(each, str) for pair in files.items() for each in pair):
-            raise Problem(422, "'files' is a mapping of names to base64 text")
+            raise ApiError(422, "'files' is a mapping of names to base64 text")
         for name, text in files.items():
-            with self._new(name) as file:
+            with self._create_file(name) as file:
                 try:
                     file.write(b64decode("".join(text.split()), validate=True))
                 except ValueError:
-                    raise Problem(422, f"the file '{name}' is not base64") from None
+                    raise ApiError(422, f"the file '{name}' is not base64") from None
 
     async def add_stream(self, name: str, kind: str, chunks: AsyncIterator[bytes]) -> None:
-        with self._new(name, kind) as file:
+        with self._create_file(name, kind) as file:
             async for chunk in chunks:
                 file.write(chunk)
 
     async def add_form(self, request: Request, *, with_config: bool = False) -> list[tuple[str, str]]:
-        """Gives the fields that are not files. A config never is one, however it is sent."""
+        """Save a form's files, and return its other fields. A config counts as a field, however it is sent."""
         fields = []
         async with request.form(max_files=MAX_UPLOADS + 1, max_fields=100, max_part_size=MAX_BYTES) as form:
             for key, part in form.multi_items():
@@ -138,21 +138,21 @@ class Uploads:
                 elif with_config and (key == "config" or (part.filename or "").endswith((".yaml", ".yml"))):
                     fields.append((key, config_text(await part.read(MAX_BYTES + 1))))
                 else:
-                    with self._new(part.filename or key, part.content_type) as file:
+                    with self._create_file(part.filename or key, part.content_type) as file:
                         await run_in_threadpool(shutil.copyfileobj, part.file, file)
         return fields
 
     @contextmanager
-    def _new(self, name: str, kind: str | None = None) -> Iterator[IO[bytes]]:
+    def _create_file(self, name: str, kind: str | None = None) -> Iterator[IO[bytes]]:
         if len(name.encode(errors="replace")) > 200 or len(self.types) >= MAX_UPLOADS:
-            raise Problem(422, f"the limits are {MAX_UPLOADS} uploads, and 200 bytes for the name of each")
+            raise ApiError(422, f"the limits are {MAX_UPLOADS} uploads, and 200 bytes for the name of each")
         try:
             (path := upload_path(self._confinement, name)).parent.mkdir(parents=True, exist_ok=True)
             file = path.open("xb")
-        except Refused as refusal:
-            raise Problem(403, str(refusal)) from None
+        except Refused as error:
+            raise ApiError(403, str(error)) from None
         except (FileExistsError, NotADirectoryError):
-            raise Problem(422, f"the name '{name}' clashes with that of another upload") from None
+            raise ApiError(422, f"the name '{name}' clashes with that of another upload") from None
         self.types[name] = None if kind in ("", "application/octet-stream") else kind
         with file:
             yield file

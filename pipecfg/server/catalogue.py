@@ -1,4 +1,4 @@
-"""What only a worker can tell of the folder, since it takes importing its code: its faults and its own strategies."""
+"""The folder's faults and its own strategies. A worker finds them, since that takes importing users' code."""
 
 import glob
 import json
@@ -15,11 +15,11 @@ from pipecfg.server.tasks import POSTED, Task
 class Catalogue:
     def __init__(self, service: Service) -> None:
         self._service, self._lock = service, Lock()
-        self._stamp: object = None
+        self._code_version: object = None
         self._strategies: dict[str, dict[str, Any]] = {}
 
     def faults(self, pipelines: list[Pipeline]) -> list[list[dict[str, Any]]]:
-        """Those of each. A file that is absent is none, as it may arrive before the run."""
+        """Return each pipeline's faults. A missing input file is not one, since it may arrive before the run."""
         confinement = self._service.confinement
         tasks = [Task("outline", each.path.name, confinement, each.text, each.trusted) for each in pipelines]
         found = (reply.get("faults") for reply in self._service.inspect_all(tasks) or [{}] * len(tasks))
@@ -29,17 +29,22 @@ class Catalogue:
         ]
 
     def strategies(self) -> dict[str, dict[str, Any]]:
-        """By name, from the modules that the configs list. They are asked again once the code has changed."""
+        """Return the strategies of the modules that the configs list, by name.
+
+        They are cached until the code changes.
+        """
         folder, confinement = self._service.folder, self._service.confinement
         modules = sorted({module for each in self._service.pipelines() for module in each.config.modules})
-        near = [each for each in modules if each.isprintable() and not each.startswith("/") and ".." not in each]
-        files = (folder / file for pattern in Modules(folder, near).places() for file in glob.glob(pattern))
-        stamp = near, {file: file.stat().st_ctime_ns for file in files if file.is_file()}
+        local_modules = [
+            each for each in modules if each.isprintable() and not each.startswith("/") and ".." not in each
+        ]
+        files = (folder / file for pattern in Modules(folder, local_modules).places() for file in glob.glob(pattern))
+        code_version = local_modules, {file: file.stat().st_ctime_ns for file in files if file.is_file()}
         with self._lock:
-            if stamp != self._stamp:
-                texts = (json.dumps({"strategies": [each], "pipeline": ["now"]}) for each in near)
+            if code_version != self._code_version:
+                texts = (json.dumps({"strategies": [each], "pipeline": ["now"]}) for each in local_modules)
                 replies = self._service.inspect_all([Task("strategies", POSTED, confinement, text) for text in texts])
-                self._stamp = None if replies is None else stamp
+                self._code_version = None if replies is None else code_version
                 found = [each for reply in replies or () for each in reply.get("strategies", ())]
                 self._strategies = {each["name"]: each for each in reversed(found)}
             return self._strategies

@@ -1,4 +1,4 @@
-"""The configs in the folder."""
+"""List, read and save the configs in the served folder."""
 
 import os
 import re
@@ -12,8 +12,8 @@ from secrets import token_hex
 from threading import RLock
 
 from pipecfg.errors import ConfigError, UsageError
-from pipecfg.server.problems import Problem
-from pipecfg.server.trust import Saved
+from pipecfg.server.errors import ApiError
+from pipecfg.server.trust import SavedConfigs
 from pipecfg.spec.document import Document, read_text
 from pipecfg.spec.load import load_text
 from pipecfg.spec.model import Config
@@ -34,8 +34,8 @@ class Pipeline:
         return sha256(self.text.encode()).hexdigest()[:20]
 
 
-class Pipelines:
-    def __init__(self, folder: Path, saved: Saved) -> None:
+class PipelineStore:
+    def __init__(self, folder: Path, saved: SavedConfigs) -> None:
         self._folder, self._saved = folder, saved
         self._loaded: dict[Path, Pipeline] = {}
         self._saving = RLock()
@@ -47,32 +47,32 @@ class Pipelines:
 
     def path(self, name: str) -> Path:
         if name not in (paths := self._paths()):
-            raise Problem(404, str(UsageError(f"there is no pipeline '{name[:100]}'", name[:100], paths)))
+            raise ApiError(404, str(UsageError(f"there is no pipeline '{name[:100]}'", name[:100], paths)))
         return paths[name]
 
-    def named(self, name: str) -> Pipeline:
+    def get(self, name: str) -> Pipeline:
         return self._read(self.path(name))
 
     def save(self, name: str, text: str, version: str | None, *, only_new: bool) -> tuple[Pipeline, bool]:
-        """With a `version`, it replaces only that text. It also tells whether the pipeline is new."""
+        """Save a config, and return it with whether it is new. With a `version`, only that version is replaced."""
         with self._saving:
-            others = {each.name: each for each in self.all()}
-            if old := others.get(name):
+            existing = {each.name: each for each in self.all()}
+            if old := existing.get(name):
                 if only_new:
-                    raise Problem(412, f"'{name}' exists: choose another name")
+                    raise ApiError(412, f"'{name}' exists: choose another name")
                 if version not in (None, "*", old.version):
-                    raise Problem(412, f"'{name}' has changed since it was read: read it again")
+                    raise ApiError(412, f"'{name}' has changed since it was read: read it again")
             elif not _NEW_NAME.fullmatch(name) or len(name.encode()) > 200:
-                raise Problem(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
+                raise ApiError(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
             elif version is not None:
-                raise Problem(412, f"'{name}' is no longer there: leave If-Match out to create it")
+                raise ApiError(412, f"'{name}' is no longer there: leave If-Match out to create it")
             path = old.path if old else self._folder / f"{name}.yaml"
             if path.is_symlink() or (path.exists() and not (old and os.access(path, os.W_OK))):
-                raise Problem(403, f"{path.name} is a link, is read-only or is no file, so it cannot be saved")
-            with _replacing(path, text) as draft:
-                config = self._read(draft).config  # as a run will read it, which may differ from the text as sent
+                raise ApiError(403, f"{path.name} is a link, is read-only or is no file, so it cannot be saved")
+            with _atomic_write(path, text) as temporary:
+                config = self._read(temporary).config  # as a run will read it, which may differ from the text as sent
                 # A copy of the operator's own text must not take the trust from its original.
-                trusted = (each.config.document.lines for each in others.values() if each.trusted)
+                trusted = (each.config.document.lines for each in existing.values() if each.trusted)
                 if config.document.lines and config.document.lines not in trusted:
                     self._saved.add(config)
             return self._read(path), not old
@@ -82,31 +82,32 @@ class Pipelines:
         return dict(sorted({path.stem: path for path in files if path.is_file() and path.name.isprintable()}.items()))
 
     def _read(self, path: Path) -> Pipeline:
-        """The text is compared, since an edit may keep a file's size and time."""
+        """Return the pipeline, parsing it again only if its text changed. An edit may keep a file's size and time."""
         try:
             text = read_text(path)
         except ConfigError as error:
             document = Document(path.name)
             faults = tuple(document.fault(None, each.message) for each in error.faults)
             return Pipeline(path.stem, path, Config(document, self._folder, faults), "", trusted=False)
-        known = self._loaded.get(path)
-        if not known or known.text != text:
+        cached = self._loaded.get(path)
+        if not cached or cached.text != text:
             config = load_text(text, path.name, self._folder)
-            known = self._loaded[path] = Pipeline(path.stem, path, config, text, config not in self._saved)
-        return known
+            cached = self._loaded[path] = Pipeline(path.stem, path, config, text, config not in self._saved)
+        return cached
 
 
 @contextmanager
-def _replacing(path: Path, text: str) -> Iterator[Path]:
-    draft = path.with_name(f".pipecfg-saving-{token_hex(8)}")
+def _atomic_write(path: Path, text: str) -> Iterator[Path]:
+    """Yield a temporary file with the text, which replaces `path` if the block succeeds."""
+    temporary = path.with_name(f".pipecfg-saving-{token_hex(8)}")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             file.write(text.encode())
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        yield draft
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        yield temporary
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Worker processes, as the server sees them. A task goes out as a pickle; all that comes back is JSON."""
+"""The pool of worker processes. A task is sent as a pickle, but a reply is always JSON."""
 
 import json
 import logging
@@ -17,96 +17,110 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from pipecfg.server.settings import MAX_VALUE, TOKEN_VARIABLE, Settings
+from pipecfg.server.settings import MAX_RESPONSE_JSON, TOKEN_VARIABLE, Settings
 
 Reply = dict[str, Any]
-_TICK = 0.02  # seconds between looks at a busy worker
-_WARM_UP = 120  # seconds
+_POLL_INTERVAL = 0.02  # seconds between checks of a busy worker
+_START_TIMEOUT = 120  # seconds
 
 
-class Stop(NamedTuple):
+class StopReason(NamedTuple):
+    """The status and the error of a task that did not end by itself."""
+
     status: str
     error: str | None = None
 
 
-CANCELLED, INTERRUPTED = Stop("cancelled"), Stop("interrupted", "the server was stopped")
+CANCELLED, INTERRUPTED = StopReason("cancelled"), StopReason("interrupted", "the server was stopped")
 
 
 @dataclass(eq=False)
-class Order:
+class WorkItem:
+    """A task in the queue, with the callbacks that get its reply."""
+
     task: object
     timeout: float
-    record: Callable[[Reply], Reply]  # called while the order still holds its key
+    record: Callable[[Reply], Reply]  # called while the item still holds its key
     deliver: Callable[[Reply], None]
-    key: str | None = None  # orders with the same one take turns
-    stop: Stop | None = None
+    key: str | None = None  # items with the same one take turns
+    stop_reason: StopReason | None = None
 
 
-class Worker:
+class WorkerProcess:
+    """The server's handle on one worker process."""
+
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._settings, self._ready = settings, False
         environment = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
         if home := environment.get("PIPECFG_HOME"):
             environment["PIPECFG_HOME"] = str(Path(home).expanduser().absolute())
-        (self._line, theirs), (their_lifeline, self._lifeline) = Pipe(), Pipe(duplex=False)
-        with theirs, their_lifeline:
-            ends = theirs.fileno(), their_lifeline.fileno()
+        (self._connection, child_connection), (child_lifeline, self._lifeline) = Pipe(), Pipe(duplex=False)
+        with child_connection, child_lifeline:
+            descriptors = child_connection.fileno(), child_lifeline.fileno()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "pipecfg.server.worker", *map(str, ends)],
+                [sys.executable, "-P", "-m", "pipecfg.server.worker", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 cwd=folder,
                 env=environment,
-                pass_fds=ends,
+                pass_fds=descriptors,
                 start_new_session=True,  # so that whatever a run starts can be ended with it
             )
         self._usage = psutil.Process(self._process.pid)
 
-    def warm_up(self, is_wanted: Callable[[], bool]) -> None:
-        deadline = monotonic() + _WARM_UP
+    def wait_until_ready(self, is_wanted: Callable[[], bool]) -> None:
+        deadline = monotonic() + _START_TIMEOUT
         with suppress(EOFError, OSError):
             while not self._ready and is_wanted() and monotonic() < deadline:
-                self._ready = self._line.poll(_TICK) and self._line.recv_bytes() == b"ready"
+                self._ready = self._connection.poll(_POLL_INTERVAL) and self._connection.recv_bytes() == b"ready"
 
     @property
-    def is_fit(self) -> bool:
-        """An idle worker says nothing, so anything to read is its end."""
-        return self._ready and not self._line.poll() and self._memory() < self._settings.memory * 0.75
+    def is_healthy(self) -> bool:
+        """Whether it can take another task.
 
-    def carry_out(self, order: Order) -> Reply:
+        An idle worker sends nothing, so a readable pipe means that it has exited.
+        """
+        return self._ready and not self._connection.poll() and self._memory() < self._settings.memory * 0.75
+
+    def execute(self, item: WorkItem) -> Reply:
+        """Send the task and return its reply, or the reason that it was stopped."""
         reply = None
-        if self._ready and not order.stop:
+        if self._ready and not item.stop_reason:
             with suppress(EOFError, OSError, ValueError, RecursionError):
-                self._line.send(order.task)
-                reply = self._watch(order)
-        self._ready = bool(reply and not reply.pop("spent") and not order.stop)
-        if reply and (reply["status"] == "succeeded" or not order.stop):
+                self._connection.send(item.task)
+                reply = self._await_reply(item)
+        self._ready = bool(reply and not reply.pop("restart") and not item.stop_reason)
+        if reply and (reply["status"] == "succeeded" or not item.stop_reason):
             return reply
-        self.end()
+        self.kill()
         code = self._process.returncode
         cause = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
-        return (order.stop or Stop("failed", f"the worker process ended unexpectedly ({cause})"))._asdict()
+        return (item.stop_reason or StopReason("failed", f"the worker process ended unexpectedly ({cause})"))._asdict()
 
-    def _watch(self, order: Order) -> Reply | None:
-        deadline, stopping = monotonic() + order.timeout, False
-        while not self._line.poll(_TICK):
+    def _await_reply(self, item: WorkItem) -> Reply | None:
+        deadline, stopping = monotonic() + item.timeout, False
+        while not self._connection.poll(_POLL_INTERVAL):
             if self._memory() > self._settings.memory:
-                order.stop = Stop("failed", f"it went over the memory limit of {self._settings.memory / 1e6:,.0f} MB")
+                item.stop_reason = StopReason(
+                    "failed", f"it went over the memory limit of {self._settings.memory / 1e6:,.0f} MB"
+                )
                 return None
             if monotonic() > deadline:
                 if stopping:
                     return None
-                order.stop = order.stop or Stop("failed", f"it went over the time limit of {order.timeout:g} seconds")
-            if order.stop and not stopping:
+                item.stop_reason = item.stop_reason or StopReason(
+                    "failed", f"it went over the time limit of {item.timeout:g} seconds"
+                )
+            if item.stop_reason and not stopping:
                 os.kill(self._process.pid, signal.SIGINT)
                 deadline, stopping = monotonic() + self._settings.grace, True
-            if self._has_died() and not self._line.poll():  # a child of its own may hold the line open
+            if self._has_died() and not self._connection.poll():  # a child of its own may hold the pipe open
                 return None
-        reply: Reply = json.loads(self._line.recv_bytes(8 * MAX_VALUE))
+        reply: Reply = json.loads(self._connection.recv_bytes(8 * MAX_RESPONSE_JSON))
         return reply
 
     def _has_died(self) -> bool:
-        """Without reaping it, so that its id stays its own until `end`."""
+        """Return whether the process has exited, without reaping it, so that its id is not reused before `kill`."""
         return bool(self._usage.status() == psutil.STATUS_ZOMBIE)
 
     def _memory(self) -> int:
@@ -115,24 +129,30 @@ class Worker:
         except psutil.NoSuchProcess:
             return 0
 
-    def end(self) -> None:
+    def kill(self) -> None:
         if self._process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
         self._ready = False
-        self._line.close()
+        self._connection.close()
         self._lifeline.close()
 
 
-class Pool:
-    """Each worker has a thread, which takes the oldest order whose turn it is."""
+class WorkerPool:
+    """Runs work items in worker processes.
 
-    def __init__(self, size: int, folder: Path, settings: Settings, after: "Pool | None" = None) -> None:
-        """Its workers start once one of `after` is warm, so that they do not hold up the first run."""
-        self._folder, self._settings, self._after, self._warm = folder, settings, after, Event()
-        self._waiting: list[Order] = []
-        self._busy: list[Order] = []
+    Each worker has a thread, which takes the oldest item whose key is not in use.
+    """
+
+    def __init__(self, size: int, folder: Path, settings: Settings, after: "WorkerPool | None" = None) -> None:
+        """Start the workers.
+
+        With `after`, they wait until one of that pool is ready, so as not to delay the first run.
+        """
+        self._folder, self._settings, self._after, self._first_ready = folder, settings, after, Event()
+        self._waiting: list[WorkItem] = []
+        self._busy: list[WorkItem] = []
         self._changed, self._open = Condition(), True
         self._threads = [Thread(target=self._serve, daemon=True) for _ in range(size)]
         for thread in self._threads:
@@ -142,76 +162,76 @@ class Pool:
     def has_room(self) -> bool:
         return self._open and len(self._waiting) < self._settings.queue
 
-    def add(self, order: Order) -> None:
+    def add(self, item: WorkItem) -> None:
         with self._changed:
             if self._open:
-                self._waiting.append(order)
+                self._waiting.append(item)
                 self._changed.notify_all()
                 return
-        self._conclude(order, INTERRUPTED._asdict())
+        self._finish(item, INTERRUPTED._asdict())
 
-    def holds(self, key: str) -> bool:
+    def has_key(self, key: str) -> bool:
         with self._changed:
-            return any(order.key == key for order in (*self._waiting, *self._busy))
+            return any(item.key == key for item in (*self._waiting, *self._busy))
 
-    def stop(self, order: Order, why: Stop) -> None:
+    def stop(self, item: WorkItem, reason: StopReason) -> None:
         with self._changed:
-            order.stop = order.stop or why
-            if order not in self._waiting:
+            item.stop_reason = item.stop_reason or reason
+            if item not in self._waiting:
                 return
-            self._waiting.remove(order)
-        self._conclude(order, why._asdict())
+            self._waiting.remove(item)
+        self._finish(item, reason._asdict())
 
     def close(self) -> None:
         with self._changed:
-            self._open, orders = False, [*self._busy, *self._waiting]
+            self._open, items = False, [*self._busy, *self._waiting]
             self._changed.notify_all()
-        for order in orders:
-            self.stop(order, INTERRUPTED)
+        for item in items:
+            self.stop(item, INTERRUPTED)
         for thread in self._threads:
             thread.join()
 
     def _serve(self) -> None:
         if self._after:
-            self._after._warm.wait()
-        worker = self._fit(None)
-        self._warm.set()
-        while order := self._next():
-            worker = self._fit(worker)
-            reply = worker.carry_out(order) if worker else Stop("failed", "no worker could be started")._asdict()
-            self._conclude(order, reply)
-            worker = self._fit(worker)
+            self._after._first_ready.wait()
+        worker = self._ensure_worker(None)
+        self._first_ready.set()
+        while item := self._next_item():
+            worker = self._ensure_worker(worker)
+            reply = worker.execute(item) if worker else StopReason("failed", "no worker could be started")._asdict()
+            self._finish(item, reply)
+            worker = self._ensure_worker(worker)
         if worker:
-            worker.end()
+            worker.kill()
 
-    def _fit(self, worker: Worker | None) -> Worker | None:
-        """This worker, or a new one in its place."""
-        if worker and (worker.is_fit or not self._open):
+    def _ensure_worker(self, worker: WorkerProcess | None) -> WorkerProcess | None:
+        """Return this worker if it is healthy, and otherwise a new one."""
+        if worker and (worker.is_healthy or not self._open):
             return worker
         if worker:
-            worker.end()
+            worker.kill()
         try:
-            worker = Worker(self._folder, self._settings)
+            worker = WorkerProcess(self._folder, self._settings)
         except OSError as error:
             logging.getLogger("pipecfg").error(f"a worker cannot be started: {error}")
             return None
-        worker.warm_up(lambda: self._open)
+        worker.wait_until_ready(lambda: self._open)
         return worker
 
-    def _next(self) -> Order | None:
+    def _next_item(self) -> WorkItem | None:
         with self._changed:
             while self._open:
-                taken = {order.key for order in self._busy} - {None}
-                if order := next((each for each in self._waiting if each.key not in taken), None):
-                    self._waiting.remove(order)
-                    self._busy.append(order)
-                    return order
+                busy_keys = {item.key for item in self._busy} - {None}
+                if item := next((each for each in self._waiting if each.key not in busy_keys), None):
+                    self._waiting.remove(item)
+                    self._busy.append(item)
+                    return item
                 self._changed.wait()
         return None
 
-    def _conclude(self, order: Order, reply: Reply) -> None:
-        reply = order.record(reply)
+    def _finish(self, item: WorkItem, reply: Reply) -> None:
+        reply = item.record(reply)
         with self._changed:
-            self._busy = [each for each in self._busy if each is not order]
+            self._busy = [each for each in self._busy if each is not item]
             self._changed.notify_all()
-        order.deliver(reply)
+        item.deliver(reply)

@@ -1,4 +1,4 @@
-"""What the operator chooses, and the limits that nobody does."""
+"""The server's settings, and its fixed limits."""
 
 from dataclasses import dataclass, field
 
@@ -8,14 +8,14 @@ MAX_BODY = 100_000_000  # bytes, with all uploads
 MAX_JSON = 10_000_000  # bytes, with all base64
 MAX_NESTING = 50
 MAX_UPLOADS = 100
-MAX_VALUE = 10_000_000  # bytes of JSON in one answer
-PAGE = 1000  # rows in a run's answer
-MAX_PAGE = 10_000
+MAX_RESPONSE_JSON = 10_000_000  # bytes of JSON in one response
+PAGE_ROWS = 1000  # rows in a run's response
+MAX_PAGE_ROWS = 10_000
 PREVIEW_ROWS = 100
-KEPT_ROWS = 1_000_000  # of one result
-KEPT_RESULTS = 200
-KEPT_BYTES = 1_000_000_000  # of all results together
-INSPECTION_SECONDS = 30  # for a check, a graph or a preview
+MAX_RESULT_ROWS = 1_000_000  # of one result
+MAX_RESULTS = 200
+MAX_RESULT_BYTES = 1_000_000_000  # of all results together
+INSPECTION_TIMEOUT = 30  # seconds, for a check, a graph or a preview
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a worker is asked to do."""
+"""The task that the server sends to a worker."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,7 +8,8 @@ from typing import Literal
 from pipecfg.security.confinement import Confinement
 
 POSTED, CALLED = "(posted)", "(call)"  # in history, in place of a file's name
-ABOUT, TABLE, VALUE, FILE = "about.json", "table.parquet", "value.json", "file"  # in the folder of a result
+# The files in the folder of a result.
+METADATA_FILE, TABLE_FILE, VALUE_FILE, CONTENT_FILE = "about.json", "table.parquet", "value.json", "file"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Task:
     environment: Mapping[str, object] = field(default_factory=dict)
     input: object = None
     input_files: Mapping[str, str | None] = field(default_factory=dict)  # uploads that are the input, with their types
-    from_http: bool = True  # `input` and `environment`
+    from_http: bool = True  # whether `input` and `environment` came from a client
     line: int = 0  # to preview
     id: int = 0  # in history
     result: Path | None = None  # the folder to keep it in

@@ -1,4 +1,4 @@
-"""Which configs arrived over HTTP. They are known by their text, so a copy or a new name changes nothing."""
+"""Record which configs arrived over HTTP. They are identified by their text, so a copy is no more trusted."""
 
 from hashlib import sha256
 from pathlib import Path
@@ -6,16 +6,18 @@ from pathlib import Path
 from pipecfg.spec.model import Config
 
 
-class Saved:
+class SavedConfigs:
+    """The set of configs that were saved over HTTP, as one marker file for each."""
+
     def __init__(self, home: Path) -> None:
-        self._marks = home / "saved"
+        self._folder = home / "saved"
 
     def add(self, config: Config) -> None:
-        self._marks.mkdir(mode=0o700, exist_ok=True)
-        self._mark(config).touch()
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        self._marker(config).touch()
 
     def __contains__(self, config: Config) -> bool:
-        return self._mark(config).exists()
+        return self._marker(config).exists()
 
-    def _mark(self, config: Config) -> Path:
-        return self._marks / sha256("\n".join(config.document.lines).encode()).hexdigest()
+    def _marker(self, config: Config) -> Path:
+        return self._folder / sha256("\n".join(config.document.lines).encode()).hexdigest()

@@ -138,9 +138,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a filter or a test so that each call is charged to the budget."""
-    jinja_arguments = (
-        1 if hasattr(function, "jinja_pass_arg") else 0
-    )  # Jinja passes some filters an argument of its own
+    # Jinja passes some filters an argument of its own.
+    jinja_arguments = 1 if hasattr(function, "jinja_pass_arg") else 0
 
     @wraps(function)
     def metered(*args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ def result(*arguments):
 def test_a_run_imports_no_other_command():
     code = "import sys, pipecfg.cli as c; c.main(['run', '-e', 'use?1'], standalone_mode=False); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"pipecfg.testing.runner", "pipecfg.views", "pipecfg.cli.pictures", "polars"} & set(loaded)
+    assert not {"pipecfg.testing.runner", "pipecfg.views", "pipecfg.cli.graph", "polars"} & set(loaded)
 
 
 @pytest.mark.parametrize(

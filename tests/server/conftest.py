@@ -4,7 +4,7 @@ from threading import Thread
 import httpx
 import pytest
 
-from pipecfg.server.listening import Server
+from pipecfg.server.http_server import Server
 from pipecfg.server.settings import Settings
 
 TOKEN = "a-token-for-the-tests-0123"
@@ -17,7 +17,7 @@ class Client(httpx.Client):
         defaults = {"port": 0, "workers": 1, "inspectors": 1}
         self.server = Server(folder, Settings(TOKEN, **defaults | settings))
         self.service, self.url, self.token, self.folder = self.server.service, self.server.url, TOKEN, folder
-        self._thread = Thread(target=self.server.until_stopped, daemon=True)
+        self._thread = Thread(target=self.server.serve_forever, daemon=True)
         self._thread.start()
         headers = {"Authorization": f"Bearer {TOKEN}"}
         super().__init__(base_url=f"{self.url}/api/", headers=headers, timeout=60, trust_env=False)

@@ -58,7 +58,7 @@ def test_a_folder_has_one_server(project, serve):
 
 
 def test_a_missing_extra(project, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pipecfg.server.listening", None)
+    monkeypatch.setitem(sys.modules, "pipecfg.server.http_server", None)
     assert command(project).stderr == "serving needs the extra 'server': pip install 'path/to/pipecfg[server]'\n"
 
 
@@ -74,5 +74,5 @@ def test_a_file_that_arrives_before_the_first_look_fires(project, serve, monkeyp
         return create_app(service)
 
     project.write("p.yaml", "triggers: [{file: inbox/*.csv, quiet: 0.1}]\npipeline: [read: inbox/a.csv, write: b.csv]")
-    monkeypatch.setattr("pipecfg.server.listening.create_app", with_a_file)
+    monkeypatch.setattr("pipecfg.server.http_server.create_app", with_a_file)
     serve().eventually((project.folder / "b.csv").exists)

@@ -94,10 +94,10 @@ def test_large_rows_make_a_shorter_page(api):
 
 
 def test_old_results_make_room(api, monkeypatch):
-    monkeypatch.setattr(results, "KEPT_RESULTS", 2)
+    monkeypatch.setattr(results, "MAX_RESULTS", 2)
     ids = [api.get(f"strategies/use/call?value={n}").json()["id"] for n in range(3)]
     assert [api.get(f"runs/{id}/result").json().get("result") for id in ids] == [None, 1, 2]
-    assert not api.service.results.place(ids[0]).exists()
+    assert not api.service.results.path(ids[0]).exists()
 
 
 def test_secrets_are_masked_in_every_answer(serve, monkeypatch):

@@ -35,8 +35,7 @@ def nested(config: Path) -> AbstractContextManager[None]:
     for is_saved, confinement in _saved_config_rules:
         from pipecfg.security.confinement.paths import PathPolicy
 
-        if is_saved(config) or not PathPolicy(confinement).write_refusal(
-            config.resolve()
-        ):  # a step may have written it
+        # A step may have written the config.
+        if is_saved(config) or not PathPolicy(confinement).write_refusal(config.resolve()):
             return confined(confinement)
     return nullcontext()

@@ -75,9 +75,8 @@ class PathPolicy:
         ):
             return OUTSIDE
         resolved = real_path(path)
-        return (
-            OUTSIDE if real_path(resolved) != resolved else self._resolved_refusal(resolved)
-        )  # at a loop of links, `real` stops halfway
+        # At a loop of links, `real_path` stops halfway.
+        return OUTSIDE if real_path(resolved) != resolved else self._resolved_refusal(resolved)
 
     def _resolved_refusal(self, resolved: Path) -> str | None:
         if self.uploads and resolved.is_relative_to(self.uploads):

@@ -12,25 +12,25 @@ from pipecfg.errors import CREDENTIAL, without_passwords
 from pipecfg.run.to_json import to_json
 from pipecfg.security.redaction import MASK
 from pipecfg.server import bodies
-from pipecfg.server.answers import as_json
 from pipecfg.server.pipelines import Pipeline
-from pipecfg.server.routes.shared import TEXT, Cataloguing, Serving, Wait, outcome, takes
+from pipecfg.server.responses import json_response
+from pipecfg.server.routes.dependencies import TEXT, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.spec.document import MAX_BYTES
 from pipecfg.spec.templates import placeholders
 from pipecfg.views.labels import as_written
 
 router = APIRouter(prefix="/pipelines", tags=["pipelines"])
 
-Condition = Annotated[str | None, Header()]
+PreconditionHeader = Annotated[str | None, Header()]
 
 
-class Values(BaseModel, extra="forbid"):
+class RunBody(BaseModel, extra="forbid", title="Values"):
     input: Any = None
     environment: dict[str, Any] | None = None
 
 
 @router.get("")
-def list_pipelines(service: Serving, catalogue: Cataloguing) -> list[dict[str, Any]]:
+def list_pipelines(service: ServiceDep, catalogue: CatalogueDep) -> list[dict[str, Any]]:
     """Each with its faults, its triggers and its last run."""
     pipelines = service.pipelines()
     return [
@@ -47,46 +47,54 @@ def list_pipelines(service: Serving, catalogue: Cataloguing) -> list[dict[str, A
 
 
 @router.get("/{name}")
-def read_pipeline(service: Serving, name: str) -> Response:
+def read_pipeline(service: ServiceDep, name: str) -> Response:
     """Its text, the version of that text, and the environment values that it declares."""
-    return _described(service.configs.named(name))
+    return _pipeline_response(service.configs.get(name))
 
 
-@router.put("/{name}", openapi_extra=takes({"application/yaml": TEXT, "text/plain": TEXT}))
+@router.put("/{name}", openapi_extra=request_body({"application/yaml": TEXT, "text/plain": TEXT}))
 async def save_pipeline(
-    service: Serving, request: Request, name: str, if_match: Condition = None, if_none_match: Condition = None
+    service: ServiceDep,
+    request: Request,
+    name: str,
+    if_match: PreconditionHeader = None,
+    if_none_match: PreconditionHeader = None,
 ) -> Response:
     """Create or replace it, and so confine it. `If-Match: VERSION` or `If-None-Match: *` spares another's work."""
-    text = bodies.config_text(await bodies.read(request, MAX_BYTES))
+    text = bodies.config_text(await bodies.read_body(request, MAX_BYTES))
     version = None if if_match is None else if_match.removeprefix("W/").strip('"')
     saved, is_new = await run_in_threadpool(service.configs.save, name, text, version, only_new=if_none_match == "*")
-    return _described(saved, 201 if is_new else 200)
+    return _pipeline_response(saved, 201 if is_new else 200)
 
 
-@router.post("/{name}/run", openapi_extra=takes({"application/json": Values.model_json_schema()}, required=False))
-async def run_pipeline(service: Serving, request: Request, name: str, wait: Wait = True) -> Response:
+@router.post(
+    "/{name}/run", openapi_extra=request_body({"application/json": RunBody.model_json_schema()}, required=False)
+)
+async def run_pipeline(service: ServiceDep, request: Request, name: str, wait: Wait = True) -> Response:
     """Runs of one pipeline take turns."""
-    values = await bodies.read_model(request, Values)
+    values = await bodies.read_model(request, RunBody)
     run = await run_in_threadpool(
         service.submit, name, input=values.input, environment=values.environment, trigger="api", from_http=True
     )
-    return await outcome(run, wait)
+    return await respond_to_run(run, wait)
 
 
-def _described(pipeline: Pipeline, status: int = 200) -> Response:
+def _pipeline_response(pipeline: Pipeline, status: int = 200) -> Response:
     fields = {
         "name": pipeline.name,
         "text": pipeline.text,
         "version": pipeline.version,
-        "environment": to_json({name: _shown(name, value) for name, value in pipeline.config.environment.items()}),
+        "environment": to_json(
+            {name: _display_value(name, value) for name, value in pipeline.config.environment.items()}
+        ),
         "faults": [asdict(fault) for fault in pipeline.config.faults],
         "trusted": pipeline.trusted,
     }
-    return as_json(fields, status, raw={"environment"}, headers={"ETag": f'"{pipeline.version}"'})
+    return json_response(fields, status, raw={"environment"}, headers={"ETag": f'"{pipeline.version}"'})
 
 
-def _shown(name: str, value: object) -> object:
-    """A template is shown as it was typed, and never worked out."""
+def _display_value(name: str, value: object) -> object:
+    """Return an environment value without credentials. A template is shown as written, and never evaluated."""
     if any(placeholders(value)):
         return without_passwords(as_written(value))
     if value and re.search(CREDENTIAL, name, re.IGNORECASE):

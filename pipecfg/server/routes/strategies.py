@@ -11,10 +11,10 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from pipecfg.bind.registry import Registry
-from pipecfg.server import answers, bodies
-from pipecfg.server.problems import Problem
-from pipecfg.server.routes.shared import BINARY, Cataloguing, Serving, Wait, outcome, takes
-from pipecfg.server.tasks import CALLED, FILE, Task
+from pipecfg.server import bodies, responses
+from pipecfg.server.errors import ApiError
+from pipecfg.server.routes.dependencies import BINARY, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
+from pipecfg.server.tasks import CALLED, CONTENT_FILE, Task
 from pipecfg.spec.scalars import scalar
 from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
@@ -31,7 +31,7 @@ _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
 
 
 @router.get("/strategies")
-def list_strategies(catalogue: Cataloguing) -> list[dict[str, Any]]:
+def list_strategies(catalogue: CatalogueDep) -> list[dict[str, Any]]:
     """The reference. The folder's own come last, each with its `module`."""
     return [*_standard(), *(each for _, each in sorted(catalogue.strategies().items()))]
 
@@ -50,37 +50,43 @@ def config_schema() -> dict[str, Any]:
 
 
 @router.get("/strategies/{name}/call", operation_id="call_by_query")
-@router.post("/strategies/{name}/call", openapi_extra=takes(_BODY, required=False))
-async def call(service: Serving, catalogue: Cataloguing, request: Request, name: str, wait: Wait = True) -> Response:
+@router.post("/strategies/{name}/call", openapi_extra=request_body(_BODY, required=False))
+async def call(
+    service: ServiceDep, catalogue: CatalogueDep, request: Request, name: str, wait: Wait = True
+) -> Response:
     """Arguments come from the query, a form or JSON. A posted file is the input; a content object comes back as one."""
     if not name.isprintable() or len(name) > 100:
-        raise Problem(404, "there is no such strategy")
-    own = None if name in STANDARD else (await run_in_threadpool(catalogue.strategies)).get(name)
-    kind, given = bodies.kind_of(request), dict[str, Any]()
+        raise ApiError(404, "there is no such strategy")
+    user_strategy = None if name in STANDARD else (await run_in_threadpool(catalogue.strategies)).get(name)
+    kind, arguments = bodies.media_type(request), dict[str, Any]()
     texts = [(key, text) for key, text in request.query_params.multi_items() if key != "wait"]
     with bodies.Uploads(service.uploads, service.confinement) as uploads:
         if kind in _FORMS:
             texts += await uploads.add_form(request)
         elif kind == "application/json" and "content-disposition" not in request.headers:
-            given = await bodies.read_object(request)
+            arguments = await bodies.read_object(request)
         elif request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers:
             await uploads.add_stream(_file_name(request), kind, request.stream())
         for key, text in texts:
-            if key in given:
-                raise Problem(422, f"'{key[:100]}' is given twice")
-            given[key] = scalar(text)
-        if (input := given.pop("input", None)) is not None and uploads.types:
-            raise Problem(422, "a posted file is the input, so leave 'input' out")
+            if key in arguments:
+                raise ApiError(422, f"'{key[:100]}' is given twice")
+            arguments[key] = scalar(text)
+        if (input := arguments.pop("input", None)) is not None and uploads.types:
+            raise ApiError(422, "a posted file is the input, so leave 'input' out")
         confinement = uploads.confinement
-        task = Task("run", CALLED, confinement, strategy=name, arguments=given, input=input, input_files=uploads.types)
-        run = await run_in_threadpool(service.start, replace(task, module=own["module"] if own else None), "api")
+        task = Task(
+            "run", CALLED, confinement, strategy=name, arguments=arguments, input=input, input_files=uploads.types
+        )
+        run = await run_in_threadpool(
+            service.start, replace(task, module=user_strategy["module"] if user_strategy else None), "api"
+        )
     if wait and (file := (await wrap_future(run.done)).get("file")):
-        data = await run_in_threadpool((service.results.place(run.id) / FILE).read_bytes)
-        return answers.as_file(run.id, data, **file)
-    return await outcome(run, wait)
+        data = await run_in_threadpool((service.results.path(run.id) / CONTENT_FILE).read_bytes)
+        return responses.file_response(run.id, data, **file)
+    return await respond_to_run(run, wait)
 
 
 def _file_name(request: Request) -> str:
     header = Message()
     header["Content-Disposition"] = request.headers.get("content-disposition", "")
-    return header.get_filename() or f"upload{guess_extension(bodies.kind_of(request)) or ''}"
+    return header.get_filename() or f"upload{guess_extension(bodies.media_type(request)) or ''}"

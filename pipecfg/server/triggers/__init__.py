@@ -1,6 +1,6 @@
-"""What starts a folder's pipelines by itself."""
+"""Triggers, which start a folder's pipelines on a schedule, a webhook, a new file or an event."""
 
-from pipecfg.server.triggers.watching import running
+from pipecfg.server.triggers.poller import run_triggers
 from pipecfg.server.triggers.webhooks import router
 
-__all__ = ["router", "running"]
+__all__ = ["router", "run_triggers"]

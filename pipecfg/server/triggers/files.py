@@ -1,58 +1,174 @@
-"""The trigger `file`. It compares looks at the folder, which works on any file system and loses no change."""
+"""The trigger `file`. It polls the folder, which works on any file system and loses no change."""
 
-from pipecfg.server.service import Pipeline
-from pipecfg.server.triggers.arrivals import State, is_being_written, states
-from pipecfg.server.triggers.authors import Authors
-from pipecfg.server.triggers.starting import Depth, Starter, not_started, runaway
+import glob
+import os
+import signal
+import stat
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+from pipecfg.server.pipelines import Pipeline
+from pipecfg.server.triggers.launcher import ChainDepth, Launcher, TriggeredRun, cycle_message, log_not_started
 from pipecfg.spec.triggers import Trigger
+from pipecfg.state.history.runs import History
+from pipecfg.state.home import home_of
 
-PATIENCE = 30  # times `quiet`: how long finished files wait for others that are still being written
+TEMPORARY_SUFFIXES = (".tmp", ".temp", ".part", ".partial", ".filepart", ".crdownload", ".swp", "~")
+CLOCK_TOLERANCE = 0.02  # seconds: files are stamped by a coarser clock
+MAX_WAIT_FACTOR = 30  # times `quiet`: how long finished files wait for others that are still being written
 
 
-class Files:
-    def __init__(self, starter: Starter, trigger: Trigger, pipeline: Pipeline, since: float) -> None:
+@dataclass(frozen=True)
+class FileState:
+    size: int
+    modified: int
+    inode: int
+    arrived: float = field(compare=False)  # a move or a copy may keep `modified`, but not this
+
+
+def file_states(folder: Path, pattern: str) -> dict[str, FileState]:
+    """Return the state of each file that matches the glob, by its path relative to the folder."""
+    found, root, home = {}, folder.resolve(), home_of(folder).resolve()
+    for name in glob.iglob(pattern, root_dir=folder, recursive=True):
+        with suppress(OSError):  # it has just gone
+            real = Path(os.path.realpath(folder / name))
+            if not real.is_relative_to(root) or real.is_relative_to(home):
+                continue
+            if not any(map(_is_ignored, (*Path(name).parts, *real.relative_to(root).parts))):
+                status = real.stat()
+                if stat.S_ISREG(status.st_mode):
+                    found[name] = FileState(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime)
+    return found
+
+
+def _is_ignored(name: str) -> bool:
+    return (
+        name.startswith((".", "~"))
+        or name.lower().endswith(TEMPORARY_SUFFIXES)
+        or name in ("__pycache__", "_temporary")
+    )
+
+
+def is_being_written(path: Path) -> bool:
+    """Return whether the file is open for writing.
+
+    Linux then refuses a read lease, though it tells only the file's owner.
+    """
+    if sys.platform != "linux":
+        return False
+    import fcntl
+
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease's usual signal would end the server
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+class RecentWrites:
+    """Finds in history which run wrote a file. One object serves one poll of a pipeline's files."""
+
+    def __init__(self, launcher: Launcher, pipeline: Pipeline) -> None:
+        self._folder, self._recent = pipeline.config.folder, list(launcher.recent)
+        self._history = History(self._folder)
+        self._own_runs = [
+            (run["id"], datetime.fromisoformat(run["started"]).timestamp(), run["seconds"] or 0)
+            for run in self._history.runs(pipeline.path.name, limit=100)
+        ]
+        self._outputs = cache(self._read_outputs)
+
+    def is_own_output(self, name: str, arrived: float) -> bool:
+        return any(
+            self._wrote(id, name) for id, start, seconds in self._own_runs if _within(arrived, start, start + seconds)
+        )
+
+    def writer_depth(self, name: str, arrived: float) -> ChainDepth | None:
+        """Return the depth of the deepest triggered run that may have written the file, or None."""
+        concurrent = (run for run in self._recent if _within(arrived, run.start, run.end))
+        return max(
+            (run.depth for run in concurrent if self._wrote(run.id, name) or self._may_have_unrecorded_writes(run)),
+            default=None,
+        )
+
+    def _wrote(self, id: int, name: str) -> bool:
+        path = Path(os.path.realpath(self._folder / name))
+        return not (self._outputs(id) or set()).isdisjoint((path, *path.parents))
+
+    def _may_have_unrecorded_writes(self, run: TriggeredRun) -> bool:
+        """Return whether the run may have written files that its record does not name."""
+        config, outputs = run.pipeline.config, self._outputs(run.id)
+        steps = (step for job in (*config.jobs, config.finally_) if job for step in job.steps)
+        if config.modules or config.resources or any(step.name == "run_pipeline" for step in steps):
+            return True
+        return outputs is None or not all(map(os.path.exists, outputs))  # such as a table in a database
+
+    def _read_outputs(self, id: int) -> set[Path] | None:
+        run = self._history.run(id)
+        if not run or run["seconds"] is None:
+            return None
+        targets = [each["target"] for each in run["files"] if each["verb"] == "wrote"]
+        outputs = {Path(os.path.realpath(self._folder / os.path.expanduser(each))) for each in targets}
+        return None if run["left_out"].get("files") else outputs
+
+
+def _within(moment: float, start: float, end: float) -> bool:
+    return start - CLOCK_TOLERANCE <= moment <= end + CLOCK_TOLERANCE
+
+
+class FileTrigger:
+    def __init__(self, launcher: Launcher, trigger: Trigger, pipeline: Pipeline, since: float) -> None:
         """Files that arrived before `since` are not new."""
-        self._starter, self._trigger, self._folder = starter, trigger, pipeline.config.folder
-        found = states(self._folder, trigger.value)
-        self._done = {name: state for name, state in found.items() if state.arrived < since}
-        self._waiting: dict[str, tuple[State, float]] = {}  # with the time since when it has been so
-        self._held: dict[str, State] = {}  # those at which a cycle was ended
+        self._launcher, self._trigger, self._folder = launcher, trigger, pipeline.config.folder
+        found = file_states(self._folder, trigger.value)
+        self._handled = {name: state for name, state in found.items() if state.arrived < since}
+        self._waiting: dict[str, tuple[FileState, float]] = {}  # with the time since when it has been so
+        self._blocked: dict[str, FileState] = {}  # those at which a cycle was ended
 
-    def look(self, pipeline: Pipeline, now: float) -> None:
-        # Asked before the look, so that a run cannot write and end in between.
-        busy = pipeline.config.faults or self._starter.service.is_active(pipeline.name)
-        self._notice(now)
-        if busy or not (finished := self._finished(now)) or finished == self._held:
+    def poll(self, pipeline: Pipeline, now: float) -> None:
+        # Asked before the scan, so that a run cannot write and end in between.
+        busy = pipeline.config.faults or self._launcher.service.is_active(pipeline.name)
+        self._scan(now)
+        if busy or not (finished := self._finished(now)) or finished == self._blocked:
             return
-        authors = Authors(self._starter, pipeline)
-        new = {name: state for name, state in finished.items() if not authors.is_own_output(name, state.arrived)}
-        self._done |= {name: state for name, state in finished.items() if name not in new}
+        writes = RecentWrites(self._launcher, pipeline)
+        new = {name: state for name, state in finished.items() if not writes.is_own_output(name, state.arrived)}
+        self._handled |= {name: state for name, state in finished.items() if name not in new}
         if not new:
             return
-        causes = [authors.cause(name, state.arrived) for name, state in new.items()]
-        depth = Depth() if None in causes else min(each for each in causes if each is not None).deeper()
+        depths = [writes.writer_depth(name, state.arrived) for name, state in new.items()]
+        depth = ChainDepth() if None in depths else min(each for each in depths if each is not None).child()
         if depth is None:
-            self._held = new
-            not_started(pipeline, self._trigger, f"{runaway()}. Its files will join the next that arrives")
+            self._blocked = new
+            log_not_started(pipeline, self._trigger, f"{cycle_message()}. Its files will join the next that arrives")
             return
-        self._starter.start(pipeline, self._trigger, depth, sorted(new))  # if the queue is full, they stay waiting
-        self._done |= new
+        self._launcher.start(pipeline, self._trigger, depth, sorted(new))  # if the queue is full, they stay waiting
+        self._handled |= new
 
-    def _notice(self, now: float) -> None:
-        found, before = states(self._folder, self._trigger.value), self._waiting
-        self._done = {name: state for name, state in self._done.items() if found.get(name) == state}
+    def _scan(self, now: float) -> None:
+        found, before = file_states(self._folder, self._trigger.value), self._waiting
+        self._handled = {name: state for name, state in self._handled.items() if found.get(name) == state}
         self._waiting = {
             name: before[name] if name in before and before[name][0] == state else (state, now)
             for name, state in found.items()
-            if name not in self._done
+            if name not in self._handled
         }
 
-    def _finished(self, now: float) -> dict[str, State]:
+    def _finished(self, now: float) -> dict[str, FileState]:
         quiet = self._trigger.quiet
         finished = {
             name: state
             for name, (state, since) in self._waiting.items()
             if now - since >= quiet and not is_being_written(self._folder / name)
         }
-        overdue = any(now - self._waiting[name][1] >= quiet * PATIENCE for name in finished)
+        overdue = any(now - self._waiting[name][1] >= quiet * MAX_WAIT_FACTOR for name in finished)
         return finished if overdue or len(finished) == len(self._waiting) else {}

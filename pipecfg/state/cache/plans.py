@@ -22,7 +22,7 @@ from pipecfg.tables.pending import Evaluate, PendingAction, engine_of
 from pipecfg.tables.plan import Aggregate, InMemory, Limit, Plan, Scan, ancestry, to_compute
 from pipecfg.tables.source_sink import SchemaChanged
 
-MAX_TABLE_BYTES = 64 << 20  # bytes; a larger table is as quickly computed as kept or fingerprinted
+MAX_TABLE_BYTES = 64 << 20  # a larger table is as quickly computed as kept or fingerprinted
 MAX_LIMIT_ROWS = 100_000
 
 

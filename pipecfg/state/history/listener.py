@@ -214,9 +214,8 @@ class StatsListener:
 
     def _add_file(self, verb: str, event: Event) -> StepStats | None:
         with self.lock:
-            running = self._running.get(
-                get_ident()
-            )  # a step of another config counts as the step that runs that config
+            # A step of another config counts as the step that runs that config.
+            running = self._running.get(get_ident())
             stats = self.stats.get(id(event.spec)) or (running[0] if running else None)
             file = {"verb": verb, "target": event.target, "rows": event.rows, "step": stats.index if stats else None}
             if file not in self.lists["files"]:

@@ -11,6 +11,7 @@ from pipecfg.views.graph.model import Graph, Node, NodeKind, StepRow
 from pipecfg.views.labels import Mask, as_written, format_entry, one_line, wrap_label
 
 MAX_ARGUMENTS = 5
+_END_STYLES = {SUCCESS: "success", FAILURE: "failure"}
 
 
 def build_graph(config: Config, jobs: Iterable[JobOutline], mask: Mask) -> Graph:
@@ -97,9 +98,6 @@ class _GraphBuilder:
         return wrap_label(as_written(step.options.get("description") or ""), self.mask, 3) + wrap_label(
             options, self.mask
         )
-
-
-_END_STYLES = {SUCCESS: "success", FAILURE: "failure"}
 
 
 def _add_flow(graph: Graph, config: Config, mask: Mask) -> None:

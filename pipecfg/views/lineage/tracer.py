@@ -96,9 +96,8 @@ class Tracer:
                 PlanColumn(root, name) for root in self._open_roots(self._tables.get(plan)) or _unknown_sources(plan)
             ]
         if isinstance(expression, Literal) and plan.parents[0].columns.get(name) == EMPTY:
-            return [
-                PlanColumn(plan.parents[0], name)
-            ]  # an untyped column looks all null, so what fills it looks constant
+            # An untyped column looks all null, so what fills it looks constant.
+            return [PlanColumn(plan.parents[0], name)]
         if isinstance(expression, Literal) and expression.value is None:  # as a union pads a table, which may be open
             roots = self._open_roots(self._tables.get(plan.parents[0]))
             return [PlanColumn(root, name) for root in roots if self.step_of(root)]

@@ -5,10 +5,10 @@ from types import SimpleNamespace
 import pytest
 
 from pipecfg import PipelineContext
-from pipecfg.server.service import Full
-from pipecfg.server.triggers.events import deliver
-from pipecfg.server.triggers.starting import Starter
-from pipecfg.server.triggers.watching import Watcher
+from pipecfg.server.errors import QueueFull
+from pipecfg.server.triggers.events import dispatch_event
+from pipecfg.server.triggers.launcher import Launcher
+from pipecfg.server.triggers.poller import Poller
 from pipecfg.spec.load import load
 from pipecfg.state.history.runs import History
 
@@ -19,8 +19,8 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.now, self.full = folder, time.time(), False
         self.queue, self.started = [], []
-        self.starter = Starter(self)
-        self.watcher = Watcher(self.starter, since=0)
+        self.launcher = Launcher(self)
+        self.poller = Poller(self.launcher, since=0)
 
     def pipelines(self):
         paths = sorted(self.folder.glob("*.yaml"))
@@ -31,16 +31,16 @@ class Bench:
 
     def submit(self, name, *, input, trigger, depth, from_http):
         if self.full:
-            raise Full("the queue is full")
+            raise QueueFull("the queue is full")
         id = History(self.folder).queue(f"{name}.yaml", trigger)
         self.queue.append(SimpleNamespace(id=id, name=name, input=input, depth=depth, done=Future()))
         self.started.append((name, input))
         return self.queue[-1]
 
-    def look(self, *pauses):
+    def poll(self, *pauses):
         for seconds in pauses or (0, 3):
             self.now += seconds
-            self.watcher.look(self.now)
+            self.poller.poll(self.now)
 
     def run_next(self):
         run, events = self.queue.pop(0), []
@@ -49,15 +49,15 @@ class Bench:
             pc.execute(run.input)
         run.done.set_result(None)
         for event in events:
-            deliver(self.starter, event.target, event.output, run.depth)
+            dispatch_event(self.launcher, event.target, event.output, run.depth)
 
     def run_all(self):
-        self.look()
+        self.poll()
         while self.queue:
             assert len(self.started) < 200, "it runs away"
             while self.queue and len(self.started) < 200:
                 self.run_next()
-            self.look()
+            self.poll()
 
 
 @pytest.fixture

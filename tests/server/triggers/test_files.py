@@ -2,19 +2,19 @@ import sys
 
 import pytest
 
-from pipecfg.server.triggers.starting import MAX_DEPTH
+from pipecfg.server.triggers.launcher import MAX_DEPTH
 
 
 def watch(project, bench, glob="inbox/**/*", rest="pipeline: [use: 1]"):
     project.write("p.yaml", f"triggers: [file: '{glob}']\n{rest}")
-    bench.look(0)
+    bench.poll(0)
 
 
 def test_a_burst_in_a_new_folder_is_one_run(project, bench):
     watch(project, bench)
     for name in "cab":
         project.write(f"inbox/{name}.csv", "n")
-        bench.look(1.5)
+        bench.poll(1.5)
     assert bench.started == []
     bench.run_all()
     assert bench.started == [("p", ["inbox/a.csv", "inbox/b.csv", "inbox/c.csv"])]
@@ -39,9 +39,9 @@ def test_a_writer_may_pause_and_does_not_hold_others_up_for_ever(project, bench)
     with open(project.folder / "inbox/slow.csv", "wb", buffering=0) as file:
         for _ in range(3):
             file.write(b"1\n")
-            bench.look(0, 10)
+            bench.poll(0, 10)
         assert bench.started == []
-        bench.look(60)
+        bench.poll(60)
         bench.run_all()
         assert bench.started == [("p", ["inbox/quick.csv"])]
     bench.run_all()
@@ -66,10 +66,10 @@ def test_files_that_keep_arriving_during_runs_are_no_cycle(project, bench):
     watch(project, bench)
     for n in range(MAX_DEPTH + 5):
         project.write(f"inbox/{n}.csv", "n")
-        bench.look()
+        bench.poll()
         if bench.queue and n:
             bench.run_next()
-        bench.look()
+        bench.poll()
     assert bench.started == [("p", [f"inbox/{n}.csv"]) for n in range(MAX_DEPTH + 5)]
 
 
@@ -77,11 +77,11 @@ def test_files_outlast_a_full_queue_and_a_faulty_edit(project, bench):
     watch(project, bench)
     bench.full = True
     project.write("inbox/a.csv", "n")
-    bench.look()
+    bench.poll()
     project.write("p.yaml", "triggers: [")
     bench.full = False
     project.write("inbox/b.csv", "n")
-    bench.look()
+    bench.poll()
     assert bench.started == []
     watch(project, bench)
     bench.run_all()

@@ -1,4 +1,4 @@
-"""The server on its socket."""
+"""Bind the socket and run the HTTP server."""
 
 import socket
 from asyncio import to_thread
@@ -13,7 +13,7 @@ from pipecfg.server.settings import Settings
 
 
 class Server(uvicorn.Server):
-    """It has its port and its workers from the moment that it is made."""
+    """A server that binds its port and starts its workers as soon as it is created."""
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         try:
@@ -28,8 +28,8 @@ class Server(uvicorn.Server):
         except OSError as error:
             self._socket.close()
             self.service.close()
-            cure = "choose another --port or --host"
-            raise PipelineError(f"cannot listen on {host}:{settings.port}: {error.strerror}; {cure}") from None
+            advice = "choose another --port or --host"
+            raise PipelineError(f"cannot listen on {host}:{settings.port}: {error.strerror}; {advice}") from None
         self._socket.listen()
         self.url = f"http://{host}:{self._socket.getsockname()[1]}"
         config = uvicorn.Config(
@@ -43,7 +43,7 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    def until_stopped(self) -> None:
+    def serve_forever(self) -> None:
         try:
             self.run([self._socket])
         finally:

@@ -1,5 +1,5 @@
-from pipecfg.server import listening
-from pipecfg.server.triggers import starting
+from pipecfg.server import http_server
+from pipecfg.server.triggers import launcher
 
 
 def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve, monkeypatch):
@@ -14,20 +14,20 @@ def test_the_first_file_starts_a_run_whose_event_starts_another(project, serve, 
         """,
     )
     project.write("second.yaml", "triggers: [event: seen]\npipeline: [write: seen.csv]")
-    create_app = listening.create_app
+    create_app = http_server.create_app
 
     def as_the_port_opens(service):
         project.write("inbox/a.csv", "n\n1\n")
         return create_app(service)
 
-    monkeypatch.setattr(listening, "create_app", as_the_port_opens)
+    monkeypatch.setattr(http_server, "create_app", as_the_port_opens)
     api = serve()
     api.eventually((project.folder / "seen.csv").exists)
     assert project.read("seen.csv") == "path\ninbox/a.csv\n"
 
 
 def test_a_cycle_that_fans_out_ends(project, serve, monkeypatch, caplog):
-    monkeypatch.setattr(starting, "MAX_CHAIN", 6)
+    monkeypatch.setattr(launcher, "MAX_CHAIN", 6)
     project.write("p.yaml", "triggers: [event: x]\npipeline: [emit: x, emit: x]")
     api = serve()
     api.run("pipeline: [emit: x]")

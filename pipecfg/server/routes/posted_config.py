@@ -1,4 +1,4 @@
-"""A config that is posted, with its files."""
+"""The route that runs a posted config, with its files."""
 
 import json
 import re
@@ -9,8 +9,8 @@ from starlette.concurrency import run_in_threadpool
 
 from pipecfg.errors import ConfigError
 from pipecfg.server import bodies
-from pipecfg.server.problems import Problem
-from pipecfg.server.routes.shared import BINARY, TEXT, Serving, Wait, outcome, takes
+from pipecfg.server.errors import ApiError
+from pipecfg.server.routes.dependencies import BINARY, TEXT, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.server.tasks import POSTED, Task
 from pipecfg.spec.document import MAX_BYTES, YamlMapping, parse_yaml
 
@@ -28,33 +28,36 @@ _BODY = {
 }
 
 
-@router.post("/run", openapi_extra=takes(_BODY))
-async def run_config(service: Serving, request: Request, wait: Wait = True) -> Response:
+@router.post("/run", openapi_extra=request_body(_BODY))
+async def run_config(service: ServiceDep, request: Request, wait: Wait = True) -> Response:
     """Run a config that is not in the folder. It reads the files that come with it by their names."""
     with bodies.Uploads(service.uploads, service.confinement) as uploads:
-        if bodies.kind_of(request) == "multipart/form-data":
+        if bodies.media_type(request) == "multipart/form-data":
             fields = await uploads.add_form(request, with_config=True)
             if len(fields) != 1:
-                raise Problem(422, "a form has one config, as text or as a YAML file, and any other part is a file")
+                raise ApiError(422, "a form has one config, as text or as a YAML file, and any other part is a file")
             text = fields[0][1]
-        elif bodies.kind_of(request) == "application/json":
+        elif bodies.media_type(request) == "application/json":
             text = await run_in_threadpool(_from_json, await bodies.read_object(request), uploads)
         else:
-            text = bodies.config_text(await bodies.read(request, MAX_BYTES))
+            text = bodies.config_text(await bodies.read_body(request, MAX_BYTES))
             text = await run_in_threadpool(_from_yaml, text, uploads)
         task = Task("run", POSTED, uploads.confinement, text.removeprefix("\ufeff"))
         run = await run_in_threadpool(service.start, task, "api")
-    return await outcome(run, wait)
+    return await respond_to_run(run, wait)
 
 
 def _from_json(config: dict[str, Any], uploads: bodies.Uploads) -> str:
-    """JSON is YAML, and in this layout a fault can quote its line."""
+    """Save the config's files and return the rest as text.
+
+    JSON is YAML, and this layout lets a fault quote its line.
+    """
     uploads.add_base64(config.pop("files", {}))
     return bodies.config_text(json.dumps(config, indent=1).encode())
 
 
 def _from_yaml(text: str, uploads: bodies.Uploads) -> str:
-    """The lines of `files` are left blank, so that the others keep their numbers."""
+    """Save the config's files and return its text with the lines of `files` blank, so the others keep their numbers."""
     if not re.search(r"^files *:", text, re.MULTILINE):
         return text
     try:

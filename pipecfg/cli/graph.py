@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.options import environment_options, overrides
-from pipecfg.cli.progress import commentary
+from pipecfg.cli.options import environment_options, environment_overrides
+from pipecfg.cli.progress import log_to_stderr
 from pipecfg.context import PipelineContext
 from pipecfg.errors import UsageError
 from pipecfg.views.graph.builder import build_graph
@@ -33,15 +33,15 @@ def graph(
     if format and by_suffix and format != by_suffix:
         raise click.UsageError(f"'{output}' is no name for {format}; leave --format out, or change the suffix")
     format = format or by_suffix or "mermaid"
-    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
+    with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
         model = build_graph(pc.config, pc.outline(), pc.secrets.mask)
-    picture = _WRITERS[format](model).encode() if format in _WRITERS else draw(model, format)
+    content = _WRITERS[format](model).encode() if format in _WRITERS else draw(model, format)
     if output is None:
-        click.echo(picture, nl=False)
+        click.echo(content, nl=False)
         return
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_bytes(picture)
+        output.write_bytes(content)
     except OSError as error:
         raise click.ClickException(f"cannot write {output}: {error.strerror}") from None
     click.echo(f"wrote {output}", err=True)
@@ -55,9 +55,9 @@ def lineage(file: Path, column: str, settings: tuple[str, ...], env_file: Path |
     """Show the source columns and the steps behind a column."""
     from pipecfg.views.lineage import report
 
-    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
+    with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
         jobs = pc.outline()
     try:
         click.echo(report.render_lineage(pc.config, jobs, column, pc.secrets.mask))
-    except UsageError as mistake:
-        raise click.UsageError(pc.secrets.mask(str(mistake))) from None
+    except UsageError as error:
+        raise click.UsageError(pc.secrets.mask(str(error))) from None

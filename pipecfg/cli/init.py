@@ -43,40 +43,40 @@ def init(data: Path | None, output: Path) -> None:
     if data is None and os.path.lexists(sample):
         raise click.UsageError(f"{sample} exists already; to use it, run: pipecfg init {shlex.quote(str(sample))}")
     if data is None:
-        _create(data := sample, _SAMPLE)
-    types = _types(data)
+        _create_file(data := sample, _SAMPLE)
+    types = _column_types(data)
     path = data if data.is_absolute() else Path(os.path.relpath(data.absolute(), output.parent.resolve()))
-    columns = "\n".join(f"      #   {_yaml(name)}: {kind}" for name, kind in types.items())
-    summary = "\n".join(f"          {line}" for line in _summary(types))
-    _create(output, _PIPELINE.format(path=_yaml(_literal(path)), columns=columns, summary=summary))
+    columns = "\n".join(f"      #   {_yaml_scalar(name)}: {kind}" for name, kind in types.items())
+    summary = "\n".join(f"          {line}" for line in _summary_lines(types))
+    _create_file(output, _PIPELINE.format(path=_yaml_scalar(_escape_path(path)), columns=columns, summary=summary))
     click.echo(f"Next: pipecfg run {shlex.quote(str(output))}", err=True)
 
 
-def _types(data: Path) -> dict[str, str]:
-    with PipelineContext({"pipeline": [{"read": _literal(data)}]}) as pc:
+def _column_types(data: Path) -> dict[str, str]:
+    with PipelineContext({"pipeline": [{"read": _escape_path(data)}]}) as pc:
         table = pc.check()[0].output
         return as_table(table if isinstance(table, Table) else pc.execute().raw["main"]).type_names()
 
 
-def _summary(types: dict[str, str]) -> list[str]:
+def _summary_lines(types: dict[str, str]) -> list[str]:
     usable = {name: kind for name, kind in types.items() if "${" not in name and not name.startswith("context:")}
     by = next((name for name, kind in usable.items() if kind == "text"), None)
     numbers = [name for name, kind in usable.items() if kind.startswith(("integer", "float", "decimal"))]
     rows, total = (f"{name}_2" if name == str(by).casefold() else name for name in ("rows", "total"))
-    lines = [] if by is None else [f"by: [{_yaml(by)}]"]
+    lines = [] if by is None else [f"by: [{_yaml_scalar(by)}]"]
     lines.append(f"{rows}: count(*)")
     if numbers:  # the first is often a key
         quoted = numbers[-1].replace('"', '""')
-        lines.append(f"""{total}: {_yaml(f'sum("{quoted}")')}""")
+        lines.append(f"""{total}: {_yaml_scalar(f'sum("{quoted}")')}""")
     return lines
 
 
-def _literal(path: Path) -> str:
-    """So that no part of it is read as a template or a reference."""
+def _escape_path(path: Path) -> str:
+    """Return the path so that no part of it is read as a template or a reference."""
     return re.sub(r"^(?=context:|~)", "./", path.as_posix()).replace("${", "$${")
 
 
-def _yaml(text: str) -> str:
+def _yaml_scalar(text: str) -> str:
     if re.fullmatch(r'\w[\w./-]*|sum\("\w+"\)', text) and scalar(text) == text and isinstance(scalar(text), str):
         return text
     if text.isprintable():
@@ -84,7 +84,7 @@ def _yaml(text: str) -> str:
     return json.dumps(text).replace("\x7f", r"\x7f")
 
 
-def _create(path: Path, text: str) -> None:
+def _create_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x", encoding="utf-8") as file:

@@ -1,4 +1,4 @@
-"""Errors as messages and exit statuses."""
+"""Turn errors into messages and exit statuses."""
 
 import sys
 from typing import Any
@@ -8,40 +8,43 @@ import click
 from pipecfg.errors import ConfigError, PipelineError, StepError
 
 
-class Commands(click.Group):
+class ErrorHandlingGroup(click.Group):
+    """A group of commands that prints an error as a short message and exits with the matching status."""
+
     def invoke(self, ctx: click.Context) -> Any:
-        sys.unraisablehook = _unless_interrupted
+        sys.unraisablehook = _ignore_interrupt
         try:
             return super().invoke(ctx)
         except ConfigError as error:
-            _complain(str(error))
+            _print_error(str(error))
             if len(error.faults) > 1:
                 click.echo(f"{len(error.faults)} faults", err=True)
             ctx.exit(2)
         except StepError as error:
-            _complain(f"{error}\n{error.frames}".rstrip())
+            _print_error(f"{error}\n{error.frames}".rstrip())
             ctx.exit(1)
         except PipelineError as error:
-            _complain(str(error))
+            _print_error(str(error))
             ctx.exit(1)
         except RecursionError:
-            _complain("the result cannot be printed: it holds itself, or is nested too deeply")
+            _print_error("the result cannot be printed: it holds itself, or is nested too deeply")
             ctx.exit(1)
         except KeyboardInterrupt:
-            _complain("Interrupted.")
+            _print_error("Interrupted.")
             ctx.exit(130)
 
 
-def _unless_interrupted(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Polars and Python each raise Ctrl-C, and the second may land in a finaliser."""
+def _ignore_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Ignore an unraisable Ctrl-C. Polars and Python each raise one, and the second may land in a finaliser."""
     if unraisable.exc_type is not KeyboardInterrupt:
         sys.__unraisablehook__(unraisable)
 
 
-def _complain(message: str) -> None:
+def _print_error(message: str) -> None:
     for line in message.split("\n"):
         click.secho(printable(line), err=True, fg=None if line.startswith(" ") else "red")
 
 
 def printable(line: str) -> str:
+    """Escape the characters that a terminal would not print as text."""
     return "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in line)

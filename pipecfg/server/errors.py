@@ -1,11 +1,13 @@
-"""Why a request is turned down."""
+"""The errors with which the API rejects a request."""
 
 from collections.abc import Mapping
 
 from starlette.exceptions import HTTPException
 
 
-class Problem(HTTPException):
+class ApiError(HTTPException):
+    """An HTTP status with a message for the client."""
+
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(status, message, headers)
 
@@ -13,7 +15,7 @@ class Problem(HTTPException):
         return self.detail
 
 
-class Full(Problem):
+class QueueFull(ApiError):
     """The queue has no room."""
 
     def __init__(self, message: str = "the queue is full: try again shortly") -> None:

@@ -8,8 +8,8 @@ import click
 from pipecfg.bind.registry import Registry
 from pipecfg.cli import render
 from pipecfg.cli.inline import inline_config
-from pipecfg.cli.options import environment_options, job_names, overrides, result_options
-from pipecfg.cli.progress import Progress, commentary
+from pipecfg.cli.options import complete_job_name, environment_options, environment_overrides, result_options
+from pipecfg.cli.progress import ProgressReporter, log_to_stderr
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import EngineName
 from pipecfg.run.runner import Keep
@@ -24,7 +24,7 @@ from pipecfg.strategies import STANDARD
     "jobs",
     multiple=True,
     metavar="NAME",
-    shell_complete=job_names,
+    shell_complete=complete_job_name,
     help="Run only this job and what it needs.",
 )
 @environment_options
@@ -53,33 +53,33 @@ def run(
         raise click.UsageError("give either a FILE, or steps with -e")
     config = file or inline_config(str(inline), Registry(STANDARD))
 
-    def context() -> PipelineContext:
-        environment, history = overrides(settings, env_file), bool(file) and not no_history
+    def make_context() -> PipelineContext:
+        environment, history = environment_overrides(settings, env_file), bool(file) and not no_history
         return PipelineContext(config, environment=environment, engine=engine, history=history, cache=cache or watch)
 
     if watch:
-        from pipecfg.cli.watch import Watch
+        from pipecfg.cli.watch import WatchLoop
 
-        Watch(filter(None, [file, env_file]), context).forever(
+        WatchLoop(filter(None, [file, env_file]), make_context).run_forever(
             lambda pc: run_and_show(pc, input, format, jobs, verbose)
         )
     else:
-        run_and_show(context(), input, format, jobs, verbose)
+        run_and_show(make_context(), input, format, jobs, verbose)
 
 
 def run_and_show(
     pc: PipelineContext, input: object, format: str | None, jobs: tuple[str, ...] = (), verbose: bool = False
 ) -> None:
-    with pc, Progress(verbose=verbose) as progress, commentary(pc, verbose=verbose):
+    with pc, ProgressReporter(verbose=verbose) as progress, log_to_stderr(pc, verbose=verbose):
         pc.hook(progress)
-        pc.keep = Keep(every_result=False, rows_of_last=None if format else render.ROWS)
+        pc.keep = Keep(every_result=False, rows_of_last=None if format else render.PREVIEW_ROWS)
         pc.execute(input, jobs or None)
     result = pc.last_result
     if format:
-        render.in_full(result, format)
-    elif progress.last_job not in progress.ending_in_write:
-        click.echo(pc.secrets.mask(render.in_brief(result)))
-    for line in progress.written:
+        render.print_result(result, format)
+    elif progress.last_job not in progress.jobs_ending_in_write:
+        click.echo(pc.secrets.mask(render.preview(result)))
+    for line in progress.write_messages:
         click.echo(line, err=bool(format))
 
 
@@ -88,7 +88,7 @@ def run_and_show(
 @environment_options
 def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:
     """Find a pipeline's faults without running it, and show each job's columns."""
-    with PipelineContext(file, environment=overrides(settings, env_file)) as pc, commentary(pc):
+    with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
         jobs = pc.check()
-    click.echo(pc.secrets.mask(render.columns_by_job(jobs)))
+    click.echo(pc.secrets.mask(render.format_columns(jobs)))
     click.echo(f"{file}: no faults", err=True)

@@ -1,4 +1,4 @@
-"""Starts triggered runs, and ends chains of them that would go on for ever."""
+"""Start triggered runs, and stop chains of them that would go on for ever."""
 
 import logging
 import time
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Self
 
-from pipecfg.server.service import Pipeline, Service
+from pipecfg.server.pipelines import Pipeline
+from pipecfg.server.service import Service
 from pipecfg.spec.triggers import Trigger
 
 MAX_DEPTH = 10  # runs in a row, each caused by the one before
@@ -17,8 +18,8 @@ MAX_CHAIN = 100  # runs that stem from one, however they fan out
 log = logging.getLogger("pipecfg.triggers")
 
 
-class Depth(int):
-    """How many runs led to one. It also counts the runs of the whole chain, which depth alone does not bound."""
+class ChainDepth(int):
+    """How many runs led to this one. It also counts the runs of the whole chain, which depth alone does not bound."""
 
     started: Iterator[int]
 
@@ -28,47 +29,49 @@ class Depth(int):
         return self
 
     @classmethod
-    def of(cls, depth: int) -> "Depth":
-        return depth if isinstance(depth, Depth) else cls(depth)
+    def of(cls, depth: int) -> "ChainDepth":
+        return depth if isinstance(depth, ChainDepth) else cls(depth)
 
-    def deeper(self) -> "Depth | None":
-        """That of a run which this one causes; None if the chain has to end."""
-        return Depth(self + 1, self.started) if self < MAX_DEPTH and next(self.started) <= MAX_CHAIN else None
+    def child(self) -> "ChainDepth | None":
+        """Return the depth of a run that this one causes, or None if the chain has to end."""
+        return ChainDepth(self + 1, self.started) if self < MAX_DEPTH and next(self.started) <= MAX_CHAIN else None
 
 
 @dataclass
-class Started:
+class TriggeredRun:
     id: int
     pipeline: Pipeline
-    depth: Depth
+    depth: ChainDepth
     start: float
     end: float = float("inf")
 
 
-class Starter:
+class Launcher:
+    """Submits triggered runs, and remembers the recent ones."""
+
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.recent = deque[Started](maxlen=1000)
+        self.recent = deque[TriggeredRun](maxlen=1000)
 
-    def start(self, pipeline: Pipeline, trigger: Trigger, depth: Depth, input: object = None) -> None:
-        """Raises `Full`."""
+    def start(self, pipeline: Pipeline, trigger: Trigger, depth: ChainDepth, input: object = None) -> None:
+        """Submit a run for a trigger. Raise `QueueFull` if the queue has no room."""
         start = time.time()
         # A posted config may have emitted the event, so its data is trusted no more than a request's.
         from_http = trigger.kind == "event" and input is not None
         run = self.service.submit(pipeline.name, input=input, trigger=str(trigger), depth=depth, from_http=from_http)
-        self.recent.append(started := Started(run.id, pipeline, depth, start))
+        self.recent.append(started := TriggeredRun(run.id, pipeline, depth, start))
         run.done.add_done_callback(lambda _: setattr(started, "end", time.time()))
 
 
-def not_started(pipeline: Pipeline, trigger: Trigger, why: object) -> None:
-    log.warning("%s was not started by '%s': %s", pipeline.name, trigger, why)
+def log_not_started(pipeline: Pipeline, trigger: Trigger, reason: object) -> None:
+    log.warning("%s was not started by '%s': %s", pipeline.name, trigger, reason)
 
 
-def runaway() -> str:
+def cycle_message() -> str:
     return f"this looks like a cycle; one run may lead to {MAX_DEPTH} others in a row, and to {MAX_CHAIN} in all"
 
 
-def triggered_by(service: Service, kind: str, value: str) -> Iterator[tuple[Pipeline, Trigger]]:
+def pipelines_triggered_by(service: Service, kind: str, value: str) -> Iterator[tuple[Pipeline, Trigger]]:
     for pipeline in service.pipelines():
         if trigger := next(
             (each for each in pipeline.config.triggers if (each.kind, each.value) == (kind, value)), None

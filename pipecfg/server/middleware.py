@@ -1,4 +1,4 @@
-"""What every request passes first: its host, its origin, its token and its size."""
+"""The middleware that checks each request's host, origin, token and size."""
 
 from hashlib import sha256
 from hmac import compare_digest
@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pipecfg.server.answers import refusal
-from pipecfg.server.problems import Problem
+from pipecfg.server.errors import ApiError
+from pipecfg.server.responses import error_response
 from pipecfg.server.settings import MAX_BODY, Settings
 
 _HEADERS = {
@@ -23,51 +23,51 @@ _HEADERS = {
 }
 
 
-class Guard:
-    """A route that sends one of these headers itself keeps its own."""
+class SecurityMiddleware:
+    """Rejects requests that fail a check, and adds each security header that a route has not set itself."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._token = app, sha256(settings.token.encode()).digest()
-        self._names = {name.lower() for name in ("localhost", settings.host, *settings.hosts)}
+        self._host_names = {name.lower() for name in ("localhost", settings.host, *settings.hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         size = 0
 
-        async def counted() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal size
             message = await receive()
             if (size := size + len(message.get("body", b""))) > MAX_BODY:
                 raise too_large(MAX_BODY)
             return message
 
-        async def with_headers(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
 
-        problem = self._problem(scope["path"], Headers(scope=scope))
-        return await (refusal(problem) if problem else self._app)(scope, counted, with_headers)
+        error = self._rejection(scope["path"], Headers(scope=scope))
+        return await (error_response(error) if error else self._app)(scope, receive_within_limit, send_with_headers)
 
-    def _problem(self, path: str, headers: Headers) -> Problem | None:
+    def _rejection(self, path: str, headers: Headers) -> ApiError | None:
         host = headers.get("host", "").lower()
-        if not self._is_ours(host):
-            return Problem(403, "the server does not answer to this host name; the operator can add --allow-host")
+        if not self._is_allowed_host(host):
+            return ApiError(403, "the server does not answer to this host name; the operator can add --allow-host")
         if headers.get("origin", f"http://{host}").lower() not in (f"http://{host}", f"https://{host}"):
-            return Problem(403, "a page of another origin may not use this server")
+            return ApiError(403, "a page of another origin may not use this server")
         if f"{path}/".startswith("/api/") and not self._has_token(headers):
             message = "send the server's token as 'Authorization: Bearer TOKEN', or in the header 'apitoken'"
-            return Problem(401, message, {"WWW-Authenticate": "Bearer"})
+            return ApiError(401, message, {"WWW-Authenticate": "Bearer"})
         return too_large(MAX_BODY) if int(headers.get("content-length", 0)) > MAX_BODY else None
 
-    def _is_ours(self, host: str) -> bool:
-        """Any address will do, since only a name can be pointed at this machine by someone else."""
+    def _is_allowed_host(self, host: str) -> bool:
+        """Allow the configured names and any IP address, since only a name can be pointed here by someone else."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
-            return name in self._names or bool(ip_address(name))
+            return name in self._host_names or bool(ip_address(name))
         except ValueError:
             return False
 
@@ -77,5 +77,5 @@ class Guard:
         return any(each and compare_digest(sha256(each.encode("latin-1")).digest(), self._token) for each in offered)
 
 
-def too_large(limit: int) -> Problem:
-    return Problem(413, f"the body is too large: the limit is {limit:,} bytes")
+def too_large(limit: int) -> ApiError:
+    return ApiError(413, f"the body is too large: the limit is {limit:,} bytes")

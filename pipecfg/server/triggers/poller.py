@@ -1,0 +1,90 @@
+"""Poll the folder's configs, and the schedules and file triggers that they declare."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from threading import Event, Thread
+
+from pipecfg.server.pipelines import Pipeline
+from pipecfg.server.service import Service
+from pipecfg.server.triggers.events import dispatch_event
+from pipecfg.server.triggers.files import FileTrigger
+from pipecfg.server.triggers.launcher import Launcher, log
+from pipecfg.server.triggers.schedules import ScheduleTrigger
+from pipecfg.server.triggers.webhooks import webhook_secret
+from pipecfg.spec.triggers import Trigger
+
+POLL_INTERVAL = 0.5  # seconds
+
+
+class Poller:
+    def __init__(self, launcher: Launcher, since: float) -> None:
+        """A file is new if it arrived after `since`, and after its trigger was written."""
+        self._launcher, self._since = launcher, since
+        self._watches: dict[str, dict[Trigger, ScheduleTrigger | FileTrigger]] = {}
+        self._problems: set[str] = set()
+
+    def poll(self, now: float) -> None:
+        """Check every trigger once. This never raises: a problem is logged once, for as long as it lasts."""
+        problems: set[str] = set()
+        with _collect_errors(problems, "the folder could not be read"):
+            pipelines = self._launcher.service.pipelines()
+            self._watches = {each.name: self._watches.get(each.name, {}) for each in pipelines}
+            for pipeline in pipelines:
+                self._poll_pipeline(pipeline, now, problems)
+        for problem in sorted(problems - self._problems):
+            log.warning("%s", problem)
+        self._problems = problems
+
+    def _poll_pipeline(self, pipeline: Pipeline, now: float, problems: set[str]) -> None:
+        config, watches = pipeline.config, self._watches[pipeline.name]
+        if not config.faults:  # else the watches stay, so that no file is lost to a slip in an edit
+            for trigger in watches.keys() - config.triggers:
+                del watches[trigger]
+        elif watches or config.triggers or any("triggers" in line for line in config.document.lines):
+            fault = config.faults[0]  # without the text of its line, which may be a misplaced secret
+            problems.add(f"no trigger starts {pipeline.name} while it has faults: line {fault.line}: {fault.message}")
+        for trigger in dict.fromkeys((*watches, *config.triggers)):
+            if trigger.kind == "webhook":
+                with _collect_errors(problems, f"the webhook '{trigger.value}' of {pipeline.name} is shut"):
+                    webhook_secret(self._launcher.service, pipeline, trigger)
+            elif trigger.kind in ("schedule", "file"):
+                with _collect_errors(problems, f"{pipeline.name} was not started by '{trigger}'"):
+                    watches[trigger] = watches.get(trigger) or self._create_watch(pipeline, trigger, now)
+                    watches[trigger].poll(pipeline, now)
+
+    def _create_watch(self, pipeline: Pipeline, trigger: Trigger, now: float) -> ScheduleTrigger | FileTrigger:
+        if trigger.kind == "schedule":
+            return ScheduleTrigger(self._launcher, trigger, now)
+        return FileTrigger(self._launcher, trigger, pipeline, max(self._since, pipeline.path.stat().st_ctime))
+
+
+@contextmanager
+def _collect_errors(problems: set[str], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # one trigger must not stop the others
+        problems.add(f"{what}: {error}")
+
+
+@contextmanager
+def run_triggers(service: Service) -> Iterator[None]:
+    """Poll the triggers in a thread, and dispatch events, within the block."""
+    since = service.uploads.stat().st_ctime  # made as the service starts, which is before the port opens
+    launcher, stopped = Launcher(service), Event()
+    poller, previous_handler = Poller(launcher, since), service.on_event
+    poller.poll(time.time())
+
+    def poll_until_stopped() -> None:
+        while not stopped.wait(POLL_INTERVAL):
+            poller.poll(time.time())
+
+    service.on_event = partial(dispatch_event, launcher)
+    (thread := Thread(target=poll_until_stopped, name="triggers", daemon=True)).start()
+    try:
+        yield
+    finally:
+        service.on_event = previous_handler
+        stopped.set()
+        thread.join()
