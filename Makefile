@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt
+CORE_INSTALLED := .venv/core-installed
 INSTALLED := .venv/installed
 
 .PHONY: demo test lint docs bench bench-setup
 
-demo: $(INSTALLED)
+demo: $(CORE_INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
 	$(BIN)/python demo/run.py
 
@@ -47,7 +49,11 @@ $(filter .bench/sf%,$(BENCH_DATA)): .bench/sf%: | $(INSTALLED)
 $(BENCH_DATA:=/lineitem.parquet): %/lineitem.parquet: | %
 	$(BIN)/python tests/benchmarks/to_parquet.py $*/lineitem.csv $@
 
-$(INSTALLED): setup.cfg constraints.txt
+$(CORE_INSTALLED): setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check -c constraints.txt -e '.[all,dev]'
+	$(INSTALL) -e .
+	touch $@
+
+$(INSTALLED): $(CORE_INSTALLED)
+	$(INSTALL) -e '.[all,dev]'
 	touch $@
