@@ -1,4 +1,4 @@
-"""A database's column types, and conversions that change no value."""
+"""A database's column types, and casts that change no value."""
 
 import re
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from pipecfg.errors import DataError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
-_STAMP = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
-_NUMBER = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
+_TIMESTAMP_PATTERN = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
+_NUMBER_PATTERN = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
 
 
 @dataclass(frozen=True)
 class ColumnType:
-    """A column's type in the database. Without a `dtype`, only the values can tell."""
+    """A column's declared type in the database. Without a `dtype`, the type is inferred from the values."""
 
     name: str = ""
     dtype: pl.DataType | None = None
@@ -25,11 +25,13 @@ class ColumnType:
 
 
 def type_parameters(name: str) -> list[int]:
+    """Return the numbers in a type's parentheses, such as its precision and scale."""
     return [int(size) for size in re.findall(r"-?\d+", name.partition("(")[2])]
 
 
 def decimal_type(name: str) -> pl.DataType | None:
-    """
+    """Return the Polars decimal for a SQL type, or None if it has no precision that Polars can hold.
+
     >>> decimal_type("numeric(10, 2)"), decimal_type("numeric")
     (Decimal(precision=10, scale=2), None)
     """
@@ -38,7 +40,7 @@ def decimal_type(name: str) -> pl.DataType | None:
 
 
 def cast_lossless(values: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """The values as that type, with a null for each one that it would change.
+    """Cast the values, with a null for each one that the cast would change.
 
     >>> cast_lossless(pl.Series([2.0, 2.5]), INTEGER).to_list()
     [2, None]
@@ -48,48 +50,52 @@ def cast_lossless(values: pl.Series, dtype: pl.DataType) -> pl.Series:
     source = values.dtype
     if source == dtype:
         return values
-    nothing = pl.Series(values.name, dtype=dtype).clear(len(values))
+    nulls = pl.Series(values.name, dtype=dtype).clear(len(values))
     if values.null_count() == len(values):
-        return nothing
+        return nulls
     if source == TEXT and dtype.is_temporal():
-        return _parsed(values, dtype) if dtype != pl.Duration else nothing
+        return _parse_temporal(values, dtype) if dtype != pl.Duration else nulls
     if source.is_nested() and dtype.is_nested():
         converted = values.cast(dtype, strict=False)
-        return converted.zip_with((converted.cast(source, strict=False) == values).fill_null(False), nothing)
+        return converted.zip_with((converted.cast(source, strict=False) == values).fill_null(False), nulls)
     if dtype == TEXT and not (source.is_nested() or source in (pl.Binary, pl.Duration)):
         return to_sql_text(values)
-    if _family(source) != _family(dtype) and not (source == TEXT and _family(dtype) == "number"):
-        return nothing
+    if _type_family(source) != _type_family(dtype) and not (source == TEXT and _type_family(dtype) == "number"):
+        return nulls
     converted = _cast(values, dtype)
-    return converted.zip_with((_cast(converted, source) == values).fill_null(False), nothing)
+    return converted.zip_with((_cast(converted, source) == values).fill_null(False), nulls)
 
 
 def to_sql_text(values: pl.Series) -> pl.Series:
-    """Times are spelled as SQL spells them, so that as text they compare with `datetime('now')` and the like."""
+    """Cast to text. Times are spelled as in SQL, so that they compare with `datetime('now')` and the like."""
     if isinstance(values.dtype, pl.Datetime):
         return values.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + ("%:z" if values.dtype.time_zone else ""))
     return values.dt.to_string("%H:%M:%S%.f") if values.dtype == pl.Time else values.cast(TEXT)
 
 
-def _family(dtype: pl.DataType) -> object:
+def _type_family(dtype: pl.DataType) -> object:
+    """Return a key that is equal for types between which a cast can keep the value."""
     if dtype.is_numeric() or dtype == BOOLEAN:
         return "number"
     return "moment" if dtype in (pl.Date, pl.Datetime) else dtype.base_type()
 
 
 def _cast(values: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Cast the values, with a null for each one that cannot be cast. The caller checks for rounding."""
     if dtype == BOOLEAN:
         return values.cast(TEXT).str.contains(r"^(true|1(\.0*)?)$")
     if values.dtype == BOOLEAN and dtype != TEXT:
         values = values.cast(INTEGER)
-    if any(each.is_decimal() or each == pl.Float32 for each in (values.dtype, dtype)) and not dtype.is_integer():
+    if any(item.is_decimal() or item == pl.Float32 for item in (values.dtype, dtype)) and not dtype.is_integer():
         values = values.cast(TEXT)  # 0.1 means the digits that it shows, not its binary neighbour
     if values.dtype.is_integer() and dtype == FLOAT:
         values = values.set((values.cast(pl.Int128).abs() > 2**53).fill_null(False), None)
     return values.cast(dtype, strict=False)
 
 
-def _parsed(text: pl.Series, dtype: pl.DataType) -> pl.Series:
+def _parse_temporal(text: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Parse ISO dates, times or timestamps, with a null for any other text."""
+
     def matching(pattern: str) -> pl.Series:
         return text.str.extract(f"({pattern})")
 
@@ -99,14 +105,14 @@ def _parsed(text: pl.Series, dtype: pl.DataType) -> pl.Series:
         return matching(r"^\d\d:\d\d:[0-5]\d(\.\d{1,6})?$").str.to_time("%H:%M:%S%.f", strict=False)
     text = text.str.replace(r"^(.{10})$", "${1} 00:00").str.replace(r"^(.{16})$", "${1}:00").str.replace("T", " ")
     if dtype == TIMESTAMP:
-        return matching(_STAMP + "$").str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False)
-    text = text.str.replace(f"({_STAMP})Z?$", "${1}+00:00")
-    stamps = matching(_STAMP + r"[-+]\d\d(:?\d\d)?$")
-    return stamps.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", time_unit="us", time_zone="UTC", strict=False)
+        return matching(_TIMESTAMP_PATTERN + "$").str.to_datetime("%Y-%m-%d %H:%M:%S%.f", time_unit="us", strict=False)
+    text = text.str.replace(f"({_TIMESTAMP_PATTERN})Z?$", "${1}+00:00")
+    timestamps = matching(_TIMESTAMP_PATTERN + r"[-+]\d\d(:?\d\d)?$")
+    return timestamps.str.to_datetime("%Y-%m-%d %H:%M:%S%.f%#z", time_unit="us", time_zone="UTC", strict=False)
 
 
 def canonical_type(dtype: pl.DataType) -> pl.DataType:
-    """The one type of its kind that tables are created with."""
+    """Return the widest type of the same kind, with which columns are created and read."""
     if dtype.is_integer():
         return pl.Decimal(MAX_DIGITS, 0) if dtype in (pl.UInt64, pl.Int128, pl.UInt128) else INTEGER
     if isinstance(dtype, pl.Datetime):
@@ -116,39 +122,43 @@ def canonical_type(dtype: pl.DataType) -> pl.DataType:
     return FLOAT if dtype.is_float() else TEXT if dtype in (EMPTY, pl.Categorical, pl.Enum) else dtype
 
 
-def cast_for_column(name: str, values: pl.Series, declared: ColumnType) -> pl.Series:
+def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl.Series:
+    """Cast the values to a table column's type, or raise `DataError` if that would change one."""
     if values.dtype in (pl.Categorical, pl.Enum):
         values = values.cast(TEXT)
-    converted = cast_lossless(values, declared.dtype or canonical_type(values.dtype))
+    converted = cast_lossless(values, column_type.dtype or canonical_type(values.dtype))
     changed = converted.is_null() & values.is_not_null()
-    if declared.length is not None:
-        changed |= converted.str.len_chars() > declared.length
+    if column_type.length is not None:
+        changed |= converted.str.len_chars() > column_type.length
     if converted.dtype in (pl.Datetime, pl.Time):
-        digits = 6 if declared.scale is None else declared.scale
+        digits = 6 if column_type.scale is None else column_type.scale
         changed |= converted.dt.nanosecond() % 10 ** (9 - digits) != 0
-    if declared.dtype is None and declared.name:
-        changed |= _changed_as_numeric(converted, declared.scale)
+    if column_type.dtype is None and column_type.name:
+        changed |= _changed_by_numeric_column(converted, column_type.scale)
     if changed.any():
         first = values.filter(changed).head(1)
         shown = str(cast_lossless(first, TEXT).item() or first.item())
         shown = shown if len(shown) <= 60 else f"{shown[:60]}…"
         raise DataError(
-            f"column '{name}' is {declared.name or 'untyped'} in the database, which cannot hold the "
+            f"column '{name}' is {column_type.name or 'untyped'} in the database, which cannot hold the "
             f"{type_name(values.dtype)} '{shown}' unchanged; convert the values first, or change the table"
         )
     return converted
 
 
-def _changed_as_numeric(values: pl.Series, scale: int | None) -> pl.Series:
-    """For `numeric`, and for a type that SQLite does not know: both make a number of text that looks like one."""
+def _changed_by_numeric_column(values: pl.Series, scale: int | None) -> pl.Series:
+    """Return a mask of the values that a column would round or respell.
+
+    This is for `numeric` and for types that SQLite does not know: both make a number of text that looks like one.
+    """
     changed = pl.repeat(False, len(values), eager=True)
     if values.dtype == TEXT:
         changed = (
-            values.str.contains(_NUMBER)
+            values.str.contains(_NUMBER_PATTERN)
             & cast_lossless(values, INTEGER).is_null()
             & cast_lossless(values, FLOAT).is_null()
         )
     if scale is not None:
-        numbers = cast_lossless(values, TEXT).str.extract(_NUMBER, 0)
-        changed |= pl.Series([bool(each and Fraction(each) * Fraction(10) ** scale % 1) for each in numbers])
+        numbers = cast_lossless(values, TEXT).str.extract(_NUMBER_PATTERN, 0)
+        changed |= pl.Series([bool(item and Fraction(item) * Fraction(10) ** scale % 1) for item in numbers])
     return changed

@@ -1,4 +1,4 @@
-"""A model's fields, and values held to them. A value that would change on the way is an error."""
+"""The fields of a database resource's model, and the validation of their values."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -14,6 +14,8 @@ from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, parse_type
 
 @dataclass(frozen=True)
 class Field:
+    """A field of a model, with its type as the config names it."""
+
     type: str
     required: bool = False
 
@@ -29,47 +31,51 @@ class Field:
             error.args = (str(error).replace("(there are: ", "(there are: uuid, "),)
             raise
 
-    def validated(self, name: str, values: pl.Series) -> pl.Series:
-        converted = self._converted(values)
-        wrong = converted.is_null() & (values.is_not_null() | self.required)
-        if not wrong.any():
+    def validate(self, name: str, values: pl.Series) -> pl.Series:
+        """Return the values as the field's type. Raise `DataError` if one would change, or is required and null."""
+        converted = self._convert(values)
+        invalid = converted.is_null() & (values.is_not_null() | self.required)
+        if not invalid.any():
             return converted
-        row = wrong.arg_true()[0]
-        others = f" (and {wrong.sum() - 1:,} more)" if wrong.sum() > 1 else ""
+        row = invalid.arg_true()[0]
+        others = f" (and {invalid.sum() - 1:,} more)" if invalid.sum() > 1 else ""
         if values[row] is None:
             raise DataError(f"row {row + 1:,}{others}: '{name}' is required")
         shown = str(cast_lossless(values[row : row + 1], TEXT).item() or values.to_list()[row])
         shown = shown if len(shown) <= 200 else f"{shown[:60]}…"
         raise DataError(f"row {row + 1:,}{others}: '{name}' is {self.type}, which cannot hold '{shown}' unchanged")
 
-    def _converted(self, values: pl.Series) -> pl.Series:
+    def _convert(self, values: pl.Series) -> pl.Series:
+        """Return the values as the field's type, with a null for each one that does not fit."""
         dtype = self.dtype
         if self.is_uuid:
-            return pl.Series([_uuid(each) for each in values], dtype=TEXT)
+            return pl.Series([_normalize_uuid(value) for value in values], dtype=TEXT)
         if values.dtype == BOOLEAN and dtype.is_numeric():
             return pl.Series(dtype=dtype).clear(len(values))
         converted = cast_lossless(values, dtype)
         if values.dtype != TEXT or not (dtype == TIMESTAMP or dtype.is_numeric()):
             return converted
-        respelled = (
-            cast_lossless(cast_lossless(values, UTC_TIMESTAMP), dtype)
-            if dtype == TIMESTAMP
-            else _numbers(values, dtype)
-        )
-        return converted.zip_with(converted.is_not_null(), respelled)
+        if dtype == TIMESTAMP:
+            parsed = cast_lossless(cast_lossless(values, UTC_TIMESTAMP), dtype)
+        else:
+            parsed = _parse_numbers(values, dtype)
+        return converted.zip_with(converted.is_not_null(), parsed)
 
 
-def _numbers(texts: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """1.5 is 1.50, but 00420 is not 420."""
+def _parse_numbers(texts: pl.Series, dtype: pl.DataType) -> pl.Series:
+    """Parse text as numbers of the same value: 1.5 is 1.50, but 00420 is not 420 and becomes null."""
     texts = texts.str.extract(r"^(-?(0|[1-9][0-9]*)(\.[0-9]+)?)$").str.replace(r"\.0+$", "")
     numbers = texts.cast(dtype, strict=False)
-    same = [each is not None and Decimal(str(each)) == Decimal(text) for text, each in zip(texts, numbers, strict=True)]
+    same = [
+        value is not None and Decimal(str(value)) == Decimal(text) for text, value in zip(texts, numbers, strict=True)
+    ]
     return numbers.set(~pl.Series(same, dtype=BOOLEAN), None)
 
 
-def _uuid(text: Any) -> str | None:
+def _normalize_uuid(text: Any) -> str | None:
+    """Return a UUID in lower case with hyphens, or None if the value is not a UUID."""
     try:
-        spelled = str(UUID(text)) if isinstance(text, str) else None
+        normalized = str(UUID(text)) if isinstance(text, str) else None
     except ValueError:
         return None
-    return spelled if spelled and text.lower() in (spelled, spelled.replace("-", "")) else None
+    return normalized if normalized and text.lower() in (normalized, normalized.replace("-", "")) else None

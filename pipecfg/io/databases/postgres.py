@@ -37,8 +37,8 @@ _DTYPES: dict[str, pl.DataType] = {
     "interval": pl.Duration("us"),
     "bytea": pl.Binary(),
 }
-# Columns that an index, a constraint, a default, a view or a grant hangs on.
-_IN_USE = """
+# Columns that an index, a constraint, a default, a view or a grant depends on.
+_COLUMNS_IN_USE = """
     select attname from pg_attribute
     where attrelid = %s::regclass and attnum > 0 and not attisdropped and (
         attnotnull or attacl is not null or exists (
@@ -47,8 +47,8 @@ _IN_USE = """
 """
 
 
-class _Intervals(IntervalLoader):
-    """A month has no fixed length, so an interval with months stays text."""
+class _IntervalOrTextLoader(IntervalLoader):
+    """Loads an interval with months as text, since a month has no fixed length."""
 
     def load(self, data: Buffer) -> Any:
         return bytes(data).decode() if re.search(b"mon|year", data) else super().load(data)
@@ -73,11 +73,11 @@ class Postgres(Writable):
     def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
         url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
         with create_engine(url, poolclass=NullPool, use_native_hstore=False).connect() as connection:
-            adapters = _driver(connection).adapters
-            for kind in adapters.types:
-                if kind.name not in (*_DTYPES, "numeric"):
-                    adapters.register_loader(kind.oid, TextLoader)
-            adapters.register_loader("interval", _Intervals)
+            adapters = _driver_connection(connection).adapters
+            for info in adapters.types:
+                if info.name not in (*_DTYPES, "numeric"):
+                    adapters.register_loader(info.oid, TextLoader)
+            adapters.register_loader("interval", _IntervalOrTextLoader)
             connection.exec_driver_sql(_SETTINGS if writes else f"set transaction read only; {_SETTINGS}")
             yield connection
 
@@ -101,13 +101,14 @@ class Postgres(Writable):
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         statement, values = bind_parameters(query, "postgresql", "format")
         result = self.execute(statement, *values, stream=True)
-        return result, [_declared(column.type_display) for column in result.cursor.description]  # type: ignore[attr-defined]
+        columns = result.cursor.description
+        return result, [_column_type(column.type_display) for column in columns]  # type: ignore[attr-defined]
 
     def describe_query(self, query: Sql) -> Description | None:
         """Declare a cursor, as `select` does, but fetch nothing: the server plans the query and does not run it."""
         statement, values = bind_parameters(query, "postgresql", "format")
         self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
-        with _driver(self.connection).cursor("pipecfg_describe") as cursor:
+        with _driver_connection(self.connection).cursor("pipecfg_describe") as cursor:
             cursor.execute(statement.encode(), values or None)
             return [(column.name, _certain_dtype(column.type_display)) for column in cursor.description or ()]
 
@@ -116,37 +117,41 @@ class Postgres(Writable):
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         statement = f"copy {table} ({self.quote_all(names)}) from stdin (format csv)"
-        with _driver(self.connection).cursor().copy(statement.encode()) as copy:
+        with _driver_connection(self.connection).cursor().copy(statement.encode()) as copy:
             for batch in batches:
-                text = BytesIO()
-                spelled = pl.DataFrame(list(map(_spelled, names, batch)))
-                spelled.write_csv(text, include_header=False, quote_style="non_numeric")  # only a null is bare
-                copy.write(text.getbuffer())
+                csv = BytesIO()
+                rows = pl.DataFrame(list(map(_for_copy, names, batch)))
+                rows.write_csv(csv, include_header=False, quote_style="non_numeric")  # only a null is bare
+                copy.write(csv.getbuffer())
 
     def truncate(self, table: str) -> None:
         self.execute(f"truncate {table}")  # `delete` would cascade into other tables
 
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """A column can only be added at the end, so one that is out of place is added anew, unless it is in use."""
-        old, in_use = self.column_types(table), self.execute(_IN_USE, table).scalars().all()
+        """Alter the table in place.
+
+        A column can only be added at the end, so one that is out of order is dropped and added, unless it is in use.
+        """
+        old, in_use = self.column_types(table), self.execute(_COLUMNS_IN_USE, table).scalars().all()
         kept: list[str] = []
         for name in old:
             if name in types and (name in in_use or list(types).index(name) == len(kept)):
                 kept.append(name)
         changes = [f"drop column {self.quote(name)}" for name in old if name not in kept]
         changes += [f"alter {self.quote(name)} type {types[name]} using null" for name in kept if name not in unchanged]
-        changes += [f"add column {self.quote(name)} {kind}" for name, kind in types.items() if name not in kept]
+        changes += [f"add column {self.quote(name)} {sql_type}" for name, sql_type in types.items() if name not in kept]
         if changes:
             self.execute(f"alter table {table} {', '.join(changes)}")
 
 
-def _driver(connection: Connection) -> psycopg.Connection[Any]:
+def _driver_connection(connection: Connection) -> psycopg.Connection[Any]:
     driver = connection.connection.driver_connection
     assert isinstance(driver, psycopg.Connection)
     return driver
 
 
-def _declared(name: str) -> ColumnType:
+def _column_type(name: str) -> ColumnType:
+    """Parse a type's name as psycopg displays it."""
     base, size = name.partition("(")[0], next(iter(type_parameters(name)), None)
     if name.endswith("[]"):
         return ColumnType(name)
@@ -161,11 +166,12 @@ def _declared(name: str) -> ColumnType:
 
 def _certain_dtype(name: str) -> pl.DataType | None:
     """Return the type that a column is read as whatever its values. A decimal's NaN or a month would make it text."""
-    dtype = _declared(name).dtype
-    return None if dtype in (None, pl.Decimal, pl.Duration) else dtype and canonical_type(dtype)
+    dtype = _column_type(name).dtype
+    return None if dtype is None or dtype in (pl.Decimal, pl.Duration) else canonical_type(dtype)
 
 
-def _spelled(name: str, values: pl.Series) -> pl.Series:
+def _for_copy(name: str, values: pl.Series) -> pl.Series:
+    """Return the values in a form that COPY reads from CSV."""
     if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
         raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
     if values.dtype == pl.Duration:

@@ -1,4 +1,4 @@
-"""A database that a config declares, with the tables of its models."""
+"""The resource type `database`: creates its models' tables, and inserts validated rows."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -19,13 +19,13 @@ from pipecfg.tables.columns import find_column
 from pipecfg.tables.convert.records import series_of
 from pipecfg.tables.table import to_table
 
-_NEW, _PLACE = "pipecfg_new_rows", "pipecfg_place"
+_STAGING, _POSITION = "pipecfg_new_rows", "pipecfg_position"
 
 Rows = Sequence[Mapping[str, Any]] | pl.DataFrame
 
 
 class DatabaseResource:
-    """Each call has a connection of its own, so threads can share it."""
+    """A database that a config declares. Each call opens its own connection, so threads can share it."""
 
     def __init__(self, url: str, folder: Path, models: Mapping[str, Mapping[str, Field]]) -> None:
         if models:
@@ -33,7 +33,7 @@ class DatabaseResource:
         self.url, self.models, self._folder = url, models, folder
         self.label = database_label(url)
         self._engine: Engine | None = None
-        self._starting = threading.Lock()
+        self._engine_lock = threading.Lock()
 
     def __repr__(self) -> str:
         return f"<database {self.label}>"
@@ -41,19 +41,19 @@ class DatabaseResource:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, *exc_info: object) -> None:
         if self._engine:
             self._engine.dispose()
 
     @property
     def engine(self) -> Engine:
-        """For the user's own SQL."""
-        with self._starting:
+        """Return a SQLAlchemy engine for the user's own SQL."""
+        with self._engine_lock:
             if self._engine is None:
-                address, folder = parse_url(self.url), guard().database(self.url, self._folder)
-                if address.drivername == "sqlite" and address.database not in (None, "", ":memory:"):
-                    address = address.set(database=str(folder / Path(str(address.database)).expanduser()))
-                self._engine = guard().engine(create_engine(address))
+                parsed, folder = parse_url(self.url), guard().database(self.url, self._folder)
+                if parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
+                    parsed = parsed.set(database=str(folder / Path(str(parsed.database)).expanduser()))
+                self._engine = guard().engine(create_engine(parsed))
             return self._engine
 
     def model(self, name: str) -> Mapping[str, Field]:
@@ -64,6 +64,7 @@ class DatabaseResource:
         return self.models[name]
 
     def create_tables(self) -> None:
+        """Create each model's table if it is missing, and check the columns of those that exist."""
         if not self.models:
             return
         with transaction(self.url, self._folder, writes=True) as database:
@@ -72,40 +73,42 @@ class DatabaseResource:
                 database.lock_table(database.find_table(name)[0])
                 target, exists = database.find_table(name)
                 if not exists:
-                    database.create_table(target, _definitions(database, self.models[name]))
-                self._columns(database, target, name)
+                    database.create_table(target, _column_definitions(database, self.models[name]))
+                self._checked_columns(database, target, name)
 
     def insert(self, model: str, rows: Any) -> list[int]:
-        """Validate a record, a list of them or a table, and save all or none. Gives the ids, in order."""
+        """Validate a record, a list of them or a table, and save all or none. Return the ids, in order."""
         rows = [rows] if isinstance(rows, Mapping) else rows if isinstance(rows, list) else to_table(rows).collect()
-        values = {name: field.validated(name, _column(rows, name)) for name, field in self.model(model).items()}
+        values = {name: field.validate(name, _field_values(rows, name)) for name, field in self.model(model).items()}
         if not len(rows):
             return []
         with transaction(self.url, self._folder, writes=True) as database:
             assert isinstance(database, Writable)
             target, _ = database.find_table(model)
-            existing = self._columns(database, target, model)
-            own = {find_column(name, existing): each for name, each in values.items()}
-            columns = [cast_for_column(name, each, existing[name]) for name, each in own.items()]
-            ids = _inserted(database, target, list(own), columns)
-            if len(ids) != len(rows) or not all(isinstance(each, int) for each in ids):
+            existing = self._checked_columns(database, target, model)
+            by_column = {find_column(name, existing): series for name, series in values.items()}
+            columns = [cast_for_column(name, series, existing[name]) for name, series in by_column.items()]
+            ids = _insert_returning_ids(database, target, list(by_column), columns)
+            if len(ids) != len(rows) or not all(isinstance(id, int) for id in ids):
                 raise DataError(
                     f"the table '{model}' does not give each new row an integer 'id'; let the model create it"
                 )
         return sorted(ids)
 
-    def _columns(self, database: Writable, target: str, model: str) -> dict[str, ColumnType]:
+    def _checked_columns(self, database: Writable, target: str, model: str) -> dict[str, ColumnType]:
+        """Return the table's column types, or raise `DataError` if it lacks a column that the model needs."""
         existing = database.column_types(target)
         known = {name.casefold() for name in existing}
-        if lacking := [name for name in ("id", *self.models[model], "created_at") if name.casefold() not in known]:
+        if missing := [name for name in ("id", *self.models[model], "created_at") if name.casefold() not in known]:
             raise DataError(
-                f"the table '{model}' in {self.label} lacks {', '.join(map(repr, lacking))}, which its model "
+                f"the table '{model}' in {self.label} lacks {', '.join(map(repr, missing))}, which its model "
                 "needs; add that to the table, or give the model another name"
             )
         return existing
 
 
-def _definitions(database: Writable, model: Mapping[str, Field]) -> dict[str, str]:
+def _column_definitions(database: Writable, model: Mapping[str, Field]) -> dict[str, str]:
+    """Return the SQL definition of each column of a model's table."""
     fields = {
         name: (database.uuid_type if field.is_uuid else database.sql_type(name, field.dtype))
         + " not null" * field.required
@@ -115,28 +118,30 @@ def _definitions(database: Writable, model: Mapping[str, Field]) -> dict[str, st
     return {"id": database.id_definition, **fields, "created_at": created_at}
 
 
-def _column(rows: Rows, name: str) -> pl.Series:
-    """Nulls where the rows lack it."""
+def _field_values(rows: Rows, name: str) -> pl.Series:
+    """Return a field's values, with nulls where the rows lack it."""
     if isinstance(rows, pl.DataFrame):
-        key = _key(name, rows.columns)
+        key = _matching_key(name, rows.columns)
         return (rows.get_column(key) if key in rows.columns else pl.Series().clear(len(rows))).alias("")
-    return series_of(name, [row.get(name if name in row else _key(name, list(row))) for row in rows]).alias("")
+    return series_of(name, [row.get(name if name in row else _matching_key(name, list(row))) for row in rows]).alias("")
 
 
-def _key(name: str, keys: list[Any]) -> Any:
-    alike = {str(key): key for key in keys if str(key).casefold() == name.casefold()}
-    return alike[find_column(name, alike)] if alike else name
+def _matching_key(name: str, keys: list[Any]) -> Any:
+    """Return the key that equals `name` apart from letter case, or else `name`."""
+    matches = {str(key): key for key in keys if str(key).casefold() == name.casefold()}
+    return matches[find_column(name, matches)] if matches else name
 
 
-def _inserted(database: Writable, target: str, names: list[str], columns: list[pl.Series]) -> list[Any]:
-    """Through a temporary table, since a bulk load tells no ids. They rise in the order of the rows."""
-    listed, size, count = database.quote_all(names), batch_rows(len(names)), len(columns[0])
-    columns = [each.alias(str(place)) for place, each in enumerate([*columns, pl.int_range(count, eager=True)])]
-    database.execute(
-        f"create temp table {_NEW} as select {listed}, cast(0 as bigint) as {_PLACE} from {target} limit 0"
-    )
-    database.bulk_insert(
-        _NEW, [*names, _PLACE], ([each.slice(at, size) for each in columns] for at in range(0, count, size))
-    )
-    select = f"select {listed}, current_timestamp from {_NEW} order by {_PLACE}"
-    return list(database.execute(f"insert into {target} ({listed}, created_at) {select} returning id").scalars())
+def _insert_returning_ids(database: Writable, target: str, names: list[str], columns: list[pl.Series]) -> list[Any]:
+    """Insert the rows and return their ids, which rise in the order of the rows.
+
+    The rows pass through a temporary table, since a bulk insert returns no ids.
+    """
+    quoted, size, count = database.quote_all(names), batch_rows(len(names)), len(columns[0])
+    columns = [series.alias(str(index)) for index, series in enumerate([*columns, pl.int_range(count, eager=True)])]
+    empty = f"select {quoted}, cast(0 as bigint) as {_POSITION} from {target} limit 0"
+    database.execute(f"create temp table {_STAGING} as {empty}")
+    batches = ([series.slice(start, size) for series in columns] for start in range(0, count, size))
+    database.bulk_insert(_STAGING, [*names, _POSITION], batches)
+    select = f"select {quoted}, current_timestamp from {_STAGING} order by {_POSITION}"
+    return list(database.execute(f"insert into {target} ({quoted}, created_at) {select} returning id").scalars())

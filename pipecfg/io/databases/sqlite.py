@@ -20,10 +20,10 @@ from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
-_SECONDS_TO_WAIT = "30"  # for another writer
+_BUSY_TIMEOUT = "30"  # seconds to wait for another writer
 _MAX_DESCRIBE_INSTRUCTIONS = 100_000
 _SELECT = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*(select|with)\b", re.IGNORECASE | re.DOTALL)
-_ENDING = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
+_TRAILING_LIMIT = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
 _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
     "int": INTEGER,
     "char|clob|text": TEXT,
@@ -68,7 +68,7 @@ class Sqlite(Writable):
         elif not path.is_file():
             raise NotFound(f"there is no database file {name} in {folder}", name)
         # A reader too needs "rw", to roll back what a killed writer left.
-        options = {"mode": "rwc" if writes else "rw", "timeout": _SECONDS_TO_WAIT, **url.query, "uri": "true"}
+        options = {"mode": "rwc" if writes else "rw", "timeout": _BUSY_TIMEOUT, **url.query, "uri": "true"}
         url = url.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
         with guard().engine(create_engine(url, poolclass=NullPool)).connect() as connection:
             connection.exec_driver_sql("begin immediate" if writes else "begin")  # the driver would leave DDL out
@@ -81,7 +81,7 @@ class Sqlite(Writable):
         statement, values = bind_parameters(query, "sqlite", "qmark")
         types = self._query_types(query)
         self.execute("pragma query_only = on")
-        result = self.execute(statement, *map(_bindable, values))
+        result = self.execute(statement, *map(_to_parameter, values))
         return result, types or [ColumnType()] * (len(result.keys()) if result.returns_rows else 0)
 
     def describe_query(self, query: Sql) -> Description | None:
@@ -89,17 +89,17 @@ class Sqlite(Writable):
         statement, values = bind_parameters(query, "sqlite", "qmark")
         if not _SELECT.match(statement):  # `query_only` would still let an ATTACH create a file
             return None
-        ending = _ENDING.search(statement)
+        ending = _TRAILING_LIMIT.search(statement)
         assert ending
         values = values[: len(values) - ending[0].count("?")]
         self.execute("pragma query_only = on")
         # SQLite may fill a subquery's temporary table before it looks at the limit; then it is stopped.
         self.connection.connection.set_progress_handler(lambda: True, _MAX_DESCRIBE_INSTRUCTIONS)
-        with self.execute(f"{statement[: ending.start()]}\nlimit 0", *map(_bindable, values)) as result:
+        with self.execute(f"{statement[: ending.start()]}\nlimit 0", *map(_to_parameter, values)) as result:
             return [(name, None) for name in list(result.keys())]
 
     def column_types(self, table: str) -> dict[str, ColumnType]:
-        return {row.name: _declared(row.type) for row in self._pragma("table_info", table)}
+        return {row.name: _column_type(row.type) for row in self._pragma("table_info", table)}
 
     def _query_types(self, query: Sql) -> list[ColumnType]:
         """Return a valid SELECT's declared types, or else none. The driver does not tell them, but a view does."""
@@ -113,39 +113,42 @@ class Sqlite(Writable):
         return self.execute(f"""pragma {name}({table.removeprefix('"main".')})""").all()
 
     def lock_table(self, table: str) -> None:
-        """The transaction began with the lock of the whole file."""
+        """Do nothing: `begin immediate` has locked the whole file."""
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         # "or abort" overrules a table's own "on conflict ignore", which would drop rows.
         insert = f"insert or abort into {table} ({self.quote_all(names)}) values ({', '.join('?' * len(names))})"
         for batch in batches:
-            stored = map(_stored, names, batch)
+            stored = map(_to_stored_values, names, batch)
             self.connection.connection.cursor().executemany(insert, zip(*stored, strict=True))  # type: ignore[arg-type]
 
     def truncate(self, table: str) -> None:
         self.execute(f"delete from {table}")
 
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """SQLite cannot change a column's type, so the table is made anew."""
+        """Create the table anew with its indexes and triggers, since SQLite cannot change a column's type."""
         name = table.removeprefix('"main".')[1:-1].replace('""', '"')
-        attached = "select type, name, sql from sqlite_master where tbl_name = ? collate nocase and type <> 'table'"
-        parts = self.execute(attached, name).all()
+        query = "select type, name, sql from sqlite_master where tbl_name = ? collate nocase and type <> 'table'"
+        dependents = self.execute(query, name).all()
         indexed = {
-            part.name: [row.name for row in self._pragma("index_info", self.quote(part.name)) if row.name]
-            for part in parts
+            dependent.name: [row.name for row in self._pragma("index_info", self.quote(dependent.name)) if row.name]
+            for dependent in dependents
         }
         old = self._pragma("table_info", table)
         key = [row.name for row in sorted(old, key=lambda row: row.pk) if row.pk]
-        types = {**types, **{row.name: _definition(row, types[row.name]) for row in old if row.name in unchanged}}
+        types = {
+            **types,
+            **{row.name: _column_definition(row, types[row.name]) for row in old if row.name in unchanged},
+        }
         views = self._working_views()
         self.execute(f"drop table {table}")
         self.create_table(table, types, key if set(key) <= set(types) else ())
-        for part in parts:
-            names = indexed[part.name]
+        for dependent in dependents:
+            names = indexed[dependent.name]
             if not set(names) <= set(types):
                 continue
-            if part.sql:
-                self.execute(part.sql)
+            if dependent.sql:
+                self.execute(dependent.sql)
             elif names != key:  # from a `unique` in the table's definition
                 index = self.quote("_".join([name, *names, "key"]))
                 self.execute(f"create unique index {index} on {self.quote(name)} ({self.quote_all(names)})")
@@ -153,6 +156,7 @@ class Sqlite(Writable):
             raise DataError(f"the view '{view}' needs a column of '{name}' that the new rows lack")
 
     def _working_views(self) -> set[str]:
+        """Return the names of the views that can be queried."""
         working = set()
         for view in self.execute("select name from sqlite_master where type = 'view'").scalars().all():
             with suppress(OperationalError):
@@ -161,20 +165,23 @@ class Sqlite(Writable):
         return working
 
 
-def _definition(column: Any, kind: str) -> str:
+def _column_definition(column: Any, sql_type: str) -> str:
+    """Return a column's type with the `not null` and the default that it has in `pragma table_info`."""
     default = "" if column.dflt_value is None else f" default ({column.dflt_value})"
-    return kind + (" not null" if column.notnull else "") + default
+    return sql_type + (" not null" if column.notnull else "") + default
 
 
-def _declared(name: str) -> ColumnType:
-    dtype = next((dtype for words, dtype in _DTYPES.items() if re.search(words, name.lower())), None)
+def _column_type(name: str) -> ColumnType:
+    """Infer a column's type from the words in its declared name."""
+    dtype = next((dtype for pattern, dtype in _DTYPES.items() if re.search(pattern, name.lower())), None)
     return ColumnType(
         "" if name.lower() == "any" else name,
         dtype or (decimal_type(name) if re.match("dec|num", name.lower()) else None),
     )
 
 
-def _bindable(value: object) -> object:
+def _to_parameter(value: object) -> object:
+    """Convert a query's value to one that the driver binds and that compares with stored values."""
     if isinstance(value, datetime | time):
         return to_sql_text(pl.Series([value])).item()
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
@@ -182,15 +189,17 @@ def _bindable(value: object) -> object:
     return str(value) if isinstance(value, date) else float(value) if isinstance(value, Decimal) else value
 
 
-def _stored(name: str, values: pl.Series) -> list[Any]:
+def _to_stored_values(name: str, values: pl.Series) -> list[Any]:
+    """Convert a column to values that the driver binds. Raise `DataError` for one that SQLite would change."""
     if values.dtype.is_float() and values.is_nan().any():
         raise DataError(f"SQLite cannot hold the NaN in column '{name}'; make it null first")
     if values.dtype.is_decimal():
-        return [None if value is None else _number(value, name) for value in values]
+        return [None if value is None else _decimal_to_number(value, name) for value in values]
     return (to_sql_text(values) if values.dtype.is_temporal() else values).to_list()
 
 
-def _number(value: Decimal, column: str) -> int | float:
+def _decimal_to_number(value: Decimal, column: str) -> int | float:
+    """Return the integer or float that equals a decimal, or raise `DataError`."""
     if value == int(value) and -(2**63) <= value < 2**63:
         return int(value)
     if Decimal(repr(float(value))) != value:

@@ -1,4 +1,4 @@
-"""Sends requests: follows redirects, waits when it is told to, and keeps credentials at home."""
+"""Sends requests: follows redirects, obeys Retry-After, and sends credentials only to the step's own server."""
 
 import asyncio
 from asyncio import sleep
@@ -6,8 +6,8 @@ from functools import cache
 from typing import TYPE_CHECKING, Self
 
 from pipecfg.errors import DataError
-from pipecfg.io.http.request import Ask, Pair, is_web, query_of, with_query
-from pipecfg.io.http.response import Reply, body_of
+from pipecfg.io.http.request import Ask, QueryPair, is_http_url, query_pairs, with_query
+from pipecfg.io.http.response import HttpResponse, read_body
 from pipecfg.io.locations import public_url
 from pipecfg.protocols import StepContext
 from pipecfg.security.confinement import guard
@@ -19,79 +19,87 @@ if TYPE_CHECKING:
 
 DEFAULT_HEADERS = {"user-agent": "pipecfg", "accept": "*/*", "accept-encoding": "gzip"}
 MAX_REDIRECTS = 10
-MAX_WAITS, MAX_WAIT_SECONDS = 5, 60
+MAX_RETRIES, MAX_WAIT_SECONDS = 5, 60
 
 
-def destination(url: "URL", context: StepContext) -> "URL":
-    """Every URL passes here just before it is called: the step's own, each redirect and each next link."""
-    if not is_web(url):
+def _checked_url(url: "URL") -> "URL":
+    """Check a URL that is about to be called, and return it without its login and fragment.
+
+    Every URL passes here: the step's own, each redirect and each next link.
+    """
+    if not is_http_url(url):
         raise DataError(f"the server points to a '{url.scheme}:' address, which is no http:// or https:// URL")
     guard().url(str(url))
     return url.copy_with(userinfo=b"", fragment=None)
 
 
 class Sender:
-    """It uses httpx's transports, since httpx's client logs each URL whole and keeps cookies."""
+    """Sends a step's requests with httpx's transports, since httpx's client logs whole URLs and keeps cookies."""
 
-    def __init__(self, ask: Ask, timeout: float, context: StepContext) -> None:
-        self.ask, self.context, self._timeout = ask, context, timeout
+    def __init__(self, spec: Ask, timeout: float, context: StepContext) -> None:
+        self.spec, self.context, self._timeout = spec, context, timeout
         self._transports: dict[str | None, AsyncHTTPTransport] = {}  # by proxy
-        self._has_left = False  # until the next page, so that another server cannot aim the credentials
+        self._has_left_origin = False  # reset for each page; another server must not direct the credentials
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         for transport in self._transports.values():
             await transport.aclose()
 
-    async def fetch(self, url: "URL") -> Reply:
-        """The successful reply at the end of any redirects."""
-        method, has_body, self._has_left = self.ask.method, self.ask.body is not None, False
+    async def fetch(self, url: "URL") -> HttpResponse:
+        """Follow any redirects and return the successful response, or raise `DataError`."""
+        method, has_body, self._has_left_origin = self.spec.method, self.spec.body is not None, False
         for _ in range(MAX_REDIRECTS + 1):
-            reply = await self._patiently(method, url, has_body)
-            if not reply.head.has_redirect_location:
-                if reply.head.status_code >= 300:
-                    raise self._refusal(reply)
-                return reply
-            url, status = self.linked(reply, reply.head.headers["location"]), reply.head.status_code
+            response = await self._send_with_retry_after(method, url, has_body)
+            if not response.raw.has_redirect_location:
+                if response.raw.status_code >= 300:
+                    raise self._status_error(response)
+                return response
+            url, status = self.resolve_link(response, response.raw.headers["location"]), response.raw.status_code
             if method != "HEAD" and (status == 303 or (status, method) == (302, "POST")):
                 method, has_body = "GET", False
             elif method not in ("GET", "HEAD") and status not in (307, 308):
-                raise DataError(f"{reply.label} has moved to {public_url(str(url))}; a {method} is not sent twice")
-        raise DataError(f"{public_url(str(self.ask.url))} redirects more than {MAX_REDIRECTS} times")
+                raise DataError(f"{response.label} has moved to {public_url(str(url))}; a {method} is not sent twice")
+        raise DataError(f"{public_url(str(self.spec.url))} redirects more than {MAX_REDIRECTS} times")
 
-    def linked(self, reply: Reply, link: str) -> "URL":
+    def resolve_link(self, response: HttpResponse, link: str) -> "URL":
+        """Return the absolute URL of a link in a response."""
         import httpx
 
         try:
-            url = reply.url.join(link)
-            is_web(url)  # a host's name is decoded only when it is read
+            url = response.url.join(link)
+            is_http_url(url)  # a host's name is decoded only when it is read
             return url
         except (httpx.InvalidURL, ValueError):
             pass
-        raise DataError(f"{reply.label} points to an address that is not valid")
+        raise DataError(f"{response.label} points to an address that is not valid")
 
-    async def _patiently(self, method: str, url: "URL", has_body: bool) -> Reply:
-        reply = await self._send(method, url, has_body)
-        for _ in range(MAX_WAITS):
-            if method != "GET" or reply.head.status_code not in (429, 503) or (seconds := reply.retry_after()) is None:
+    async def _send_with_retry_after(self, method: str, url: "URL", has_body: bool) -> HttpResponse:
+        """Send a request, and repeat a GET for as long as a busy server asks for a short wait."""
+        response = await self._send(method, url, has_body)
+        for _ in range(MAX_RETRIES):
+            is_busy = response.raw.status_code in (429, 503)
+            if method != "GET" or not is_busy or (seconds := response.retry_after()) is None:
                 break
             if seconds > MAX_WAIT_SECONDS:
-                raise self._refusal(reply, f", and a wait of {seconds:,.0f} seconds (the limit is {MAX_WAIT_SECONDS})")
-            self.context.log.info(f"{reply.label} is busy; waiting {seconds:.0f} seconds, as it asks")
+                detail = f", and a wait of {seconds:,.0f} seconds (the limit is {MAX_WAIT_SECONDS})"
+                raise self._status_error(response, detail)
+            self.context.log.info(f"{response.label} is busy; waiting {seconds:.0f} seconds, as it asks")
             await sleep(seconds)
-            reply = await self._send(method, url, has_body)
-        return reply
+            response = await self._send(method, url, has_body)
+        return response
 
-    async def _send(self, method: str, url: "URL", has_body: bool) -> Reply:
+    async def _send(self, method: str, url: "URL", has_body: bool) -> HttpResponse:
+        """Send one request, and read its whole body."""
         import httpx
 
-        url, body = destination(url, self.context), self.ask.body if has_body else None
+        url, body = _checked_url(url), self.spec.body if has_body else None
         headers = DEFAULT_HEADERS | ({"content-type": body.mime_type} if body else {})
-        self._has_left = self._has_left or not self.ask.is_home(url)
-        if not self._has_left:
-            headers |= self.ask.headers
+        self._has_left_origin = self._has_left_origin or not self.spec.is_same_origin(url)
+        if not self._has_left_origin:
+            headers |= self.spec.headers
         elif body or method not in ("GET", "HEAD"):
             raise DataError(
                 f"the {method} is pointed to another server, {public_url(str(url))}; it is sent only to 'url'"
@@ -103,32 +111,33 @@ class Sender:
         )
         try:
             async with asyncio.timeout(self._timeout):  # httpx's own timeouts start anew with each byte
-                response = await self._transport(url).handle_async_request(request)
-                response.request = request
+                raw = await self._transport(url).handle_async_request(request)
+                raw.request = request
                 try:
-                    return Reply(url, response, await body_of(response))
+                    return HttpResponse(url, raw, await read_body(raw))
                 finally:
-                    await response.aclose()
+                    await raw.aclose()
         except TimeoutError:
             problem = f"it timed out, with no whole reply in {self._timeout:g} seconds; 'timeout' allows more"
         except httpx.ConnectError as error:
             problem = f"cannot connect: {error}"
         except (httpx.HTTPError, OSError, ValueError) as error:
             problem = str(error) or "the connection was lost"
-        raise DataError(f"{method} {public_url(str(url))} failed: {self._quoted(problem)}")
+        raise DataError(f"{method} {public_url(str(url))} failed: {self._excerpt(problem)}")
 
     def _without_credentials(self, url: "URL") -> "URL":
-        """A server may have copied them into its link."""
+        """Remove the step's parameters and secrets from a link's query, into which a server may have copied them."""
 
-        def is_private(pair: Pair) -> bool:
-            return pair in self.ask.params or self.context.mask(pair[1]) != pair[1]
+        def is_private(pair: QueryPair) -> bool:
+            return pair in self.spec.params or self.context.mask(pair[1]) != pair[1]
 
-        if names := [pair[0] for pair in query_of(url) if is_private(pair)]:
+        if names := [pair[0] for pair in query_pairs(url) if is_private(pair)]:
             self.context.log.warning(f"{public_url(str(url))} is another server, so it is not sent: {', '.join(names)}")
             return with_query(url, drop=is_private)
         return url
 
     def _transport(self, url: "URL") -> "AsyncHTTPTransport":
+        """Return the transport for the proxy that the environment names for this URL."""
         from urllib.request import getproxies, proxy_bypass
 
         import httpx
@@ -138,18 +147,20 @@ class Sender:
             self._transports[proxy] = httpx.AsyncHTTPTransport(verify=ssl_context(), proxy=proxy)
         return self._transports[proxy]
 
-    def _refusal(self, reply: Reply, more: str = "") -> DataError:
-        start = self._quoted(reply.body[:20_000].decode(errors="replace"))
-        return DataError(f"{reply.label} answered with status {reply.head.status_code}{more}{start and ': '}{start}")
+    def _status_error(self, response: HttpResponse, detail: str = "") -> DataError:
+        start = self._excerpt(response.body[:20_000].decode(errors="replace"))
+        status = response.raw.status_code
+        return DataError(f"{response.label} answered with status {status}{detail}{start and ': '}{start}")
 
-    def _quoted(self, text: str) -> str:
-        """It is masked before it is cut, or half a secret would show."""
-        text = " ".join(self.ask.masked(self.context.mask(text)).split())
+    def _excerpt(self, text: str) -> str:
+        """Return a server's text, redacted and shortened. Shortening it first could show half of a secret."""
+        text = " ".join(self.spec.redact(self.context.mask(text)).split())
         return text if len(text) <= 300 else f"{text[:300]}…"
 
 
 @cache
 def ssl_context() -> "SSLContext":
+    """Return the trusted certificates, which are loaded once since that is slow."""
     import httpx
 
     return httpx.create_ssl_context()

@@ -1,4 +1,4 @@
-"""What a step asks of a server, and which parts of that are for this server only."""
+"""A step's HTTP request: its validated URL, headers, parameters and body."""
 
 import json
 import re
@@ -18,41 +18,44 @@ if TYPE_CHECKING:
     from httpx import URL
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
-Pair = tuple[str, str]
+QueryPair = tuple[str, str]
 
 
 class Ask:
+    """The request that a step describes. Its headers and parameters are meant for its own server only."""
+
     def __init__(
         self, url: str, method: str | None, headers: Mapping[str, str], params: Mapping[str, Any], data: Any, body: Any
     ) -> None:
-        typed = parsed_url(url)
-        self.params = [pair for name, value in params.items() for pair in _pairs_of(name, value)]
-        self.url = with_query(typed.copy_with(userinfo=b"", fragment=None), add=self.params)
-        self.body = _body_of(data, body)
+        parsed = parsed_url(url)
+        self.params = [pair for name, value in params.items() for pair in _param_pairs(name, value)]
+        self.url = with_query(parsed.copy_with(userinfo=b"", fragment=None), add=self.params)
+        self.body = _encode_body(data, body)
         self.method = (method or ("POST" if self.body else "GET")).upper()
         self.headers = {name.lower(): value.strip(" \t") for name, value in headers.items()}
-        if typed.userinfo:
-            login = b64encode(f"{typed.username}:{typed.password}".encode()).decode()
+        if parsed.userinfo:
+            login = b64encode(f"{parsed.username}:{parsed.password}".encode()).decode()
             self.headers.setdefault("authorization", f"Basic {login}")
-        values = [*self.headers.values(), *(value for _, value in query_of(self.url))]
+        values = [*self.headers.values(), *(value for _, value in query_pairs(self.url))]
         words = [word for value in values for word in (value, *re.split("[ ;=]", value)) if len(word) >= 8]
-        self._private = {each for word in (*words, typed.password or typed.username) for each in _spellings(word)}
+        self._secrets = {item for word in (*words, parsed.password or parsed.username) for item in _encodings(word)}
 
-    def is_home(self, url: "URL") -> bool:
+    def is_same_origin(self, url: "URL") -> bool:
         return (url.scheme, url.host, url.port) == (self.url.scheme, self.url.host, self.url.port)
 
-    def masked(self, text: str) -> str:
-        """A server's words without what may be a credential, since some repeat what they were sent."""
-        for private in sorted(filter(None, self._private), key=len, reverse=True):
-            text = text.replace(private, "***")
+    def redact(self, text: str) -> str:
+        """Hide what may be a credential in a server's text, since some servers repeat what they were sent."""
+        for secret in sorted(filter(None, self._secrets), key=len, reverse=True):
+            text = text.replace(secret, "***")
         return text
 
 
 def parsed_url(text: str) -> "URL":
+    """Parse an http:// or https:// URL, or raise a `UsageError` that does not show it."""
     import httpx
 
     try:
-        if is_web(url := httpx.URL(text)):
+        if is_http_url(url := httpx.URL(text)):
             return url
     except (httpx.InvalidURL, ValueError):  # its message may show a password
         pass
@@ -61,7 +64,7 @@ def parsed_url(text: str) -> "URL":
     )
 
 
-def is_web(url: "URL") -> bool:
+def is_http_url(url: "URL") -> bool:
     return url.scheme in ("http", "https") and bool(url.host) and 0 <= (url.port or 0) < 65536
 
 
@@ -80,39 +83,45 @@ def check_headers(headers: Mapping[str, str]) -> None:
             raise UsageError(f"the header '{name}' follows from the body; leave it out", name)
 
 
-def query_of(url: "URL") -> list[Pair]:
-    return [_pair(piece) for piece in url.query.decode().split("&") if piece]
+def query_pairs(url: "URL") -> list[QueryPair]:
+    """Return the decoded names and values of a URL's query."""
+    return [_parse_pair(piece) for piece in url.query.decode().split("&") if piece]
 
 
-def with_query(url: "URL", add: Iterable[Pair] = (), drop: Callable[[Pair], bool] = lambda pair: False) -> "URL":
-    """The rest of the query keeps its spelling, on which a signature may depend."""
-    kept = [piece for piece in url.query.decode().split("&") if piece and not drop(_pair(piece))]
+def with_query(
+    url: "URL", add: Iterable[QueryPair] = (), drop: Callable[[QueryPair], bool] = lambda pair: False
+) -> "URL":
+    """Add and drop query parameters. The others keep their spelling, on which a signature may depend."""
+    kept = [piece for piece in url.query.decode().split("&") if piece and not drop(_parse_pair(piece))]
     pieces = [*kept, *(urlencode([pair], quote_via=quote) for pair in add)]
     return url.copy_with(query="&".join(pieces).encode() or None)
 
 
-def _pair(piece: str) -> Pair:
+def _parse_pair(piece: str) -> QueryPair:
     name, _, value = piece.partition("=")
     return unquote_plus(name), unquote_plus(value)
 
 
-def _pairs_of(name: str, value: object) -> list[Pair]:
+def _param_pairs(name: str, value: object) -> list[QueryPair]:
+    """Return a pair for each value of a parameter, leaving out nulls."""
     values = value if isinstance(value, list | tuple) else [value]
-    if any(isinstance(each, Mapping | list | Table | Content | bytes) for each in values):
+    if any(isinstance(item, Mapping | list | Table | Content | bytes) for item in values):
         raise UsageError(f"the parameter '{name}' must be a single value or a list of them", name)
-    return [(name, as_text(each)) for each in values if each is not None]
+    return [(name, as_text(item)) for item in values if item is not None]
 
 
-def _spellings(word: str) -> set[str]:
+def _encodings(word: str) -> set[str]:
+    """Return a word as it is, percent-encoded, and escaped for JSON."""
     return {word, quote(word, safe=""), json.dumps(word)[1:-1]}
 
 
-def _body_of(data: object, body: object) -> Content | None:
+def _encode_body(data: object, body: object) -> Content | None:
+    """Return the content to send for a step's `json` or `body`, if it has one."""
     if data is not None and body is not None:
         raise UsageError("'request' takes either 'json' or 'body'", "body")
     if data is not None:
         try:
-            return Content("", json.dumps(data, default=_for_json, allow_nan=False), "application/json")
+            return Content("", json.dumps(data, default=_json_default, allow_nan=False), "application/json")
         except (TypeError, ValueError) as error:
             raise UsageError(f"'json' cannot be sent: {error}", "json") from None
     if isinstance(body, str | bytes):
@@ -124,7 +133,8 @@ def _body_of(data: object, body: object) -> Content | None:
     return body
 
 
-def _for_json(value: object) -> object:
+def _json_default(value: object) -> object:
+    """Convert a value that `json.dumps` does not know, without changing it."""
     match value:
         case Table():
             return value.to("records")

@@ -1,4 +1,4 @@
-"""What a server answered."""
+"""A server's response, read whole and within a size limit."""
 
 import gzip
 import io
@@ -22,9 +22,11 @@ MAX_BODY_BYTES = 256 << 20
 
 
 @dataclass(frozen=True, repr=False)
-class Reply:
+class HttpResponse:
+    """A response with its decoded `body`. `raw` has the status and the headers."""
+
     url: "URL"
-    head: "Response"
+    raw: "Response"
     body: bytes
 
     @property
@@ -33,16 +35,17 @@ class Reply:
 
     @property
     def mime_type(self) -> str:
-        return str(self.head.headers.get("content-type", "")).partition(";")[0].strip().lower()
+        return str(self.raw.headers.get("content-type", "")).partition(";")[0].strip().lower()
 
     def value(self) -> Any:
+        """Return the parsed JSON, None for no content, or else a content object."""
         is_json = self.mime_type.endswith(("/json", "+json"))
-        if not self.body and (is_json or not self.mime_type or self.head.status_code == 204):
+        if not self.body and (is_json or not self.mime_type or self.raw.status_code == 204):
             return None
         if is_json:
             return self.json()
-        modified = _moment(self.head.headers.get("last-modified", ""))
-        return Content(self._name(), self.body, self.mime_type, modified=modified)
+        modified = _parse_http_date(self.raw.headers.get("last-modified", ""))
+        return Content(self._file_name(), self.body, self.mime_type, modified=modified)
 
     def json(self) -> Any:
         try:
@@ -52,43 +55,43 @@ class Reply:
         raise DataError(f"the reply from {self.label} is not valid JSON (its type is {self.mime_type or 'not given'})")
 
     def retry_after(self) -> float | None:
-        """In seconds."""
-        text = self.head.headers.get("retry-after", "")
+        """Return the seconds that the Retry-After header asks for, if it is valid."""
+        text = self.raw.headers.get("retry-after", "")
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
             return float(text)
-        moment = _moment(text)
-        return None if moment is None else max(0, (moment - datetime.now(UTC)).total_seconds())
+        date = _parse_http_date(text)
+        return None if date is None else max(0, (date - datetime.now(UTC)).total_seconds())
 
-    def _name(self) -> str:
-        """Never a path, nor the name of a hidden file."""
+    def _file_name(self) -> str:
+        """Return the body's file name, which is never a path or the name of a hidden file."""
         header = Message()
-        header["content-disposition"] = self.head.headers.get("content-disposition", "")
+        header["content-disposition"] = self.raw.headers.get("content-disposition", "")
         name = re.split(r"[/\\]", header.get_filename() or self.url.path)[-1]
         return "".join(filter(str.isprintable, name)).lstrip(". ") or "download"
 
 
-async def body_of(response: "Response") -> bytes:
-    """httpx would unpack it without a limit. Raises `ValueError` with what is wrong."""
-    stored = io.BytesIO()
+async def read_body(response: "Response") -> bytes:
+    """Read and decompress the body, or raise `ValueError`. httpx would decompress it without a size limit."""
+    buffer = io.BytesIO()
     if response.request.method != "HEAD":
         _check_size(int(response.headers.get("content-length", 0)))
     async for chunk in response.aiter_raw():
-        _check_size(stored.tell() + len(chunk))
-        stored.write(chunk)
+        _check_size(buffer.tell() + len(chunk))
+        buffer.write(chunk)
     encoding = response.headers.get("content-encoding", "").lower()
-    if encoding in ("", "identity") or not stored.tell():
-        return stored.getvalue()
-    stored.seek(0)
+    if encoding in ("", "identity") or not buffer.tell():
+        return buffer.getvalue()
+    buffer.seek(0)
     try:
         if encoding == "deflate":
-            body = (unpacker := zlib.decompressobj()).decompress(stored.getvalue(), MAX_BODY_BYTES + 1)
-            is_whole = unpacker.eof
+            body = (decompressor := zlib.decompressobj()).decompress(buffer.getvalue(), MAX_BODY_BYTES + 1)
+            is_complete = decompressor.eof
         else:
-            body, is_whole = gzip.GzipFile(fileobj=stored).read(MAX_BODY_BYTES + 1), True
+            body, is_complete = gzip.GzipFile(fileobj=buffer).read(MAX_BODY_BYTES + 1), True
     except (OSError, EOFError, zlib.error):
-        body, is_whole = b"", False
+        body, is_complete = b"", False
     _check_size(len(body))
-    if not is_whole:
+    if not is_complete:
         raise ValueError(f"the reply, packed as {encoding}, cannot be unpacked")
     return body
 
@@ -98,9 +101,9 @@ def _check_size(size: int) -> None:
         raise ValueError(f"the reply is larger than the limit of {MAX_BODY_BYTES >> 20} MB")
 
 
-def _moment(text: str) -> datetime | None:
+def _parse_http_date(text: str) -> datetime | None:
     try:
-        moment = parsedate_to_datetime(text)
+        date = parsedate_to_datetime(text)
     except (ValueError, OverflowError):
         return None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    return date if date.tzinfo else date.replace(tzinfo=UTC)
