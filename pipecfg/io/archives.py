@@ -1,12 +1,13 @@
-"""Compressed files: .gz, .zst and .zip."""
+"""Reads and writes compressed files: .gz, .zst and .zip."""
 
 import gzip
 import io
+import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 from pipecfg.errors import DataError
@@ -17,15 +18,15 @@ from pipecfg.io.formats.registry import format_by_suffix
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 256 << 20
 
-Pieces = Callable[[BinaryIO, int], Iterator[bytes]]
+Decompressor = Callable[[BinaryIO, int], Iterator[bytes]]
 
 
-class PackedFile(File):
-    """A file that is unpacked anew each time it is read."""
+class CompressedFile(File):
+    """A file that is decompressed again each time it is read."""
 
-    def __init__(self, archive: File, label: str, name: str, pieces: Pieces) -> None:
+    def __init__(self, archive: File, label: str, name: str, decompress: Decompressor) -> None:
         self.label, self.name, self.size, self.partition = label, name, archive.size, archive.partition
-        self._archive, self._pieces = archive, pieces
+        self._archive, self._decompress = archive, decompress
 
     @property
     def is_preview(self) -> bool:
@@ -41,23 +42,23 @@ class PackedFile(File):
         expanded = 0
         with self._archive.open() as stream:
             try:
-                for piece in self._pieces(stream, size):
-                    expanded += len(piece)
+                for chunk in self._decompress(stream, size):
+                    expanded += len(chunk)
                     _check_expansion(self._archive, expanded)
                     self.check()
-                    yield piece
+                    yield chunk
             except (OSError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile) as error:
                 self.check()
                 raise DataError(f"{self.label} cannot be unpacked: {error}") from error
 
 
 def unpack(file: File) -> list[File]:
-    """The files in an archive, in name order. Any other file stands for itself."""
+    """Return the files in an archive, in name order; or the file itself, if it is no archive."""
     suffix = PurePosixPath(file.name.lower()).suffix
     if suffix == ".zip":
         return _members(file)
     if suffix in (".gz", ".zst"):
-        return [PackedFile(file, file.label, file.name, _gzip_pieces if suffix == ".gz" else _zstd_pieces)]
+        return [CompressedFile(file, file.label, file.name, _gzip_chunks if suffix == ".gz" else _zstd_chunks)]
     return [file]
 
 
@@ -73,7 +74,7 @@ def _members(archive: File) -> list[File]:
         if not any(part.startswith((".", "~$", "__MACOSX")) for part in PurePosixPath(entry.filename).parts):
             label = f"{archive.label}/{entry.filename}"
             name = archive.name if len(entries) == 1 and not format_by_suffix(label) else label
-            members.append(PackedFile(archive, label, name, partial(_zip_pieces, entry)))
+            members.append(CompressedFile(archive, label, name, partial(_zip_chunks, entry)))
     if not members:
         raise DataError(f"{archive.label} is empty")
     return members
@@ -87,28 +88,28 @@ def _check_expansion(archive: File, size: int) -> None:
         )
 
 
-def _zip_pieces(entry: zipfile.ZipInfo, stream: BinaryIO, size: int) -> Iterator[bytes]:
+def _zip_chunks(entry: zipfile.ZipInfo, stream: BinaryIO, size: int) -> Iterator[bytes]:
     with zipfile.ZipFile(stream) as archive, archive.open(entry) as member:
         yield from iter(partial(member.read, size), b"")
 
 
-def _gzip_pieces(stream: BinaryIO, size: int) -> Iterator[bytes]:
-    with gzip.open(stream) as unpacked:
-        yield from iter(partial(unpacked.read, size), b"")
+def _gzip_chunks(stream: BinaryIO, size: int) -> Iterator[bytes]:
+    with gzip.open(stream) as decompressed:
+        yield from iter(partial(decompressed.read, size), b"")
 
 
-def _zstd_pieces(stream: BinaryIO, size: int) -> Iterator[bytes]:
+def _zstd_chunks(stream: BinaryIO, size: int) -> Iterator[bytes]:
     import zstandard
 
     # Its stream reader takes a file that is cut short for a whole one. This decoder does not,
     # but neither does it bound its output, so it is fed little at a time.
     frame, pending = None, bytearray()
     try:
-        for packed in iter(partial(stream.read, 1024), b""):
-            while packed:
+        for compressed in iter(partial(stream.read, 1024), b""):
+            while compressed:
                 frame = frame or zstandard.ZstdDecompressor().decompressobj()
-                pending += frame.decompress(packed)
-                packed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+                pending += frame.decompress(compressed)
+                compressed, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
             while len(pending) >= size:
                 yield bytes(pending[:size])
                 del pending[:size]
@@ -118,3 +119,19 @@ def _zstd_pieces(stream: BinaryIO, size: int) -> Iterator[bytes]:
         raise EOFError("it is cut short")
     if pending:
         yield bytes(pending)
+
+
+def compress(plain: Path, compressed: Path, suffix: str) -> None:
+    """Compress a file in the way that `suffix` stands for."""
+    if suffix == ".zip":
+        with zipfile.ZipFile(compressed, "w", zipfile.ZIP_DEFLATED) as archive:
+            archive.write(plain, plain.name)
+        return
+    with plain.open("rb") as source, compressed.open("wb") as target:
+        if suffix == ".gz":  # without a time, so that the same rows give the same bytes
+            with gzip.GzipFile("", "wb", compresslevel=6, fileobj=target, mtime=0) as stream:
+                shutil.copyfileobj(source, stream)
+        else:
+            import zstandard
+
+            zstandard.ZstdCompressor(write_checksum=True).copy_stream(source, target, size=plain.stat().st_size)

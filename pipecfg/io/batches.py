@@ -1,4 +1,4 @@
-"""A table's rows as records, a batch at a time, without holding them all."""
+"""Iterates over a table in batches without holding all its rows."""
 
 from collections.abc import Iterator
 
@@ -13,15 +13,18 @@ from pipecfg.tables.table import LazyTable, to_table
 
 
 def batches_of(value: Table, at_least: int) -> Iterator[pl.DataFrame]:
-    """The whole table is computed at once, with the pending, so its checks and types are settled before any batch."""
+    """Return the table's rows in batches.
+
+    The whole table is computed first, with the pending work, so its checks and types are final before any batch.
+    """
     table = to_table(value)
     if (held := table.plan.held) is not None:
         return held.iter_slices(max(at_least, batch_rows(held.width)))
-    flush_with(aside := _PutAside(table))
-    return aside.slices(max(at_least, batch_rows(len(table.columns))))
+    flush_with(spooled := _SpoolTable(table))
+    return spooled.slices(max(at_least, batch_rows(len(table.columns))))
 
 
-class _ToSpool(Sink):
+class _SpoolSink(Sink):
     def __init__(self) -> None:
         self.spool = Spool()
         self.path = self.spool.folder / "rows.arrow"
@@ -36,12 +39,14 @@ class _ToSpool(Sink):
         """The rows are read afterwards, and go with the spool."""
 
 
-class _PutAside(PendingAction):
-    sink: _ToSpool
+class _SpoolTable(PendingAction):
+    """Computes a table into a temporary file."""
+
+    sink: _SpoolSink
 
     def __init__(self, table: LazyTable) -> None:
         super().__init__(table)
-        self.sink, self._rows = _ToSpool(), 0
+        self.sink, self._rows = _SpoolSink(), 0
 
     def conclude(self, result: Result) -> None:
         self.table.counted_rows = self._rows = result.rows

@@ -41,12 +41,13 @@ class File(ABC):
 
     @abstractmethod
     def open(self) -> BinaryIO:
-        """A new stream at the first byte. Those of stored files can seek."""
+        """Return a new stream at the first byte. It can seek, unless the file is a pipe."""
 
     def check(self) -> None:  # noqa: B027
         """Raise `DataError` if the bytes are no longer the ones first seen."""
 
     def chunks(self, size: int) -> Iterator[bytes]:
+        """Yield the bytes in chunks of about this size."""
         with self.open() as stream:
             while chunk := stream.read(size):
                 self.check()
@@ -57,11 +58,11 @@ class File(ABC):
         return b"".join(self.chunks(8 << 20))
 
     def spans(self, size: int) -> Sequence["File"]:
-        """The file in parts of about this size that end with an LF, if it can be entered midway."""
+        """Split the file into ranges of about this size that end with an LF, if it can be read from the middle."""
         return [self]
 
 
-class HeldFile(File):
+class MemoryFile(File):
     """A file in memory."""
 
     def __init__(self, label: str, content: bytes) -> None:
@@ -71,7 +72,7 @@ class HeldFile(File):
         return io.BytesIO(self._content)
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        return _at_line_ends(lambda count, start: self._content[start : start + count], size)
+        return _line_chunks(lambda count, start: self._content[start : start + count], size)
 
     def content(self) -> bytes:
         return self._content
@@ -86,17 +87,17 @@ class DiskFile(File):
         if keep_open and hasattr(os, "preadv"):
             self.descriptor = os.open(path, os.O_RDONLY)
             weakref.finalize(self, os.close, self.descriptor)
-        self._first_seen = self._state()
-        self.size = self._first_seen[0]
+        self._initial_state = self._state()
+        self.size = self._initial_state[0]
 
     def open(self) -> BinaryIO:
         self.check()
         if self.descriptor is None:
             return self.path.open("rb")
-        return io.BufferedReader(_OwnPosition(self.descriptor, self.size))
+        return io.BufferedReader(_DescriptorStream(self.descriptor, self.size))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process goes by the path."""
+        """Leave out the descriptor, so that another process opens the file by its path."""
         return vars(self) | {"descriptor": None}
 
     def chunks(self, size: int) -> Iterator[bytes]:
@@ -108,43 +109,43 @@ class DiskFile(File):
                 self.check()
                 return chunk
 
-            yield from _at_line_ends(read, size)
+            yield from _line_chunks(read, size)
 
     def spans(self, size: int) -> Sequence[File]:
-        cuts = [0]
+        boundaries = [0]
         with self.open() as stream:
             for offset in range(size, self.size, size):
                 stream.seek(offset)
-                if stream.readline(1 << 20).endswith(b"\n") and cuts[-1] < stream.tell() < self.size:
-                    cuts.append(stream.tell())
-        spans = [copy(self) for _ in cuts]
-        for span, (start, stop) in zip(spans, pairwise([*cuts, self.size]), strict=True):
+                if stream.readline(1 << 20).endswith(b"\n") and boundaries[-1] < stream.tell() < self.size:
+                    boundaries.append(stream.tell())
+        spans = [copy(self) for _ in boundaries]
+        for span, (start, stop) in zip(spans, pairwise([*boundaries, self.size]), strict=True):
             span.start, span.size = start, stop - start
         return spans
 
     def check(self) -> None:
         try:
-            unchanged = self._state() == self._first_seen
+            unchanged = self._state() == self._initial_state
         except OSError:
             unchanged = False
         if not unchanged:
             raise DataError(f"{self.label} has changed since it was first read; run the pipeline again")
 
-    def set_aside(self) -> None:
-        """Go on with a private link or copy."""
+    def detach(self) -> None:
+        """Switch to a private link or copy, so that the file can be replaced."""
         folder = tempfile.mkdtemp(prefix="pipecfg-")
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        spare = Path(folder, self.path.name)
+        private = Path(folder, self.path.name)
         try:
             self.check()
         except DataError:
             return  # too late; whoever reads it is told
         try:
-            os.link(self.path, spare)
+            os.link(self.path, private)
         except OSError:
-            shutil.copyfile(self.path, spare)
-        self.path = spare
-        self._first_seen = self._state()
+            shutil.copyfile(self.path, private)
+        self.path = private
+        self._initial_state = self._state()
 
     def _state(self) -> tuple[int, int, int]:
         status = os.stat(self.path if self.descriptor is None else self.descriptor)
@@ -209,17 +210,16 @@ def _reading(label: str) -> Iterator[None]:
         raise DataError(f"{label} cannot be read: {error.strerror}") from error
 
 
-def _at_line_ends(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
-    """Chunks that end with a line if one ends near, which spares a reader of text from contextlib import contextmanager
-    from copying them."""
+def _line_chunks(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
+    """Yield chunks that end with a line if one ends nearby, which spares a text reader from copying them."""
     start, near = 0, min(size, 16 << 10)
     while chunk := read(size - near + (read(near, start + size - near).rfind(b"\n") + 1 or near), start):
         yield chunk
         start += len(chunk)
 
 
-class _OwnPosition(io.RawIOBase):
-    """Reads a shared descriptor without moving it."""
+class _DescriptorStream(io.RawIOBase):
+    """A stream over a shared descriptor that keeps its own position."""
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor, self._size, self._position = descriptor, size, 0
@@ -240,28 +240,28 @@ class _OwnPosition(io.RawIOBase):
         return count
 
 
-_ON_DISK: weakref.WeakSet[DiskFile] = weakref.WeakSet()
+_DISK_FILES: weakref.WeakSet[DiskFile] = weakref.WeakSet()
 
 
 def hold(paths: Sequence[tuple[str, Path]]) -> list[File]:
-    """The files at these labelled paths, in memory as far as the limit allows."""
+    """Open the labelled paths, and read them into memory as far as `MAX_HELD_BYTES` allows."""
     files: list[File] = []
-    room, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
+    bytes_left, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
     for label, path in paths:
         with _reading(label):
-            if not path.is_file() or path.stat().st_size <= room:  # a pipe can be read only once
-                files.append(HeldFile(label, path.read_bytes()))
-                room -= files[-1].size
+            if not path.is_file() or path.stat().st_size <= bytes_left:  # a pipe can be read only once
+                files.append(MemoryFile(label, path.read_bytes()))
+                bytes_left -= files[-1].size
             else:
                 files.append(on_disk := DiskFile(label, path, keep_open=descriptors > 0))
-                _ON_DISK.add(on_disk)
+                _DISK_FILES.add(on_disk)
                 descriptors -= 1
     return files
 
 
 def protect(path: Path) -> None:
-    """Let whatever reads this file or folder keep its present rows when another is renamed into its place."""
+    """Keep the current bytes of this file or folder for its readers, before another is renamed into its place."""
     target = path.resolve()
-    for file in list(_ON_DISK):
+    for file in list(_DISK_FILES):
         if file.descriptor is None and file.path.is_relative_to(target):
-            file.set_aside()
+            file.detach()

@@ -1,4 +1,4 @@
-"""Works on the pieces of a file side by side."""
+"""Processes the blocks of a file in threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -8,27 +8,27 @@ from typing import TypeVar
 
 import polars as pl
 
-Piece = TypeVar("Piece")
-Result = TypeVar("Result")
+Item = TypeVar("Item")
+Output = TypeVar("Output")
 
 MAX_WORKERS = 4  # Polars spreads each piece over its own threads, so a few pieces keep them all busy
 
 
-def map_ahead(work: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Iterator[Result]:
-    """Like `map`, but a few results ahead of the caller. A single piece starts no thread."""
-    pieces = iter(pieces)
-    first = list(islice(pieces, 2))
+def map_ahead(function: Callable[[Item], Output], items: Iterable[Item]) -> Iterator[Output]:
+    """Work like `map`, but compute a few results ahead of the caller. A single item starts no thread."""
+    items = iter(items)
+    first = list(islice(items, 2))
     if len(first) < 2:
-        yield from map(work, first)
+        yield from map(function, first)
         return
-    pieces = chain(iter(first), pieces)
+    items = chain(iter(first), items)
     del first
     workers = min(MAX_WORKERS, pl.thread_pool_size())
     pool = ThreadPoolExecutor(workers)
-    running: deque[Future[Result]] = deque()
+    running: deque[Future[Output]] = deque()
     try:
-        for piece in pieces:
-            running.append(pool.submit(work, piece))
+        for item in items:
+            running.append(pool.submit(function, item))
             if len(running) > workers:
                 yield running.popleft().result()
         while running:

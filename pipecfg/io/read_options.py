@@ -12,7 +12,8 @@ SUFFIX_SEPARATORS = {"csv": ",", "tsv": "\t", "tab": "\t", "psv": "|"}
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
-def separator_named(separator: str) -> str:
+def parse_separator(separator: str) -> str:
+    """Return the character for a `separator` option, which may be a word such as `tab`."""
     mark = _SEPARATOR_NAMES.get(separator.lower(), separator)
     if len(mark) != 1 or mark in '"\r\n':
         raise UsageError(f"`separator` is one character, `tab` or `space`, not {separator!r}", separator)
@@ -21,7 +22,7 @@ def separator_named(separator: str) -> str:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What the user says about the files. Whatever is left out is found in them."""
+    """The options that the user has set. The others are inferred from the files."""
 
     source: str | None = None  # the name of a column for each row's file or sheet
     format: str | None = None

@@ -1,4 +1,7 @@
-"""Polars leaves a source's reader running when a query ends early, and one that runs at exit aborts the process."""
+"""Stops a query's readers when it ends.
+
+Polars leaves a source's reader running when a query ends early, and one that runs at exit aborts the process.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -10,42 +13,43 @@ from typing import ParamSpec
 
 import polars as pl
 
-Request = ParamSpec("Request")
+Parameters = ParamSpec("Parameters")
 
 
 @dataclass
-class _Query:
-    is_over: bool = False
+class _QueryReaders:
+    has_ended: bool = False
     readers: list[threading.Lock] = field(default_factory=list)  # each is locked while it makes a batch
 
 
-_query: ContextVar[_Query] = ContextVar("query")
+_query: ContextVar[_QueryReaders] = ContextVar("query")
 
 
 @contextmanager
 def readers_awaited() -> Iterator[None]:
-    """On leaving, stop the readers of the scans that were planned within, and wait for the batches that they are at."""
-    query = _Query()
+    """On exit, stop the readers of the scans that were planned inside, and wait for their current batches."""
+    query = _QueryReaders()
     token = _query.set(query)
     try:
         yield
     finally:
         _query.reset(token)
-        query.is_over = True
-        for busy in query.readers:
-            with busy:
+        query.has_ended = True
+        for lock in query.readers:
+            with lock:
                 pass
 
 
-def stoppable(produce: Callable[Request, Iterator[pl.DataFrame]]) -> Callable[Request, Iterator[pl.DataFrame]]:
-    query = _query.get(_Query())
+def stoppable(produce: Callable[Parameters, Iterator[pl.DataFrame]]) -> Callable[Parameters, Iterator[pl.DataFrame]]:
+    """Wrap a Polars IO source so that it stops when the current query ends."""
+    query = _query.get(_QueryReaders())
 
-    def read(*args: Request.args, **kwargs: Request.kwargs) -> Iterator[pl.DataFrame]:
-        batches, busy = produce(*args, **kwargs), threading.Lock()
-        query.readers.append(busy)
+    def read(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Iterator[pl.DataFrame]:
+        batches, lock = produce(*args, **kwargs), threading.Lock()
+        query.readers.append(lock)
         while True:
-            with busy:
-                if query.is_over:
+            with lock:
+                if query.has_ended:
                     raise CancelledError  # just to end would pass for the last row
                 if (rows := next(batches, None)) is None:
                     return

@@ -11,7 +11,7 @@ _BATCH_CELLS = 200_000
 
 
 class Spool:
-    """Removed when it is collected, at the latest. What a killed run leaves, the next spool clears away."""
+    """A temporary folder that is removed on garbage collection at the latest. The next one clears a killed run's."""
 
     def __init__(self) -> None:
         stage = Stage(Path(tempfile.gettempdir(), uuid4().hex))
@@ -19,4 +19,5 @@ class Spool:
 
 
 def batch_rows(columns: int) -> int:
+    """Return how many rows to put in a batch of a table with this many columns."""
     return max(100, min(50_000, _BATCH_CELLS // max(columns, 1)))

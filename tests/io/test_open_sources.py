@@ -12,7 +12,7 @@ import pytest
 
 from pipecfg.io import files, read
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats.excel import sheet
+from pipecfg.io.formats.excel import worksheet
 from pipecfg.io.formats.json import blocks
 from pipecfg.io.formats.registry import format_of
 from pipecfg.io.read import OpenSources, ReadOptions
@@ -36,14 +36,14 @@ def save(path, *values):
 
 @NAMES
 def test_the_run_takes_over_the_checkers_work_and_a_snapshot(sources, collect, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(sheet, "SPILL_BYTES", 0)
+    monkeypatch.setattr(worksheet, "SPILL_BYTES", 0)
     save(tmp_path / name, 1, 2)
     checked = sources(name, head=True)
     assert checked.columns == {"n": pl.Int64}
     assert sources(name) is checked and sources(name) is checked
     save(tmp_path / name, 7, 8, 9)
     assert collect(checked)["n"].to_list() == [1, 2]
-    assert [type(file) for file in checked.made_of[0]] == [files.HeldFile]
+    assert [type(file) for file in checked.made_of[0]] == [files.MemoryFile]
     assert collect(sources(name))["n"].to_list() == [7, 8, 9]
 
 

@@ -11,13 +11,12 @@ from urllib.parse import unquote
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.archives import compress
 from pipecfg.io.atomic import partitions
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.atomic.packing import pack
 from pipecfg.io.atomic.parts import Part, Parts
-from pipecfg.io.atomic.places import OnDisk, Place
+from pipecfg.io.atomic.places import OnDisk, RemoteTarget, WriteTarget
 from pipecfg.io.atomic.staging import Stage
-from pipecfg.io.atomic.uploading import AtUrl
 from pipecfg.io.formats.registry import (
     COMPRESSIONS,
     DEFAULT_FOLDER_FORMAT,
@@ -32,12 +31,12 @@ from pipecfg.tables.source_sink import Sink
 
 class FileSink(Sink):
     def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
-        self._place = _place(location, folder)
-        self.label, self._keys = self._place.label, options.partition_by
+        self._target = _target(location, folder)
+        self.label, self._keys = self._target.label, options.partition_by
         self._is_folder = bool(self._keys) or location.endswith("/")
-        name = PurePath(self._place.name)
+        name = PurePath(self._target.name)
         self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
-        self._plain_name = name.stem if self._compression else name.name
+        self._uncompressed_name = name.stem if self._compression else name.name
         if options.format:
             format = format_of(self.label, options.format)
         else:
@@ -53,56 +52,59 @@ class FileSink(Sink):
             others = ", ".join(sorted(each.name for each in STANDARD_FORMATS if each.partitions))
             raise UsageError(f"a folder is written as {others}, not as {format.name}; name a file", self.label)
         self._format = format
-        self._options = format.check_write(self._plain_name, options) if format.check_write else options
+        self._options = format.check_write(self._uncompressed_name, options) if format.check_write else options
         self._stream = None if self._is_folder else format.sink
         self._joined = False  # from parts
         self._stage: Stage | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        with self._in_users_terms():
+        with self._explain_errors():
             self._prepare(rows.collect_schema())
             if self._stream:
-                return self._stream(rows, self._made, self._options)
+                return self._stream(rows, self._output, self._options)
             return rows.sink_ipc(self._spool, lazy=True)
 
     def stage_parts(self, columns: Columns) -> Parts | None:
-        """In place of `stage`, where other processes can write the rows. `join` follows."""
-        if not (self._place.is_shared and (self._is_folder or self._format.merge)):
+        """Return a writer for other processes, if they can write this output. Call `join` with their parts."""
+        if not (self._target.is_shared and (self._is_folder or self._format.merge)):
             return None
-        with self._in_users_terms():
+        with self._explain_errors():
             self._prepare(pl.Schema(columns))
         return Parts(self._scratch, self._format, self._options, dict(columns))
 
     def join(self, writer: Parts, parts: Sequence[Part]) -> None:
-        with self._in_users_terms():
-            (writer.into_folder if self._is_folder else writer.into_file)(parts, self._made)
+        """Put together the parts that the `stage_parts` writer has made."""
+        with self._explain_errors():
+            (writer.into_folder if self._is_folder else writer.into_file)(parts, self._output)
         self._joined = True
 
     def _prepare(self, schema: pl.Schema) -> None:
-        self._stage, self._joined = self._place.stage(as_folder=self._is_folder), False
+        self._stage, self._joined = self._target.stage(as_folder=self._is_folder), False
         self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
         self._spool = self._scratch / "spool"
         # A link's name, not its target's, tells the format.
-        self._made = self._scratch / "made" / self._plain_name
-        self._made.parent.mkdir()
+        self._output = self._scratch / "made" / self._uncompressed_name
+        self._output.parent.mkdir()
         if self._is_folder:
             partitions.check_keys(schema, self._keys)
-            partitions.check_replaceable(self.label, self._place.entries())
+            partitions.check_replaceable(self.label, self._target.entries())
 
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._stage
-        with self._in_users_terms():
+        with self._explain_errors():
             if self._is_folder:
                 if not self._joined:
                     self._write_partitions()
-                partitions.check_replaceable(self.label, self._place.entries())  # it may have changed meanwhile
+                partitions.check_replaceable(self.label, self._target.entries())  # it may have changed meanwhile
             elif not (self._stream or self._joined):
-                self._format.write_file(self._spooled(), self._made, self._options, self._place.old(self._scratch))
+                self._format.write_file(
+                    self._spooled(), self._output, self._options, self._target.existing_file(self._scratch)
+                )
             if self._compression:
-                pack(self._made, self._stage.path, self._compression)
+                compress(self._output, self._stage.path, self._compression)
             else:
-                self._made.rename(self._stage.path)
-            self._place.commit(self._stage)
+                self._output.rename(self._stage.path)
+            self._target.commit(self._stage)
 
     def discard(self) -> None:
         if self._stage:
@@ -110,7 +112,7 @@ class FileSink(Sink):
         self._stage = None
 
     def explain(self, error: Exception) -> Exception:
-        """A failure of the disk, as the output's own. Polars gives its number only within the message."""
+        """Return a disk failure as an error about this output. Polars gives its number only in the message."""
         if isinstance(error, OSError | pl.exceptions.PolarsError):
             if number := re.search(r"\(os error (\d+)\)", str(error)):
                 return DataError(f"cannot write {self.label}: {os.strerror(int(number[1]))}")
@@ -119,7 +121,7 @@ class FileSink(Sink):
         return error
 
     @contextmanager
-    def _in_users_terms(self) -> Iterator[None]:
+    def _explain_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -131,14 +133,14 @@ class FileSink(Sink):
     def _write_partitions(self) -> None:
         writer = Parts(self._scratch, self._format, self._options, {})
         for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
-            path = self._made / folder / f"{partitions.PART}.{self._format.suffix}"
+            path = self._output / folder / f"{partitions.FIRST_PART}.{self._format.suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.save(rows, path)
 
 
-def _place(location: str, folder: Path) -> Place:
+def _target(location: str, folder: Path) -> WriteTarget:
     if location.lower().startswith("file://"):
         return OnDisk(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
     if is_url(location):
-        return AtUrl(location)
+        return RemoteTarget(location)
     return OnDisk(location, folder / os.path.expanduser(location))

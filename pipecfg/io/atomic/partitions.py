@@ -1,4 +1,4 @@
-"""A table as key=value folders, with one file in each."""
+"""Lays a table out as key=value folders, with one file in each."""
 
 import json
 import re
@@ -14,15 +14,16 @@ from pipecfg.io.discovery import NULL_PARTITION
 from pipecfg.io.formats.registry import DEFAULT_FOLDER_FORMAT, format_by_suffix
 from pipecfg.tables.columns import TEXT, type_name
 
-Values = tuple[str | None, ...]  # of the keys, as text
+PartitionValues = tuple[str | None, ...]  # of the keys, as text
 
-PART = "part-0"
+FIRST_PART = "part-0"
 MAX_NAME = 255
 BYTES_AT_ONCE = 256 << 20
 _BOOKKEEPING = re.compile(r"_SUCCESS|_(common_)?metadata|\.DS_Store|\..+\.crc")
 
 
 def check_keys(schema: pl.Schema, keys: Sequence[str]) -> None:
+    """Refuse key columns that cannot name a folder."""
     for key in keys:
         if schema[key].is_nested() or schema[key] in (pl.Duration, pl.Binary, pl.Object):
             raise DataError(f"a folder cannot be named after '{key}', which is {type_name(schema[key])}")
@@ -31,39 +32,40 @@ def check_keys(schema: pl.Schema, keys: Sequence[str]) -> None:
 
 
 def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[Path, pl.LazyFrame]]:
-    """Each partition's folder and rows, from a table of `size` bytes. Without rows, there is just the top folder."""
+    """Yield each partition's folder and rows, from a table of `size` bytes. An empty table gets the top folder."""
     if not keys:
         yield Path(), rows
         return
     names = rows.collect_schema().names()
-    mark = max(names, key=len) + "_"  # no column has this name
+    key_column = max(names, key=len) + "_"  # no column has this name
     texts = (pl.nth(names.index(key)).cast(TEXT).alias(str(level)) for level, key in enumerate(keys))
-    marked = rows.with_columns(pl.struct(texts).struct.json_encode().alias(mark))
-    marks = pl.selectors.last().as_expr()
-    counts = dict(marked.group_by(marks.alias("mark"), maintain_order=True).len().collect(engine="streaming").rows())
+    keyed = rows.with_columns(pl.struct(texts).struct.json_encode().alias(key_column))
+    key_expr = pl.selectors.last().as_expr()
+    counts = dict(keyed.group_by(key_expr.alias("mark"), maintain_order=True).len().collect(engine="streaming").rows())
     if not counts:
         yield Path(), rows
         return
     values = {each: tuple(json.loads(each).values()) for each in counts}
     paths = folders(keys, values.values())
     for batch in _batches(counts, sum(counts.values()) * BYTES_AT_ONCE // size):
-        chosen = marked.filter(marks.is_in(batch))
+        chosen = keyed.filter(key_expr.is_in(batch))
         if len(batch) == 1:  # it may be of any size, so it streams
             parts = {batch[0]: chosen}
         else:
-            groups = chosen.collect(engine="streaming").group_by(marks)
+            groups = chosen.collect(engine="streaming").group_by(key_expr)
             parts = {each: part.lazy() for (each,), part in groups}
         for each, part in parts.items():
             yield paths[values[each]], part.drop(pl.selectors.last())
 
 
-def folders(keys: Sequence[str], partitions: Collection[Values]) -> dict[Values, Path]:
+def folders(keys: Sequence[str], partitions: Collection[PartitionValues]) -> dict[PartitionValues, Path]:
+    """Return the relative folder of each partition."""
     levels = [_folder_names(key, {each[level] for each in partitions}) for level, key in enumerate(keys)]
     return {each: Path(*(level[value] for level, value in zip(levels, each, strict=True))) for each in partitions}
 
 
 def _batches(counts: dict[str, int], limit: int) -> Iterator[list[str]]:
-    """As many partitions at a time as fit in memory, so that each gets one file and only one is ever open."""
+    """Group as many partitions as fit in memory, so that each gets one file and only one file is ever open."""
     batch: list[str] = []
     rows = 0
     for each, count in counts.items():
@@ -76,11 +78,11 @@ def _batches(counts: dict[str, int], limit: int) -> Iterator[list[str]]:
 
 
 def _folder_names(key: str, values: Iterable[str | None]) -> dict[str | None, str]:
-    spelled = {value: _encode(value) for value in values if value is not None}
-    alike = Counter(text.lower() for text in spelled.values())
+    encoded = {value: _encode(value) for value in values if value is not None}
+    case_counts = Counter(text.lower() for text in encoded.values())
     names: dict[str | None, str] = {None: f"{_encode(key)}={NULL_PARTITION}"}
-    for value, text in spelled.items():
-        if alike[text.lower()] > 1:  # some file systems ignore case
+    for value, text in encoded.items():
+        if case_counts[text.lower()] > 1:  # some file systems ignore case
             text = re.sub("(%..)|[A-Z]", lambda found: found[1] or f"%{ord(found[0]):02X}", text)
         names[value] = f"{_encode(key)}={text}"
         if len(names[value]) > MAX_NAME:
@@ -92,14 +94,14 @@ def _folder_names(key: str, values: Iterable[str | None]) -> dict[str | None, st
 
 
 def _encode(text: str) -> str:
-    """A dot in front would hide a folder, and Windows drops one at the end."""
+    """Percent-encode a name. Outer dots count too: one in front hides a folder, and Windows drops one at the end."""
     if text.upper() == NULL_PARTITION and text.isascii():
         return f"%5F{text[1:]}"
     return re.sub(r"^\.|\.$", "%2E", quote(text, safe=""))
 
 
 def check_replaceable(label: str, entries: Iterable[tuple[PurePath, bool]]) -> None:
-    """`entries` are the paths below a folder, each with whether it is a folder itself."""
+    """Refuse a folder that holds anything but partitions. Each entry is a path and whether it is a folder."""
     for path, is_folder in entries:
         in_partitions = all("=" in name[1:] for name in (path if is_folder else path.parent).parts)
         if not (in_partitions and (is_folder or _is_part(path))):

@@ -1,4 +1,4 @@
-"""An output that several processes write at once, each its own parts, which one of them then puts together."""
+"""Lets several processes write parts of one output, and puts the parts together."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,40 +17,43 @@ from pipecfg.tables.columns import TEXT, Columns
 
 class Part(NamedTuple):
     path: Path
-    values: partitions.Values
+    values: partitions.PartitionValues
 
 
 @dataclass(frozen=True)
 class Parts:
+    """Writes and merges parts. It is pickled to Spark's workers."""
+
     folder: Path  # in the stage
     format: Format
     options: WriteOptions
     columns: Columns
 
     def write(self, rows: pl.DataFrame) -> Iterator[Part]:
-        """Each call makes new files, so those of an attempt that failed are never taken for the next one's."""
+        """Write the rows as one file for each partition. The names are new, so a retry never picks up a failed part."""
         keys = [rows[key].cast(TEXT).alias(str(level)) for level, key in enumerate(self.options.partition_by)]
         if not keys:
             yield Part(self.save(rows.lazy(), self._new_path()), ())
             return
         groups = pl.DataFrame(keys).with_row_index().group_by(pl.exclude("index"), maintain_order=True).all()
-        for values, places in zip(groups.drop("index").rows(), groups["index"], strict=True):
-            yield Part(self.save(rows[places].lazy(), self._new_path()), values)
+        for values, indices in zip(groups.drop("index").rows(), groups["index"], strict=True):
+            yield Part(self.save(rows[indices].lazy(), self._new_path()), values)
 
     def save(self, rows: pl.LazyFrame, path: Path) -> Path:
         return self.format.write_file(rows, path, self.options)
 
     def into_file(self, parts: Sequence[Part], path: Path) -> None:
+        """Merge the parts into one file."""
         assert self.format.merge
-        self._without_rows(path)
+        self._write_empty(path)
         if parts:
             self.format.merge([part.path for part in parts], path)
 
     def into_folder(self, parts: Sequence[Part], top: Path) -> None:
-        """The parts' names sort in the order of their rows."""
+        """Move the parts into partition folders, under names that sort in the order of their rows."""
         top.mkdir()
         if not parts:
-            self._without_rows(top / f"{partitions.PART}.{self.format.suffix}")
+            self._write_empty(top / f"{partitions.FIRST_PART}.{self.format.suffix}")
         totals, seen = Counter(part.values for part in parts), Counter[object]()
         folders = partitions.folders(self.options.partition_by, totals)
         for path, values in parts:
@@ -62,5 +65,5 @@ class Parts:
     def _new_path(self) -> Path:
         return self.folder / f"{uuid4().hex}.{self.format.suffix}"
 
-    def _without_rows(self, path: Path) -> Path:
+    def _write_empty(self, path: Path) -> Path:
         return self.save(pl.LazyFrame(schema=dict(self.columns)), path)

@@ -1,5 +1,6 @@
-"""A hidden folder beside an output, in which the output is made before it is moved into place."""
+"""Writes an output in a hidden folder beside its target, and then moves it into place."""
 
+import ctypes
 import os
 import shutil
 import stat
@@ -9,14 +10,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.exchange import exchange
+
+_WORKING_DIRECTORY, _SWAP = -100, 2
 
 PREFIX = ".pipecfg-writing-"
-_SET_ASIDE = f"{PREFIX}old"  # in a stage: holds the old folder while the new one is not yet in its place
+_BACKUP = f"{PREFIX}old"  # in a stage: holds the old folder while the new one is not yet in its place
 
 
 class Stage:
-    """The folder is locked while it is in use, so one that is not locked is what a killed run left behind."""
+    """A staging folder. It is locked while in use, so one that is not locked was left by a killed run."""
 
     def __init__(self, target: Path, label: str | None = None) -> None:
         label = label or target.name
@@ -26,12 +28,12 @@ class Stage:
             self.target = target
         elif self.target.exists() and not os.access(self.target, os.W_OK):
             raise DataError(f"cannot write {label}: it is read-only")
-        beside = Path(tempfile.gettempdir()) if self._is_device else next(filter(Path.exists, self.target.parents))
-        for folder in (beside, *beside.parents):  # `beside` may not have existed when a run was killed
+        parent = Path(tempfile.gettempdir()) if self._is_device else next(filter(Path.exists, self.target.parents))
+        for folder in (parent, *parent.parents):  # `parent` may not have existed when a run was killed
             _clear_leftovers(folder)
         while True:  # another run may clear the folder away before it is locked
             try:
-                self.folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=beside))
+                self.folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
             except OSError as error:
                 raise DataError(f"cannot write {label}: {error.strerror}") from None
             self._lock = _lock(self.folder, wait=True)
@@ -55,11 +57,11 @@ class Stage:
         if not (self.path.is_dir() and self.target.is_dir()):
             self.path.replace(self.target)
         elif not exchange(self.path, self.target):
-            aside = self.folder / _SET_ASIDE
-            aside.mkdir()
-            self.target.rename(aside / self.target.name)
+            backup = self.folder / _BACKUP
+            backup.mkdir()
+            self.target.rename(backup / self.target.name)
             self.path.rename(self.target)
-            aside.rename(self.path)  # a half-deleted folder must never be put back
+            backup.rename(self.path)  # a half-deleted folder must never be put back
 
     def remove(self) -> None:
         _clear(self.folder)
@@ -75,8 +77,9 @@ def _clear_leftovers(folder: Path) -> None:
 
 
 def _clear(stage: Path) -> None:
+    """Delete a staging folder, after restoring any old output that an interrupted swap left in it."""
     with suppress(OSError):  # what cannot be put back is kept
-        for old in (stage / _SET_ASIDE).glob("*"):
+        for old in (stage / _BACKUP).glob("*"):
             if not os.path.lexists(stage.parent / old.name):
                 old.rename(stage.parent / old.name)
         shutil.rmtree(stage, ignore_errors=True)
@@ -91,7 +94,7 @@ def _copy_permissions(old: os.stat_result, path: Path) -> None:
 
 
 def _lock(folder: Path, *, wait: bool = False) -> int | None:
-    """A descriptor that holds the folder's lock; None if another has it, or the system has no such locks."""
+    """Return a descriptor that holds the folder's lock; None if it is taken, or the system has no such locks."""
     if sys.platform == "win32":
         return None
     import fcntl
@@ -106,3 +109,13 @@ def _lock(folder: Path, *, wait: bool = False) -> int | None:
         os.close(descriptor)
         return None
     return descriptor
+
+
+def exchange(one: Path, other: Path) -> bool:
+    """Swap two folders in one step, which Python has no call for. Return False if the system cannot."""
+    if sys.platform == "win32":
+        return False
+    system, first, second = ctypes.CDLL(None), os.fsencode(one), os.fsencode(other)
+    if hasattr(system, "renameat2"):  # Linux
+        return bool(system.renameat2(_WORKING_DIRECTORY, first, _WORKING_DIRECTORY, second, _SWAP) == 0)
+    return hasattr(system, "renamex_np") and system.renamex_np(first, second, _SWAP) == 0  # macOS

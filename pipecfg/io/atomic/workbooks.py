@@ -1,11 +1,11 @@
-"""Several tables written as the sheets of one workbook."""
+"""Writes several tables as the sheets of one workbook."""
 
 from collections.abc import Mapping
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.atomic.places import OnDisk
-from pipecfg.io.formats.excel.markup import check_columns
+from pipecfg.io.formats.excel.sheet_xml import check_columns
 from pipecfg.io.formats.excel.writer import check_target, save_sheets
 from pipecfg.io.formats.registry import EXCEL, format_of
 from pipecfg.protocols import StepContext

@@ -10,9 +10,9 @@ import polars as pl
 from pipecfg.errors import DataError, PipelineError, UsageError
 from pipecfg.io.files import File, head_only
 from pipecfg.io.inference import messages
-from pipecfg.io.inference.guess import Guess, typed_values
-from pipecfg.io.inference.sheets import Batch, align_names, column_of
-from pipecfg.io.inference.source import Rejected, TextRows
+from pipecfg.io.inference.guess import TypeGuess, infer_column
+from pipecfg.io.inference.sheets import TextBatch, align_names, unnamed_column
+from pipecfg.io.inference.source import RejectedSource, TextRows
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, find_column, parse_type, type_name
@@ -83,23 +83,23 @@ class FrameSource(Source):
         return self._rows.lazy()
 
     def rejected(self) -> Source:
-        return Rejected(self, lambda: iter([self._rejected_rows]), list)
+        return RejectedSource(self, lambda: iter([self._rejected_rows]), list)
 
     def _apply_types(self, options: ReadOptions) -> dict[int, str]:
         """Parse the columns that `types` names, as CSV cells are parsed. Return the problem of each row that fails."""
         problems: dict[int, str] = {}
         for declared_name, declared_type in options.types:
             name, dtype = find_column(declared_name, self._rows.columns), parse_type(declared_type)
-            cells = column_of(self._rows, name).cast(TEXT)
-            batch = Batch(cells.to_frame(name), self._locate)
-            guess = Guess.start(options, ",", dtype).learn(cells)
-            if guess.clash is not None:
+            cells = unnamed_column(self._rows, name).cast(TEXT)
+            batch = TextBatch(cells.to_frame(name), self._locate)
+            guess = TypeGuess.start(options, ",", dtype).learn(cells)
+            if guess.ambiguous_value is not None:
                 raise DataError(messages.ambiguous(name, guess, [batch]))
             if guess.is_text and dtype != TEXT:
                 raise DataError(messages.mixed(self.label, name, guess))
-            values, misfits = guess.spelling.read(cells)
-            for row in () if misfits is None else misfits.arg_true():
-                problems.setdefault(row, messages.misfit(name, dtype, batch, row))
+            values, mismatches = guess.spelling.read(cells)
+            for row in () if mismatches is None else mismatches.arg_true():
+                problems.setdefault(row, messages.mismatch(name, dtype, batch, row))
             self._rows = self._rows.with_columns(values.cast(dtype).alias(name))
         return problems
 
@@ -163,4 +163,4 @@ def usual_type(dtype: pl.DataType) -> pl.DataType:
 
 def _partition_values(files: Sequence[File]) -> dict[str, pl.Series]:
     keys = dict.fromkeys(key for file in files for key in file.partition)
-    return {key: typed_values(pl.Series([file.partition.get(key) for file in files], dtype=TEXT)) for key in keys}
+    return {key: infer_column(pl.Series([file.partition.get(key) for file in files], dtype=TEXT)) for key in keys}

@@ -38,8 +38,8 @@ _DOTTED = (f"{_PART}[.] ?{_PART}[.] ?{_YEAR}", f"{_PAIR}[.]{_PAIR}[.]{_PAIR}")
 
 
 @dataclass(frozen=True)
-class Moment(Spelling):
-    """`convention` is day-first or month-first; without one, only forms that are clear in themselves fit.
+class DateTimeSpelling(Spelling):
+    """Dates or timestamps. `convention` is day-first or month-first; without one, only unambiguous forms fit.
 
     Dots mean day-first unless the user has `told` the order. A `declared` type takes midnight for a date,
     and timestamps with and without an offset together.
@@ -64,7 +64,7 @@ class Moment(Spelling):
         time = _TIME if self.declared or self.dtype != DATE else ""
         return {f"^{form}{time}$": order for form, order in forms.items()}
 
-    def may_spell(self, value: str) -> bool:
+    def may_match(self, value: str) -> bool:
         return any(re.match(form, value) for form in self._forms())
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
@@ -122,7 +122,7 @@ class Moment(Spelling):
 
 
 def _time_of_day() -> tuple[pl.Expr, pl.Expr]:
-    """Whether there is such a time, and its nanoseconds after midnight UTC."""
+    """Return expressions for whether the time is valid, and for its nanoseconds after midnight UTC."""
     hour, minute, second = (pl.col(name).cast(pl.Int64).fill_null(0) for name in _CLOCK[:3])
     half = pl.col("half").str.to_lowercase()
     valid = (hour < pl.when(half.is_null()).then(24).otherwise(13)) & (minute < 60) & (second < 60)
@@ -134,14 +134,14 @@ def _time_of_day() -> tuple[pl.Expr, pl.Expr]:
 
 
 @dataclass(frozen=True)
-class Formatted(Spelling):
+class StrftimeSpelling(Spelling):
     """Dates or timestamps in the user's own strftime format."""
 
     dtype: pl.DataType
     format: str
 
     @classmethod
-    def of(cls, format: str) -> "Formatted":
+    def of(cls, format: str) -> "StrftimeSpelling":
         if unknown := re.search("%(?![-_0:#.369]*[aAbBcCdDeFfGghHIjklmMpPRsSTuUVwWxXyYzZ+%]).?", format):
             raise UsageError(f"`dates` cannot hold '{unknown[0]}', which stands for no part of a date", format)
         zone = "UTC" if re.search("%[:#]*z", format) else None

@@ -5,9 +5,9 @@ from functools import lru_cache
 
 import polars as pl
 
-from pipecfg.io.inference.dates import Formatted, Moment
-from pipecfg.io.inference.numbers import Number
-from pipecfg.io.inference.spellings import NULL_WORDS, Boolean, NoValues, Spelling, Text
+from pipecfg.io.inference.dates import DateTimeSpelling, StrftimeSpelling
+from pipecfg.io.inference.numbers import NumberSpelling
+from pipecfg.io.inference.spellings import NULL_WORDS, BooleanSpelling, NoValues, Spelling, TextSpelling
 from pipecfg.io.read_options import DATE_ORDERS, ReadOptions
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
@@ -15,25 +15,27 @@ _MOMENTS = (DATE, TIMESTAMP, pl.Datetime("us", "UTC"), pl.Datetime("ns"), pl.Dat
 
 
 @dataclass(frozen=True)
-class Guess:
+class TypeGuess:
     """What is known of a column so far. It is final once every cell has been learned without changing it.
 
-    `spellings` are those not yet ruled out; they are tried only as far as needed. `rival` is one that fits
-    as well as the first does, by the opposite convention, and `clash` a value that the two read differently.
-    `doubts` are the marks that could as well group thousands as begin decimals.
+    `spellings` are those not yet ruled out; they are tried only as far as needed. `alternative` is one that fits
+    as well as the first does, by the opposite convention, and `ambiguous_value` a value that the two read differently.
+    `ambiguous_marks` are the marks that could as well group thousands as begin decimals.
     """
 
     spellings: tuple[Spelling, ...]
     allowed: tuple[Spelling, ...]  # before any was ruled out
     declared: pl.DataType | None = None
-    doubts: str = ".,"
-    rival: Spelling | None = None
-    clash: str | None = None
+    ambiguous_marks: str = ".,"
+    alternative: Spelling | None = None
+    ambiguous_value: str | None = None
 
     @classmethod
-    def start(cls, options: ReadOptions, doubts: str = ".,", declared: pl.DataType | None = None) -> "Guess":
+    def start(
+        cls, options: ReadOptions, ambiguous_marks: str = ".,", declared: pl.DataType | None = None
+    ) -> "TypeGuess":
         allowed = _spellings(options.decimal, options.dates, declared)
-        return cls((*allowed, Text()), allowed or (Text(),), declared, doubts)
+        return cls((*allowed, TextSpelling()), allowed or (TextSpelling(),), declared, ambiguous_marks)
 
     @property
     def spelling(self) -> Spelling:
@@ -41,11 +43,11 @@ class Guess:
 
     @property
     def is_text(self) -> bool:
-        """Then no further value can change the guess."""
-        return isinstance(self.spellings[0], Text)
+        """Return whether the column is text, in which case no further value can change the guess."""
+        return isinstance(self.spellings[0], TextSpelling)
 
-    def learn(self, cells: pl.Series) -> "Guess":
-        """The guess that also allows for these cells."""
+    def learn(self, cells: pl.Series) -> "TypeGuess":
+        """Return the guess that also fits these cells."""
         if self.is_text:
             return self
         if self.declared is not None:
@@ -55,49 +57,55 @@ class Guess:
 
         def read(spelling: Spelling) -> pl.Series | None:
             nonlocal probe
-            if probe is None or spelling.may_spell(probe):
-                values, misfits = spelling.read(cells)
-                if misfits is None:
+            if probe is None or spelling.may_match(probe):
+                values, mismatches = spelling.read(cells)
+                if mismatches is None:
                     return values
-                probe = _first_value(cells.filter(misfits)) or probe
+                probe = _first_value(cells.filter(mismatches)) or probe
             spellings.remove(spelling)
             return None
 
         while (values := read(spellings[0])) is None:
             pass
-        for rival in self._rivals(spellings):
-            if (others := read(rival)) is not None:
-                known = self.clash if (spellings[0], rival) == (self.spellings[0], self.rival) else None
-                clash = known or self._first_clash(cells, values, others)
-                return replace(self, spellings=tuple(spellings), rival=rival, clash=clash)
-        return replace(self, spellings=tuple(spellings), rival=None, clash=None)
+        for alternative in self._alternatives(spellings):
+            if (others := read(alternative)) is not None:
+                known = (
+                    self.ambiguous_value
+                    if (spellings[0], alternative) == (self.spellings[0], self.alternative)
+                    else None
+                )
+                ambiguous_value = known or self._first_ambiguous_value(cells, values, others)
+                return replace(
+                    self, spellings=tuple(spellings), alternative=alternative, ambiguous_value=ambiguous_value
+                )
+        return replace(self, spellings=tuple(spellings), alternative=None, ambiguous_value=None)
 
     def unreadable(self, cells: pl.Series, exactly: bool = False) -> pl.Series:
-        """A mask of the cells that by no convention spell a value of the declared kind, or `exactly` of that type."""
+        """Return a mask of the cells that no convention reads as the declared kind, or `exactly` as that type."""
         mask = cells.is_not_null()
         for spelling in map(self._as_declared, self.allowed) if exactly else self.allowed:
-            misfits = spelling.read(cells)[1]
-            if misfits is None:
+            mismatches = spelling.read(cells)[1]
+            if mismatches is None:
                 return mask & False
-            mask &= misfits
+            mask &= mismatches
         return mask
 
     def _as_declared(self, spelling: Spelling) -> Spelling:
-        if self.declared is not None and isinstance(spelling, Number | Moment | Formatted):
+        if self.declared is not None and isinstance(spelling, NumberSpelling | DateTimeSpelling | StrftimeSpelling):
             return replace(spelling, dtype=self.declared)
         return spelling
 
-    def _rivals(self, spellings: list[Spelling]) -> list[Spelling]:
+    def _alternatives(self, spellings: list[Spelling]) -> list[Spelling]:
         first = spellings[0]
-        if not first.convention or (isinstance(first, Number) and not self.doubts):
+        if not first.convention or (isinstance(first, NumberSpelling) and not self.ambiguous_marks):
             return []
         return [
             each for each in spellings if type(each) is type(first) and each.convention not in ("", first.convention)
         ]
 
-    def _first_clash(self, cells: pl.Series, values: pl.Series, others: pl.Series) -> str | None:
+    def _first_ambiguous_value(self, cells: pl.Series, values: pl.Series, others: pl.Series) -> str | None:
         if values.dtype.is_numeric():
-            differ = (values.cast(FLOAT) != others.cast(FLOAT)) & cells.str.contains(f"[{self.doubts}]")
+            differ = (values.cast(FLOAT) != others.cast(FLOAT)) & cells.str.contains(f"[{self.ambiguous_marks}]")
         else:
             differ = values.cast(DATE) != others.cast(DATE)
         return _first_value(cells.filter(differ))
@@ -108,19 +116,19 @@ def _spellings(decimal: str | None, dates: str | None, declared: pl.DataType | N
     marks = decimal or ".,"
     told = dates in DATE_ORDERS
     orders = (dates,) if dates and told else ("", *DATE_ORDERS)
-    own = [Formatted.of(dates)] if dates and not told else []
+    own = [StrftimeSpelling.of(dates)] if dates and not told else []
     found: list[Spelling]
     if declared is None:
-        found = [NoValues(), NoValues(TEXT), *own, Boolean(), Number(INTEGER)]
-        found += [Number(dtype, mark) for mark in marks for dtype in (INTEGER, FLOAT)]
-        found += [Moment(dtype, order, told) for order in orders for dtype in _MOMENTS]
+        found = [NoValues(), NoValues(TEXT), *own, BooleanSpelling(), NumberSpelling(INTEGER)]
+        found += [NumberSpelling(dtype, mark) for mark in marks for dtype in (INTEGER, FLOAT)]
+        found += [DateTimeSpelling(dtype, order, told) for order in orders for dtype in _MOMENTS]
     elif declared.is_numeric():
         # The convention is found first, or else 2.5 would be no integer but 2.500 would be 2500.
-        found = [Number(FLOAT, mark, declared=True) for mark in marks]
+        found = [NumberSpelling(FLOAT, mark, declared=True) for mark in marks]
     elif declared.is_temporal():
-        found = [*own, *(Moment(TIMESTAMP, order, told, declared=True) for order in orders)]
+        found = [*own, *(DateTimeSpelling(TIMESTAMP, order, told, declared=True) for order in orders)]
     else:
-        found = [Boolean("true|t|yes|y|1", "false|f|no|n|0")] if declared == BOOLEAN else []
+        found = [BooleanSpelling("true|t|yes|y|1", "false|f|no|n|0")] if declared == BOOLEAN else []
     return tuple(found)
 
 
@@ -129,11 +137,11 @@ def _first_value(cells: pl.Series) -> str | None:
     return next((value for value in values if value and value.lower() not in NULL_WORDS), None)
 
 
-def typed_values(cells: pl.Series) -> pl.Series:
-    """A whole column in its own type, or as it is where that is ambiguous.
+def infer_column(cells: pl.Series) -> pl.Series:
+    """Return a whole column in its inferred type, or unchanged if that is ambiguous.
 
-    >>> typed_values(pl.Series(["1", " 2.5", "NA"])).to_list(), typed_values(pl.Series(["1", "02"])).to_list()
+    >>> infer_column(pl.Series(["1", " 2.5", "NA"])).to_list(), infer_column(pl.Series(["1", "02"])).to_list()
     ([1.0, 2.5, None], ['1', '02'])
     """
-    guess = Guess.start(ReadOptions(), doubts=",").learn(cells)
-    return cells if guess.clash else guess.spelling.read(cells)[0]
+    guess = TypeGuess.start(ReadOptions(), ambiguous_marks=",").learn(cells)
+    return cells if guess.ambiguous_value else guess.spelling.read(cells)[0]

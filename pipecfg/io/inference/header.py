@@ -41,7 +41,7 @@ class Row:
 
     @cached_property
     def values(self) -> set[int]:
-        """The places of numbers, dates and the like."""
+        """Return the positions of numbers, dates and the like."""
         return {place for place, cell in self.filled.items() if _VALUE.fullmatch(cell)}
 
     def kind(self, place: int) -> str | None:
@@ -59,13 +59,13 @@ class Row:
         return {self.filled[place] for place in self.values if _YEAR.fullmatch(self.filled[place])}
 
     @property
-    def could_name(self) -> bool:
-        """Whether it holds only words and, as in a table by year, different years."""
+    def could_be_header(self) -> bool:
+        """Return whether the row holds only words and, as in a table by year, different years."""
         return len(self.values) == len(self.years) and (0 not in self.values)
 
 
 def find_header(rows: Sequence[Row]) -> int:
-    """The index of the header among the first rows of a sheet."""
+    """Return the index of the header among the first rows of a sheet."""
     header = _below_comments(rows)
     top = header
     for index in range(top + 1, min(len(rows), top + MAX_ROWS_ABOVE)):
@@ -79,8 +79,8 @@ def find_header(rows: Sequence[Row]) -> int:
     return header
 
 
-def report_passed_over(place: str, above: Sequence[Row]) -> None:
-    """Finding the header is a judgement, so rows that had values in them never go without a word."""
+def report_skipped_rows(place: str, above: Sequence[Row]) -> None:
+    """Log the rows above the header. Finding it is a guess, so rows with values get a warning."""
     if above:
         rows = f"the {len(above)} rows above it were" if len(above) > 1 else "the row above it was"
         had_values = any(len(row.filled) > 1 and not row.is_comment for row in above)
@@ -102,7 +102,7 @@ def check_header(place: str, header: Row, below: Sequence[Row]) -> None:
 
 
 def _stands_out(row: Row, below: Sequence[Row]) -> bool:
-    """Whether the row has a word on top of a column of values."""
+    """Return whether the row has a word on top of a column of values."""
     for place in row.filled.keys() - row.values:
         column = [place in other.values for other in below if place in other.filled]
         if column and sum(column) * 2 > len(column):
@@ -117,18 +117,22 @@ def _below_comments(rows: Sequence[Row]) -> int:
     last, first, below = rows[count - 1], rows[count], rows[count + 1 : count + _ROWS_BELOW]
     if len(last.cells) < len(first.cells) or (last.extent == 1 and first.extent > 1):
         return count
-    if len(last.cells) > len(first.cells) and first.could_name and all(len(r.cells) < len(last.cells) for r in below):
+    if (
+        len(last.cells) > len(first.cells)
+        and first.could_be_header
+        and all(len(r.cells) < len(last.cells) for r in below)
+    ):
         return count
     # As wide as the table, so it may be a header such as "#,name" or "# time,volts".
     is_remark = re.match(r"\W+ ", last.cells[0].lstrip()) or count > 1
-    if is_remark and first.could_name and _stands_out(first, below):
+    if is_remark and first.could_be_header and _stands_out(first, below):
         return count
     is_tag = re.match(r"\W+\w", last.cells[0].strip()) and not re.match(r"\W+ ", last.cells[0].strip())
     return 0 if is_tag and len(rows[0].cells) == len(last.cells) else count - 1  # "#id", then rows "#1", "#2"
 
 
 def _ends_in_data(rows: Sequence[Row]) -> bool:
-    """Whether these rows have stopped looking like titles, or like labels with their values."""
+    """Return whether these rows have stopped looking like titles, or like labels with their values."""
     last = rows[-1]
     if len(rows) > 1 and 0 in last.values and (len(last.filled) > 1 or 0 in rows[-2].values):
         return True
@@ -143,24 +147,24 @@ def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
     most = max((len(each.filled) for each in wide), default=1)
     if len(row.filled) < max(most, 2):
         return False
-    clear = row.could_name and (_stands_out(row, below) or len(row.years) > 1)
+    clear = row.could_be_header and (_stands_out(row, below) or len(row.years) > 1)
     if len(row.filled) == most:
         turns_numeric = most == 2 and bool(below) and all(0 in each.values for each in below)
-        return clear and row.after_gap and (turns_numeric or not wide[0].could_name)
+        return clear and row.after_gap and (turns_numeric or not wide[0].could_be_header)
     if not below:
-        return row.could_name and row.after_gap and not wide
+        return row.could_be_header and row.after_gap and not wide
     if not any(len(each.filled) > 1 and len(each.cells) > most for each in below[:3]):
         return False
     if not wide:
         return clear or _follows_titles(row, above)
     if row.after_gap:
-        return clear or (row.could_name and sum(len(each.cells) > most for each in below) * 2 > len(below))
+        return clear or (row.could_be_header and sum(len(each.cells) > most for each in below) * 2 > len(below))
     labelled = all(each.filled.get(0, "").endswith(":") for each in wide)
     return clear and (labelled or len(above[0].filled) == 1 or len(row.filled) > most + 1)
 
 
 def _holds_table(above: Sequence[Row]) -> bool:
-    """Whether the rows above a header hold a table of their own, as opposed to titles and labels with values."""
+    """Return whether the rows above a header are a table of their own, not titles or labels with values."""
     for index, first in enumerate(above):
         starts = index == 0 or first.after_gap or len(first.filled) > len(above[index - 1].filled)
         if starts and not first.is_comment and not first.is_prose:
@@ -172,7 +176,9 @@ def _holds_table(above: Sequence[Row]) -> bool:
 
 def _is_table(first: Row, body: Sequence[Row]) -> bool:
     names = list(first.filled.values())
-    if not first.could_name or any(name.endswith(":") or _SERIAL.search(name) for name in set(names) - first.years):
+    if not first.could_be_header or any(
+        name.endswith(":") or _SERIAL.search(name) for name in set(names) - first.years
+    ):
         return False
     if len(names) == 1:
         return bool(_COLUMN_NAME.fullmatch(names[0])) and all(len(row.filled) == 1 for row in body)
@@ -189,7 +195,7 @@ def _is_table(first: Row, body: Sequence[Row]) -> bool:
 
 
 def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
-    """For a row below single cells, where nothing further down shows it to be a header."""
+    """Return whether a row below single cells is a header, where nothing further down shows it."""
     if row.after_gap:
         return 0 not in row.values
     if row.is_prose or 0 not in above[0].filled or _COLUMN_NAME.fullmatch(above[0].cells[0]):
@@ -197,6 +203,6 @@ def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
     unpadded = all(len(each.cells) < len(row.cells) or each.is_prose for each in above)
     if len(above) > 1 and " " not in above[0].filled[0]:
         return False  # one word with lines below it is more likely a column than a title
-    if not row.could_name:  # such as dates for names
+    if not row.could_be_header:  # such as dates for names
         return 0 not in row.values and unpadded and len(above) == 1
     return len(above) <= 5 and (unpadded or len(row.filled) > 2)

@@ -20,13 +20,13 @@ class TextFile:
         self._cut_at_commas = cut_at_commas  # for text that may be one endless line
 
     def blocks(self, size: int) -> Iterator[bytes]:
-        """The text without its byte order mark, cut at line ends into blocks of about this size."""
+        """Yield the text without its byte order mark, cut at line ends into blocks of about this size."""
         blocks = self._in_utf8(self._whole_lines(self._file.chunks(size)))
         yield next(blocks, b"").removeprefix(b"" if self._file.start else codecs.BOM_UTF8)
         yield from blocks
 
     def spans(self, size: int | None) -> list["TextFile"]:
-        """In parts of about this size, on the bet that it is UTF-8 unless it is known to be something else."""
+        """Split into ranges of about this size, assuming UTF-8 unless the file is known to be something else."""
         if size is None or codecs.lookup(self._encoding or "utf-8").name != "utf-8":
             return [self]
         spans = self._file.spans(size)

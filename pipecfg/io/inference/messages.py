@@ -5,8 +5,8 @@ from itertools import chain
 
 import polars as pl
 
-from pipecfg.io.inference.guess import Guess
-from pipecfg.io.inference.sheets import Batch, column_of
+from pipecfg.io.inference.guess import TypeGuess
+from pipecfg.io.inference.sheets import TextBatch, unnamed_column
 from pipecfg.io.inference.spellings import Spelling, trim
 from pipecfg.tables.columns import TEXT, type_name
 
@@ -14,35 +14,40 @@ _DECIMAL_OPTIONS = '`decimal: "."` or `decimal: ","`'
 _DATE_OPTIONS = "`dates: day-first` or `dates: month-first`"
 
 
-def shown(value: str) -> str:
+def quote_value(value: str) -> str:
     return repr(value if len(value) <= 60 else value[:60] + "…")
 
 
-def misfit(name: str, dtype: pl.DataType, batch: Batch, row: int) -> str:
-    return f"{batch.place(row)}: {shown(batch.cells[name][row])} in column '{name}' does not fit {type_name(dtype)}"
+def mismatch(name: str, dtype: pl.DataType, batch: TextBatch, row: int) -> str:
+    return (
+        f"{batch.locate(row)}: {quote_value(batch.cells[name][row])} in column '{name}' does not fit {type_name(dtype)}"
+    )
 
 
-def ambiguous(name: str, guess: Guess, batches: Iterable[Batch]) -> str:
-    matches = ((batch, (column_of(batch.cells, name).str.strip_chars() == guess.clash).arg_true()) for batch in batches)
-    place = next(batch.place(rows[0]) for batch, rows in matches if len(rows))
+def ambiguous(name: str, guess: TypeGuess, batches: Iterable[TextBatch]) -> str:
+    matches = (
+        (batch, (unnamed_column(batch.cells, name).str.strip_chars() == guess.ambiguous_value).arg_true())
+        for batch in batches
+    )
+    place = next(batch.locate(rows[0]) for batch, rows in matches if len(rows))
     if guess.spelling.dtype.is_numeric():
         doubt = f"could have decimals or a thousands mark; set {_DECIMAL_OPTIONS}"
     else:
         doubt = f"could have the day or the month first; set {_DATE_OPTIONS}"
-    return f"{place}: column '{name}' is ambiguous: '{guess.clash}' {doubt}"
+    return f"{place}: column '{name}' is ambiguous: '{guess.ambiguous_value}' {doubt}"
 
 
-def mixed(label: str, name: str, guess: Guess) -> str:
+def mixed(label: str, name: str, guess: TypeGuess) -> str:
     options = _DECIMAL_OPTIONS if guess.allowed[0].dtype.is_numeric() else _DATE_OPTIONS
     return f"{label}: column '{name}' spells its values in ways that contradict each other; set {options}"
 
 
-def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[Batch]) -> str | None:
-    """The first value that keeps a column from the type that most of its first values have."""
-    filled = (batch for batch in batches if trim(column_of(batch.cells, name)).count())
+def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[TextBatch]) -> str | None:
+    """Describe the first value that keeps a column from the type that most of its first values have."""
+    filled = (batch for batch in batches if trim(unnamed_column(batch.cells, name)).count())
     if (first := next(filled, None)) is None:
         return None
-    values = trim(column_of(first.cells, name)).drop_nulls().head(1000)
+    values = trim(unnamed_column(first.cells, name)).drop_nulls().head(1000)
     counts = {spelling: spelling.parse(values).count() for spelling in spellings if spelling.dtype != TEXT}
     usual = max(counts, key=lambda spelling: counts[spelling])
     if counts[usual] * 2 < len(values):
@@ -50,10 +55,10 @@ def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[Batch])
     # Among numbers, a fraction further down is not what made the column text.
     wider = [each for each in counts if type(each) is type(usual) and counts[each] == counts[usual]]
     for batch in chain([first], filled):
-        while (misfits := usual.read(column_of(batch.cells, name))[1]) is not None:
-            row = misfits.arg_true()[0]
-            fitting = [each for each in wider if each.read(column_of(batch.cells, name).slice(row, 1))[1] is None]
+        while (mismatches := usual.read(unnamed_column(batch.cells, name))[1]) is not None:
+            row = mismatches.arg_true()[0]
+            fitting = [each for each in wider if each.read(unnamed_column(batch.cells, name).slice(row, 1))[1] is None]
             if not fitting:
-                return f"column '{name}' is text because of {shown(batch.cells[name][row])} ({batch.place(row)})"
+                return f"column '{name}' is text because of {quote_value(batch.cells[name][row])} ({batch.locate(row)})"
             usual, wider = fitting[0], fitting
     return None

@@ -17,8 +17,8 @@ _SAFE_DIGITS = 15  # a float holds any number of this many digits
 
 
 @dataclass(frozen=True)
-class Number(Spelling):
-    """`convention` is the decimal mark; integers without one have no thousands marks either.
+class NumberSpelling(Spelling):
+    """Numbers whose decimal mark is `convention`. Integers without one have no thousands marks either.
 
     Where the user has `declared` the type, `007` and `+49` are numbers, and floats may round.
     """
@@ -42,7 +42,7 @@ class Number(Spelling):
         amount = f"(?:{whole}|{fraction})" if self.declared else fraction  # a bare (1) may be a footnote
         return f"^(?:{number}|[(]{amount}[)]|{amount}-|[-+]?(?i:inf|infinity))$"
 
-    def may_spell(self, value: str) -> bool:
+    def may_match(self, value: str) -> bool:
         return bool(re.match(self._pattern, value))
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
@@ -79,7 +79,7 @@ class Number(Spelling):
 
 
 def _has_plus_or_leading_zero(numbers: pl.Series) -> bool:
-    """Polars' cast takes these too. Comparing text is far quicker than matching it; ":" sorts just after "9"."""
+    """Find these, which Polars' cast accepts. Comparing is far quicker than matching; ":" sorts after "9"."""
     lowest = str(numbers.min())
     if lowest.startswith("+"):
         return True
@@ -98,18 +98,18 @@ def _may_round(cells: pl.Series, floats: pl.Series) -> bool:
 
 
 def _exact_floats(digits: pl.Series) -> pl.Series:
-    """Null for a number that would change on becoming a float."""
+    """Parse floats, with null for a number that would change on becoming one."""
     floats = digits.cast(FLOAT, strict=False)
     risky = (digits.str.len_bytes() > _SAFE_DIGITS) | digits.str.contains("[eE][-+]?[0-9]{3}")
     doubtful = digits.filter(risky & (floats.cast(TEXT) != digits)).unique()
-    changed = [text for text in doubtful if not survives(text)]
+    changed = [text for text in doubtful if not round_trips(text)]
     return floats.set(digits.is_in(changed).fill_null(False), None) if changed else floats
 
 
-def survives(text: str) -> bool:
-    """Whether the float, printed to as many digits, gives the text back.
+def round_trips(text: str) -> bool:
+    """Return whether the float, printed to as many digits, gives the text back.
 
-    >>> survives("0.10000000000000001"), survives("9007199254740993"), survives("1e999")
+    >>> round_trips("0.10000000000000001"), round_trips("9007199254740993"), round_trips("1e999")
     (True, False, False)
     """
     if text.lstrip("-").isdigit():
@@ -122,7 +122,7 @@ def survives(text: str) -> bool:
 
 
 def _without_rounding(digits: pl.Series, dtype: pl.DataType) -> pl.Series:
-    """Integers or decimals; null for a number with more places than they have."""
+    """Parse integers or decimals, with null for a number that has more places than the type."""
     places = dtype.scale if isinstance(dtype, pl.Decimal) else 0
     exponents = digits.filter(digits.str.contains("[eE][-+]?[0-9]{1,2}$")).unique()
     if len(exponents):

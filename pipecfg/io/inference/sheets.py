@@ -21,11 +21,11 @@ class BadRow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Batch:
+class TextBatch:
     """Consecutive rows. Empty cells are null, and rows without any value are left out."""
 
     cells: pl.DataFrame  # text; its height counts even where it has no columns
-    place: Callable[[int], str]  # of a row, such as "in.csv, line 3"
+    locate: Callable[[int], str]  # says where a row is, such as "in.csv, line 3"
     bad_rows: Sequence[BadRow] = ()
 
 
@@ -35,33 +35,33 @@ class Sheet(ABC):
     label: str  # for the `source` column
     names: Sequence[str]
     partition: Mapping[str, str | None] = {}
-    doubts: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
+    ambiguous_marks: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
 
     @abstractmethod
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
-        """All rows, with these columns in this order, under any names. Those in `verbatim` will stay text."""
+    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
+        """Yield all rows, with these columns in this order, under any names. Those in `verbatim` stay text."""
 
     @abstractmethod
-    def sample(self) -> tuple[Batch, bool]:
-        """The first rows, with every column, and whether they are all there is."""
+    def sample(self) -> tuple[TextBatch, bool]:
+        """Return the first rows, with every column, and whether they are all the rows."""
 
     def spans(self, size: int | None) -> "Sequence[Sheet]":
-        """Its rows as sheets that other processes can read, if there can be such. See `Source.pieces`."""
+        """Split the rows into sheets that other processes can read, if possible. See `Source.pieces`."""
         return ()
 
 
-def table_of(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
-    """A table that keeps its height even without columns."""
+def make_frame(columns: Sequence[pl.Series], height: int) -> pl.DataFrame:
+    """Return a frame that keeps its height even without columns."""
     return pl.DataFrame(columns) if columns else pl.DataFrame(height=height)
 
 
-def column_of(cells: pl.DataFrame, name: str) -> pl.Series:
-    """A column without its name, which Polars' own methods would take for a pattern if it were * or ^x$."""
+def unnamed_column(cells: pl.DataFrame, name: str) -> pl.Series:
+    """Return a column without its name, which Polars would take for a pattern if it were * or ^x$."""
     return cells[name].alias("")
 
 
 def column_names(label: str, header: Sequence[str]) -> list[str]:
-    """A distinct name for each cell of a header.
+    """Return a distinct name for each cell of a header.
 
     >>> column_names("in.csv", [" q", "q_2", "", "q"])
     ['q', 'q_2', 'column_3', 'q_3']
@@ -81,7 +81,7 @@ def column_names(label: str, header: Sequence[str]) -> list[str]:
 
 
 def align_names(headers: Iterable[Sequence[str]]) -> list[list[str]]:
-    """The names of each file's columns when stacked: one that differs only in case joins the earlier column.
+    """Return each file's column names for stacking: one that differs only in case joins the earlier column.
 
     >>> align_names([["Id", "n"], ["N", "ID", "x"]])
     [['Id', 'n'], ['n', 'Id', 'x']]

@@ -17,18 +17,18 @@ class Spelling(ABC):
 
     @abstractmethod
     def parse(self, values: pl.Series) -> pl.Series:
-        """Trimmed text as `dtype`, with null for whatever is not spelled this way."""
+        """Parse trimmed text as `dtype`, with null for whatever is not spelled this way."""
 
-    def may_spell(self, value: str) -> bool:
-        """A test of one value without Polars, to rule a spelling out cheaply."""
+    def may_match(self, value: str) -> bool:
+        """Test one value without Polars, to rule the spelling out cheaply."""
         return True
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
-        """A shortcut for cells as programs write them: what `read` gives, or None unless all are like that."""
+        """Parse cells quickly if all are as programs write them; else return None."""
         return None
 
     def read(self, cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
-        """The values of the cells, and a mask of those that do not fit, if any."""
+        """Return the cells' values, and a mask of those that do not fit, if any."""
         if (values := self.parse_plain(cells)) is not None:
             return values, None
         trimmed = trim(cells)
@@ -40,19 +40,19 @@ class Spelling(ABC):
 
 
 def trim(cells: pl.Series) -> pl.Series:
-    """The cells without spaces around them, and null where they are blank or say that there is no value."""
+    """Strip the cells, and make null those that are blank or say that there is no value."""
     cell = pl.first().str.strip_chars()
     no_value = f"(?i)^(?:{'|'.join(NULL_WORDS)})?$"
     return compute(cells, pl.when(~cell.str.contains(no_value)).then(cell))
 
 
 def compute(cells: pl.Series, expression: pl.Expr) -> pl.Series:
-    """An expression over `pl.first()`."""
+    """Evaluate an expression in which `pl.first()` stands for the cells."""
     return cells.to_frame().select(expression).to_series()
 
 
 @dataclass(frozen=True)
-class Text(Spelling):
+class TextSpelling(Spelling):
     dtype: pl.DataType = TEXT
 
     def parse(self, values: pl.Series) -> pl.Series:
@@ -68,7 +68,7 @@ class NoValues(Spelling):
 
     dtype: pl.DataType = EMPTY
 
-    def may_spell(self, value: str) -> bool:
+    def may_match(self, value: str) -> bool:
         return False
 
     def parse(self, values: pl.Series) -> pl.Series:
@@ -78,17 +78,19 @@ class NoValues(Spelling):
         values = self.parse(cells) if self.dtype == EMPTY else cells
         if cells.null_count() == len(cells):
             return values, None
-        misfits = (cells.str.strip_chars() != "").fill_null(False) if self.dtype == EMPTY else trim(cells).is_not_null()
-        return values, misfits if misfits.any() else None
+        mismatches = (
+            (cells.str.strip_chars() != "").fill_null(False) if self.dtype == EMPTY else trim(cells).is_not_null()
+        )
+        return values, mismatches if mismatches.any() else None
 
 
 @dataclass(frozen=True)
-class Boolean(Spelling):
+class BooleanSpelling(Spelling):
     true: str = "true"
     false: str = "false"
     dtype: pl.DataType = BOOLEAN
 
-    def may_spell(self, value: str) -> bool:
+    def may_match(self, value: str) -> bool:
         return bool(re.fullmatch(f"{self.true}|{self.false}", value, re.IGNORECASE))
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:

@@ -7,21 +7,21 @@ from dataclasses import replace
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.io.inference.sheets import Batch, Sheet, align_names, table_of
+from pipecfg.io.inference.sheets import Sheet, TextBatch, align_names, make_frame
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.tables.columns import TEXT
 
 SAMPLED_SHEETS = 16
 
 
-class Stack:
+class SheetStack:
     """Sheets stacked by column name, with columns for their partitions and, if asked for, their labels."""
 
     def __init__(self, sheets: Sequence[Sheet], options: ReadOptions) -> None:
         self._nulls, self._source = list(options.nulls), options.source
         headers = align_names(sheet.names for sheet in sheets)
         self._sheets = [
-            (sheet, {name: place for place, name in enumerate(header)})
+            (sheet, {name: position for position, name in enumerate(header)})
             for sheet, header in zip(sheets, headers, strict=True)
         ]
         partitions = (sheet.partition for sheet in sheets)
@@ -32,35 +32,35 @@ class Stack:
             )
         if options.source is not None:
             self.names.append(options.source)
-        self.doubts = "".join(sorted({mark for sheet in sheets for mark in sheet.doubts}))
+        self.ambiguous_marks = "".join(sorted({mark for sheet in sheets for mark in sheet.ambiguous_marks}))
 
-    def batches(self, names: Sequence[str], verbatim: Collection[str] = ()) -> Iterator[Batch]:
-        for sheet, places in self._sheets:
-            own = [name for name in names if name in places]
-            for batch in sheet.batches([places[name] for name in own], [places[n] for n in own if n in verbatim]):
+    def batches(self, names: Sequence[str], verbatim: Collection[str] = ()) -> Iterator[TextBatch]:
+        for sheet, positions in self._sheets:
+            own = [name for name in names if name in positions]
+            for batch in sheet.batches([positions[name] for name in own], [positions[n] for n in own if n in verbatim]):
                 yield self._complete(batch, sheet, own, names)
 
     def sample(self) -> tuple[pl.DataFrame, bool]:
-        """The first rows of the first sheets and of those that bring a new column, and whether that is all."""
+        """Return the first rows of the first sheets and of those with a new column, and whether that is all."""
         frames: list[pl.DataFrame] = []
         seen: set[str] = set()
         whole = True
-        for sheet, places in self._sheets:
-            if len(frames) < SAMPLED_SHEETS or not seen.issuperset(places):
+        for sheet, positions in self._sheets:
+            if len(frames) < SAMPLED_SHEETS or not seen.issuperset(positions):
                 batch, is_all = sheet.sample()
-                frames.append(self._complete(batch, sheet, list(places), self.names).cells)
-                seen.update(places)
+                frames.append(self._complete(batch, sheet, list(positions), self.names).cells)
+                seen.update(positions)
                 whole &= is_all
         return pl.concat(frames), whole and len(frames) == len(self._sheets)
 
-    def spans(self, size: int | None) -> Iterator["Stack"]:
-        for sheet, places in self._sheets:
+    def spans(self, size: int | None) -> Iterator["SheetStack"]:
+        for sheet, positions in self._sheets:
             for span in sheet.spans(size):
                 stack = copy(self)
-                stack._sheets = [(span, places)]
+                stack._sheets = [(span, positions)]
                 yield stack
 
-    def _complete(self, batch: Batch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> Batch:
+    def _complete(self, batch: TextBatch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> TextBatch:
         columns = dict(zip(own, batch.cells, strict=True))
         if self._nulls:
             for name, cells in columns.items():
@@ -74,7 +74,9 @@ class Stack:
         for row in batch.bad_rows:
             cells_by_name = constants | dict(zip(self._header_of(sheet), row.cells, strict=False))
             bad_rows.append(row._replace(cells=[cells_by_name.get(name) or "" for name in names]))
-        return replace(batch, cells=table_of([columns[name].alias(name) for name in names], height), bad_rows=bad_rows)
+        return replace(
+            batch, cells=make_frame([columns[name].alias(name) for name in names], height), bad_rows=bad_rows
+        )
 
     def _header_of(self, sheet: Sheet) -> Collection[str]:
-        return next(places for each, places in self._sheets if each is sheet)
+        return next(positions for each, positions in self._sheets if each is sheet)

@@ -10,7 +10,7 @@ import pytest
 
 from pipecfg.errors import DataError
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats.json import blocks, survey, writer
+from pipecfg.io.formats.json import blocks, inspector, writer
 from pipecfg.io.inference import lines
 
 ROWS = [{"name": "José, Jr", "n": 1}, {"name": "Zoë", "n": 2}]
@@ -21,7 +21,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def read(request, opened, collect, monkeypatch):
     if request.param != "one block":
         monkeypatch.setattr(blocks, "BLOCK_BYTES", 32 if request.param == "many blocks" else 4096)
-        monkeypatch.setattr(survey, "FIRST_LINES", 1)
+        monkeypatch.setattr(inspector, "FIRST_LINES", 1)
     return lambda content, name="in.json", **options: collect(opened(content, name, **options))
 
 
@@ -150,8 +150,8 @@ def test_an_unused_column_raises_nothing_and_a_limit_hides_nothing(opened, colle
 def test_rejects(opened, collect):
     source = opened(lines_of(1, '"x"', "oops", 4), "in.jsonl", types=(("v", "integer"),), rejects=True)
     assert collect(source)["v"].to_list() == [1, 4]
-    (value, misfit), (_, broken) = source.rejected().scan().collect().rows()
-    assert value == "x" and "line 2" in misfit and "line 3" in broken and broken.endswith('{"v": oops}')
+    (value, mismatch), (_, broken) = source.rejected().scan().collect().rows()
+    assert value == "x" and "line 2" in mismatch and "line 3" in broken and broken.endswith('{"v": oops}')
 
 
 def test_several_files(read):

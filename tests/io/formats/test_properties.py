@@ -8,9 +8,9 @@ from datetime import date
 import pytest
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.csv.layout import Layout
-from pipecfg.io.formats.csv.records import Dialect, records
-from pipecfg.io.formats.csv.splitting import Splitter
+from pipecfg.io.formats.csv.layout import CsvLayout
+from pipecfg.io.formats.csv.parser import Dialect, records
+from pipecfg.io.formats.csv.splitter import Splitter
 
 WORDS = ["Ann", "Zoë Müller", "a,b", "c;d", "e|f", 'say "hi"', "two\nlines", '3" pipe', "#1", "NA", "x\ty", None]
 DATES = ["%Y-%m-%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y", "%b %d, %Y"]
@@ -93,9 +93,9 @@ def test_polars_is_used_only_where_it_agrees_with_the_careful_parser(seeds=range
         )
         block = (end.join(lines) + rng.choice([end, ""])).encode()
         columns = rng.sample(range(width), rng.randint(0, width))
-        splitter = Splitter(Layout(Dialect(","), "abc"[:width], width, 0, 0, ""), columns)
-        if quick := splitter.quickly(block):
-            careful = splitter.carefully(block)[0]
+        splitter = Splitter(CsvLayout(Dialect(","), "abc"[:width], width, 0, 0, ""), columns)
+        if quick := splitter.split_fast(block):
+            careful = splitter.split_strict(block)[0]
             assert (careful.too_long, careful.unclosed, careful.rest) == ([], None, quick.rest), block
             assert quick.cells.shape == careful.cells.shape and quick.cells.equals(careful.cells), block
             assert quick.lines == careful.lines or not block.endswith(end.encode()), block

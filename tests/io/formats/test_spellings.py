@@ -3,8 +3,8 @@ import random
 import polars as pl
 import pytest
 
-from pipecfg.io.inference.numbers import Number
-from pipecfg.io.inference.spellings import Boolean
+from pipecfg.io.inference.numbers import NumberSpelling
+from pipecfg.io.inference.spellings import BooleanSpelling
 from pipecfg.tables.columns import FLOAT, INTEGER
 
 DIGITS = ["0", "1", "1", "25", "200", "200", ".", ",", ",", "-", "+", "e", "e-400", "e400", "inf", "nan", "7" * 16]
@@ -13,11 +13,11 @@ DIGITS = ["0", "1", "1", "25", "200", "200", ".", ",", ",", "-", "+", "e", "e-40
 @pytest.mark.parametrize(
     ("spelling", "pieces"),
     [
-        (Number(INTEGER), DIGITS),
-        (Number(FLOAT, "."), DIGITS),
-        (Number(FLOAT, ","), DIGITS),
-        (Number(FLOAT, ",", declared=True), DIGITS),
-        (Boolean(), ["true", "True", "FALSE", "false", "tRUE", "1"]),
+        (NumberSpelling(INTEGER), DIGITS),
+        (NumberSpelling(FLOAT, "."), DIGITS),
+        (NumberSpelling(FLOAT, ","), DIGITS),
+        (NumberSpelling(FLOAT, ",", declared=True), DIGITS),
+        (BooleanSpelling(), ["true", "True", "FALSE", "false", "tRUE", "1"]),
     ],
 )
 def test_the_shortcut_for_plain_cells_agrees_with_the_full_reading(spelling, pieces, seeds=range(300)):

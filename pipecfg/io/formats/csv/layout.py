@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.csv.records import LINE, Dialect, Record, count_lines, records
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_passed_over
+from pipecfg.io.formats.csv.parser import LINE, CsvRecord, Dialect, count_lines, records
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_skipped_rows
 from pipecfg.io.inference.sheets import column_names
-from pipecfg.io.read_options import ReadOptions, separator_named
+from pipecfg.io.read_options import ReadOptions, parse_separator
 
 _SEPARATORS = "\t;|,"  # on a tie, the one that is rarer in text wins
 _ROWS = 30  # that are looked at, besides comments and whatever may stand above a header
@@ -20,27 +20,27 @@ _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,(?:\d{1,2}|\d{4,})")
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     dialect: Dialect
     names: Sequence[str]
     width: int  # cells in a usual row, which counts any empty ones at its end
     start: int  # bytes above the first row
     lines: int  # lines above the first row
-    doubts: str
+    ambiguous_marks: str
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """The first lines as they would be with one separator."""
+class _Candidate:
+    """The first lines, as parsed with one candidate separator."""
 
     dialect: Dialect
-    found: list[Record]
+    found: list[CsvRecord]
     rows: list[Row]
     header: int
 
     @property
     def score(self) -> float:
-        """Rows as wide as the header count most. Rows that are wider, or have broken quotes, count against it."""
+        """Rate the separator. Rows as wide as the header count most; wider rows and broken quotes count least."""
         head = self.rows[self.header]
         if len(head.cells) < 2:
             return 0
@@ -58,62 +58,68 @@ class _Reading:
         return sum(bool(row.values) for row in self.rows[self.header + 1 :])
 
 
-def find_layout(label: str, text: str, options: ReadOptions, promised: str | None) -> Layout:
-    """`text` is the beginning of the file, and `promised` the separator that its name stands for."""
-    start, separator = 0, None if options.separator is None else separator_named(options.separator)
+def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: str | None) -> CsvLayout:
+    """Return the layout of a file that begins with `text`, and whose suffix may imply a separator."""
+    start, separator = 0, None if options.separator is None else parse_separator(options.separator)
     if declared := _SEPARATOR_LINE.match(text):
         start, separator = declared.end(), separator or declared[1]
     if options.skip:
         start = max(start, *(line.end() for line in islice(LINE.finditer(text), options.skip)))
     has_header = options.header in (None, True)
-    reading = _best_reading(text[start:], separator, promised, search=has_header and options.skip is None)
-    if reading is None:
+    candidate = _best_candidate(text[start:], separator, suffix_separator, search=has_header and options.skip is None)
+    if candidate is None:
         if isinstance(options.header, tuple):
-            return Layout(Dialect(","), options.header, len(options.header), len(text.encode()), 0, "")
+            return CsvLayout(Dialect(","), options.header, len(options.header), len(text.encode()), 0, "")
         raise DataError(f"{label} is empty" + (f" below the {options.skip} lines of `skip`" if options.skip else ""))
-    record, body = reading.found[reading.header], reading.rows[reading.header + has_header :]
+    record, body = candidate.found[candidate.header], candidate.rows[candidate.header + has_header :]
     place = f"{label}, line {count_lines(text[: start + record.start]) + 1}"
     if "\0" in text[start + record.start : start + record.end]:
         raise DataError(f"{place}: this is not text, or it is UTF-16 without a mark; set `format:` or `encoding:`")
-    report_passed_over(place, reading.rows[: reading.header])
+    report_skipped_rows(place, candidate.rows[: candidate.header])
     if isinstance(options.header, tuple):
         header = list(options.header)
     elif has_header:
         if record.unclosed is not None:
             raise DataError(f"{place}: a quote opens and is never closed")
         if options.header is None:
-            check_header(place, reading.rows[reading.header], body)
-        header = _header_cells(reading, body)
+            check_header(place, candidate.rows[candidate.header], body)
+        header = _header_cells(candidate, body)
     else:
         header = [""] * max(row.extent for row in body)
     start += record.end if has_header else 0
     widths = Counter(len(row.cells) for row in body).most_common(1)
     width = max(len(header), min(widths[0][0], 2 * len(header) + 100) if widths else 0)
     above = text[:start]
-    doubts = _doubts(reading.dialect, body)
-    return Layout(reading.dialect, column_names(label, header), width, len(above.encode()), count_lines(above), doubts)
+    ambiguous_marks = _ambiguous_marks(candidate.dialect, body)
+    return CsvLayout(
+        candidate.dialect, column_names(label, header), width, len(above.encode()), count_lines(above), ambiguous_marks
+    )
 
 
-def _best_reading(text: str, separator: str | None, promised: str | None, search: bool) -> _Reading | None:
+def _best_candidate(text: str, separator: str | None, suffix_separator: str | None, search: bool) -> _Candidate | None:
     first_line = re.split("[\r\n]", text.lstrip(), maxsplit=1)[0]
-    if promised not in (None, ",") and not set(first_line) & set(_SEPARATORS) and str(promised) not in text:
-        separator = separator or promised  # a single column, whose values may hold anything
+    if (
+        suffix_separator not in (None, ",")
+        and not set(first_line) & set(_SEPARATORS)
+        and str(suffix_separator) not in text
+    ):
+        separator = separator or suffix_separator  # a single column, whose values may hold anything
     marks = separator or [mark for mark in _SEPARATORS if mark in text or mark == ","]
-    readings = [reading for mark in marks if (reading := _read(text, Dialect(mark), search))]
-    if len(readings) < len(marks):  # nothing but separators
+    candidates = [candidate for mark in marks if (candidate := _parse_with(text, Dialect(mark), search))]
+    if len(candidates) < len(marks):  # nothing but separators
         return None
-    best = max(readings, key=lambda reading: (reading.score, reading.typed_rows))
+    best = max(candidates, key=lambda candidate: (candidate.score, candidate.typed_rows))
     if best.score == 0 and separator is None:
-        aligned = _read(text, Dialect(" "), search)
-        may_align = promised is None or "  " in text or text.startswith("#")
-        return aligned if aligned and may_align and _is_aligned_numbers(aligned) else readings[-1]
+        aligned = _parse_with(text, Dialect(" "), search)
+        may_align = suffix_separator is None or "  " in text or text.startswith("#")
+        return aligned if aligned and may_align and _is_aligned_numbers(aligned) else candidates[-1]
     if _is_spaced(text, best):
-        return _read(text, replace(best.dialect, spaced=True), search)
+        return _parse_with(text, replace(best.dialect, spaced=True), search)
     return best
 
 
-def _read(text: str, dialect: Dialect, search: bool) -> _Reading | None:
-    found: list[Record] = []
+def _parse_with(text: str, dialect: Dialect, search: bool) -> _Candidate | None:
+    found: list[CsvRecord] = []
     rows: list[Row] = []
     gap, left = False, MAX_ROWS_ABOVE + _ROWS
     for record in records(text, dialect):
@@ -127,36 +133,38 @@ def _read(text: str, dialect: Dialect, search: bool) -> _Reading | None:
         gap, left = False, left - (not row.is_comment or len(rows) > 1000)
         if left == 0:
             break
-    return _Reading(dialect, found, rows, find_header(rows) if search else 0) if rows else None
+    return _Candidate(dialect, found, rows, find_header(rows) if search else 0) if rows else None
 
 
-def _is_spaced(text: str, reading: _Reading) -> bool:
-    """Whether a space follows the separators of the header and of the rows, as in `name, n`."""
-    mark = re.escape(reading.dialect.separator)
-    lines = [re.sub('"[^"]*"', " ", text[each.start : each.end]) for each in reading.found[reading.header :]]
-    return reading.rows[reading.header].is_prose and not any(re.search(rf"{mark}[^\s{mark}]", line) for line in lines)
+def _is_spaced(text: str, candidate: _Candidate) -> bool:
+    """Return whether a space follows the separators of the header and of the rows, as in `name, n`."""
+    mark = re.escape(candidate.dialect.separator)
+    lines = [re.sub('"[^"]*"', " ", text[each.start : each.end]) for each in candidate.found[candidate.header :]]
+    return candidate.rows[candidate.header].is_prose and not any(
+        re.search(rf"{mark}[^\s{mark}]", line) for line in lines
+    )
 
 
-def _is_aligned_numbers(reading: _Reading) -> bool:
-    """Spaces separate only in tables of numbers, as instruments write them; elsewhere they are part of a value."""
-    body = reading.rows[reading.header + 1 :]
-    width = len(_header_cells(reading, body))
+def _is_aligned_numbers(candidate: _Candidate) -> bool:
+    """Return whether this is a table of numbers, as instruments write. Only there do spaces separate."""
+    body = candidate.rows[candidate.header + 1 :]
+    width = len(_header_cells(candidate, body))
     numbers = all(len(row.cells) == width and len(row.values) > 1 for row in body)
     return numbers and any(sum("." in row.cells[place] for place in row.values) > (width == 2) for row in body)
 
 
-def _header_cells(reading: _Reading, body: Sequence[Row]) -> list[str]:
-    row = reading.rows[reading.header]
+def _header_cells(candidate: _Candidate, body: Sequence[Row]) -> list[str]:
+    row = candidate.rows[candidate.header]
     cells = list(row.cells[: max([row.extent, *(each.extent for each in body)])])
-    if reading.dialect.separator == " " and cells[0] == "#":
+    if candidate.dialect.separator == " " and cells[0] == "#":
         return cells[1:]
-    if reading.header > 0 and reading.rows[reading.header - 1].is_comment:
+    if candidate.header > 0 and candidate.rows[candidate.header - 1].is_comment:
         cells[0] = cells[0].removeprefix("# ")
     return cells
 
 
-def _doubts(dialect: Dialect, body: Sequence[Row]) -> str:
-    """Semicolons are used where commas are decimal marks, and commas where they are not."""
+def _ambiguous_marks(dialect: Dialect, body: Sequence[Row]) -> str:
+    """Return the marks that may group thousands or begin decimals. Semicolons suggest decimal commas; commas do not."""
     if dialect.separator == ";" or any(
         "," in cell and _DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row.cells
     ):

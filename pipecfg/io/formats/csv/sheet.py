@@ -9,12 +9,12 @@ from functools import cache
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
 from pipecfg.io.formats.csv.layout import find_layout
-from pipecfg.io.formats.csv.records import Record
-from pipecfg.io.formats.csv.splitting import Split, Splitter
+from pipecfg.io.formats.csv.parser import CsvRecord
+from pipecfg.io.formats.csv.splitter import Split, Splitter
 from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.inference import lines
-from pipecfg.io.inference.messages import shown
-from pipecfg.io.inference.sheets import BadRow, Batch, Sheet
+from pipecfg.io.inference.messages import quote_value
+from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch
 from pipecfg.io.inference.source import TextSource
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, ReadOptions
@@ -33,23 +33,23 @@ class CsvSheet(Sheet):
     def __init__(self, file: File, options: ReadOptions) -> None:
         self.label, self.partition = file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
-        promised = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
-        self._layout = find_layout(file.label, self._head(options.skip or 0), options, promised)
-        self.names, self.doubts = self._layout.names, self._layout.doubts
+        suffix_separator = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
+        self._layout = find_layout(file.label, self._head(options.skip or 0), options, suffix_separator)
+        self.names, self.ambiguous_marks = self._layout.names, self._layout.ambiguous_marks
 
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
         size = min(BLOCK_BYTES, CELL_BYTES * len(self.names) // max(1, len(columns)))
         return self._batches(Splitter(self._layout, columns), self._body(size))
 
-    def sample(self) -> tuple[Batch, bool]:
+    def sample(self) -> tuple[TextBatch, bool]:
         columns = range(len(self.names))
         splitter, blocks = Splitter(self._layout, columns), self._body(SAMPLE_BYTES)
         block, following = next(blocks, b"") + next(blocks, b""), next(blocks, None)
-        split = splitter.quickly(block) or splitter.carefully(block)[0]
+        split = splitter.split_fast(block) or splitter.split_strict(block)[0]
         return self._batch(splitter, block, split, self._layout.lines), following is None and not split.rest
 
     def spans(self, size: int | None) -> Sequence[Sheet]:
-        """One that ends within quotes fails. So if none does, each began with a row."""
+        """Split at line ends. A range that ends inside quotes raises, so if none does, each began with a row."""
         sheets: list[Sheet] = []
         for text in self._text.spans(size and max(size, self._layout.start + len(BOM_UTF8))):
             sheet = copy(self)
@@ -67,20 +67,21 @@ class CsvSheet(Sheet):
         return head.decode()
 
     def _body(self, size: int) -> Iterator[bytes]:
+        """Yield the blocks of text below the header."""
         above = self._layout.start
         for block in self._text.blocks(size):
             if len(block) > above:
                 yield block[above:]
             above = max(0, above - len(block))
 
-    def _batches(self, splitter: Splitter, blocks: Iterable[bytes]) -> Iterator[Batch]:
+    def _batches(self, splitter: Splitter, blocks: Iterable[bytes]) -> Iterator[TextBatch]:
         line, rest = self._layout.lines, b""
         # Blocks are split ahead on the bet that each begins with a row.
-        for block, split in map_ahead(lambda block: (block, splitter.quickly(block)), blocks):
+        for block, split in map_ahead(lambda block: (block, splitter.split_fast(block)), blocks):
             if rest:
                 block = rest + block
-                split = splitter.quickly(block)
-            split = split or splitter.carefully(block)[0]
+                split = splitter.split_fast(block)
+            split = split or splitter.split_strict(block)[0]
             yield self._batch(splitter, block, split, line)
             if split.unclosed is not None:
                 raise self._unclosed(line + split.unclosed, "is not closed at the end of a cell")
@@ -90,22 +91,22 @@ class CsvSheet(Sheet):
         if rest:
             raise self._unclosed(line, "is never closed")
 
-    def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> Batch:
-        offsets = cache(lambda: splitter.carefully(block)[1])  # only needed for messages
+    def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
+        offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
-        return Batch(split.cells, lambda row: self._place(line + offsets()[row]), bad_rows)
+        return TextBatch(split.cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
 
-    def _too_long(self, record: Record, line: int) -> str:
+    def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
         extra = separator.join(record.cells[count:])
         return (
-            f"{self._place(line + record.line)}: {len(record.cells)} values, but the header has {count} "
-            f"(left over: {shown(extra)}). Quote cells that hold {separator!r}, "
+            f"{self._locate(line + record.line)}: {len(record.cells)} values, but the header has {count} "
+            f"(left over: {quote_value(extra)}). Quote cells that hold {separator!r}, "
             f"or set `separator:`, `rejects:` or, if this line is the header, `skip: {line + record.line}`"
         )
 
     def _unclosed(self, line: int, problem: str) -> DataError:
-        return DataError(f'{self._place(line)}: a quote opens and {problem}; within quotes, write a quote as ""')
+        return DataError(f'{self._locate(line)}: a quote opens and {problem}; within quotes, write a quote as ""')
 
-    def _place(self, lines_above: int) -> str:
+    def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"

@@ -1,4 +1,4 @@
-"""A table as CSV text."""
+"""Writes a table as CSV."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +9,7 @@ import polars as pl
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.registry import suffix_of
-from pipecfg.io.read_options import SUFFIX_SEPARATORS, separator_named
+from pipecfg.io.read_options import SUFFIX_SEPARATORS, parse_separator
 from pipecfg.tables.columns import type_name
 
 _USUAL_SEPARATORS = set(",;|\t")
@@ -20,7 +20,7 @@ _TIMESTAMP = f"%Y-%m-%d {_TIME}"
 def check_write(name: str, options: WriteOptions) -> WriteOptions:
     """Return the options with the separator as one character, by default the one that the suffix stands for."""
     default = SUFFIX_SEPARATORS.get((options.format or suffix_of(name)).lower(), ",")
-    separator = separator_named(default if options.separator is None else options.separator)
+    separator = parse_separator(default if options.separator is None else options.separator)
     if not separator.isascii():
         raise UsageError(f"`separator` is an ASCII character when writing, not {separator!r}", separator)
     return replace(options, separator=separator)
@@ -30,8 +30,8 @@ def sink(rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions) -> p
     schema, separator = rows.collect_schema(), options.separator or ","
     for name, dtype in schema.items():
         if dtype.is_nested() or dtype in (pl.Duration, pl.Binary, pl.Object):
-            cure = "drop or convert the column, or write Parquet"
-            raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {cure}")
+            advice = "drop or convert the column, or write Parquet"
+            raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {advice}")
     quoting = _quoting(schema.names(), separator)
     zoned = pl.selectors.datetime(time_zone="*").dt.to_string(f"{_TIMESTAMP}%:z")
     return rows.with_columns(zoned).sink_csv(
@@ -50,5 +50,5 @@ def _quoting(names: list[str], separator: str) -> Literal["always", "non_numeric
     if separator not in _USUAL_SEPARATORS:  # it may stand in a number or a date, which Polars would leave bare
         return "always"
     # Quotes keep a reader from taking another mark for the separator.
-    misleads = _USUAL_SEPARATORS.difference(separator).intersection("".join(names))
-    return "non_numeric" if misleads or (len(names) == 1 and separator != ",") else "necessary"
+    other_separators = _USUAL_SEPARATORS.difference(separator).intersection("".join(names))
+    return "non_numeric" if other_separators or (len(names) == 1 and separator != ",") else "necessary"

@@ -12,23 +12,23 @@ from zipfile import BadZipFile, ZipFile
 
 from pipecfg.errors import DataError
 
-_DAMAGE = (
+_DAMAGE_ERRORS = (
     *(BadZipFile, zlib.error, EOFError, RuntimeError),
     *(ElementTree.ParseError, ExpatError, LookupError, ValueError, OverflowError),
 )
 
 
-class Link(NamedTuple):
+class Relationship(NamedTuple):
     kind: str
     part: str
 
 
-class Tab(NamedTuple):
-    link: Link
+class SheetEntry(NamedTuple):
+    link: Relationship
     visible: bool
 
 
-class Package:
+class XlsxPackage:
     def __init__(self, archive: ZipFile) -> None:
         self.archive = archive
         self.parts = {name.replace("\\", "/").lower(): name for name in archive.namelist()}  # as links spell them
@@ -37,7 +37,7 @@ class Package:
         links = self.links(self.main)
         self.shared = {link.kind: link.part for link in links.values()}
         self.tabs = {
-            sheet.attrib["name"]: Tab(links[value], sheet.get("state", "visible") == "visible")
+            sheet.attrib["name"]: SheetEntry(links[value], sheet.get("state", "visible") == "visible")
             for sheet in self.book.iterfind("{*}sheets/{*}sheet")
             for key, value in sheet.items()
             if key.endswith("}id") and value
@@ -51,23 +51,27 @@ class Package:
         with self.open(part) as stream:
             return ElementTree.parse(stream).getroot()
 
-    def links(self, part: str) -> dict[str, Link]:
+    def links(self, part: str) -> dict[str, Relationship]:
         if links_part(part).lower() not in self.parts:
             return {}
         links = {}
         for each in self.tree(links_part(part)):
             target = posixpath.join("/", posixpath.dirname(part), unquote(each.attrib["Target"]))
-            links[each.attrib["Id"]] = Link(posixpath.basename(each.attrib["Type"]), posixpath.normpath(target)[1:])
+            links[each.attrib["Id"]] = Relationship(
+                posixpath.basename(each.attrib["Type"]), posixpath.normpath(target)[1:]
+            )
         return links
 
 
 def links_part(part: str) -> str:
+    """Return the name of the part that holds this part's relationships."""
     return posixpath.join(posixpath.dirname(part), "_rels", f"{posixpath.basename(part)}.rels")
 
 
 @contextmanager
-def readable(label: str) -> Iterator[None]:
+def explain_damage(label: str) -> Iterator[None]:
+    """Report the errors of a damaged archive or damaged XML as a `DataError`."""
     try:
         yield
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise DataError(f"{label} is damaged, or is not an xlsx workbook ({error})") from error

@@ -1,17 +1,24 @@
-"""Picks the sheets of a workbook that a `read` asks for."""
+"""Opens a workbook, and picks the sheets that a `read` asks for."""
 
+import io
 import re
+import zipfile
 from collections.abc import Iterator, Sequence
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.archives import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION
 from pipecfg.io.files import File
 from pipecfg.io.formats.csv.sheet import CsvSheet
 from pipecfg.io.formats.excel.cells import Cells, Workbook
-from pipecfg.io.formats.excel.opening import open_workbook
-from pipecfg.io.formats.excel.sheet import Worksheet
+from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
+from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
+from pipecfg.io.formats.excel.worksheet import Worksheet
+from pipecfg.io.formats.excel.xlsx import XlsxWorkbook
 from pipecfg.io.inference.sheets import Sheet
 from pipecfg.io.inference.source import TextSource
 from pipecfg.io.read_options import ReadOptions
+
+_COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # an xls file, or the wrapping of an encrypted xlsx
 
 _COVER_NAME = re.compile(
     r"[\W\d_]*(cover|title|front|(table.of.)?contents|notes|read.?me|about|info(rmation)?|intro(duction)?"
@@ -54,12 +61,12 @@ def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
 
 
 def _width(cells: Cells) -> int:
-    """The most values in any one row."""
+    """Return the largest number of values in one row."""
     return max(cells.listed["row"].unique_counts(), default=0)
 
 
 def _is_cover(name: str, cells: Cells) -> bool:
-    """Whether it is named like one, or holds nothing but lines of which the first is a title."""
+    """Return whether the sheet is named like a cover, or holds only lines of text of which the first is a title."""
     if _COVER_NAME.fullmatch(name):
         return True
     return _width(cells) == 1 and (cells.listed.height == 1 or " " in cells.listed.sort("row")["text"][0].strip())
@@ -81,3 +88,25 @@ def _candidates(label: str, book: Workbook, wanted: str | None) -> Iterator[str]
     if wanted not in book.names and len(alike) != 1:
         raise UsageError(f"{label} has no sheet '{wanted}' (there are: {', '.join(book.names)})", wanted, book.names)
     return iter([wanted] if wanted in book.names else alike)
+
+
+def open_workbook(file: File) -> Workbook | None:
+    """Open a workbook by its content. Return None for plain text, which many programs export under such names."""
+    content = file.content()
+    if content.startswith(_COMPOUND_FILE):
+        if "EncryptedPackage".encode("utf-16-le") in content:
+            raise DataError(f"{file.label} is protected by a password; save a copy without one")
+        return FastexcelWorkbook(file.label, content)
+    if content.startswith(b"PK"):
+        with explain_damage(file.label):
+            archive = zipfile.ZipFile(io.BytesIO(content))
+            if sum(part.file_size for part in archive.infolist()) > max(
+                ALWAYS_ALLOWED_BYTES, file.size * MAX_EXPANSION
+            ):
+                raise DataError(f"{file.label} expands to over {MAX_EXPANSION} times its size, which is the limit")
+            if {"content.xml", "xl/workbook.bin"} & set(archive.namelist()):
+                return FastexcelWorkbook(file.label, content)
+            return XlsxWorkbook(file.label, content, XlsxPackage(archive))
+    if content[:1000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b"<", b"MIME-Version")):
+        raise DataError(f"{file.label} holds HTML or XML, not a workbook; open it in Excel and save it as xlsx")
+    return None

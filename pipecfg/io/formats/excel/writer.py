@@ -11,9 +11,9 @@ import polars as pl
 
 from pipecfg.errors import UsageError
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats.excel.editing import Edit
-from pipecfg.io.formats.excel.markup import sheet_xml
-from pipecfg.io.formats.excel.package import Package, readable
+from pipecfg.io.formats.excel.editor import WorkbookEditor
+from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
+from pipecfg.io.formats.excel.sheet_xml import sheet_xml
 from pipecfg.io.formats.registry import COMPRESSIONS
 
 
@@ -47,23 +47,23 @@ def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> 
 
 
 def save_sheets(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None) -> None:
-    with readable(path.name):
+    with explain_damage(path.name):
         archive = ZipFile(old or _blank(sheets))
     with archive, ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3) as new:
-        with readable(path.name):
-            edit = Edit(path.name, Package(archive))
-            parts = {name: edit.make_room(name) for name in sheets}
-            styles = edit.styles()
+        with explain_damage(path.name):
+            editor = WorkbookEditor(path.name, XlsxPackage(archive))
+            parts = {name: editor.prepare_sheet(name) for name in sheets}
+            styles = editor.styles()
             for part in dict.fromkeys(archive.namelist()):
-                if part in edit.changed:
-                    new.writestr(part, edit.changed[part].toxml("UTF-8"))
-                elif part not in edit.removed:
+                if part in editor.changed:
+                    new.writestr(part, editor.changed[part].toxml("UTF-8"))
+                elif part not in editor.removed:
                     with archive.open(part) as source, new.open(part, "w") as copy:
                         shutil.copyfileobj(source, copy)
         for name, rows in sheets.items():
             try:
                 with new.open(parts[name], "w") as stream:
-                    for piece in sheet_xml(name, rows, styles, edit.package.from_1904):
+                    for piece in sheet_xml(name, rows, styles, editor.package.from_1904):
                         stream.write(piece.encode())
             except RuntimeError as error:  # from zipfile; larger parts need a form of zip that few spreadsheets read
                 raise UsageError(f"sheet '{name}' would take more than 2 GB; write CSV or Parquet") from error

@@ -1,4 +1,4 @@
-"""The cells of an xlsx file: those of fastexcel, corrected from the XML for what it rounds or does not tell."""
+"""Reads an xlsx file's cells with fastexcel, and takes from the XML what fastexcel rounds or leaves out."""
 
 import re
 from collections.abc import Callable
@@ -13,15 +13,15 @@ from pipecfg.io.formats.excel.cells import (
     PLAIN,
     UNCALCULATED,
     Cells,
-    Merge,
+    MergedRange,
     check_extent,
-    letters,
-    spell_clock,
-    spell_moment,
-    spell_number,
+    column_letters,
+    format_datetime,
+    format_number,
+    format_time,
 )
-from pipecfg.io.formats.excel.others import OtherWorkbook
-from pipecfg.io.formats.excel.package import Package, readable
+from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
+from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
 
 _PREFIX = "(?:[A-Za-z0-9]+:)?"
 _CELL, _VALUE = rf"<{_PREFIX}c\s[^>/]*>\s*", rf"<{_PREFIX}v(?:\s[^>/]*)?>"
@@ -36,33 +36,33 @@ _BUILT_IN = {
     46: "[h]",
 }
 
-Speller = Callable[[float], str]
+Formatter = Callable[[float], str]
 
 
-class XlsxWorkbook(OtherWorkbook):
-    def __init__(self, label: str, content: bytes, package: Package) -> None:
+class XlsxWorkbook(FastexcelWorkbook):
+    def __init__(self, label: str, content: bytes, package: XlsxPackage) -> None:
         super().__init__(label, content)
         self._package = package
         self.names = [name for name, tab in package.tabs.items() if tab.link.kind == "worksheet"]
-        self._spellers = {style: speller for style, speller in self._styles().items() if speller}
+        self._formatters = {style: formatter for style, formatter in self._styles().items() if formatter}
         # Such a workbook was last saved by a library, which may have put 0 for the result of every formula.
-        self._by_library = package.book.find("{*}calcPr[@calcId='124519'][@fullCalcOnLoad='1']") is not None
+        self._saved_by_library = package.book.find("{*}calcPr[@calcId='124519'][@fullCalcOnLoad='1']") is not None
 
     def is_visible(self, name: str) -> bool:
         return self._package.tabs[name].visible
 
     def cells(self, name: str) -> Cells:
         place = f"{self._label}, sheet '{name}'"
-        with readable(place), self._package.open(self._package.tabs[name].link.part) as stream:
+        with explain_damage(place), self._package.open(self._package.tabs[name].link.part) as stream:
             xml = pl.Series([stream.read()]).cast(pl.String, strict=False)
             if xml.has_nulls():
                 raise ValueError("its XML is not UTF-8")
             if xml.str.contains(r'\sr="(?:[A-Z]{2,3}[0-9]|[A-Z][0-9]{7})').item():  # fastexcel would fill the gaps
-                corner = _found(xml, f"{_ADDRESSED}[^>/]*>").select(_place()).max().fill_null(0)
+                corner = _find_all(xml, f"{_ADDRESSED}[^>/]*>").select(_cell_position()).max().fill_null(0)
                 check_extent(place, *corner.row(0))
-            areas = _found(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
+            areas = _find_all(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
             merges = [_merge(area) for area in areas.to_series().drop_nulls()]
-            exact = self._exact(xml)
+            exact = self._cells_from_xml(xml)
         if exact["row"].has_nulls():  # some programs leave out the addresses of cells
             if (exact["kind"] == UNCALCULATED).any():
                 raise DataError(f"{place} has a formula without a saved value; recalculate the workbook and save it")
@@ -70,9 +70,9 @@ class XlsxWorkbook(OtherWorkbook):
         others = self._texts(name).join(exact, on=["row", "column"], how="anti", maintain_order="left")
         return Cells(pl.concat([others, exact]), merges)
 
-    def _exact(self, xml: pl.Series) -> pl.DataFrame:
-        """Numbers that are not short integers or have a telling format, and formulas without a value."""
-        styles = "|".join(self._spellers) or "none"
+    def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
+        """Return the numbers that are long, fractional or specially formatted, and formulas without a value."""
+        styles = "|".join(self._formatters) or "none"
         wanted = (
             rf"{_CELL}{_FORMULA}(?:{_VALUE}[^<]*|<{_PREFIX}(?:v\s*/|is)>)?",
             rf"{_CELL}{_VALUE}-?(?:[0-9]*[.eE]|[0-9]{{16}})[^<]*",
@@ -80,8 +80,8 @@ class XlsxWorkbook(OtherWorkbook):
         )
         cell, text, type = pl.col("xml"), pl.col("text"), pl.col("type")
         tag = cell.str.split(">").list.first()
-        cells = _found(xml, "|".join(wanted)).select(
-            *_place(),
+        cells = _find_all(xml, "|".join(wanted)).select(
+            *_cell_position(),
             text=cell.str.split(">").list.last().str.strip_chars(),
             type=_attribute("t", tag).fill_null("n"),
             style=_attribute("s", tag),
@@ -89,55 +89,55 @@ class XlsxWorkbook(OtherWorkbook):
             stored=cell.str.contains(rf"<{_PREFIX}(?:v|is)\b"),
         )
         uncalculated = pl.col("formula") & (text == "") & ~(pl.col("stored") & type.is_in(["str", "inlineStr"]))
-        if self._by_library and cells.filter("formula")["text"].is_in(["0", ""]).all():
+        if self._saved_by_library and cells.filter("formula")["text"].is_in(["0", ""]).all():
             uncalculated = pl.col("formula")
         missing = cells.filter(uncalculated).select(
             "row", "column", text=pl.lit("="), kind=pl.lit(UNCALCULATED, pl.Int8)
         )
-        return pl.concat([missing, self._spelled(cells.filter(~uncalculated, type == "n", text != ""))])
+        return pl.concat([missing, self._formatted(cells.filter(~uncalculated, type == "n", text != ""))])
 
-    def _spelled(self, numbers: pl.DataFrame) -> pl.DataFrame:
-        text, shown = pl.col("text"), pl.col("style").is_in(list(self._spellers)).fill_null(False)
+    def _formatted(self, numbers: pl.DataFrame) -> pl.DataFrame:
+        text, is_formatted = pl.col("text"), pl.col("style").is_in(list(self._formatters)).fill_null(False)
         shortest = text.cast(pl.Float64, strict=False).cast(pl.String).str.strip_suffix(".0")
-        plain = numbers.filter(~shown).select(
+        plain = numbers.filter(~is_formatted).select(
             "row",
             "column",
             text=pl.when(text.str.contains("^-?[0-9]+$")).then(text).otherwise(shortest.fill_null(text)),
             kind=pl.lit(NUMBER, pl.Int8),
         )
         parts = [plain]
-        for (style,), cells in numbers.filter(shown).group_by("style"):
+        for (style,), cells in numbers.filter(is_formatted).group_by("style"):
             values = cells["text"].unique()
-            spelled = text.replace_strict(values, [self._spellers[style](float(value)) for value in values])
-            parts.append(cells.select("row", "column", spelled, kind=pl.lit(PLAIN, pl.Int8)))
+            formatted = text.replace_strict(values, [self._formatters[style](float(value)) for value in values])
+            parts.append(cells.select("row", "column", formatted, kind=pl.lit(PLAIN, pl.Int8)))
         return pl.concat(parts)
 
-    def _styles(self) -> dict[str, Speller | None]:
+    def _styles(self) -> dict[str, Formatter | None]:
         if "styles" not in self._package.shared:
             return {}
         styles = self._package.tree(self._package.shared["styles"])
         own = styles.iterfind("{*}numFmts/{*}numFmt")
         codes = _BUILT_IN | {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in own}
         return {
-            str(index): _speller(codes.get(int(style.get("numFmtId", 0)), ""), self._package.from_1904)
+            str(index): _formatter(codes.get(int(style.get("numFmtId", 0)), ""), self._package.from_1904)
             for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf"))
         }
 
 
-def _speller(format: str, from_1904: bool) -> Speller | None:
-    """How to spell numbers that this format shows as something else: dates, times, or codes with leading zeros."""
+def _formatter(format: str, from_1904: bool) -> Formatter | None:
+    """Return a formatter for a number format that shows dates, times or codes with leading zeros; else None."""
     if re.fullmatch("000+", format):
-        return lambda number: spell_number(number).zfill(len(format) if number.is_integer() and number >= 0 else 0)
+        return lambda number: format_number(number).zfill(len(format) if number.is_integer() and number >= 0 else 0)
     code = _LITERALS.sub("", format.lower()).split(";")[0]
     has_time = bool(re.search(r"[hs\[]", code))
     if re.search("[dy]", code) or ("m" in code and not has_time):
-        return partial(spell_moment, from_1904=from_1904, with_time=has_time)
+        return partial(format_datetime, from_1904=from_1904, with_time=has_time)
     if not has_time:
         return None
-    return lambda days: spell_clock(days) if "[" in code or days < 366 else spell_moment(days, from_1904, True)
+    return lambda days: format_time(days) if "[" in code or days < 366 else format_datetime(days, from_1904, True)
 
 
-def _found(xml: pl.Series, pattern: str) -> pl.DataFrame:
+def _find_all(xml: pl.Series, pattern: str) -> pl.DataFrame:
     return xml.str.extract_all(pattern).explode().drop_nulls().to_frame("xml")
 
 
@@ -145,7 +145,7 @@ def _attribute(name: str, tag: pl.Expr) -> pl.Expr:
     return tag.str.extract(rf'\s{name}="[^"]*"', 0).str.slice(len(name) + 3).str.strip_suffix('"')
 
 
-def _place() -> list[pl.Expr]:
+def _cell_position() -> list[pl.Expr]:
     address = pl.col("xml").str.extract(_ADDRESSED, 0).str.slice(4).str.strip_suffix('"')
     row = address.str.strip_chars_start(ascii_uppercase).cast(pl.Int32, strict=False)
     column = address.str.strip_chars_end(digits).replace_strict(_columns(), default=None, return_dtype=pl.Int32)
@@ -154,10 +154,10 @@ def _place() -> list[pl.Expr]:
 
 @cache
 def _columns() -> dict[str, int]:
-    return {letters(column): column for column in range(1, 26 + 26**2 + 26**3 + 1)}
+    return {column_letters(column): column for column in range(1, 26 + 26**2 + 26**3 + 1)}
 
 
-def _merge(area: str) -> Merge:
+def _merge(area: str) -> MergedRange:
     corners = [(int(row), _columns()[column]) for column, row in re.findall(r"([A-Z]+)\$?(\d+)", area)]
     (top, left), (bottom, right) = corners[0], corners[-1]
-    return Merge(range(top, bottom + 1), range(left, right + 1))
+    return MergedRange(range(top, bottom + 1), range(left, right + 1))

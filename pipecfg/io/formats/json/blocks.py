@@ -1,4 +1,4 @@
-"""A file as blocks with one JSON value on each line, however it is laid out."""
+"""Reads a JSON file as blocks with one value on each line, however it is laid out."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.formats.json.values import TOO_DEEP, not_json
+from pipecfg.io.formats.json.parser import TOO_DEEP, describe_syntax_error
 from pipecfg.io.formats.registry import JSON, format_of
 from pipecfg.io.inference import lines
 from pipecfg.io.read_options import ReadOptions
@@ -20,27 +20,27 @@ HEAD_BYTES = 1 << 20  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which the checker takes the columns of a large file
 BLOCK_BYTES = 4 << 20
 
-_SKIMMER = json.JSONDecoder(parse_int=len, parse_float=len)  # only finds where a value ends
+_END_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)  # only finds where a value ends
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
 @dataclass(frozen=True)
-class Block:
+class JsonBlock:
     file: File
     text: bytes
     numbers: Sequence[int]  # for each line of the text, where it begins in the file
 
     def lines(self) -> pl.DataFrame:
-        """The `text` of each line that is not blank, and its `index`."""
+        """Return the `text` and the `index` of each line that is not blank."""
         texts = pl.Series("text", [self.text.decode()]).str.split("\n").explode(empty_as_null=False)
         return texts.to_frame().with_row_index().filter(pl.col("text").str.contains(r"[^ \t\r]"))
 
-    def place(self, index: int) -> str:
+    def locate(self, index: int) -> str:
         return f"{self.file.label}, line {self.numbers[index]}"
 
 
 class JsonFile:
-    """With `head_only`, it has just one small block."""
+    """A JSON or JSON Lines file. With `head_only`, it yields just one small block."""
 
     def __init__(self, file: File, options: ReadOptions, head_only: bool) -> None:
         self._head_only, self._block_bytes = head_only, SAMPLE_BYTES if head_only else BLOCK_BYTES
@@ -51,12 +51,12 @@ class JsonFile:
             raise DataError(f"{file.label} is empty")
         self._by_line = _is_by_line([line.strip() for line in head.splitlines() if line.strip()][:20])
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[JsonBlock]:
         blocks = self._lines() if self._by_line else self._items()
         return islice(blocks, 1) if self._head_only else blocks
 
     def spans(self, size: int | None) -> Iterator["JsonFile"]:
-        """Their blocks still name the whole file."""
+        """Split a JSON Lines file into ranges. Their blocks still name the whole file."""
         for text in self._text.spans(size if self._by_line else None):
             span = copy(self)
             span._text = text
@@ -65,24 +65,24 @@ class JsonFile:
     def _pieces(self, size: int) -> Iterator[bytes]:
         return lines.TextFile(self._file, self._encoding, cut_at_commas=True).blocks(size)
 
-    def _lines(self) -> Iterator[Block]:
+    def _lines(self) -> Iterator[JsonBlock]:
         first = 1
         for text in self._text.blocks(self._block_bytes):
             text = text if b"\n" in text else text.replace(b"\r", b"\n")
             last = first + text.count(b"\n")
-            yield Block(self._file, text, range(first, last + 1))
+            yield JsonBlock(self._file, text, range(first, last + 1))
             first = last
 
-    def _items(self) -> Iterator[Block]:
+    def _items(self) -> Iterator[JsonBlock]:
         texts, numbers, size = [], [], 0
-        for number, text in _Document(self._file.label, self._pieces(self._block_bytes)).items():
+        for number, text in _DocumentReader(self._file.label, self._pieces(self._block_bytes)).items():
             texts.append(text.replace("\n", " "))
             numbers.append(number)
             if (size := size + len(text)) >= self._block_bytes:
-                yield Block(self._file, "\n".join(texts).encode(), numbers)
+                yield JsonBlock(self._file, "\n".join(texts).encode(), numbers)
                 texts, numbers, size = [], [], 0
         if texts:
-            yield Block(self._file, "\n".join(texts).encode(), numbers)
+            yield JsonBlock(self._file, "\n".join(texts).encode(), numbers)
 
 
 def _is_by_line(head: list[bytes]) -> bool:
@@ -95,13 +95,13 @@ def _is_by_line(head: list[bytes]) -> bool:
 
 def _is_whole(line: bytes) -> bool:
     try:
-        _SKIMMER.decode(line.decode())
+        _END_FINDER.decode(line.decode())
     except (ValueError, RecursionError):
         return False
     return True
 
 
-class _Document:
+class _DocumentReader:
     """Walks through a file's values, and into those that are arrays, holding little more than one item."""
 
     def __init__(self, label: str, pieces: Iterator[bytes]) -> None:
@@ -109,7 +109,7 @@ class _Document:
         self._text, self._at, self._line = "", 0, 1
 
     def items(self) -> Iterator[tuple[int, str]]:
-        """The text of each, with the line on which it begins."""
+        """Yield the text of each value or array item, after the number of the line on which it begins."""
         while mark := self._peek():
             if mark != "[":
                 yield self._value()
@@ -128,7 +128,7 @@ class _Document:
         self._peek()
         while True:
             try:
-                end = _SKIMMER.raw_decode(self._text, self._at)[1]
+                end = _END_FINDER.raw_decode(self._text, self._at)[1]
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
@@ -137,7 +137,7 @@ class _Document:
                     self._check_size(len(self._text))
                 elif error.pos < len(self._text):
                     raise self._broken(error) from None
-                if not self._read_on():
+                if not self._read_more():
                     raise self._broken(error) from None
             else:
                 self._check_size(end)
@@ -146,17 +146,17 @@ class _Document:
                 return found
 
     def _peek(self) -> str:
-        """Moves to the next character that is no space."""
+        """Move to the next character that is no space, and return it."""
         while True:
             self._move(_SPACE.match(self._text, self._at).end())  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._read_on():
+            if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to) or self._text.count("\r", self._at, to)
         self._at = to
 
-    def _read_on(self) -> bool:
+    def _read_more(self) -> bool:
         if (piece := next(self._pieces, None)) is not None:
             self._text, self._at = self._text[self._at :] + piece.decode(), 0
         return piece is not None
@@ -168,7 +168,7 @@ class _Document:
 
     def _broken(self, error: json.JSONDecodeError) -> DataError:
         self._move(error.pos)
-        return self._error(not_json(error))
+        return self._error(describe_syntax_error(error))
 
     def _error(self, problem: str) -> DataError:
         return DataError(f"{self._label}, line {self._line}: {problem}")

@@ -1,4 +1,4 @@
-"""Rows as JSON text. Polars' own writer would quote decimals, and put null for NaN."""
+"""Writes rows as JSON or JSON Lines. Polars' own writer would quote decimals, and put null for NaN."""
 
 import json
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.formats.json.nesting import fields_of, with_items
+from pipecfg.io.formats.json.nested import fields_of, with_items
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
 
 BATCH_ROWS = 50_000
@@ -30,14 +30,14 @@ def save_lines(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path 
 
 
 def _encode_rows(rows: pl.LazyFrame, separator: str) -> Iterator[bytes]:
-    """An object for each row, many at a time."""
+    """Yield the rows as JSON objects, a batch at a time."""
     for batch in rows.collect_batches(chunk_size=BATCH_ROWS):
         if batch.height:
-            members = {column.name: _printed(column.name, column.alias("")) for column in batch}
+            members = {column.name: _encode(column.name, column.alias("")) for column in batch}
             yield _objects(members, batch.height).str.join(separator).cast(pl.Binary).item()
 
 
-def _printed(column: str, values: pl.Series) -> pl.Series:
+def _encode(column: str, values: pl.Series) -> pl.Series:
     dtype = values.dtype
     if dtype.is_float() and not (finite := values.is_finite()).all():
         raise DataError(
@@ -47,11 +47,11 @@ def _printed(column: str, values: pl.Series) -> pl.Series:
     if dtype.is_numeric() or dtype in (BOOLEAN, EMPTY):
         return values.cast(TEXT).fill_null("null")
     if isinstance(dtype, pl.Array):
-        return _printed(column, values.arr.to_list())
+        return _encode(column, values.arr.to_list())
     if isinstance(dtype, pl.List):
-        return ("[" + with_items(values, partial(_printed, column)).list.join(",") + "]").fill_null("null")
+        return ("[" + with_items(values, partial(_encode, column)).list.join(",") + "]").fill_null("null")
     if isinstance(dtype, pl.Struct):
-        members = {name: _printed(column, field) for name, field in fields_of(values).items()}
+        members = {name: _encode(column, field) for name, field in fields_of(values).items()}
         return _objects(members, len(values)).set(values.is_null(), "null")
     if dtype in (pl.Binary, pl.Object):
         raise DataError(f"JSON cannot hold '{column}', which is {type_name(dtype)}")

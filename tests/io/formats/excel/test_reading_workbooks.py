@@ -8,7 +8,7 @@ import xlsxwriter
 from openpyxl.utils.datetime import CALENDAR_MAC_1904
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.formats.excel.others import OtherWorkbook
+from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
 from pipecfg.io.read import ReadOptions, open_files
 
 
@@ -148,7 +148,7 @@ def test_a_stray_cell_is_refused(source):
 
 
 def test_expansion_is_limited(tmp_path, monkeypatch):
-    monkeypatch.setattr("pipecfg.io.formats.excel.opening.ALWAYS_ALLOWED_BYTES", 0)
+    monkeypatch.setattr("pipecfg.io.formats.excel.reader.ALWAYS_ALLOWED_BYTES", 0)
     with zipfile.ZipFile(tmp_path / "in.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/workbook.xml", " " * 10**6)
     with pytest.raises(DataError, match="expands"):
@@ -176,7 +176,7 @@ def test_text_named_like_a_workbook(opened, collect):
 def test_fastexcel_gives_whole_values_in_their_places(tmp_path):
     cells = ["007", 1.2345678901234e-12, date(2024, 3, 4), datetime(2024, 3, 4, 5, 6), time(9, 30), "#DIV/0!", True]
     workbook(Data=[[], *([cell] for cell in cells)]).save(tmp_path / "in.xlsx")
-    listed = OtherWorkbook("in.xlsx", (tmp_path / "in.xlsx").read_bytes()).cells("Data").listed.sort("row")
+    listed = FastexcelWorkbook("in.xlsx", (tmp_path / "in.xlsx").read_bytes()).cells("Data").listed.sort("row")
     texts = ["007", "1.2345678901234e-12", "2024-03-04", "2024-03-04 05:06:00", "09:30:00", "#DIV/0!", "true"]
     assert listed.select("row", "text").rows() == list(enumerate(texts, 2))
 

@@ -11,10 +11,10 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.formats.excel.cells import NUMBER, UNCALCULATED, Cells, Merge, letters
-from pipecfg.io.inference.guess import Guess
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_passed_over
-from pipecfg.io.inference.sheets import BadRow, Batch, Sheet, column_names, table_of
+from pipecfg.io.formats.excel.cells import NUMBER, UNCALCULATED, Cells, MergedRange, column_letters
+from pipecfg.io.inference.guess import TypeGuess
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_skipped_rows
+from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch, column_names, make_frame
 from pipecfg.io.read_options import ReadOptions
 
 SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
@@ -26,28 +26,28 @@ Head = dict[int, dict[int, str]]  # text by row and column
 class Worksheet(Sheet):
     def __init__(self, file: File, name: str, label: str, cells: Cells, options: ReadOptions) -> None:
         self.label, self.partition, self._options = label, file.partition, options
-        self._place = f"{file.label}, sheet '{name}'"
+        self._location = f"{file.label}, sheet '{name}'"
         listed = cells.listed.filter(pl.col("row") > (options.skip or 0))
         listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
         if listed.is_empty() and not isinstance(options.header, tuple):
-            raise DataError(f"{self._place} is empty" + " below the rows of `skip`" * bool(options.skip))
-        titles: dict[int, str] = {}
+            raise DataError(f"{self._location} is empty" + " below the rows of `skip`" * bool(options.skip))
+        header_names: dict[int, str] = {}
         if options.header in (None, True):
             head = _head(listed)
             rows = self._header_rows(head, cells.merges)
             self._refuse_uncalculated(listed.filter(pl.col("row").is_between(rows[0], rows[-1])))
             listed = listed.filter(pl.col("row") > rows[-1])
-            titles = _titles(head, rows, cells.merges, set(listed["column"].unique()))
-        self._columns = sorted({*titles, *listed["column"].unique()})
+            header_names = _header_names(head, rows, cells.merges, set(listed["column"].unique()))
+        self._columns = sorted({*header_names, *listed["column"].unique()})
         if isinstance(options.header, tuple):
             first = min(self._columns, default=1)
             self._columns = list(range(first, first + len(options.header)))
-            titles = dict(zip(self._columns, options.header, strict=True))
-        self.names = column_names(self._place, [titles.get(column, "") for column in self._columns])
+            header_names = dict(zip(self._columns, options.header, strict=True))
+        self.names = column_names(self._location, [header_names.get(column, "") for column in self._columns])
         too_long = _in_row_with(~pl.col("column").is_in(self._columns))
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
-        self._nothing = listed.clear()
+        self._no_cells = listed.clear()
         self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
 
     @cached_property
@@ -69,16 +69,16 @@ class Worksheet(Sheet):
             self._body = path
             vars(self).pop("_by_column", None)
 
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[Batch]:
+    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
         for index in columns:
             self._refuse_uncalculated(self._cells(index))
         yield self._batch(columns, verbatim)
 
-    def sample(self) -> tuple[Batch, bool]:
+    def sample(self) -> tuple[TextBatch, bool]:
         return self._batch(range(len(self.names)), ()), True
 
-    def _header_rows(self, head: Head, merges: Sequence[Merge]) -> range:
-        """The header's row, with those that its cells are merged into."""
+    def _header_rows(self, head: Head, merges: Sequence[MergedRange]) -> range:
+        """Return the header's row, with the rows that its cells are merged into."""
         columns = sorted({column for cells in head.values() for column in cells})
         numbers, rows = list(head), list[Row]()
         for number, cells in head.items():
@@ -90,44 +90,46 @@ class Worksheet(Sheet):
         for merge in merges:
             if numbers[index] in merge.rows and merge.rows[0] in head:
                 top, bottom = min(top, merge.rows[0]), max(bottom, merge.rows[-1])
-        report_passed_over(f"{self._place}, row {top}", rows[: sum(number < top for number in numbers)])
+        report_skipped_rows(f"{self._location}, row {top}", rows[: sum(number < top for number in numbers)])
         if self._options.header is None and top == bottom:
-            check_header(f"{self._place}, row {top}", rows[index], rows[index + 1 :])
+            check_header(f"{self._location}, row {top}", rows[index], rows[index + 1 :])
         # A label that is merged down the side of the table does not make a header of the values beside it.
         below = [row for number, row in zip(numbers, rows, strict=True) if numbers[index] < number <= bottom]
         return range(top, (numbers[index] if any(row.values and not row.years for row in below) else bottom) + 1)
 
     def _cells(self, index: int) -> pl.DataFrame:
-        return self._by_column.get(self._columns[index], self._nothing)
+        return self._by_column.get(self._columns[index], self._no_cells)
 
-    def _batch(self, columns: Sequence[int], verbatim: Collection[int]) -> Batch:
+    def _batch(self, columns: Sequence[int], verbatim: Collection[int]) -> TextBatch:
         texts = [self._texts(self._cells(index), index in verbatim).alias(str(index)) for index in columns]
-        return Batch(table_of(texts, len(self._rows)), partial(_place_of, self._place, self._rows), self._bad_rows())
+        return TextBatch(
+            make_frame(texts, len(self._rows)), partial(_locate_row, self._location, self._rows), self._bad_rows()
+        )
 
     def _texts(self, cells: pl.DataFrame, verbatim: bool) -> pl.Series:
-        """A column's cells, with its real numbers spelled so that they cannot be mistaken beside those typed in."""
+        """Return a column as text. Number cells are written so that they cannot be misread beside text cells."""
         text = number = pl.col("text")
         is_number = (pl.col("kind") == NUMBER) & ~text.is_in(list(self._options.nulls))
         if self._decimal_mark(cells.filter(pl.col("kind") != NUMBER)["text"]) == ",":
             number = text.str.replace(".", ",", literal=True)
         elif not verbatim:
             number = text.str.replace(r"^(-?[1-9][0-9]{0,2}\.[0-9]{3})$", "${1}0")  # 1.2340 has no thousands mark
-        spelled = cells.select("row", pl.when(is_number).then(number).otherwise(text).alias("text"))
-        spelled = spelled.unique("row", keep="last")
-        return self._rows.to_frame().join(spelled, on="row", how="left", maintain_order="left")["text"]
+        formatted = cells.select("row", pl.when(is_number).then(number).otherwise(text).alias("text"))
+        formatted = formatted.unique("row", keep="last")
+        return self._rows.to_frame().join(formatted, on="row", how="left", maintain_order="left")["text"]
 
     def _decimal_mark(self, typed: pl.Series) -> str:
         if self._options.decimal or not typed.str.contains(",", literal=True).any():
             return self._options.decimal or "."
         typed = typed.filter(~typed.str.strip_chars().is_in(list(self._options.nulls)))
-        return "," if Guess.start(self._options).learn(typed).spelling.convention == "," else "."
+        return "," if TypeGuess.start(self._options).learn(typed).spelling.convention == "," else "."
 
     def _bad_rows(self) -> list[BadRow]:
         rows = []
         for (row,), cells in self._too_long.sort("row", "column").group_by("row", maintain_order=True):
             texts = dict(cells.select("column", "text").iter_rows())
             problem = (
-                f"{self._place}, row {row}: {texts[max(texts)]!r} in column {letters(max(texts))} "
+                f"{self._location}, row {row}: {texts[max(texts)]!r} in column {column_letters(max(texts))} "
                 f"is beyond the {len(self.names)} names of `header`; add a name, or set `skip:` or `rejects:`"
             )
             rows.append(BadRow(self._rows.search_sorted(row), [texts.get(c, "") for c in self._columns], problem))
@@ -136,7 +138,7 @@ class Worksheet(Sheet):
     def _refuse_uncalculated(self, cells: pl.DataFrame) -> None:
         for row, column, *_ in cells.filter(pl.col("kind") == UNCALCULATED).head(1).iter_rows():
             raise DataError(
-                f"{self._place}, row {row}: the formula in {letters(column)}{row} has no saved value; "
+                f"{self._location}, row {row}: the formula in {column_letters(column)}{row} has no saved value; "
                 "recalculate the workbook in Excel or LibreOffice and save it"
             )
 
@@ -145,7 +147,7 @@ def _in_row_with(cell: pl.Expr) -> pl.Expr:
     return pl.col("row").is_in(pl.col("row").filter(cell).unique().implode())
 
 
-def _place_of(sheet: str, rows: pl.Series, index: int) -> str:
+def _locate_row(sheet: str, rows: pl.Series, index: int) -> str:
     return f"{sheet}, row {rows[index]}"
 
 
@@ -157,8 +159,8 @@ def _head(listed: pl.DataFrame) -> Head:
     return head
 
 
-def _titles(head: Head, rows: range, merges: Sequence[Merge], used: set[int]) -> dict[int, str]:
-    """The words above each column, from top to bottom. A merged cell stands above all its columns that are used."""
+def _header_names(head: Head, rows: range, merges: Sequence[MergedRange], used: set[int]) -> dict[int, str]:
+    """Return the words above each column, from top to bottom. A merged cell stands above all its used columns."""
     words: dict[int, list[str]] = {}
     header = {row: cells for row, cells in head.items() if row in rows}
     used = used.union(*header.values())

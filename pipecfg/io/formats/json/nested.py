@@ -6,7 +6,7 @@ import polars as pl
 
 
 def with_items(lists: pl.Series, change: Callable[[pl.Series], pl.Series]) -> pl.Series:
-    """The same lists, with the items of all of them changed at once."""
+    """Return the lists with `change` applied to all their items at once."""
     import pyarrow as pa
 
     items = change(items_of(lists)).rechunk().to_arrow()
@@ -20,10 +20,10 @@ def items_of(lists: pl.Series) -> pl.Series:
 
 
 def fields_of(records: pl.Series) -> dict[str, pl.Series]:
-    """Without their names, which Polars' own methods would take for a pattern if one were * or ^x$."""
+    """Return the fields as unnamed series, since Polars would take a name such as * or ^x$ for a pattern."""
     return {field.name: field.alias("") for field in records.alias("").to_frame().unnest("")}
 
 
 def with_fields(records: pl.Series, fields: dict[str, pl.Series]) -> pl.Series:
-    """Records of these fields, null where `records` is."""
+    """Return records of these fields, null where `records` is."""
     return pl.select(pl.when(records.is_not_null()).then(pl.DataFrame(fields).to_struct())).to_series()

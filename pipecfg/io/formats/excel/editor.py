@@ -1,4 +1,4 @@
-"""The changes to a workbook's lists and styles that a new sheet needs.
+"""Changes a workbook's lists and styles for a new sheet.
 
 They are made with minidom, which keeps the prefixes of namespaces; Excel relies on them.
 """
@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 from xml.dom import minidom
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.markup import FORMATS, HEADER, MAIN
-from pipecfg.io.formats.excel.package import Package, links_part
+from pipecfg.io.formats.excel.package import XlsxPackage, links_part
+from pipecfg.io.formats.excel.sheet_xml import FORMATS, HEADER, MAIN
 
 _LINKS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 _SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.worksheet+xml"
@@ -18,8 +18,8 @@ _TYPES = "[Content_Types].xml"
 _FIRST_OWN_FORMAT = 164
 
 
-class Edit:
-    def __init__(self, label: str, package: Package) -> None:
+class WorkbookEditor:
+    def __init__(self, label: str, package: XlsxPackage) -> None:
         self.label, self.package = label, package
         self.changed: dict[str, minidom.Document] = {}
         self.removed: set[str | None] = set()
@@ -28,15 +28,15 @@ class Edit:
         if any(part.startswith("_xmlsignatures/") for part in package.parts):
             self._refuse("that would break its signature")
 
-    def make_room(self, name: str) -> str:
-        """The part in which to write the sheet of this name."""
+    def prepare_sheet(self, name: str) -> str:
+        """Add or empty the sheet of this name, and return the part in which to write it."""
         old = next((each for each in self.package.tabs if each.lower() == name.lower()), None)
         part = self._add(name) if old is None else self._clear(old)
         self._recalculate()
         return part
 
     def styles(self) -> dict[str, int]:
-        """The numbers of the styles that sheets are written in. Those of an earlier write are used again."""
+        """Return the numbers of the styles that sheets are written in. Those of an earlier write are reused."""
         root = self._root(self.package.shared["styles"])
         fonts, styles = _children(root, "fonts")[0], _children(root, "cellXfs")[0]
         if not _children(root, "numFmts"):
@@ -93,7 +93,7 @@ class Edit:
         return part
 
     def _recalculate(self) -> None:
-        """Formulas on other sheets may depend on the new one, so Excel is asked to compute them on opening."""
+        """Ask Excel to recalculate on opening, since formulas on other sheets may depend on the new one."""
         book = self._root(self.package.main)
         if not _children(book, "calcPr"):
             above = _children(book, "sheets", "functionGroups", "externalReferences", "definedNames")[-1]
@@ -118,7 +118,7 @@ def _children(parent: Any, *names: str) -> list[Any]:
 
 
 def _new(relative: Any, tag: str, /, **attributes: object) -> Any:
-    """An element in the namespace of `relative`."""
+    """Create an element in the namespace of `relative`."""
     name = f"{relative.prefix}:{tag}" if relative.prefix else tag
     element = relative.ownerDocument.createElementNS(relative.namespaceURI, name)
     for key, value in attributes.items():
@@ -127,7 +127,7 @@ def _new(relative: Any, tag: str, /, **attributes: object) -> Any:
 
 
 def _index(parent: Any, element: Any) -> int:
-    """The element's place in a list, to which it is added unless it is there."""
+    """Return the element's index among the parent's children, adding it if it is not there."""
     entries = [child.toxml() for child in parent.childNodes if child.nodeType == child.ELEMENT_NODE]
     if element.toxml() in entries:
         return entries.index(element.toxml())

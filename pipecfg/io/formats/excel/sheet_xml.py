@@ -1,4 +1,4 @@
-"""A table as the XML of a sheet. Text is inline, so that the sheet needs only styles from its workbook."""
+"""Writes a table as the XML of a sheet. Text is inline, so that the sheet needs only styles from its workbook."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from datetime import date, datetime
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import DAY, epoch, letters
+from pipecfg.io.formats.excel.cells import DAY, column_letters, epoch
 from pipecfg.tables.columns import FLOAT, TEXT, type_name
 
 MAIN = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
@@ -37,7 +37,7 @@ def check_columns(columns: Mapping[str, pl.DataType]) -> None:
 
 
 def sheet_xml(sheet: str, rows: pl.LazyFrame, styles: Mapping[str, int], from_1904: bool) -> Iterator[str]:
-    """`styles` has the workbook's number for HEADER and for each of FORMATS."""
+    """Yield the XML in chunks. `styles` has the workbook's style number for HEADER and for each of FORMATS."""
     schema = rows.collect_schema()
     check_columns(schema)
     height = rows.select(pl.len()).collect().item()
@@ -46,12 +46,12 @@ def sheet_xml(sheet: str, rows: pl.LazyFrame, styles: Mapping[str, int], from_19
             f"sheet '{sheet}' holds {MAX_ROWS:,} rows with its header, and the table has {height:,}; "
             "write CSV or Parquet"
         )
-    columns = {letters(number): name for number, name in enumerate(schema, 1)}
+    columns = {column_letters(number): name for number, name in enumerate(schema, 1)}
     rows = rows.rename({name: letter for letter, name in columns.items()})
     names = pl.DataFrame({"name": list(schema)}, {"name": TEXT}).select(_inline(pl.col("name"))).to_series()
     header = (f'<c r="{letter}1" s="{styles[HEADER]}"{name}' for letter, name in zip(columns, names, strict=True))
     yield f'<?xml version="1.0" encoding="UTF-8" standalone="yes"?>\n<worksheet xmlns="{MAIN}">'
-    yield f'<dimension ref="A1:{letters(len(columns) or 1)}{height + 1}"/>{_FROZEN}'
+    yield f'<dimension ref="A1:{column_letters(len(columns) or 1)}{height + 1}"/>{_FROZEN}'
     yield f'{_widths(rows.head(1000).collect(), list(schema))}<sheetData><row r="1">{"".join(header)}</row>'
     cells = [
         pl.concat_str(pl.lit(f'<c r="{letter}'), _ROW, pl.lit('"'), _cell(pl.col(letter), dtype, styles, from_1904))
@@ -82,7 +82,7 @@ def _check_values(sheet: str, batch: pl.DataFrame, columns: Mapping[str, str]) -
 
 
 def _cell(value: pl.Expr, dtype: pl.DataType, styles: Mapping[str, int], from_1904: bool) -> pl.Expr:
-    """What follows a cell's address. A value that would change as a number goes in as text."""
+    """Return the XML that follows a cell's address. A value that would change as a number goes in as text."""
     if dtype == pl.Boolean:
         return pl.format(' t="b"><v>{}</v></c>', value.cast(pl.Int8))
     if dtype.is_float():

@@ -1,13 +1,13 @@
-"""Splits a block of lines into text cells: by Polars where it is sure to agree with `records`, else by that."""
+"""Splits a block of lines into text cells: with Polars where it is sure to agree with the strict parser."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import polars as pl
 
-from pipecfg.io.formats.csv.layout import Layout
-from pipecfg.io.formats.csv.records import Record, count_lines, records, runs_to_end
-from pipecfg.io.inference.sheets import table_of
+from pipecfg.io.formats.csv.layout import CsvLayout
+from pipecfg.io.formats.csv.parser import CsvRecord, count_lines, records, runs_to_end
+from pipecfg.io.inference.sheets import make_frame
 from pipecfg.tables.columns import TEXT
 
 LARGE_BYTES = 1 << 20  # a smaller block does not repay the import of NumPy
@@ -18,14 +18,14 @@ class Split:
     cells: pl.DataFrame
     lines: int  # that were used up
     rest: bytes = b""  # the start of a row whose quote is still open
-    too_long: list[tuple[int, Record]] = field(default_factory=list)  # each with the number of good rows before it
+    too_long: list[tuple[int, CsvRecord]] = field(default_factory=list)  # each with the number of good rows before it
     unclosed: int | None = None  # the number of lines before a quote that cannot be closed
 
 
 class Splitter:
-    """Gives the `columns` of blocks that begin at the start of a row."""
+    """Extracts `columns` from blocks that begin at the start of a row."""
 
-    def __init__(self, layout: Layout, columns: Sequence[int]) -> None:
+    def __init__(self, layout: CsvLayout, columns: Sequence[int]) -> None:
         self._dialect, self._count, self._width = layout.dialect, len(layout.names), layout.width
         self._columns = columns
         mark = f"\\x{{{ord(layout.dialect.separator):x}}}"
@@ -33,8 +33,8 @@ class Splitter:
         self._well_formed = f"\\A(?:{cell}(?:{mark}|\r?\n))*\\z"
         self._open_row = f'\\A(?:{cell}{mark})*"(?:[^"]|"")*\\z'
 
-    def quickly(self, block: bytes) -> Split | None:
-        """None if the block needs the careful parser."""
+    def split_fast(self, block: bytes) -> Split | None:
+        """Split the block with Polars. Return None if it needs the strict parser."""
         separator, spaced = self._dialect.separator, self._dialect.spaced
         if separator == " " or not separator.isascii() or not block or (spaced and b'"' in block):
             return None
@@ -49,8 +49,8 @@ class Splitter:
         except pl.exceptions.PolarsError:
             return None
 
-    def carefully(self, block: bytes) -> tuple[Split, list[int]]:
-        """Also gives the number of lines before each row."""
+    def split_strict(self, block: bytes) -> tuple[Split, list[int]]:
+        """Split the block with the strict parser. Also return the number of lines before each row."""
         text, count = block.decode(), self._count
         rows: list[list[str]] = []
         lines, too_long = [], []
@@ -67,18 +67,20 @@ class Splitter:
             elif "".join(cells).strip():
                 rows.append(cells + [""] * (count - len(cells)))
                 lines.append(record.line)
-        columns = [pl.Series(str(place), [row[place] or None for row in rows], TEXT) for place in self._columns]
-        cells_found = table_of(columns, len(rows))
+        columns = [
+            pl.Series(str(position), [row[position] or None for row in rows], TEXT) for position in self._columns
+        ]
+        cells_found = make_frame(columns, len(rows))
         return Split(cells_found, count_lines(text[:end]), text[end:].encode(), too_long, unclosed), lines
 
     def _wanted_columns(self, block: bytes) -> Split | None:
-        """Polars overlooks stray quotes and extra cells in the columns that it skips, so `outline` looks for them.
+        """Parse only the wanted columns. Polars overlooks faults in the others, so `scan_block` checks them.
 
         A spare column catches a row's first extra cell. Only if that is empty could another hide behind it.
         """
-        from pipecfg.io.formats.csv.outline import outline
+        from pipecfg.io.formats.csv.structure import scan_block
 
-        found = outline(block, self._dialect.separator)
+        found = scan_block(block, self._dialect.separator)
         if found is None or not found.end or found.widest > 2 * self._width + 100:
             return None
         whole, width = block[: found.end], max(self._width, found.widest)
@@ -90,7 +92,7 @@ class Splitter:
         return self._finish(cells, found.lines, block[found.end :], found.has_pairs)
 
     def _all_columns(self, block: bytes) -> Split | None:
-        """Polars then refuses extra cells itself, and a pattern tells whether every quote is in its place."""
+        """Parse every column. Polars then refuses extra cells itself, and a pattern checks the quotes."""
         end = len(block)
         odd = block.count(b'"') % 2
         while odd and end:  # the block ends inside a cell
@@ -105,7 +107,7 @@ class Splitter:
         cells = self._parse(whole, self._width, range(self._width + 1))
         return self._finish(_without_blank_rows(cells), lines, block[end:], b'""' in whole)
 
-    def _parse(self, block: bytes, width: int, places: Sequence[int]) -> pl.DataFrame:
+    def _parse(self, block: bytes, width: int, positions: Sequence[int]) -> pl.DataFrame:
         # Polars would take some first bytes for a byte order mark or, like x^, for compression.
         shielded = block[0] in b"x(\x1f\xef"
         rows = pl.scan_csv(
@@ -114,21 +116,21 @@ class Splitter:
             has_header=False,
             separator=self._dialect.separator,
             quote_char='"' if b'"' in block else None,  # quicker
-            schema={str(place): TEXT for place in range(width + 1)},
+            schema={str(position): TEXT for position in range(width + 1)},
             missing_columns="insert",
         )
-        return rows.select(map(str, places)).collect()
+        return rows.select(map(str, positions)).collect()
 
     def _finish(self, cells: pl.DataFrame, lines: int, rest: bytes, has_pairs: bool) -> Split | None:
         beyond = [column for column in cells if int(column.name) >= self._count]
         if any(column.count() and (column.str.strip_chars() != "").any() for column in beyond):
             return None
-        columns = [cells[str(place)] for place in self._columns]
+        columns = [cells[str(position)] for position in self._columns]
         if self._dialect.spaced:
             columns = [column.str.strip_chars_start(" ") for column in columns]
         if self._dialect.spaced or has_pairs:  # Polars makes a bare empty cell null, but not a quoted one
             columns = [column.replace("", None) if (column == "").any() else column for column in columns]
-        return Split(table_of(columns, cells.height), lines, rest)
+        return Split(make_frame(columns, cells.height), lines, rest)
 
 
 def _without_blank_rows(cells: pl.DataFrame) -> pl.DataFrame:
@@ -137,7 +139,7 @@ def _without_blank_rows(cells: pl.DataFrame) -> pl.DataFrame:
 
 
 def _blank_rows(cells: pl.DataFrame) -> pl.Series | None:
-    """A mask of the rows without a value, if there are any."""
+    """Return a mask of the rows without a value, or None if there are none."""
     suspects = pl.Series([True])
     for column in cells:
         # Comparing is far quicker than stripping, and no space sorts between these two.

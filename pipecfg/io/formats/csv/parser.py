@@ -1,4 +1,4 @@
-"""The careful CSV parser. It defines what a file means; Polars is only used where it gives the same."""
+"""The strict CSV parser. It defines what a file means; Polars is only used where it gives the same."""
 
 import re
 from collections.abc import Iterator
@@ -14,13 +14,13 @@ _NEVER_CLOSED = re.compile(r' *"(?:[^"]++|"")*+\Z')
 
 @dataclass(frozen=True)
 class Dialect:
-    """A space as the separator stands for any run of spaces and tabs. `spaced` files put spaces after theirs."""
+    """How cells are separated. A space stands for any run of spaces and tabs; `spaced` means `a, b`."""
 
     separator: str
     spaced: bool = False
 
     def split(self, line: str) -> list[str]:
-        """The cells of a line, taking no notice of quotes."""
+        """Split a line into cells, ignoring quotes."""
         if self.separator == " ":
             return re.split("[ \t]+", line.strip(" \t"))
         cells = line.split(self.separator)
@@ -28,7 +28,7 @@ class Dialect:
 
     @cached_property
     def cell(self) -> re.Pattern[str]:
-        """A quoted or a bare cell, and the separator after it, if any."""
+        """Return the pattern for a quoted or bare cell, and the separator after it, if any."""
         if self.separator == " ":
             marks, before, after, following = " \t", "[ \t]*+", "", r"(?:[ \t]*+(?=[\r\n]|\Z)|([ \t]))"
         else:
@@ -39,7 +39,7 @@ class Dialect:
         return re.compile(rf'{before}(?:{quoted}|({with_quotes}|(?!")[^{marks}\r\n]*+)){following}')
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int  # the number of lines before it
     start: int
     end: int
@@ -47,8 +47,9 @@ class Record(NamedTuple):
     unclosed: int | None = None  # where a quote opens that does not close; the record is then just its first line
 
 
-def records(text: str, dialect: Dialect) -> Iterator[Record]:
-    r"""
+def records(text: str, dialect: Dialect) -> Iterator[CsvRecord]:
+    r"""Parse the text into records.
+
     >>> [record.cells for record in records('1,"a,""b""\nc"\r\n3" pipe,"Big" Joe', Dialect(","))]
     [['1', 'a,"b"\nc'], ['3" pipe', '"Big" Joe']]
     """
@@ -57,13 +58,13 @@ def records(text: str, dialect: Dialect) -> Iterator[Record]:
         if '"' in first[1]:
             record = _with_quotes(text, dialect, line, first)
         else:
-            record = Record(line, start, first.end(), dialect.split(first[1]))
+            record = CsvRecord(line, start, first.end(), dialect.split(first[1]))
         yield record
         line += 1 if record.end == first.end() else count_lines(text[start : record.end])
         start = record.end
 
 
-def _with_quotes(text: str, dialect: Dialect, line: int, first: re.Match[str]) -> Record:
+def _with_quotes(text: str, dialect: Dialect, line: int, first: re.Match[str]) -> CsvRecord:
     cells, position = [], first.start()
     while cell := dialect.cell.match(text, position):
         quoted, bare, separator = cell.groups()
@@ -71,12 +72,12 @@ def _with_quotes(text: str, dialect: Dialect, line: int, first: re.Match[str]) -
         position = cell.end()
         if separator is None:
             end = _LINE_END.match(text, position)
-            return Record(line, first.start(), end.end() if end else position, cells)
-    return Record(line, first.start(), first.end(), dialect.split(first[1]), unclosed=position)
+            return CsvRecord(line, first.start(), end.end() if end else position, cells)
+    return CsvRecord(line, first.start(), first.end(), dialect.split(first[1]), unclosed=position)
 
 
 def runs_to_end(text: str, quote: int) -> bool:
-    """Whether more text could yet close this quote."""
+    """Return whether more text could still close this quote."""
     return bool(_NEVER_CLOSED.match(text, quote))
 
 

@@ -1,0 +1,137 @@
+"""Validates JSON files and infers their shape in one strict pass, after which Polars can be trusted to read them.
+
+Left to itself, that reader drops late and repeated keys, and turns values of another kind into null.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.files import File
+from pipecfg.io.formats.json.blocks import JsonBlock, JsonFile
+from pipecfg.io.formats.json.parser import InvalidJson, parse, rows_of
+from pipecfg.io.formats.json.shapes import JsonShape
+from pipecfg.io.inference import lines
+from pipecfg.io.parallel import map_ahead
+from pipecfg.io.read_options import ReadOptions
+
+FIRST_LINES = 50  # of a block, which are parsed before the pattern is made anew for the others
+MAX_PATTERN = 25_000  # characters; beyond that, parsing is quicker
+
+
+@dataclass
+class BlockSummary:
+    """The row count and the broken lines of one block."""
+
+    rows: int = 0
+    only_objects: bool = True
+    broken: dict[int, str] = field(default_factory=dict)  # the problem, by the line's index
+
+
+@dataclass(frozen=True)
+class ParsedBlock:
+    """The rows of one block, with some of their columns."""
+
+    block: JsonBlock
+    summary: BlockSummary
+    columns: dict[str, pl.Series]
+
+    def lines(self) -> list[tuple[int, dict[str, object]]]:
+        """Return each parsed row, after the index of its line."""
+        good = ((index, text) for index, text in self.block.lines().iter_rows() if index not in self.summary.broken)
+        return [(index, row) for index, text in good for row in rows_of(parse(text))]
+
+    def locate(self, row: int) -> str:
+        return self.block.locate(self.lines()[row][0])
+
+
+class JsonInspector:
+    def __init__(self, files: Sequence[File], options: ReadOptions, head_only: bool) -> None:
+        self.shape, self._rejects = JsonShape(frozenset(options.nulls)), options.rejects
+        self.decimals: dict[str, str] = {}  # the mark for a column's numbers, where they are read as text
+        self._files = [JsonFile(file, options, head_only) for file in (files[:1] if head_only else files)]
+        self._pattern: str | None = None
+        self._summaries: list[BlockSummary] | None = self._summarize()
+        self._unsupported_numbers = self.shape.has_unsupported_numbers()
+
+    def parts(self, names: Sequence[str]) -> Iterator[ParsedBlock]:
+        """Yield the valid rows, block by block, with these columns in their stored types."""
+        summaries = self._summarize() if self._summaries is None else self._summaries
+        return map_ahead(partial(self._read, names), zip(self._blocks(), summaries, strict=True))
+
+    def spans(self, size: int | None) -> Iterator[tuple[int, "JsonInspector"]]:
+        """Split into ranges, each after the index of its file. A range has other blocks, so it is inspected again."""
+        for position, file in enumerate(self._files):
+            for span in file.spans(size):
+                inspector = copy(self)
+                inspector._files, inspector._summaries = [span], None
+                yield position, inspector
+
+    def _summarize(self) -> list[BlockSummary]:
+        return [self._inspect(*prefiltered) for prefiltered in map_ahead(self._prefilter, self._blocks())]
+
+    def _blocks(self) -> Iterator[JsonBlock]:
+        return (block for file in self._files for block in file.blocks())
+
+    def _prefilter(self, block: JsonBlock) -> tuple[JsonBlock, int, pl.DataFrame]:
+        """Return the block, its number of lines, and the lines that do not match the known shape."""
+        found = block.lines()
+        for index in found.filter(pl.col("text").str.len_bytes() > lines.MAX_ROW_BYTES)["index"]:
+            raise DataError(
+                f"{block.locate(index)}: one row is over {lines.MAX_ROW_BYTES >> 20} MB, which is the limit"
+            )
+        return block, found.height, self._unmatched(found)
+
+    def _unmatched(self, found: pl.DataFrame) -> pl.DataFrame:
+        pattern = self._pattern
+        if pattern is None or found.height <= FIRST_LINES:
+            return found
+        return found.filter(~found["text"].str.contains(pattern))
+
+    def _inspect(self, block: JsonBlock, count: int, unmatched: pl.DataFrame) -> BlockSummary:
+        summary = BlockSummary(rows=count)
+        self._learn(block, unmatched.head(FIRST_LINES), summary)
+        if unmatched.height > FIRST_LINES:
+            pattern = rf"^[ \t\r]*{self.shape.record_pattern()}[ \t\r]*$"
+            self._pattern = pattern if len(pattern) < MAX_PATTERN else None
+            self._learn(block, self._unmatched(unmatched.slice(FIRST_LINES)), summary)
+        return summary
+
+    def _learn(self, block: JsonBlock, found: pl.DataFrame, summary: BlockSummary) -> None:
+        for index, text in found.iter_rows():
+            try:
+                value = parse(text)
+                rows = rows_of(value)
+                for row in rows:
+                    self.shape.learn(row)
+            except (InvalidJson, DataError) as error:
+                problem = f"{block.locate(index)}: {error}"
+                if not (self._rejects and isinstance(error, InvalidJson)):
+                    raise DataError(problem) from None
+                summary.broken[index], value, rows = problem, None, []
+            summary.rows += len(rows) - 1
+            summary.only_objects &= isinstance(value, dict)
+
+    def _read(self, names: Sequence[str], inspected: tuple[JsonBlock, BlockSummary]) -> ParsedBlock:
+        part, shapes = ParsedBlock(*inspected, {}), {name: self.shape.fields[name] for name in names}
+        schema = {name: shape.stored_type() for name, shape in shapes.items()}
+        if not (names and part.summary.rows):
+            return ParsedBlock(*inspected, {name: pl.Series(dtype=dtype) for name, dtype in schema.items()})
+        text = part.block.text
+        if (
+            self._unsupported_numbers
+            or not part.summary.only_objects
+            or not all(each.is_plain() for each in shapes.values())
+        ):
+            rows = [row for _, row in part.lines()]
+            columns = [shapes[n].normalize([row.get(n) for row in rows], self.decimals.get(n, ".")) for n in names]
+            normalized = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
+            text = "\n".join(map(json.dumps, normalized)).encode()
+        return ParsedBlock(
+            *inspected, {column.name: column.alias("") for column in pl.read_ndjson(text, schema=schema)}
+        )
