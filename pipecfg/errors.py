@@ -1,8 +1,9 @@
 """What can go wrong. Callers catch `ConfigError` and `StepError`; strategies raise `UsageError` and `DataError`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 
@@ -26,11 +27,32 @@ class Fault:
 class PipelineError(Exception):
     """The base of every error that pipecfg raises."""
 
+    final = False  # another attempt would fail in the same way
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than they keep in `args`, which is all that pickle would pass.
+        return _restore, (type(self), self.args), vars(self)
+
+
+def _restore(kind: type[PipelineError], args: tuple[object, ...]) -> PipelineError:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+def _picklable(read: Callable[[], object]) -> object:
+    """Return the value if it can cross to another process, and else None."""
+    import pickle
+
+    try:
+        pickle.loads(pickle.dumps(value := read()))
+    except Exception:  # such as a connection, or a table that cannot be computed
+        return None
+    return value
+
 
 class ConfigError(PipelineError):
     """The config has faults, so nothing was run."""
-
-    only_lacks = False  # nothing is wrong but that files or variables are missing
 
     def __init__(self, faults: Iterable[Fault]) -> None:
         self.faults = sorted(dict.fromkeys(faults), key=lambda fault: fault.line or 0)
@@ -60,6 +82,13 @@ class StepError(PipelineError):
     def __str__(self) -> str:
         return str(self.fault)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        details = {name: _picklable(partial(self.details.get, name)) for name in ("input", "rows")}
+        arguments = self.details.get("arguments", {})
+        details["arguments"] = {name: _picklable(partial(arguments.get, name)) for name in arguments}
+        state = {"details": details, "spec": None, "__cause__": _picklable(lambda: self.__cause__)}
+        return _restore, (type(self), self.args), vars(self) | state
+
     @property
     def refused(self) -> bool:
         return self.fault.refused
@@ -88,6 +117,8 @@ class UsageError(PipelineError):
     With `among`, the closest of those names is suggested in its place.
     """
 
+    final = True
+
     def __init__(self, message: str, near: str | None = None, among: Iterable[str] = ()) -> None:
         self.near = near
         self.suggestion = closest(near, among) if near else None
@@ -96,17 +127,28 @@ class UsageError(PipelineError):
         self.line: int | None = None
         super().__init__(f"{message}. Did you mean '{self.suggestion}'?" if self.suggestion else message)
 
+    def reword(self, message: str) -> None:
+        self.args = (message,)
+
+    @property
+    def is_typo(self) -> bool:
+        """Whether the suggestion is so close that nothing else can be meant. Digits, as in dated files, don't count."""
+        typed, meant = (re.sub(r"\d", "", name or "") for name in (self.near, self.suggestion))
+        return bool(self.suggestion) and closest(typed, [meant], least=0.9) is not None
+
 
 class ColumnTypeError(UsageError):
-    """A mistake that another column type would cure, so guessed types are confirmed before it is believed."""
+    """Another column type would cure it, so guessed types are confirmed before it is reported."""
 
 
 class UnknownColumn(UsageError):
-    """`near` is its name."""
+    """A table lacks the column that `near` names."""
 
 
 class NotFound(UsageError):
     """A file or an environment variable is not there, which matters only to a step that will run."""
+
+    final = False
 
 
 class Refused(UsageError):
@@ -122,24 +164,12 @@ class DataError(PipelineError):
         super().__init__(message)
         self.rows = rows
 
-
-CREDENTIAL = r"password|passwd|pwd|secret|token|api.?key|authorization|credential"  # in the name of a key
-_PASSWORDS = (
-    r"""(?i)(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
-    r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+"""
-)
-
-
-def without_passwords(text: str) -> str:
-    """
-    >>> without_passwords("read: postgresql://ann:p@ss@db/shop?sslpassword=x&a=1")
-    'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
-    """
-    return re.sub(_PASSWORDS, lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (type(self), self.args), {"rows": None}  # a lazy table belongs to its process
 
 
 def closest(word: str, names: Iterable[str], least: float = 0.6) -> str | None:
-    """The name that was most likely meant.
+    """Return the name that was most likely meant.
 
     >>> closest("fliter", ["fill", "filter"]), closest("di", ["id", "day"]), closest("zebra", ["id"])
     ('filter', 'id', None)

@@ -1,4 +1,4 @@
-"""What the layers share."""
+"""The types that every layer shares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,56 +12,62 @@ from pipecfg.errors import StepError
 from pipecfg.security.confinement import guard
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+Value = TypeVar("Value")
 Frame = Literal["pandas", "polars", "lazy", "arrow", "records", "spark"]
+EngineName = Literal["polars", "spark"]
 
 
 class Table(ABC):
     """A table as steps hand it to one another: immutable, and not computed until something needs its rows."""
 
     computed: bool  # as far as anything has needed it
-    open: bool  # it has any column that is asked for: it stems from an empty list, or from a function yet to run
-    certain: bool  # its types are the ones that the run will see
+    open: bool  # its columns are not known, so it has any column that is asked for
+    types_known: bool  # its columns have the types that the run will see
 
     @abstractmethod
     def assuming(self, column: str) -> "Table":
-        """With one more column, which has no values."""
+        """Return the table with one more column, which has no values."""
 
     @abstractmethod
-    def doubted(self) -> "Table":
-        """The same table, but not `certain`."""
+    def with_unknown_types(self) -> "Table":
+        """Return the same table, marked so that no type of it is a fault."""
+
+    @abstractmethod
+    def provisional(self) -> "Table":
+        """Return the same table, marked as one whose file may change first: only a typo in a column is a fault."""
 
     @property
     @abstractmethod
     def known_rows(self) -> int | None:
-        """How many rows it has, if that takes no computing."""
+        """The number of rows, if it is known without computing."""
 
     @property
     @abstractmethod
     def names(self) -> list[str]:
-        """Those of its columns."""
+        """The column names."""
 
     @abstractmethod
     def type_names(self) -> dict[str, str]:
-        """Each column's type, as users know it."""
+        """Return each column's type, as users spell it."""
 
     @abstractmethod
     def to(self, frame: Frame) -> Any:
-        """The rows, in an object that the caller is free to change."""
+        """Return the rows in an object that the caller is free to change."""
 
     @abstractmethod
     def column(self, name: str) -> list[Any]: ...
 
     @abstractmethod
     def schedule(self, keep: int | None) -> None:
-        """Have the whole table computed with the rest of the pending. `keep` so many rows; None for all."""
+        """Add the whole table to the pending work. `keep` is the number of rows to hold; None holds all."""
 
     @abstractmethod
     def force(self) -> None:
-        """Compute the table now, to see that it can be done."""
+        """Compute the table now, so that any error in it is raised."""
 
     @abstractmethod
     def preview(self, rows: int) -> str:
-        """The first rows, for people."""
+        """Return the first rows as text for people."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -73,38 +79,12 @@ class Table(ABC):
         yield from self.to("records")
 
 
-EngineName = Literal["polars", "spark"]
-
-
-class Engine(NamedTuple):
-    """What computes a run's tables, and where."""
+class EngineSettings(NamedTuple):
+    """Which engine computes a run's tables, and where."""
 
     name: EngineName = "polars"
     master: str | None = None
     settings: tuple[tuple[str, object], ...] = ()
-
-
-class PendingWork(list[Any]):
-    """Checks and writes that steps have put off, so that one pass over the data serves them all."""
-
-    def __init__(
-        self, *, dry: bool = False, memory: int | None = None, cache: Any = None, engine: Engine | None = None
-    ) -> None:
-        self.engine = engine or Engine()
-        self.dry = dry  # while a config is being checked, nothing is computed
-        self.memory = memory  # bytes
-        self.cache = cache  # if set, it computes the duties, in place of the engine
-
-
-class Rejects(ABC):
-    """Where a step with the option `rejects` puts the rows that fail."""
-
-    @abstractmethod
-    def add(self, step: "StepContext", table: Table) -> None: ...
-
-    @abstractmethod
-    def count(self, step: "StepContext", table: Table, rejected: int, kept: int) -> None:
-        """Report how many there were. Raises if that is too many."""
 
 
 class StepContext(ABC):
@@ -113,11 +93,7 @@ class StepContext(ABC):
     job: str
     step: str
     attempt: int  # 1 for the first
-    number: int  # a step that starts later has a higher one
     folder: Path
-    pending: PendingWork
-    rejects: Rejects | None
-    sources: dict[object, Any]  # opened since the last step that may have changed a file
 
     @property
     @abstractmethod
@@ -136,28 +112,34 @@ class StepContext(ABC):
     def resources(self) -> Mapping[str, Any]: ...
 
     def path(self, relative: str | Path) -> Path:
-        """A path as the config means it: from the config's folder."""
+        """Return a path that starts at the config's folder."""
         return guard().path(relative, self.folder) / Path(relative).expanduser()
 
     @abstractmethod
+    def mask(self, text: str) -> str:
+        """Return the text without the run's secrets."""
+
+
+class StrategyContext(StepContext):
+    """What a declared strategy may also do with its run."""
+
+    spec: Any  # the step as the config has it
+    number: int  # a step that starts later has a higher one
+    checking: bool  # the checker is calling, so nothing may be changed or computed
+    pending: Any  # the run's `PendingWork`
+    rejects: "Rejects | None"
+
+    @abstractmethod
     def table(self, name: str) -> Table:
-        """A stored result as a table. The name may differ in case, if only one fits."""
+        """Return a stored result as a table. The name may differ in case, if only one result fits."""
+
+    @abstractmethod
+    def shared(self, factory: Callable[[], Value]) -> Value:
+        """Return this run's one result of `factory()`."""
 
     @abstractmethod
     def run_pipeline(self, path: Path, environment: Mapping[str, object], input: object) -> object:
-        """The last result of another config."""
-
-    @abstractmethod
-    def mask(self, text: str) -> str:
-        """The text without the run's secrets."""
-
-    @abstractmethod
-    def flush(self) -> None:
-        """Carry out the pending."""
-
-    @abstractmethod
-    def failure(self, cause: BaseException) -> StepError:
-        """The error that blames this step, even if its work was done while a later one ran."""
+        """Run another config, or check it while `checking`, and return its last result."""
 
     @abstractmethod
     def wrote(self, target: str, rows: int | None = None) -> None:
@@ -165,25 +147,40 @@ class StepContext(ABC):
 
     @abstractmethod
     def emit(self, name: str, data: object) -> None:
-        """Report an event, for other pipelines to start on."""
+        """Report an event that other pipelines can start on."""
 
     @abstractmethod
-    def computed(self, seconds: float, succeeded: bool, steps: "Callable[[], Iterable[StepContext | None]]") -> None:
+    def failure(self, cause: BaseException) -> StepError:
+        """Return an error that names this step, even if its work was done while a later step ran."""
+
+    @abstractmethod
+    def report_pass(
+        self, seconds: float, succeeded: bool, steps: "Callable[[], Iterable[StrategyContext | None]]"
+    ) -> None:
         """Report a pass of the engine, which did the work of these steps."""
 
 
-current_step: ContextVar[StepContext | None] = ContextVar("current_step", default=None)
+class Rejects(ABC):
+    """Where a step with the option `rejects` puts the rows that fail."""
+
+    @abstractmethod
+    def add(self, step: StrategyContext, table: Table) -> None: ...
+
+    @abstractmethod
+    def count(self, step: StrategyContext, table: Table, rejected: int, kept: int) -> None:
+        """Report how many rows were rejected, and raise if that is too many."""
 
 
+current_step: ContextVar[StrategyContext | None] = ContextVar("current_step", default=None)
 deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # by `time.monotonic`
 
 
 class TimedOut(BaseException):
-    """Raised in a step whose time is up. It is no `Exception`, so that the step does not catch it by the way."""
+    """Raised in a step whose time is up. It is no `Exception`, so that the step does not catch it by accident."""
 
 
 class UnknownUntilRun(Exception):
-    """While a config is being checked: only the run can tell this value."""
+    """Raised while a config is being checked, for a value that only the run can tell."""
 
 
 class Stop(Exception):
@@ -209,30 +206,26 @@ class Sql:
 
 @dataclass(frozen=True)
 class Validator:
-    """In `Annotated[…]`: a test of the argument on its own, which can be made before the step's input is known."""
+    """In `Annotated[…]`: a test of one argument, which the checker can make before the step's input is known."""
 
     test: Callable[[Any], object]
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What a strategy says about itself that its signature cannot."""
+    """What a strategy declares that its signature cannot. `plugins.strategy` explains each field.
 
-    plans: bool = False  # it only describes work, so `check` may call it, and the pending can wait
-    passes_on: bool = False  # its output is its input
-    ends_run: bool = False
+    The defaults are those of a plain function, which declares nothing and so may do anything.
+    """
+
+    declared: bool = False
+    lazy: bool = False
+    effects: bool = True
+    cacheable: bool = True
+    check: Callable[..., object] | None = None
+    passes_on: bool = False
     takes_input: bool = True
-    takes_unknown: bool = False  # it can plan even if only the run can tell its input
-    rejects: bool = False  # it can set bad rows aside
+    ends_run: bool = False
+    rejects: bool = False
+    results: Callable[[Mapping[str, Any]], set[str]] | None = None
     needs_spark: bool = False
-    reads: str | None = None  # the parameter that names the file it reads
-    writes: str | None = None
-    names_results: Callable[[Mapping[str, Any]], set[str]] | None = None  # those that its arguments name in words
-
-
-def traits(**settings: Any) -> Callable[[Function], Function]:
-    def mark(function: Function) -> Function:
-        function.traits = Traits(**settings)  # type: ignore[attr-defined]
-        return function
-
-    return mark

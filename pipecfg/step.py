@@ -16,9 +16,9 @@ from ruamel.yaml import YAML
 
 from pipecfg.bind.class_steps import function_of
 from pipecfg.bind.values import to_user
-from pipecfg.errors import ConfigError, without_passwords
-from pipecfg.protocols import StepContext, current_step, traits
-from pipecfg.security.redaction import MASK
+from pipecfg.errors import ConfigError
+from pipecfg.protocols import StepContext, Traits, current_step
+from pipecfg.security.redaction import MASK, without_passwords
 from pipecfg.spec.document import parse_yaml
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ class Step(_Model):
             raise TypeError(f"{cls.__name__} cannot have a field named '{name}', which every Step has already")
         if not issubclass(cls.Output, StepOutput):
             raise TypeError(f"{cls.__name__}.Output must extend StepOutput")
-        if not hasattr(cls.execute, "supervised") and not hasattr(cls.execute, "__isabstractmethod__"):
-            cls.execute = _supervised(cls.execute)  # type: ignore[method-assign]
+        if not hasattr(cls.execute, "has_lifecycle") and not hasattr(cls.execute, "__isabstractmethod__"):
+            cls.execute = _with_lifecycle(cls.execute)  # type: ignore[method-assign]
 
     @abstractmethod
     def execute(self) -> Any:
@@ -96,12 +96,12 @@ class Step(_Model):
 
     @classmethod
     def get_description(cls) -> str:
-        """The class's docstring, or that of the nearest step that it extends, or else its name."""
+        """Return the class's docstring, or that of the nearest step that it extends, or else its name."""
         steps = (each for each in cls.__mro__ if issubclass(each, Step) and each.__module__ != __name__)
         return inspect.cleandoc(next((each.__doc__ for each in steps if each.__doc__), cls.__name__))
 
     def to_yaml(self) -> str:
-        """The fields, with secrets masked. An object that YAML cannot hold, such as a table, is only named."""
+        """Return the fields, with secrets masked. An object that YAML cannot hold, such as a table, is only named."""
         fields = self.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
         yaml, text = YAML(pure=True), StringIO()
         yaml.dump(_masked(fields, self.context.mask), text)
@@ -109,7 +109,7 @@ class Step(_Model):
 
     @classmethod
     def from_yaml(cls, text: str, **fields: Any) -> Self:
-        """`fields` override the text's. A masked secret counts as left out."""
+        """Return the step that the text describes. `fields` override the text's. A masked secret counts as left out."""
         _, values, faults = parse_yaml(text, cls.__name__)
         if faults:
             raise ConfigError(faults)
@@ -119,7 +119,7 @@ class Step(_Model):
 
     @classmethod
     def as_function(cls) -> Callable[..., Any]:
-        """What a pipeline calls."""
+        """Return the function that a pipeline calls."""
         return function_of(cls)
 
 
@@ -134,28 +134,30 @@ class SparkStep(Step):
 
     @classmethod
     def as_function(cls) -> Callable[..., Any]:
-        return traits(needs_spark=True)(super().as_function())
+        function = super().as_function()
+        function.traits = Traits(needs_spark=True)  # type: ignore[attr-defined]
+        return function
 
 
-def _supervised(execute: Callable[..., Any]) -> Callable[..., Any]:
+def _with_lifecycle(execute: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(execute)
-    def plain(step: Step, *arguments: Any, **named: Any) -> Any:
+    def call(step: Step, *arguments: Any, **named: Any) -> Any:
         with _execution(step):
-            _keep(step, execute(step, *arguments, **named))
+            _set_output(step, execute(step, *arguments, **named))
         return step.output
 
     @wraps(execute)
-    async def awaited(step: Step, *arguments: Any, **named: Any) -> Any:
+    async def call_async(step: Step, *arguments: Any, **named: Any) -> Any:
         with _execution(step):
-            _keep(step, await execute(step, *arguments, **named))
+            _set_output(step, await execute(step, *arguments, **named))
         return step.output
 
-    wrapper: Any = awaited if inspect.iscoroutinefunction(execute) else plain
-    wrapper.supervised = True
+    wrapper: Any = call_async if inspect.iscoroutinefunction(execute) else call
+    wrapper.has_lifecycle = True
     return cast(Callable[..., Any], wrapper)
 
 
-def _keep(step: Step, returned: Any) -> None:
+def _set_output(step: Step, returned: Any) -> None:
     if returned is not None and returned is not step.output:
         step.output = returned
 

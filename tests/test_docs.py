@@ -126,12 +126,10 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_is_up_to_date():
     written = (ROOT / "docs/strategies.md").read_text(encoding="utf-8")
-    assert written == reference.markdown_page(Registry(STANDARD)), "run `make docs`"
+    assert written == reference.markdown_page(Registry()), "run `make docs`"
 
 
 @pytest.mark.parametrize("name", STANDARD)
 def test_each_standard_strategy_has_an_example(name):
-    examples = [
-        text for _, kind, text in BLOCK.findall(reference.markdown_section(Registry(STANDARD)[name])) if kind == "yaml"
-    ]
+    examples = [text for _, kind, text in BLOCK.findall(reference.markdown_section(Registry()[name])) if kind == "yaml"]
     assert re.search(rf"^- {name}\b", "".join(examples), re.MULTILINE)

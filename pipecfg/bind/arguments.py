@@ -1,33 +1,33 @@
-"""A step's arguments matched to its strategy's parameters."""
+"""A step's arguments, matched to its strategy's parameters once, and filled in for each call."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from inspect import Parameter
+from pathlib import Path
 from typing import cast
-
-from toolz import merge
 
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
 from pipecfg.bind.signature import Strategy, takes_sql, takes_table
 from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import UsageError
-from pipecfg.protocols import StepContext
+from pipecfg.io.locations import Location
+from pipecfg.protocols import StepContext, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Placeholder, Scope, resolve, sql_value
+from pipecfg.spec.templates import Placeholder, Scope, Template, resolve, sql_value
 
 Key = str | Placeholder | None  # under None stands a whole mapping of arguments, as in `rename: ${names}`
 
 
 @dataclass(frozen=True)
 class Binding:
-    """Values are as the config has them. An `input` of None means the previous output."""
+    """The values are as the config has them. An `input` of None means the previous output."""
 
     strategy: Strategy
     input: object
     arguments: Mapping[Key, object]
-    mistakes: list[UsageError]
+    errors: list[UsageError]
 
     def parameter(self, key: Key) -> Parameter:
         parameter = self.strategy.parameters.get(key) if isinstance(key, str) else None
@@ -36,49 +36,101 @@ class Binding:
     def takes_sql(self, key: Key) -> bool:
         return takes_sql(self.parameter(key))
 
-    def input_value(self, previous: object, scope: Scope) -> object:
+    def resolve_input(self, previous: object, scope: Scope) -> object:
         return previous if self.input is None else from_user(resolve(self.input, scope))
 
-    def prepared_input(self, value: object, context: StepContext) -> object:
+    def coerce_input(self, value: object, context: StepContext) -> object:
         parameter = self.strategy.input
-        return None if parameter is None else self.prepared(parameter.name, parameter, value, context)
+        return None if parameter is None else self._coerce(parameter.name, parameter, value, context)
 
-    def prepared_entry(self, key: Key, scope: Scope, context: StepContext) -> dict[str, object]:
-        value, parameter = self.arguments[key], self.parameter(key)
+    def resolve_arguments(self, scope: Scope, context: StepContext) -> dict[str, object]:
+        """Return the arguments as the function gets them: templates filled in, and each fit for its annotation."""
+        arguments: dict[str, object] = {}
+        for key, value in self.arguments.items():
+            arguments |= self.resolve_entry(key, value, scope, context)
+        return arguments
+
+    def resolve_entry(self, key: Key, value: object, scope: Scope, context: StepContext) -> dict[str, object]:
+        parameter = self.parameter(key)
+        is_sql = takes_sql(parameter)
         if key is None:
-            mapping = resolve(value, scope)
-            if not isinstance(mapping, Mapping):
+            if not isinstance(mapping := resolve(value, scope), Mapping):
                 raise UsageError(f"'{self.strategy.name}' takes a mapping, such as {{name: value}}")
-            values = {
-                as_text(name): sql_value(each) if takes_sql(parameter) else each for name, each in mapping.items()
-            }
-            return {name: self.prepared(name, parameter, each, context) for name, each in values.items()}
+            values = {as_text(name): sql_value(each) if is_sql else each for name, each in mapping.items()}
+            return {name: self._coerce(name, parameter, each, context) for name, each in values.items()}
         name = as_text(resolve(key, scope))
         if value is not None or parameter.default is not None:
-            value = resolve(value, scope, sql=takes_sql(parameter))
-        return {name: self.prepared(name, parameter, value, context)}
+            value = resolve(value, scope, sql=is_sql)
+        if parameter.name not in self.strategy.locations or (value is None and parameter.default is None):
+            return {name: self._coerce(name, parameter, value, context)}
+        # A refusal comes before any other test of the value, which might tell something of what is out of bounds.
+        text = self._coerce(name, parameter.replace(annotation=str), value, context)
+        location = self._location(name, text, scope, context.folder)
+        self._coerce(name, parameter, value, context)
+        return {name: location}
 
-    def prepared_arguments(self, scope: Scope, context: StepContext) -> dict[str, object]:
-        return dict(merge(self.prepared_entry(key, scope, context) for key in self.arguments))
+    def foresee_locations(self, scope: Scope, context: StepContext) -> list[Location]:
+        """Return the step's locations before the run. One that only the run can tell is a pattern."""
+        found = []
+        for name in (name for name in self.strategy.locations if name in self.arguments):
+            try:
+                location = self.resolve_entry(name, self.arguments[name], scope, context)[name]
+            except (UsageError, UnknownUntilRun):
+                pattern = _pattern(self.arguments[name], scope)
+                location = replace(self._describe(name, pattern, scope, context.folder), known=False)
+            found += [location] if isinstance(location, Location) else []
+        return found
 
-    def prepared(self, name: str, parameter: Parameter, value: object, context: StepContext) -> object:
+    def _location(self, name: str, value: object, scope: Scope, folder: Path) -> Location:
+        try:
+            text, resource = (value, None) if isinstance(value, str) else (getattr(value, "url", None), value)
+            if not isinstance(text, str) or (resource and self.strategy.locations[name].kind != "database"):
+                raise UsageError(
+                    f"'{name}' cannot be this resource; only a database can be one, of type database", name
+                )
+            return replace(self._describe(name, text, scope, folder), resource=resource).authorized()
+        except UsageError as error:
+            error.argument = name
+            raise
+
+    def _describe(self, name: str, text: str, scope: Scope, folder: Path) -> Location:
+        access = self.strategy.locations[name]
+        table, query = (self.arguments.get(each) if each else None for each in (access.table, access.query))
+        table = None if table is None else _pattern(table, scope)
+        query = "?".join(query.pieces) if isinstance(query, Template) else query
+        query = query if isinstance(query, str) else None
+        table = None if table and "*" in table else table
+        return Location(text, folder, access.writes, access.kind, table, query, argument=name)
+
+    def _coerce(self, name: str, parameter: Parameter, value: object, context: StepContext) -> object:
         if value is None and parameter.default is None:
             return None
+        declared, is_input = self.strategy.traits.declared, parameter is self.strategy.input
         try:
-            handed_on = parameter is self.strategy.input and self.input is None
-            guard().argument(self.strategy, name, value, context.folder, handed_on=handed_on)
-            return coerce(value, parameter.annotation, context.path, from_user if self.strategy.standard else to_user)
-        except UsageError as mistake:
-            mistake.argument = name
-            if isinstance(mistake, ArgumentTypeError):
-                subject = "the input" if parameter is self.strategy.input else f"'{name}'"
-                mistake.args = (f"{subject} {mistake}",)
+            if not declared and name not in self.strategy.locations:
+                guard().argument(name, value, context.folder, handed_on=is_input and self.input is None)
+            return coerce(value, parameter.annotation, context.path, from_user if declared else to_user)
+        except UsageError as error:
+            error.argument = name
+            if isinstance(error, ArgumentTypeError):
+                error.reword(f"the input {error}" if is_input else f"'{name}' {error}")
             raise
+
+
+def _pattern(value: object, scope: Scope) -> str:
+    """Return a value as text, with a * for each part that only the run can tell."""
+    if isinstance(value, Template) and value.pieces != ("", ""):
+        parts = (_pattern(replace(value, pieces=("", ""), expressions=(each,)), scope) for each in value.expressions)
+        return value.pieces[0] + "".join(part + piece for part, piece in zip(parts, value.pieces[1:], strict=True))
+    try:
+        return as_text(resolve(value, scope))
+    except (UsageError, UnknownUntilRun):
+        return "*"
 
 
 def bind(strategy: Strategy, step: StepSpec, *, opens_job: bool) -> Binding:
     arguments: dict[Key, object] = dict(list(step.arguments.items()))
-    input, mistakes = None, []
+    input, errors = None, []
     others = [each for each in strategy.parameters.values() if each is not strategy.input]
     named_input = strategy.input is not None and strategy.input.name in strategy.parameters
     if strategy.input and named_input:
@@ -86,29 +138,27 @@ def bind(strategy: Strategy, step: StepSpec, *, opens_job: bool) -> Binding:
     if step.shorthand is not None:
         if strategy.input and not named_input and not others:
             arguments[None] = step.shorthand
-        elif strategy.input and named_input and (not others or (opens_job and _needs_its_input_given(strategy.input))):
+        elif strategy.input and named_input and (not others or (opens_job and _needs_explicit_input(strategy.input))):
             input = step.shorthand
         elif others:
             arguments[others[0].name] = step.shorthand
         else:
-            mistakes.append(UsageError(f"'{strategy.name}' takes no value"))
-    unknown = [] if strategy.rest else [name for name in arguments if name not in strategy.parameters]
-    for key in unknown:
-        name = key if isinstance(key, str) else "${…}"
-        takes = ", ".join(each.name for each in others) or "none"
-        mistake = UsageError(
-            f"'{strategy.name}' has no argument '{name}' (it takes: {takes})", name, strategy.parameters
-        )
-        mistake.argument = name
-        mistakes.append(mistake)
+            errors.append(UsageError(f"'{strategy.name}' takes no value"))
+    for key in [] if strategy.rest else [name for name in arguments if name not in strategy.parameters]:
+        name, takes = key if isinstance(key, str) else "${…}", ", ".join(each.name for each in others) or "none"
+        error = UsageError(f"'{strategy.name}' has no argument '{name}' (it takes: {takes})", name, strategy.parameters)
+        error.argument = name
+        errors.append(error)
         del arguments[key]
-    meant = {mistake.suggestion for mistake in mistakes}
-    for each in others:
-        if each.default is Parameter.empty and each.name not in arguments and each.name not in meant:
-            mistakes.append(UsageError(f"'{strategy.name}' needs the argument '{each.name}'"))
-    return Binding(strategy, input, arguments, mistakes)
+    meant = {error.suggestion for error in errors}
+    for each in (each for each in others if each.name not in arguments):
+        if each.default is Parameter.empty and each.name not in meant:
+            errors.append(UsageError(f"'{strategy.name}' needs the argument '{each.name}'"))
+        elif each.name in strategy.locations and each.default not in (None, Parameter.empty):
+            arguments[each.name] = each.default
+    return Binding(strategy, input, arguments, errors)
 
 
-def _needs_its_input_given(parameter: Parameter) -> bool:
-    # A standard table step that opens a job works on the run's input, so its shorthand keeps its meaning.
+def _needs_explicit_input(parameter: Parameter) -> bool:
+    # A table step that opens a job works on the run's input, so its shorthand keeps its meaning.
     return parameter.default is Parameter.empty and not takes_table(parameter)

@@ -26,33 +26,33 @@ def function_of(kind: Any) -> Callable[..., Any]:
         raise TypeError(f"{kind.__name__} does not define {' or '.join(sorted(kind.__abstractmethods__))}")
     fields: dict[str, FieldInfo] = kind.model_fields
 
-    def made(context: StepContext, arguments: dict[str, Any]) -> Any:
-        given = {
+    def instantiate(context: StepContext, arguments: dict[str, Any]) -> Any:
+        values = {
             k: v for k, v in arguments.items() if v is not None or k not in fields or fields[k].default is not None
         }
         try:
-            step = kind(**given)
+            step = kind(**values)
         except ValidationError as error:
             place = error.errors()[0]["loc"]
-            raise UsageError(_in_words(error, "the arguments"), str(place[0]) if place else None) from error
+            raise UsageError(_describe(error, "the arguments"), str(place[0]) if place else None) from error
         step._context = context
         return step
 
-    def plain(*, context: StepContext, **arguments: Any) -> object:
-        step = made(context, arguments)
-        with _output_faults(kind):
+    def call(*, context: StepContext, **arguments: Any) -> object:
+        step = instantiate(context, arguments)
+        with _output_errors(kind):
             return _result(step.execute())
 
-    async def awaited(*, context: StepContext, **arguments: Any) -> object:
-        step = made(context, arguments)
-        with _output_faults(kind):
+    async def call_async(*, context: StepContext, **arguments: Any) -> object:
+        step = instantiate(context, arguments)
+        with _output_errors(kind):
             return _result(await step.execute())
 
     parameters = [_parameter(kind, name, first=not place) for place, name in enumerate(fields)]
     parameters.append(Parameter("context", Parameter.KEYWORD_ONLY, annotation=StepContext))
     if kind.model_config["extra"] == "allow":
         parameters.append(Parameter("_others", Parameter.VAR_KEYWORD))
-    function: Any = awaited if inspect.iscoroutinefunction(kind.execute) else plain
+    function: Any = call_async if inspect.iscoroutinefunction(kind.execute) else call
     function.__name__, function.__module__, function.__doc__ = kind.__name__, kind.__module__, kind.get_description()
     function.__signature__, function.__wrapped__ = inspect.Signature(parameters), kind.execute
     return function  # type: ignore[no-any-return]
@@ -66,7 +66,7 @@ def _parameter(kind: Any, name: str, *, first: bool) -> Parameter:
 
 
 def _annotation(kind: Any, name: str, field: FieldInfo) -> Any:
-    """What can be verified before the run. The class's own validators run once, later, and may take other values."""
+    """Return the type to check before the run. The class's own validators run later, and may take other values."""
     parts = list(_parts(field.annotation))
     if any(map(frame_of, parts)):
         return field.annotation
@@ -93,17 +93,17 @@ def _result(output: Any) -> object:
 
 
 @contextmanager
-def _output_faults(kind: Any) -> Iterator[None]:
+def _output_errors(kind: Any) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
         if error.title != kind.Output.__name__:
             raise
-        raise DataError(_in_words(error, "the output", "the output's ")) from error
+        raise DataError(_describe(error, "the output", "the output's ")) from error
 
 
-def _in_words(error: ValidationError, whole: str, whose: str = "") -> str:
-    """Without the values, any of which may be a secret."""
+def _describe(error: ValidationError, whole: str, whose: str = "") -> str:
+    """Return pydantic's error as one message, without the values, any of which may be a secret."""
     problems = []
     for each in error.errors(include_url=False, include_input=False):
         subject = f"{whose}'{'.'.join(map(str, each['loc']))}'" if each["loc"] else whole

@@ -1,4 +1,4 @@
-"""A value made to fit a parameter's annotation. Everyday cases are settled here; pydantic takes the rest."""
+"""A value made to fit a parameter's annotation. Everyday cases are handled here, and pydantic takes the rest."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
@@ -8,47 +8,55 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
 
-from pipecfg.bind.values import Shared, as_table, frame_of, is_lazy, is_one_shot, is_tabular, to_user
+from pipecfg.bind.values import Shared, as_frame, as_table, frame_of, is_lazy, is_one_shot, is_tabular, to_user
 from pipecfg.errors import UsageError
+from pipecfg.io.locations import Access, Location
 from pipecfg.protocols import Sql, Table, Validator
-from pipecfg.spec.scalars import as_text, plain
+from pipecfg.spec.scalars import as_text, to_builtin
 
 
 class ArgumentTypeError(UsageError):
-    """The message goes on from the argument's name: "must be …"."""
+    """A value does not fit its annotation. The message reads "must be …", and the caller puts the name before it."""
 
 
-def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: Callable[[Any], Any] = to_user) -> Any:
-    """`locate` anchors a relative path. `hand` prepares the parts of the value that the annotation says nothing of."""
+def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], convert: Callable[[Any], Any] = to_user) -> Any:
+    """Return the value as the annotation asks for it.
+
+    `locate` anchors a relative path. `convert` prepares the parts of the value that the annotation says nothing of.
+    """
     if annotation is Any or annotation is object:
-        return hand(value)
+        return convert(value)
     if isinstance(value, Shared):
         return value.resource
     origin, parts = get_origin(annotation), get_args(annotation)
     origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
     if origin is NotRequired:
-        return coerce(value, parts[0], locate, hand)
-    if origin is Annotated and isinstance(parts[1], Validator):
-        value = coerce(value, parts[0], locate, hand)
-        parts[1].test(value)
+        return coerce(value, parts[0], locate, convert)
+    if origin is Annotated and isinstance(parts[1], Validator | Access):
+        value = coerce(
+            value, str if parts[0] is Location else parts[0], locate, convert
+        )  # the binding makes a location
+        for each in parts[1:]:
+            if isinstance(each, Validator):
+                each.test(value)
         return value
-    if origin in (Union, UnionType) and (only := _alternative(value, parts)) is not None:
-        return coerce(value, only, locate, hand)
+    if origin in (Union, UnionType) and (only := _union_member(value, parts)) is not None:
+        return coerce(value, only, locate, convert)
     if is_lazy(annotation) or frame_of(annotation):
         value = list(value) if is_one_shot(value) else value
-        table = as_table(value) if is_tabular(value) else _misfit(value, "a table")
-        return table.to(frame) if (frame := frame_of(annotation)) else table
+        table = as_table(value) if is_tabular(value) else _refuse(value, "a table")
+        return as_frame(table, frame) if (frame := frame_of(annotation)) else table
     if isinstance(value, Table) and (origin or annotation) is list:
         value = [value] if any(map(is_lazy, parts)) else value.to("records")
     if origin is list and isinstance(value, list):
-        return [coerce(item, parts[0], locate, hand) for item in value]
+        return [coerce(item, parts[0], locate, convert) for item in value]
     if origin is tuple and parts[-1] is Ellipsis and isinstance(value, list):
-        return tuple(coerce(item, parts[0], locate, hand) for item in value)
+        return tuple(coerce(item, parts[0], locate, convert) for item in value)
     if origin is dict and isinstance(value, dict):
-        return {coerce(k, parts[0], locate, hand): coerce(v, parts[1], locate, hand) for k, v in value.items()}
-    if is_typeddict(annotation) and hand is not to_user:
-        value = value if isinstance(value, dict) else _misfit(value, "a mapping")
-        return _fields(value, annotation, lambda item, kind: coerce(item, kind, locate, hand))
+        return {coerce(k, parts[0], locate, convert): coerce(v, parts[1], locate, convert) for k, v in value.items()}
+    if is_typeddict(annotation) and convert is not to_user:
+        value = value if isinstance(value, dict) else _refuse(value, "a mapping")
+        return _coerce_fields(value, annotation, lambda item, kind: coerce(item, kind, locate, convert))
     if origin is Literal:
         choices = {as_text(choice): choice for choice in parts}
         if as_text(value) not in choices:
@@ -59,19 +67,19 @@ def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], hand: Ca
     if annotation is str and isinstance(value, int | float | date | Path):
         return as_text(value)
     if annotation is Sql:
-        return value if isinstance(value, Sql) else _misfit(value, "an SQL expression")
+        return value if isinstance(value, Sql) else _refuse(value, "an SQL expression")
     if annotation is Path and isinstance(value, str | int | float | date | Path):
         return locate(Path(as_text(value)))
     if annotation is float and type(value) is int:
         return float(value)
-    if annotation in (str, int, float, bool, NoneType) and type(plain(value)) is annotation:
-        return plain(value)
+    if annotation in (str, int, float, bool, NoneType) and type(to_builtin(value)) is annotation:
+        return to_builtin(value)
     exact = annotation is Decimal and isinstance(value, float)  # as typed, not as a float has rounded it
-    return _validated(as_text(value) if exact else to_user(value), annotation)
+    return _validate_with_pydantic(as_text(value) if exact else to_user(value), annotation)
 
 
-def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:
-    """A standard strategy's mapping of fixed keys."""
+def _coerce_fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    """Coerce a mapping with fixed keys, as a declared strategy takes it."""
     kinds = get_type_hints(annotation, include_extras=True)
     for key in value:
         if key not in kinds:
@@ -82,20 +90,21 @@ def _fields(value: dict[Any, Any], annotation: Any, fit: Callable[[Any, Any], An
     for key, item in value.items():
         try:
             fields[key] = fit(item, kinds[key])
-        except ArgumentTypeError as misfit:
-            misfit.args, misfit.near = (f"has '{key}', which {misfit}",), misfit.near or key
+        except ArgumentTypeError as error:
+            error.reword(f"has '{key}', which {error}")
+            error.near = error.near or key
             raise
     return fields
 
 
-def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:
-    """The member of a union that is meant for this value, where its shape tells."""
+def _union_member(value: object, alternatives: tuple[Any, ...]) -> Any:
+    """Return the member of a union that is meant for this value, where its shape tells."""
     if value is None and NoneType in alternatives:
         return NoneType
     if object in alternatives:
         return alternatives[0] if is_lazy(alternatives[0]) and is_tabular(value) else object
-    if type(plain(value)) in alternatives and not isinstance(value, date):
-        return type(plain(value))
+    if type(to_builtin(value)) in alternatives and not isinstance(value, date):
+        return type(to_builtin(value))
 
     def shape(kind: Any) -> object:
         kind = dict if is_typeddict(kind) else get_origin(kind) or kind
@@ -110,7 +119,7 @@ def _alternative(value: object, alternatives: tuple[Any, ...]) -> Any:
     return alike[0] if len(alike) == 1 else others[0] if len(others) == 1 else None
 
 
-def _validated(value: object, annotation: Any) -> Any:
+def _validate_with_pydantic(value: object, annotation: Any) -> Any:
     from pydantic import ValidationError
 
     try:
@@ -122,7 +131,7 @@ def _validated(value: object, annotation: Any) -> Any:
     except ValidationError as error:
         problems = error.errors(include_url=False)
     if get_origin(annotation) in (Union, UnionType):
-        return _misfit(value, _name_of(annotation))
+        return _refuse(value, _describe_type(annotation))
     first = problems[0]
     wish = first["msg"].partition(", unable")[0].replace("Input should be", "must be")
     where = f"has a fault at {'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
@@ -144,19 +153,19 @@ def _validator(annotation: Any) -> Callable[[object], object]:
     return lambda value: value  # what pydantic cannot read, such as a Protocol, is only a hint
 
 
-def _name_of(annotation: Any) -> str:
+def _describe_type(annotation: Any) -> str:
     if get_origin(annotation) in (Union, UnionType):
-        return " or ".join(dict.fromkeys(_name_of(each) for each in get_args(annotation) if each is not NoneType))
+        return " or ".join(dict.fromkeys(_describe_type(each) for each in get_args(annotation) if each is not NoneType))
     if get_origin(annotation) is Annotated:
-        return _name_of(get_args(annotation)[0])
+        return _describe_type(get_args(annotation)[0])
     kind = get_origin(annotation) or annotation
     names = {str: "text", int: "an integer", float: "a number", bool: "yes or no", list: "a list", dict: "a mapping"}
     if is_lazy(kind) or frame_of(kind):
         return "a table"
-    return {**names, Sql: "an SQL expression"}.get(kind) or str(getattr(kind, "__name__", kind))
+    return {**names, Sql: "an SQL expression", Location: "text"}.get(kind) or str(getattr(kind, "__name__", kind))
 
 
-def _misfit(value: object, wanted: str) -> Any:
+def _refuse(value: object, wanted: str) -> Any:
     raise ArgumentTypeError(f"must be {wanted}, not {describe_value(value)}")
 
 
@@ -165,4 +174,4 @@ def describe_value(value: object) -> str:
         return "None"
     if isinstance(value, str | int | float | date):
         return f"'{as_text(value)}'" if len(as_text(value)) <= 200 else "a long text"
-    return _name_of(type(value))
+    return _describe_type(type(value))

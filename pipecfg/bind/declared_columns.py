@@ -10,18 +10,19 @@ from pipecfg.protocols import Table
 Declared = Mapping[str, str | None]
 
 
-def declared(columns: Iterable[str] | Mapping[str, str]) -> Declared:
+def parse_declared(columns: Iterable[str] | Mapping[str, str]) -> Declared:
     if not isinstance(columns, Mapping):
         return dict.fromkeys([columns] if isinstance(columns, str) else columns)
     from pipecfg.tables.columns import parse_type, type_name
 
     try:
         return {name: type_name(parse_type(kind)) for name, kind in columns.items()}
-    except UsageError as mistake:
-        raise ValueError(str(mistake)) from None
+    except UsageError as error:
+        raise ValueError(str(error)) from None
 
 
 def as_declared(output: object, columns: Declared) -> Table:
+    """Return the output as a table, or raise if its columns are not the declared ones."""
     if not is_tabular(output):
         raise DataError(f"it declares columns, but returned {describe_value(output)}")
     table = as_table(output)

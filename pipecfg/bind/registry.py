@@ -1,81 +1,69 @@
 """Strategies by name. The standard ones and those of other packages are imported at first use."""
 
-from collections.abc import Callable, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any
 
 from pipecfg.bind.signature import Strategy, strategy_of
 from pipecfg.errors import UsageError
 from pipecfg.security.confinement import guard
+from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 
-Loader = Callable[[], Callable[..., Any]]
+Substitute = Callable[[Strategy, bool], Strategy]  # gets a strategy, and whether it is a type of resource
 
 
 class Registry:
-    def __init__(self, standard: Mapping[str, str], resource_types: Mapping[str, str] = {}) -> None:
-        """Both map each name to the module that has a function of that name."""
-        self._standard = {name: partial(_function, module, name) for name, module in standard.items()}
-        self.resource_types = resource_types
-        self.resource_stand_ins: dict[str, Strategy] = {}
-        self._strategies: dict[str, Strategy] = {}
-        self._qualified: dict[str, Strategy] = {}  # as MODULE.name, which is not listed
-        self._registered: set[str] = set()
+    """A name means the program's strategy, or else a module's, a standard one or an installed package's."""
 
-    def register(self, strategy: Strategy) -> None:
-        self._strategies[strategy.name] = strategy
-        self._registered.add(strategy.name)
+    def __init__(self, registered: Mapping[str, Strategy] = {}, substitute: Substitute | None = None) -> None:
+        """`substitute` returns the strategy to call in place of each one, as a test needs."""
+        self._registered = registered
+        self._from_modules: dict[str, Strategy] = {}  # by name, and as MODULE.name
+        self._substitute = substitute or (lambda strategy, is_resource: strategy)
 
-    def offer(self, strategy: Strategy, module: str) -> None:
-        """Add a strategy from the config's modules, which gives way to one that the program registers."""
-        self._qualified[f"{module}.{strategy.name}"] = strategy
-        if strategy.name not in self._registered:
-            self._strategies[strategy.name] = strategy
-
-    def inherit(self, other: "Registry") -> None:
-        """Take over what the program has registered."""
-        self.resource_stand_ins |= other.resource_stand_ins
-        for name in other._registered:
-            self.register(other[name])
-
-    def resource_type(self, name: str) -> Strategy:
-        if name in self.resource_stand_ins:
-            return self.resource_stand_ins[name]
-        if name not in self.resource_types:
-            known = ", ".join(self.resource_types)
-            raise UsageError(f"unknown type of resource '{name}' (there are: {known})", name, self.resource_types)
-        return strategy_of(_function(self.resource_types[name], name), name, input=False)
+    def add_module(self, module: str, strategies: Iterable[Strategy]) -> None:
+        for each in strategies:
+            self._from_modules[each.name] = self._from_modules[f"{module}.{each.name}"] = each
 
     def names(self) -> list[str]:
-        return sorted({*self._strategies, *self._standard, *self._installed})
+        unqualified = (each.name for each in self._from_modules.values())
+        return sorted({*self._registered, *unqualified, *STANDARD, *self._installed})
 
     def __contains__(self, name: str) -> bool:
-        return name in {*self._strategies, *self._qualified, *self._standard} or name in self._installed
+        return name in self._registered or name in self._from_modules or name in STANDARD or name in self._installed
 
     def __getitem__(self, name: str) -> Strategy:
-        if name not in self._strategies:
-            if name in self._qualified:
-                return self._qualified[name]
-            load = self._standard.get(name) or self._installed.get(name)
-            if load is None:
-                raise UsageError(
-                    f"unknown strategy '{name}'", name, [*self.names(), *(self._qualified if "." in name else ())]
-                )
-            if name not in self._standard:
-                guard().plugin(name)
-            try:
-                function = load()
-            except ImportError as error:
-                raise UsageError(f"the strategy '{name}' cannot be loaded: {error}", name) from error
-            self._strategies[name] = strategy_of(function, name)
-        return self._strategies[name]
+        found = self._registered.get(name) or self._from_modules.get(name)
+        return self._substitute(found or self._import(name), False)
+
+    def resource_type(self, name: str) -> Strategy:
+        if name not in RESOURCE_TYPES:
+            known = ", ".join(RESOURCE_TYPES)
+            raise UsageError(f"unknown type of resource '{name}' (there are: {known})", name, RESOURCE_TYPES)
+        return self._substitute(_standard(RESOURCE_TYPES[name], name), True)
+
+    def _import(self, name: str) -> Strategy:
+        if name not in self:
+            known = [*self.names(), *(self._from_modules if "." in name else ())]
+            raise UsageError(f"unknown strategy '{name}'", name, known)
+        if name in STANDARD:
+            return _standard(STANDARD[name], name)
+        try:
+            strategy = strategy_of(self._installed[name].load(), name)
+        except Exception as error:
+            raise UsageError(f"the strategy '{name}' cannot be loaded: {error}", name) from error
+        if not strategy.traits.declared:  # so there is no telling what it touches
+            guard().plugin(name)
+        return strategy
 
     @cached_property
-    def _installed(self) -> dict[str, Loader]:
+    def _installed(self) -> dict[str, Any]:
         from importlib.metadata import entry_points
 
-        return {entry.name: entry.load for entry in entry_points(group="pipecfg.strategies")}
+        return {entry.name: entry for entry in entry_points(group="pipecfg.strategies")}
 
 
-def _function(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+@cache
+def _standard(module: str, name: str) -> Strategy:
+    return strategy_of(getattr(import_module(module), name), name)

@@ -1,17 +1,18 @@
-"""The names that a `${…}` or a reference can see."""
+"""The names that a `${…}` or a reference can see: the environment, the store and a step's own."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 from pipecfg.bind.values import from_user
 from pipecfg.errors import NotFound, UsageError
-from pipecfg.protocols import UnknownUntilRun
+from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.security.redaction import Secrets, getenv
 from pipecfg.spec import budget
 from pipecfg.spec.model import StepSpec
-from pipecfg.spec.scalars import Day
+from pipecfg.spec.scalars import ComparableDate
 from pipecfg.spec.templates import RESOURCES, placeholders, resolve
 
 MAX_CHAIN = 40
@@ -22,6 +23,25 @@ class Unknown:
     """While a config is being checked: a value that only the run can tell."""
 
     step: StepSpec | None = None  # the one that hides it; None for the run's input
+
+    def as_table(self, columns: Mapping[str, str | None] | None = None) -> Table:
+        """Return a table that stands for it. Unless its columns are given, it has any column."""
+        from pipecfg.tables.columns import parse_type
+        from pipecfg.tables.table import unknown_table
+
+        types = (
+            None if columns is None else {name: parse_type(kind) if kind else None for name, kind in columns.items()}
+        )
+        return unknown_table(self.step, types)
+
+
+def either(one: object, other: object, step: StepSpec) -> object:
+    """Return what the checker knows of an output that may be one value or the other."""
+    if not (isinstance(one, Table) and isinstance(other, Table)) or one.open or other.open:
+        return Unknown(step)
+    if one.type_names() == other.type_names() and other.types_known:
+        return one
+    return reduce(lambda table, name: table.assuming(name), other.names, one).with_unknown_types()
 
 
 class Names(Mapping[str, Any]):
@@ -52,30 +72,31 @@ class Names(Mapping[str, Any]):
 
 
 class Environment(Mapping[str, Any]):
-    """Each value is worked out at first use, so a secret is needed only by a run that uses it."""
+    """The config's `environment`. A value is resolved at first use, so only a run that uses a secret needs it."""
 
     def __init__(self, declared: Mapping[str, object], overrides: Mapping[str, object], secrets: Secrets) -> None:
         self.secrets = secrets
         self.declared = {name: overrides.get(name, value) for name, value in declared.items()}
+        self.undeclared = [name for name in overrides if name not in declared]
         self._values: dict[str, Any] = {}
-        self._mistakes: dict[str, UsageError] = {}
+        self._errors: dict[str, UsageError] = {}
         self._resolving: list[str] = []
-        self._functions = {"getenv": getenv, "secret": secrets.read, "today": Day.today(), "range": range}
+        self._functions = {"getenv": getenv, "secret": secrets.read, "today": ComparableDate.today(), "range": range}
 
     def scope(self, results: Mapping[str, object], resources: Mapping[str, object] = {}, **step: object) -> Names:
-        """`step` holds what only a step has, such as `previous`."""
+        """Return all names that a template sees. `step` holds what only a step has, such as `previous`."""
         return Names({"context": Names(results, self), RESOURCES: resources, **step}, self, self._functions)
 
     def __getitem__(self, name: str) -> Any:
-        if name in self._mistakes:
-            raise self._mistakes[name]
+        if name in self._errors:
+            raise self._errors[name]
         if name not in self._values:
             try:
                 self._values[name] = self._resolve(name)
-            except UsageError as mistake:
-                mistake.line = mistake.line or next((each.line for each in placeholders(self.declared[name])), None)
-                if not isinstance(mistake, NotFound):  # which a step may yet set
-                    self._mistakes[name] = mistake  # so that all that builds on it has this one fault
+            except UsageError as error:
+                error.line = error.line or next((each.line for each in placeholders(self.declared[name])), None)
+                if not isinstance(error, NotFound):  # which a step may yet set
+                    self._errors[name] = error  # so that all that builds on it has this one fault
                 raise
         return self._values[name]
 

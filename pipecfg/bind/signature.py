@@ -3,8 +3,7 @@
 import inspect
 import sys
 import typing
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
@@ -12,7 +11,9 @@ from inspect import Parameter
 from typing import Any, Literal
 
 from pipecfg.bind.values import frame_of, is_lazy
-from pipecfg.protocols import Sql, StepContext, Traits
+from pipecfg.engines import spark_workers
+from pipecfg.io.locations import Access
+from pipecfg.protocols import Sql, StepContext, StrategyContext, Traits
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -26,45 +27,58 @@ class Strategy:
     parameters: Mapping[str, Parameter]  # those that a step may name
     rest: Parameter | None  # **kwargs
     input: Parameter | None
+    locations: Mapping[str, Access]  # by the parameter that names each
     columns: Mapping[str, str | None] | None = None  # of its output, with their types, if it declares them
 
     @property
-    def standard(self) -> bool:
-        return str(getattr(self.function, "__module__", "")).startswith("pipecfg.strategies.")
+    def reads(self) -> bool:
+        return any(not each.writes for each in self.locations.values())
 
     @property
+    def writes(self) -> bool:
+        return any(each.writes for each in self.locations.values())
+
+    @property
+    def runs_config(self) -> bool:
+        return any(each.kind == "config" for each in self.locations.values())
+
+    @cached_property
     def sees_store(self) -> bool:
-        return not self.standard and any(map(_is_context, self.signature))
+        """Whether it may look at any stored result, which a declared strategy would have to name."""
+        return not self.traits.declared and any(map(_takes_context, self.signature))
 
     @cached_property
     def needs_spark(self) -> bool:
-        return self.traits.needs_spark or any(_mentions(each.annotation, _is_sparks) for each in self.signature)
+        parts = (part for each in self.signature for part in _parts(each.annotation))
+        return self.traits.needs_spark or any(_is_spark_session(each) or frame_of(each) == "spark" for each in parts)
 
-    def call(self, input: object, arguments: Mapping[str, object], context: StepContext) -> Any:
+    @cached_property
+    def _supplied(self) -> list[Parameter]:
+        """The parameters that do not simply get the step's argument of their name."""
+        return [
+            each
+            for each in self.signature
+            if each is self.input or each.name not in self.parameters or each.kind is Parameter.POSITIONAL_ONLY
+        ]
+
+    def call(self, input: object, arguments: Mapping[str, object], context: StrategyContext) -> Any:
         positional, named = [], dict(arguments)
-        for parameter in self.signature:
+        for parameter in self._supplied:
             if parameter is self.input:
                 value = input
-            elif _is_context(parameter):
-                value = context
-            elif _takes_session(parameter):
-                value = _workers(context).spark()
-            elif parameter.kind is Parameter.POSITIONAL_ONLY:
+            elif parameter.name in self.parameters:
                 value = named.pop(parameter.name, parameter.default)
             else:
-                continue
+                value = context if _takes_context(parameter) else spark_workers(context.pending.engine).spark()
             if parameter.kind is Parameter.POSITIONAL_ONLY:
                 positional.append(value)
             else:
                 named[parameter.name] = value
-        with _workers(context).translated() if self.needs_spark else nullcontext():
-            return self.function(*positional, **named)
-
-
-def _workers(context: StepContext) -> Any:
-    from pipecfg.engines.workers import workers_of
-
-    return workers_of(context.pending.engine)
+        function = self.traits.check if self.traits.check and context.checking else self.function
+        if not self.needs_spark:
+            return function(*positional, **named)
+        with spark_workers(context.pending.engine).translate_errors():
+            return function(*positional, **named)
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:
@@ -72,29 +86,40 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
         function = function.as_function()  # type: ignore[attr-defined]
     try:
         declared = list(inspect.signature(function).parameters.values())
-    except ValueError:  # some built-ins do not say
+    except ValueError:  # some built-ins have no signature
         declared = [Parameter("input", Parameter.POSITIONAL_ONLY)]
-    declared = [each.replace(annotation=_evaluated(each.annotation, function)) for each in declared]
+    declared = [each.replace(annotation=_evaluate(each.annotation, function)) for each in declared]
     rest = next((each for each in declared if each.kind is Parameter.VAR_KEYWORD), None)
     signature = tuple(each for each in declared if each is not rest and each.kind is not Parameter.VAR_POSITIONAL)
-    parameters = {each.name: each for each in signature if not (_is_context(each) or _takes_session(each))}
+    parameters = {each.name: each for each in signature if not (_takes_context(each) or _takes_spark_session(each))}
+    locations = {
+        name: part for name, each in parameters.items() for part in _parts(each.annotation) if isinstance(part, Access)
+    }
     traits = found if isinstance(found := getattr(function, "traits", None), Traits) else Traits()
     if input and input not in parameters:
         raise ValueError(f"'{name}' has no parameter '{input}' to be its input")
     chosen = parameters[input] if input else None
     if input is None and traits.takes_input:
-        chosen = _input_of(parameters)
+        chosen = _input_parameter({name: each for name, each in parameters.items() if name not in locations})
     if chosen and rest and chosen.kind is Parameter.POSITIONAL_ONLY:
         del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
-    return Strategy(name, function, traits, signature, parameters, rest, chosen)
+    return Strategy(name, function, traits, signature, parameters, rest, chosen, locations)
 
 
 def is_step_class(value: object) -> bool:
-    """Found without importing pydantic."""
+    """Return whether it is a `Step` class, without importing pydantic."""
     return isinstance(value, type) and hasattr(value, "as_function")
 
 
-def _input_of(parameters: Mapping[str, Parameter]) -> Parameter | None:
+def takes_table(parameter: Parameter) -> bool:
+    return any(map(is_lazy, _parts(parameter.annotation)))
+
+
+def takes_sql(parameter: Parameter) -> bool:
+    return any(part is Sql for part in _parts(parameter.annotation))
+
+
+def _input_parameter(parameters: Mapping[str, Parameter]) -> Parameter | None:
     if "input" in parameters:
         return parameters["input"]
     first = next(iter(parameters.values()), None)
@@ -103,40 +128,32 @@ def _input_of(parameters: Mapping[str, Parameter]) -> Parameter | None:
     return next((each for each in parameters.values() if each.default is None), None)
 
 
-def _is_context(parameter: Parameter) -> bool:
-    return parameter.annotation is StepContext or parameter.annotation == StepContext | None
+def _takes_context(parameter: Parameter) -> bool:
+    kind = parameter.annotation
+    return kind is StepContext or kind is StrategyContext or kind == StepContext | None
 
 
-def _takes_session(parameter: Parameter) -> bool:
-    return "pyspark.sql" in sys.modules and _mentions(parameter.annotation, _is_session)
+def _takes_spark_session(parameter: Parameter) -> bool:
+    return any(map(_is_spark_session, _parts(parameter.annotation)))
 
 
-def _is_session(kind: object) -> bool:
+def _is_spark_session(kind: object) -> bool:
     return "pyspark.sql" in sys.modules and kind is sys.modules["pyspark.sql"].SparkSession
 
 
-def _is_sparks(kind: object) -> bool:
-    return _is_session(kind) or frame_of(kind) == "spark"
+def _parts(annotation: Any) -> Iterator[Any]:
+    """Yield an annotation and all that it is made of."""
+    if annotation is not Any:
+        yield annotation
+        parts = typing.get_args(annotation)
+        if typing.is_typeddict(annotation) and annotation.__module__.startswith("pipecfg."):
+            parts = tuple(annotation.__annotations__.values())
+        for part in parts:
+            yield from _parts(part)
 
 
-def takes_table(parameter: Parameter) -> bool:
-    return _mentions(parameter.annotation, is_lazy)
-
-
-def takes_sql(parameter: Parameter) -> bool:
-    return _mentions(parameter.annotation, lambda kind: kind is Sql)
-
-
-def _mentions(annotation: Any, wanted: Callable[[object], bool]) -> bool:
-    if annotation is Any:
-        return False
-    parts = typing.get_args(annotation)
-    if typing.is_typeddict(annotation) and annotation.__module__.startswith("pipecfg."):
-        parts = tuple(annotation.__annotations__.values())
-    return wanted(annotation) or any(_mentions(part, wanted) for part in parts)
-
-
-def _evaluated(annotation: object, function: Callable[..., Any]) -> Any:
+def _evaluate(annotation: object, function: Callable[..., Any]) -> Any:
+    """Return the type that an annotation stands for, or `Any` if it cannot be told."""
     if annotation is Parameter.empty:
         return Any
     if not isinstance(annotation, str):

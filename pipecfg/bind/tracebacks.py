@@ -1,4 +1,4 @@
-"""Telling the user's code from ours and from libraries."""
+"""Tells the user's code from pipecfg's and from libraries."""
 
 import os
 from functools import cache
@@ -7,11 +7,11 @@ from traceback import extract_tb, format_list
 
 
 def is_user_file(file: str) -> bool:
-    return not file.startswith(("<frozen", *_others()))
+    return not file.startswith(("<frozen", *_library_folders()))
 
 
 @cache
-def _others() -> tuple[str, ...]:
+def _library_folders() -> tuple[str, ...]:
     import sysconfig
 
     folders = [Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))]

@@ -1,18 +1,23 @@
-"""The user's own modules, which the config lists under `strategies`."""
+"""The user's own modules, which a config lists under `strategies`.
 
+Two projects may well have modules of one name, and Python has only one `sys.modules`. So a project's modules stand
+there only while its run is the innermost one. While several runs are under way, each `import` in a project's code
+first puts that project's modules in place.
+"""
+
+import builtins
 import glob
 import importlib.util
 import inspect
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
-
-from toolz import keyfilter, unique
 
 from pipecfg.bind.signature import is_step_class
 from pipecfg.bind.tracebacks import is_user_file, user_frames
@@ -24,40 +29,29 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
 def is_own_code(file: str) -> bool:
-    """Whether it is the user's, and not installed."""
+    """Return whether the file is the user's, and not installed."""
     installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
     return not installed and is_user_file(file)
 
 
 def own_modules() -> list[ModuleType]:
-    """The user's modules that have been imported, by the config or by the program."""
+    """Return the user's modules that the config or the program has imported."""
     files = ((module, getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
     return [module for module, file in files if isinstance(file, str) and file.endswith(".py") and is_own_code(file)]
 
 
-class _FromSource(SourceFileLoader):
-    """Python trusts a .pyc file while its source has the same size and time, which an edit may keep."""
+class UserModules:
+    """One run's imports of one project."""
 
-    def get_code(self, fullname: str) -> CodeType:
-        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
-
-
-class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path, target)
-        if spec and type(spec.loader) is SourceFileLoader and is_own_code(spec.loader.path):
-            spec.loader = _FromSource(name, spec.loader.path)
-        return spec
-
-
-class Modules:
-    """Keeps one project's modules apart from another's, which may well have the same names."""
-
-    def __init__(self, folder: Path, listed: list[str]) -> None:
+    def __init__(self, folder: Path, listed: Sequence[str]) -> None:
         self._folder = folder
         beside = [(folder / name).parent for name in listed if name.endswith(".py")]
-        self._roots = list(unique([*beside, folder])) if listed else []
-        self._own: dict[str, ModuleType] = {}
+        self._roots = list(dict.fromkeys([*beside, folder])) if listed else []
+        self._modules: dict[str, ModuleType] = {}
+        self._sources: dict[str, bytes] = {}  # by file, as they were imported
+        self._hidden: dict[str, ModuleType] = {}  # the program's modules of the same names, while ours are in place
+        self._before: set[str] = set()  # the names in `sys.modules` before ours were put in place
+        self._path: list[str] = []
 
     @contextmanager
     def importable(self) -> Iterator[None]:
@@ -65,41 +59,18 @@ class Modules:
         if not self._roots:
             yield
             return
-        entries = [str(root) for root in self._roots if guard().imports_from(root)]
-        shadowed = keyfilter(self._own.__contains__, dict(sys.modules))
-        before = set(sys.modules) - set(shadowed)
-        sys.modules.update(self._own)
-        sys.path[:0] = entries
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), finder := _Finder())
-        importlib.invalidate_caches()
+        _PROJECTS.enter(self)
         try:
             yield
         finally:
-            sys.meta_path.remove(finder)
-            new = {name: module for name, module in list(sys.modules.items()) if name not in before}
-            self._own |= {name: module for name, module in new.items() if self._is_local(name, module)}
-            for name in self._own:
-                sys.modules.pop(name, None)
-            sys.modules.update(shadowed)
-            for entry in entries:
-                sys.path.remove(entry)
-
-    def places(self) -> list[str]:
-        """Paths and globs for the project's code, imported or not."""
-        near = (f"{glob.escape(str(root))}/{pattern}" for root in self._roots for pattern in ("*.py", "*/*.py"))
-        return [*near, *(file for module in self._own.values() if (file := getattr(module, "__file__", None)))]
-
-    def _is_local(self, name: str, module: ModuleType) -> bool:
-        top = sys.modules.get(name.partition(".")[0], module)
-        spec = getattr(top, "__spec__", None)
-        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-        return any(place and Path(place).parent in self._roots for place in places)
+            _PROJECTS.leave(self)
 
     def functions(self, name: str) -> dict[str, Callable[..., Any]]:
-        """The public functions and `Step` classes that a file or module defines."""
-        guard().module(name, self._folder)
+        """Return the public functions and `Step` classes that a file or module defines."""
         try:
-            module = self._load_file(name) if name.endswith(".py") else self._import(name)
+            with _PROJECTS.in_front(self):
+                guard().module(name, self._folder)
+                module = self._load_file(name) if name.endswith(".py") else self._import(name)
         except UsageError:
             raise
         except (Exception, SystemExit) as error:
@@ -112,6 +83,60 @@ class Modules:
             if not isinstance(value, type) or (is_step_class(value) and not inspect.isabstract(value))
             if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "__name__")
         }
+
+    def files(self) -> list[str]:
+        """Return paths and globs for the project's code, imported or not."""
+        near = (f"{glob.escape(str(root))}/{pattern}" for root in self._roots for pattern in ("*.py", "*/*.py"))
+        return [*near, *self._sources]
+
+    def is_current(self) -> bool:
+        """Return whether every imported file is still as it was."""
+        return all(os.path.isfile(file) and Path(file).read_bytes() == text for file, text in self._sources.items())
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Find a module as Python would, for `sys.meta_path`."""
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and type(spec.loader) is SourceFileLoader and is_own_code(spec.loader.path):
+            spec.loader = _Loader(name, spec.loader.path, self)
+        return spec
+
+    def put_in_place(self) -> None:
+        self._path = [str(root) for root in self._roots if guard().imports_from(root)]
+        entries = (entry for root in self._path if os.path.isdir(root) for entry in os.listdir(root))
+        ours = {*self._modules, *filter(self._is_other_projects, (entry.removesuffix(".py") for entry in entries))}
+        clashing = [name for name in list(sys.modules) if name.partition(".")[0] in ours]
+        self._hidden = {name: sys.modules.pop(name) for name in clashing}
+        self._before = set(sys.modules)
+        sys.modules.update(self._modules)
+        sys.path[:0] = self._path
+        sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
+
+    def take_away(self) -> None:
+        sys.meta_path.remove(self)
+        new = {name: module for name, module in list(sys.modules.items()) if name not in self._before}
+        self._modules |= {name: module for name, module in new.items() if self._holds(name.partition(".")[0])}
+        for name in self._modules:
+            sys.modules.pop(name, None)
+        sys.modules.update(self._hidden)
+        for entry in self._path:
+            sys.path.remove(entry)
+
+    def _holds(self, name: str) -> bool:
+        """Return whether the imported module or package of that name is in the project."""
+        spec = getattr(sys.modules.get(name), "__spec__", None)
+        places = (spec.submodule_search_locations or [spec.origin]) if spec else []
+        return any(place and Path(os.path.realpath(place)).parent in self._real_roots() for place in places)
+
+    def _real_roots(self) -> list[Path]:
+        return [Path(os.path.realpath(root)) for root in self._roots]
+
+    def _is_other_projects(self, name: str) -> bool:
+        """Return whether the program has imported a module of the user's by that name from elsewhere."""
+        file = getattr(sys.modules.get(name), "__file__", None)
+        is_code = (
+            any(os.path.isfile(root / each) for root in self._roots for each in _files_of(name)) if file else False
+        )
+        return bool(file) and is_code and name != "__main__" and is_own_code(str(file)) and not self._holds(name)
 
     def _import(self, name: str) -> ModuleType:
         try:
@@ -127,17 +152,89 @@ class Modules:
         if not path.is_file():
             neighbours = [str(Path(name).with_name(each.name)) for each in path.parent.glob("*.py")]
             raise UsageError(f"there is no file '{name}'", name, neighbours)
-        known = sys.modules.get(path.stem)
-        if known and getattr(known, "__file__", None) == str(path):
-            return known
-        taken = known or path.stem in sys.stdlib_module_names
-        own_name = f"{path.stem}_{id(self)}" if taken else path.stem
-        spec = importlib.util.spec_from_file_location(own_name, path, loader=_FromSource(own_name, str(path)))
+        known = sys.modules.get(own_name := path.stem)
+        while known or own_name in sys.stdlib_module_names:
+            if known and os.path.realpath(getattr(known, "__file__", None) or "") == os.path.realpath(path):
+                return known
+            known = sys.modules.get(own_name := f"{own_name}_")
+        spec = importlib.util.spec_from_file_location(own_name, path, loader=_Loader(own_name, str(path), self))
         assert spec and spec.loader
-        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        module = sys.modules[own_name] = self._modules[own_name] = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
         except BaseException:
-            del sys.modules[spec.name]
+            del sys.modules[own_name], self._modules[own_name]
             raise
         return module
+
+
+def _files_of(module: str) -> tuple[str, str]:
+    return f"{module}.py", f"{module}/__init__.py"
+
+
+class _Loader(SourceFileLoader):
+    """Reads no .pyc file, which Python trusts while its source has the same size and time, as an edit may keep."""
+
+    def __init__(self, name: str, path: str, project: UserModules) -> None:
+        super().__init__(name, path)
+        self.project = project
+
+    def get_code(self, fullname: str) -> CodeType:
+        source = self.project._sources[self.path] = self.get_data(self.path)
+        return compile(source, self.path, "exec", dont_inherit=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SourceFileLoader, (self.name, self.path)
+
+
+class _Projects:
+    """The projects whose runs are under way in this process. The last one's modules are in place."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running: list[UserModules] = []
+        self._in_place: UserModules | None = None
+        self._plain_import = builtins.__import__
+
+    def enter(self, project: UserModules) -> None:
+        with self._lock:
+            self._running.append(project)
+            if len(self._running) == 2:
+                self._plain_import, builtins.__import__ = builtins.__import__, self._import
+            self._switch_to(project)
+            importlib.invalidate_caches()
+
+    def leave(self, project: UserModules) -> None:
+        with self._lock:
+            self._running.remove(project)
+            if len(self._running) == 1:
+                builtins.__import__ = self._plain_import
+            self._switch_to(self._running[-1] if self._running else None)
+
+    @contextmanager
+    def in_front(self, project: UserModules) -> Iterator[None]:
+        with self._lock:
+            before = self._in_place
+            self._switch_to(project)
+            try:
+                yield
+            finally:
+                self._switch_to(before)
+
+    def _switch_to(self, project: UserModules | None) -> None:
+        if project is not self._in_place:
+            if self._in_place:
+                self._in_place.take_away()
+            self._in_place = project
+            if project:
+                project.put_in_place()
+
+    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        loader = globals.get("__loader__") if isinstance(globals, dict) else None
+        if not isinstance(loader, _Loader) or loader.project not in self._running:
+            return self._plain_import(name, globals, locals, fromlist, level)
+        with self.in_front(loader.project):
+            return self._plain_import(name, globals, locals, fromlist, level)
+
+
+_PROJECTS = _Projects()

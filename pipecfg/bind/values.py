@@ -5,10 +5,11 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from pipecfg.protocols import Frame, Table
-from pipecfg.spec.scalars import plain
+from pipecfg.engines import spark_workers
+from pipecfg.protocols import EngineSettings, Frame, Table, current_step
+from pipecfg.spec.scalars import to_builtin
 
-_ATOMS = frozenset([str, int, float, bool, bytes, type(None)])
+_SCALARS = frozenset([str, int, float, bool, bytes, type(None)])
 FRAMES: dict[tuple[str, str], Frame] = {
     ("pandas", "DataFrame"): "pandas",
     ("polars", "DataFrame"): "polars",
@@ -19,7 +20,7 @@ FRAMES: dict[tuple[str, str], Frame] = {
 
 
 class Shared:
-    """A resource, which steps get itself and not a copy of."""
+    """Wraps a resource, so that steps get the object itself and not a copy."""
 
     def __init__(self, resource: object) -> None:
         self.resource = resource
@@ -29,7 +30,7 @@ class Shared:
 
 
 def frame_of(kind: object) -> Frame | None:
-    """Which table class this is, found without importing any table library."""
+    """Return which table class this is, without importing any table library."""
     if isinstance(kind, type):
         for (library, name), frame in FRAMES.items():
             if library in sys.modules and issubclass(kind, getattr(sys.modules[library], name, ())):
@@ -38,17 +39,17 @@ def frame_of(kind: object) -> Frame | None:
 
 
 def is_lazy(kind: object) -> bool:
-    """Whether this is the run's own table class, which the standard strategies take."""
+    """Return whether this is the run's own table class."""
     return isinstance(kind, type) and issubclass(kind, Table)
 
 
 def is_one_shot(value: object) -> bool:
-    """Whether it is a generator or the like, whose items can be had only once. An open file is left alone."""
+    """Return whether its items can be had only once, as a generator's. An open file does not count."""
     return isinstance(value, Iterator) and not hasattr(value, "read")
 
 
 def is_tabular(value: object) -> bool:
-    """Whether a table strategy can take this: a table, a Series, or a list of mappings."""
+    """Return whether a table strategy can take this: a table, a Series, or a list of mappings."""
     if isinstance(value, list | tuple):
         return all(isinstance(row, Mapping) for row in value)
     series = tuple(sys.modules[library].Series for library in ("pandas", "polars") if library in sys.modules)
@@ -56,26 +57,35 @@ def is_tabular(value: object) -> bool:
 
 
 def from_user(value: object) -> Any:
-    """A value from the user's code, as the run keeps it."""
-    return mapped(value, _take)
+    """Return a copy of a value from the user's code, as the run keeps it."""
+    return value if type(value) in _SCALARS else deep_map(value, _leaf_from_user)
 
 
 def to_user(value: object) -> Any:
-    """A value of the run, as the user's code gets it."""
-    return mapped(value, _give)
+    """Return a copy of a value of the run, as the user's code gets it."""
+    return value if type(value) in _SCALARS else deep_map(value, _leaf_to_user)
 
 
 def as_table(value: object) -> Table:
+    if frame_of(type(value)) == "spark":
+        return spark_workers(EngineSettings("spark")).from_dataframe(value)
     from pipecfg.tables.table import to_table
 
     return to_table(value)
 
 
-def _take(value: object) -> object:
+def as_frame(table: Table, frame: Frame) -> Any:
+    if frame != "spark":
+        return table.to(frame)
+    step = current_step.get()
+    return spark_workers(step.pending.engine if step else EngineSettings()).to_dataframe(table)
+
+
+def _leaf_from_user(value: object) -> object:
     return as_table(value) if frame_of(type(value)) else value
 
 
-def _give(value: Any) -> object:
+def _leaf_to_user(value: Any) -> object:
     if isinstance(value, Table):
         return value.to("pandas")
     if isinstance(value, Shared):
@@ -86,12 +96,12 @@ def _give(value: Any) -> object:
         return value.copy()
     if "polars" in sys.modules and isinstance(value, sys.modules["polars"].Series):
         return value.clone()
-    return plain(value)
+    return to_builtin(value)
 
 
-def mapped(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | None = None) -> Any:
-    """A copy of nested lists, mappings, sets and tuples, with `leaf` applied to all in them but plain scalars."""
-    if type(value) in _ATOMS:
+def deep_map(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | None = None) -> Any:
+    """Return a copy of nested lists, mappings, sets and tuples, with `leaf` applied to all but plain scalars."""
+    if type(value) in _SCALARS:
         return value
     if not isinstance(value, list | dict | tuple | set | bytearray):
         return leaf(value)
@@ -99,20 +109,20 @@ def mapped(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | Non
     if id(value) in seen:
         return seen[id(value)]
     if isinstance(value, tuple):
-        items = [mapped(item, leaf, seen) for item in value]
+        items = [deep_map(item, leaf, seen) for item in value]
         return getattr(type(value), "_make", tuple)(items) if type(value) is tuple or hasattr(value, "_make") else value
-    twin: Any = copy.copy(value)
-    seen[id(value)] = twin
+    result: Any = copy.copy(value)
+    seen[id(value)] = result
     if isinstance(value, list | dict):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(item) not in _ATOMS:
-                twin[key] = mapped(item, leaf, seen)
-    return twin
+            if type(item) not in _SCALARS:
+                result[key] = deep_map(item, leaf, seen)
+    return result
 
 
 def tables_in(value: object) -> list[Table]:
     found: list[Table] = []
-    mapped(value, lambda leaf: found.append(leaf) if isinstance(leaf, Table) else None)
+    deep_map(value, lambda leaf: found.append(leaf) if isinstance(leaf, Table) else None)
     return found
 
 

@@ -1,1 +1,1 @@
-"""Finds a config's faults before it runs."""
+"""Compiles a config: finds every fault, the columns after each step, and which job depends on which."""

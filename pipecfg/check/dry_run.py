@@ -1,171 +1,192 @@
-"""One step, tried without running it: bound as the runner binds it, and called if its strategy merely plans."""
+"""One step, tried without running it: its arguments are filled in, and it is called if its strategy is lazy."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from pipecfg.bind.arguments import Binding, Key, bind
+from pipecfg.bind.arguments import Binding, Key
+from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
-from pipecfg.bind.signature import takes_table
+from pipecfg.bind.signature import Strategy, takes_table
+from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import as_table, from_user
-from pipecfg.check.dependencies import Files
-from pipecfg.check.outline import JobOutline, StepOutline
-from pipecfg.check.recovery import changed, with_suggestion
-from pipecfg.errors import NotFound, UnknownColumn, UsageError, closest
+from pipecfg.check.dependencies import Dependencies, InputState
+from pipecfg.check.recovery import map_values, rebound, with_suggestion
+from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
 from pipecfg.protocols import Table, UnknownUntilRun
-from pipecfg.run.call import Call
+from pipecfg.run.call import StepCall
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.templates import Placeholder, Reference, referent
+from pipecfg.spec.templates import ContextReference, Placeholder, referenced_name
 
-MAX_AMENDMENTS = 20
+MAX_CORRECTIONS = 20
 
 
-def rehearse(call: Call, files: Files, job: JobOutline, outline: StepOutline) -> list[UsageError]:
-    """Fill in the outline. After each mistake the step is amended and tried again, to find the next."""
+def dry_run(
+    call: StepCall, step: BoundStep, job: BoundJob, dependencies: Dependencies
+) -> tuple[list[UsageError], object]:
+    """Return the step's errors and its output. After each error it is corrected and tried again, to find the next."""
     found: dict[str, UsageError] = {}
-    blanked: set[Key] = set()
-    doubtful: set[str | None] = set()  # arguments that were amended by a guess
-    for _ in range(MAX_AMENDMENTS):
-        attempt = _Attempt(call, blanked)
-        with attempt.context.attribute_errors():
-            attempt.run(files, job, outline)
-        if not attempt.mistakes:
+    blanked: set[Key] = set()  # formulas that are taken as null
+    guessed: set[str | None] = set()  # arguments that were corrected by a guess
+    for _ in range(MAX_CORRECTIONS):
+        attempt = _Attempt(call, blanked, job, dependencies)
+        with attempt.context:
+            attempt.run()
+        step.arguments = attempt.arguments
+        if not attempt.errors:
             break
-        for each in attempt.mistakes:
-            if each.argument in blanked - {None}:
-                continue
-            if each.argument not in doubtful or each.suggestion or isinstance(each, UnknownColumn):
+        for each in attempt.errors:
+            is_noise = each.argument in guessed and not each.suggestion and not isinstance(each, UnknownColumn)
+            if not is_noise and each.argument not in blanked - {None}:
                 found.setdefault(str(each), each)
-        doubtful.add((mistake := attempt.mistakes[0]).argument)
-        if not outline.strategy:
-            if not (name := closest(call.step.name, [mistake.suggestion or ""], least=0.75)):
+        guessed.add((error := attempt.errors[0]).argument)
+        if not call.step.binding:
+            if not (name := closest(call.spec.name, [error.suggestion or ""], least=0.75)):
                 break
-            call = replace(call, step=replace(call.step, name=name))
-            doubtful.discard(None)
-        elif mistake.suggestion and (step := with_suggestion(call.step, mistake)) != call.step:
-            call = replace(call, step=step)
-        elif isinstance(mistake, UnknownColumn) and (table := attempt.input_with(str(mistake.near))) is not None:
+            call = rebound(call, replace(call.spec, name=name))
+            guessed.discard(None)
+        elif error.suggestion and (spec := with_suggestion(call.spec, error)) != call.spec:
+            call = rebound(call, spec)
+        elif isinstance(error, UnknownColumn) and (table := attempt.input_with(str(error.near))) is not None:
             call = replace(call, previous=table)
-        elif (key := attempt.formula_at_fault(mistake)) and key not in blanked:
+        elif (key := attempt.formula_at_fault(error)) and key not in blanked:
             blanked.add(key)
         else:
             break
-    return list(found.values())
+    return list(found.values()), attempt.output
 
 
 class _Attempt:
-    def __init__(self, call: Call, blanked: set[Key]) -> None:
-        self.call, self.context, self.blanked = call, RunningStep(call), blanked
-        self.mistakes: list[UsageError] = []
-        self.binding: Binding | None = None
-        self.certain = True
+    def __init__(self, call: StepCall, blanked: set[Key], job: BoundJob, dependencies: Dependencies) -> None:
+        self.call, self.blanked, self.job, self.dependencies = call, blanked, job, dependencies
+        self.context, self.scope, self.binding = RunningStep(call), call.scope, call.step.binding
+        self.errors: list[UsageError] = []
+        self.arguments: dict[str, object] = {}
+        self.output: object = Unknown(call.spec)
+        self.types_known = True
 
-    def run(self, files: Files, job: JobOutline, outline: StepOutline) -> None:
-        step = self.call.step
-        outline.output = Unknown(step)
-        with self.noting():
-            outline.strategy = self.call.session.registry[step.name]
-        if not (strategy := outline.strategy):
+    def run(self) -> None:
+        if not (binding := self.binding):
+            with self._collecting_errors():
+                self.call.run.registry[self.call.spec.name]
             return
-        self.binding = binding = bind(strategy, step, opens_job=self.call.before is None)
-        self.mistakes += binding.mistakes
-        if "per" in step.options and strategy.input and takes_table(strategy.input):
-            self.mistakes.append(UsageError(f"'{step.name}' works on a whole table, not on each record", "per"))
-        if "rejects" in step.options and "per" not in step.options and not strategy.traits.rejects:
-            self.mistakes.append(
-                UsageError(f"'{step.name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
-            )
-        if "per" in step.options or strategy.needs_spark:
-            from pipecfg.check.workers import misplaced
+        strategy, traits = binding.strategy, binding.strategy.traits
+        self.errors += binding.errors
+        if self.call.step.options or strategy.needs_spark:
+            self.errors += self._option_errors(strategy)
+        input = self._input(binding)
+        for key in binding.arguments:
+            self.arguments |= self._argument(binding, key)
+        locations = binding.foresee_locations(self.scope, self.context) if strategy.locations else []
+        self.call.step.locations += (each for each in locations if each not in self.call.step.locations)
+        may_appear = strategy.reads and self.dependencies.any_file_may_appear
+        state = self.dependencies.visit(self.job, strategy, locations)
 
-            self.mistakes += misplaced(self.call, strategy)
-        input = self.input(binding)
-        outline.arguments = {name: v for key in binding.arguments for name, v in self.entry(binding, key).items()}
-        if strategy.traits.passes_on:
-            outline.output = input
-        elif strategy.columns is not None:
-            outline.output = _hidden(Unknown(step), strategy.columns)
-        needed = [*([] if strategy.traits.takes_unknown else [input]), *outline.arguments.values()]
+        needed = [*([] if traits.check else [input]), *self.arguments.values()]
         unknown = next((each for each in needed if isinstance(each, Unknown)), None)
-        if unknown and strategy.traits.plans and not strategy.traits.passes_on and not self.mistakes:
-            outline.output = unknown
-        with self.noting(may_appear=files.anything_may_appear):
-            settled = files.visit(strategy, outline.arguments, self.context, job)
-            if strategy.traits.plans and settled and not unknown and not self.mistakes:
-                input = input.doubted() if isinstance(input, Table) and not self.certain else input
-                outline.output = from_user(strategy.call(input, outline.arguments, self.context))
+        if traits.passes_on:
+            self.output = input
+        elif strategy.columns is not None:
+            self.output = Unknown(self.call.spec).as_table(strategy.columns)
+        elif unknown and traits.lazy and not self.errors:
+            self.output = unknown  # which remembers the step that hides it
+        if unknown or self.errors or state is InputState.UNKNOWN:
+            return
+        may_change = state is InputState.MAY_CHANGE and not strategy.runs_config  # whose steps answer for themselves
+        with self._collecting_errors(UsageError if may_change else NotFound if may_appear else ()):
+            if traits.lazy or traits.check:
+                self._call(strategy, input, may_change=may_change)
+            elif local := [each for each in locations if each.is_local and not each.writes]:
+                from pipecfg.io.discovery import list_files
 
-    def input(self, binding: Binding) -> object:
+                for each in local:
+                    list_files(each.local_text, each.folder)
+
+    def _call(self, strategy: Strategy, input: object, *, may_change: bool) -> None:
+        input = input.with_unknown_types() if isinstance(input, Table) and not self.types_known else input
+        output = from_user(strategy.call(input, self.arguments, self.context))
+        if strategy.traits.check is None or not strategy.traits.passes_on:
+            self.output = output.provisional() if may_change and isinstance(output, Table) else output
+
+    def _option_errors(self, strategy: Strategy) -> Iterator[UsageError]:
+        name, options = self.call.spec.name, self.call.step.options
+        if "per" in options and strategy.input and takes_table(strategy.input):
+            yield UsageError(f"'{name}' works on a whole table, not on each record", "per")
+        if "rejects" in options and "per" not in options and not strategy.traits.rejects:
+            yield UsageError(f"'{name}' has no rows to reject; read, cast, check and `per: record` have", "rejects")
+        if "per" in options or strategy.needs_spark:
+            from pipecfg.check.spark import worker_errors
+
+            yield from worker_errors(self.call)
+
+    def _input(self, binding: Binding) -> object:
         if (parameter := binding.strategy.input) is None:
             return None
-        value: object = self.unknown_behind(binding.input)
-        with self.noting():
-            value = binding.input_value(self.call.previous, self.call.scope)
+        value: object = self._unknown_behind(binding.input)
+        with self._collecting_errors():
+            value = binding.resolve_input(self.call.previous, self.scope)
         if isinstance(value, Unknown):
-            return _hidden(value) if takes_table(parameter) else value
-        if "per" in self.call.step.options or (isinstance(value, Table) and not binding.strategy.standard):
+            return value.as_table() if takes_table(parameter) else value
+        if "per" in self.call.step.options or (isinstance(value, Table) and not takes_table(parameter)):
             return value  # the run converts it, or takes it apart
-        with self.noting():
-            return binding.prepared_input(value, self.context)
-        return _hidden(Unknown()) if takes_table(parameter) else Unknown()
+        with self._collecting_errors():
+            return binding.coerce_input(value, self.context)
+        return Unknown().as_table() if takes_table(parameter) else Unknown()
 
-    def entry(self, binding: Binding, key: Key) -> dict[str, object]:
+    def _argument(self, binding: Binding, key: Key) -> dict[str, object]:
         """A formula or a table that is not known yet gets a stand-in, so that the other columns can be followed."""
-        parameter, value = binding.parameter(key), binding.arguments[key]
+        value = binding.arguments[key]
         if key in self.blanked:
             value = "null"
         elif binding.takes_sql(key) and key is not None:
-            value = changed(value, self.null_if_unknown)
-        elif takes_table(parameter):
-            value = changed(value, self.hidden_if_unknown)
-        with self.noting():
-            return replace(binding, arguments={key: value}).prepared_entry(key, self.call.scope, self.context)
-        return {str(key): self.unknown_behind(value)}
+            value = map_values(value, self._null_if_unknown)
+        elif takes_table(binding.parameter(key)):
+            value = map_values(value, self._table_if_unknown)
+        with self._collecting_errors():
+            return binding.resolve_entry(key, value, self.scope, self.context)
+        return {str(key): self._unknown_behind(value)}
 
-    def null_if_unknown(self, value: object) -> object:
-        if isinstance(value, Placeholder) and not self.is_known(value):
-            self.certain = False
+    def _null_if_unknown(self, value: object) -> object:
+        if isinstance(value, Placeholder) and not self._is_known(value):
+            self.types_known = False
             return value.with_nulls()
         return value
 
-    def hidden_if_unknown(self, value: object) -> object:
-        if isinstance(value, Reference) and not self.is_known(value):
-            return _hidden(self.unknown_behind(value))
-        return value
+    def _table_if_unknown(self, value: object) -> object:
+        is_unknown = isinstance(value, ContextReference) and not self._is_known(value)
+        return self._unknown_behind(value).as_table() if is_unknown else value
 
-    def is_known(self, placeholder: Placeholder) -> bool:
+    def _is_known(self, placeholder: Placeholder) -> bool:
         try:
-            placeholder.sql(self.call.scope)
+            placeholder.sql(self.scope)
         except UnknownUntilRun:
             return False
-        except Exception:  # it is met again when the argument is prepared
+        except (UsageError, DataError):  # it is met again when the argument is filled in
             pass
         return True
 
-    def unknown_behind(self, value: object) -> Unknown:
-        """Which remembers the step that hides it, if it is a stored result."""
-        results = self.call.session.results
-        if isinstance(value, Reference) and value.references and value.path.partition(".")[0] in results:
-            result = results[referent(value.path, results)]
-            return result if isinstance(result, Unknown) else Unknown(self.call.step)
-        return Unknown(self.call.step)
+    def _unknown_behind(self, value: object) -> Unknown:
+        """Return the `Unknown` for a value. That of a stored result remembers the step that hides it."""
+        results = self.call.run.store.results
+        if isinstance(value, ContextReference) and value.references and value.path.partition(".")[0] in results:
+            result = results[referenced_name(value.path, results)]
+            return result if isinstance(result, Unknown) else Unknown(self.call.spec)
+        return Unknown(self.call.spec)
 
     def input_with(self, column: str) -> Table | None:
         previous = self.call.previous
         if self.binding is None or self.binding.input is not None or isinstance(previous, Unknown):
             return None
         table = as_table(previous)
-        return None if column in table.type_names() else table.assuming(column)
+        return None if column in table.names else table.assuming(column)
 
-    def formula_at_fault(self, mistake: UsageError) -> Key:
+    def formula_at_fault(self, error: UsageError) -> Key:
         formulas = [key for key in self.binding.arguments if self.binding.takes_sql(key)] if self.binding else []
-        return mistake.argument if mistake.argument in formulas else formulas[0] if len(formulas) == 1 else None
+        return error.argument if error.argument in formulas else formulas[0] if len(formulas) == 1 else None
 
-    def misspelt_parameter(self, mistake: UsageError) -> UsageError | None:
+    def _misspelt_parameter(self, error: UsageError) -> UsageError | None:
         """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a senseless column."""
-        name, binding = mistake.argument, self.binding
+        name, binding = error.argument, self.binding
         if not (name and binding) or name in binding.strategy.parameters:
             return None
         unset = binding.strategy.parameters.keys() - binding.arguments.keys()
@@ -176,23 +197,15 @@ class _Attempt:
         return better
 
     @contextmanager
-    def noting(self, *, may_appear: bool = False) -> Iterator[None]:
+    def _collecting_errors(self, excused: type[UsageError] | tuple[()] = ()) -> Iterator[None]:
+        """Note the block's error, unless it is of the `excused` kind and no plain typo."""
         try:
             yield
-        except UsageError as mistake:
-            if not (may_appear and isinstance(mistake, NotFound) and not _is_typo(mistake)):
-                self.mistakes.append(self.misspelt_parameter(mistake) or mistake)
-        except Exception:  # not known yet; or bad data, which fails the run at its step, where its options apply
-            pass
-
-
-def _is_typo(mistake: UsageError) -> bool:
-    """Not if only digits differ, as in the names of dated files."""
-    typed, meant = (re.sub(r"\d", "", name or "") for name in (mistake.near, mistake.suggestion))
-    return bool(mistake.suggestion) and closest(typed, [meant], least=0.9) is not None
-
-
-def _hidden(unknown: Unknown, columns: Any = None) -> Table:
-    from pipecfg.tables.hidden import hidden_table
-
-    return hidden_table(unknown.step, columns)
+        except UsageError as error:
+            if not isinstance(error, excused) or error.is_typo or isinstance(error, Refused):
+                self.errors.append(self._misspelt_parameter(error) or error)
+        except (UnknownUntilRun, DataError, StepError):
+            pass  # bad data fails the run at its step, where the step's options apply
+        except Exception as crash:
+            message = f"'{self.call.spec.name}' crashed while it was checked: {type(crash).__name__}: {crash}"
+            self.errors.append(UsageError(f"{message}\n{user_frames(crash)}".rstrip()))

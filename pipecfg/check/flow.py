@@ -5,6 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from toolz import groupby
 
+from pipecfg.bind.pipeline import BoundJob
 from pipecfg.errors import Fault
 from pipecfg.spec.flow import FAILURE, SUCCESS, Flow
 from pipecfg.spec.model import Config
@@ -26,7 +27,7 @@ class Routes:
         stuck = [job for job in config.jobs if job.name in self.reached and job.name not in ending]
         dead_ends = [job for job in stuck if job.name not in self._onwards]
         for job in config.jobs:
-            paths = self.flow.leaving(job.name)
+            paths = self.flow.paths_from(job.name)
             if job.name not in self.reached:
                 yield config.document.fault(job.line, f"no path from '{self.flow.start_at}' leads to job '{job.name}'")
             elif all(path.type == "on_failure" for path in paths):
@@ -37,31 +38,39 @@ class Routes:
                 yield config.document.fault(job.line, f"from job '{job.name}' the flow never reaches {SUCCESS}")
 
     def before(self, job: str) -> list[str]:
-        """The jobs that may have run when this one starts."""
+        """Return the jobs that may have run when this one starts."""
         return _closure(self._back.get(job, []), self._back)
 
     def only_source(self, job: str) -> str | None:
-        """The job whose result is always this one's input."""
+        """Return the job whose result is always this one's input."""
         ways = {(path.start, path.type == "on_failure") for path in self.flow.paths if path.end == job}
         return next(
             (start for start, failed in ways if len(ways) == 1 and not failed and job != self.flow.start_at), None
         )
 
     def certain(self) -> set[str]:
-        """The jobs that run unless one fails, and whose own failure has no path."""
+        """Return the jobs that run unless one fails, and whose own failure has no path."""
         found, job = set(), self.flow.start_at
-        while job not in found and (paths := self.flow.leaving(job)) and all(p.type != "on_failure" for p in paths):
+        while job not in found and (paths := self.flow.paths_from(job)) and all(p.type != "on_failure" for p in paths):
             found.add(job)
             job = paths[0].end if paths[0].unconditional else job
         return found
 
     def order(self) -> list[str]:
-        """Each job after those that lead to it, as far as loops allow."""
+        """Return each job after those that lead to it, as far as loops allow."""
         jobs = [job for job in self.reached if job not in (SUCCESS, FAILURE)]
         try:
             return list(TopologicalSorter({job: set(self._back.get(job, ())) & {*jobs} for job in jobs}).static_order())
         except CycleError:
             return jobs
+
+
+def without_flow(jobs: Mapping[str, BoundJob], flow: Flow) -> dict[str, BoundJob]:
+    """Put the jobs in the flow's order. One that always follows one other gets that one's result as its input."""
+    routes = Routes(flow)
+    for name, job in jobs.items():
+        job.input_from = routes.only_source(name) if name in routes.reached else None
+    return {name: jobs[name] for name in (*routes.order(), *jobs)}
 
 
 def _closure(starts: Iterable[str], links: Mapping[str, list[str]]) -> list[str]:

@@ -3,25 +3,23 @@
 from pipecfg.bind.scope import Names
 from pipecfg.errors import UsageError
 from pipecfg.spec.model import Config
-from pipecfg.spec.templates import RESOURCES, Placeholder, Resource, referent
+from pipecfg.spec.templates import RESOURCES, Placeholder, ResourceReference, referenced_name
 
 
-def undefined(placeholder: Placeholder, scope: Names, config: Config) -> list[UsageError]:
+def undefined_names(placeholder: Placeholder, scope: Names, config: Config) -> list[UsageError]:
     names = sorted(name for name in placeholder.names if name not in scope)
-    mistakes = [UsageError(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
-    if isinstance(placeholder, Resource) and placeholder.path not in scope[RESOURCES]:
-        mistakes.append(UsageError(f"there is no resource '{placeholder.path}'", placeholder.path, scope[RESOURCES]))
+    errors = [UsageError(f"undefined name '{name}'{_advice(name, scope)}", name, scope) for name in names]
+    if isinstance(placeholder, ResourceReference) and placeholder.path not in scope[RESOURCES]:
+        errors.append(UsageError(f"there is no resource '{placeholder.path}'", placeholder.path, scope[RESOURCES]))
     for path in placeholder.references or ():
         try:
-            referent(path, scope["context"])
-        except UsageError as mistake:
-            is_job = any(job.name == mistake.near for job in config.jobs)
-            mistakes.append(
-                UsageError(f"job '{mistake.near}' has not finished by then", mistake.near) if is_job else mistake
-            )
-    for each in mistakes:
+            referenced_name(path, scope["context"])
+        except UsageError as error:
+            is_job = any(job.name == error.near for job in config.jobs)
+            errors.append(UsageError(f"job '{error.near}' has not finished by then", error.near) if is_job else error)
+    for each in errors:
         each.line = placeholder.line
-    return mistakes
+    return errors
 
 
 def _advice(name: str, scope: Names) -> str:
@@ -33,9 +31,11 @@ def _advice(name: str, scope: Names) -> str:
     return f"; a name with a hyphen is context['{hyphenated}']" if hyphenated else ""
 
 
-def referents(placeholder: Placeholder, scope: Names) -> set[str]:
-    """The names that a sound placeholder takes from `context`."""
+def named_results(placeholder: Placeholder, scope: Names) -> set[str]:
+    """Return the names that a sound placeholder takes from `context`."""
     context = scope["context"]
     return (
-        set(context) if placeholder.references is None else {referent(path, context) for path in placeholder.references}
+        set(context)
+        if placeholder.references is None
+        else {referenced_name(path, context) for path in placeholder.references}
     )

@@ -1,224 +1,185 @@
-"""Walks a job as the runner will, through each step's options."""
+"""Walks a job as the runner will, with the `check` of each option in place of its `run`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from enum import IntEnum
-from functools import reduce
+from typing import Any
 
+from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.bind.scope import Unknown
-from pipecfg.check.dependencies import Files
-from pipecfg.check.dry_run import rehearse
-from pipecfg.check.names import referents, undefined
-from pipecfg.check.outline import JobOutline, Outline, StepOutline
-from pipecfg.check.recovery import with_placeholders_replaced
+from pipecfg.check.dependencies import Dependencies
+from pipecfg.check.dry_run import dry_run
+from pipecfg.check.names import named_results, undefined_names
+from pipecfg.check.recovery import rebound, replace_placeholders
 from pipecfg.errors import ColumnTypeError, Fault, NotFound, UnknownColumn, UsageError
-from pipecfg.protocols import Rejects, StepContext, Table, UnknownUntilRun
-from pipecfg.run.call import Call
-from pipecfg.run.options import NESTING, setting, settings_of
+from pipecfg.protocols import UnknownUntilRun
+from pipecfg.run.call import Action, Reachability, StepCall
+from pipecfg.run.options import NESTING, module_of, resolve_setting, settings_of, with_options
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.model import JobSpec, StepSpec
-from pipecfg.spec.templates import Broken, Placeholder
-
-MAX_ITEMS = 50  # of a `foreach` that are each checked
-
-
-class Doubt(IntEnum):
-    """How far a step's circumstances may be excused."""
-
-    NONE = 0
-    MAY_FAIL = 1  # its failure is provided for
-    MAY_NOT_RUN = 2
-    WILL_NOT_RUN = 3
-
-    def excuses(self, mistake: UsageError) -> bool:
-        if isinstance(mistake, UnknownColumn | ColumnTypeError):
-            return self >= (Doubt.WILL_NOT_RUN if mistake.suggestion else Doubt.MAY_NOT_RUN)
-        return isinstance(mistake, NotFound) and self >= Doubt.MAY_FAIL
+from pipecfg.spec.model import StepSpec
+from pipecfg.spec.scalars import as_text
+from pipecfg.spec.templates import InvalidPlaceholder, Placeholder
 
 
-class Walk:
-    def __init__(self, session: Run, outline: Outline) -> None:
-        self.session, self.config, self.outline = session, session.config, outline
-        self.producers: dict[str, str] = {}  # the job that stores each result
-        self._job_names = {job.name for job in self.config.jobs}
-        self._since_stop = Doubt.NONE
-        self._seen: set[int] = set()  # the steps that have an outline
+class Walker:
+    def __init__(self, run: Run, pipeline: CompiledPipeline, dependencies: Dependencies) -> None:
+        self.run, self.config, self.pipeline, self.dependencies = run, run.config, pipeline, dependencies
+        self._producers: dict[str, BoundJob] = {}  # the job that stores each result
+        self._since_stop = Reachability.CERTAIN
+        self._job: BoundJob
+        run.shared[Dependencies] = dependencies  # for a config that runs as a step
 
-    def job(self, job: JobSpec, input: object, doubt: Doubt = Doubt.NONE) -> None:
-        outline = self.outline.jobs[job.name] = JobOutline(job)
-        outline.output = self.perform(Call(self.session, job, input), doubt)
-        if job is not self.config.finally_:
-            self.store(job, job.name, outline.output)
+    def check_job(self, job: BoundJob, input: object, reachability: Reachability = Reachability.CERTAIN) -> None:
+        self._job = job
+        self._check_needs(job)
+        self._note_results(job, [job.input_from])
+        output = self._check(StepCall(self.run, job, input, reachability=reachability))
+        if job is not self.pipeline.finally_:
+            self.run.store.put(job.name, output)
+            self._note_stored(job.name)
 
-    def store(self, step: StepSpec, name: str, value: object) -> None:
-        self.session.results[name], self.producers[name] = value, step.job
-        self.outline.jobs[step.job].stores[name] = value
+    def fault(self, step: StepSpec, error: UsageError) -> Fault:
+        return self.config.fault(step, error, self.run.environment.secrets.mask(str(error)))
 
-    def perform(self, call: Call, doubt: Doubt) -> object:
-        outline, options, doubt = StepOutline(call.step), call.step.options, max(doubt, self._since_stop)
-        if id(call.step) not in self._seen and not isinstance(call.step, JobSpec):
-            self._seen.add(id(call.step))
-            self.outline.jobs[call.step.job].steps.append(outline)
-        call = self.with_sound_names(call, outline)
-        if not options and not self.session.defaults:
-            return self.body(call, outline, doubt)
-        runs = self.runs(call, doubt)
-        doubt = max(doubt, {True: Doubt.NONE, None: Doubt.MAY_NOT_RUN, False: Doubt.WILL_NOT_RUN}[runs])
-        settings = self.settings(call, doubt)
-        policy = settings.get("on_failure", "stop")
-        doubt = max(doubt, Doubt.MAY_FAIL) if policy != "stop" or "retry" in settings else doubt
-        if "rejects" in settings:
-            call = replace(call, rejects=(rejects := _Uncounted()))
-        output = outline.output = self.each_item(call, settings, outline, doubt)
-        if outline.strategy and not outline.strategy.standard:
-            policy = settings.get("on_failure", self.session.defaults.get("on_failure", "stop"))
-        if policy != "stop":
-            output = _either(output, call.previous if policy == "skip" else Unknown(), call.step)
-        for option in ("store", "rejects"):
-            if isinstance(name := settings.get(option), str):
-                if name in self._job_names:
-                    self.report(call.step, UsageError(f"there is already a result named '{name}': a job's", name))
-                self.store(call.step, name, output if option == "store" else rejects.table(call, name))
-        return output if runs else call.previous if runs is False else _either(output, call.previous, call.step)
+    def _check(self, call: StepCall) -> object:
+        """Check a step or a job inside its options, and return what is known of its output."""
+        step = call.step
+        call.reachability = max(call.reachability, self._since_stop)
+        call = self._with_defined_names(call)
+        if step.options:
+            self._check_option_names(step)
+        step.output = with_options(lambda call: self._check_body(call, step), call.step.options, self._check_option)(
+            call
+        )
+        return step.output
 
-    def runs(self, call: Call, doubt: Doubt) -> bool | None:
-        """None if only the run can tell."""
-        if call.step.options.get("when") is None:
-            return True
-        from pipecfg.run.options.when import truth
+    def _check_body(self, call: StepCall, step: BoundStep) -> object:
+        if call.reachability is Reachability.WILL_NOT_RUN:
+            call = replace(call, previous=Unknown(call.spec))
+        if not isinstance(step, BoundJob):
+            return self._check_strategy(call, step)
+        if step.options.get("per") is not None:
+            from pipecfg.check.spark import worker_errors
 
-        condition = self.setting("when", "when", call, doubt)
-        return None if isinstance(condition, Unknown) else truth(condition)
+            self._report(call, worker_errors(call))
+        output = call.previous
+        for each in step.steps:
+            output = self._check(call.of(each, output))
+        return output
 
-    def settings(self, call: Call, doubt: Doubt) -> dict[str, object]:
-        given = {name for name, value in call.step.options.items() if value is not None} - {"when", "description"}
-        inside = replace(call, names={**call.names, "item": Unknown()}) if "foreach" in given else call
-        settings = {
-            name: self.setting(option, name, call if option == "foreach" else inside, doubt)
-            for option in NESTING
-            if option in given
-            for name in given & settings_of(option).keys()
-        }
-        for name in given - settings.keys():
-            owners = " or ".join(f"'{option}'" for option in NESTING if name in settings_of(option))
-            self.report(call.step, UsageError(f"'{name}' goes with {owners}", name))
-        return settings
+    def _check_strategy(self, call: StepCall, step: BoundStep) -> object:
+        dependencies, job = self.dependencies, self._job
+        if call.reachability is Reachability.WILL_NOT_RUN:  # so its values need not exist, and it touches nothing
+            call = rebound(call, replace_placeholders(call.spec, _unresolved))
+            dependencies, job = Dependencies(), BoundJob(job.spec)
+        errors, output = dry_run(call, step, job, dependencies)
+        self._report(call, errors)
+        if step.binding:
+            traits = step.strategy.traits
+            if traits.ends_run and call.reachability is not Reachability.WILL_NOT_RUN:
+                self._since_stop = Reachability.MAY_NOT_RUN
+            if traits.results and not step.binding.errors and not any(map(_is_unknown, step.arguments.values())):
+                with suppress(UsageError):  # the dry run has reported it
+                    self._note_results(step, map(self.run.store.find, traits.results(step.arguments)))
+        return output
 
-    def setting(self, option: str, name: str, call: Call, doubt: Doubt) -> object:
+    def _check_option(self, option: str, action: Action, options: Mapping[str, object], call: StepCall) -> object:
+        names = [name for name in settings_of(option) if options.get(name) is not None]
+        settings = {name: self._setting(option, name, call) for name in names}
+        check: Callable[..., object] | None = getattr(module_of(option), "check", None)
+        output = check(action, call, **settings) if check else action(call)
+        if option in ("store", "rejects") and isinstance(name := settings[option], str):
+            if name in self.pipeline.jobs:
+                self._report(call, [UsageError(f"there is already a result named '{name}': a job's", name)])
+            self._note_stored(name)
+        return output
+
+    def _setting(self, option: str, name: str, call: StepCall) -> object:
         value = call.step.options[name]
-        if doubt < Doubt.WILL_NOT_RUN or not isinstance(value, Placeholder):
+        if call.reachability < Reachability.WILL_NOT_RUN or not isinstance(value, Placeholder):
             try:
-                with RunningStep(call).attribute_errors(), suppress(UnknownUntilRun):
-                    return setting(option, name, value, call)
-            except UsageError as mistake:
-                self.report(call.step, *([] if doubt.excuses(mistake) else [mistake]))
+                with RunningStep(call), suppress(UnknownUntilRun):
+                    return resolve_setting(option, name, value, call)
+            except UsageError as error:
+                self._report(call, [error])
         return Unknown()
 
-    def each_item(self, call: Call, settings: dict[str, object], outline: StepOutline, doubt: Doubt) -> object:
-        if "foreach" not in settings:
-            return self.body(call, outline, doubt)
-        from pipecfg.run.options.foreach import combined
+    def _check_option_names(self, step: BoundStep) -> None:
+        names = {name for name, value in step.options.items() if value is not None} - {"description", *NESTING}
+        for name in names:
+            owners = [option for option in NESTING if name in settings_of(option)] if name != "needs" else []
+            if name == "needs" and not isinstance(step, BoundJob):
+                self._report_at(step, UsageError("'needs' is an option of a job: put it beside the job's name", name))
+            elif owners and all(step.options.get(option) is None for option in owners):
+                owner = " or ".join(f"'{option}'" for option in owners)
+                self._report_at(step, UsageError(f"'{name}' goes with {owner}", name))
 
-        given = settings["foreach"]
-        known = isinstance(given, list) and 0 < len(given) <= MAX_ITEMS
-        items = given if isinstance(given, list) and known else [Unknown(call.step)]
-        doubt = Doubt.WILL_NOT_RUN if given == [] else doubt
-        outputs = [self.body(replace(call, names={**call.names, "item": item}), outline, doubt) for item in items]
-        with suppress(UsageError, UnknownUntilRun), RunningStep(call).attribute_errors():
-            if known and all(isinstance(each, Table) for each in outputs):
-                return combined(outputs)
-        return Unknown(call.step)
-
-    def body(self, call: Call, outline: StepOutline, doubt: Doubt) -> object:
-        per_record = call.step.options.get("per") is not None
-        if per_record or doubt is Doubt.WILL_NOT_RUN:
-            call = replace(call, previous=Unknown(call.step))
-        if not isinstance(call.step, JobSpec):
-            self.step(call, outline, doubt)
-            return (
-                outline.output if not per_record or (outline.strategy and outline.strategy.columns) else call.previous
-            )
-        if per_record:
-            from pipecfg.check.workers import misplaced
-
-            self.report(call.step, *misplaced(call, None))
-        output, before = call.previous, None
-        for step in call.step.steps:
-            output, before = self.perform(call.of(step, output, before), doubt), step
-        return call.previous if per_record else output
-
-    def step(self, call: Call, outline: StepOutline, doubt: Doubt) -> None:
-        job, files = self.outline.jobs[call.step.job], self.session.files
-        if doubt is Doubt.WILL_NOT_RUN:
-            blind = with_placeholders_replaced(call.step, lambda each: Broken(each.line, "", each))
-            call, files = replace(call, step=blind), Files()
-        self.report(call.step, *(each for each in rehearse(call, files, job, outline) if not doubt.excuses(each)))
-        if outline.strategy and outline.strategy.traits.ends_run and doubt is not Doubt.WILL_NOT_RUN:
-            self._since_stop = Doubt.MAY_NOT_RUN
-        if outline.strategy and outline.strategy.sees_store:
-            job.follows |= set(self.producers.values())
-        if outline.strategy and (named := outline.strategy.traits.names_results):
-            with suppress(Exception):  # its arguments have a fault
-                self.note_use(outline, map(self.session.result_named, named(outline.arguments)))
-
-    def with_sound_names(self, call: Call, outline: StepOutline) -> Call:
-        """Report undefined names, and note the results that are used."""
-        step, broken = call.step, []
-        for placeholder in step.placeholders():
-            has_item = "foreach" in step.options and placeholder not in map(step.options.get, ("when", "foreach"))
-            scope = (replace(call, names={**call.names, "item": None}) if has_item else call).scope
-            if mistakes := undefined(placeholder, scope, self.config):
-                broken.append(placeholder)
-                self.report(step, *mistakes)
+    def _check_needs(self, job: BoundJob) -> None:
+        needs, jobs = job.options.get("needs"), self.pipeline.jobs
+        for entry in needs if isinstance(needs, list) else [] if needs is None else [needs]:
+            name = as_text(entry)
+            if isinstance(entry, Placeholder | list | dict):
+                error = UsageError("'needs' is a list of the names of jobs, such as [orders]")
+            elif name not in jobs:
+                error = UsageError(f"there is no job '{name}'", name, jobs)
+            elif name not in self.run.store.results:
+                error = UsageError(f"job '{name}' has not finished by then", name)
             else:
-                self.note_use(outline, referents(placeholder, scope))
+                self._depend_on(jobs[name])
+                continue
+            error.line = job.spec.lines.get("needs")
+            self._report_at(job, error)
 
-        def unless_broken(placeholder: Placeholder) -> Placeholder:
-            return Broken(placeholder.line, "", placeholder) if placeholder in broken else placeholder
+    def _with_defined_names(self, call: StepCall) -> StepCall:
+        """Report undefined names, note the results that are named, and return the call without the bad placeholders."""
+        spec, broken = call.spec, []
+        for placeholder in spec.placeholders():
+            has_item = "foreach" in spec.options and placeholder not in map(spec.options.get, ("when", "foreach"))
+            scope = (replace(call, names={**call.names, "item": None}) if has_item else call).scope
+            if errors := undefined_names(placeholder, scope, self.config):
+                broken.append(placeholder)
+                self._report_at(call.step, *errors)
+            else:
+                self._note_results(call.step, named_results(placeholder, scope))
+        if not broken:
+            return call
+        return rebound(call, replace_placeholders(spec, lambda each: _unresolved(each) if each in broken else each))
 
-        return replace(call, step=with_placeholders_replaced(step, unless_broken)) if broken else call
+    def _note_stored(self, name: str) -> None:
+        self._producers[name], self._job.stores[name] = self._job, self.run.store.results[name]
 
-    def note_use(self, outline: StepOutline, names: Iterable[str | None]) -> None:
-        job = self.outline.jobs[outline.step.job]
-        for name in self.producers.keys() & names:
-            outline.uses.add(name)
-            (job.uses if name == self.producers[name] else job.follows).add(self.producers[name])
+    def _note_results(self, step: BoundStep, names: Iterable[str | None]) -> None:
+        for name in self._producers.keys() & names:
+            step.results.add(name)
+            self._depend_on(producer := self._producers[name])
+            if name == producer.name:
+                self._job.uses.add(name)
 
-    def fault(self, step: StepSpec, mistake: UsageError) -> Fault:
-        return self.config.fault(step, mistake, self.session.environment.secrets.mask(str(mistake)))
+    def _depend_on(self, other: BoundJob) -> None:
+        if other is not self._job:
+            self._job.depends_on.add(other.name)
+            self.dependencies.runs_after(self._job, [other])
 
-    def report(self, step: StepSpec, *mistakes: UsageError) -> None:
-        for mistake in mistakes:
-            faults = self.outline.jobs[step.job].lacks if isinstance(mistake, NotFound) else self.outline.faults
-            faults.append(self.fault(step, mistake))
+    def _report(self, call: StepCall, errors: Iterable[UsageError]) -> None:
+        self._report_at(call.step, *(each for each in errors if not _is_excused(each, call.reachability)))
 
-
-def _either(one: object, other: object, step: StepSpec) -> object:
-    """What is known of an output that may be either."""
-    if not (isinstance(one, Table) and isinstance(other, Table)) or one.open or other.open:
-        return Unknown(step)
-    if one.type_names() == other.type_names() and other.certain:
-        return one
-    return reduce(lambda table, name: table.assuming(name), other.names, one).doubted()
+    def _report_at(self, step: BoundStep, *errors: UsageError) -> None:
+        for error in errors:
+            faults = self._job.missing if isinstance(error, NotFound) else self.pipeline.faults
+            faults.append(self.fault(step.spec, error))
 
 
-class _Uncounted(Rejects):
-    def __init__(self) -> None:
-        self._last: Table | None = None
+def _is_excused(error: UsageError, reachability: Reachability) -> bool:
+    """Return whether the error is no fault in a step that may fail, or may not run."""
+    if isinstance(error, UnknownColumn | ColumnTypeError):
+        return reachability >= (Reachability.WILL_NOT_RUN if error.suggestion else Reachability.MAY_NOT_RUN)
+    return isinstance(error, NotFound) and reachability >= Reachability.MAY_FAIL
 
-    def add(self, step: StepContext, table: Table) -> None:
-        self._last = table
 
-    def count(self, step: StepContext, table: Table, rejected: int, kept: int) -> None:
-        pass
+def _is_unknown(value: Any) -> bool:
+    return isinstance(value, Unknown)
 
-    def table(self, call: Call, name: str) -> object:
-        """Its columns are known if one call of one step fills it."""
-        many = isinstance(call.step, JobSpec) or call.names or name in call.session.results
-        return (
-            Unknown(call.step)
-            if self._last is None or many or {"foreach", "when"} & {*call.step.options}
-            else self._last
-        )
+
+def _unresolved(placeholder: Placeholder) -> Placeholder:
+    return InvalidPlaceholder(placeholder.line, "", placeholder)

@@ -1,5 +1,6 @@
 """`pipecfg call`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -24,7 +25,8 @@ def call(name: str, arguments: tuple[str, ...], input: object, format: str | Non
     with log_to_stderr(pc):
         strategy = find_strategy(name, pc.strategies())
     step = StepSpec(name, "main", None, None, arguments=dict(list(parse_arguments(strategy, arguments).items())))
-    loaded = pc.config  # of which only the environment is wanted
+    loaded = pc.config  # of which only the environment and the modules are wanted
     job = JobSpec("main", "main", None, None, steps=(step,))
-    pc.config = Config(loaded.document, Path.cwd(), loaded.faults, (job,), environment=loaded.environment)
+    config_only = Config(loaded.document, Path.cwd(), loaded.faults, (job,), environment=loaded.environment)
+    pc.config = replace(config_only, modules=loaded.modules, modules_folder=loaded.folder)
     run_and_show(pc, input, format)

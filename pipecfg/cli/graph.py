@@ -34,7 +34,7 @@ def graph(
         raise click.UsageError(f"'{output}' is no name for {format}; leave --format out, or change the suffix")
     format = format or by_suffix or "mermaid"
     with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
-        model = build_graph(pc.config, pc.outline(), pc.secrets.mask)
+        model = build_graph(pc.outline(), pc.secrets.mask)
     content = _WRITERS[format](model).encode() if format in _WRITERS else draw(model, format)
     if output is None:
         click.echo(content, nl=False)
@@ -56,8 +56,8 @@ def lineage(file: Path, column: str, settings: tuple[str, ...], env_file: Path |
     from pipecfg.views.lineage import report
 
     with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
-        jobs = pc.outline()
+        pipeline = pc.outline()
     try:
-        click.echo(report.render_lineage(pc.config, jobs, column, pc.secrets.mask))
+        click.echo(report.render_lineage(pipeline, column, pc.secrets.mask))
     except UsageError as error:
         raise click.UsageError(pc.secrets.mask(str(error))) from None

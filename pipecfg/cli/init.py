@@ -11,7 +11,7 @@ import click
 from pipecfg.bind.values import as_table
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
-from pipecfg.spec.scalars import scalar
+from pipecfg.spec.scalars import parse_scalar
 
 _SAMPLE = "product,sold,amount\nTea,2025-03-03,4.5\nCake,2025-03-03,3.25\nTea,2025-03-04,9\n"
 _PIPELINE = """\
@@ -54,7 +54,7 @@ def init(data: Path | None, output: Path) -> None:
 
 def _column_types(data: Path) -> dict[str, str]:
     with PipelineContext({"pipeline": [{"read": _escape_path(data)}]}) as pc:
-        table = pc.check()[0].output
+        table = pc.check().jobs["main"].output
         return as_table(table if isinstance(table, Table) else pc.execute().raw["main"]).type_names()
 
 
@@ -77,7 +77,11 @@ def _escape_path(path: Path) -> str:
 
 
 def _yaml_scalar(text: str) -> str:
-    if re.fullmatch(r'\w[\w./-]*|sum\("\w+"\)', text) and scalar(text) == text and isinstance(scalar(text), str):
+    if (
+        re.fullmatch(r'\w[\w./-]*|sum\("\w+"\)', text)
+        and parse_scalar(text) == text
+        and isinstance(parse_scalar(text), str)
+    ):
         return text
     if text.isprintable():
         return "'" + text.replace("'", "''") + "'"

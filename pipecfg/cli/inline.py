@@ -10,7 +10,7 @@ from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy, takes_sql
 from pipecfg.cli.options import parse_value
 from pipecfg.errors import UsageError
-from pipecfg.spec.scalars import scalar
+from pipecfg.spec.scalars import parse_scalar
 
 _TOKEN = re.compile(r"""(?<!\w)(?:'[^']*')+|"[^"]*"|`[^`]*`|\$\{[^}]*\}|\|\||.""", re.DOTALL)
 
@@ -54,7 +54,7 @@ def parse_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, objec
         if key in arguments:
             raise click.UsageError(f"'{strategy.name}' is given '{key}' twice")
         parameter = parameters.get(key, strategy.rest)
-        arguments[key] = (scalar if parameter and takes_sql(parameter) else parse_value)(value.strip())
+        arguments[key] = (parse_scalar if parameter and takes_sql(parameter) else parse_value)(value.strip())
     return arguments
 
 

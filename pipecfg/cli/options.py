@@ -11,9 +11,8 @@ from pipecfg.errors import ConfigError, UsageError
 from pipecfg.protocols import Function
 from pipecfg.spec.document import line_of, parse_yaml, read_text
 from pipecfg.spec.load import load
-from pipecfg.spec.scalars import as_text, scalar
-from pipecfg.spec.templates import with_placeholders
-from pipecfg.strategies import STANDARD
+from pipecfg.spec.scalars import as_text, parse_scalar
+from pipecfg.spec.templates import parse_placeholders
 
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*=(.*)")
 
@@ -41,7 +40,7 @@ config_option = click.option(
 
 def complete_strategy_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
     """Complete standard strategies only, since shell completion must not run a user's code."""
-    return [name for name in Registry(STANDARD).names() if name.startswith(prefix)]
+    return [name for name in Registry().names() if name.startswith(prefix)]
 
 
 def complete_job_name(context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:
@@ -68,7 +67,7 @@ def _parse_assignments(texts: tuple[str, ...]) -> dict[str, object]:
 def parse_value(text: str) -> object:
     """Parse a value as a YAML scalar. A quoted one is always text."""
     quoted = re.fullmatch(r"'([^']*)'|\"([^\"]*)\"", text)
-    return quoted[1] or quoted[2] or "" if quoted else scalar(text)
+    return quoted[1] or quoted[2] or "" if quoted else parse_scalar(text)
 
 
 def _read_environment_file(path: Path) -> dict[str, object]:
@@ -86,7 +85,7 @@ def _read_environment_file(path: Path) -> dict[str, object]:
 
     environment = {}
     for key, value in values.items():
-        environment[as_text(key)] = with_placeholders(value, None, report)
+        environment[as_text(key)] = parse_placeholders(value, None, report)
     if faults:
         raise ConfigError(faults)
     return environment

@@ -10,8 +10,8 @@ import click
 
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import Table
-from pipecfg.run.brief import brief
 from pipecfg.run.events import NOT_CACHED, Event
+from pipecfg.run.summary import summarize
 from pipecfg.spec.model import JobSpec
 
 
@@ -57,6 +57,7 @@ class ProgressReporter:
         self.jobs_ending_in_write: set[str] = set()
         self._verbose = verbose
         self._skipped: object = None
+        self._writes = False  # the latest step
         self._spinner: Any = None
         self._printed: set[str] = set()
 
@@ -77,6 +78,7 @@ class ProgressReporter:
 
     def before_step(self, event: Event) -> None:
         self.jobs_ending_in_write.discard(event.job)
+        self._writes = bool(event.strategy and event.strategy.writes and event.strategy.traits.passes_on)
         if self._spinner:
             from rich.text import Text
 
@@ -84,12 +86,12 @@ class ProgressReporter:
         if self._verbose:
             description = f": {event.spec.options['description']}" if "description" in event.spec.options else ""
             print(f"{event.job}: {event.step} (line {event.spec.line}){description}", file=sys.stderr)
-            print(f"  in:  {brief(event.raw_input)}", file=sys.stderr)
+            print(f"  in:  {summarize(event.raw_input)}", file=sys.stderr)
 
     def after_step(self, event: Event) -> None:
         if self._verbose:
-            print(f"  out: {brief(event.raw)}", file=sys.stderr)
-        if event.step == "write" and self._skipped is not event.spec:
+            print(f"  out: {summarize(event.raw)}", file=sys.stderr)
+        if self._writes and self._skipped is not event.spec:
             self.jobs_ending_in_write.add(event.job)
 
     def on_skip(self, event: Event) -> None:

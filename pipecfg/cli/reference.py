@@ -11,7 +11,6 @@ from pipecfg.cli.options import complete_strategy_name, config_option
 from pipecfg.cli.progress import log_to_stderr
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
-from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views import reference
 from pipecfg.views.schema import json_schema as schema_of
 
@@ -34,7 +33,7 @@ def schema(file: Path | None) -> None:
 
 def _registry(file: Path | None) -> Registry:
     if file is None:
-        return Registry(STANDARD, RESOURCE_TYPES)
+        return Registry()
     with PipelineContext(file) as pc, log_to_stderr(pc):
         if pc.config.faults and not pc.config.modules:  # it may have meant to list some
             raise ConfigError(pc.config.faults)

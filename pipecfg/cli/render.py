@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from pipecfg.bind.pipeline import BoundJob
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import as_table, is_tabular
-from pipecfg.check.outline import JobOutline
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
 from pipecfg.run.to_json import to_json
@@ -31,8 +31,8 @@ def print_result(result: object, format: str) -> None:
     if format == "json":
         sys.stdout.buffer.write(f"{to_json(result)}\n".encode())
     elif is_tabular(result) or isinstance(result, dict):
-        from pipecfg.io.atomic.options import WriteOptions
-        from pipecfg.io.formats.csv.writing import sink
+        from pipecfg.io.formats.csv.writer import sink
+        from pipecfg.io.write_options import WriteOptions
 
         buffer = io.BytesIO()  # click ends quietly on a closed pipe, if it is Python that meets it
         rows = as_table([result] if isinstance(result, dict) else result).to("polars")
@@ -42,8 +42,8 @@ def print_result(result: object, format: str) -> None:
         raise PipelineError("the result is not a table, so it cannot be printed as CSV; use --format json")
 
 
-def format_columns(jobs: Iterable[JobOutline]) -> str:
-    return "\n".join(f"{each.job.name}\n{_format_job_columns(each.output)}" for each in jobs)
+def format_columns(jobs: Iterable[BoundJob]) -> str:
+    return "\n".join(f"{each.name}\n{_format_job_columns(each.output)}" for each in jobs)
 
 
 def _format_job_columns(output: Any) -> str:
@@ -55,7 +55,7 @@ def _format_job_columns(output: Any) -> str:
     width = max(map(len, types), default=0)
     return (
         "\n".join(
-            f"  {name:{width}}  {kind if output.certain else '(type known once it runs)'}"
+            f"  {name:{width}}  {kind if output.types_known else '(type known once it runs)'}"
             for name, kind in types.items()
         )
         or "  (no columns)"

@@ -13,7 +13,6 @@ from pipecfg.cli.progress import ProgressReporter, log_to_stderr
 from pipecfg.context import PipelineContext
 from pipecfg.protocols import EngineName
 from pipecfg.run.runner import Keep
-from pipecfg.strategies import STANDARD
 
 
 @click.command()
@@ -51,7 +50,7 @@ def run(
     """Check a pipeline, run it, and show the last job's result, or what was written."""
     if (file is None) == (inline is None):
         raise click.UsageError("give either a FILE, or steps with -e")
-    config = file or inline_config(str(inline), Registry(STANDARD))
+    config = file or inline_config(str(inline), Registry())
 
     def make_context() -> PipelineContext:
         environment, history = environment_overrides(settings, env_file), bool(file) and not no_history
@@ -89,6 +88,6 @@ def run_and_show(
 def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:
     """Find a pipeline's faults without running it, and show each job's columns."""
     with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
-        jobs = pc.check()
+        jobs = pc.check().all_jobs
     click.echo(pc.secrets.mask(render.format_columns(jobs)))
     click.echo(f"{file}: no faults", err=True)

@@ -7,7 +7,7 @@ import click
 from pipecfg.cli.errors import printable
 from pipecfg.cli.progress import log_to_stderr
 from pipecfg.errors import ConfigError
-from pipecfg.testing.runner import trials
+from pipecfg.testing.runner import load_tests
 
 
 @click.command()
@@ -16,7 +16,7 @@ from pipecfg.testing.runner import trials
 def test(ctx: click.Context, file: Path) -> None:
     """Run a config's tests, writing nothing."""
     statuses = []
-    for trial in trials(file):
+    for trial in load_tests(file):
         try:
             with log_to_stderr(trial.pc):
                 lines = trial.run()

@@ -2,18 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from pipecfg.cli.errors import printable
+from pipecfg.cli.watched_files import Watched, watched_files
 from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.run.events import Event
 from pipecfg.state.cache.digests import Uncacheable
-from pipecfg.state.cache.inputs import Input
 from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
 
@@ -27,7 +27,7 @@ class WatchLoop:
     def __init__(self, files: Iterable[Path], make_context: Callable[[], PipelineContext]) -> None:
         """`files` are the files that the command line names."""
         self._make_context, self._folder = make_context, Path.cwd()
-        self._command_line_files = {Input(str(file), self._folder, "run") for file in files}
+        self._command_line_files = {Watched(str(file), self._folder) for file in files}
         self._inputs = set(self._command_line_files)
         self._written: set[Path] = set()
 
@@ -38,7 +38,7 @@ class WatchLoop:
                 before = self._run_once(run)
                 after = self._file_states(self._inputs)
                 # What changes during two runs in a row, or what a function names, is taken for the run's own output.
-                read = self._file_states(each for each in self._inputs if each.by)
+                read = self._file_states(each for each in self._inputs if each.is_input)
                 changed = {path for path in _changed(before, after) if path in read and not self._is_output(path)}
                 edited, suspected_outputs = (
                     changed - suspected_outputs,
@@ -59,7 +59,7 @@ class WatchLoop:
         before = self._file_states(self._inputs)
         try:
             pc = self._make_context()
-            self._folder, found = pc.config.folder, {*self._command_line_files, *_inputs(pc, set())}
+            self._folder, found = pc.config.folder, {*self._command_line_files, *watched_files(pc)}
             self._inputs = found | (self._inputs if pc.config.faults else set())
             before = self._file_states(self._inputs) | before
             pc.hook(self)
@@ -80,7 +80,7 @@ class WatchLoop:
     def _is_output(self, path: Path) -> bool:
         return any(path.resolve().is_relative_to(each) for each in self._written)
 
-    def _file_states(self, inputs: Iterable[Input]) -> FileStates:
+    def _file_states(self, inputs: Iterable[Watched]) -> FileStates:
         """Return each file's size, times and inode. They include `st_ctime`, which no edit can preserve."""
         states: FileStates = {}
         for text, folder, _ in inputs:
@@ -91,16 +91,6 @@ class WatchLoop:
                             status = path.stat()
                             states[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
         return states
-
-
-def _inputs(pc: PipelineContext, seen: set[Path]) -> Iterator[Input]:
-    for each in pc.inputs():
-        yield each
-        path = each.folder / each.text
-        if each.by == "run_pipeline" and os.path.isfile(path) and path.resolve() not in seen:
-            seen.add(path.resolve())
-            with suppress(PipelineError):
-                yield from _inputs(PipelineContext(path), seen)
 
 
 def _changed(before: FileStates, after: FileStates) -> set[Path]:

@@ -1,30 +1,76 @@
-"""What computes plans. An engine is a module `engine` with `compute` and `first_to_fail`."""
+"""What computes plans. An engine is a module `NAME.engine`, which `tables.actions` loads by its name."""
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, Protocol, cast
+
+from pipecfg.errors import UsageError
+from pipecfg.protocols import EngineSettings, Table
+
+if TYPE_CHECKING:
+    from pipecfg.tables.columns import Columns
+    from pipecfg.tables.table import LazyTable
+
+NEEDS_SPARK = "needs Spark; set `engine: spark` under `execution`, or pass --engine spark"
+
+AddRecords = Callable[[list[dict[Any, Any]]], None]
+Work = Callable[[Iterator[Any], AddRecords, AddRecords], Iterator[Any]]  # sorts batches into good and bad records
 
 
-def engine_named(name: str) -> Any:
-    return import_module(f"{__name__}.{name}.engine")
+class Records(Protocol):
+    """The records that a loop has collected."""
+
+    rows: int
+
+    def table(self, usual: "Columns") -> "LazyTable": ...
+
+
+class Workers(Protocol):
+    """What the user's own code gets of a distributed engine."""
+
+    def spark(self) -> Any:
+        """Return the `SparkSession`."""
+
+    def to_dataframe(self, table: Table) -> Any:
+        """Return a Spark `DataFrame` with the table's own names, and its rows in order."""
+
+    def from_dataframe(self, frame: Any) -> Table: ...
+
+    def translate_errors(self) -> AbstractContextManager[None]:
+        """Within this block, Spark's errors come without its plans and stacks."""
+
+    def map_records(self, table: Table, work: Work, at_least: int) -> tuple[list[Any], Records, Records]:
+        """Do the work once for each partition, in batches of `at_least` rows where there are so many."""
+
+    def pickle_by_value(self, value: object, modules: Sequence[ModuleType]) -> bytes:
+        """Pickle a value with the code that it uses of these modules, which the workers may not be able to import."""
+
+    def picklable_or(self, value: Any, otherwise: Any) -> Any:
+        """Return the value if it can be sent back to the driver."""
+
+
+def has_workers(engine: EngineSettings) -> bool:
+    return engine.name == "spark"
+
+
+def spark_workers(engine: EngineSettings) -> Workers:
+    if not has_workers(engine):
+        raise UsageError(f"it {NEEDS_SPARK}")
+    return cast(Workers, import_module(f"{__name__}.{engine.name}.user_code"))
 
 
 def to_install(name: str) -> str | None:
-    """What this machine lacks for that engine, if anything."""
-    return next((advice for is_there, advice in _NEEDS.get(name, ()) if not is_there()), None)
-
-
-def _has_java() -> bool:
+    """Return what this machine lacks for that engine, if anything."""
+    if name != "spark":
+        return None
+    if not find_spec("pyspark"):
+        return "the Spark engine needs PySpark: pip install 'path/to/pipecfg[spark]'"
     home = os.environ.get("JAVA_HOME")
-    return bool(shutil.which("java", path=os.path.join(home, "bin") if home else None))
-
-
-_NEEDS: dict[str, list[tuple[Callable[[], bool], str]]] = {
-    "spark": [
-        (lambda: bool(find_spec("pyspark")), "the Spark engine needs PySpark: pip install 'path/to/pipecfg[spark]'"),
-        (_has_java, "the Spark engine needs Java 17 or later: install a JDK, and put it on PATH or in JAVA_HOME"),
-    ]
-}
+    if not shutil.which("java", path=os.path.join(home, "bin") if home else None):
+        return "the Spark engine needs Java 17 or later: install a JDK, and put it on PATH or in JAVA_HOME"
+    return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from pipecfg.tables.expr.tree import Column, Expression, columns_in
+from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
 from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan, Select, Sort
 
 
@@ -10,7 +10,7 @@ def used_columns(plans: Sequence[Plan], roots: Iterable[Plan]) -> dict[Plan, set
     """Return the columns of each plan that the roots need. `plans` must list parents first."""
     used = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
     for plan in reversed(plans):
-        if plan.held is None and plan.parents:
+        if plan.materialized is None and plan.parents:
             names = _input_columns(plan, used[plan])
             for parent in plan.parents:
                 used[parent] |= names & parent.columns.keys()
@@ -24,7 +24,7 @@ def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
         case Aggregate():
             return {*plan.keys, *_referenced_columns(plan.outputs[name] for name in wanted & plan.outputs.keys())}
         case Filter():
-            return wanted | columns_in(plan.condition)
+            return wanted | referenced_columns(plan.condition)
         case Sort():
             return wanted | {key.column for key in plan.keys}
         case Distinct():
@@ -38,5 +38,8 @@ def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
 
 def _referenced_columns(expressions: Iterable[Expression]) -> set[str]:
     return set().union(
-        *({expression.name} if isinstance(expression, Column) else columns_in(expression) for expression in expressions)
+        *(
+            {expression.name} if isinstance(expression, Column) else referenced_columns(expression)
+            for expression in expressions
+        )
     )

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from pipecfg.engines.polars.engine import Result
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Table
-from pipecfg.tables.pending import PendingAction, flush_with
+from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
 from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable, to_table
 
@@ -18,7 +17,7 @@ def batches_of(value: Table, at_least: int) -> Iterator[pl.DataFrame]:
     The whole table is computed first, with the pending work, so its checks and types are final before any batch.
     """
     table = to_table(value)
-    if (held := table.plan.held) is not None:
+    if (held := table.plan.materialized) is not None:
         return held.iter_slices(max(at_least, batch_rows(held.width)))
     flush_with(spooled := _SpoolTable(table))
     return spooled.slices(max(at_least, batch_rows(len(table.columns))))
@@ -48,7 +47,7 @@ class _SpoolTable(PendingAction):
         super().__init__(table)
         self.sink, self._rows = _SpoolSink(), 0
 
-    def conclude(self, result: Result) -> None:
+    def complete(self, result: QueryResult) -> None:
         self.table.counted_rows = self._rows = result.rows
 
     def slices(self, size: int) -> Iterator[pl.DataFrame]:

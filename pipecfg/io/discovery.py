@@ -13,11 +13,11 @@ from urllib.parse import unquote
 
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.archives import unpack
-from pipecfg.io.files import File, hold
+from pipecfg.io.files import File, snapshot
 from pipecfg.io.formats.registry import format_by_suffix, format_of, suffix_of
 from pipecfg.io.locations import is_url
 from pipecfg.io.notices import report
-from pipecfg.io.urls import Remote
+from pipecfg.io.urls import RemotePath
 from pipecfg.security.confinement import guard
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -83,7 +83,7 @@ def find_local_files(location: str, folder: Path, format: str | None) -> list[Lo
 
 def hold_files(found: Sequence[LocalFile]) -> list[File]:
     """Open the files so that their bytes stay as they are now."""
-    files = hold([(each.label, each.path) for each in found])
+    files = snapshot([(each.label, each.path) for each in found])
     for file, each in zip(files, found, strict=True):
         file.partition = each.partition
     return files
@@ -91,8 +91,8 @@ def hold_files(found: Sequence[LocalFile]) -> list[File]:
 
 def download_files(url: str, format: str | None) -> list[File]:
     """Download the files for `read`, in name order. `format` picks among those of a folder."""
-    remote = Remote(url)
-    if (listing := remote.listing()) is None:
+    remote = RemotePath(url)
+    if (listing := remote.list_files()) is None:
         return remote.download()
     root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
     folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
@@ -217,13 +217,13 @@ def _local_names(folder: PurePath) -> list[str]:
         return ["."] if os.path.isdir(folder) else []
 
 
-def _remote_names(remote: Remote, folder: PurePath) -> list[str]:
+def _remote_names(remote: RemotePath, folder: PurePath) -> list[str]:
     if not folder.parent.name or "=" in folder.parent.name:  # no table starts there, and each look is a request
         return []
     probe = copy(remote)
     probe.path = folder.as_posix()
     try:
-        listing = probe.listing()
+        listing = probe.list_files()
     except DataError:  # credentials may not reach above the location
         return []
     return listing[1] if listing else []
@@ -263,7 +263,7 @@ def _missing(location: str, folder: Path) -> MissingFile:
     except OSError:
         names = []
     others = [Path(*parts[:found], name, *parts[found + 1 :]) for name in names if not name.startswith(".")]
-    others = [other for other in others if guard().shows(folder / other)]
+    others = [other for other in others if guard().may_reveal(folder / other)]
     among = [other.as_posix() for other in others if os.path.exists(folder / os.path.expanduser(other))]
     problem = f"no file matches '{location}'" if "*" in location else f"file '{location}' not found"
     return MissingFile(problem, location, among)

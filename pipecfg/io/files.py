@@ -243,7 +243,7 @@ class _DescriptorStream(io.RawIOBase):
 _DISK_FILES: weakref.WeakSet[DiskFile] = weakref.WeakSet()
 
 
-def hold(paths: Sequence[tuple[str, Path]]) -> list[File]:
+def snapshot(paths: Sequence[tuple[str, Path]]) -> list[File]:
     """Open the labelled paths, and read them into memory as far as `MAX_HELD_BYTES` allows."""
     files: list[File] = []
     bytes_left, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN

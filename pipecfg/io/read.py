@@ -73,7 +73,7 @@ class OpenSources:
                 return self._previews[key][0]
         files = [PreviewFile(each.label, each.path, each.partition) for each in found]
         source = _open(location, files, options)
-        if getattr(source, "partial", False):
+        if source.partial:
             return _PartialSource(source, partial(_open, location, [file.stored for file in files], options))
         if key is not None:
             with self._lock:
@@ -136,7 +136,7 @@ def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
         message = f"'{label}' holds {' and '.join(names)} files; pick one kind with a glob such as *.{names[0]}"
         raise UsageError(message, label)
     [format] = formats.values()
-    options.check_format(format)
+    options.check_format(format.title or format.name, format.read_options)
     if format.open:
         source = format.open(label, files, options)
     elif format.read:

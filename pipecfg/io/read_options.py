@@ -4,7 +4,6 @@ import codecs
 from dataclasses import dataclass, fields
 
 from pipecfg.errors import UsageError
-from pipecfg.io.formats.base import Format
 from pipecfg.tables.columns import parse_type
 
 DATE_ORDERS = ("day-first", "month-first")
@@ -58,9 +57,9 @@ class ReadOptions:
                 known = ("utf-8", "utf-16", "windows-1252", "latin-1", "shift_jis")
                 raise UsageError(f"unknown encoding '{self.encoding}'", self.encoding, known) from None
 
-    def check_format(self, format: Format) -> None:
-        """Refuse the options that this format does not take."""
-        title, taken = format.title or format.name, ("source", "format", "rejects", *format.read_options)
+    def check_format(self, title: str, accepted: tuple[str, ...]) -> None:
+        """Refuse the options that a format does not accept."""
+        taken = ("source", "format", "rejects", *accepted)
         self.refuse(title, *(each.name for each in fields(self) if each.name not in (*taken, "types")))
         if self.types and "types" not in taken:
             raise UsageError(f"`types` does not apply to {title}, which has its own; use a `cast` step", "types")

@@ -13,7 +13,7 @@ from pipecfg.errors import DataError
 from pipecfg.io.spool import Spool
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.columns import EMPTY, TEXT, Columns
-from pipecfg.tables.convert.records import columns_of, series_of, values_of
+from pipecfg.tables.convert.records import records_to_columns, series_from_values, series_to_values
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Source
 from pipecfg.tables.table import LazyTable, to_table
@@ -42,7 +42,7 @@ class _RecordBatch:
         return self.scan().select(key).collect().to_series()
 
 
-class Gathering(Source):
+class RecordBuffer(Source):
     """Collects batches of records, and finds the column types that fit them all."""
 
     label = "records"
@@ -58,9 +58,9 @@ class Gathering(Source):
         if not records:
             return
         columns = {}
-        for name, values in columns_of(records):
+        for name, values in records_to_columns(records):
             key = self._keys.setdefault(name, str(len(self._keys)))
-            columns[key] = column = series_of(name, values)
+            columns[key] = column = series_from_values(name, values)
             examples = self.examples.setdefault(name, {})
             if (known := examples.get(column.dtype)) is None or known != known:  # NaN says nothing of a type
                 examples[column.dtype] = _example(column)
@@ -87,7 +87,7 @@ class Gathering(Source):
         table.computed, table.counted_rows = True, self.rows
         return table
 
-    def allow_for(self, examples: Examples) -> None:
+    def adopt_examples(self, examples: Examples) -> None:
         """Adopt the columns and examples of a larger set of records, which includes this buffer's."""
         keys = {name: self._keys.get(name, f"other {index}") for index, name in enumerate(examples)}
         self._keys, self.examples = keys, {name: dict(each) for name, each in examples.items()}
@@ -111,10 +111,10 @@ class Gathering(Source):
     def _infer_type(self, name: str, usual: pl.DataType) -> pl.DataType:
         """Return the type that fits all the values. A batch that it cannot hold gives an example of a wider one."""
         key, examples = self._keys[name], self.examples[name]
-        dtype = series_of(name, list(examples.values())).dtype if len(examples) > 1 else next(iter(examples))
+        dtype = series_from_values(name, list(examples.values())).dtype if len(examples) > 1 else next(iter(examples))
         for batch in self._batches:
             if batch.types.get(key, EMPTY) not in (dtype, EMPTY):
-                column = self._widen(name, values_of(batch.column(key)))
+                column = self._widen(name, series_to_values(batch.column(key)))
                 if column.dtype != dtype and column.dtype not in examples:
                     examples[column.dtype] = _example(column)
                     return self._infer_type(name, usual)
@@ -126,7 +126,7 @@ class Gathering(Source):
 
     def _widen(self, name: str, values: list[Any]) -> pl.Series:
         """Return the values in the type that they and the column's examples have together."""
-        return series_of(name, [*self.examples[name].values(), *values]).tail(len(values))
+        return series_from_values(name, [*self.examples[name].values(), *values]).tail(len(values))
 
     def _convert_column(self, dtype: pl.DataType, name: str, batch: _RecordBatch) -> pl.Series:
         key = self._keys[name]
@@ -134,7 +134,7 @@ class Gathering(Source):
         if column.dtype == EMPTY:
             return pl.Series(dtype=dtype).clear(batch.height)
         if column.dtype != dtype:
-            column = self._widen(name, values_of(column))
+            column = self._widen(name, series_to_values(column))
         return column.cast(dtype) if dtype.is_decimal() else column
 
 
@@ -145,7 +145,7 @@ def _example(column: pl.Series) -> Any:
     if isinstance(column.dtype, pl.List):
         return [_example(column.explode())]
     if getattr(column.dtype, "time_unit", None) == "ns":
-        return max(values_of(column.drop_nulls()), key=lambda value: getattr(value, "nanosecond", 0))
+        return max(series_to_values(column.drop_nulls()), key=lambda value: getattr(value, "nanosecond", 0))
     if column.dtype.is_float():
         return column.max()  # NaN only if all are
     return next(iter(column.drop_nulls().head(1)), None)

@@ -26,7 +26,7 @@ _query: ContextVar[_QueryReaders] = ContextVar("query")
 
 
 @contextmanager
-def readers_awaited() -> Iterator[None]:
+def stop_readers_on_exit() -> Iterator[None]:
     """On exit, stop the readers of the scans that were planned inside, and wait for their current batches."""
     query = _QueryReaders()
     token = _query.set(query)

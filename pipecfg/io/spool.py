@@ -5,7 +5,7 @@ import weakref
 from pathlib import Path
 from uuid import uuid4
 
-from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.atomic.staging import StagingFolder
 
 _BATCH_CELLS = 200_000
 
@@ -14,7 +14,7 @@ class Spool:
     """A temporary folder that is removed on garbage collection at the latest. The next one clears a killed run's."""
 
     def __init__(self) -> None:
-        stage = Stage(Path(tempfile.gettempdir(), uuid4().hex))
+        stage = StagingFolder(Path(tempfile.gettempdir(), uuid4().hex))
         self.folder, self.remove = stage.folder, weakref.finalize(self, stage.remove)
 
 

@@ -11,14 +11,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from pipecfg.errors import DataError, Refused, UsageError
-from pipecfg.io.files import DiskFile, File, hold
+from pipecfg.io.files import DiskFile, File, snapshot
 from pipecfg.io.locations import URL, is_web, public_url
 from pipecfg.security.confinement import guard
 
 TIMEOUT = 60  # seconds without an answer
 
 
-class Remote:
+class RemotePath:
     """The file, folder or glob at a URL. `label` is the URL without its secrets; `path` is fsspec's name for it."""
 
     def __init__(self, url: str) -> None:
@@ -27,7 +27,7 @@ class Remote:
         if is_web(url):
             self.path = url
         else:
-            self._system, self.path = self._open_file_system()
+            self._file_system, self.path = self._open_file_system()
 
     def _open_file_system(self) -> tuple[Any, str]:
         import fsspec
@@ -39,21 +39,21 @@ class Remote:
             raise UsageError(f"unknown kind of URL '{scheme}://'", scheme, ("https", "s3", "file")) from None
         except ImportError as error:
             raise UsageError(f"{scheme}:// URLs need another package: {error}", scheme) from None
-        with self._explained():
+        with self._wrap_errors():
             system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme))
         return system, path
 
-    def listing(self) -> tuple[str, list[str]] | None:
+    def list_files(self) -> tuple[str, list[str]] | None:
         """Return the root of a folder or a glob and its files' relative paths, or None for a single file."""
-        with self._explained():
-            if is_web(self._url) or self._system.isfile(self.path):
+        with self._wrap_errors():
+            if is_web(self._url) or self._file_system.isfile(self.path):
                 return None
             pattern = self.path if re.search(r"[*?\[]", self.path) else f"{self.path.rstrip('/')}/**"
             root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
-            found = self._system.glob(pattern, detail=True)
+            found = self._file_system.glob(pattern, detail=True)
             if "**" not in pattern:
                 for folder in [path for path, info in found.items() if info["type"] == "directory"]:
-                    found |= self._system.find(folder, detail=True)
+                    found |= self._file_system.find(folder, detail=True)
             return root, sorted(path[len(root) + 1 :] for path, info in found.items() if info["type"] != "directory")
 
     def download(self, root: str | None = None, paths: Sequence[str] = ()) -> list[File]:
@@ -65,10 +65,10 @@ class Remote:
         folder = tempfile.TemporaryDirectory(prefix="pipecfg-")
         copies = [(label, Path(folder.name, str(number))) for number, label in enumerate(remote_paths)]
         try:
-            with self._explained():
+            with self._wrap_errors():
                 for label, copy in copies:
                     self._copy(remote_paths[label], copy)
-            files = hold(copies)
+            files = snapshot(copies)
         except BaseException:
             folder.cleanup()
             raise
@@ -85,10 +85,10 @@ class Remote:
 
             download(path, target, TIMEOUT)
         else:
-            self._system.get_file(path, os.fspath(target))
+            self._file_system.get_file(path, os.fspath(target))
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_errors(self) -> Iterator[None]:
         """Turn any failure into a `DataError` that shows no credentials."""
         try:
             yield
@@ -96,9 +96,9 @@ class Remote:
             raise
         except Exception as error:  # each back end has its own kinds
             # The cause would show the whole URL.
-            raise DataError(f"{self.label} cannot be read: {self._problem(error)}") from None
+            raise DataError(f"{self.label} cannot be read: {self._error_message(error)}") from None
 
-    def _problem(self, error: Exception) -> str:
+    def _error_message(self, error: Exception) -> str:
         """Return what went wrong, without URLs and without the user, password and query of this one."""
         if isinstance(error, FileNotFoundError):
             return "it was not found"

@@ -1,38 +1,63 @@
 """One call of a step or a job, as it passes through the wrappers of its options."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any
 
+from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.scope import Names
 from pipecfg.protocols import Rejects
-from pipecfg.run.state import Run, ticket
+from pipecfg.run.state import Run
 from pipecfg.spec.model import StepSpec
 
 
-@dataclass(frozen=True)
-class Call:
-    session: Run
-    step: StepSpec
+class Reachability(IntEnum):
+    """How sure the checker is that a step runs and has to succeed."""
+
+    CERTAIN = 0
+    MAY_FAIL = 1  # its failure is provided for
+    MAY_NOT_RUN = 2
+    WILL_NOT_RUN = 3
+
+
+@dataclass(slots=True)
+class StepCall:
+    run: Run
+    step: BoundStep
     previous: object
-    before: StepSpec | None = None  # the step that gave `previous`; None if this one opens its job
     names: Mapping[str, object] = field(default_factory=dict)  # for `${}`, such as `item`
     rejects: Rejects | None = None
     attempt: int = 1
     one_record: bool = False  # within a job that has `per: record`
-    bound: "Action | None" = None  # the strategy with its arguments, where `per: record` has bound them once
     cached: bool = False  # within a job whose steps are cached one by one
-    number: int = field(default_factory=ticket)
+    reachability: Reachability = Reachability.CERTAIN
+    number: int = 0  # a call that starts later has a higher one
 
-    def of(self, step: StepSpec, previous: object, before: StepSpec | None) -> "Call":
-        """The call of one of this job's steps."""
-        inherited = self.names, self.rejects, self.attempt, self.one_record
-        return Call(self.session, step, previous, before, *inherited, cached=self.cached)
+    def __post_init__(self) -> None:
+        self.number = self.number or self.run.store.next_number()
+
+    @property
+    def spec(self) -> StepSpec:
+        return self.step.spec
 
     @property
     def scope(self) -> Names:
-        session = self.session
-        return session.environment.scope(session.results, session.resources, previous=self.previous, **self.names)
+        run = self.run
+        return run.environment.scope(run.store.results, run.resources, previous=self.previous, **self.names)
+
+    def of(self, step: BoundStep, previous: object) -> "StepCall":
+        """Return the call of one of this job's steps."""
+        inherited = self.names, self.rejects, self.attempt, self.one_record, self.cached, self.reachability
+        return StepCall(self.run, step, previous, *inherited)
+
+    def at_most(self, reachability: Reachability) -> "StepCall":
+        return replace(self, reachability=max(self.reachability, reachability))
 
 
-Action = Callable[[Call], Any]
+Action = Callable[[StepCall], Any]
+
+
+def call_outside_steps(run: Run, name: str, job: str, line: int | None = None, previous: object = None) -> StepCall:
+    """Return a call for work of the run itself, so that its errors have a place."""
+    return StepCall(run, BoundStep(StepSpec(name, job, line, line)), previous)

@@ -4,32 +4,32 @@ from typing import Any
 
 from pipecfg.bind.values import tables_in
 from pipecfg.errors import StepError
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.threads import Unstoppable
 
 
-def run_eagerly(action: Action, call: Call) -> Any:
-    """The action, with its checks, writes and tables computed. If it fails, it leaves nothing behind."""
-    session = call.session
-    session.flush()
-    rejected = len(session.rejected)
+def run_eagerly(action: Action, call: StepCall) -> Any:
+    """Run the action with its checks, writes and tables. If it fails, it leaves nothing in the store or pending."""
+    pending, store = call.run.pending, call.run.store
+    pending.flush()
+    rejected = len(store.rejected)
     try:
         output = replayable(action(call), call)
-        session.flush()
-        with RunningStep(call).attribute_errors():
+        pending.flush()
+        with RunningStep(call):
             for table in tables_in(output):
                 if table is not call.previous:
                     table.force()
     except BaseException as error:
-        session.pending.clear()
-        del session.rejected[rejected:]
+        pending.discard()
+        del store.rejected[rejected:]
         if isinstance(error, StepError):
-            session.forget_since(error.number)
+            store.roll_back(error.number)
         raise
     return output
 
 
-def is_recoverable(error: StepError, call: Call) -> bool:
-    """Not if it is an earlier step's, which only came to light in this call."""
+def is_recoverable(error: StepError, call: StepCall) -> bool:
+    """Return whether this call's `retry` or `on_failure` may handle the error, which may be an earlier step's."""
     return error.number >= call.number and not isinstance(error.__cause__, Unstoppable)

@@ -6,11 +6,11 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from pipecfg.protocols import TimedOut
-from pipecfg.run.threads import GRACE, POLL, Unstoppable, Worker
+from pipecfg.run.threads import GRACE, POLL, StoppableThread, Unstoppable
 
 
-class Loop:
-    """It has a thread of its own, so that `execute` works even where a loop is running already."""
+class EventLoop:
+    """An event loop on a thread of its own, so that `execute` works even where a loop is running already."""
 
     def __init__(self, running: asyncio.AbstractEventLoop | None = None) -> None:
         self._loop, self._thread = running or asyncio.new_event_loop(), None
@@ -47,12 +47,12 @@ class Loop:
 
     def close(self) -> None:
         if self._thread:
-            asyncio.run_coroutine_threadsafe(self._wind_up(), self._loop)
+            asyncio.run_coroutine_threadsafe(self._shut_down(), self._loop)
             self._thread.join(GRACE)
             if not self._thread.is_alive():
                 self._loop.close()
 
-    async def _wind_up(self) -> None:
+    async def _shut_down(self) -> None:
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()
@@ -61,14 +61,14 @@ class Loop:
         self._loop.stop()
 
 
-async def beside_the_loop(work: Callable[[Callable[[Awaitable[Any]], Any]], Any]) -> Any:
+async def run_on_thread(work: Callable[[Callable[[Awaitable[Any]], Any]], Any]) -> Any:
     """Do blocking work on a thread, which is given the way to await things on the caller's loop."""
-    wait = Loop(asyncio.get_running_loop()).wait
-    worker = Worker(lambda: work(wait))
+    wait = EventLoop(asyncio.get_running_loop()).wait
+    thread = StoppableThread(lambda: work(wait))
     try:
-        await asyncio.to_thread(worker.ended.wait)
+        await asyncio.to_thread(thread.ended.wait)
     except asyncio.CancelledError:
-        worker.interrupt(asyncio.CancelledError)
-        await asyncio.to_thread(worker.ended.wait)  # for `finally` and the resources
+        thread.interrupt(asyncio.CancelledError)
+        await asyncio.to_thread(thread.ended.wait)  # for `finally` and the resources
         raise
-    return worker.result()
+    return thread.result()

@@ -1,10 +1,11 @@
-"""What a run tells its listeners: progress and reports hang on these."""
+"""What a run tells its listeners: hooks, progress, history and the cache."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from inspect import isawaitable
 from typing import Any, NamedTuple
 
+from pipecfg.bind.signature import Strategy
 from pipecfg.bind.values import to_user
 from pipecfg.errors import StepError
 from pipecfg.spec.model import StepSpec
@@ -12,11 +13,12 @@ from pipecfg.spec.model import StepSpec
 NOT_CACHED = "not cached: "  # starts the reason, where the next run will have no hit either
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Event:
     spec: StepSpec
     raw: object = None  # the output as the run keeps it: reading `output` computes a lazy table
     raw_input: object = None
+    strategy: Strategy | None = None  # of a step that is about to run
     error: StepError | None = None
     target: str | None = None  # of a read or a write
     rows: int | None = None
@@ -50,7 +52,7 @@ class Listeners(list[object]):
     def emit_error(self, error: StepError) -> None:
         self.emit("on_error", Event(error.spec, error=error))
 
-    def emit(self, what: str, event: Event | PlanEvent) -> None:
+    def emit(self, name: str, event: Event | PlanEvent) -> None:
         for listener in self:
-            if (method := getattr(listener, what, None)) and isawaitable(answer := method(event)):
+            if (method := getattr(listener, name, None)) and isawaitable(answer := method(event)):
                 self.wait(answer)

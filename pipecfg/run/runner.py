@@ -1,169 +1,188 @@
-"""A whole run: its jobs in order or along a flow, their results, and what follows whatever happened."""
+"""Runs a compiled pipeline: its jobs in order or along a flow, and then its `finally`."""
 
 import logging
 from collections import deque
-from collections.abc import Container, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from toolz import groupby
-
+from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
 from pipecfg.bind.values import tables_in
-from pipecfg.errors import StepError
+from pipecfg.engines import to_install
+from pipecfg.errors import ConfigError, StepError
 from pipecfg.protocols import Stop, Table
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall, call_outside_steps
+from pipecfg.run.eager import run_eagerly
 from pipecfg.run.events import Event
-from pipecfg.run.options import wrapped
-from pipecfg.run.signals import ending_in_order
+from pipecfg.run.options import with_options
+from pipecfg.run.signals import sigterm_deferred, sigterm_unwinds
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep, replayable
-from pipecfg.run.steps import perform
-from pipecfg.spec.flow import Flow
-from pipecfg.spec.model import JobSpec, StepSpec
+from pipecfg.run.steps import run_step
 
 
 class Keep(NamedTuple):
-    """A program may look at any result afterwards. A command shows only the last, so the others can go."""
+    """Which results outlast the run. A program may look at any of them, but a command shows only the last."""
 
     every_result: bool = True
     rows_of_last: int | None = None
 
 
-@dataclass(frozen=True)
-class Programme:
-    """What checking has worked out for the run."""
+class _Finished(NamedTuple):
+    """A job whose steps have all been called, but whose tables may yet fail."""
 
-    jobs: Sequence[JobSpec]
-    flow: Flow | None
-    in_use: Container[str]  # jobs whose results later ones use, which are computed only as far as those need
-    last_uses: Mapping[str, str]  # for each result, the last job that may look at it
+    job: BoundStep
+    event: Event
+    number: int
 
 
 class Runner:
-    def __init__(self, session: Run, programme: Programme, keep: Keep) -> None:
-        self.session, self.programme, self.keep = session, programme, keep
-        self._ended_at: dict[str, int] = {}
-        self._unconfirmed: deque[Event] = deque()  # jobs that have ended, but whose tables may yet fail
+    def __init__(self, run: Run, pipeline: CompiledPipeline, keep: Keep) -> None:
+        self.run, self.pipeline, self.keep = run, pipeline, keep
+        self._used = {name for job in pipeline.jobs.values() for name in job.uses}  # computed only as far as needed
+        self._unconfirmed: deque[_Finished] = deque()
 
-    def run(self, input: object) -> None:
-        config, resources = self.session.config, self.session.resources
-        with ending_in_order() if config.finally_ or resources else nullcontext():
+    def execute(self, input: object) -> None:
+        run = self.run
+        if advice := to_install(run.pending.engine.name):
+            raise ConfigError([run.config.document.fault(None, advice)])
+        run.left_out = self.pipeline.left_out
+        if run.host.cache_tables:
+            run.pending.cache = run.cache
+        with sigterm_unwinds() if self.pipeline.finally_ or run.resources else nullcontext():
             try:
-                self._run(input)
+                self._run_attempts(input)
             except BaseException as error:
-                resources.close(error)
+                with sigterm_deferred():
+                    self._clean_up_after(error, input)
                 raise
-            with RunningStep(Call(self.session, StepSpec("close", "resources", None, None), None)).attribute_errors():
-                resources.close(None)
+            with sigterm_deferred():
+                self._clean_up(input)
 
-    def _run(self, input: object) -> None:
-        session, options = self.session, self._apply_settings()
-        whole = session.config.sections.get("execution") or StepSpec("execution", "execution", None, None)
-        try:
-            wrapped(self._attempt, options)(Call(session, whole, input))
-        except BaseException as error:
-            session.pending.clear()
-            if isinstance(error, StepError):
-                session.listeners.emit_error(error)
-            try:
-                self._finally(input)
-            except StepError as second:
-                session.listeners.emit_error(second)
-                logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
-            raise
-        self._finally(input)
+    def _run_attempts(self, input: object) -> None:
+        settings = self.run.config.sections.get("execution")
+        if settings:
+            with_options(self._run_jobs, self.pipeline.options)(StepCall(self.run, BoundStep(settings), input))
+        else:
+            self._run_jobs(call_outside_steps(self.run, "execution", "execution", previous=input))
 
-    def _apply_settings(self) -> dict[str, object]:
-        """Gives the options of the run as a whole."""
-        if not self.session.config.sections:
-            return {}
-        from pipecfg.run.settings import defaults, section, size_in_bytes
-
-        execution, self.session.defaults = section(self.session, "execution"), defaults(self.session)
-        self.session.pending.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
-        retries = execution.get("max_retries")
-        return {"timeout": execution.get("timeout"), "retry": retries + 1 if retries else None}
-
-    def _attempt(self, call: Call) -> None:
-        self.session.forget_since(0)
+    def _run_jobs(self, call: StepCall) -> None:
+        store = self.run.store
+        store.roll_back(call.number)
         self._unconfirmed.clear()
         try:
             try:
-                if self.programme.flow:
-                    from pipecfg.run.flow import follow
+                if self.pipeline.flow:
+                    from pipecfg.run.flow import follow_flow
 
-                    follow(self.programme.flow, self.session, call.previous, self._job)
+                    follow_flow(self.pipeline, self.run, call.previous, self._run_job)
                 else:
-                    self._in_file_order(call.previous)
+                    self._run_in_order(call.previous)
             except Stop:
                 pass
             self._compute_the_rest()
         except BaseException as error:
             if isinstance(error, StepError):
-                self.session.forget_since(error.number)
-            for event in self._unconfirmed:
-                if _computed(event.raw) and self._stands(event, error):
-                    self.session.listeners.emit("after_job", event)
+                store.roll_back(error.number)
+            for _, event, number in self._unconfirmed:
+                if _is_computed(event.raw) and (not isinstance(error, StepError) or number < error.number):
+                    self.run.listeners.emit("after_job", event)
             raise
 
-    def _stands(self, event: Event, error: BaseException) -> bool:
-        return not isinstance(error, StepError) or self._ended_at[event.job] < error.number
-
-    def _in_file_order(self, input: object) -> None:
-        jobs, last_uses = self.programme.jobs, self.programme.last_uses
-        spent = {} if self.keep.every_result else groupby(last_uses.get, last_uses)
+    def _run_in_order(self, input: object) -> None:
+        store, jobs = self.run.store, list(self.pipeline.jobs.values())
+        spent = {} if self.keep.every_result else _last_uses(self.pipeline)
         for job in jobs:
-            self._job(Call(self.session, job, input), perform)
+            previous = store.results[job.input_from] if job.input_from else input
+            self._run_job(StepCall(self.run, job, previous), run_step, last=job is jobs[-1])
             for name in spent.get(job.name, ()) if job is not jobs[-1] else ():
-                self.session.forget(name)
+                store.remove(name)
 
-    def _job(self, call: Call, action: Action) -> object:
+    def _run_job(self, call: StepCall, action: Action, *, last: bool = False) -> object:
         try:
             output = replayable(action(call), call)
         except Stop as stop:
-            self._finish(call.step, stop.output, last=True)
+            self._store(call.step, stop.output, last=True)
             raise
-        self._finish(call.step, output, last=not self.programme.flow and call.step is self.programme.jobs[-1])
+        self._store(call.step, output, last=last)
         return output
 
-    def _finish(self, job: StepSpec, output: object, *, last: bool) -> None:
-        self.session.store(job.name, output)
-        self.session.last_job, self._ended_at[job.name] = job.name, self.session.stored_at[job.name]
-        if last or not (self.programme.flow or job.name in self.programme.in_use):
-            self._demand(job, output, last=last)
+    def _store(self, job: BoundStep, output: object, *, last: bool) -> None:
+        store, name = self.run.store, job.spec.name
+        store.put(name, output)
+        store.last_job = name
+        if last or not (self.pipeline.flow or name in self._used):
+            self._schedule(job, output, last=last)
         rows = output.known_rows if isinstance(output, Table) else None
-        self._unconfirmed.append(Event(job, None if _computed(output) else output, rows=rows))
+        event = Event(job.spec, None if _is_computed(output) else output, rows=rows)
+        self._unconfirmed.append(_Finished(job, event, store.stored_at[name]))
         self._confirm()
 
-    def _demand(self, job: StepSpec, output: object, *, last: bool) -> None:
+    def _schedule(self, job: BoundStep, output: object, *, last: bool) -> None:
         if tables := tables_in(output):
-            with RunningStep(Call(self.session, job, None)).attribute_errors():
+            with RunningStep(StepCall(self.run, job, None)):
                 for table in tables:
                     table.schedule(None if self.keep.every_result else self.keep.rows_of_last if last else 0)
 
     def _compute_the_rest(self) -> None:
-        """Results that a later job might have needed, but did not."""
-        for event in reversed(self._unconfirmed):
-            if not _computed(event.raw):
-                self._demand(event.spec, event.raw, last=event.job == self.session.last_job)
-            self.session.flush()
-        self.session.flush()
+        """Compute the results that a later job might have needed, but did not."""
+        for job, event, _ in reversed(self._unconfirmed):
+            if not _is_computed(event.raw):
+                self._schedule(job, event.raw, last=event.job == self.run.store.last_job)
+            self.run.pending.flush()
+        self.run.pending.flush()
         self._confirm()
 
     def _confirm(self) -> None:
-        while self._unconfirmed and not self.session.pending and _computed(self._unconfirmed[0].raw):
-            self.session.listeners.emit("after_job", self._unconfirmed.popleft())
+        """Announce the jobs that can no longer fail."""
+        while self._unconfirmed and not self.run.pending.actions and _is_computed(self._unconfirmed[0].event.raw):
+            self.run.listeners.emit("after_job", self._unconfirmed.popleft().event)
 
-    def _finally(self, input: object) -> None:
-        if job := self.session.config.finally_:
-            from pipecfg.run.eager import run_eagerly
+    def _clean_up(self, input: object) -> None:
+        try:
+            self._run_finally(input)
+        except BaseException as error:
+            self.run.resources.close(error)
+            raise
+        with RunningStep(call_outside_steps(self.run, "close", "resources")):
+            self.run.resources.close(None)
 
+    def _clean_up_after(self, error: BaseException, input: object) -> None:
+        run = self.run
+        run.pending.discard()
+        try:
+            if isinstance(error, StepError):
+                run.listeners.emit_error(error)
+            self._run_finally(input)
+        except StepError as second:
+            run.listeners.emit_error(second)
+            logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
+        finally:
+            run.resources.close(error)
+
+    def _run_finally(self, input: object) -> None:
+        if job := self.pipeline.finally_:
             try:
-                run_eagerly(perform, Call(replace(self.session, defaults={}), job, input))
+                run_eagerly(run_step, StepCall(self.run, job, input))
             except Stop:
-                self.session.flush()
+                self.run.pending.flush()
 
 
-def _computed(value: object) -> bool:
+def _is_computed(value: object) -> bool:
     return all(table.computed for table in tables_in(value))
+
+
+def _last_uses(pipeline: CompiledPipeline) -> dict[str, list[str]]:
+    """Return, for each job, the results that no job after it may look at."""
+    jobs = pipeline.all_jobs
+    places = {job.name: place for place, job in enumerate(jobs)}
+    last_to_see_all = max((places[step.spec.job] for step in pipeline.steps() if step.strategy.sees_store), default=0)
+    last = {job.name: max(place, last_to_see_all) for place, job in enumerate(jobs)}
+    for place, job in enumerate(jobs):
+        last |= {name: max(last[name], place) for name in job.depends_on if name in last}
+    by_result: dict[str, int] = {}
+    for job in jobs:
+        by_result |= {name: max(by_result.get(name, 0), last[job.name]) for name in job.stores}
+    spent: dict[str, list[str]] = {}
+    for name, place in by_result.items():
+        spent.setdefault(jobs[place].name, []).append(name)
+    return spent

@@ -1,16 +1,19 @@
 """The top-level sections that hold settings. Each is validated as an argument is, by an annotation."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, TypedDict
 
 from pipecfg.bind.arguments import bind
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
-from pipecfg.bind.signature import Strategy
+from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import Refused, UsageError
-from pipecfg.protocols import Engine, EngineName, Validator
-from pipecfg.run.call import Call
-from pipecfg.run.options.retry import Attempts, OnFailure, Policy, at_least
+from pipecfg.protocols import EngineName, EngineSettings, Validator
+from pipecfg.run.call import StepCall
+from pipecfg.run.options.on_failure import OnFailure
+from pipecfg.run.options.retry import Attempts, Policy, at_least
 from pipecfg.run.options.timeout import Seconds
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
@@ -20,7 +23,8 @@ from pipecfg.spec.templates import resolve
 
 
 def size_in_bytes(text: str) -> int:
-    """
+    """Parse a size.
+
     >>> size_in_bytes("1.5 GB"), size_in_bytes("512MiB")
     (1500000000, 536870912)
     """
@@ -29,12 +33,12 @@ def size_in_bytes(text: str) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** (2 + "MGT".index(found[2].upper())))
 
 
-def _master(url: str) -> None:
+def _check_master(url: str) -> None:
     if not re.fullmatch(r"local(\[(\*|[1-9]\d*)(, *\d+)?\])?|local-cluster\[[\d, ]+\]|yarn|(spark|k8s)://\S+", url):
         raise UsageError(f"'{url}' is not a Spark master such as local[*], spark://HOST:PORT, yarn or k8s://URL", url)
 
 
-def _spark_settings(settings: dict[str, object]) -> None:
+def _check_spark_settings(settings: dict[str, object]) -> None:
     for name in settings:
         if not name.startswith("spark."):
             raise UsageError(f"'{name}' is not a Spark setting, whose names start with 'spark.'", name)
@@ -44,8 +48,8 @@ class Execution(TypedDict, total=False):
     """Settings of the whole run."""
 
     engine: EngineName
-    master: Annotated[str, Validator(_master)]
-    spark: Annotated[dict[str, bool | int | float | str], Validator(_spark_settings)]
+    master: Annotated[str, Validator(_check_master)]
+    spark: Annotated[dict[str, bool | int | float | str], Validator(_check_spark_settings)]
     memory: Annotated[str, Validator(size_in_bytes)]
     timeout: Seconds
     max_retries: Annotated[int, at_least(0, "'max_retries'")]
@@ -61,43 +65,43 @@ class ErrorHandling(TypedDict, total=False):
 SECTIONS: dict[str, Any] = {"execution": Execution, "error_handling": ErrorHandling}
 
 
-def section(session: Run, name: str) -> Any:
-    """Its settings; empty if the config has none."""
-    if name not in session.config.sections:
+def read_section(run: Run, name: str) -> Any:
+    """Return a section's settings, which are empty if the config lacks it."""
+    if name not in run.config.sections:
         return {}
-    value = resolve(session.config.sections[name].shorthand, session.environment.scope({}))
+    value = resolve(run.config.sections[name].shorthand, run.environment.scope({}))
     try:
-        return coerce(value, SECTIONS[name], session.config.folder.joinpath, from_user)
-    except ArgumentTypeError as misfit:
-        misfit.args = (f"'{name}' {misfit}",)
+        return coerce(value, SECTIONS[name], run.config.folder.joinpath, from_user)
+    except ArgumentTypeError as error:
+        error.reword(f"'{name}' {error}")
         raise
 
 
-def choose_engine(session: Run) -> None:
-    execution, imposed = section(session, "execution"), session.engine or Engine()
-    name = imposed.name if session.engine else execution.get("engine", imposed.name)
-    if name != Engine().name and guard().confines:  # its processes are beyond the guard's reach
+def apply_execution(run: Run) -> dict[str, object]:
+    """Give the run its engine and its memory budget, and return the options of the run as a whole."""
+    execution, imposed = read_section(run, "execution"), run.host.engine or EngineSettings()
+    name = imposed.name if run.host.engine else execution.get("engine", imposed.name)
+    if name != EngineSettings().name and guard().confines:  # its processes are beyond the guard's reach
         raise Refused(f"a confined pipeline cannot use the engine '{name}'", name)
     settings = imposed.settings or tuple(sorted(execution.get("spark", {}).items()))
-    session.pending.engine = Engine(name, imposed.master or execution.get("master"), settings)
+    run.pending.engine = EngineSettings(name, imposed.master or execution.get("master"), settings)
+    run.pending.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
+    retries = execution.get("max_retries")
+    return {"timeout": execution.get("timeout"), "retry": retries + 1 if retries else None}
 
 
-def defaults(session: Run) -> dict[str, object]:
-    """The options that `error_handling` gives to the user's own strategies."""
-    handling = section(session, "error_handling")
+def default_options(run: Run) -> dict[str, object]:
+    """Return the options that `error_handling` gives to plain functions."""
+    handling = read_section(run, "error_handling")
     options = {"on_failure": handling.get("on_step_failure"), "retry": handling.get("retry_policy")}
     return {name: value for name, value in options.items() if value not in (None, "stop")}
 
 
-def resource_arguments(session: Run, spec: StepSpec) -> tuple[Strategy, dict[str, object], RunningStep]:
-    """A resource is declared like a step, with its type in the place of a strategy."""
-    kind = session.registry.resource_type(spec.name)
-    binding, context = bind(kind, spec, opens_job=False), RunningStep(Call(session, spec, None))
-    for mistake in binding.mistakes:
-        raise mistake
-    return kind, to_user(binding.prepared_arguments(session.environment.scope({}), context)), context
-
-
-def open_resource(session: Run, spec: StepSpec) -> object:
-    kind, arguments, context = resource_arguments(session, spec)
-    return kind.call(None, arguments, context)
+def bind_resource(run: Run, spec: StepSpec) -> Callable[[], object]:
+    """Return what opens a resource. It is declared like a step, with its type in the place of a strategy."""
+    binding = bind(run.registry.resource_type(spec.name), spec, opens_job=False)
+    for error in binding.errors:
+        raise error
+    context = RunningStep(StepCall(run, BoundStep(spec), None))
+    arguments = to_user(binding.resolve_arguments(run.environment.scope({}), context))
+    return partial(binding.strategy.call, None, arguments, context)

@@ -14,13 +14,13 @@ POLL = 0.02  # a waiting thread wakes this often, since only running Python code
 
 
 class Unstoppable(PipelineError):
-    """A step is still running though it was told to stop. Nothing may go on beside it, so no option forgives this."""
+    """A step is still running though it was told to stop. Nothing may go on beside it, so no option helps."""
 
     def __init__(self) -> None:
         super().__init__("it timed out, and is blocked where it cannot be stopped")
 
 
-class Worker(threading.Thread):
+class StoppableThread(threading.Thread):
     def __init__(self, work: Callable[[], Any]) -> None:
         super().__init__(daemon=True)
         self._work, self._variables = work, contextvars.copy_context()
@@ -43,33 +43,32 @@ class Worker(threading.Thread):
         return self._result
 
     def interrupt(self, kind: type[BaseException]) -> None:
-        """The thread raises this at its next Python instruction."""
+        """Make the thread raise this at its next Python instruction."""
         import ctypes
 
         if not self.ended.is_set():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(kind))
 
 
-def wait_for(workers: Sequence[Worker], until: float | None = None) -> None:
-    """If the time is up, or this thread is itself stopped, the workers are stopped first."""
+def wait_for(threads: Sequence[StoppableThread], until: float | None = None) -> None:
+    """Wait for the threads. If the time is up, or this thread is itself stopped, they are stopped first."""
     try:
-        for worker in workers:
-            while not worker.ended.wait(POLL):
+        for thread in threads:
+            while not thread.ended.wait(POLL):
                 if until is not None and time.monotonic() >= until:
                     raise TimedOut
     except BaseException as reason:
-        for worker in workers:
-            worker.interrupt(type(reason))
+        for thread in threads:
+            thread.interrupt(type(reason))
         end = time.monotonic() + GRACE
-        if not all(each.ended.wait(max(end - time.monotonic(), 0)) for each in workers) and isinstance(
-            reason, TimedOut
-        ):
+        stopped = all(each.ended.wait(max(end - time.monotonic(), 0)) for each in threads)
+        if not stopped and isinstance(reason, TimedOut):
             raise Unstoppable from None
         raise
 
 
 def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> list[Any]:
-    """The results in order. After a failure no more items are started, and the earliest item's error is raised."""
+    """Return the results in order. After a failure no more items start, and the earliest one's error is raised."""
     items = list(items)
     waiting = iter(enumerate(items))
     results: list[Any] = [None] * len(items)
@@ -83,7 +82,7 @@ def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: i
             except BaseException as error:
                 errors[index] = error
 
-    wait_for([Worker(work) for _ in range(min(threads, len(items)))])
+    wait_for([StoppableThread(work) for _ in range(min(threads, len(items)))])
     if errors:
         raise errors[min(errors)]
     return results

@@ -5,11 +5,25 @@ import os
 import re
 from urllib.parse import quote, quote_plus
 
-from pipecfg.errors import NotFound, without_passwords
+from pipecfg.errors import NotFound
 from pipecfg.security.confinement import guard
 
 MASK = "***"
 _REQUIRED = object()
+CREDENTIAL = r"password|passwd|pwd|secret|token|api.?key|authorization|credential"  # in the name of a key
+_PASSWORDS = (
+    r"""(?i)(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
+    r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+"""
+)
+
+
+def without_passwords(text: str) -> str:
+    """Mask the passwords and tokens in the URLs of a text.
+
+    >>> without_passwords("read: postgresql://ann:p@ss@db/shop?sslpassword=x&a=1")
+    'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
+    """
+    return re.sub(_PASSWORDS, lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
 
 
 def getenv(name: str, default: object = _REQUIRED) -> object:
@@ -45,7 +59,7 @@ class Secrets:
         return re.sub("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))), MASK, text)
 
     def scrubbed(self, error: BaseException) -> BaseException:
-        """The exception without secrets, since Python prints it and its causes with the error that it caused."""
+        """Return the exception without secrets, since Python prints it with the error that it causes."""
         if not self._shows_in(error):
             return error
         error.args = tuple(self.mask(each) if isinstance(each, str) else each for each in error.args)

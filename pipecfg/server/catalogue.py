@@ -6,7 +6,7 @@ from dataclasses import asdict
 from threading import Lock
 from typing import Any
 
-from pipecfg.bind.user_modules import Modules
+from pipecfg.bind.user_modules import UserModules
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.server.tasks import POSTED, Task
@@ -38,7 +38,7 @@ class Catalogue:
         local_modules = [
             each for each in modules if each.isprintable() and not each.startswith("/") and ".." not in each
         ]
-        files = (folder / file for pattern in Modules(folder, local_modules).places() for file in glob.glob(pattern))
+        files = (folder / file for pattern in UserModules(folder, local_modules).files() for file in glob.glob(pattern))
         code_version = local_modules, {file: file.stat().st_ctime_ns for file in files if file.is_file()}
         with self._lock:
             if code_version != self._code_version:

@@ -8,23 +8,23 @@ from typing import Any
 from toolz import keyfilter
 
 from pipecfg.bind.registry import Registry
+from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
 from pipecfg.protocols import Table
 from pipecfg.run.runner import Keep
 from pipecfg.server.masking import mask_frame, to_masked_json
 from pipecfg.server.result_files import TableHead, collect_head, column_types, json_page
 from pipecfg.server.settings import PREVIEW_ROWS
-from pipecfg.server.task_context import ServerContext, task_confinement
+from pipecfg.server.task_context import task_confinement
 from pipecfg.server.tasks import Task
 from pipecfg.spec.model import Config, TestSpec
-from pipecfg.strategies import STANDARD
-from pipecfg.testing.runner import Trial
+from pipecfg.testing.runner import PipelineTest
 from pipecfg.views.graph.builder import build_graph
 from pipecfg.views.graph.dot import draw
 from pipecfg.views.reference import describe_strategy
 
 
-def check(pc: ServerContext, task: Task) -> dict[str, Any]:
+def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
     mask = pc.secrets.mask
 
     def columns(value: object) -> dict[str, str] | None:
@@ -34,11 +34,11 @@ def check(pc: ServerContext, task: Task) -> dict[str, Any]:
 
     steps, results = [], dict[str, object]()
     with task_confinement(pc, task):
-        outline = pc.check_with_faults()
-        for job in outline.jobs.values():
+        pipeline = pc.compile(with_tests=True)
+        for job in pipeline.all_jobs:
             before = None
             for each in job.steps:
-                step, after = each.step, columns(each.output)
+                step, after = each.spec, columns(each.output)
                 position = {
                     "job": mask(step.job),
                     "name": mask(step.name),
@@ -48,32 +48,32 @@ def check(pc: ServerContext, task: Task) -> dict[str, Any]:
                 steps.append(position | {"columns_in": before, "columns_out": after})
                 before = after
             results |= {mask(name): columns(value) for name, value in job.stores.items()}
-    found = ConfigError(outline.faults).faults
+    found = ConfigError([*pipeline.faults, *pipeline.missing]).faults
     faults = [asdict(each) | {"message": mask(each.message), "text": mask(each.text)} for each in found]
     return {"faults": faults, "steps": steps, "results": results}
 
 
-def outline(pc: ServerContext, task: Task) -> dict[str, Any]:
+def outline(pc: PipelineContext, task: Task) -> dict[str, Any]:
     with task_confinement(pc, task):
         pc.outline()
     return {"faults": []}
 
 
-def strategies(pc: ServerContext, task: Task) -> dict[str, Any]:
+def strategies(pc: PipelineContext, task: Task) -> dict[str, Any]:
     """Describe the strategies of the config's one module. Defaults are left out, since one may be a credential."""
     [module] = pc.config.modules
     with task_confinement(pc, task):
         registry = pc.strategies()
-        names = sorted({*registry.names()} - {*Registry(STANDARD).names()})
+        names = sorted({*registry.names()} - {*Registry().names()})
         found: list[dict[str, Any]] = [describe_strategy(registry[name]) | {"module": module} for name in names]
     for argument in (argument for each in found for argument in each["arguments"]):
         argument["default"] = None
     return {"strategies": json.loads(json.dumps(found, default=str))}
 
 
-def graph(pc: ServerContext, task: Task) -> dict[str, Any]:
+def graph(pc: PipelineContext, task: Task) -> dict[str, Any]:
     with task_confinement(pc, task):
-        model = build_graph(pc.config, pc.outline(), pc.secrets.mask)
+        model = build_graph(pc.outline(), pc.secrets.mask)
     for row in (row for node in model.nodes for row in node.rows):
         row.link = f"line:{row.step.line}"
     svg = draw(model, "svg").decode()
@@ -81,14 +81,13 @@ def graph(pc: ServerContext, task: Task) -> dict[str, Any]:
     return {"svg": svg}
 
 
-def preview(pc: ServerContext, task: Task) -> dict[str, Any]:
+def preview(pc: PipelineContext, task: Task) -> dict[str, Any]:
     config, job = _truncate_at(task.line, pc.config)
-    trial = Trial(config, TestSpec("preview", None, job, {}, {}, None, None, {}))
-    trial.pc = ServerContext(config, cache=None)
-    trial.pc.secrets = pc.secrets
-    trial.pc.keep = Keep(every_result=bool(config.flow), rows_of_last=PREVIEW_ROWS + 1)
-    with task_confinement(pc, task), trial.prepared() as test_context:
-        results = test_context.execute().raw
+    test = PipelineTest(config, TestSpec("preview", None, job, {}, {}, None, None, {}))
+    test.pc.host.secrets = pc.secrets
+    test.pc.keep = Keep(every_result=bool(config.flow), rows_of_last=PREVIEW_ROWS + 1)
+    with task_confinement(pc, task), test.prepared():
+        results = test.execute()
         if job not in results:
             raise ConfigError([config.document.fault(task.line, "the run stops before it reaches this step")])
         result = collect_head(results[job], PREVIEW_ROWS)

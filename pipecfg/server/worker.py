@@ -25,7 +25,7 @@ from pipecfg.server import inspection
 from pipecfg.server.masking import to_masked_json
 from pipecfg.server.result_files import collect_head, save_result
 from pipecfg.server.settings import MAX_RESULT_ROWS
-from pipecfg.server.task_context import ServerContext, create_context, task_confinement
+from pipecfg.server.task_context import UserCode, create_context, task_confinement
 from pipecfg.server.tasks import Task
 
 Reply = dict[str, Any]
@@ -47,7 +47,7 @@ class _MaskedLog:
         return getattr(sys.__stderr__, name)
 
 
-def run(pc: ServerContext, task: Task) -> Reply:
+def run(pc: PipelineContext, task: Task) -> Reply:
     emitted: list[tuple[str, object]] = []
     pc.hook(SimpleNamespace(on_emit=lambda event: emitted.append((event.target, event.output))))
     pc.keep, input = Keep(every_result=False, rows_of_last=MAX_RESULT_ROWS + 1), _input(task)
@@ -69,7 +69,7 @@ def _input(task: Task) -> object:
     return files[0] if len(files) == 1 else Contents(files)
 
 
-_ACTIONS: dict[str, Callable[[ServerContext, Task], Reply]] = {
+_ACTIONS: dict[str, Callable[[PipelineContext, Task], Reply]] = {
     "run": run,
     "check": inspection.check,
     "outline": inspection.outline,
@@ -92,7 +92,7 @@ def handle_task(task: Task | list[Task], output: _MaskedLog) -> Reply:
     except BaseException as error:
         reply = _failure_reply(error, output.secrets.mask)
     # A thread that outlives its step, as after a timeout, would go on during the next run.
-    return reply | {"restart": bool(reply.get("restart") or ServerContext.has_loaded_user_code or _has_stray_threads())}
+    return reply | {"restart": bool(reply.get("restart") or UserCode.loaded or _has_stray_threads())}
 
 
 def _failure_reply(error: BaseException, mask: Callable[[str], str]) -> Reply:

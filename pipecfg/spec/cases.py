@@ -21,7 +21,7 @@ CASE_KEYS = {
 Report = Callable[[int | None, object], None]
 
 
-def cases(
+def read_tests(
     entries: object, line: int | None, jobs: Sequence[str], environment: Collection[str], report: Report
 ) -> tuple[TestSpec, ...]:
     """Return the tests, and report their faults."""

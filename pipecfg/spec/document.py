@@ -9,9 +9,10 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from pipecfg.errors import ConfigError, Fault, without_passwords
-from pipecfg.spec.scalars import scalar
-from pipecfg.spec.traps import explain_syntax_error, quoting_fix
+from pipecfg.errors import ConfigError, Fault
+from pipecfg.security.redaction import without_passwords
+from pipecfg.spec.scalars import parse_scalar
+from pipecfg.spec.yaml_hints import explain_syntax_error, quoting_fix
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 50
@@ -175,7 +176,7 @@ class _ValueBuilder:
     def build_scalar(self, event: Any) -> object:
         if event.style == '"':  # JSON spells an emoji as two escapes
             return event.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return event.value if event.style or event.ctag else scalar(event.value)
+        return event.value if event.style or event.ctag else parse_scalar(event.value)
 
     def build_list(self, depth: int) -> YamlList:
         items = YamlList()

@@ -7,7 +7,7 @@ from typing import Any
 from pipecfg.errors import UsageError
 from pipecfg.spec.document import line_of
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import with_condition, with_placeholders
+from pipecfg.spec.templates import parse_condition, parse_placeholders
 
 SUCCESS, FAILURE = "end_with_success", "end_with_failure"
 CONDITIONS = {
@@ -20,7 +20,7 @@ CONDITIONS = {
 
 
 @dataclass(frozen=True)
-class Path:
+class FlowPath:
     start: str
     end: str
     line: int | None
@@ -37,11 +37,11 @@ class Path:
 @dataclass(frozen=True)
 class Flow:
     start_at: str
-    paths: tuple[Path, ...]
+    paths: tuple[FlowPath, ...]
     max_visits: int
     line: int | None
 
-    def leaving(self, job: str) -> list[Path]:
+    def paths_from(self, job: str) -> list[FlowPath]:
         """Return the paths that start at this job."""
         return [path for path in self.paths if path.start == job]
 
@@ -104,7 +104,7 @@ class _FlowParser:
         start = self.job(mapping, "start_at") if "start_at" in mapping else next(iter(self.jobs), "")
         return Flow(start, tuple(self.path(each, line_of(entries, n)) for n, each in enumerate(entries)), visits, line)
 
-    def path(self, entry: object, line: int | None) -> Path:
+    def path(self, entry: object, line: int | None) -> FlowPath:
         mapping = self.check_keys("a path", entry, line, ["from", "to"], "condition", "description")
         start, end = self.job(mapping, "from"), self.job(mapping, "to", SUCCESS, FAILURE)
         condition, condition_line = mapping.get("condition") or "always", line_of(mapping, "condition")
@@ -119,7 +119,9 @@ class _FlowParser:
             self.check_keys(
                 f"'{kind}'", condition, condition_line, ["type", *CONDITIONS[kind][:1]], *CONDITIONS[kind][1:]
             )
-            key, read = ("when", with_condition) if kind == "expression" else ("value", with_placeholders)
+            key, read = ("when", parse_condition) if kind == "expression" else ("value", parse_placeholders)
             value = read(condition.get(key), line_of(condition, key, condition_line), self.errors.append)
-            return Path(start, end, line, kind, as_text(condition["field"]) if "field" in condition else None, value)
-        return Path(start, end, line)
+            return FlowPath(
+                start, end, line, kind, as_text(condition["field"]) if "field" in condition else None, value
+            )
+        return FlowPath(start, end, line)

@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipecfg.errors import ConfigError, Fault, UsageError, closest
-from pipecfg.spec.cases import cases
+from pipecfg.spec.cases import read_tests
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
 from pipecfg.spec.flow import read_flow
 from pipecfg.spec.model import OPTIONS, Config, JobSpec, StepSpec
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import with_condition, with_placeholders
+from pipecfg.spec.templates import parse_condition, parse_placeholders
 from pipecfg.spec.triggers import read_triggers
 
 FINALLY = "finally"
@@ -55,13 +56,13 @@ class _Loader:
         self.faults.append(self.document.fault(line, str(message)))
 
     def value(self, value: object, line: int | None) -> Any:
-        return with_placeholders(value, line, self.note)
+        return parse_placeholders(value, line, self.report_error)
 
     def option(self, name: str, value: object, line: int | None) -> Any:
-        return with_condition(value, line, self.note) if name == "when" else self.value(value, line)
+        return parse_condition(value, line, self.report_error) if name == "when" else self.value(value, line)
 
-    def note(self, mistake: UsageError) -> None:
-        self.report(mistake.line, mistake)
+    def report_error(self, error: UsageError) -> None:
+        self.report(error.line, error)
 
     def config(self, root: object, folder: Path) -> Config:
         first = 1 if self.document.lines else None
@@ -69,10 +70,10 @@ class _Loader:
             self.report(first, "a config is a mapping with the key 'pipeline'" if root else "the config is empty")
             return Config(self.document, folder, tuple(self.faults))
         unknown = {key: UsageError(f"unknown key '{key}'", str(key), KEYS) for key in root if key not in KEYS}
-        for key, mistake in unknown.items():
-            self.report(line_of(root, key), mistake)
+        for key, error in unknown.items():
+            self.report(line_of(root, key), error)
         # A misspelt key is read as the one that was meant, or all that depends on it would be a fault too.
-        keys = {mistake.suggestion: key for key, mistake in unknown.items()} | {key: key for key in root}
+        keys = {error.suggestion: key for key, error in unknown.items()} | {key: key for key in root}
 
         def section(name: str) -> tuple[Any, int | None]:
             return root.get(keys.get(name)), line_of(root, keys.get(name), first)
@@ -96,17 +97,17 @@ class _Loader:
                 if value is not None
             },
             resources=self.resources(*section("resources"), end("resources")),
-            flow=None if flow is None else read_flow(flow, flow_line, names, self.note),
+            flow=None if flow is None else read_flow(flow, flow_line, names, self.report_error),
             has_flow=flow is not None,
-            finally_=self.last_steps(*section(FINALLY), end(FINALLY)),
+            finally_=self.finally_steps(*section(FINALLY), end(FINALLY)),
             modules=self.modules(*section("strategies")),
             triggers=tuple(read_triggers(*section("triggers"), self.report)),
-            tests=cases(*section("tests"), names, environment, self.report),
+            tests=read_tests(*section("tests"), names, environment, self.report),
         )
         return replace(config, faults=tuple(self.faults))
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:
-        """The last line of an entry: the one before the next entry."""
+        """Return the last line of an entry: the one before the next entry."""
         line = line_of(container, key)
         if line is None or not isinstance(container, list | dict):
             return None
@@ -136,11 +137,11 @@ class _Loader:
             )
         return found
 
-    def last_steps(self, entries: object, line: int | None, end: int | None) -> JobSpec | None:
+    def finally_steps(self, entries: object, line: int | None, end: int | None) -> JobSpec | None:
         if entries is not None and not isinstance(entries, list):
             self.report(line, "'finally' is a list of steps")
         steps = self.steps(FINALLY, entries, end) if isinstance(entries, list) else ()
-        return JobSpec(FINALLY, FINALLY, line, end, steps=steps) if steps else None
+        return JobSpec(FINALLY, FINALLY, line, end, file=self.document.file, steps=steps) if steps else None
 
     def modules(self, names: object, line: int | None) -> dict[str, int | None]:
         names = [names] if isinstance(names, str) else names or []
@@ -155,7 +156,9 @@ class _Loader:
             self.report(line, f"the config needs a 'pipeline': a list of jobs or of steps{dashes}")
             return ()
         if not _is_job(entries[0]):
-            return (JobSpec("main", "main", line, end, steps=self.steps("main", entries, end)),)
+            return (
+                JobSpec("main", "main", line, end, file=self.document.file, steps=self.steps("main", entries, end)),
+            )
         jobs: dict[str, JobSpec] = {}
         for index, entry in enumerate(entries):
             line, last = line_of(entries, index), self.end_of(entries, index, end)
@@ -163,7 +166,7 @@ class _Loader:
                 hint = "indent a step under its job, and write a job as '- NAME:' with a list of steps below"
                 self.report(line, f"this stands among the jobs, but is not one: {hint}")
                 continue
-            key = _subject(entry)
+            key = _name_key(entry)
             name = as_text(key)
             if name == FINALLY:
                 self.report(line, "'finally' is a top-level key, beside 'pipeline'")
@@ -172,7 +175,11 @@ class _Loader:
             elif not entry[key]:
                 self.report(line, f"job '{name}' has no steps")
             steps = self.steps(name, entry[key], last)
-            jobs.setdefault(name, JobSpec(name, name, line, last, self.options(entry, key), steps=steps))
+            options = self.options(entry, key)
+            lines = {each: line_of(entry, each) for each in options}
+            jobs.setdefault(
+                name, JobSpec(name, name, line, last, options, lines=lines, file=self.document.file, steps=steps)
+            )
         return tuple(jobs.values())
 
     def steps(self, job: str, entries: list[object], end: int | None) -> tuple[StepSpec, ...]:
@@ -180,52 +187,51 @@ class _Loader:
         for index, entry in enumerate(entries):
             line, last = line_of(entries, index), self.end_of(entries, index, end)
             if isinstance(entry, str):
-                steps.append(StepSpec(entry, job, line, last))
+                steps.append(StepSpec(entry, job, line, last, file=self.document.file, index=index))
             elif isinstance(entry, Mapping) and entry:
-                steps.append(self.step(job, entry, line, last))
+                steps.append(self.step(job, index, entry, line, last))
             else:
                 self.report(line, "a step is '- strategy', or '- strategy:' with its arguments")
         return tuple(steps)
 
-    def step(self, job: str, entry: Mapping[Any, Any], line: int | None, last: int | None) -> StepSpec:
-        key = _subject(entry)
-        name, given, line = as_text(key), entry[key], line_of(entry, key, line)
+    def step(self, job: str, index: int, entry: Mapping[Any, Any], line: int | None, last: int | None) -> StepSpec:
+        key = _name_key(entry)
+        name, value, line = as_text(key), entry[key], line_of(entry, key, line)
         strays = [each for each in entry if each != key and each not in OPTIONS]
-        if given is None and strays and not any(closest(str(each), OPTIONS, least=0.8) for each in strays):
+        if value is None and strays and not any(closest(str(each), OPTIONS, least=0.8) for each in strays):
             for each in strays:
                 hint = f"if it is an argument, indent it further than '{name}'"
                 self.report(line_of(entry, each), f"'{each}' stands beside '{name}', where options go: {hint}")
             options = self.options({k: v for k, v in entry.items() if k not in strays}, key)
-            given, lines = {each: entry[each] for each in strays}, entry
+            value, lines = {each: entry[each] for each in strays}, entry
         else:
-            options, lines = self.options(entry, key), given
+            options, lines = self.options(entry, key), value
         beside = {as_text(each): line_of(entry, each) for each in options}
-        if not isinstance(given, Mapping):
-            return StepSpec(name, job, line, last, options, shorthand=self.value(given, line), lines=beside)
-        at = {each: line_of(lines, each) for each in given}
-        arguments = {self.value(as_text(each), at[each]): self.value(given[each], at[each]) for each in given}
-        return StepSpec(
-            name, job, line, last, options, arguments, lines=beside | {as_text(each): at[each] for each in given}
-        )
+        spec = partial(StepSpec, name, job, line, last, options, file=self.document.file, index=index)
+        if not isinstance(value, Mapping):
+            return spec(shorthand=self.value(value, line), lines=beside)
+        at = {each: line_of(lines, each) for each in value}
+        arguments = {self.value(as_text(each), at[each]): self.value(value[each], at[each]) for each in value}
+        return spec(arguments, lines=beside | {as_text(each): at[each] for each in value})
 
-    def options(self, entry: Mapping[Any, Any], subject: object) -> dict[str, object]:
+    def options(self, entry: Mapping[Any, Any], name_key: object) -> dict[str, object]:
         options = {}
-        for key in (key for key in entry if key != subject):
+        for key in (key for key in entry if key != name_key):
             name, line = key, line_of(entry, key)
             if key not in OPTIONS:
-                mistake = UsageError(f"unknown option '{key}'", str(key), OPTIONS)
-                hint = f": indent an argument under '{subject}', and put a dash before a new step"
-                self.report(line, mistake if mistake.suggestion else f"{mistake}{hint}")
+                error = UsageError(f"unknown option '{key}'", str(key), OPTIONS)
+                hint = f": indent an argument under '{name_key}', and put a dash before a new step"
+                self.report(line, error if error.suggestion else f"{error}{hint}")
                 name = closest(str(key), OPTIONS, least=0.8)  # read as meant, or what needs it would be a fault too
             if name:
                 options[name] = self.option(name, entry[key], line)
         return options
 
 
-def _subject(entry: Mapping[Any, Any]) -> Any:
-    """The key that names the job or strategy; the others are its options."""
+def _name_key(entry: Mapping[Any, Any]) -> Any:
+    """Return the key that names the job or strategy; the others are its options."""
     return next((key for key in entry if key not in OPTIONS), next(iter(entry)))
 
 
 def _is_job(entry: object) -> bool:
-    return isinstance(entry, Mapping) and bool(entry) and isinstance(entry[_subject(entry)], list)
+    return isinstance(entry, Mapping) and bool(entry) and isinstance(entry[_name_key(entry)], list)

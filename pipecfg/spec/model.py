@@ -1,7 +1,7 @@
 """A config, as the checker and the runner see it."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,11 +9,12 @@ from pipecfg.errors import Fault, UsageError
 from pipecfg.spec.document import Document
 from pipecfg.spec.flow import Flow
 from pipecfg.spec.templates import Placeholder, placeholders
-from pipecfg.spec.traps import hint
 from pipecfg.spec.triggers import Trigger
+from pipecfg.spec.yaml_hints import yaml_hint
 
 OPTIONS = (
     "description",
+    "needs",
     "when",
     "store",
     "on_failure",
@@ -40,6 +41,13 @@ class StepSpec:
     arguments: Mapping[str | Placeholder, object] = field(default_factory=dict)
     shorthand: object = None
     lines: Mapping[str, int | None] = field(default_factory=dict)  # of each argument
+    file: str = ""
+    index: int = 0  # its place in its job
+
+    @property
+    def id(self) -> str:
+        """A name that no other step has, and that stays the same from run to run."""
+        return f"{self.file}:{self.job}/{self.index}"
 
     def placeholders(self) -> Iterator[Placeholder]:
         return placeholders([self.shorthand, dict(self.arguments), *self.options.values()])
@@ -50,6 +58,14 @@ class JobSpec(StepSpec):
     """A step that is made of steps."""
 
     steps: tuple[StepSpec, ...] = ()
+
+    @property
+    def id(self) -> str:
+        return f"{self.file}:{self.job}"
+
+    def with_steps(self, steps: Iterable[StepSpec]) -> "JobSpec":
+        numbered = (replace(step, file=self.file, index=index) for index, step in enumerate(steps))
+        return replace(self, steps=tuple(numbered))
 
 
 @dataclass(frozen=True)
@@ -81,24 +97,25 @@ class Config:
     has_flow: bool = False  # even if it has a fault
     finally_: JobSpec | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
+    modules_folder: Path | None = None  # where those are found, if not in `folder`
     tests: tuple[TestSpec, ...] = ()
     triggers: tuple[Trigger, ...] = ()
 
     def fault(self, step: StepSpec, problem: BaseException, message: str | None = None) -> Fault:
-        """A problem of a step, at the most exact line that can be found for it."""
+        """Return a step's problem as a fault, at the most exact line that can be found for it."""
         line = self._line_of(problem, step) if isinstance(problem, UsageError) else step.line
-        cure = (
-            hint(problem, self.document.lines[line - 1], OPTIONS - step.options.keys())
+        advice = (
+            yaml_hint(problem, self.document.lines[line - 1], OPTIONS - step.options.keys())
             if line and isinstance(problem, UsageError)
             else None
         )
-        fault = self.document.fault(line, "\n".join(filter(None, [message or str(problem), cure])))
+        fault = self.document.fault(line, "\n".join(filter(None, [message or str(problem), advice])))
         return replace(fault, refused=getattr(problem, "refused", False) is True)
 
-    def _line_of(self, mistake: UsageError, step: StepSpec) -> int | None:
-        start = mistake.line or step.lines.get(mistake.argument or "") or step.line
-        if start and mistake.near and step.line and step.last_line and start >= step.line:
-            word = re.compile(rf"(?<!\w){re.escape(mistake.near)}(?!\w)", re.IGNORECASE)
+    def _line_of(self, error: UsageError, step: StepSpec) -> int | None:
+        start = error.line or step.lines.get(error.argument or "") or step.line
+        if start and error.near and step.line and step.last_line and start >= step.line:
+            word = re.compile(rf"(?<!\w){re.escape(error.near)}(?!\w)", re.IGNORECASE)
             for number in range(start, step.last_line + 1):
                 if word.search(re.sub(r"(^|\s)#.*", "", self.document.lines[number - 1])):
                     return number

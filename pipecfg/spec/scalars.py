@@ -8,7 +8,7 @@ _KEYWORDS = {
     **dict.fromkeys(["true", "True", "TRUE"], True),
     **dict.fromkeys(["false", "False", "FALSE"], False),
 }
-ANSWERS = {"yes": True, "true": True, "no": False, "false": False}
+BOOLEAN_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _FLOAT = re.compile(r"-?((0|[1-9][0-9]{0,99})(\.[0-9]+)?|\.[0-9]+)([eE]([-+][0-3]?)?[0-9]{1,2})?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
@@ -23,7 +23,7 @@ class FloatLiteral(float):
         return self.spelling
 
 
-class Day(date):
+class ComparableDate(date):
     """A date that compares with its ISO text, since `${}` has no other way to spell one."""
 
     __hash__ = date.__hash__
@@ -51,14 +51,14 @@ def _to_date(value: date | str) -> date:
     return date.fromisoformat(value) if isinstance(value, str) else value
 
 
-class DateLiteral(Day):
+class DateLiteral(ComparableDate):
     """A date in a config. A function that does not ask for a date gets the original text instead."""
 
 
-def scalar(text: str) -> object:
+def parse_scalar(text: str) -> object:
     """Return the value of an unquoted scalar.
 
-    >>> [scalar(text) for text in ("00420", "12:30", "no", "true", "-3", "1.10", "~")]
+    >>> [parse_scalar(text) for text in ("00420", "12:30", "no", "true", "-3", "1.10", "~")]
     ['00420', '12:30', 'no', True, -3, 1.1, None]
     """
     if text in _KEYWORDS:
@@ -77,11 +77,11 @@ def scalar(text: str) -> object:
     return text
 
 
-def plain(value: object) -> object:
+def to_builtin(value: object) -> object:
     """Convert a parsed scalar to the built-in type that Python code gets."""
     if type(value) is FloatLiteral:
         return float(value)
-    if isinstance(value, Day):
+    if isinstance(value, ComparableDate):
         return value.isoformat() if isinstance(value, DateLiteral) else date(value.year, value.month, value.day)
     return value
 
@@ -89,7 +89,7 @@ def plain(value: object) -> object:
 def as_text(value: object) -> str:
     """Format a value as it appears inside text.
 
-    >>> as_text([True, None, "a", {"b": scalar("1.10")}])
+    >>> as_text([True, None, "a", {"b": parse_scalar("1.10")}])
     '[true, null, a, {b: 1.10}]'
     """
     match value:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql, Table, UnknownUntilRun
 from pipecfg.spec.document import MAX_DEPTH, line_of
-from pipecfg.spec.scalars import ANSWERS, as_text
+from pipecfg.spec.scalars import BOOLEAN_WORDS, as_text
 
 if TYPE_CHECKING:
     from pipecfg.spec.sandbox import JinjaExpression
@@ -53,7 +53,7 @@ class Placeholder(ABC):
 
 
 @dataclass(frozen=True)
-class Reference(Placeholder):
+class ContextReference(Placeholder):
     """A `context:NAME.KEY…`, which names a stored result or an environment value."""
 
     path: str
@@ -67,7 +67,7 @@ class Reference(Placeholder):
         return frozenset([self.path])
 
     def value(self, scope: Scope) -> object:
-        name = referent(self.path, scope["context"])
+        name = referenced_name(self.path, scope["context"])
         value = scope["context"][name]
         for key in self.path[len(name) :].split(".")[1:]:
             if isinstance(value, Table):
@@ -83,7 +83,7 @@ class Reference(Placeholder):
 
 
 @dataclass(frozen=True)
-class Resource(Reference):
+class ResourceReference(ContextReference):
     """A `resource:NAME`."""
 
     @property
@@ -94,7 +94,7 @@ class Resource(Reference):
         return scope[RESOURCES][self.path]
 
 
-def referent(path: str, names: Mapping[str, object]) -> str:
+def referenced_name(path: str, names: Mapping[str, object]) -> str:
     """Return the name that `NAME.KEY…` starts with. A name may hold dots itself."""
     name = path
     while name not in names:
@@ -139,7 +139,7 @@ class Template(Placeholder):
 
 
 @dataclass(frozen=True)
-class Broken(Reference):
+class InvalidPlaceholder(ContextReference):
     """Replaces, during the check, a placeholder that has a fault or is not needed. It has no value."""
 
     original: Placeholder | None = None
@@ -155,13 +155,13 @@ class Broken(Reference):
         raise UnknownUntilRun
 
 
-def with_placeholders(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
+def parse_placeholders(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
     """Return a copy of a config's value in which each template and reference is a `Placeholder`."""
 
-    def report_invalid(error: UsageError, line: int | None) -> Broken:
+    def report_invalid(error: UsageError, line: int | None) -> InvalidPlaceholder:
         error.line = line
         report(error)
-        return Broken(line, "")
+        return InvalidPlaceholder(line, "")
 
     def copy(value: object, line: int | None, depth: int) -> object:
         if depth > MAX_DEPTH:
@@ -182,28 +182,28 @@ def with_placeholders(value: object, line: int | None, report: Callable[[UsageEr
         return report_invalid(error, line)
 
 
-def with_condition(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
+def parse_condition(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
     """Parse a condition like `with_placeholders`, but take text for an expression even without `${}`."""
     if (
         isinstance(value, str)
         and "${" not in value
-        and value.lower() not in ANSWERS
+        and value.lower() not in BOOLEAN_WORDS
         and not _REFERENCE.fullmatch(value)
     ):
         value = f"${{{value}}}"
-    condition = with_placeholders(value.strip() if isinstance(value, str) else value, line, report)
+    condition = parse_placeholders(value.strip() if isinstance(value, str) else value, line, report)
     if isinstance(condition, Template) and condition.pieces != ("", ""):
         error = UsageError("a condition is one expression: leave out the ${} around its names")
         error.line = line
         report(error)
-        return Broken(line, "")
+        return InvalidPlaceholder(line, "")
     return condition
 
 
 def _parse_text(text: str, line: int | None) -> object:
     if "${" not in text:
         found = _REFERENCE.fullmatch(text)
-        return (Reference if found[1] == "context" else Resource)(line, found[2]) if found else text
+        return (ContextReference if found[1] == "context" else ResourceReference)(line, found[2]) if found else text
     pieces, expressions, position = [""], [], 0
     while opening := _OPENING.search(text, position):
         pieces[-1] += text[position : opening.start()]

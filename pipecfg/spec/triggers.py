@@ -75,7 +75,7 @@ def read_triggers(section: object, line: int | None, report: Callable[[int | Non
             yield Trigger(kind, values.pop(kind), entry_line, **values)
 
 
-def plain_name(name: str) -> str:
+def validate_name(name: str) -> str:
     """Return the name of an event or a webhook. Raise `UsageError` if it is not valid."""
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise UsageError(f"'{name}' is no name: use up to 100 letters, digits, '_', '-' and '.'")
@@ -146,9 +146,9 @@ def _parse_seconds(text: str) -> float:
 _PARSERS: dict[str, Callable[[str], object]] = {
     "schedule": _parse_schedule,
     "timezone": _parse_timezone,
-    "webhook": plain_name,
+    "webhook": validate_name,
     "secret_variable": _parse_variable,
     "file": _parse_glob,
     "quiet": _parse_seconds,
-    "event": plain_name,
+    "event": validate_name,
 }

@@ -18,7 +18,7 @@ from pipecfg.tables.expr.functions import aggregate_call, as_condition, call, ca
 from pipecfg.tables.expr.intervals import has_months, parse_interval
 from pipecfg.tables.expr.literals import NULL, UTC_TIMESTAMP, literal, parameter, parse_number
 from pipecfg.tables.expr.signatures import AGGREGATES, PERCENTILES, WINDOWS
-from pipecfg.tables.expr.tree import Aggregate, Call, Expression, Literal, SortKey, Window, WindowFrame, children
+from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, SortKey, Window, WindowFrame, children
 
 MAX_DEPTH = 100  # engines, hashing and comparing all recurse
 
@@ -366,7 +366,7 @@ def _bind_window(node: exp.Window, scope: Scope) -> Expression:
     ignore_nulls = exp.IgnoreNulls in modifiers or isinstance(node.this, exp.IgnoreNulls)
     is_plain = inner is called and not modifiers.keys() & {exp.Distinct, exp.Order}
     function = _WINDOW_ALIASES.get(function_name(called), function_name(called)) if is_plain else function_name(called)
-    bound_call: Aggregate | Call
+    bound_call: AggregateCall | Call
     if function in WINDOWS and is_plain:
         bound_call = window_call(function, [bind_node(argument, scope) for argument in call_arguments(called)], name)
     else:
@@ -386,7 +386,7 @@ def _unwrap_call(node: exp.Expr) -> exp.Anonymous:
     return node
 
 
-def _bind_aggregate(node: exp.Expr, scope: Scope) -> Aggregate:
+def _bind_aggregate(node: exp.Expr, scope: Scope) -> AggregateCall:
     called = _unwrap_call(node)
     name, function, modifiers = called.name, function_name(called), _call_modifiers(called)
     if function not in AGGREGATES:

@@ -30,7 +30,7 @@ def is_column(name: str, columns: Columns) -> bool:
 
 
 def listed(names: Names | None, columns: Columns) -> Sequence[str]:
-    """One name, a list, or `a, b`, unless a column is really called that."""
+    """Return the names: one, a list, or `a, b`, unless a column is really called that."""
     if isinstance(names, str):
         return [names] if is_column(names, columns) else [name.strip() for name in names.split(",")]
     return names or []
@@ -41,7 +41,7 @@ def find_columns(names: Names | None, columns: Columns) -> list[str]:
 
 
 def find_pairs(keys: Keys | None, left: Columns, right: Columns) -> list[tuple[str, str]]:
-    """Names that two tables share, or `{left: right}` where they differ."""
+    """Return pairs of columns: names that two tables share, or `{left: right}` where they differ."""
     entries = [keys] if isinstance(keys, dict) else listed(keys, left) if isinstance(keys, str) else keys or []
     pairs = (pair for entry in entries for pair in (entry.items() if isinstance(entry, dict) else [(entry, entry)]))
     return [(find_column(ours, left), find_column(theirs, right)) for ours, theirs in pairs]
@@ -49,10 +49,10 @@ def find_pairs(keys: Keys | None, left: Columns, right: Columns) -> list[tuple[s
 
 @contextmanager
 def about(argument: str | None, formula: Sql | None = None) -> Iterator[None]:
-    """Put a mistake at that argument's line."""
+    """Put any error of the block at that argument's line."""
     try:
         yield
-    except UsageError as mistake:
-        mistake.argument = mistake.argument or argument
-        mistake.formula = mistake.formula if formula is None or formula.values else str(formula)
+    except UsageError as error:
+        error.argument = error.argument or argument
+        error.formula = error.formula if formula is None or formula.values else str(formula)
         raise

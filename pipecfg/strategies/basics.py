@@ -6,12 +6,13 @@ from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import PipelineError
-from pipecfg.protocols import StepContext, Stop, Table, Validator, traits
+from pipecfg.plugins import Access, Location, strategy
+from pipecfg.protocols import Stop, StrategyContext, Table, Validator
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.triggers import plain_name
+from pipecfg.spec.triggers import validate_name
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def use(*, value: Any) -> Any:
     """Make a value the output: another job's result, a template, or rows written out.
 
@@ -21,9 +22,9 @@ def use(*, value: Any) -> Any:
     return value
 
 
-@traits(passes_on=True)
+@strategy(effects=False, cacheable=False, passes_on=True)
 def log(
-    context: StepContext,
+    context: StrategyContext,
     *,
     input: Any = None,
     message: Any,
@@ -37,17 +38,17 @@ def log(
     return input
 
 
-@traits(passes_on=True)
-def show(context: StepContext, *, input: Any = None, n: int = 10) -> Any:
+@strategy(effects=False, cacheable=False, passes_on=True)
+def show(context: StrategyContext, *, input: Any = None, n: int = 10) -> Any:
     """Print the input's first `n` rows to standard error, and hand it on.
 
     - show: 5
     """
-    print(context.mask(brief(input, n)), file=sys.stderr)
+    print(context.mask(_preview(input, n)), file=sys.stderr)
     return input
 
 
-def brief(value: object, rows: int) -> str:
+def _preview(value: object, rows: int) -> str:
     if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
         from pipecfg.tables.table import to_table
 
@@ -55,6 +56,7 @@ def brief(value: object, rows: int) -> str:
     return value.preview(rows) if isinstance(value, Table) else as_text(value)
 
 
+@strategy(effects=False, cacheable=False)
 def now(*, format: str = "") -> str:
     """The local date and time as text: ISO 8601, or in a strftime `format`.
 
@@ -64,8 +66,8 @@ def now(*, format: str = "") -> str:
     return moment.strftime(format) if format else moment.isoformat(timespec="seconds")
 
 
-@traits(passes_on=True, ends_run=True)
-def stop(context: StepContext, *, input: Any = None, message: Any = "") -> None:
+@strategy(effects=False, cacheable=False, passes_on=True, ends_run=True)
+def stop(context: StrategyContext, *, input: Any = None, message: Any = "") -> None:
     """End the run as a success. The input is the job's result, and later jobs do not run.
 
     - stop: Nothing to do today
@@ -75,6 +77,7 @@ def stop(context: StepContext, *, input: Any = None, message: Any = "") -> None:
     raise Stop(input)
 
 
+@strategy(effects=False, cacheable=False)
 def fail(*, message: Any = "the pipeline was told to fail") -> None:
     """Fail the run with a message.
 
@@ -83,9 +86,18 @@ def fail(*, message: Any = "the pipeline was told to fail") -> None:
     raise PipelineError(as_text(message))
 
 
-@traits(plans=True, takes_unknown=True)
+ConfigPath = Annotated[Location, Access(writes=False, kind="config")]
+
+
+def _run_config(
+    context: StrategyContext, *, input: Any, path: Location, environment: dict[str, Any] | None = None
+) -> Any:
+    return context.run_pipeline(path.path, environment or {}, input)
+
+
+@strategy(effects=False, cacheable=False, check=_run_config)
 def run_pipeline(
-    context: StepContext, *, input: Any = None, path: str, environment: dict[str, Any] | None = None
+    context: StrategyContext, *, input: Any = None, path: ConfigPath, environment: dict[str, Any] | None = None
 ) -> Any:
     """Run another config as one step. Its jobs get the input, and its last job's result is the output.
 
@@ -93,12 +105,12 @@ def run_pipeline(
 
     - run_pipeline: {path: largest.yaml, environment: {n: 2}}
     """
-    return context.run_pipeline(context.path(path), environment or {}, input)
+    return _run_config(context, input=input, path=path, environment=environment)
 
 
-@traits(passes_on=True)
+@strategy(effects=False, cacheable=False, passes_on=True)
 def emit(
-    context: StepContext, *, input: Any = None, name: Annotated[str, Validator(plain_name)], data: Any = None
+    context: StrategyContext, *, input: Any = None, name: Annotated[str, Validator(validate_name)], data: Any = None
 ) -> Any:
     """Raise an event, and hand the input on.
 
@@ -109,6 +121,6 @@ def emit(
 
     - emit: {name: imported, data: {rows: "${previous | length}"}}
     """
-    context.emit(plain_name(name), data)
+    context.emit(validate_name(name), data)
     context.log.info(f"Emitted the event '{name}'")
     return input

@@ -6,24 +6,25 @@ from pathlib import PurePath
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.io.atomic.places import OnDisk
-from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.atomic.staging import StagingFolder
+from pipecfg.io.atomic.targets import LocalTarget
 from pipecfg.io.locations import is_url
-from pipecfg.protocols import StepContext, traits
+from pipecfg.plugins import Location, WritePath, strategy
+from pipecfg.protocols import StrategyContext
 from pipecfg.strategies.arguments import Names, about, find_columns
 from pipecfg.strategies.figures import Chart, ChartKind, draw, is_date_or_timestamp
+from pipecfg.tables.actions import Write
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.pending import Write, defer
 from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable
 
 
-@traits(plans=True, passes_on=True, writes="path")
+@strategy(lazy=True, passes_on=True)
 def plot(
-    context: StepContext,
+    context: StrategyContext,
     input: LazyTable,
-    path: str,
+    path: WritePath,
     kind: ChartKind | None = None,
     x: str | None = None,
     y: Names | None = None,
@@ -40,7 +41,7 @@ def plot(
     - plot: {path: out/amounts.svg, kind: hist, x: amount, title: Order sizes}
     """
     with about("path"):
-        if is_url(path) or PurePath(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        if is_url(path.text) or PurePath(path.text).suffix.lower() not in (".png", ".svg", ".pdf"):
             raise UsageError("a chart's 'path' is a local file that ends in .png, .svg or .pdf")
     if find_spec("matplotlib") is None:
         raise UsageError("'plot' needs the extra of that name: pip install 'path/to/pipecfg[plot]'")
@@ -50,7 +51,7 @@ def plot(
         sink.chart = chart = _resolve_chart(plan.columns, kind, x, y, color, title)
         return Select(plan, plan.kept([chart.x, *chart.y, *([chart.color] if chart.color else [])]))
 
-    defer(Write(input.then(build), sink))
+    Write(input.then(build), sink).defer()
     return input
 
 
@@ -109,9 +110,9 @@ def _require(argument: str, name: str, columns: Columns, needs: str, *, fits: bo
 class _ChartSink(Sink):
     chart: Chart  # set with the plan, since it depends on the columns' types
 
-    def __init__(self, context: StepContext, path: str) -> None:
-        self.label, self._context, self._place = path, context, OnDisk(path, context.path(path))
-        self._stage: Stage | None = None
+    def __init__(self, context: StrategyContext, path: Location) -> None:
+        self.label, self._context, self._place = path.text, context, LocalTarget(path.text, path.path)
+        self._stage: StagingFolder | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         self._stage = self._place.stage(as_folder=False)

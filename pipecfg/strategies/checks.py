@@ -3,13 +3,13 @@
 from typing import TypedDict
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.protocols import traits
+from pipecfg.plugins import strategy
 from pipecfg.strategies.arguments import Formula, Keys, Names, about, find_columns, find_pairs
+from pipecfg.tables.actions import Count
 from pipecfg.tables.columns import BOOLEAN
 from pipecfg.tables.expr.functions import call
-from pipecfg.tables.expr.tree import Literal, columns_in
+from pipecfg.tables.expr.tree import Literal, referenced_columns
 from pipecfg.tables.joins import joined
-from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Distinct, Plan, Select, spare_name
 from pipecfg.tables.preview import counting
 from pipecfg.tables.rules import Rule, enforce, quoted
@@ -22,7 +22,7 @@ class Reference(TypedDict):
     on: Keys
 
 
-@traits(plans=True, passes_on=True, rejects=True)
+@strategy(lazy=True, passes_on=True, rejects=True)
 def check(
     input: LazyTable,
     rules: Formula | list[Formula] | None = None,
@@ -67,7 +67,7 @@ def check(
 
     table = enforce(input, rules_for, *(link["table"] for link in links), may_reject=True)
     if min_rows:
-        defer(Count(table, enough))
+        Count(table, enough).defer()
     return table
 
 
@@ -75,7 +75,7 @@ def _rule(plan: Plan, formula: Formula) -> Rule:
     from pipecfg.sql.bind import bind_condition
 
     condition = bind_condition(formula, plan.columns)
-    used = [name for name in plan.columns if name in columns_in(condition)]
+    used = [name for name in plan.columns if name in referenced_columns(condition)]
     return Rule(call("not", condition), f"{' '.join(str(formula).split())} is false", used)
 
 

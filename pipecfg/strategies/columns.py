@@ -5,23 +5,23 @@ from typing import Any
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.protocols import traits
+from pipecfg.plugins import strategy
 from pipecfg.spec.scalars import as_text
 from pipecfg.sql.scope import struct_field
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
-from pipecfg.tables.convert.records import series_of
+from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.expr.coercion import widened_type
 from pipecfg.tables.expr.functions import call, explicit_cast
 from pipecfg.tables.expr.literals import fold_cast, literal
-from pipecfg.tables.expr.tree import Call, Expression, Literal, columns_in
+from pipecfg.tables.expr.tree import Call, Expression, Literal, referenced_columns
 from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.rules import Rule, enforce
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import widen
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def select(input: LazyTable, columns: Names) -> LazyTable:
     """Keep these columns, in this order.
 
@@ -30,7 +30,7 @@ def select(input: LazyTable, columns: Names) -> LazyTable:
     return input.then(lambda plan: _select_nonempty(plan, plan.kept(find_columns(columns, plan.columns)))).closed()
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def drop(input: LazyTable, columns: Names) -> LazyTable:
     """Remove these columns.
 
@@ -51,7 +51,7 @@ def _select_nonempty(plan: Plan, outputs: dict[str, Expression]) -> Plan:
     return Select(plan, outputs)
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def rename(input: LazyTable, /, **names: str) -> LazyTable:
     """Give columns new names.
 
@@ -85,7 +85,7 @@ def _require_unique_names(columns: list[tuple[str, Expression]]) -> dict[str, Ex
     return outputs
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
     """Add or replace columns, each from an SQL expression. One may use those above it.
 
@@ -100,7 +100,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
         for name, formula in columns.items():
             with about(name, formula):
                 expression = bind(formula, known)
-            used = columns_in(expression)
+            used = referenced_columns(expression)
             if used & batch.keys():
                 plan, batch = Select(plan, plan.kept() | batch), {}
             if name not in known:  # `amount: amount * 2` replaces Amount
@@ -111,7 +111,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
     return input.then(build)
 
 
-@traits(plans=True, rejects=True)
+@strategy(lazy=True, rejects=True)
 def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
 
@@ -138,7 +138,7 @@ def _became_null(before: Expression, after: Expression) -> Expression:
     return call("and", call("not", Call(BOOLEAN, "is_null", (before,))), Call(BOOLEAN, "is_null", (after,)))
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def fill(input: LazyTable, /, **values: Any) -> LazyTable:
     """Put a value in the place of each null.
 
@@ -157,7 +157,7 @@ def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:
     if value is None:
         return column
     if isinstance(value, list):
-        items = series_of(name, [literal(item).value for item in value])
+        items = series_from_values(name, [literal(item).value for item in value])
         fill_value = Literal(pl.List(items.dtype), tuple(items))
     else:
         fill_value = literal(value if column.type == EMPTY else as_text(value))
@@ -172,7 +172,7 @@ def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:
     raise ColumnTypeError(f"{message}; cast it first", name)
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def unnest(input: LazyTable, column: Names) -> LazyTable:
     """Turn a column of records into a column for each field, named `column.field`.
 

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.protocols import traits
+from pipecfg.plugins import strategy
 from pipecfg.strategies.arguments import Keys, about, find_pairs
 from pipecfg.tables.columns import EMPTY, type_name
 from pipecfg.tables.joins import Pair, joined
@@ -13,7 +13,7 @@ from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import stack
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def join(
     input: LazyTable,
     table: LazyTable,
@@ -64,7 +64,7 @@ def join(
     return result.closed(unless=input.open) if how in ("semi", "anti") else result
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
     """Put other tables below this one, by column name. A column that one lacks is null there.
 

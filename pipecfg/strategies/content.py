@@ -1,21 +1,20 @@
 """Strategies that load and save files as they are."""
 
-import glob
 import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from itertools import takewhile
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
 from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.places import OnDisk
-from pipecfg.io.discovery import _missing
+from pipecfg.io.atomic.targets import LocalTarget, staged
+from pipecfg.io.discovery import list_files
 from pipecfg.io.locations import is_url
-from pipecfg.protocols import StepContext, Table, UnknownUntilRun, Validator, traits
+from pipecfg.plugins import ReadPath, WritePath, strategy
+from pipecfg.protocols import StrategyContext, Table, Validator
 from pipecfg.security.confinement import guard
 
 MAX_LOADED_BYTES = 2 << 30
@@ -28,11 +27,12 @@ def _check_path(path: str) -> None:
         raise UsageError("'path' must name a file or a folder")
 
 
-LocalPath = Annotated[str, Validator(_check_path)]
+LocalInput = Annotated[ReadPath, Validator(_check_path)]
+LocalOutput = Annotated[WritePath, Validator(_check_path)]
 
 
-@traits(plans=True, takes_input=False, reads="path")
-def load(context: StepContext, *, path: LocalPath) -> Content | Contents:
+@strategy(effects=False, cacheable=False, takes_input=False)  # what it gives has the files' times
+def load(*, path: LocalInput) -> Content | Contents:
     """Load a file of any kind as a content object; or a folder or glob as a collection of them, in name order.
 
     Each has `name`, `size`, `mime_type`, `created`, `modified` and `data`.
@@ -40,40 +40,12 @@ def load(context: StepContext, *, path: LocalPath) -> Content | Contents:
     - load: orders.csv
     - load: "exports/*.csv"
     """
-    if not context.pending.dry:
-        context.flush()  # this may be what an earlier step writes
-    with _explained(f"{path} cannot be read"):
-        guard().read(path, context.folder)
-        is_one = context.path(path).is_file()
-        files = {Path(path).name: context.path(path)} if is_one else _files_at(Path(path), context)
-        if not files:
-            raise _missing(path, context.folder)
-        if context.pending.dry:
-            raise UnknownUntilRun
+    with _os_errors(f"{path} cannot be read"):
+        files = list_files(path.text, path.folder)
         if sum(file.stat().st_size for file in files.values()) > MAX_LOADED_BYTES:
             raise DataError(f"{path} is too large: one `load` holds at most {MAX_LOADED_BYTES >> 30} GB")
-        loaded = [_content_of(name, files[name]) for name in sorted(files)]
-    return loaded[0] if is_one else Contents(loaded, path)
-
-
-def _files_at(typed: Path, context: StepContext) -> dict[str, Path]:
-    """By their names below the folder, or below the part of the glob that has no wildcard."""
-    if (top := context.path(typed)).is_dir():
-        found = list(_below(top))
-    else:
-        root = Path(*takewhile(lambda part: glob.escape(part) == part, typed.parts))
-        top, pattern = context.path(root), typed.relative_to(root)
-        found = [top / each for each in glob.glob(str(pattern), root_dir=top, recursive=True) if pattern.parts]
-        if "**" not in pattern.parts:  # which finds the files below by itself
-            found += [file for match in found if context.path(match.absolute()).is_dir() for file in _below(match)]
-    files = {file.relative_to(top).as_posix(): context.path(file.absolute()) for file in found}
-    return {name: file for name, file in files.items() if file.is_file()}
-
-
-def _below(folder: Path) -> Iterator[Path]:
-    for entry in folder.iterdir():
-        if not entry.name.startswith("."):
-            yield from _below(entry) if entry.is_dir() and not entry.is_symlink() else [entry]
+        loaded = [_content_of(name, file) for name, file in files.items()]
+    return loaded[0] if path.path.is_file() else Contents(loaded, path.text)
 
 
 def _content_of(name: str, file: Path) -> Content:
@@ -83,34 +55,34 @@ def _content_of(name: str, file: Path) -> Content:
     return Content(name, file.read_bytes(), created=created, modified=modified)
 
 
-@traits(passes_on=True, writes="path")
-def save(context: StepContext, *, input: Any = None, path: LocalPath) -> Any:
+@strategy(passes_on=True)
+def save(context: StrategyContext, *, input: Any = None, path: LocalOutput) -> Any:
     """Save a content object, text or bytes as a file, or a collection into a folder, and hand it on.
 
     One object goes into a folder, under its own name, if the path is a folder or ends in `/`.
 
     - save: {input: Done, path: out/status.txt}
     """
-    target = context.path(path)
-    with _explained(f"cannot write {path}"):
-        is_folder = path.endswith(("/", os.sep)) or target.is_dir()
+    label, target = path.text, path.path
+    with _os_errors(f"cannot write {path}"):
+        is_folder = label.endswith(("/", os.sep)) or target.is_dir()
         if isinstance(input, list | tuple) and all(isinstance(each, Content) for each in input):
-            _save_into(path, input, context)
+            _save_into(label, input, context)
         elif not isinstance(input, Content | str | bytes | bytearray):
             kind = "a table, which `write` takes" if isinstance(input, Table) else type(input).__name__
             raise UsageError(f"the input must be a content object, a list of them, text or bytes, not {kind}")
         elif not is_folder:
-            with _staged(path, target) as staged:
-                staged.write_bytes((input if isinstance(input, Content) else Content(path, input)).data)
-            context.wrote(path)
+            with staged(label, target) as temporary:
+                temporary.write_bytes((input if isinstance(input, Content) else Content(label, input)).data)
+            context.wrote(label)
         elif isinstance(input, Content):
-            _save_into(path, [input], context)
+            _save_into(label, [input], context)
         else:
             raise UsageError(f"{path} is a folder, and text or bytes have no name; name a file in it")
     return input
 
 
-def _save_into(label: str, contents: Sequence[Content], context: StepContext) -> None:
+def _save_into(label: str, contents: Sequence[Content], context: StrategyContext) -> None:
     if not contents:
         return
     folder = Path(os.path.realpath(context.path(label)))
@@ -118,15 +90,15 @@ def _save_into(label: str, contents: Sequence[Content], context: StepContext) ->
     if folder.exists():
         _add_to_folder(files)
     else:
-        with _staged(label, folder, as_folder=True) as staged:
+        with staged(label, folder, as_folder=True) as temporary:
             for target, content in files.items():
-                (file := staged / target.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+                (file := temporary / target.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(content.data)
     context.wrote(Path(label, contents[0].name).as_posix() if len(contents) == 1 else label)
 
 
-def _targets(label: str, folder: Path, contents: Sequence[Content], context: StepContext) -> dict[Path, Content]:
-    """Where each goes. Whatever could stop one of them is found here, before any is written."""
+def _targets(label: str, folder: Path, contents: Sequence[Content], context: StrategyContext) -> dict[Path, Content]:
+    """Return each file by its target. Whatever could stop one of them is found here, before any is written."""
     files: dict[Path, Content] = {}
     for content in contents:
         name = PureWindowsPath(content.name)  # which splits at both kinds of slash
@@ -148,32 +120,21 @@ def _targets(label: str, folder: Path, contents: Sequence[Content], context: Ste
 
 
 def _add_to_folder(files: dict[Path, Content]) -> None:
-    """All are on the disk before the first is moved into place. They share a stage, as each holds a descriptor."""
+    """Write all files before moving the first into place. They share a stage, since each stage holds a descriptor."""
     first = next(iter(files))
-    waiting = OnDisk(files[first].name, first).stage(as_folder=False)
+    waiting = LocalTarget(files[first].name, first).stage(as_folder=False)
     try:
         for number, content in enumerate(files.values()):
             (waiting.folder / str(number)).write_bytes(content.data)
         for number, (target, content) in enumerate(files.items()):
-            with _staged(content.name, target) as staged:
-                shutil.move(waiting.folder / str(number), staged)
+            with staged(content.name, target) as temporary:
+                shutil.move(waiting.folder / str(number), temporary)
     finally:
         waiting.remove()
 
 
 @contextmanager
-def _staged(label: str, target: Path, as_folder: bool = False) -> Iterator[Path]:
-    place = OnDisk(label, target)
-    stage = place.stage(as_folder)
-    try:
-        yield stage.path
-        place.commit(stage)
-    finally:
-        stage.remove()
-
-
-@contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _os_errors(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:

@@ -7,21 +7,22 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.models import Field
+from pipecfg.io.databases.models import ModelField
 from pipecfg.io.databases.resource import DatabaseResource
-from pipecfg.protocols import StepContext, Table, UnknownUntilRun, Validator, traits
-from pipecfg.strategies.files import Database
+from pipecfg.plugins import Access, Location, strategy
+from pipecfg.protocols import StrategyContext, Table, UnknownUntilRun, Validator
+from pipecfg.strategies.files import valid_url
 from pipecfg.tables.table import to_table
 
-FieldType = Annotated[str, Validator(lambda name: Field(name).dtype)]
+FieldType = Annotated[str, Validator(lambda name: ModelField(name).dtype)]
 
 
-class Column(TypedDict):
+class FieldSpec(TypedDict):
     type: FieldType
     required: NotRequired[bool]
 
 
-def _sound(models: dict[str, dict[str, object]]) -> None:
+def _check_models(models: dict[str, dict[str, object]]) -> None:
     for model, fields in models.items():
         if not fields:
             raise UsageError(f"the model '{model}' has no fields", model)
@@ -32,24 +33,33 @@ def _sound(models: dict[str, dict[str, object]]) -> None:
                 )
 
 
-Models = Annotated[dict[str, dict[str, FieldType | Column]], Validator(_sound)]
+DatabaseUrl = Annotated[Location, Access(writes=True, kind="database"), valid_url]
+ModelTable = Annotated[Location, Access(writes=True, kind="database", table="model")]
+Models = Annotated[dict[str, dict[str, FieldType | FieldSpec]], Validator(_check_models)]
 
 
-@traits(plans=True)
-def database(context: StepContext, *, url: Database, models: Models | None = None) -> DatabaseResource:
+@strategy(lazy=True, takes_input=False)
+def database(context: StrategyContext, *, url: DatabaseUrl, models: Models | None = None) -> DatabaseResource:
     """A database. Each of its `models` is a table, created at first use, with `id` and `created_at`."""
     fields = {
-        model: {name: Field(each) if isinstance(each, str) else Field(**each) for name, each in columns.items()}
+        model: {
+            name: ModelField(each) if isinstance(each, str) else ModelField(**each) for name, each in columns.items()
+        }
         for model, columns in (models or {}).items()
     }
-    resource = DatabaseResource(url, context.folder, fields)
-    if not context.pending.dry:
+    resource = DatabaseResource(url.text, context.folder, fields)
+    if not context.checking:
         resource.create_tables()
     return resource
 
 
-@traits(plans=True, takes_unknown=True)
-def insert(context: StepContext, *, input: Any = None, database: str, model: str) -> Any:
+def _check_insert(context: StrategyContext, *, input: Any, database: Location, model: str) -> None:
+    _resource(database).model(model)
+    raise UnknownUntilRun
+
+
+@strategy(check=_check_insert)
+def insert(context: StrategyContext, *, input: Any = None, database: ModelTable, model: str) -> Any:
     """Validate and save a record or rows by a database resource's model, and hand them on with their `id`.
 
     Only the model's fields are saved, all in one transaction. A value that would be rounded or cut is an error.
@@ -59,9 +69,6 @@ def insert(context: StepContext, *, input: Any = None, database: str, model: str
     """
     resource = _resource(database)
     resource.model(model)
-    if context.pending.dry:
-        raise UnknownUntilRun
-    context.flush()
     rows = _rows(input)
     names = rows.columns if isinstance(rows, pl.DataFrame) else {name for row in rows for name in row}
     if "id" in names:
@@ -75,10 +82,10 @@ def insert(context: StepContext, *, input: Any = None, database: str, model: str
     return saved[0] if isinstance(input, Mapping) else saved
 
 
-def _resource(value: object) -> DatabaseResource:
-    if not isinstance(value, DatabaseResource):
+def _resource(location: Location) -> DatabaseResource:
+    if not isinstance(location.resource, DatabaseResource):
         raise UsageError("'database' must be resource:NAME, a resource of type database that has the model", "database")
-    return value
+    return location.resource
 
 
 def _rows(input: Any) -> Any:

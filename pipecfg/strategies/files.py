@@ -1,44 +1,39 @@
 """Strategies that read and write tables."""
 
+from functools import reduce
 from typing import Annotated, Any, Literal
 
-from pipecfg.errors import UsageError
-from pipecfg.io.atomic.files import FileSink
-from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.read import ReadOptions, open_files
-from pipecfg.protocols import Sql, StepContext, UnknownUntilRun, Validator, traits
+from pipecfg.errors import NotFound, UsageError
+from pipecfg.io.atomic.file_sink import FileSink
+from pipecfg.io.read import OpenSources, ReadOptions
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
+from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
 from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
-from pipecfg.tables.pending import Write, defer
-from pipecfg.tables.plan import Scan
+from pipecfg.tables.actions import Write
+from pipecfg.tables.forks import refuse_if_forked
+from pipecfg.tables.plan import Scan, Select
 from pipecfg.tables.rejects import set_aside
-from pipecfg.tables.source_sink import Sink, Source
-from pipecfg.tables.table import LazyTable
+from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.table import LazyTable, unknown_table
 
 
 def _check_url(url: str) -> None:
-    from pipecfg.io.databases.connecting import check_url
+    from pipecfg.io.databases.connection import check_url
 
     check_url(url)
 
 
-Database = Annotated[str, Validator(_check_url)]
+valid_url = Validator(_check_url)
+ReadTable = Annotated[Location, Access(writes=False, kind="database", table="table", query="query"), valid_url]
+WriteTable = Annotated[Location, Access(writes=True, kind="database", table="table"), valid_url]
 
 
-def _url_of(database: object) -> str:
-    if isinstance(database, str):
-        return database
-    from pipecfg.io.databases.resource import DatabaseResource
-
-    if not isinstance(database, DatabaseResource):
-        raise UsageError("'database' must be a URL, or a resource of type database", "database")
-    return database.url
-
-
-@traits(plans=True, takes_input=False, reads="path", rejects=True)
+@strategy(lazy=True, takes_input=False, rejects=True)
 def read(
-    context: StepContext,
+    context: StrategyContext,
     *,
-    path: str | None = None,
+    path: ReadPath | None = None,
     source: str | None = None,
     format: str | None = None,
     sheet: str | None = None,
@@ -50,7 +45,7 @@ def read(
     nulls: str | list[str | None] | None = None,
     decimal: Literal[".", ","] | None = None,
     dates: str | None = None,
-    database: Database | None = None,
+    database: ReadTable | None = None,
     table: str | None = None,
     query: Sql | None = None,
 ) -> LazyTable:
@@ -63,25 +58,28 @@ def read(
     - read: orders.csv
     - read: {path: "orders*.csv", source: file, types: {id: text}}
     """
-    for_files = _given(
+    for_files = _without_unset(
         **{"source": source, "format": format, "sheet": sheet, "separator": separator, "encoding": encoding},
         **{"skip": skip, "decimal": decimal, "dates": dates},
         header=tuple(header) if isinstance(header, list) else header,
         types=tuple((types or {}).items()),
         nulls=(nulls,) if isinstance(nulls, str) else _null_words(nulls or []),
     )
-    _one_place("read", path, for_files, database, _given(table=table, query=query))
+    _require_one_location("read", path, for_files, database, _without_unset(table=table, query=query))
     if database and (table is None) == (query is None):
         raise UsageError("reading a database takes either 'table' or 'query'", "database")
-    if any(isinstance(duty, Write) for duty in context.pending):
-        context.flush()  # this may be what it writes
+    refuse_if_forked()
+    if database and context.checking:
+        return _describe(context, database, table, query)
     if database:
-        opened = _from_database(context, _url_of(database), table, query)
+        from pipecfg.io.databases.read import read_database
+
+        opened = read_database(database.text, database.folder, table, query)
     else:
+        assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
-        if (key := (path, context.folder, options)) not in context.sources:
-            context.sources[key] = open_files(str(path), context.folder, options)
-        opened = context.sources[key]
+        location = path.local_text if path.is_local else path.text
+        opened = context.shared(OpenSources).open(location, path.folder, options, head_only=context.checking)
     rows = LazyTable(lambda: Scan(opened))
     if context.rejects:
         rejected = opened.rejected()
@@ -91,29 +89,35 @@ def read(
 
 
 def _null_words(words: list[str | None]) -> tuple[str, ...]:
-    """YAML has made None of an unquoted NULL."""
+    """Return the spellings of null. YAML has made None of an unquoted NULL."""
     return tuple(each for word in words for each in (("NULL", "null", "Null") if word is None else (word,)))
 
 
-def _from_database(context: StepContext, url: str, table: str | None, query: Sql | None) -> Source:
-    from pipecfg.io.databases.reading import read_database
+def _describe(context: StrategyContext, database: Location, table: str | None, query: Sql | None) -> LazyTable:
+    from pipecfg.io.databases.read import describe
 
-    if context.pending.dry:
+    try:
+        columns = describe(database.text, database.folder, table, query)
+    except NotFound:
+        if not getattr(database.resource, "models", None):  # whose tables are made when the run opens it
+            raise
+        columns = None
+    if columns is None:
         raise UnknownUntilRun
-    return read_database(url, context.folder, table, query)
+    return unknown_table(context.spec, columns)
 
 
-@traits(plans=True, passes_on=True, writes="path")
+@strategy(lazy=True, passes_on=True)
 def write(
-    context: StepContext,
+    context: StrategyContext,
     input: LazyTable | None,
-    path: str | None = None,
+    path: WritePath | None = None,
     format: str | None = None,
     sheet: str | None = None,
     sheets: dict[str, LazyTable] | None = None,
     separator: str | None = None,
     partition_by: Names | None = None,
-    database: Database | None = None,
+    database: WriteTable | None = None,
     table: str | None = None,
     mode: Literal["create", "append", "replace", "upsert"] | None = None,
     key: Names | None = None,
@@ -127,48 +131,57 @@ def write(
     - write: out/orders.parquet
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
-    for_files = _given(format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by)
-    _one_place("write", path, for_files, database, _given(table=table, mode=mode, key=key))
-    if sheets:
+    for_files = _without_unset(
+        format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by
+    )
+    _require_one_location("write", path, for_files, database, _without_unset(table=table, mode=mode, key=key))
+    if sheets and path:
         from pipecfg.io.atomic.workbooks import write_sheets
 
-        write_sheets(context, str(path), sheets, WriteOptions(format, separator, sheet))
+        write_sheets(context, path.text, sheets, WriteOptions(format, separator, sheet))
     elif input is None:
         raise UsageError("the input must be a table, not None")
     elif database:
-        defer(Write(input, _to_database(context, input, _url_of(database), table, mode or "create", key)))
+        Write(input, _database_sink(input, database, table, mode or "create", key)).defer()
     else:
+        assert path
         with about("partition_by"):
-            options = WriteOptions(format, separator, sheet, _columns(input, partition_by))
-        defer(Write(input, FileSink(str(path), context.folder, options)))
+            keys = _find_columns(input, partition_by)
+        rows = reduce(LazyTable.assuming, keys, input)  # a table without rows may lack them
+        Write(rows, FileSink(path.text, path.folder, WriteOptions(format, separator, sheet, keys))).defer()
     return input
 
 
-def _to_database(
-    context: StepContext, rows: LazyTable, url: str, table: str | None, mode: Any, key: Names | None
-) -> Sink:
-    from pipecfg.io.databases.writing import DatabaseSink
+def _database_sink(rows: LazyTable, database: Location, table: str | None, mode: Any, key: Names | None) -> Sink:
+    from pipecfg.io.databases.write import DatabaseSink
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")
     if (mode == "upsert") != bool(key):
-        raise UsageError(
-            "`mode: upsert` and `key`, the columns that identify a row, go together", "key" if key else mode
-        )
+        message = "`mode: upsert` and `key`, the columns that identify a row, go together"
+        raise UsageError(message, "key" if key else mode)
     with about("key"):
-        return DatabaseSink(url, context.folder, table, mode, _columns(rows, key))
+        keys = _find_columns(rows, key)
+    return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else ())
 
 
-def _columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:
-    return tuple(find_columns(names, table.columns)) if table.columns else ()
+def _find_columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:
+    """Return the columns as the table spells them. A table whose columns are not known yet has any."""
+    if not names:
+        return ()
+    return tuple(table.then(lambda plan: Select(plan, plan.kept(find_columns(names, plan.columns)))).columns)
 
 
-def _given(**arguments: Any) -> dict[str, Any]:
+def _without_unset(**arguments: Any) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if value is not None and value != ()}
 
 
-def _one_place(
-    verb: str, path: str | None, for_files: dict[str, Any], database: str | None, for_databases: dict[str, Any]
+def _require_one_location(
+    verb: str,
+    path: Location | None,
+    for_files: dict[str, Any],
+    database: Location | None,
+    for_databases: dict[str, Any],
 ) -> None:
     if (path is None) == (database is None):
         raise UsageError(f"'{verb}' takes either a 'path' or a 'database'")

@@ -3,11 +3,11 @@
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, DataError, UsageError
-from pipecfg.protocols import traits
+from pipecfg.plugins import strategy
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT, find_column, type_name
-from pipecfg.tables.expr.functions import aggregate_of, call, count_over
+from pipecfg.tables.expr.functions import aggregate_by_name, call, count_over
 from pipecfg.tables.expr.tree import Call, Expression, Literal
 from pipecfg.tables.plan import Aggregate, Explode, Plan, Select, spare_name
 from pipecfg.tables.rules import Rule, enforce, quoted
@@ -17,7 +17,7 @@ from pipecfg.tables.unions import shared_type, widen
 MAX_PIVOT_COLUMNS = 5_000
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) -> LazyTable:
     """One row for each group of `by`, in order of first appearance, or one row in all. Null is a group too.
 
@@ -47,7 +47,7 @@ def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) 
     return input.then(build).closed()
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def pivot(
     input: LazyTable, *, index: Names | None = None, columns: str, values: str, aggregate: str | None = None
 ) -> LazyTable:
@@ -74,7 +74,7 @@ def pivot(
     def to_cells(plan: Plan) -> Plan:
         keys, label, value = resolve_columns(plan)
         with about("aggregate"):
-            cell = aggregate_of(aggregate or "first", plan.column(value))
+            cell = aggregate_by_name(aggregate or "first", plan.column(value))
         return Aggregate(plan, [*keys, label], {spare_name("cell", plan.columns): cell})
 
     def spread(plan: Plan) -> Plan:
@@ -89,7 +89,7 @@ def pivot(
                 if label_value is None
                 else Call(BOOLEAN, "=", (column, Literal(column.type, label_value)))
             )
-            outputs[name] = aggregate_of("first", plan.column(cell), in_column)
+            outputs[name] = aggregate_by_name("first", plan.column(cell), in_column)
         return Aggregate(plan, keys, outputs) if keys or outputs else Select(plan, {})
 
     if not aggregate:
@@ -106,7 +106,7 @@ def pivot(
     return table
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def unpivot(
     input: LazyTable, index: Names | None = None, columns: Names | None = None, name: str = "name", value: str = "value"
 ) -> LazyTable:

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.protocols import Sql, StepContext, Validator, traits
+from pipecfg.plugins import strategy
+from pipecfg.protocols import Sql, StrategyContext, Validator
 from pipecfg.strategies.arguments import about
-from pipecfg.tables.pending import Count, defer
+from pipecfg.tables.actions import Count
 from pipecfg.tables.plan import Plan
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.tables.unions import stacked
@@ -27,8 +28,10 @@ def _refuse_surplus(rows: int) -> None:
         raise DataError("a subquery that stands for one value gave more than one row; use an aggregate, IN or LIMIT 1")
 
 
-@traits(plans=True, names_results=_results_named)
-def sql(input: LazyTable | object, query: Annotated[Sql, Validator(_stored_tables)], context: StepContext) -> LazyTable:
+@strategy(lazy=True, results=_results_named)
+def sql(
+    input: LazyTable | object, query: Annotated[Sql, Validator(_stored_tables)], context: StrategyContext
+) -> LazyTable:
     """Run one SELECT over `input` and stored tables, by name. It reaches no file.
 
     [Queries](expressions.md#queries) lists what it may hold.
@@ -39,7 +42,7 @@ def sql(input: LazyTable | object, query: Annotated[Sql, Validator(_stored_table
         group by name
     """
     from pipecfg.sql.query.planner import Planner
-    from pipecfg.sql.query.sets import one_row
+    from pipecfg.sql.query.set_operations import one_row
     from pipecfg.sql.query.syntax import has_star, parse_query, table_names
 
     parsed = parse_query(query)
@@ -58,10 +61,10 @@ def sql(input: LazyTable | object, query: Annotated[Sql, Validator(_stored_table
         planner = Planner(dict(zip(tables, plans, strict=True)), lenient=is_open)
         with about("query"):
             plan = planner.plan(parsed)
-        surplus[:] = planner.work.surplus
+        surplus[:] = planner.state.scalar_subquery_checks
         return plan
 
     result = LazyTable(one_row).then(build, *tables.values())  # a query need not have a table
     if surplus:
-        defer(Count(result.then(lambda _: stacked(surplus)), _refuse_surplus))
+        Count(result.then(lambda _: stacked(surplus)), _refuse_surplus).defer()
     return result.closed(unless=is_open and has_star(parsed))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from pipecfg.plugins import strategy
+
 
 class Properties:
     """Values that steps share and change."""
@@ -16,6 +18,7 @@ class Properties:
         self._values[name] = value
 
 
+@strategy(takes_input=False)
 def properties(*, values: dict[str, Any] | None = None) -> Properties:
     """Named values with `get` and `set`, which last for one run."""
     return Properties(values or {})

@@ -5,7 +5,7 @@ import re
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.protocols import traits
+from pipecfg.plugins import strategy
 from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.joins import joined
@@ -13,7 +13,7 @@ from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, S
 from pipecfg.tables.table import LazyTable
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def filter(
     input: LazyTable,
     where: Formula | list[Formula] | None = None,
@@ -53,7 +53,7 @@ def filter(
     return table if on_what is None else table.then(semi_join, on_what).closed(unless=input.open)
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def sort(input: LazyTable, by: Names) -> LazyTable:
     """Order the rows. Ties keep their order, and nulls come last.
 
@@ -79,7 +79,7 @@ def _parse_sort_key(entry: str, columns: Columns) -> tuple[str, bool, bool]:
     return name, (parts[2] or "").lower() == "desc", (parts[3] or "").lower() != "first"
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def limit(input: LazyTable, n: int) -> LazyTable:
     """Keep the first `n` rows.
 
@@ -90,7 +90,7 @@ def limit(input: LazyTable, n: int) -> LazyTable:
     return input.then(lambda plan: Limit(plan, min(n, 2**32 - 1)))
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def distinct(input: LazyTable, columns: Names | None = None) -> LazyTable:
     """Keep the first of the rows that are alike in these columns, or in all.
 
@@ -104,7 +104,7 @@ def distinct(input: LazyTable, columns: Names | None = None) -> LazyTable:
     return input.then(build)
 
 
-@traits(plans=True)
+@strategy(lazy=True)
 def explode(input: LazyTable, column: str) -> LazyTable:
     """Give each item of a list its own row. A row whose list is empty stays, with a null.
 

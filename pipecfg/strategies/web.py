@@ -4,10 +4,11 @@ import math
 from typing import Annotated, Any
 
 from pipecfg.errors import UsageError
-from pipecfg.io.http.client import Sender
-from pipecfg.io.http.paging import Next, all_records
-from pipecfg.io.http.request import Ask, check_headers, check_method, parsed_url
-from pipecfg.protocols import StepContext, Validator, traits
+from pipecfg.io.http.client import HttpClient
+from pipecfg.io.http.pagination import Pagination, fetch_all_records
+from pipecfg.io.http.request import RequestSpec, check_headers, check_method, parse_http_url
+from pipecfg.plugins import Access, Location, strategy
+from pipecfg.protocols import StrategyContext, Validator
 
 
 def _check_positive(number: float) -> None:
@@ -15,11 +16,11 @@ def _check_positive(number: float) -> None:
         raise UsageError("'timeout' and 'max_pages' must be above 0")
 
 
-@traits(takes_input=False)
+@strategy(takes_input=False)
 async def request(
-    context: StepContext,
+    context: StrategyContext,
     *,
-    url: Annotated[str, Validator(parsed_url)],
+    url: Annotated[Location, Access(writes=False), Validator(parse_http_url)],
     method: Annotated[str, Validator(check_method)] | None = None,
     headers: Annotated[dict[str, str], Validator(check_headers)] | None = None,
     params: dict[str, Any] | None = None,
@@ -27,7 +28,7 @@ async def request(
     body: Any = None,
     timeout: Annotated[float, Validator(_check_positive)] = 60,
     records: str | None = None,
-    next: Next | None = None,
+    next: Pagination | None = None,
     max_pages: Annotated[int, Validator(_check_positive)] = 1000,
 ) -> Any:
     """Call an HTTP API, and give its JSON, or else a content object.
@@ -45,8 +46,8 @@ async def request(
     """
     if next is not None and not (records and any(next.values())):
         raise UsageError("'next' takes 'param', 'from' or both, and needs 'records': the path to a page's rows", "next")
-    ask = Ask(url, method, headers or {}, params or {}, json, body)
-    async with Sender(ask, timeout, context) as sender:
+    ask = RequestSpec(url.text, method, headers or {}, params or {}, json, body)
+    async with HttpClient(ask, timeout, context) as sender:
         if records is None:
             return (await sender.fetch(ask.url)).value()
-        return await all_records(sender, records, next or {}, max_pages)
+        return await fetch_all_records(sender, records, next or {}, max_pages)

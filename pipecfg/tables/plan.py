@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import polars as pl
 
-from pipecfg.protocols import StepContext, current_step
+from pipecfg.protocols import StrategyContext, current_step
 from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.expr.tree import Column, Expression, Literal
@@ -23,8 +23,12 @@ How = typing.Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
 
 @dataclass(eq=False, repr=False)
 class Plan:
-    origin: StepContext | None = field(default_factory=current_step.get, init=False)  # the step to blame
-    held: pl.DataFrame | None = field(default=None, init=False)  # its rows, once they have been computed in full
+    origin: StrategyContext | None = field(
+        default_factory=current_step.get, init=False
+    )  # the step that its errors name
+    materialized: pl.DataFrame | None = field(
+        default=None, init=False
+    )  # its rows, once they have been computed in full
 
     @property
     def parents(self) -> Sequence["Plan"]:
@@ -38,7 +42,7 @@ class Plan:
         return Column(self.columns[name], name)
 
     def kept(self, names: Iterable[str] | None = None) -> dict[str, Expression]:
-        """Columns as they are, for a `Select`."""
+        """Return these columns unchanged, as the outputs of a `Select`."""
         return {name: self.column(name) for name in (self.columns if names is None else names)}
 
 
@@ -47,7 +51,7 @@ class InMemory(Plan):
     frame: pl.DataFrame
 
     def __post_init__(self) -> None:
-        self.held, self.columns, self.origin = self.frame, self.frame.schema, None
+        self.materialized, self.columns, self.origin = self.frame, self.frame.schema, None
 
 
 @dataclass(eq=False, repr=False)
@@ -124,7 +128,7 @@ class Order:
 
 @dataclass(eq=False, repr=False)
 class Sort(Derived):
-    """Stable."""
+    """A stable sort."""
 
     keys: Sequence[Order]
 
@@ -187,7 +191,7 @@ class Explode(Derived):
 
 
 def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
-    """Each root and all that it stands on, once, parents first. A loop, since chains can be thousands long."""
+    """Yield each root and its ancestors once, parents first. It does not recurse, since chains can be very long."""
     seen: set[int] = set()
     waiting = [(root, False) for root in reversed(list(roots))]
     while waiting:
@@ -200,12 +204,12 @@ def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -
 
 
 def to_compute(*plans: Plan) -> list[Plan]:
-    """The operations that computing these plans takes."""
-    return list(ancestry(plans, lambda plan: plan.parents if plan.held is None else ()))
+    """Return the operations that have to run for these plans."""
+    return list(ancestry(plans, lambda plan: plan.parents if plan.materialized is None else ()))
 
 
 def spare_name(name: str, *tables: Container[str]) -> str:
-    """A name for a working column that none of these tables has."""
+    """Return a name for a working column that none of these tables has."""
     while any(name in columns for columns in tables):
         name += "_"
     return name

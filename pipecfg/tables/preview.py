@@ -6,18 +6,12 @@ import unicodedata
 import polars as pl
 
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.pending import Count, Materialize, flush_with
-from pipecfg.tables.table import LazyTable
 
 MAX_CELL = 40
 
 
-def preview(table: LazyTable, rows: int) -> str:
-    first, total = table.first(rows), [] if table.known_rows is None else [table.known_rows]
-    if not total:
-        flush_with(Materialize(first), Count(table, total.append))
-    shown = first.collect()
-    count = counting(total[0], "row") if total[0] == shown.height else f"the first {shown.height} of {total[0]:,} rows"
+def preview(shown: pl.DataFrame, total: int) -> str:
+    count = counting(total, "row") if total == shown.height else f"the first {shown.height} of {total:,} rows"
     return f"{grid(shown)}\n({count})".lstrip("\n")
 
 
@@ -26,7 +20,7 @@ def counting(number: int, noun: str) -> str:
 
 
 def grid(frame: pl.DataFrame) -> str:
-    """Columns that do not fit the terminal go on below."""
+    """Return the rows as aligned text. Columns that do not fit the terminal go on below."""
     room, blocks = shutil.get_terminal_size((120, 0)).columns, [[""] * (frame.height + 2)]
     for column in frame:
         cells = [_cell(column.name), *map(_cell, column.to_list())]

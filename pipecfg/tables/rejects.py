@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from pipecfg.protocols import StepContext, Table
+from pipecfg.protocols import StrategyContext, Table
+from pipecfg.tables.actions import Count
 from pipecfg.tables.columns import TEXT, common_type
 from pipecfg.tables.expr.coercion import cast
 from pipecfg.tables.expr.tree import Literal
-from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.tables.unions import stacked
@@ -14,17 +14,17 @@ from pipecfg.tables.unions import stacked
 ERROR = "_error"
 
 
-def set_aside(step: StepContext, bad: LazyTable, good: LazyTable) -> LazyTable:
+def set_aside(step: StrategyContext, bad: LazyTable, good: LazyTable) -> LazyTable:
     rejects, rejected = step.rejects, list[int]()
     assert rejects
     rejects.add(step, bad)
-    defer(Count(bad, rejected.append))
-    defer(Count(good, lambda kept: rejects.count(step, bad, rejected[-1], kept)))
+    Count(bad, rejected.append).defer()
+    Count(good, lambda kept: rejects.count(step, bad, rejected[-1], kept)).defer()
     return good
 
 
 def all_rejects(tables: Sequence[Table]) -> LazyTable:
-    """Those of several steps as one table. A column whose type differs between the steps is text."""
+    """Return the rejects of several steps as one table. A column whose type differs between the steps is text."""
 
     def build(*plans: Plan) -> Plan:
         kinds = [(name, dtype) for plan in plans for name, dtype in plan.columns.items()]

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from pipecfg.errors import DataError, StepError
 from pipecfg.protocols import current_step
+from pipecfg.tables.actions import Count
 from pipecfg.tables.columns import BOOLEAN, INTEGER, TEXT
-from pipecfg.tables.expr.functions import aggregate_of, count_over
+from pipecfg.tables.expr.functions import aggregate_by_name, count_over
 from pipecfg.tables.expr.tree import Call, Expression, Literal
-from pipecfg.tables.pending import Count, defer
 from pipecfg.tables.plan import Aggregate, Filter, Limit, Plan, Select, spare_name
 from pipecfg.tables.preview import counting, grid
 from pipecfg.tables.rejects import ERROR, set_aside
@@ -20,8 +20,8 @@ SHOWN_ROWS, SHOWN_COLUMNS = 5, 8
 @dataclass(frozen=True)
 class Rule:
     broken: Expression  # null counts as false
-    complaint: str
-    about: Sequence[str]  # the columns to show
+    message: str
+    columns: Sequence[str]  # the columns to show
 
 
 # From the plans of the tables, gives the rules, and the plan with any working columns that they need.
@@ -49,12 +49,12 @@ def enforce(
         return plan.kept(name for name in plan.columns if name not in flags)
 
     def explained(plan: Plan) -> Plan:
-        complaints = (
-            Call(TEXT, "case", (plan.column(name), Literal(TEXT, rule.complaint), Literal(TEXT, None)))
+        messages = (
+            Call(TEXT, "case", (plan.column(name), Literal(TEXT, rule.message), Literal(TEXT, None)))
             for name, rule in flags.items()
         )
         return Select(
-            plan, own(plan) | {ERROR: Call(TEXT, "concat_ws", (Literal(TEXT, "; "), Literal(TEXT, None), *complaints))}
+            plan, own(plan) | {ERROR: Call(TEXT, "concat_ws", (Literal(TEXT, "; "), Literal(TEXT, None), *messages))}
         )
 
     flagged = table.then(flag, *others)
@@ -65,11 +65,11 @@ def enforce(
         good = flagged.then(lambda plan: Select(Filter(plan, _call("not", any_broken(plan))), own(plan)))
         return set_aside(step, bad, good)
 
-    def judge(rows: int) -> None:
+    def fail_if_any(rows: int) -> None:
         if rows:
             raise DataError(f"{_summary(broken, flags, rows)}{advice}\n{_sample(bad, flags)}", bad)
 
-    defer(Count(broken, judge))
+    Count(broken, fail_if_any).defer()
     return table
 
 
@@ -79,28 +79,28 @@ def _call(function: str, *arguments: Expression) -> Expression:
 
 def _summary(broken: LazyTable, flags: dict[str, Rule], rows: int) -> str:
     def tally(plan: Plan) -> Plan:
-        counts = {name: aggregate_of("count_if", plan.column(name)) for name in flags}
+        counts = {name: aggregate_by_name("count_if", plan.column(name)) for name in flags}
         return Aggregate(plan, (), counts)
 
     counts = broken.then(tally).collect().row(0, named=True)
-    failed = [(rule.complaint, counts[name]) for name, rule in flags.items() if counts[name]]
+    failed = [(rule.message, counts[name]) for name, rule in flags.items() if counts[name]]
     if len(failed) == 1:
         return f"{failed[0][0]} in {counting(rows, 'row')}"
-    return f"{counting(rows, 'bad row')}: " + "; ".join(f"{complaint} in {count:,}" for complaint, count in failed)
+    return f"{counting(rows, 'bad row')}: " + "; ".join(f"{message} in {count:,}" for message, count in failed)
 
 
 def _sample(bad: LazyTable, flags: dict[str, Rule]) -> str:
-    about = list(dict.fromkeys(name for rule in flags.values() for name in rule.about))
+    about = list(dict.fromkeys(name for rule in flags.values() for name in rule.columns))
     others = [name for name in bad.columns if name not in about and name != ERROR][: max(SHOWN_COLUMNS - len(about), 0)]
     first = bad.then(lambda plan: Limit(plan, SHOWN_ROWS))
     try:
-        return grid(first.narrowed([name for name in bad.columns if name in (*about, *others)]).collect())
+        return grid(first.select([name for name in bad.columns if name in (*about, *others)]).collect())
     except StepError:  # one of the other columns cannot be read, which is no concern of this step
-        return grid(first.narrowed(about or [ERROR]).collect())
+        return grid(first.select(about or [ERROR]).collect())
 
 
 def unique(plan: Plan, names: Sequence[str]) -> Rule:
-    """Every row of a repeated key breaks it. A key with a null in it repeats nothing, as in SQL."""
+    """Return the rule that a key is not repeated. A key with a null in it repeats nothing, as in SQL."""
     key = [plan.column(name) for name in names]
     repeated = _call(">", count_over(key), Literal(INTEGER, 1))
     whole = (_call("not", _call("is_null", column)) for column in key)

@@ -22,20 +22,21 @@ class Source(ABC):
     label: str  # as the user wrote it, without any password
     columns: Columns
     size: int | None = None  # roughly, in bytes, where the engine cannot tell by itself
+    partial = False  # only the head of its files has been read, so it may have more columns
     made_of: tuple[Sequence[Any], object] | None = None  # the files and the settings that alone decide its rows
 
     @abstractmethod
     def scan(self) -> pl.LazyFrame:
-        """The rows, in order. Only the columns that a query uses are read and typed."""
+        """Return the rows, in order. Only the columns that a query uses are read and typed."""
 
     def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
         return self.scan()
 
     def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
-        """The rows, with at least these columns, for other processes to read: `size` bytes, or else a file, to a piece.
+        """Split the rows into pieces of `size` bytes, or else of one file, that other processes can read.
 
-        A piece bets on the guessed types and on where it starts. If any fails, only `scan` can tell what is wrong.
+        A piece relies on the guessed types and on where it starts. If any fails, only `scan` can tell what is wrong.
         """
         return None
 
@@ -46,15 +47,15 @@ class Source(ABC):
         """After a query, even one that failed: forget what it asked for."""
 
     def confirm(self) -> bool:
-        """Replace every guessed type by the true one. Says whether any changed."""
+        """Replace every guessed type by the true one. Return whether any changed."""
         return False
 
     def why(self, column: str) -> str | None:
-        """For a text column that mostly holds something else: the value that made it text, and where it stands."""
+        """Say which value made a column text, and where it stands, if most of its values are something else."""
         return None
 
     def rejected(self) -> "Source":
-        """The rows that `rejects` keeps out of `scan`, as they came, as text, with an `_error` column."""
+        """Return the rows that `rejects` keeps out of `scan`, as they came, as text, with an `_error` column."""
         return _NoRejects(self)
 
 
@@ -86,14 +87,14 @@ class Sink(ABC):
 
     @abstractmethod
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        """A query that puts the rows aside, unseen. It may be asked for again after `discard`."""
+        """Return a query that puts the rows aside, unseen. It may be asked for again after `discard`."""
 
     @abstractmethod
     def commit(self, staged: pl.DataFrame) -> None:
         """Make the output visible. `staged` is the result of that query."""
 
     def explain(self, error: Exception) -> Exception:
-        """An error of the query in the user's terms, if it is about this output."""
+        """Return an error of the query in the user's terms, if it is about this output."""
         return error
 
     @abstractmethod

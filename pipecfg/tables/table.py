@@ -1,54 +1,50 @@
 """The table that steps hand to one another."""
 
 import sys
-from collections.abc import Callable
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, StepError, UnknownColumn, UsageError
-from pipecfg.protocols import Engine, Frame, Table, UnknownUntilRun, current_step
+from pipecfg.protocols import Frame, Table, UnknownUntilRun, current_step
+from pipecfg.spec.model import StepSpec
+from pipecfg.tables.actions import Count, Evaluate, Materialize, flush_with, row_count
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.convert.records import frame_of_records, without_categories
-from pipecfg.tables.plan import Assumed, InMemory, Limit, Plan, Scan, Select, ancestry, to_compute
-from pipecfg.tables.source_sink import Source, SourceError
+from pipecfg.tables.convert.records import frame_from_records, without_categories
+from pipecfg.tables.forks import refuse_if_forked
+from pipecfg.tables.plan import Assumed, InMemory, Limit, Plan, Scan, Select, UnknownRows
+from pipecfg.tables.recipe import Recipe, replan
+from pipecfg.tables.source_sink import SourceError
 
 
-class LazyTable(Table):
-    """A recipe for a plan, not the plan itself: when a source corrects a guessed type, plans are built again."""
-
-    revision: ClassVar[int] = 0  # how often any source has done so
+class LazyTable(Recipe, Table):
+    parents: tuple["LazyTable", ...]
 
     def __init__(self, build: Callable[..., Plan], *parents: "LazyTable") -> None:
-        """`build` gets the plan of each parent."""
-        self.build, self.parents, self.origin = build, parents, current_step.get()
-        self.computed = False
-        self.counted_rows: int | None = None
-        self.is_pending = False  # with all its rows and columns
-        self.open: bool = any(parent.open for parent in parents)
-        self.certain: bool = all(parent.certain for parent in parents)
-        self._plan: Plan | None = None
-        self._built_at = -1
+        super().__init__(build, *parents)
+        self.open = any(parent.open for parent in parents)
+        self.types_known = all(parent.types_known for parent in parents)
+        self._is_provisional: bool = self.open and all(parent._is_provisional for parent in parents if parent.open)
         self._firsts: dict[int, LazyTable] = {}
 
     def then(self, build: Callable[..., Plan], *others: "LazyTable") -> "LazyTable":
-        """The table that `build` makes of this one's plan and the others'. A mistake in it is raised at once."""
+        """Return the table that `build` makes of this one's plan and the others'. Its errors are raised at once."""
         table = LazyTable(build, self, *others)
         try:
             table.plan  # noqa: B018
-        except UnknownColumn as mistake:
-            name = str(mistake.near)
-            parents = [each.assuming(name) if each.open else each for each in table.parents]
-            if tuple(parents) == table.parents:
-                raise
-            return parents[0].then(build, *parents[1:])
-        except UsageError as mistake:
-            if not table.certain:
+        except UsageError as error:
+            if isinstance(error, UnknownColumn):
+                parents = [each.assuming(str(error.near)) if each.open else each for each in table.parents]
+                if tuple(parents) != table.parents and not (table._is_provisional and error.is_typo):
+                    return parents[0].then(build, *parents[1:])
+            elif not table.types_known:
                 raise UnknownUntilRun from None
-            if not isinstance(mistake, ColumnTypeError) or not any([source.confirm() for source in table.sources()]):  # noqa: C419 - each must confirm
+            guessed = [each for each in table.sources() if each.partial or isinstance(error, ColumnTypeError)]
+            if not any([source.confirm() for source in guessed]):  # noqa: C419 - a list, so that each one confirms
                 raise
-            LazyTable.revision += 1
-            table.plan  # noqa: B018
+            replan([table])
+            return self.then(build, *others)
         return table
 
     def assuming(self, column: str) -> "LazyTable":
@@ -56,44 +52,20 @@ class LazyTable(Table):
             return self
         return self.then(lambda plan: Select(plan, plan.kept() | {column: Assumed(EMPTY, None, column)}))
 
-    def doubted(self) -> "LazyTable":
+    def with_unknown_types(self) -> "LazyTable":
         table = self.then(lambda plan: plan)
-        table.certain = False
+        table.types_known = False
+        return table
+
+    def provisional(self) -> "LazyTable":
+        table = self.with_unknown_types()
+        table.open, table._is_provisional = True, not self.open
         return table
 
     def closed(self, *, unless: bool = False) -> "LazyTable":
-        """For the output of a step that says what all its columns are."""
+        """Mark the table as the output of a step that says what all its columns are."""
         self.open = unless
         return self
-
-    def sources(self) -> list[Source]:
-        return [each.source for each in to_compute(*(p.plan for p in self.parents)) if isinstance(each, Scan)]
-
-    @property
-    def plan(self) -> Plan:
-        if not self._fresh():
-            for table in ancestry([self], lambda table: () if table._fresh() else table.parents):
-                if not table._fresh():
-                    table._rebuild()
-        assert self._plan
-        return self._plan
-
-    def _fresh(self) -> bool:
-        return self._plan is not None and (self._built_at == LazyTable.revision or self._plan.held is not None)
-
-    def _rebuild(self) -> None:
-        token = current_step.set(self.origin)
-        try:
-            self._plan, self._built_at = self.build(*(parent.plan for parent in self.parents)), LazyTable.revision
-        except UsageError as mistake:
-            if isinstance(mistake, ColumnTypeError) and mistake.near:
-                reasons = filter(None, (source.why(mistake.near) for source in self.sources()))
-                mistake.args = ("\n".join([str(mistake), *reasons]),)
-            if self.origin and self._plan:  # it was sound with the guessed types, and its step is long past
-                raise self.origin.failure(mistake) from mistake
-            raise
-        finally:
-            current_step.reset(token)
 
     @property
     def columns(self) -> Columns:
@@ -108,25 +80,23 @@ class LazyTable(Table):
 
     @property
     def known_rows(self) -> int | None:
-        return self._plan.held.height if self._plan and self._plan.held is not None else self.counted_rows
+        return (
+            self._plan.materialized.height if self._plan and self._plan.materialized is not None else self.counted_rows
+        )
 
     def collect(self) -> pl.DataFrame:
-        """The rows, computed together with the pending, and kept for whoever asks next."""
-        from pipecfg.tables.pending import Materialize, flush_with
-
-        if self.plan.held is None:
+        """Return the rows. They are computed together with the pending work, and kept for whoever asks next."""
+        if self.plan.materialized is None:
             flush_with(Materialize(self))
-        assert self.plan.held is not None
-        return self.plan.held
+        assert self.plan.materialized is not None
+        return self.plan.materialized
 
     def schedule(self, keep: int | None) -> None:
-        from pipecfg.tables.pending import Evaluate, Materialize, defer
-
-        if self.plan.held is None and not self.is_pending:
-            defer(Materialize(self) if keep is None else Evaluate(self))
+        if self.plan.materialized is None and not self.is_pending:
+            (Materialize(self) if keep is None else Evaluate(self)).defer()
             if keep:
-                defer(Materialize(self.first(keep)))
-        self.computed |= self.plan.held is not None
+                Materialize(self.first(keep)).defer()
+        self.computed |= self.plan.materialized is not None
 
     def force(self) -> None:
         step = current_step.get()
@@ -141,11 +111,6 @@ class LazyTable(Table):
         self.counted_rows = len(self)
 
     def to(self, frame: Frame) -> Any:
-        if frame == "spark":
-            from pipecfg.engines.workers import workers_of
-
-            step = current_step.get()
-            return workers_of(step.pending.engine if step else Engine()).to_dataframe(self)
         rows = self.collect().clone()
         match frame:
             case "pandas":
@@ -165,39 +130,40 @@ class LazyTable(Table):
             self._firsts[rows] = self.then(lambda plan: Limit(plan, rows))
         return self._firsts[rows]
 
-    def narrowed(self, names: list[str]) -> "LazyTable":
+    def select(self, names: list[str]) -> "LazyTable":
         return self.then(
             lambda plan: Select(plan, plan.kept(find_column(name, plan.columns) for name in names))
         ).closed()
 
     def column(self, name: str) -> list[Any]:
-        return self.narrowed([name]).collect().to_series().to_list()
+        return self.select([name]).collect().to_series().to_list()
 
     def __len__(self) -> int:
-        from pipecfg.tables.pending import counted
-
-        return int(counted(self).collect().item()) if self.known_rows is None else self.known_rows
+        return int(self.then(row_count).collect().item()) if self.known_rows is None else self.known_rows
 
     def preview(self, rows: int) -> str:
         from pipecfg.tables.preview import preview
 
-        return preview(self, rows)
+        first, total = self.first(rows), [] if self.known_rows is None else [self.known_rows]
+        if not total:
+            flush_with(Materialize(first), Count(self, total.append))
+        return preview(first.collect(), total[0])
 
 
 class PandasTable(LazyTable):
     """A function's pandas table. Only a table strategy has it converted, so the next function gets it whole."""
 
     def __init__(self, frame: Any) -> None:
-        from pipecfg.tables.convert.pandas_frames import from_pandas, own_copy, with_index_as_columns
+        from pipecfg.tables.convert.pandas_frames import copy_with_cells, from_pandas, with_index_as_columns
 
-        self.frame = frame = with_index_as_columns(own_copy(frame, deep=False))
+        self.frame = frame = with_index_as_columns(copy_with_cells(frame, deep=False))
         super().__init__(lambda: InMemory(from_pandas(frame)))
         self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
 
     def to(self, frame: Frame) -> Any:
-        from pipecfg.tables.convert.pandas_frames import own_copy
+        from pipecfg.tables.convert.pandas_frames import copy_with_cells
 
-        return own_copy(self.frame, deep=True) if frame == "pandas" else super().to(frame)
+        return copy_with_cells(self.frame, deep=True) if frame == "pandas" else super().to(frame)
 
     @property
     def names(self) -> list[str]:
@@ -208,17 +174,14 @@ class PandasTable(LazyTable):
 
 
 def to_table(value: Any) -> LazyTable:
-    """Any kind of table that users have, as ours."""
+    """Return a pandas, Polars or Arrow table, a Series or a list of records as a `LazyTable`."""
     if isinstance(value, LazyTable):
         return value
+    refuse_if_forked()
     pandas, pyarrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
         named = value if value.ndim == 2 else value.to_frame("value" if value.name is None else value.name)
         return PandasTable(named)
-    if (spark := sys.modules.get("pyspark.sql")) and isinstance(value, spark.DataFrame):
-        from pipecfg.engines.spark.dataframes import from_dataframe
-
-        return from_dataframe(value)
     if isinstance(value, pl.DataFrame | pl.LazyFrame):
         frame = value.lazy().collect()
     elif isinstance(value, pl.Series):
@@ -226,8 +189,17 @@ def to_table(value: Any) -> LazyTable:
     elif pyarrow and isinstance(value, pyarrow.Table):
         frame = pl.DataFrame(value)
     else:
-        frame = frame_of_records(value)
+        frame = frame_from_records(value)
     rows = InMemory(without_categories(frame))
     table = LazyTable(lambda: rows)
     table.computed, table.origin, table.open = True, None, frame.shape == (0, 0)
+    return table
+
+
+def unknown_table(step: StepSpec | None, declared: Mapping[str, pl.DataType | None] | None = None) -> LazyTable:
+    """Return the checker's stand-in for a step's rows. Unless its columns are declared, it has any column."""
+    plan = UnknownRows(step, {name: EMPTY if dtype is None else dtype for name, dtype in (declared or {}).items()})
+    table = LazyTable(lambda: plan)
+    table.open = declared is None
+    table.types_known = declared is not None and all(dtype is not None for dtype in declared.values())
     return table

@@ -14,29 +14,29 @@ from pipecfg.tables.table import LazyTable
 
 
 def widen(expression: Expression, dtype: pl.DataType) -> Expression:
-    """A cast that the user did not ask for, so it fails rather than round a number that a float cannot hold."""
+    """Cast to a common type. The user did not ask for it, so it fails rather than round a number."""
     return expression if expression.type == dtype else Call(dtype, "widen", (expression,))
 
 
-def shared_type(columns: Iterable[tuple[str, pl.DataType]], cure: str) -> pl.DataType:
+def shared_type(columns: Iterable[tuple[str, pl.DataType]], advice: str) -> pl.DataType:
     shared: pl.DataType = EMPTY
     first = ""
     for name, dtype in columns:
         if (both := common_type(shared, dtype)) is None:
             types = type_name(shared), type_name(dtype)
             clash = f"is {types[0]} in one table and" if name == first else f"is {types[0]} but '{name}' is"
-            raise ColumnTypeError(f"'{first}' {clash} {types[1]}{' in the other' * (name == first)}; {cure}", first)
+            raise ColumnTypeError(f"'{first}' {clash} {types[1]}{' in the other' * (name == first)}; {advice}", first)
         first, shared = name if shared == EMPTY else first, both
     return shared
 
 
 def _by_folded_name(names: Iterable[str]) -> dict[str, str]:
-    """Without those that differ from another only in case, which must be spelled exactly."""
+    """Map casefolded names to names, without those that differ only in case and so must be spelled exactly."""
     return {folded: alike[0] for folded, alike in groupby(str.casefold, names).items() if len(alike) == 1}
 
 
 def stacked(plans: Sequence[Plan]) -> Plan:
-    """By column name, with nulls where a table lacks one."""
+    """Return the union of the plans by column name, with nulls where a table lacks one."""
     order: dict[str, None] = {}
     renamed = []
     for plan in plans:
@@ -56,6 +56,6 @@ def stacked(plans: Sequence[Plan]) -> Plan:
 
 
 def stack(tables: Sequence[Any]) -> LazyTable:
-    unknown = all(each.open for each in tables) or any(each.open and not each.certain for each in tables)
+    unknown = all(each.open for each in tables) or any(each.open and not each.types_known for each in tables)
     first: LazyTable = tables[0]
     return first.then(lambda *plans: stacked(plans), *tables[1:]).closed(unless=unknown)

@@ -1,17 +1,18 @@
-"""The file, URL or database table that a step reads or writes."""
+"""The locations of a step, as pictures and lineage name them."""
 
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from pipecfg.check.outline import StepOutline
+from toolz import groupby
+
+from pipecfg.bind.pipeline import BoundStep
+from pipecfg.io.locations import Location, is_url, public_url
 from pipecfg.views.graph.model import NodeKind
 from pipecfg.views.labels import Mask, as_written
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """What a step reads or writes. Two are equal if they refer to the same data."""
+    """Two are equal if they stand for the same data."""
 
     kind: NodeKind
     identity: tuple[str, ...] = field(repr=False)  # may hold a secret
@@ -19,24 +20,21 @@ class Dataset:
     database: str = field(default="", compare=False)  # of a table
 
 
-def dataset_of(outline: StepOutline, parameter: str | None, folder: Path, mask: Mask) -> Dataset | None:
-    """Return the dataset that a step's `parameter` names, which is the one that its strategy `reads` or `writes`."""
-    if parameter is None:
-        return None
-    from pipecfg.io.locations import is_url, public_url
+def datasets_of(step: BoundStep, mask: Mask, *, written: bool) -> list[Dataset]:
+    """Return one dataset for each argument that names what the step reads, or writes."""
+    locations = groupby(lambda each: each.argument, (each for each in step.locations if each.writes == written))
+    return [_dataset(step, each[0], len(each) == 1, mask) for each in locations.values()]
 
-    def argument(name: str) -> str | None:
-        if (value := outline.arguments.get(name)) is None:
-            return None
-        written = outline.step.arguments.get(name, outline.step.shorthand)
-        return str(value) if isinstance(value, str | Path) else as_written(written)
 
-    if database := argument("database"):
-        table = argument("table")
-        public_name = public_url(mask(database)).partition("?")[0].partition(";")[0].removeprefix("sqlite:///")
-        return Dataset("database", (database, table or ""), mask(table or "a query"), public_name)
-    if (location := argument(parameter)) is None:
-        return None
-    if is_url(location):
-        return Dataset("url", (location,), public_url(mask(location)))
-    return Dataset("file", (os.path.realpath(folder / os.path.expanduser(location)),), mask(location))
+def _dataset(step: BoundStep, location: Location, is_only: bool, mask: Mask) -> Dataset:
+    """A location that only the run can tell, or one of a loop's many, is named by its template."""
+    assert step.binding
+    arguments, is_known = step.binding.arguments, location.known and is_only
+    text = location.text if is_known else as_written(arguments[location.argument])
+    identity = location.identity if is_known else text
+    if location.kind != "database":
+        return Dataset("url" if is_url(text) else "file", (identity,), public_url(mask(text)))
+    parameter = step.strategy.locations[location.argument].table
+    table = location.table if location.table and is_only else as_written(arguments.get(parameter) or "")
+    database = Location(mask(text), location.folder, kind="database").database
+    return Dataset("database", (identity, table), mask(table or "a query"), database)

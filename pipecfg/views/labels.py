@@ -4,9 +4,9 @@ import re
 import textwrap
 from collections.abc import Callable
 
-from pipecfg.errors import CREDENTIAL
+from pipecfg.security.redaction import CREDENTIAL
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Reference, Resource, Template
+from pipecfg.spec.templates import ContextReference, ResourceReference, Template
 
 Mask = Callable[[str], str]
 WIDTH = 46
@@ -17,9 +17,9 @@ _CREDENTIAL = re.compile(CREDENTIAL, re.IGNORECASE)
 def as_written(value: object) -> str:
     """Format a value as the config has it, without the credentials in URLs and mappings."""
     match value:
-        case Resource(path=path):
+        case ResourceReference(path=path):
             return f"resource:{path}"
-        case Reference(path=path):
+        case ContextReference(path=path):
             return path
         case Template(pieces=pieces, expressions=expressions):
             filled = (f"${{{each.text}}}{piece}" for each, piece in zip(expressions, pieces[1:], strict=True))

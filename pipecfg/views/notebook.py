@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from pipecfg.check.outline import JobOutline
+from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
 from pipecfg.spec.model import Config
@@ -21,10 +21,10 @@ _REPR.maxlevel, _REPR.maxstring, _REPR.maxother, _REPR.maxlong = 3, 10**9, 10**9
 
 
 def context_html(
-    config: Config, outline: Callable[[], list[JobOutline]], results: Mapping[str, object], mask: Mask
+    config: Config, outline: Callable[[], CompiledPipeline], results: Mapping[str, object], mask: Mask
 ) -> str:
     try:
-        svg = draw(build_graph(config, outline(), mask), "svg").decode()
+        svg = draw(build_graph(outline(), mask), "svg").decode()
         graph_html = svg[svg.index("<svg") :].replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)
     except PipelineError as error:
         graph_html = f"<pre>{html.escape(mask(str(error)))}</pre>"
@@ -86,10 +86,14 @@ def _cheap_first_rows(table: Any) -> list[tuple[object, ...]]:
 
     if isinstance(table, PandasTable):
         return list(table.frame.head(MAX_ROWS).itertuples(index=False, name=None))
-    if table.plan.held is not None:
-        return list(table.plan.held.head(MAX_ROWS).rows())
+    if table.plan.materialized is not None:
+        return list(table.plan.materialized.head(MAX_ROWS).rows())
     for plan in to_compute(table.plan):
-        if isinstance(plan, Scan | Join) if plan.held is None else plan.held.height > MAX_ROWS_TO_COMPUTE:
+        if (
+            isinstance(plan, Scan | Join)
+            if plan.materialized is None
+            else plan.materialized.height > MAX_ROWS_TO_COMPUTE
+        ):
             return []
     try:
         return list(table.then(lambda plan: Limit(plan, MAX_ROWS)).collect().rows())

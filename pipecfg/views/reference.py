@@ -13,9 +13,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, is_type
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy
 from pipecfg.bind.values import frame_of, is_lazy
+from pipecfg.io.locations import Location
 from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
-from pipecfg.strategies import STANDARD
 
 _INTRODUCTION = """\
 <!-- Made by `make docs` from the strategies' signatures and docstrings. Change those, not this page. -->
@@ -131,7 +131,7 @@ def describe_type(annotation: Any) -> str:
     """
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return describe_type(parts[0])
+        return describe_type(str if parts[0] is Location else parts[0])
     if origin is Literal:
         return ", ".join(f"`{as_text(each)}`" for each in parts)
     if origin in (Union, UnionType):
@@ -149,4 +149,4 @@ def describe_type(annotation: Any) -> str:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(markdown_page(Registry(STANDARD)), encoding="utf-8")
+    Path(sys.argv[1]).write_text(markdown_page(Registry()), encoding="utf-8")

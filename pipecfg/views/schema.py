@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.values import frame_of, is_lazy
+from pipecfg.io.locations import Location
 from pipecfg.protocols import Sql
-from pipecfg.run.options import NESTING, settings_of, wrapper_of
+from pipecfg.run.options import NESTING, module_of, settings_of
 from pipecfg.run.settings import SECTIONS
 from pipecfg.spec.cases import CASE_KEYS
 from pipecfg.spec.flow import CONDITIONS, FAILURE, SUCCESS
@@ -18,6 +19,7 @@ from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.triggers import TRIGGER_KINDS, TRIGGER_SETTINGS
+from pipecfg.strategies import RESOURCE_TYPES
 from pipecfg.views.reference import describe_type, summary
 
 Schema = dict[str, Any]
@@ -155,7 +157,7 @@ def _resource(registry: Registry) -> Schema:
         named = {name: _argument(each) for name, each in kind.parameters.items()}
         return _mapping({"type": {"description": inspect.getdoc(kind.function)}, **named}, _required(kind))
 
-    return _by_type({name: settings(registry.resource_type(name)) for name in registry.resource_types})
+    return _by_type({name: settings(registry.resource_type(name)) for name in RESOURCE_TYPES})
 
 
 def _by_type(variants: Mapping[str, Schema]) -> Schema:
@@ -166,8 +168,12 @@ def _by_type(variants: Mapping[str, Schema]) -> Schema:
 
 def _options() -> Schema:
     options: Schema = {name: {} for name in OPTIONS}
+    options["needs"] = _argument(Parameter("needs", Parameter.KEYWORD_ONLY, annotation=str | list[str]))
+    options["needs"]["description"] = (
+        "Of a job: earlier jobs that it needs, though it names no result or file of theirs."
+    )
     for option in NESTING:
-        wrapper = wrapper_of(option)
+        wrapper = module_of(option).run
         for name, setting in settings_of(option).items():
             options[name] = _argument(setting) | {"description": inspect.getdoc(wrapper) or name}
     return options
@@ -232,7 +238,7 @@ def _literal(annotation: Any) -> Schema:
     """Return the schema of a literal value of this type. It allows anything if the type is not known."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
-        return _literal(parts[0])
+        return _literal(str if parts[0] is Location else parts[0])
     if origin is Literal:
         others = [each for each in parts if isinstance(each, int | None)]
         return {"enum": [*dict.fromkeys(map(as_text, parts)), *others]}

@@ -27,7 +27,7 @@ def known_columns(value):
 def names_in(path):
     """Each as (kind, line, start, name)."""
     pc = PipelineContext(path)
-    jobs, lines = pc.check(), [re.sub(r"(^|\s)#.*", "", line) for line in pc.config.document.lines]
+    jobs, lines = pc.check().all_jobs, [re.sub(r"(^|\s)#.*", "", line) for line in pc.config.document.lines]
     stored = {name: value for job in jobs for name, value in job.stores.items()}
     for number, line in enumerate(lines, 1):
         if (key := re.match(r"\w+(?=:)", line)) and key[0] in KEYS:
@@ -35,15 +35,15 @@ def names_in(path):
     for job in jobs:
         for before, each in zip([None, *job.steps], job.steps, strict=False):
             columns = set()
-            if each.strategy.standard and each.step.name not in TAKES_NO_COLUMNS and before:
-                tables = [known_columns(before.output), *(known_columns(stored[name]) for name in each.uses)]
+            if each.strategy.traits.declared and each.spec.name not in TAKES_NO_COLUMNS and before:
+                tables = [known_columns(before.output), *(known_columns(stored[name]) for name in each.results)]
                 columns = set().union(*tables) if all(tables) else set()
-            for number in range(each.step.line, each.step.last_line + 1):
+            for number in range(each.spec.line, each.spec.last_line + 1):
                 yield from names_on_line(each, number, lines[number - 1], columns, pc.config.environment)
 
 
-def names_on_line(outline, number, line, columns, environment):
-    step, strategy = outline.step, outline.strategy
+def names_on_line(bound, number, line, columns, environment):
+    step, strategy = bound.spec, bound.strategy
     named = number != step.line
     for word in WORD.finditer(line):
         name, before, after = word[0], line[: word.start()], line[word.end() :]
@@ -62,7 +62,7 @@ def names_on_line(outline, number, line, columns, environment):
             return
         elif is_key and name in strategy.parameters and name in step.arguments:
             yield "argument", number, word.start(), name
-        elif after.startswith("(") and strategy.standard and name.lower() not in NOT_FUNCTIONS:
+        elif after.startswith("(") and strategy.traits.declared and name.lower() not in NOT_FUNCTIONS:
             yield "function", number, word.start(), name
         elif name in columns and not (is_key and step.name in NAMES_NEW_COLUMNS) and not is_new_name(step, before):
             yield "column", number, word.start(), name

@@ -26,7 +26,7 @@ def test_check_predicts_the_columns(seed, tmp_path):
 
     with PipelineContext({"pipeline": [{name: steps} for name, steps in jobs.items()]}) as pc:
         pc.register(same)
-        predicted = pc.check()[-1].output
+        predicted = pc.check().all_jobs[-1].output
         result = pc.execute().raw["result"]
     assert result.known_rows == chain.expected().height
     if not hidden or getattr(predicted, "certain", False):

@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 
 from pipecfg.io import files, read
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.excel import worksheet
 from pipecfg.io.formats.json import blocks
 from pipecfg.io.formats.registry import format_of
 from pipecfg.io.read import OpenSources, ReadOptions
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
 
 NAMES = pytest.mark.parametrize("name", ["in.csv", "in.parquet", "in.json", "in.jsonl", "in.xlsx"])

@@ -7,8 +7,8 @@ import polars as pl
 import pytest
 
 from pipecfg.errors import DataError
-from pipecfg.io.record_buffer import Gathering
-from pipecfg.tables.convert.records import frame_of_records
+from pipecfg.io.record_buffer import RecordBuffer
+from pipecfg.tables.convert.records import frame_from_records
 
 NUMBERS = [1, 2**53 + 1, 2.5, Decimal("1.5"), Decimal("0.125")]
 TIMES = [date(2025, 1, 2), datetime(2025, 1, 2, 3), datetime(2025, 1, 2, 3, tzinfo=UTC), pd.Timestamp(1)]
@@ -23,7 +23,7 @@ FAMILIES = [
 
 
 def gathered(records, size, usual=None):
-    gathering = Gathering()
+    gathering = RecordBuffer()
     for start in range(0, len(records), size):
         gathering.add(records[start : start + size])
     return gathering.table(usual or {}).collect()
@@ -34,7 +34,7 @@ def test_the_table_is_the_same_at_any_batch_size(seed):
     chance = random.Random(seed)
     values = [None, *FAMILIES[seed % len(FAMILIES)]]
     records = [{"id": n} | {key: chance.choice(values) for key in chance.sample(["*", "b"], 1)} for n in range(7)]
-    whole = frame_of_records(records)
+    whole = frame_from_records(records)
     for size in (1, 3):
         found = gathered(records, size)
         assert found.schema == whole.schema and found.equals(whole), records

@@ -375,7 +375,7 @@ def test_a_nested_config_is_inside_and_confined(project):
 def test_a_trusted_config_lends_no_trust_to_one_from_http(project, child, trusted):
     project.write(child, '{"pipeline": [{"use": "${getenv(\'PRIVATE\')}"}]}')
     config = f"- run_pipeline: {child}\n- use: ${{previous ~ getenv('PRIVATE')}}"
-    with confine_saved_configs(lambda path: path.name == "saved.yaml", Confinement(project.folder)):
+    with confine_saved_configs(lambda config: config.document.file.endswith("saved.yaml"), Confinement(project.folder)):
         if trusted:
             assert project.result(config) == CANARY * 2
         else:

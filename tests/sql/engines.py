@@ -2,7 +2,7 @@
 
 from toolz import groupby, partition_all
 
-from pipecfg.engines import engine_named
+from pipecfg.tables.actions import engine_named
 from pipecfg.tables.expr import tree
 from pipecfg.tables.plan import Aggregate, Scan, Select
 from pipecfg.tables.source_sink import Source
@@ -34,7 +34,7 @@ def in_batches(rows, outputs, keys=None):
     def is_native(name):
         translator, parts = SqlTranslator(may_overflow=True), list(tree.walk(outputs[name]))
         if keys is not None:
-            return all(translator.aggregate(part, ["x"]) for part in parts if isinstance(part, tree.Aggregate))
+            return all(translator.aggregate(part, ["x"]) for part in parts if isinstance(part, tree.AggregateCall))
         if not tree.is_rowwise(outputs[name]):
             return "window"
         return bool(translator.row(outputs[name], dict.fromkeys(rows.columns, "x")))

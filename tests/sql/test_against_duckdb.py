@@ -15,7 +15,7 @@ from pipecfg.sql.bind import bind, bind_aggregate
 from pipecfg.sql.parse import function_name, parse
 from pipecfg.tables.columns import type_name
 from pipecfg.tables.expr import signatures
-from pipecfg.tables.expr.tree import Call, columns_in, walk
+from pipecfg.tables.expr.tree import Call, referenced_columns, walk
 from tests.sql.engines import computed, in_batches
 
 
@@ -118,7 +118,7 @@ def test_a_column_without_values_fits_everywhere(text, table):
     def bound(columns):
         return bind_aggregate(Sql((text,)), columns, [], {}) if is_aggregate else bind(Sql((text,)), columns)
 
-    used = sorted(columns_in(bound(table.schema)))
+    used = sorted(referenced_columns(bound(table.schema)))
     for emptied in {tuple(used[:1]), tuple(used)} - {()}:
         rows = table.head(5).with_columns(pl.lit(None).alias(name) for name in emptied).with_row_index("key")
         expression = bound(rows.schema)

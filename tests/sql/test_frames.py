@@ -13,9 +13,9 @@ from pipecfg.errors import ColumnTypeError
 from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind, bind_aggregate, bind_condition
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT
-from pipecfg.tables.expr.functions import aggregate_of, count_over, count_rows, row_number_over
+from pipecfg.tables.expr.functions import aggregate_by_name, count_over, count_rows, row_number_over
 from pipecfg.tables.expr.signatures import FUNCTION_NAMES
-from pipecfg.tables.expr.tree import Call, Column, Literal, columns_in, depends_on_order, is_rowwise
+from pipecfg.tables.expr.tree import Call, Column, Literal, depends_on_order, is_rowwise, referenced_columns
 
 FRAME = pl.LazyFrame({"k": ["w", None, "e", "w"], "n": pl.Series([5, 7, None, 1], dtype=pl.Int32), "void": [None] * 4})
 COLUMNS = FRAME.collect_schema()
@@ -83,13 +83,17 @@ def test_aggregate_without_aggregates():
 
 
 def test_constructors():
-    columns = {"rows": count_rows(), "w": aggregate_of("SUM", N, row("k = 'w'")), "mean": aggregate_of("mean", N)}
+    columns = {
+        "rows": count_rows(),
+        "w": aggregate_by_name("SUM", N, row("k = 'w'")),
+        "mean": aggregate_by_name("mean", N),
+    }
     assert rows_of(aggregate(FRAME, [], columns, ordered=False)) == [(4, 6, pytest.approx(13 / 3))]
     assert values_of(count_over([K, VOID])) == [2, 1, 1, 2]
     assert values_of(count_over([])) == [4] * 4
     assert values_of(row_number_over([K])) == [1, 1, 1, 2]
     with pytest.raises(ColumnTypeError, match="sum needs a number, but 'k' is text"):
-        aggregate_of("sum", K)
+        aggregate_by_name("sum", K)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +125,7 @@ def test_calls_that_steps_build(call, expected):
 )
 def test_questions_about_an_expression(text, rowwise, ordered):
     expression = row(text)
-    assert (columns_in(expression), is_rowwise(expression)) == ({"k", "n"}, rowwise)
+    assert (referenced_columns(expression), is_rowwise(expression)) == ({"k", "n"}, rowwise)
     assert depends_on_order(expression) == ordered
 
 

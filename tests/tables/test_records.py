@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from pipecfg.errors import DataError
-from pipecfg.tables.convert.records import frame_of_records, series_of
+from pipecfg.tables.convert.records import frame_from_records, series_from_values
 
 NOON = datetime(2024, 1, 1, 12)
 
@@ -53,17 +53,17 @@ class Size(Enum):
     ],
 )
 def test_values_are_kept(values, expected):
-    assert repr(series_of("v", values).to_list()) == repr(expected)
+    assert repr(series_from_values("v", values).to_list()) == repr(expected)
 
 
 def test_offsets_become_utc():
-    column = series_of("v", [NOON.replace(tzinfo=timezone(timedelta(hours=2)))])
+    column = series_from_values("v", [NOON.replace(tzinfo=timezone(timedelta(hours=2)))])
     assert column.dtype == pl.Datetime("us", "UTC")
     assert column.item() == datetime(2024, 1, 1, 10, tzinfo=UTC)
 
 
 def test_nanoseconds_are_kept():
-    assert series_of("v", [pd.Timestamp(1), None]).dt.epoch("ns").to_list() == [1, None]
+    assert series_from_values("v", [pd.Timestamp(1), None]).dt.epoch("ns").to_list() == [1, None]
 
 
 def test_keys_and_types_seen_late_count(project):
@@ -75,7 +75,7 @@ def test_keys_and_types_seen_late_count(project):
 
 
 def test_a_number_and_its_text_are_one_key():
-    assert frame_of_records([{2024: 1}, {"2024": 2}]).to_dict(as_series=False) == {"2024": [1, 2]}
+    assert frame_from_records([{2024: 1}, {"2024": 2}]).to_dict(as_series=False) == {"2024": [1, 2]}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_number_and_its_text_are_one_key():
 )
 def test_what_no_table_can_hold_is_named(records, says):
     with pytest.raises(DataError, match=says):
-        frame_of_records(records)
+        frame_from_records(records)
 
 
 def test_categories_are_text_at_any_depth(project):
@@ -105,4 +105,4 @@ def test_intervals_of_two_precisions_stack(project):
 @pytest.mark.parametrize("value", [1, [1], {"*": [1], "b": 2}, datetime(2024, 1, 2, tzinfo=UTC)])
 def test_a_name_is_never_a_pattern(name, value):
     records = [{name: value, "a": 1}, {name: None, "a": 2}]
-    assert frame_of_records(records).to_dicts() == records
+    assert frame_from_records(records).to_dicts() == records

@@ -5,12 +5,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from pipecfg.bind.registry import Registry
-from pipecfg.bind.signature import strategy_of
 from pipecfg.cli import main
-from pipecfg.strategies import STANDARD
 from pipecfg.testing.differences import differences, matches
-from pipecfg.testing.runner import has_effects
 
 
 def outcome(project, jobs, *tests, head=""):
@@ -111,14 +107,19 @@ def test_a_run_with_other_settings_is_not_held_to_the_given_names(project):
     assert project.command("check", config, "--set", "f=b.csv").exit_code == 0
 
 
-def test_a_new_standard_strategy_is_taken_to_have_effects():
-    def send(input):
-        return input
-
-    assert not has_effects(strategy_of(send, "send"))
-    send.__module__ = "pipecfg.strategies.new"
-    assert has_effects(strategy_of(send, "send"))
-    assert [name for name in ("read", "write", "log", "sort") if has_effects(Registry(STANDARD)[name])] == ["write"]
+def test_a_declared_strategy_is_taken_to_have_effects(project):
+    project.write(
+        "steps.py",
+        """
+        from pipecfg.plugins import strategy
+        @strategy()
+        def send(input): raise SystemError("it was called")
+        @strategy(effects=False)
+        def double(input): return input * 2
+        """,
+    )
+    config = "strategies: [steps.py]\npipeline: [{use: 2}, send, double]\ntests: [{expect: 4}]"
+    assert project.command("test", config).exit_code == 0
 
 
 def test_what_is_equal():

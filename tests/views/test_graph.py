@@ -16,7 +16,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 def model(project, config):
     pc = project.context(config)
-    return build_graph(pc.config, pc.outline(), pc.secrets.mask)
+    return build_graph(pc.outline(), pc.secrets.mask)
 
 
 def content(svg):

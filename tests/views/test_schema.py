@@ -10,11 +10,10 @@ from pipecfg.run.to_json import to_json
 from pipecfg.spec.document import parse_yaml
 from pipecfg.spec.load import KEYS
 from pipecfg.spec.model import OPTIONS
-from pipecfg.strategies import RESOURCE_TYPES, STANDARD
 from pipecfg.views.schema import json_schema
 
 ROOT = Path(__file__).parents[2]
-SCHEMA = json.loads(json.dumps(json_schema(Registry(STANDARD, RESOURCE_TYPES))))
+SCHEMA = json.loads(json.dumps(json_schema(Registry())))
 
 
 def errors(text):

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 
 import polars as pl
 
@@ -14,8 +13,9 @@ from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars.expressions import explain
 from pipecfg.engines.polars.operations import PolarsFrame, column_by_name, translate
 from pipecfg.engines.polars.ordering import required_order
-from pipecfg.io.scan_cancellation import readers_awaited
+from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.protocols import TimedOut, deadline
+from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.expr.tree import Column
 from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
 from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
@@ -31,16 +31,12 @@ _BUDGET_FRACTION = (
 )
 
 
-@dataclass(frozen=True)
-class Result:
-    frame: pl.DataFrame  # the rows; for a sink, what its query gave
-    rows: int
-
-
-def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[Result]:
+def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[QueryResult]:
     """Compute each plan, into its sink if it has one."""
     scans = (
-        plan for plan in to_compute(*(plan for plan, _ in targets)) if isinstance(plan, Scan) and plan.held is None
+        plan
+        for plan in to_compute(*(plan for plan, _ in targets))
+        if isinstance(plan, Scan) and plan.materialized is None
     )
     with ExitStack() as unfinished:
         sources = [scan.source for scan in scans]
@@ -52,8 +48,8 @@ def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = No
     return results
 
 
-@readers_awaited()
-def _run_query(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[Result]:
+@stop_readers_on_exit()
+def _run_query(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[QueryResult]:
     heights: list[list[int]] = [[] for _ in targets]
     try:
         with _memory_budget(memory):
@@ -68,7 +64,7 @@ def _run_query(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None) 
             time.sleep(0.1)
         raise
     return [
-        Result(frame, sum(seen) if sink else frame.height)
+        QueryResult(frame, sum(seen) if sink else frame.height)
         for (_, sink), frame, seen in zip(targets, results, heights, strict=True)
     ]
 
@@ -84,13 +80,16 @@ def _count_rows(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
 def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
     """Return a lazy frame for each root. A plan that several of them share is computed once."""
     plans = to_compute(*roots)
-    consumers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
+    consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
     rows: dict[Plan, PolarsFrame] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
-        if plan.held is not None:
-            rows[plan], weights[plan] = PolarsFrame(plan.held.lazy(), size=int(plan.held.estimated_size())), 1
+        if plan.materialized is not None:
+            rows[plan], weights[plan] = (
+                PolarsFrame(plan.materialized.lazy(), size=int(plan.materialized.estimated_size())),
+                1,
+            )
             continue
         if isinstance(plan, Scan):
             frame, order_columns, size = PolarsFrame(plan.source.scan_of(used[plan]), size=plan.source.size)
@@ -128,11 +127,11 @@ def _cache(frame: pl.LazyFrame) -> pl.LazyFrame:
     return opaque.cache()
 
 
-@readers_awaited()
+@stop_readers_on_exit()
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
     """Compute each operation of a failed query in turn. Return the first that fails, and the reason."""
     for position, plan in enumerate(to_compute(*roots), 1):
-        if plan.held is not None or not isinstance(plan, Scan | Select | Filter | Aggregate):
+        if plan.materialized is not None or not isinstance(plan, Scan | Select | Filter | Aggregate):
             continue
         names = list(plan.columns) if isinstance(plan, Scan) else []
         if isinstance(plan, Select | Aggregate):
@@ -143,7 +142,7 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
                 counts = (column_by_name(name).null_count().name.prefix("_") for name in names)
                 rows = frame.select(pl.len(), *counts).collect().item(0, 0)
                 if position > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
-                    plan.held = _lazy_frames([plan])[0].collect()
+                    plan.materialized = _lazy_frames([plan])[0].collect()
             except pl.exceptions.PolarsError as cause:
                 return plan, explain(cause)
             except (SchemaChanged, SourceError):

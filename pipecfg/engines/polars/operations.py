@@ -8,7 +8,7 @@ import polars as pl
 from pipecfg.engines.polars import expressions
 from pipecfg.engines.polars.ordering import RowOrder
 from pipecfg.tables import plan as plans
-from pipecfg.tables.expr.tree import Aggregate, Column
+from pipecfg.tables.expr.tree import AggregateCall, Column
 from pipecfg.tables.plan import Join, Plan, spare_name
 
 ROW_NUMBER = "__pipecfg_number_"
@@ -120,7 +120,7 @@ def _aggregate_in_row_order(plan: plans.Aggregate, frame: pl.LazyFrame, order_co
     position = reduce(
         lambda high, low: high * 2**32 + low, (pl.col(name).fill_null(0).cast(wide) for name in order_columns)
     )
-    outputs = {**plan.outputs, ROW_NUMBER: Aggregate(wide, "min", (Column(wide, ROW_NUMBER),))}
+    outputs = {**plan.outputs, ROW_NUMBER: AggregateCall(wide, "min", (Column(wide, ROW_NUMBER),))}
     groups = expressions.aggregate(frame.with_columns(position.alias(ROW_NUMBER)), plan.keys, outputs, ordered=False)
     return groups.sort(ROW_NUMBER).drop(ROW_NUMBER)
 

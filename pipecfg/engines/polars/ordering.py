@@ -26,7 +26,7 @@ def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Coun
     """Return the row order that each plan must deliver. `plans` must list parents first."""
     tables: dict[Plan, int] = {}  # how many numbered inputs it would have
     for plan in plans:
-        carried = plan.parents[:1] if isinstance(plan, Select | Filter | Join) and plan.held is None else ()
+        carried = plan.parents[:1] if isinstance(plan, Select | Filter | Join) and plan.materialized is None else ()
         carried = plan.parents if carried and isinstance(plan, Join) and plan.how in ("inner", "left") else carried
         tables[plan] = sum(tables[parent] for parent in carried) or 1
     required = dict.fromkeys(plans, RowOrder.NONE) | dict.fromkeys(roots, RowOrder.SORTED)
@@ -35,7 +35,7 @@ def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Coun
             consumers[plan] > 1 or tables[plan] > MAX_NUMBERED or not _can_number(plan)
         ):
             required[plan] = RowOrder.SORTED
-        if plan.held is None:
+        if plan.materialized is None:
             for parent, need in zip(plan.parents, _required_of_parents(plan, required[plan]), strict=True):
                 required[parent] = max(required[parent], need)
     return required

@@ -28,7 +28,7 @@ def run_cancellable(work: Callable[[], Value]) -> Value:
 
     def tagged() -> Value:
         _is_cancellable.set(True)
-        with errors.translated():
+        with errors.translate_errors():
             contexts.append(session.spark().sparkContext)
             if cancelled:
                 raise TimedOut

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import polars as pl
 
-from pipecfg.engines.polars.engine import Result
 from pipecfg.engines.spark.cancellation import run_cancellable
 from pipecfg.engines.spark.frames import SparkFrame, from_polars, to_polars
-from pipecfg.tables.pending import PendingAction, flush_with
+from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Sink, Source
 from pipecfg.tables.table import LazyTable
@@ -59,7 +58,7 @@ class _Checkpoint(PendingAction):
         super().__init__(table)
         self.sink = CheckpointSink()
 
-    def conclude(self, result: Result) -> None:
+    def complete(self, result: QueryResult) -> None:
         self.table.counted_rows = result.rows
 
 

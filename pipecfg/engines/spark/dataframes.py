@@ -13,7 +13,7 @@ from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint, chec
 from pipecfg.engines.spark.frames import FrameLayout, SparkFrame, unique_name
 from pipecfg.engines.spark.types import spark_type, storage_type
 from pipecfg.errors import DataError
-from pipecfg.io.formats.parquet import usual_type
+from pipecfg.io.formats.frames import usual_type
 from pipecfg.tables.columns import EMPTY, INTEGER, type_name
 from pipecfg.tables.table import LazyTable
 
@@ -42,7 +42,7 @@ def from_dataframe(data: DataFrame) -> LazyTable:
     if repeated := [name for name, count in Counter(data.columns).items() if count > 1]:
         raise DataError(f"the Spark DataFrame has several columns named '{repeated[0]}'; rename or drop one")
     names, order_column = {name: unique_name() for name in data.columns}, unique_name()
-    with errors.translated():
+    with errors.translate_errors():
         data = data.toDF(*names.values()).withColumn(order_column, functions.monotonically_increasing_id())
         schema = pl.DataFrame(to_arrow_schema(data.schema, timezone="UTC").empty_table()).schema
     columns = {name: usual_type(schema[spark_name]) for name, spark_name in names.items()}

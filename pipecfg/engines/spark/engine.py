@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars import engine as local
-from pipecfg.engines.polars.engine import Result
 from pipecfg.engines.polars.ordering import RowOrder, required_order
 from pipecfg.engines.spark import errors, session, sinks, sources
 from pipecfg.engines.spark.cancellation import run_cancellable
@@ -18,6 +17,7 @@ from pipecfg.engines.spark.polars_fallback import WorkerError
 from pipecfg.engines.spark.spark_sql import SqlTranslator
 from pipecfg.errors import DataError
 from pipecfg.protocols import current_step
+from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.plan import Join, Limit, Plan, Scan, Sort, to_compute
 from pipecfg.tables.source_sink import Sink, SourceError
 
@@ -29,7 +29,7 @@ MAX_WEIGHT = 60
 MAX_ORDER_COLUMNS = 8  # columns
 
 
-def compute(targets: Targets, memory: int | None = None) -> list[Result]:
+def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     plans = to_compute(*(plan for plan, _ in targets))
     if _fits_on_driver(plans):
         return local.compute(targets, memory)
@@ -53,16 +53,20 @@ def _fits_on_driver(plans: Sequence[Plan]) -> bool:
     """Return whether all the rows are on the driver already, and cannot become many."""
     max_rows: dict[Plan, int] = {}
     for plan in plans:
-        if plan.held is None and not plan.parents:
+        if plan.materialized is None and not plan.parents:
             return False
-        sizes = [plan.held.height] if plan.held is not None else [max_rows[parent] for parent in plan.parents]
-        max_rows[plan] = sum(sizes) + (math.prod(sizes) if isinstance(plan, Join) and plan.held is None else 0)
-        if max_rows[plan] > FEW_ROWS and plan.held is None and not isinstance(plan, Limit):
+        sizes = (
+            [plan.materialized.height]
+            if plan.materialized is not None
+            else [max_rows[parent] for parent in plan.parents]
+        )
+        max_rows[plan] = sum(sizes) + (math.prod(sizes) if isinstance(plan, Join) and plan.materialized is None else 0)
+        if max_rows[plan] > FEW_ROWS and plan.materialized is None and not isinstance(plan, Limit):
             return False
     return True
 
 
-def _run_with_overflow_retry(targets: Targets) -> list[Result]:
+def _run_with_overflow_retry(targets: Targets) -> list[QueryResult]:
     """Run the query. After an overflow, retry with Polars' arithmetic, which names the step and value or succeeds."""
     if session.spark().conf.get("spark.sql.ansi.enabled") == "true":
         with suppress(errors.SparkOverflow):
@@ -72,52 +76,52 @@ def _run_with_overflow_retry(targets: Targets) -> list[Result]:
     return _run_query(targets, SqlTranslator(may_overflow=False))
 
 
-def _run_query(targets: Targets, translator: SqlTranslator) -> list[Result]:
+def _run_query(targets: Targets, translator: SqlTranslator) -> list[QueryResult]:
     roots = [plan for plan, _ in targets]
-    scanned = [plan.source for plan in to_compute(*roots) if isinstance(plan, Scan) and plan.held is None]
+    scanned = [plan.source for plan in to_compute(*roots) if isinstance(plan, Scan) and plan.materialized is None]
     with ExitStack() as cleanup:
         for source in scanned:
             cleanup.callback(sources.abandon, source)
         try:
-            with errors.translated():
+            with errors.translate_errors():
                 frames = build_frames(
-                    [plan for plan, sink in targets if sink or plan.held is None], translator, cleanup
+                    [plan for plan, sink in targets if sink or plan.materialized is None], translator, cleanup
                 )
                 results = [_result(plan, sink, frames) for plan, sink in targets]
         except (DataError, WorkerError) as error:
             for source in () if isinstance(error, SourceError) else scanned:  # a wrong guess may be the cause
                 sources.finish(source)
             raise
-        with errors.translated():
+        with errors.translate_errors():
             for source in scanned:
                 sources.finish(source)
     return results
 
 
-def _result(plan: Plan, sink: Sink | None, frames: dict[Plan, SparkFrame]) -> Result:
+def _result(plan: Plan, sink: Sink | None, frames: dict[Plan, SparkFrame]) -> QueryResult:
     if sink:
         return sinks.stage(sink, frames[plan], plan.columns)
-    rows = to_polars(frames[plan], plan.columns) if plan.held is None else plan.held
-    return Result(rows, rows.height)
+    rows = to_polars(frames[plan], plan.columns) if plan.materialized is None else plan.materialized
+    return QueryResult(rows, rows.height)
 
 
 def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: ExitStack) -> dict[Plan, SparkFrame]:
     """Return a frame for each plan. A shared plan is computed once, and persisted until `cleanup` closes."""
     plans = to_compute(*roots)
-    consumers = Counter([*roots, *(parent for plan in plans if plan.held is None for parent in plan.parents)])
+    consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
     frames: dict[Plan, SparkFrame] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
         names = [name for name in plan.columns if name in used[plan]]
-        if plan.held is not None:
-            frame = from_polars(plan.held, names)
+        if plan.materialized is not None:
+            frame = from_polars(plan.materialized, names)
         elif isinstance(plan, Scan):
             frame = sources.scan(plan.source, used[plan])
         elif (
             isinstance(plan, Limit)
             and isinstance(sort := plan.parent, Sort)
-            and sort.held is None
+            and sort.materialized is None
             and consumers[sort] == 1
         ):
             frame = limit(frames[sort.parent], plan, sort.keys)
@@ -128,10 +132,10 @@ def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: Exit
         frame = frame.select_columns(names) if need[plan] else frame.select_columns(names).without_order()
         if len(frame.order) > MAX_ORDER_COLUMNS:
             frame = frame.with_order_of(frame.sorted_data())
-        weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if plan.held is None)
+        weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if plan.materialized is None)
         if weights[plan] > MAX_WEIGHT:
             frame, weights[plan] = replace(frame, data=frame.data.localCheckpoint()), 1
-        elif consumers[plan] > 1 and plan.held is None:
+        elif consumers[plan] > 1 and plan.materialized is None:
             cleanup.callback(frame.data.persist().unpersist)
         frames[plan] = frame
     return frames

@@ -33,7 +33,7 @@ def wrap_for_driver(error: BaseException) -> Exception:
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     """Re-raise Spark's errors in this block as pipecfg's."""
     try:
         yield

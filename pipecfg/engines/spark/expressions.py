@@ -12,20 +12,20 @@ from pipecfg.engines.spark.frames import SparkFrame, internal_name, unique_name
 from pipecfg.engines.spark.spark_sql import SqlTranslator, sort_key
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER
 from pipecfg.tables.expr.tree import (
-    Aggregate,
+    AggregateCall,
     Call,
     Column,
     Expression,
     Literal,
     Window,
-    columns_in,
     depends_on_order,
     is_rowwise,
+    referenced_columns,
     with_children,
 )
 
 Outputs = Mapping[str, Expression]
-Node = TypeVar("Node", Aggregate, Window)
+Node = TypeVar("Node", AggregateCall, Window)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Evaluator:
         return polars_fallback.filter_rows(frame, condition, self.plan_id)
 
     def aggregate(self, frame: SparkFrame, keys: Sequence[str], outputs: Outputs, *, ordered: bool) -> SparkFrame:
-        outputs, parts = _extract(outputs, Aggregate)
+        outputs, parts = _extract(outputs, AggregateCall)
         key_columns = {name: Column(frame.columns[name], name) for name in keys}
         if all(self.translator.aggregate(part, ["x"]) for part in parts.values()):
             groups = self._native_aggregate(frame, key_columns, parts, ordered and bool(keys))
@@ -69,7 +69,7 @@ class Evaluator:
         return self.select(groups, {**key_columns, **outputs})
 
     def _native_aggregate(
-        self, frame: SparkFrame, keys: Outputs, parts: Mapping[str, Aggregate], ordered: bool
+        self, frame: SparkFrame, keys: Outputs, parts: Mapping[str, AggregateCall], ordered: bool
     ) -> SparkFrame:
         inputs = _Operands()
         arguments = {name: inputs.add(_filtered_arguments(part)) for name, part in parts.items()}
@@ -125,7 +125,7 @@ class Evaluator:
         parts = {
             name: window.function
             for name, window in windows.items()
-            if isinstance(window.function, Aggregate)
+            if isinstance(window.function, AggregateCall)
             and not (window.partition or window.order or depends_on_order(window))
         }
         if not parts:
@@ -176,8 +176,8 @@ class _Operands:
         return names
 
 
-def _filtered_arguments(function: Aggregate | Call) -> Sequence[Expression]:
-    if not isinstance(function, Aggregate) or function.where is None:
+def _filtered_arguments(function: AggregateCall | Call) -> Sequence[Expression]:
+    if not isinstance(function, AggregateCall) or function.where is None:
         return function.arguments
     where = Literal(BOOLEAN, None) if function.where.type == EMPTY else function.where
     values = function.arguments or [Literal(INTEGER, 1)]
@@ -208,5 +208,5 @@ def _all_columns(frame: SparkFrame) -> dict[str, Expression]:
 
 
 def _prune_columns(frame: SparkFrame, expressions: Iterable[Expression]) -> SparkFrame:
-    used = set[str]().union(*map(columns_in, expressions))
+    used = set[str]().union(*map(referenced_columns, expressions))
     return frame.select_columns(name for name in frame.names if name in used)

@@ -132,7 +132,7 @@ def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> Spar
 def to_polars(frame: SparkFrame, columns: Columns) -> pl.DataFrame:
     """Collect the rows in order. Spark stops at `spark.driver.maxResultSize`, before the driver's memory is full."""
     frame = frame.select_columns(columns)
-    with errors.translated():
+    with errors.translate_errors():
         rows = frame.layout.to_polars(frame.data.toArrow())
     order = list(map(internal_name, frame.order))
     return rows.sort(order).drop(order)

@@ -35,7 +35,7 @@ def collect_results(frame: SparkFrame, work: PartitionFunction[Value]) -> list[V
 
 def iter_results(frame: SparkFrame, work: PartitionFunction[Value]) -> Iterator[Value]:
     """Yield the values that `work` yields. The driver holds only one partition's at a time."""
-    with errors.translated():
+    with errors.translate_errors():
         yield from (pickle.loads(row[0]) for row in _pickled_results(frame, work).toLocalIterator())
 
 

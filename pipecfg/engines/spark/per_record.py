@@ -10,20 +10,20 @@ from typing import Any
 import polars as pl
 from pyspark import cloudpickle
 
+from pipecfg.engines import Records, Work
 from pipecfg.engines.spark.cancellation import run_cancellable
 from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint, checkpoint_table
 from pipecfg.engines.spark.frames import SparkFrame, internal_name, map_partitions
 from pipecfg.engines.spark.partition_results import collect_results, map_to_binary
-from pipecfg.engines.workers import Gathered, Work
 from pipecfg.errors import DataError
-from pipecfg.io.record_buffer import Examples, Gathering
+from pipecfg.io.record_buffer import Examples, RecordBuffer
 from pipecfg.io.spool import batch_rows
 from pipecfg.protocols import Table
 from pipecfg.tables.columns import EMPTY, INTEGER, Columns
 from pipecfg.tables.table import LazyTable, to_table
 
 
-def apply(table: Table, work: Work, at_least: int) -> tuple[list[Any], Gathered, Gathered]:
+def map_records(table: Table, work: Work, at_least: int) -> tuple[list[Any], Records, Records]:
     frame = checkpoint_table(to_table(table))
     size, order = max(at_least, batch_rows(len(frame.columns))), list(map(internal_name, frame.order))
     mapped = checkpoint(map_to_binary(frame, partial(_run_partition, work, order, size), "note", "good", "bad"))
@@ -35,7 +35,7 @@ def apply(table: Table, work: Work, at_least: int) -> tuple[list[Any], Gathered,
     return [note["report"] for note in summaries], good, bad
 
 
-def portable(value: Any, otherwise: Any) -> Any:
+def picklable_or(value: Any, otherwise: Any) -> Any:
     try:
         pickle.loads(_dumps(value))
     except Exception:
@@ -47,7 +47,7 @@ def _dumps(value: object) -> bytes:
     return cloudpickle.dumps(value)  # type: ignore[no-untyped-call, no-any-return]
 
 
-def pickled(value: object, modules: Sequence[ModuleType]) -> bytes:
+def pickle_by_value(value: object, modules: Sequence[ModuleType]) -> bytes:
     registered = cloudpickle.list_registry_pickle_by_value()  # type: ignore[no-untyped-call]
     with ExitStack() as by_value:
         for module in {item for item in modules if item.__name__ not in registered}:
@@ -63,11 +63,11 @@ def pickled(value: object, modules: Sequence[ModuleType]) -> bytes:
 def _run_partition(
     work: Work, order: list[str], size: int, batches: Iterator[pl.DataFrame]
 ) -> Iterator[tuple[bytes, ...]]:
-    gathered: dict[str, list[Gathering]] = {"good": [], "bad": []}
+    gathered: dict[str, list[RecordBuffer]] = {"good": [], "bad": []}
 
     def gather(kind: str, records: list[dict[Any, Any]]) -> None:
         if records:
-            (batch := Gathering()).add(records)
+            (batch := RecordBuffer()).add(records)
             gathered[kind].append(batch)
 
     slices = (rows for batch in batches for rows in batch.drop(order).iter_slices(size))
@@ -77,9 +77,9 @@ def _run_partition(
         gathered = {"good": [], "bad": []}
 
 
-def _unpickle_batches(examples: Examples, batches: Iterator[pl.DataFrame]) -> Iterator[Gathering]:
+def _unpickle_batches(examples: Examples, batches: Iterator[pl.DataFrame]) -> Iterator[RecordBuffer]:
     for batch in (item for rows in batches for cell in rows.to_series() for item in pickle.loads(cell)):
-        batch.allow_for(examples)
+        batch.adopt_examples(examples)
         yield batch
 
 
@@ -91,7 +91,7 @@ class _DistributedRecords:
 
     def table(self, usual: Columns) -> LazyTable:
         if not self._examples:
-            empty = Gathering()
+            empty = RecordBuffer()
             empty.rows = self.rows
             return empty.table(usual)
         types, examples, order = self._types(dict(usual)), self._examples, list(map(internal_name, self._frame.order))
@@ -114,7 +114,7 @@ class _DistributedRecords:
 
     def _types(self, usual: Columns) -> Columns:
         """Infer the types from the examples. If a column has several types, or decimals, inspect every batch."""
-        (whole := Gathering()).allow_for(examples := self._examples)
+        (whole := RecordBuffer()).adopt_examples(examples := self._examples)
         kinds = [value.keys() - {EMPTY} for value in examples.values()]
         if all(len(column_types) < 2 and not any(kind.is_decimal() for kind in column_types) for column_types in kinds):
             return whole.types(usual)

@@ -9,7 +9,7 @@ from pipecfg.engines.polars import expressions
 from pipecfg.engines.spark.frames import SparkFrame, internal_name, map_partitions
 from pipecfg.engines.spark.spark_sql import cast_sql
 from pipecfg.tables.columns import INTEGER, Columns
-from pipecfg.tables.expr.tree import Aggregate, Column, Expression
+from pipecfg.tables.expr.tree import AggregateCall, Column, Expression
 
 Query = Callable[[pl.LazyFrame], pl.LazyFrame]
 Batches = Iterator[pl.DataFrame]
@@ -33,7 +33,9 @@ def filter_rows(frame: SparkFrame, condition: Expression, plan_id: int) -> Spark
 
 
 def aggregate(frame: SparkFrame, keys: Sequence[str], outputs: Mapping[str, Expression], plan_id: int) -> SparkFrame:
-    firsts = {name: Aggregate(INTEGER, "first", (Column(INTEGER, name),)) for name in map(internal_name, frame.order)}
+    firsts = {
+        name: AggregateCall(INTEGER, "first", (Column(INTEGER, name),)) for name in map(internal_name, frame.order)
+    }
     columns = {name: frame.columns[name] for name in keys} | {
         name: expression.type for name, expression in outputs.items()
     }

@@ -19,8 +19,9 @@ from pyspark.logger import PySparkLogger
 from pyspark.sql import SparkSession
 
 from pipecfg.engines.spark import errors
-from pipecfg.errors import DataError, without_passwords
-from pipecfg.protocols import Engine, current_step
+from pipecfg.errors import DataError
+from pipecfg.protocols import EngineSettings, current_step
+from pipecfg.security.redaction import without_passwords
 
 _DEFAULT_SETTINGS = {
     "spark.app.name": "pipecfg",
@@ -37,7 +38,7 @@ _LAUNCH_SETTING = re.compile(
     r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
 )
 _lock = threading.Lock()
-_own_sessions: dict[SparkSession, Engine] = {}  # and what it was started for
+_own_sessions: dict[SparkSession, EngineSettings] = {}  # and what it was started for
 
 
 def spark() -> SparkSession:
@@ -45,12 +46,12 @@ def spark() -> SparkSession:
     step = current_step.get()
     requested = step.pending.engine._replace(name="spark") if step else None
     warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # rows cross as Arrow
-    with _lock, errors.translated():
+    with _lock, errors.translate_errors():
         session = _active()
         if session and requested and _own_sessions.get(session, requested) != requested:
             _stop()
             session = None
-        session = session or _start(requested or Engine("spark"))
+        session = session or _start(requested or EngineSettings("spark"))
         session.sparkContext.environment[errors.MARK_VARIABLE] = errors.MARK
         return session
 
@@ -61,7 +62,7 @@ def _active() -> SparkSession | None:
     return SparkSession(context) if (context := SparkContext._active_spark_context) else None
 
 
-def _start(engine: Engine) -> SparkSession:
+def _start(engine: EngineSettings) -> SparkSession:
     settings = _settings(engine)
     for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
         PySparkLogger.getLogger(name).disabled = True
@@ -79,7 +80,7 @@ def _start(engine: Engine) -> SparkSession:
     return session
 
 
-def _settings(engine: Engine) -> dict[str, str]:
+def _settings(engine: EngineSettings) -> dict[str, str]:
     configured = {
         name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings
     }

@@ -5,38 +5,38 @@ from functools import partial
 
 import polars as pl
 
-from pipecfg.engines.polars.engine import Result
 from pipecfg.engines.spark import errors
 from pipecfg.engines.spark.checkpoints import CheckpointSink, checkpoint, ensure_sorted
 from pipecfg.engines.spark.frames import SparkFrame
 from pipecfg.engines.spark.partition_results import collect_results, iter_results
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.files import FileSink
-from pipecfg.io.atomic.parts import Part, Parts
+from pipecfg.io.atomic.file_sink import FileSink
+from pipecfg.io.atomic.parts import Part, PartWriter
 from pipecfg.io.spool import Spool
+from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
 
 PART_BYTES = 128 << 20  # in a worker's memory
 
 
-def stage(sink: Sink, frame: SparkFrame, columns: Columns) -> Result:
+def stage(sink: Sink, frame: SparkFrame, columns: Columns) -> QueryResult:
     frame = frame.select_columns(columns)
     if not sink.takes_rows:  # Spark would skip the columns if it did the counting itself
-        return Result(pl.DataFrame(), sum(collect_results(frame, lambda batches: [sum(map(len, batches))])))
+        return QueryResult(pl.DataFrame(), sum(collect_results(frame, lambda batches: [sum(map(len, batches))])))
     frame = ensure_sorted(frame)
     if isinstance(sink, CheckpointSink):
         sink.frame = checkpoint(frame)
-        with errors.translated():
-            return Result(pl.DataFrame(), sink.frame.data.count())
+        with errors.translate_errors():
+            return QueryResult(pl.DataFrame(), sink.frame.data.count())
     if isinstance(sink, FileSink) and columns and (writer := sink.stage_parts(columns)):
         written = collect_results(frame, partial(_write_parts, writer, sink.label))
         sink.join(writer, [part for parts, _ in written for part in parts])
-        return Result(pl.DataFrame(), sum(rows for _, rows in written))
+        return QueryResult(pl.DataFrame(), sum(rows for _, rows in written))
     return _stage_on_driver(sink, frame, columns)
 
 
-def _write_parts(writer: Parts, label: str, batches: Iterator[pl.DataFrame]) -> Iterator[tuple[list[Part], int]]:
+def _write_parts(writer: PartWriter, label: str, batches: Iterator[pl.DataFrame]) -> Iterator[tuple[list[Part], int]]:
     if not writer.folder.is_dir():
         raise DataError(f"cannot write {label}: Spark's workers do not see its folder; write to one that they share")
     for rows in _rebatch(writer.columns, batches):
@@ -54,7 +54,7 @@ def _rebatch(columns: Columns, batches: Iterator[pl.DataFrame]) -> Iterator[pl.D
         yield pl.concat(buffered)
 
 
-def _stage_on_driver(sink: Sink, frame: SparkFrame, columns: Columns) -> Result:
+def _stage_on_driver(sink: Sink, frame: SparkFrame, columns: Columns) -> QueryResult:
     spool, count = Spool(), 0
     tables = [pl.LazyFrame(schema=dict(columns))]
     try:
@@ -62,6 +62,6 @@ def _stage_on_driver(sink: Sink, frame: SparkFrame, columns: Columns) -> Result:
             rows.write_ipc(path := spool.folder / str(number))
             tables.append(pl.scan_ipc(path, glob=False, hive_partitioning=False))
             count += rows.height
-        return Result(sink.stage(pl.concat(tables)).collect(engine="streaming"), count)
+        return QueryResult(sink.stage(pl.concat(tables)).collect(engine="streaming"), count)
     finally:
         spool.remove()

@@ -20,7 +20,7 @@ from pipecfg.engines.spark.partition_results import collect_results
 from pipecfg.errors import DataError
 from pipecfg.io import files
 from pipecfg.io.locations import is_url
-from pipecfg.io.scan_cancellation import readers_awaited
+from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.tables.columns import INTEGER
 from pipecfg.tables.source_sink import Piece, SchemaChanged, Source
 
@@ -67,7 +67,7 @@ def scan(source: Source, used: set[str]) -> SparkFrame:
             worker_scan = _WorkerScan(names, pieces, tasks, context.accumulator(set(), _SetAccumulator()))
             _unfinished.setdefault(source, []).append(worker_scan)
             return _read_on_workers(source, worker_scan)
-    with readers_awaited():
+    with stop_readers_on_exit():
         wanted = pl.selectors.by_name(names or list(source.columns)[:1])
         return from_polars(source.scan_of(used).select(wanted).collect(engine="streaming"), names)
 
@@ -140,7 +140,7 @@ def _all_pieces_readable(worker_scan: _WorkerScan) -> bool:
 
 
 def _read_on_driver(source: Source, names: Sequence[str]) -> None:
-    with readers_awaited():
+    with stop_readers_on_exit():
         counts = pl.selectors.by_name(names).null_count().name.prefix("_")
         source.scan_of(names).select(pl.len(), counts).collect(engine="streaming")
     source.finish()

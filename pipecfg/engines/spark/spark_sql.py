@@ -10,7 +10,7 @@ import polars as pl
 from pipecfg.engines.polars.expressions.casts import is_safe_cast
 from pipecfg.engines.spark.types import spark_type
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT
-from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window
 
 MAX_LENGTH = 2_000  # a part that is used twice is spelled twice, so the text can grow very fast
 
@@ -102,7 +102,7 @@ class SqlTranslator:
         wholes = one.precision - one.scale, other.precision - other.scale
         return result.scale == scale and (sum if node.function == "*" else max)(wholes) + scale < MAX_DIGITS
 
-    def aggregate(self, node: Aggregate, values: Sequence[str], over: str = "") -> str | None:
+    def aggregate(self, node: AggregateCall, values: Sequence[str], over: str = "") -> str | None:
         """Translate an aggregate. `values` are its arguments, already null in the rows that its FILTER leaves out."""
         source, value = (node.arguments[0].type, values[0]) if node.arguments else (INTEGER, (*values, "1")[0])
         is_exact = self.may_overflow and (source == INTEGER or source.is_decimal())
@@ -135,7 +135,7 @@ class SqlTranslator:
             parts = f"partition by {', '.join(partition)}" if partition else ""
             return f" over ({parts} {'order by ' * bool(order)}{', '.join(order)} {rows})"
 
-        if isinstance(function, Aggregate):
+        if isinstance(function, AggregateCall):
             if frame.start is frame.end is None or (frame.peers and not keys):
                 return self.aggregate(function, values, over(()))
             offsets = [offset for offset in (frame.start, frame.end) if offset is not None]

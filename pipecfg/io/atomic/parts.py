@@ -10,8 +10,8 @@ from uuid import uuid4
 import polars as pl
 
 from pipecfg.io.atomic import partitions
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.base import Format
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import TEXT, Columns
 
 
@@ -21,7 +21,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Parts:
+class PartWriter:
     """Writes and merges parts. It is pickled to Spark's workers."""
 
     folder: Path  # in the stage

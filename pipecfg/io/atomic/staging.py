@@ -17,7 +17,7 @@ PREFIX = ".pipecfg-writing-"
 _BACKUP = f"{PREFIX}old"  # in a stage: holds the old folder while the new one is not yet in its place
 
 
-class Stage:
+class StagingFolder:
     """A staging folder. It is locked while in use, so one that is not locked was left by a killed run."""
 
     def __init__(self, target: Path, label: str | None = None) -> None:

@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.atomic.places import OnDisk
+from pipecfg.io.atomic.targets import LocalTarget
 from pipecfg.io.formats.excel.sheet_xml import check_columns
 from pipecfg.io.formats.excel.writer import check_target, save_sheets
 from pipecfg.io.formats.registry import EXCEL, format_of
-from pipecfg.protocols import StepContext
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.protocols import StrategyContext
 from pipecfg.tables.table import LazyTable
 
 
-def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions) -> None:
+def write_sheets(
+    context: StrategyContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions
+) -> None:
     if format_of(location, options.format) is not EXCEL:
         raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
     if "://" in location:
@@ -23,13 +25,13 @@ def write_sheets(context: StepContext, location: str, sheets: Mapping[str, LazyT
     check_target(location, sheets)
     for table in sheets.values():
         check_columns(table.columns)
-    if context.pending.dry:
+    if context.checking:
         return
     for table in sheets.values():
         table.schedule(None)
-    context.flush()
+    context.pending.flush()
     frames = {name: table.collect() for name, table in sheets.items()}
-    place = OnDisk(location, context.path(location))
+    place = LocalTarget(location, context.path(location))
     stage = place.stage(as_folder=False)
     try:
         save_sheets({name: frame.lazy() for name, frame in frames.items()}, stage.path)

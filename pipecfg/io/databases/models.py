@@ -13,7 +13,7 @@ from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, parse_type
 
 
 @dataclass(frozen=True)
-class Field:
+class ModelField:
     """A field of a model, with its type as the config names it."""
 
     type: str

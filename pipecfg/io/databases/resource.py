@@ -10,13 +10,13 @@ from sqlalchemy import Engine, create_engine
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.column_types import ColumnType, cast_for_column
-from pipecfg.io.databases.connecting import database_label, parse_url, require_writable, transaction
+from pipecfg.io.databases.connection import database_label, parse_url, require_writable, transaction
 from pipecfg.io.databases.database import Writable
-from pipecfg.io.databases.models import Field
+from pipecfg.io.databases.models import ModelField
 from pipecfg.io.spool import batch_rows
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import find_column
-from pipecfg.tables.convert.records import series_of
+from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.table import to_table
 
 _STAGING, _POSITION = "pipecfg_new_rows", "pipecfg_position"
@@ -27,7 +27,7 @@ Rows = Sequence[Mapping[str, Any]] | pl.DataFrame
 class DatabaseResource:
     """A database that a config declares. Each call opens its own connection, so threads can share it."""
 
-    def __init__(self, url: str, folder: Path, models: Mapping[str, Mapping[str, Field]]) -> None:
+    def __init__(self, url: str, folder: Path, models: Mapping[str, Mapping[str, ModelField]]) -> None:
         if models:
             require_writable(url, "models")
         self.url, self.models, self._folder = url, models, folder
@@ -56,7 +56,7 @@ class DatabaseResource:
                 self._engine = guard().engine(create_engine(parsed))
             return self._engine
 
-    def model(self, name: str) -> Mapping[str, Field]:
+    def model(self, name: str) -> Mapping[str, ModelField]:
         if name not in self.models:
             raise UsageError(
                 f"there is no model '{name}' (there are: {', '.join(self.models) or 'none'})", name, self.models
@@ -107,7 +107,7 @@ class DatabaseResource:
         return existing
 
 
-def _column_definitions(database: Writable, model: Mapping[str, Field]) -> dict[str, str]:
+def _column_definitions(database: Writable, model: Mapping[str, ModelField]) -> dict[str, str]:
     """Return the SQL definition of each column of a model's table."""
     fields = {
         name: (database.uuid_type if field.is_uuid else database.sql_type(name, field.dtype))
@@ -123,7 +123,9 @@ def _field_values(rows: Rows, name: str) -> pl.Series:
     if isinstance(rows, pl.DataFrame):
         key = _matching_key(name, rows.columns)
         return (rows.get_column(key) if key in rows.columns else pl.Series().clear(len(rows))).alias("")
-    return series_of(name, [row.get(name if name in row else _matching_key(name, list(row))) for row in rows]).alias("")
+    return series_from_values(
+        name, [row.get(name if name in row else _matching_key(name, list(row))) for row in rows]
+    ).alias("")
 
 
 def _matching_key(name: str, keys: list[Any]) -> Any:

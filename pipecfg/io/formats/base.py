@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 
     import polars as pl
 
-    from pipecfg.io.atomic.options import WriteOptions
     from pipecfg.io.files import File
     from pipecfg.io.read_options import ReadOptions
+    from pipecfg.io.write_options import WriteOptions
     from pipecfg.tables.source_sink import Source
 
 

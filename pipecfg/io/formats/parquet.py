@@ -7,11 +7,10 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.files import DiskFile, File, head_only
 from pipecfg.io.formats.frames import WIDE_INTEGERS, StackedSchema, usual_schema
-from pipecfg.io.formats.frames import usual_type as usual_type
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.source_sink import Piece, Source, SourceError
 

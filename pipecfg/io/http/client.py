@@ -6,7 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Self
 
 from pipecfg.errors import DataError
-from pipecfg.io.http.request import Ask, QueryPair, is_http_url, query_pairs, with_query
+from pipecfg.io.http.request import QueryPair, RequestSpec, is_http_url, query_pairs, with_query
 from pipecfg.io.http.response import HttpResponse, read_body
 from pipecfg.io.locations import public_url
 from pipecfg.protocols import StepContext
@@ -33,10 +33,10 @@ def _checked_url(url: "URL") -> "URL":
     return url.copy_with(userinfo=b"", fragment=None)
 
 
-class Sender:
+class HttpClient:
     """Sends a step's requests with httpx's transports, since httpx's client logs whole URLs and keeps cookies."""
 
-    def __init__(self, spec: Ask, timeout: float, context: StepContext) -> None:
+    def __init__(self, spec: RequestSpec, timeout: float, context: StepContext) -> None:
         self.spec, self.context, self._timeout = spec, context, timeout
         self._transports: dict[str | None, AsyncHTTPTransport] = {}  # by proxy
         self._has_left_origin = False  # reset for each page; another server must not direct the credentials

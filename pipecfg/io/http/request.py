@@ -21,13 +21,13 @@ METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS")
 QueryPair = tuple[str, str]
 
 
-class Ask:
+class RequestSpec:
     """The request that a step describes. Its headers and parameters are meant for its own server only."""
 
     def __init__(
         self, url: str, method: str | None, headers: Mapping[str, str], params: Mapping[str, Any], data: Any, body: Any
     ) -> None:
-        parsed = parsed_url(url)
+        parsed = parse_http_url(url)
         self.params = [pair for name, value in params.items() for pair in _param_pairs(name, value)]
         self.url = with_query(parsed.copy_with(userinfo=b"", fragment=None), add=self.params)
         self.body = _encode_body(data, body)
@@ -50,7 +50,7 @@ class Ask:
         return text
 
 
-def parsed_url(text: str) -> "URL":
+def parse_http_url(text: str) -> "URL":
     """Parse an http:// or https:// URL, or raise a `UsageError` that does not show it."""
     import httpx
 

@@ -1,65 +1,60 @@
-"""The options of steps and jobs. Each is a function around the call, whose keyword parameters are its settings."""
+"""The options of steps and jobs, each in the module of its name.
 
+A module's `run(action, call, **settings)` calls `action(call)` as it sees fit; its keyword parameters are the option's
+settings. If the option changes whether a step runs or what it gives, the module's `check` does the same for the
+checker, with `Unknown` for a setting that only the run can tell.
+"""
+
+import functools
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
 from importlib import import_module
 from inspect import Parameter, signature
+from types import ModuleType
 from typing import Any
 
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
 from pipecfg.bind.values import from_user
 from pipecfg.errors import UsageError
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.templates import resolve
 
-# Each option with its module, outermost first.
-NESTING = {
-    "rejects": "rejects",
-    "when": "when",
-    "store": "rejects",
-    "on_failure": "retry",
-    "cache": "cache",
-    "foreach": "foreach",
-    "per": "per",
-    "retry": "retry",
-    "timeout": "timeout",
-}
+NESTING = ("rejects", "when", "store", "on_failure", "cache", "foreach", "per", "retry", "timeout")  # outermost first
+
+Apply = Callable[[str, Action, Mapping[str, object], StepCall], Any]
 
 
-@lru_cache
-def wrapper_of(option: str) -> Callable[..., Any]:
-    wrapper: Callable[..., Any] = getattr(import_module(f"{__name__}.{NESTING[option]}"), option)
-    return wrapper
+def module_of(option: str) -> ModuleType:
+    return import_module(f"{__name__}.{option}")
 
 
-@lru_cache
+@functools.cache
 def settings_of(option: str) -> dict[str, Parameter]:
-    parameters = signature(wrapper_of(option)).parameters
+    parameters = signature(module_of(option).run).parameters
     return {name: each for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
 
 
-def wrapped(action: Action, options: Mapping[str, object]) -> Action:
+def _run_option(option: str, action: Action, options: Mapping[str, object], call: StepCall) -> Any:
+    with RunningStep(call):
+        names = [name for name in settings_of(option) if options.get(name) is not None]
+        settings = {name: resolve_setting(option, name, options[name], call) for name in names}
+    return module_of(option).run(action, call, **settings)
+
+
+def with_options(action: Action, options: Mapping[str, object], apply: Apply = _run_option) -> Action:
+    """Return the action inside the wrappers of these options."""
     for option in reversed(NESTING):
         if options.get(option) is not None:
-            action = partial(_apply, option, action, options)
+            action = functools.partial(apply, option, action, options)
     return action
 
 
-def _apply(option: str, action: Action, options: Mapping[str, object], call: Call) -> Any:
-    with RunningStep(call).attribute_errors():
-        given = [name for name in settings_of(option) if options.get(name) is not None]
-        settings = {name: setting(option, name, options[name], call) for name in given}
-    return wrapper_of(option)(action, call, **settings)
-
-
-def setting(option: str, name: str, value: object, call: Call) -> Any:
+def resolve_setting(option: str, name: str, value: object, call: StepCall) -> Any:
     try:
-        return coerce(
-            resolve(value, call.scope), settings_of(option)[name].annotation, RunningStep(call).path, from_user
-        )
-    except UsageError as mistake:
-        mistake.argument = name
-        if isinstance(mistake, ArgumentTypeError):
-            mistake.args = (f"'{name}' {mistake}",)
+        annotation = settings_of(option)[name].annotation
+        return coerce(resolve(value, call.scope), annotation, RunningStep(call).path, from_user)
+    except UsageError as error:
+        error.argument = name
+        if isinstance(error, ArgumentTypeError):
+            error.reword(f"'{name}' {error}")
         raise

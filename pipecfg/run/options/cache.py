@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 
 
-def cache(action: Action, call: Call, *, cache: bool) -> Any:
+def run(action: Action, call: StepCall, *, cache: bool) -> Any:
     """`true`: it is skipped when nothing that it depends on has changed. `false`: it always runs."""
-    return call.session.cache().around(action, call, cache) if call.session.cache else action(call)
+    return call.run.cache.around(action, call, cache) if call.run.cache else action(call)

@@ -1,19 +1,20 @@
 """The option `foreach`."""
 
-from collections import ChainMap
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pipecfg.bind.coerce import describe_value
+from pipecfg.bind.scope import Unknown
 from pipecfg.errors import UsageError
-from pipecfg.protocols import PendingWork, Table, Validator
-from pipecfg.run.call import Action, Call
-from pipecfg.run.state import Run
+from pipecfg.protocols import Table, UnknownUntilRun, Validator
+from pipecfg.run.call import Action, Reachability, StepCall
 from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.threads import in_parallel
 
 MAX_PARALLEL = 1_000
+MAX_CHECKED_ITEMS = 50  # a longer list is checked once, with an unknown item
 
 
 def _is_list(items: object) -> None:
@@ -29,47 +30,52 @@ def _in_range(threads: int) -> None:
 Parallel = Annotated[int, Validator(_in_range)]
 
 
-def foreach(action: Action, call: Call, *, foreach: Annotated[Any, Validator(_is_list)], parallel: Parallel = 1) -> Any:
+def run(action: Action, call: StepCall, *, foreach: Annotated[Any, Validator(_is_list)], parallel: Parallel = 1) -> Any:
     """Once for each `item` of a list, or row of a table. The output is the list of outputs; tables are stacked."""
-    with RunningStep(call).attribute_errors():
-        previous = replayable(call.previous, call)
-        calls = [replace(call, previous=previous, names={**call.names, "item": item}) for item in foreach]
-    at_once = parallel > 1 and "per" not in call.step.options  # there, it is records that run side by side
-    outputs = side_by_side(action, calls, parallel) if at_once else [action(each) for each in calls]
-    with RunningStep(call).attribute_errors():
-        return combined(outputs)
+    with RunningStep(call):
+        calls = calls_for(foreach, replace(call, previous=replayable(call.previous, call)))
+    on_threads = parallel > 1 and "per" not in call.step.options  # there, it is records that run on threads
+    outputs = run_in_parallel(action, calls, parallel) if on_threads else [action(each) for each in calls]
+    with RunningStep(call):
+        return _combine(outputs)
 
 
-def combined(outputs: list[object]) -> object:
+def check(action: Action, call: StepCall, *, foreach: object, parallel: object = 1) -> Any:
+    if isinstance(foreach, list) and 0 < len(foreach) <= MAX_CHECKED_ITEMS:
+        outputs = [action(each) for each in calls_for(foreach, call)]
+        with suppress(UsageError, UnknownUntilRun), RunningStep(call):
+            if all(isinstance(each, Table) for each in outputs):
+                return _combine(outputs)
+    else:
+        is_empty = isinstance(foreach, list) and not foreach
+        action(*calls_for([Unknown(call.spec)], call.at_most(Reachability.WILL_NOT_RUN) if is_empty else call))
+    return Unknown(call.spec)
+
+
+def calls_for(items: Iterable[object], call: StepCall) -> list[StepCall]:
+    return [replace(call, names={**call.names, "item": item}) for item in items]
+
+
+def run_in_parallel(action: Action, calls: list[StepCall], threads: int) -> list[object]:
+    """Run each call in a fork of the run, and return the outputs in order."""
+    if not calls:
+        return []
+    whole = calls[0].run
+    whole.pending.flush()
+
+    def in_fork(call: StepCall) -> tuple[object, StepCall]:
+        output = action(call := replace(call, run=whole.fork()))
+        call.run.pending.flush()
+        return output, call
+
+    done = in_parallel(in_fork, calls, threads)
+    whole.store.merge([call.run.store for _, call in done])
+    return [output for output, _ in done]
+
+
+def _combine(outputs: list[object]) -> object:
     if not outputs or not all(isinstance(each, Table) for each in outputs):
         return outputs
     from pipecfg.tables.unions import stack
 
     return stack(outputs)
-
-
-def side_by_side(action: Action, calls: list[Call], threads: int) -> list[object]:
-    """Each call has a store and a pending of its own, which are merged in order, so timing changes no result."""
-    if not calls:
-        return []
-    session = calls[0].session
-    session.flush()
-
-    def alone(call: Call) -> tuple[object, Run]:
-        results = ChainMap[str, object]({}, session.results)
-        pending = PendingWork(memory=session.pending.memory, cache=session.pending.cache, engine=session.pending.engine)
-        own = replace(session, pending=pending, results=results, stored_at={}, sources={}, rejected=[*earlier])
-        output = action(replace(call, session=own))
-        own.flush()
-        return output, own
-
-    earlier = list(session.rejected)
-    done = in_parallel(alone, calls, threads)
-    for _, own in done:
-        session.rejected += own.rejected[len(earlier) :]
-        for name in own.stored_at:
-            session.store(name, own.results[name])
-    for name in {each.name for each in session.rejected[len(earlier) :]}:
-        session.store_rejects(name)
-    session.sources.clear()
-    return [output for output, _ in done]

@@ -5,67 +5,62 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any, Literal
 
-from pipecfg.bind.arguments import bind
 from pipecfg.bind.coerce import describe_value
+from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import to_user
-from pipecfg.engines.workers import has_workers
+from pipecfg.engines import has_workers
 from pipecfg.errors import DataError, UsageError
 from pipecfg.protocols import Table
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 from pipecfg.run.options.foreach import Parallel
-from pipecfg.run.per_record.calls import Record, function_handler
-from pipecfg.run.per_record.loop import BATCH, Batch, Loop, batch_of
+from pipecfg.run.per_record.handlers import Record, function_handler
+from pipecfg.run.per_record.loop import BATCH, Batch, RecordLoop, batch_of
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.model import JobSpec
 
 
-def per(action: Action, call: Call, *, per: Literal["record"], parallel: Parallel = 1) -> Any:
+def run(action: Action, call: StepCall, *, per: Literal["record"], parallel: Parallel = 1) -> Any:
     """`record`: the function gets each row as a dict, and what it returns forms the new table."""
-    context, session, declared = RunningStep(call), call.session, None
-    inner = replace(call, rejects=None, one_record=isinstance(call.step, JobSpec))
-    with context.attribute_errors():
-        binding = (
-            None if inner.one_record else bind(session.registry[call.step.name], call.step, opens_job=not call.before)
-        )
-        context.input = input = binding.input_value(call.previous, call.scope) if binding else call.previous
-        if binding and isinstance(input, Table) and has_workers(session.pending.engine):
-            from pipecfg.run.per_record.workers import on_workers
+    binding = call.step.binding  # a job has none
+    inner = replace(call, rejects=None, one_record=binding is None)
+    with RunningStep(call) as context:
+        context.input = input = binding.resolve_input(call.previous, call.scope) if binding else call.previous
+        if binding and isinstance(input, Table) and has_workers(call.run.pending.engine):
+            from pipecfg.run.per_record.workers import run_on_workers
 
-            context.arguments = binding.prepared_arguments(call.scope, context)
-            return on_workers(Loop(action, inner, context), input, binding.strategy, parallel)
+            context.arguments = binding.resolve_arguments(call.scope, context)
+            return run_on_workers(RecordLoop(action, inner, context), input, parallel)
         batches = _batches(input, parallel, call)
-        session.flush()
-        session.sources.clear()
-        loop = Loop(action, inner, context)
+        call.run.pending.flush()
+        loop, declared = RecordLoop(action, inner, context), binding.strategy.columns if binding else None
         if binding:
-            context.arguments = binding.prepared_arguments(call.scope, context)
-            loop.handle, declared = function_handler(action, inner, binding, context), binding.strategy.columns
+            context.arguments = binding.resolve_arguments(call.scope, context)
+            loop.handle = function_handler(inner, context)
         if isinstance(input, Mapping):
-            output = loop.one(next(batches), declared)
-        else:
-            output = loop.table(batches, parallel, declared)
-        session.sources.clear()
-        return output
+            return loop.run_one(next(batches), declared)
+        return loop.run_table(batches, parallel, declared)
 
 
-def _batches(input: object, at_least: int, call: Call) -> Iterator[Batch]:
+def check(action: Action, call: StepCall, *, per: object, parallel: object = 1) -> Any:
+    output = action(replace(call, previous=Unknown(call.spec)))
+    return output if call.step.binding and call.step.strategy.columns else Unknown(call.spec)
+
+
+def _batches(input: object, at_least: int, call: StepCall) -> Iterator[Batch]:
     if isinstance(input, Table):
         from pipecfg.io.batches import batches_of
 
         return map(batch_of, batches_of(input, at_least))
     if not isinstance(input, Mapping | list | tuple | Iterator):
-        before = f" (the step before it, '{call.before.name}', returned nothing)" if call.before else ""
-        raise UsageError(
-            f"`per: record` takes a table or records, not {describe_value(input)}{before * (input is None)}"
-        )
+        before = call.step.follows
+        hint = f" (the step before it, '{before}', returned nothing)" if before and input is None else ""
+        raise UsageError(f"`per: record` takes a table or records, not {describe_value(input)}{hint}")
     records = map(_copy, [input] if isinstance(input, Mapping) else input)
     return (Batch(list(map(_copy, each)), each.copy) for each in iter(lambda: list(islice(records, BATCH)), []))
 
 
 def _copy(record: object) -> Record:
     if not isinstance(record, Mapping):
-        raise DataError(
-            f"`per: record` takes records, which are mappings, but the input holds {describe_value(record)}"
-        )
-    twin: Record = to_user(dict(record))
-    return twin
+        found = describe_value(record)
+        raise DataError(f"`per: record` takes records, which are mappings, but the input holds {found}")
+    copy: Record = to_user(dict(record))
+    return copy

@@ -1,19 +1,18 @@
-"""What happens when a step fails."""
+"""The option `retry`."""
 
 import random
 import time
 from dataclasses import replace
 from typing import Annotated, Any, Literal, TypedDict
 
-from pipecfg.errors import NotFound, StepError, UsageError
+from pipecfg.errors import PipelineError, StepError, UsageError
 from pipecfg.protocols import Validator
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, Reachability, StepCall
 from pipecfg.run.eager import is_recoverable, run_eagerly
 from pipecfg.run.events import Event
 from pipecfg.run.step_context import RunningStep, replayable
 
 LONGEST_DELAY = 60.0
-OnFailure = Literal["stop", "skip", "continue"]
 
 
 def at_least(least: int, what: str) -> Validator:
@@ -33,26 +32,7 @@ class Policy(TypedDict, total=False):
     delay: Annotated[float, at_least(0, "'delay'")]
 
 
-def on_failure(action: Action, call: Call, *, on_failure: OnFailure) -> Any:
-    """`stop` fails the run; `skip` hands the previous output on; `continue` hands on {success: false, error: …}."""
-    if on_failure == "stop":
-        return action(call)
-    call = replace(call, previous=replayable(call.previous, call))
-    try:
-        return run_eagerly(action, call)
-    except StepError as error:
-        if not is_recoverable(error, call):
-            raise
-        call.session.listeners.emit_error(error)
-        RunningStep(call).log.warning(f"{error.headline}; {'skipped' if on_failure == 'skip' else 'going on'}")
-        return call.previous if on_failure == "skip" else as_output(error)
-
-
-def as_output(error: StepError) -> dict[str, object]:
-    return {"success": False, "error": error.reason}
-
-
-def retry(action: Action, call: Call, *, retry: Attempts | Policy) -> Any:
+def run(action: Action, call: StepCall, *, retry: Attempts | Policy) -> Any:
     """How many attempts there are, the first included; or {max_attempts, backoff, delay}."""
     policy: Policy = retry if isinstance(retry, dict) else {"max_attempts": retry}
     call, attempts = replace(call, previous=replayable(call.previous, call)), policy.get("max_attempts", 3)
@@ -62,15 +42,17 @@ def retry(action: Action, call: Call, *, retry: Attempts | Policy) -> Any:
         try:
             return run_eagerly(action, replace(call, attempt=attempt))
         except StepError as error:
-            hopeless = isinstance(error.__cause__, UsageError) and not isinstance(error.__cause__, NotFound)
-            hopeless |= getattr(error.__cause__, "final", False)
-            if attempt >= attempts or hopeless or not is_recoverable(error, call):
+            is_final = isinstance(error.__cause__, PipelineError) and error.__cause__.final
+            if attempt >= attempts or is_final or not is_recoverable(error, call):
                 raise
             delay = _delay(policy, attempt)
-            call.session.listeners.emit("on_retry", Event(call.step, error=error))
+            call.run.listeners.emit("on_retry", Event(call.spec, error=error))
             RunningStep(call).log.warning(f"{error.headline}; attempt {attempt + 1} of {attempts} in {delay:.1f} s")
         time.sleep(delay)
-        call.session.sources.clear()
+
+
+def check(action: Action, call: StepCall, *, retry: object) -> Any:
+    return action(call.at_most(Reachability.MAY_FAIL))
 
 
 def _delay(policy: Policy, attempt: int) -> float:

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from pipecfg.errors import PipelineError, UsageError
 from pipecfg.protocols import TimedOut, Validator, deadline
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 from pipecfg.run.eager import run_eagerly
 from pipecfg.run.step_context import RunningStep
-from pipecfg.run.threads import GRACE, Worker, wait_for
+from pipecfg.run.threads import GRACE, StoppableThread, wait_for
 
 
 def _positive(seconds: float) -> None:
@@ -26,22 +26,22 @@ class Timeout(PipelineError, TimeoutError):
     pass
 
 
-def timeout(action: Action, call: Call, *, timeout: Seconds) -> Any:
+def run(action: Action, call: StepCall, *, timeout: Seconds) -> Any:
     """After so many seconds the step is stopped, and has failed."""
-    call.session.flush()  # the time of earlier steps' checks and writes is their own
-    with RunningStep(call).attribute_errors():
-        return within(timeout, lambda: run_eagerly(action, call))
+    call.run.pending.flush()  # the time of earlier steps' checks and writes is their own
+    with RunningStep(call):
+        return _within(timeout, lambda: run_eagerly(action, call))
 
 
-def within(seconds: float, work: Callable[[], Any]) -> Any:
-    outer, ours = deadline.get(), time.monotonic() + seconds
-    token = deadline.set(until := min(outer, ours))
+def _within(seconds: float, work: Callable[[], Any]) -> Any:
+    outer, own = deadline.get(), time.monotonic() + seconds
+    token = deadline.set(until := min(outer, own))
     try:
         if threading.current_thread() is threading.main_thread() and hasattr(signal, "setitimer"):
             result = _until_alarm(until, work)
         else:
-            wait_for([worker := Worker(work)], until)
-            result = worker.result()
+            wait_for([thread := StoppableThread(work)], until)
+            result = thread.result()
     except TimedOut:
         if time.monotonic() >= outer:
             raise

@@ -10,63 +10,64 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pipecfg.bind.arguments import Binding
+from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Environment
 from pipecfg.bind.signature import Strategy
-from pipecfg.bind.user_modules import Modules, own_modules
+from pipecfg.bind.user_modules import UserModules, own_modules
 from pipecfg.bind.values import tables_in
-from pipecfg.engines.workers import Gather, workers_of
+from pipecfg.engines import AddRecords, spark_workers
 from pipecfg.errors import DataError, StepError, UsageError
 from pipecfg.protocols import Table
-from pipecfg.run.call import Call
-from pipecfg.run.options import setting, wrapped
-from pipecfg.run.per_record.calls import OUT_OF_REACH, NoRecord, function_handler
-from pipecfg.run.per_record.loop import Batch, Loop, batch_of
+from pipecfg.run.call import StepCall
+from pipecfg.run.options import resolve_setting
+from pipecfg.run.per_record.handlers import OUT_OF_REACH, RECORD_OPTIONS, NotARecord, function_handler
+from pipecfg.run.per_record.loop import Batch, RecordLoop, batch_of
 from pipecfg.run.resources import Resources
-from pipecfg.run.state import Run
+from pipecfg.run.state import Host, Run
 from pipecfg.run.step_context import RunningStep
-from pipecfg.run.steps import call_strategy, options_of
+from pipecfg.run.steps import call_strategy
+from pipecfg.run.store import Store
 from pipecfg.security.redaction import Secrets
 from pipecfg.spec.model import Config, StepSpec
 
 
 class _Failure(NamedTuple):
     cause: BaseException
-    place: int | None = None  # of the record, in its batch
+    position: int | None = None  # of the record, in its batch
     record: object = None
     frames: str = ""
 
 
 @dataclass
 class _Report:
-    """Of one batch."""
+    """What a worker says about one batch."""
 
     seen: int
     logged: list[tuple[int, str]] = field(default_factory=list)
     failure: _Failure | None = None
 
 
-def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> Table:
-    call, context = loop.call, loop.context
-    workers = workers_of(context.pending.engine)
-    config, environment, options = call.session.config, call.session.environment, options_of(call)
+def run_on_workers(loop: RecordLoop, input: Table, parallel: int) -> Table:
+    call, context, strategy = loop.call, loop.context, loop.call.step.strategy
+    workers = spark_workers(context.pending.engine)
+    config, environment, options = call.run.config, call.run.environment, call.step.options
     work = _Work(
         Config(config.document, config.folder),
-        StepSpec(call.step.name, call.step.job, call.step.line, call.step.last_line),
+        StepSpec(call.spec.name, call.spec.job, call.spec.line, call.spec.last_line),
         strategy,
         context.arguments,
-        {name: setting(name, name, options[name], call) for name in ("retry", "timeout") if options.get(name)},
+        {name: resolve_setting(name, name, options[name], call) for name in RECORD_OPTIONS if options.get(name)},
         _values(environment) if strategy.sees_store else {},
         environment.secrets,
-        loop.room,
-        loop.forgiving,
+        loop.max_rejects,
+        loop.rejects_failures,
         parallel,
         context.log.getEffectiveLevel(),
-        workers.portable,
+        workers.picklable_or,
     )
-    sent = partial(_in_project, config.folder, list(config.modules), workers.pickled(work, own_modules()))
-    reports, good, bad = workers.apply(input, sent, parallel)
-    call.session.sources.clear()
+    sent = partial(_in_project, config.folder, list(config.modules), workers.pickle_by_value(work, own_modules()))
+    reports, good, bad = workers.map_records(input, sent, parallel)
     for report in reports:
         for level, message in report.logged:
             context.log.log(level, message)
@@ -74,13 +75,13 @@ def on_workers(loop: Loop, input: Table, strategy: Strategy, parallel: int) -> T
             raise _error(report.failure, loop)
         loop.seen += report.seen
     loop.rejected = bad.rows
-    return loop.conclude(good, bad, strategy.columns)
+    return loop.finish(good, bad, strategy.columns)
 
 
 def _in_project(folder: Path, modules: list[str], work: bytes, *arguments: Any) -> Iterator[_Report]:
-    """What the function imports only now, or what is pickled by its name, is found in the shared folder."""
-    with Modules(folder, modules).importable():
-        yield from pickle.loads(work).do(*arguments)
+    """Do the work where the project's modules can be imported from the shared folder."""
+    with UserModules(folder, modules).importable():
+        yield from pickle.loads(work).run(*arguments)
 
 
 def _values(environment: Environment) -> dict[str, object]:
@@ -92,8 +93,10 @@ def _values(environment: Environment) -> dict[str, object]:
     return values
 
 
-def _error(failure: _Failure, loop: Loop) -> StepError:
-    step = loop.context if failure.place is None else loop.at_record(loop.call.step, failure.place, failure.record)
+def _error(failure: _Failure, loop: RecordLoop) -> StepError:
+    step = (
+        loop.context if failure.position is None else loop.at_record(loop.call.step, failure.position, failure.record)
+    )
     error = step.failure(failure.cause)
     error.frames = failure.frames
     return error
@@ -110,39 +113,41 @@ class _Work:
     options: Mapping[str, object]
     environment: Mapping[str, object]
     secrets: Secrets
-    room: float
-    forgiving: bool
+    max_rejects: float
+    rejects_failures: bool
     parallel: int
     log_level: int
-    portable: Callable[[Any, Any], Any]
+    picklable_or: Callable[[Any, Any], Any]
 
-    def do(self, tables: Iterator[Any], good: Gather, bad: Gather) -> Iterator[_Report]:
+    def run(self, tables: Iterator[Any], good: AddRecords, bad: AddRecords) -> Iterator[_Report]:
         with self._loop() as loop:
             for batch in map(batch_of, tables):
                 report, loop.seen = _Report(len(batch.records)), 0
                 with _logged_to(report.logged, self.log_level):
-                    report.failure = self._through(loop, batch, good, bad)
+                    report.failure = self._process_batch(loop, batch, good, bad)
                 yield report
-                if report.failure or loop.rejected > loop.room:
+                if report.failure or loop.rejected > loop.max_rejects:
                     return
 
-    def _through(self, loop: Loop, batch: Batch, good: Gather, bad: Gather) -> _Failure | None:
+    def _process_batch(self, loop: RecordLoop, batch: Batch, good: AddRecords, bad: AddRecords) -> _Failure | None:
         try:
-            with loop.context.attribute_errors():
-                loop.go_through([batch], self.parallel, good, bad)
+            with loop.context:
+                loop.process([batch], self.parallel, good, bad)
         except StepError as error:
-            cause = self.portable(error.__cause__, DataError(f"{type(error.__cause__).__name__}: {error.reason}"))
-            return _Failure(cause, loop.places.get(error), self.portable(error.input, None), error.frames)
+            cause = self.picklable_or(error.__cause__, DataError(f"{type(error.__cause__).__name__}: {error.reason}"))
+            return _Failure(cause, loop.positions.get(error), self.picklable_or(error.input, None), error.frames)
         return None
 
     @contextmanager
-    def _loop(self) -> Iterator[Loop]:
+    def _loop(self) -> Iterator[RecordLoop]:
         environment, absent = Environment(self.environment, {}, self.secrets), _OnTheDriver({})
-        session = Run(self.config, Registry({}), environment, absent, absent.refuse, results=absent)  # type: ignore[arg-type]
-        call, action = Call(session, self.step, None), wrapped(call_strategy, self.options)
-        loop = Loop(action, call, RunningStep(call))
-        loop.room, loop.forgiving, loop.context.arguments = self.room, self.forgiving, self.arguments
-        loop.handle = function_handler(action, call, Binding(self.strategy, None, {}, []), loop.context)
+        modules, store = UserModules(self.config.folder, []), Store(results=absent)  # type: ignore[arg-type]
+        run = Run(self.config, Host(), modules, Registry(), environment, absent, store=store)
+        call = StepCall(run, BoundStep(self.step, self.options, Binding(self.strategy, None, {}, [])), None)
+        loop = RecordLoop(call_strategy, call, RunningStep(call))
+        loop.max_rejects, loop.rejects_failures = self.max_rejects, self.rejects_failures
+        loop.context.arguments = self.arguments
+        loop.handle = function_handler(call, loop.context)
         try:
             yield loop
         finally:
@@ -153,7 +158,7 @@ class _OnTheDriver(Resources):
     """Stands for the store and the resources, where a function reaches them in a way that checking did not see."""
 
     def refuse(self, *_: object) -> NoReturn:
-        raise NoRecord(OUT_OF_REACH)
+        raise NotARecord(OUT_OF_REACH)
 
     __getitem__ = __iter__ = refuse
 

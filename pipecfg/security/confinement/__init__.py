@@ -7,12 +7,13 @@ Code that uses a path, a URL, a database, a module or a variable asks `guard()` 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import Any
 
 from pipecfg.security.confinement.base import Confinement, guard, pushed, use_guard
 
-__all__ = ["Confinement", "confine_saved_configs", "confined", "guard", "nested"]
+__all__ = ["Confinement", "confine_saved_configs", "confined", "guard", "guard_nested"]
 
-_saved_config_rules: list[tuple[Callable[[Path], bool], Confinement]] = []
+_saved_config_rules: list[tuple[Callable[[Any], bool], Confinement]] = []
 
 
 def confined(confinement: Confinement) -> AbstractContextManager[None]:
@@ -22,7 +23,7 @@ def confined(confinement: Confinement) -> AbstractContextManager[None]:
     return use_guard(ConfinedGuard(confinement))
 
 
-def confine_saved_configs(is_saved: Callable[[Path], bool], confinement: Confinement) -> AbstractContextManager[None]:
+def confine_saved_configs(is_saved: Callable[[Any], bool], confinement: Confinement) -> AbstractContextManager[None]:
     """Within the block, confine each config that `run_pipeline` starts and that `is_saved` says came over HTTP.
 
     Use it around every run, trusted or not.
@@ -30,12 +31,12 @@ def confine_saved_configs(is_saved: Callable[[Path], bool], confinement: Confine
     return pushed(_saved_config_rules, (is_saved, confinement))
 
 
-def nested(config: Path) -> AbstractContextManager[None]:
-    """Return the context in which a config that another one starts is loaded, checked and run."""
+def guard_nested(path: Path, config: object) -> AbstractContextManager[None]:
+    """Return the context in which a config that another one starts is checked and run."""
     for is_saved, confinement in _saved_config_rules:
         from pipecfg.security.confinement.paths import PathPolicy
 
         # A step may have written the config.
-        if is_saved(config) or not PathPolicy(confinement).write_refusal(config.resolve()):
+        if is_saved(config) or not PathPolicy(confinement).write_refusal(path.resolve()):
             return confined(confinement)
     return nullcontext()

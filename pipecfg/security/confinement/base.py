@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 Grant = tuple[str, str]  # a kind of use, and what is used
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Guard:
     def write(self, target: Path) -> None:
         """Check a file or a folder that is about to be created or replaced."""
 
-    def shows(self, path: Path) -> bool:
+    def may_reveal(self, path: Path) -> bool:
         """Return whether a suggestion may name the path."""
         return True
 
@@ -73,8 +73,8 @@ class Guard:
     def attribute(self, owner: object, name: str, value: object) -> None:
         """Check an attribute that a `${}` reads."""
 
-    def argument(self, strategy: Any, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
-        """Check an argument before its step starts, so that `check` reports a refusal.
+    def argument(self, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
+        """Check a plain function's argument before its step starts, so that `check` reports a refusal.
 
         `handed_on` is true if the value is the previous step's output.
         """

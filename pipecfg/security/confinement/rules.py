@@ -10,7 +10,6 @@ from importlib.util import find_spec
 from numbers import Number
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from pipecfg.errors import Refused
 from pipecfg.security.confinement.addresses import parse_address, restrict_sqlite
@@ -57,7 +56,7 @@ class ConfinedGuard(Guard):
             if reason != OUTSIDE or all(name_refusal(resolved.relative_to(parent).parts) for parent in granted):
                 self.refuse("write", resolved, f"'{target.name}' {reason}")
 
-    def shows(self, path: Path) -> bool:
+    def may_reveal(self, path: Path) -> bool:
         return not self.paths.use_refusal(path)
 
     def url(self, url: str) -> None:
@@ -139,27 +138,10 @@ class ConfinedGuard(Guard):
         if not (isinstance(owner, _PLAIN_TYPES) or isinstance(value, _PLAIN_TYPES) or is_property or is_record):
             self.refuse("objects", "", f"over HTTP, a ${{…}} takes only plain values from an object, not '{name}'")
 
-    def argument(self, strategy: Any, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
-        if not strategy.standard:
-            for text in _strings_in(value, deep=not handed_on):
-                if _PATH_PARAMETER.search(name) or not _SEPARATOR.fullmatch(text):
-                    self._check_function_text(text, folder)
-        elif isinstance(value, str | Path):
-            self._check_standard_argument(strategy, name, str(value), folder)
-
-    def _check_standard_argument(self, strategy: Any, name: str, text: str, folder: Path) -> None:
-        writes = name == strategy.traits.writes
-        if name == "database" or (strategy.name, name) == ("database", "url"):
-            self.database(text, folder)
-        elif writes and text.lower().startswith("file://"):
-            self.write(folder / unquote(text[len("file://") :].removeprefix("localhost")))
-        elif name in ("path", "url") and _URL.match(text):
-            self.url(text)
-        elif writes:
-            self.path(text, folder)
-            self.write(folder / os.path.expanduser(text))
-        elif name == strategy.traits.reads:
-            self.read(text, folder)
+    def argument(self, name: str, value: object, folder: Path, *, handed_on: bool) -> None:
+        for text in _strings_in(value, deep=not handed_on):
+            if _PATH_PARAMETER.search(name) or not _SEPARATOR.fullmatch(text):
+                self._check_function_text(text, folder)
 
     def _check_function_text(self, text: str, folder: Path) -> None:
         """Check text that is passed to a user's function, which may both read and write what it names."""
@@ -171,7 +153,7 @@ class ConfinedGuard(Guard):
         if "\0" in text or len(str(requested)) > MAX_PATH or self.paths.is_upload(requested):
             return
         # `open` starts at the working directory.
-        starts = [folder, *[Path.cwd()] * (self.shows(Path.cwd()) or os.path.lexists(text))]
+        starts = [folder, *[Path.cwd()] * (self.may_reveal(Path.cwd()) or os.path.lexists(text))]
         for path in (start / requested for start in starts):
             reason = OUTSIDE if re.match(r"~[\w.-]*(/|$)|file:/", text) else self.paths.write_refusal(path)
             is_a_word = reason == HIDDEN and "/" not in text and not os.path.lexists(path)  # such as .csv

@@ -8,9 +8,8 @@ from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel
 from starlette.concurrency import run_in_threadpool
 
-from pipecfg.errors import CREDENTIAL, without_passwords
 from pipecfg.run.to_json import to_json
-from pipecfg.security.redaction import MASK
+from pipecfg.security.redaction import CREDENTIAL, MASK, without_passwords
 from pipecfg.server import bodies
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.responses import json_response

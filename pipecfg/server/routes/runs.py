@@ -103,8 +103,8 @@ def _result_fields(metadata: dict[str, Any], folder: File, offset: int, limit: i
 def _download(id: int, metadata: dict[str, Any], table: File, format: str) -> Response:
     import polars as pl
 
-    from pipecfg.io.atomic.options import WriteOptions
-    from pipecfg.io.formats.csv.writing import sink
+    from pipecfg.io.formats.csv.writer import sink
+    from pipecfg.io.write_options import WriteOptions
 
     name = (
         f"run-{id}.{format}"

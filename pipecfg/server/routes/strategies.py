@@ -15,8 +15,8 @@ from pipecfg.server import bodies, responses
 from pipecfg.server.errors import ApiError
 from pipecfg.server.routes.dependencies import BINARY, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.server.tasks import CALLED, CONTENT_FILE, Task
-from pipecfg.spec.scalars import scalar
-from pipecfg.strategies import RESOURCE_TYPES, STANDARD
+from pipecfg.spec.scalars import parse_scalar
+from pipecfg.strategies import STANDARD
 from pipecfg.views import reference
 from pipecfg.views.schema import json_schema
 
@@ -38,7 +38,7 @@ def list_strategies(catalogue: CatalogueDep) -> list[dict[str, Any]]:
 
 @cache
 def _standard() -> list[dict[str, Any]]:
-    registry = Registry(STANDARD)
+    registry = Registry()
     return [reference.describe_strategy(registry[name]) for name in registry.names()]
 
 
@@ -46,7 +46,7 @@ def _standard() -> list[dict[str, Any]]:
 @cache
 def config_schema() -> dict[str, Any]:
     """The JSON Schema of a config."""
-    return json_schema(Registry(STANDARD, RESOURCE_TYPES))
+    return json_schema(Registry())
 
 
 @router.get("/strategies/{name}/call", operation_id="call_by_query")
@@ -70,7 +70,7 @@ async def call(
         for key, text in texts:
             if key in arguments:
                 raise ApiError(422, f"'{key[:100]}' is given twice")
-            arguments[key] = scalar(text)
+            arguments[key] = parse_scalar(text)
         if (input := arguments.pop("input", None)) is not None and uploads.types:
             raise ApiError(422, "a posted file is the input, so leave 'input' out")
         confinement = uploads.confinement

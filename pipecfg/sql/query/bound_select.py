@@ -37,7 +37,7 @@ class QueryState:
     def __init__(self, *, lenient: bool) -> None:
         self.lenient = lenient
         self._uses: Counter[str] = Counter()
-        self.surplus: list[Plan] = []  # each has a row where a subquery gave several rows for one value
+        self.scalar_subquery_checks: list[Plan] = []  # each has a row where a subquery gave several rows for one value
 
     def unique_name(self, like: str) -> str:
         """Return a new internal column name, based on `like`."""

@@ -11,7 +11,7 @@ from pipecfg.tables import plan as plans
 from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr.functions import call, count_rows, row_number_over
 from pipecfg.tables.expr.literals import NULL, literal
-from pipecfg.tables.expr.tree import Aggregate, Column, Expression, Literal, Window
+from pipecfg.tables.expr.tree import AggregateCall, Column, Expression, Literal, Window
 from pipecfg.tables.plan import Distinct, Filter, Join, Limit, Order, Plan, Select, Sort
 
 
@@ -66,7 +66,7 @@ def _group(
     state: QueryState, plan: Plan, keys: Sequence[Expression], values: Sequence[Expression], domain: Domain | None
 ) -> tuple[Plan, list[Expression]]:
     """Return the grouped plan, and the values rewritten in terms of its columns."""
-    aggregates = find_all(values, Aggregate) or [count_rows()]
+    aggregates = find_all(values, AggregateCall) or [count_rows()]
     plan, key_columns = _compute_columns(state, plan, keys)
     plan, reductions = decorrelate(state, plan, aggregates)
     results = {state.unique_name("total"): aggregate for aggregate in reductions}
@@ -81,7 +81,9 @@ def _group(
         totals = Select(plan, {key: plan.column(domain.key), **plan.kept(results)})
         plan = Join(domain.plan, totals, [(domain.key, key)], "left")
         counts = [
-            aggregate for aggregate in aggregates if isinstance(aggregate, Aggregate) and aggregate.function == "count"
+            aggregate
+            for aggregate in aggregates
+            if isinstance(aggregate, AggregateCall) and aggregate.function == "count"
         ]
         replacements |= {aggregate: call("coalesce", replacements[aggregate], literal(0)) for aggregate in counts}
     else:

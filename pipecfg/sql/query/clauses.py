@@ -13,7 +13,16 @@ from pipecfg.sql.query.syntax import star_of
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.expr.functions import as_condition
 from pipecfg.tables.expr.literals import NULL
-from pipecfg.tables.expr.tree import Aggregate, Expression, Literal, SortKey, Window, children, columns_in, is_rowwise
+from pipecfg.tables.expr.tree import (
+    AggregateCall,
+    Expression,
+    Literal,
+    SortKey,
+    Window,
+    children,
+    is_rowwise,
+    referenced_columns,
+)
 
 _MAX_ROWS = 2**32 - 1
 
@@ -33,7 +42,7 @@ def bind_select(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
         select.conditions += bind_predicates(where.this, scope, "WHERE")
     if group := node.args.get("group"):
         select.keys = _group_keys(group, select, scope)
-    elif node.args.get("having") or find_all(select.post_group_expressions(), Aggregate):
+    elif node.args.get("having") or find_all(select.post_group_expressions(), AggregateCall):
         select.keys = []
 
     scope = replace(scope, grouped_by=select.keys)
@@ -64,7 +73,7 @@ def bind_order_and_limit(node: exp.Expr, select: BoundSelect, scope: QueryScope)
         select.limit = _row_count(count, scope, "LIMIT")
     if offset := node.args.get("offset"):
         select.offset = _row_count(offset.expression, scope, "OFFSET") or 0
-    if select.keys is None and find_all(select.post_group_expressions(), Aggregate):
+    if select.keys is None and find_all(select.post_group_expressions(), AggregateCall):
         select.keys = []
     _check_nesting(select, scope)
 
@@ -122,7 +131,7 @@ def _expand_star(star: exp.Star, table: str, scope: QueryScope) -> list[tuple[st
 
 def _group_keys(group: exp.Expr, select: BoundSelect, scope: QueryScope) -> list[Expression] | None:
     if group.args.get("all"):
-        return [value for _, value in select.outputs if is_rowwise(value) and columns_in(value)] or None
+        return [value for _, value in select.outputs if is_rowwise(value) and referenced_columns(value)] or None
     nodes = [
         key
         for expression in group.expressions
@@ -177,8 +186,8 @@ def _check_nesting(select: BoundSelect, scope: QueryScope) -> None:
     for part in find_all(select.post_group_expressions(), Window):
         if find_all(children(part), Window):
             raise UsageError("a window cannot stand inside another; work it out in a WITH query first", "over")
-    for part in find_all(select.post_group_expressions(), Aggregate):
+    for part in find_all(select.post_group_expressions(), AggregateCall):
         if not all(map(is_rowwise, children(part))):
             raise UsageError("an aggregate cannot hold another, or a window; work that out in a WITH query first")
-        if columns_in(part) and columns_in(part) <= correlated and not scope.lenient:
+        if referenced_columns(part) and referenced_columns(part) <= correlated and not scope.lenient:
             raise UsageError("an aggregate in a subquery needs a column of the subquery's own tables")

@@ -6,7 +6,7 @@ from pipecfg.sql.query.bound_select import QueryState, find_all
 from pipecfg.sql.query.decorrelation import SubqueryCall, decorrelate
 from pipecfg.tables.columns import EMPTY, INTEGER
 from pipecfg.tables.expr.functions import call, row_number_over
-from pipecfg.tables.expr.tree import Call, Expression, columns_in
+from pipecfg.tables.expr.tree import Call, Expression, referenced_columns
 from pipecfg.tables.plan import Filter, How, Join, Plan, Select
 from pipecfg.tables.unions import shared_type, stacked, widen
 
@@ -96,13 +96,17 @@ def equi_join(state: QueryState, left: Plan, right: Plan, pairs: Iterable[KeyPai
 
 def _can_evaluate(value: Expression, plan: Plan) -> bool:
     """Return whether the value needs only the plan's columns, and no subquery."""
-    return columns_in(value) <= plan.columns.keys() and not find_all([value], SubqueryCall)
+    return referenced_columns(value) <= plan.columns.keys() and not find_all([value], SubqueryCall)
 
 
 def _equi_keys(conditions: Iterable[Expression], left: Plan, right: Plan) -> dict[Expression, KeyPair]:
     found: dict[Expression, KeyPair] = {}
     for predicate in conditions:
-        if isinstance(predicate, Call) and predicate.function == "=" and all(map(columns_in, predicate.arguments)):
+        if (
+            isinstance(predicate, Call)
+            and predicate.function == "="
+            and all(map(referenced_columns, predicate.arguments))
+        ):
             for one, other in (predicate.arguments, predicate.arguments[::-1]):
                 if _can_evaluate(one, left) and _can_evaluate(other, right):
                     found[predicate] = one, other

@@ -13,12 +13,12 @@ from pipecfg.sql.query.builder import build_plan
 from pipecfg.sql.query.clauses import bind_order_and_limit, bind_predicates, bind_select
 from pipecfg.sql.query.joins import inner_join, outer_join
 from pipecfg.sql.query.scope import OuterQuery, QueryColumn, QueryScope, deduplicate_names, unknown_column
-from pipecfg.sql.query.sets import one_row, set_operation, values_table
+from pipecfg.sql.query.set_operations import one_row, set_operation, values_table
 from pipecfg.sql.query.subqueries import bind_subquery
 from pipecfg.sql.query.syntax import find_cte, has_star
 from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.literals import NULL
-from pipecfg.tables.expr.tree import Column, Expression, columns_in
+from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
 from pipecfg.tables.plan import How, Plan, Select
 
 
@@ -41,7 +41,7 @@ class Relation:
 class Planner:
     def __init__(self, tables: Mapping[str, Plan], *, lenient: bool) -> None:
         """`lenient` means that a table is open: it may have columns that are not known yet."""
-        self.tables, self.lenient, self.work = tables, lenient, QueryState(lenient=lenient)
+        self.tables, self.lenient, self.state = tables, lenient, QueryState(lenient=lenient)
         self._cte_plans: dict[int, Plan] = {}  # by the id of a CTE
 
     def plan(self, query: exp.Expr) -> Plan:
@@ -56,11 +56,11 @@ class Planner:
     def _plan_query(self, query: exp.Expr, outer: OuterQuery | None) -> Plan:
         """Plan a self-contained query, with the column names that users see."""
         # An open table has any column that is asked for, so no name is then looked for further out.
-        outer = OuterQuery(outer.scope, self.work) if outer and not self.lenient else None
+        outer = OuterQuery(outer.scope, self.state) if outer and not self.lenient else None
         select = self._bind_query(query, outer)
         if outer:
             _reject_correlation({column.name for column in outer.used.values()}, "a derived table or set operation")
-        plan, columns = build_plan(self.work, select)
+        plan, columns = build_plan(self.state, select)
         return Select(plan, dict(zip(deduplicate_names([name for name, _ in select.outputs]), columns, strict=True)))
 
     def _bind_query(self, query: exp.Expr, outer: OuterQuery | None) -> BoundSelect:
@@ -86,7 +86,7 @@ class Planner:
         return select
 
     def _scope(self, rows: Relation, outer: OuterQuery | None) -> QueryScope:
-        nested = partial(bind_subquery, self.work, self._bind_query)
+        nested = partial(bind_subquery, self.state, self._bind_query)
         return QueryScope(
             {}, (), fields=rows.fields, tables=rows.tables, outer=outer, lenient=self.lenient, nested=nested
         )
@@ -130,9 +130,9 @@ class Planner:
     def _relation(self, plan: Plan, table: str, names: list[str]) -> Relation:
         fields, outputs = [], {}
         for name, value in self._rename_columns(plan, names).items():
-            outputs[working := self.work.unique_name(name)] = value
+            outputs[working := self.state.unique_name(name)] = value
             fields.append(QueryColumn(table, name, Column(value.type, working)))
-        return Relation([Select(plan, outputs or {self.work.unique_name("nothing"): NULL})], [], fields, [table])
+        return Relation([Select(plan, outputs or {self.state.unique_name("nothing"): NULL})], [], fields, [table])
 
     def _join(self, left: Relation, right: Relation, join: exp.Join, outer: OuterQuery | None) -> Relation:
         how = cast(How, (join.kind if join.kind in ("SEMI", "ANTI") else join.side or "inner").lower())
@@ -150,11 +150,11 @@ class Planner:
             raise UsageError("this join needs ON, USING, or with NATURAL a column that both tables have", "join")
         if how == "inner":
             return replace(both, conditions=[*both.conditions, *tests])
-        used = {name for predicate in [*both.conditions, *tests] for name in columns_in(predicate)}
+        used = {name for predicate in [*both.conditions, *tests] for name in referenced_columns(predicate)}
         _reject_correlation(used.difference(*(source.columns for source in both.sources)), "an outer join")
-        left_plan, right_plan = (inner_join(self.work, side.sources, side.conditions) for side in (left, right))
+        left_plan, right_plan = (inner_join(self.state, side.sources, side.conditions) for side in (left, right))
         visible = left if how in ("semi", "anti") else both
-        return Relation([outer_join(self.work, left_plan, right_plan, tests, how)], [], visible.fields, visible.tables)
+        return Relation([outer_join(self.state, left_plan, right_plan, tests, how)], [], visible.fields, visible.tables)
 
 
 def _has_joins(node: exp.Expr) -> bool:

@@ -14,7 +14,7 @@ from pipecfg.sql.query.joins import equi_join
 from pipecfg.sql.query.scope import OuterQuery, QueryScope
 from pipecfg.tables.columns import BOOLEAN
 from pipecfg.tables.expr.coercion import coerce, unify
-from pipecfg.tables.expr.functions import aggregate_of, call, case, count_rows
+from pipecfg.tables.expr.functions import aggregate_by_name, call, case, count_rows
 from pipecfg.tables.expr.literals import NULL, literal
 from pipecfg.tables.expr.tree import Column, Expression
 from pipecfg.tables.plan import Aggregate, Distinct, Filter, Plan, Select
@@ -102,9 +102,9 @@ def _scalar(
     state: QueryState, select: BoundSelect, plan: Plan, domain: Domain | None, _: Sequence[Column]
 ) -> PlanAndValue:
     rows, [value] = build_plan(state, select, domain)
-    plan, [first, count] = _join_aggregates(state, plan, rows, domain, aggregate_of("first", value), count_rows())
+    plan, [first, count] = _join_aggregates(state, plan, rows, domain, aggregate_by_name("first", value), count_rows())
     if select.keys != [] and select.limit not in (0, 1):
-        state.surplus.append(Select(Filter(plan, call(">", count, literal(1))), {"rows": count}))
+        state.scalar_subquery_checks.append(Select(Filter(plan, call(">", count, literal(1))), {"rows": count}))
     return plan, first if first.type == value.type else coerce(first, value.type)
 
 
@@ -114,8 +114,8 @@ def _any(
     """Plan `x op ANY (…)`: true if it holds for some row, else null if a comparison was null, else false."""
     rows, outputs = build_plan(state, select, domain)
     values = [coerce(output, expression.type) for output, expression in zip(outputs, compared, strict=True)]
-    ends = [aggregate_of(end, values[0]) for end in ("min", "max") if operator != "="]
-    counts = count_rows(), aggregate_of("count", values[0])
+    ends = [aggregate_by_name(end, values[0]) for end in ("min", "max") if operator != "="]
+    counts = count_rows(), aggregate_by_name("count", values[0])
     plan, [count, non_null, *bounds] = _join_aggregates(state, plan, rows, domain, *counts, *ends)
     if operator == "=":
         outer_keys = [*compared, *([plan.column(domain.outer_key)] if domain else [])]

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipecfg.run.call import Action, Call
+from pipecfg.run.call import Action, StepCall
 from pipecfg.spec.model import JobSpec
 from pipecfg.state.cache.run_cache import RunCache
 from pipecfg.state.cache.steps import cached
 
 
 class Cache(RunCache):
-    def around(self, action: Action, call: Call, wanted: bool) -> Any:
+    def around(self, action: Action, call: StepCall, wanted: bool) -> Any:
         """Run a step through the cache if `wanted`; otherwise run it and keep its tables out of the cache."""
         if wanted:
             return cached(self, action, call)
-        self.disabled.update(map(id, call.step.steps if isinstance(call.step, JobSpec) else [call.step]))
+        self.disabled.update(step.id for step in (call.spec.steps if isinstance(call.spec, JobSpec) else [call.spec]))
         return action(call)
 
-    def compute(self, actions: Sequence[Any], memory: int | None) -> list[Any]:
+    def compute(self, actions: Sequence[Any], engine: Any, memory: int | None) -> list[Any]:
         """Compute pending actions, reusing and storing the results of their plans."""
         from pipecfg.state.cache.plans import CachedPass
 
-        return CachedPass(self, actions, memory).results()
+        return CachedPass(self, actions, engine, memory).results()

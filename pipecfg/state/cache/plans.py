@@ -10,7 +10,6 @@ from contextlib import suppress
 import polars as pl
 
 from pipecfg.engines.column_usage import used_columns
-from pipecfg.engines.polars.engine import Result
 from pipecfg.errors import DataError
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.model import StepSpec
@@ -18,7 +17,7 @@ from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.parquet import serialize_frame
 from pipecfg.state.cache.run_cache import RunCache
 from pipecfg.state.cache.table_digests import file_digest, plan_digest
-from pipecfg.tables.pending import Evaluate, PendingAction, engine_of
+from pipecfg.tables.actions import Engine, Evaluate, PendingAction, QueryResult
 from pipecfg.tables.plan import Aggregate, InMemory, Limit, Plan, Scan, ancestry, to_compute
 from pipecfg.tables.source_sink import SchemaChanged
 
@@ -29,16 +28,16 @@ MAX_LIMIT_ROWS = 100_000
 class CachedPass:
     """Computes pending actions in one pass over the data, using and filling the cache."""
 
-    def __init__(self, cache: RunCache, actions: Sequence[PendingAction], memory: int | None) -> None:
-        self.cache, self.actions, self.memory = cache, actions, memory
-        self._reported: set[tuple[int, bool]] = set()
+    def __init__(self, cache: RunCache, actions: Sequence[PendingAction], engine: Engine, memory: int | None) -> None:
+        self.cache, self.actions, self.engine, self.memory = cache, actions, engine, memory
+        self._reported: set[tuple[str, bool]] = set()
         self._excluded: set[Plan] = set()
         for plan in ancestry((action.table.plan for action in actions), lambda plan: plan.parents):
             if self._excludes(plan) or not self._excluded.isdisjoint(plan.parents):
                 self._excluded.add(plan)
 
-    def results(self) -> list[Result]:
-        results_by_action: dict[PendingAction, Result] = {
+    def results(self) -> list[QueryResult]:
+        results_by_action: dict[PendingAction, QueryResult] = {
             action: result
             for action in self.actions
             if isinstance(action, Evaluate) and (result := self._cached_count(action))
@@ -56,12 +55,12 @@ class CachedPass:
         results_by_action |= zip(remaining, results, strict=False)
         return [results_by_action[action] for action in self.actions]
 
-    def _compute(self, actions: list[PendingAction], extras: list[Plan]) -> tuple[list[Plan], list[Result]]:
+    def _compute(self, actions: list[PendingAction], extras: list[Plan]) -> tuple[list[Plan], list[QueryResult]]:
         """Compute the actions, and the extra plans if possible.
 
         Return the extras that were computed, and all results.
         """
-        engine, requests = engine_of(self.actions), [(action.table.plan, action.sink) for action in actions]
+        engine, requests = self.engine, [(action.table.plan, action.sink) for action in actions]
         if extras:
             try:
                 return extras, engine.compute([*requests, *((plan, None) for plan in extras)], self.memory)
@@ -78,7 +77,7 @@ class CachedPass:
             return plan.frame.estimated_size() > MAX_TABLE_BYTES
         if isinstance(plan, Scan) and plan.source.made_of is None:
             return True
-        return id(_step_of(plan)) in self.cache.disabled
+        return (step := _step_of(plan)) is not None and step.id in self.cache.disabled
 
     def _key(self, plan: Plan, kind: str = "rows") -> str | None:
         step = _step_of(plan)
@@ -87,19 +86,19 @@ class CachedPass:
                 return self.cache.key(plan_digest(plan), kind, self.cache.run.pending.engine.name)
         return None
 
-    def _cached_count(self, action: PendingAction) -> Result | None:
+    def _cached_count(self, action: PendingAction) -> QueryResult | None:
         key = self._key(action.table.plan, "count")
         if entry := key and self.cache.get(key):
             self._report(action.table.plan, hit=True)
-            return Result(pl.DataFrame(), entry.body["rows"])
+            return QueryResult(pl.DataFrame(), entry.body["rows"])
         return None
 
     def _load_or_descend(self, plan: Plan) -> Sequence[Plan]:
         """Load the plan's rows from the cache. Return its parents if they are still needed."""
-        if plan.held is None and (key := self._key(plan)) and (entry := self.cache.get(key)):
-            plan.held = pl.read_parquet(entry.tables[0])
+        if plan.materialized is None and (key := self._key(plan)) and (entry := self.cache.get(key)):
+            plan.materialized = pl.read_parquet(entry.tables[0])
             self._report(plan, hit=True)
-        return plan.parents if plan.held is None else ()
+        return plan.parents if plan.materialized is None else ()
 
     def _worth_storing(self, roots: list[Plan]) -> list[Plan]:
         """Return the plans that reduce their input, and whose columns the pass computes anyway."""
@@ -109,7 +108,7 @@ class CachedPass:
         return [
             plan
             for plan in plans
-            if plan.held is None and plan not in whole and used[plan] >= plan.columns.keys()
+            if plan.materialized is None and plan not in whole and used[plan] >= plan.columns.keys()
             if self._reduces(plan) and self._key(plan)
         ]
 
@@ -118,9 +117,9 @@ class CachedPass:
             return plan.rows is not None and plan.rows <= MAX_LIMIT_ROWS
         return isinstance(plan, Aggregate) and not (self.memory and plan.keys)  # groups may be too many to hold
 
-    def _store(self, plan: Plan, result: Result, *, only_count: bool = False) -> None:
+    def _store(self, plan: Plan, result: QueryResult, *, only_count: bool = False) -> None:
         step, key = _step_of(plan), self._key(plan, "count" if only_count else "rows")
-        if not (step and key) or plan.held is not None:
+        if not (step and key) or plan.materialized is not None:
             return
         self._report(plan, hit=False, reason=self.cache.stale_reasons.get(key))
         try:
@@ -134,9 +133,9 @@ class CachedPass:
 
     def _report(self, plan: Plan, *, hit: bool, reason: str | None = None) -> None:
         step = _step_of(plan)
-        if step is None or (id(step), hit) in self._reported:
+        if step is None or (step.id, hit) in self._reported:
             return
-        self._reported.add((id(step), hit))
+        self._reported.add((step.id, hit))
         scans = (each for each in ancestry([plan], lambda plan: plan.parents) if isinstance(each, Scan))
         files = {
             f"the file {file.label}": file_digest(file)

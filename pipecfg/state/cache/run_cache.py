@@ -22,18 +22,18 @@ MAX_NAMED = 3
 
 
 class RunCache:
-    def __init__(self, run: Run, *, every_table: bool) -> None:
+    def __init__(self, run: Run) -> None:
         self.run, self.store = run, CacheStore(home_of(run.config.folder))
-        self.every_table = every_table
+        self.every_table = run.host.cache_tables
         self.jobs: set[str] = set()  # the jobs whose tables are cached even without `every_table`
-        self.disabled: set[int] = set()  # the ids of steps and jobs with `cache: false`
+        self.disabled: set[str] = set()  # the ids of steps and jobs with `cache: false`
         self.failures = self.writes = 0
         self.stale_reasons: dict[str, str] = {}  # by key: why an entry that is there was not used
         self.table_arguments: list[list[Table]] = []  # of functions, for each cached step that is running
         run.listeners.append(self)
 
     def before_step(self, event: Event) -> None:
-        if self.table_arguments and isinstance(event.raw_input, Table) and not self.run.registry[event.step].standard:
+        if isinstance(event.raw_input, Table) and event.strategy and not event.strategy.traits.declared:
             for tables in list(self.table_arguments):
                 tables.append(event.raw_input)
 

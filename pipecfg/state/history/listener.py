@@ -8,11 +8,10 @@ from time import perf_counter
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pipecfg.bind.registry import Registry
 from pipecfg.errors import Fault, StepError
-from pipecfg.protocols import Table, Traits
-from pipecfg.run.brief import brief
+from pipecfg.protocols import Table
 from pipecfg.run.events import Event, PlanEvent
+from pipecfg.run.summary import summarize
 from pipecfg.spec.model import JobSpec, StepSpec
 
 MAX_ENTRIES = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
@@ -22,7 +21,7 @@ class StepStats:
     """The status, times and counts of a step or a job. A lazy step is `planned` until a plan has computed it."""
 
     def __init__(self, spec: StepSpec, index: int) -> None:
-        self.spec, self.index, self.traits = spec, index, Traits()
+        self.spec, self.index, self.lazy, self.writes = spec, index, False, False
         self.status, self.in_plan = "not run", False
         self.calls = self.retries = self.skips = self.order = 0
         self.start: float | None = None  # seconds into the run
@@ -41,7 +40,7 @@ class StepStats:
 
     def undo_planned(self) -> None:
         """Reset a step that was planned after one that failed, since an eager run would not have reached it."""
-        self.transition("unfinished", "planned", "" if self.traits.writes else "succeeded")
+        self.transition("unfinished", "planned", "" if self.writes else "succeeded")
         if self.status == "unfinished" and self.calls == 1:
             self.status, self.in_plan, self.calls = "not run", False, 0
             self.start = self.end = self.rows = self.input = self.output = None
@@ -50,14 +49,14 @@ class StepStats:
 class StatsListener:
     """A run listener that keeps the statistics of each step, and the run's plans, files and errors."""
 
-    def __init__(self, jobs: Iterable[JobSpec], registry: Registry) -> None:
+    def __init__(self, jobs: Iterable[JobSpec]) -> None:
         self.jobs = list(jobs)
         specs = [*(step for job in self.jobs for step in job.steps), *self.jobs]
-        self.stats = {id(spec): StepStats(spec, index) for index, spec in enumerate(specs)}
+        self.stats = {spec.id: StepStats(spec, index) for index, spec in enumerate(specs)}
         self.lists: dict[str, list[dict[str, Any]]] = {"plans": [], "files": [], "errors": []}
         self.omitted = Counter[str]()
         self.lock = RLock()  # against the threads of `parallel`, and the one that saves progress
-        self._registry, self._started, self._next_order = registry, perf_counter(), count(1).__next__
+        self._started, self._next_order = perf_counter(), count(1).__next__
         self._running: dict[int, tuple[StepStats, float, object]] = {}  # by thread: the step, its start, and its input
         self._waited: dict[int, float] = {}  # by thread: for plans, since that start
         self._uncounted = WeakKeyDictionary[Table, list[StepStats]]()  # weak, so that history holds no rows in memory
@@ -68,10 +67,15 @@ class StatsListener:
         return round(perf_counter() - self._started, 6)
 
     def before_step(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 if not stats.calls:
-                    stats.traits, stats.start = self._registry[event.step].traits, self.now()
+                    assert event.strategy
+                    stats.lazy, stats.writes, stats.start = (
+                        event.strategy.traits.lazy,
+                        event.strategy.writes,
+                        self.now(),
+                    )
                     stats.input = self._brief(stats, event.raw_input)
                 stats.calls, stats.order = stats.calls + 1, self._next_order()
                 stats.rows = None
@@ -79,10 +83,10 @@ class StatsListener:
                 self._running[get_ident()], self._waited[get_ident()] = (stats, self.now(), event.raw_input), 0
 
     def after_step(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 is_table = isinstance(event.raw, Table)
-                self._end_call(get_ident(), lazy=stats.traits.plans and (is_table or bool(stats.traits.writes)))
+                self._end_call(get_ident(), lazy=stats.lazy and (is_table or stats.writes))
                 stats.transition("planned" if stats.in_plan else "succeeded", "running")
                 if stats.calls == 1 and stats.status not in ("skipped", "failed"):
                     stats.output = self._brief(stats, event.raw)
@@ -92,13 +96,13 @@ class StatsListener:
                 stats.transition("succeeded", "skipped" if stats.skips < stats.calls else "")
 
     def on_skip(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 stats.skips += 1
                 self._mark_not_executed(stats, "skipped")
 
     def on_cache(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 stats.cache = bool(event.hit), event.reason or ""
                 if event.hit:
@@ -107,7 +111,7 @@ class StatsListener:
     def on_retry(self, event: Event) -> None:
         assert event.error
         with self.lock:
-            for key in {id(event.spec), id(event.error.spec)} & self.stats.keys():
+            for key in {event.spec.id, event.error.spec.id} & self.stats.keys():
                 self.stats[key].retries += 1
             self._add_error(event.error, retried=True)
 
@@ -116,13 +120,13 @@ class StatsListener:
         with self.lock:
             self._last_error = event.error
             self._add_error(event.error, retried=False)
-            failed_step = self.stats.get(id(event.spec))
+            failed_step = self.stats.get(event.spec.id)
             if running := self._running.get(get_ident()):
                 running[0].transition("unfinished", "running")  # it may only have needed the failed step's rows
-                self._end_call(get_ident(), lazy=running[0].traits.plans)
+                self._end_call(get_ident(), lazy=running[0].lazy)
             if failed_step:
                 for thread in [thread for thread, each in self._running.items() if each[0] is failed_step]:
-                    self._end_call(thread, lazy=failed_step.traits.plans)
+                    self._end_call(thread, lazy=failed_step.lazy)
                 failed_step.status = "failed"
                 for stats in (
                     [*self._lazy.values(), running[0] if running else failed_step] if failed_step.in_plan else ()
@@ -132,13 +136,11 @@ class StatsListener:
 
     def after_plan(self, event: PlanEvent) -> None:
         with self.lock:
-            computed = [stats for spec in event.computed() if (stats := self.stats.get(id(spec)))]
+            computed = [stats for spec in event.computed() if (stats := self.stats.get(spec.id))]
             for stats in computed if event.succeeded else ():
-                stats.transition("succeeded", "" if stats.traits.writes else "planned")
+                stats.transition("succeeded", "" if stats.writes else "planned")
             self._waited[get_ident()] = self._waited.get(get_ident(), 0) + event.seconds
-            steps = sorted(
-                {stats.index for stats in computed if stats.traits.plans and stats.index < MAX_ENTRIES["steps"]}
-            )
+            steps = sorted({stats.index for stats in computed if stats.lazy and stats.index < MAX_ENTRIES["steps"]})
             times = {"start": round(self.now() - event.seconds, 6), "seconds": round(event.seconds, 6)}
             self._add("plans", times | {"steps": steps[:100], "failed": not event.succeeded})
 
@@ -152,12 +154,12 @@ class StatsListener:
             self._record_row_counts(*self._uncounted)
 
     def after_reject(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 stats.rejected = (stats.rejected or 0) + (event.rows or 0)
 
     def after_job(self, event: Event) -> None:
-        if stats := self.stats.get(id(event.spec)):
+        if stats := self.stats.get(event.spec.id):
             with self.lock:
                 stats.rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
                 stats.transition("succeeded", "not run")
@@ -180,11 +182,11 @@ class StatsListener:
                 stats.transition(final_status, "running")
                 stats.transition("unfinished" if error or self._last_error else "succeeded", "planned")
             for thread, (stats, *_) in list(self._running.items()):
-                self._end_call(thread, lazy=stats.traits.plans)
+                self._end_call(thread, lazy=stats.lazy)
             self._record_row_counts(*self._uncounted)
 
     def steps_of(self, stats: StepStats) -> list[StepStats]:
-        return [self.stats[id(step)] for step in stats.spec.steps] if isinstance(stats.spec, JobSpec) else []
+        return [self.stats[step.id] for step in stats.spec.steps] if isinstance(stats.spec, JobSpec) else []
 
     def _mark_not_executed(self, stats: StepStats, status: str) -> None:
         stats.transition(status, "running", "not run")
@@ -216,7 +218,7 @@ class StatsListener:
         with self.lock:
             # A step of another config counts as the step that runs that config.
             running = self._running.get(get_ident())
-            stats = self.stats.get(id(event.spec)) or (running[0] if running else None)
+            stats = self.stats.get(event.spec.id) or (running[0] if running else None)
             file = {"verb": verb, "target": event.target, "rows": event.rows, "step": stats.index if stats else None}
             if file not in self.lists["files"]:
                 self._add("files", file)
@@ -237,6 +239,6 @@ class StatsListener:
 def safe_brief(value: object) -> str:
     """Return `brief(value)`, or the name of the value's type if that fails."""
     try:
-        return brief(value)
+        return summarize(value)
     except Exception:  # such as a number with too many digits to print, which is no reason for a run to fail
         return f"a {type(value).__name__}"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
 
-from pipecfg.errors import CREDENTIAL, UsageError
-from pipecfg.security.redaction import MASK, Secrets
+from pipecfg.errors import UsageError
+from pipecfg.security.redaction import CREDENTIAL, MASK, Secrets
 from pipecfg.spec.scalars import as_text
 
 _TRUNCATED_URL = r"(://[^\s:/@]*:)[^\s@]*…"  # before the @ by which its password would be known

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from pipecfg.errors import PipelineError, without_passwords
+from pipecfg.errors import PipelineError
+from pipecfg.security.redaction import without_passwords
 from pipecfg.state.history.database import HistoryError, RunLock, transaction
 from pipecfg.state.home import home_of
 

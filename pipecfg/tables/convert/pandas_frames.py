@@ -10,7 +10,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from pipecfg.tables.convert.records import require_unique_names, series_of, without_categories
+from pipecfg.tables.convert.records import require_unique_names, series_from_values, without_categories
 
 _PANDAS_ONLY = pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype
 
@@ -58,7 +58,7 @@ def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     dtype = column.dtype
     if dtype.kind == "c" or pd.api.types.is_object_dtype(dtype) or isinstance(dtype, _PANDAS_ONLY):
         values = column.astype(object)
-        return series_of(name, values.where(values.notna(), None).tolist())
+        return series_from_values(name, values.where(values.notna(), None).tolist())
     if str(dtype) == "datetime64[s]":
         dates = (column.dropna() == column.dropna().dt.normalize()).all()
         return pl.Series(name, pa.array(column).cast(pa.date32() if dates else pa.timestamp("us")))
@@ -68,7 +68,7 @@ def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     )
 
 
-def own_copy(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
+def copy_with_cells(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
     """Copy the frame and the lists and dicts in its cells, which even pandas' deep copy shares."""
     frame = frame.copy(deep=deep)
     for index, dtype in enumerate(frame.dtypes):

@@ -32,34 +32,34 @@ _SCALARS: dict[type, pl.DataType] = {  # a subclass stands before its base
 }
 
 
-def frame_of_records(records: Sequence[Mapping[Any, Any]]) -> pl.DataFrame:
-    return pl.DataFrame([series_of(name, values) for name, values in columns_of(records)])
+def frame_from_records(records: Sequence[Mapping[Any, Any]]) -> pl.DataFrame:
+    return pl.DataFrame([series_from_values(name, values) for name, values in records_to_columns(records)])
 
 
-def columns_of(records: Sequence[Mapping[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
+def records_to_columns(records: Sequence[Mapping[Any, Any]]) -> Iterator[tuple[str, list[Any]]]:
     """Yield each column's name and values. A key that a record lacks gives None."""
     keys: dict[Any, Any] = reduce(ior, records, {})
     if len(set(map(as_text, keys))) < len(keys):  # such as 2024 in one record and "2024" in another
         texts = [
             dict(zip(require_unique_names(map(as_text, record)), record.values(), strict=True)) for record in records
         ]
-        return columns_of(texts)
+        return records_to_columns(texts)
     return ((as_text(key), [record.get(key) for record in records]) for key in keys)
 
 
-def values_of(column: pl.Series) -> list[Any]:
+def series_to_values(column: pl.Series) -> list[Any]:
     """Return the column as Python values. Times finer than a microsecond come as pandas' subclasses."""
     if getattr(column.dtype, "time_unit", None) == "ns" and (column.to_physical() % 1000 != 0).any():
         return [_to_python(value) for value in column.to_pandas()]
     return column.to_list()
 
 
-def records_of(frame: pl.DataFrame) -> list[dict[str, Any]]:
+def frame_to_records(frame: pl.DataFrame) -> list[dict[str, Any]]:
     """Return the rows as dicts. Filling them a column at a time takes half as long as `to_dicts`."""
     records = list(map(dict.copy, repeat(dict.fromkeys(frame.columns), frame.height)))
     for column in frame:
         name = column.name
-        for record, value in zip(records, values_of(column), strict=True):
+        for record, value in zip(records, series_to_values(column), strict=True):
             record[name] = value
     return records
 
@@ -73,10 +73,10 @@ def require_unique_names(names: Iterable[str]) -> list[str]:
     return list(counts)
 
 
-def series_of(name: str, values: list[Any]) -> pl.Series:
+def series_from_values(name: str, values: list[Any]) -> pl.Series:
     """Build a column. Scalars of types that do not mix, such as 10115 and "00420", become their original text.
 
-    >>> series_of("zip", [10115, "00420", None]).to_list()
+    >>> series_from_values("zip", [10115, "00420", None]).to_list()
     ['10115', '00420', None]
     """
     return _unnamed_series(name, values).alias(name)
@@ -158,7 +158,7 @@ def _timestamp(value: date | None) -> datetime | None:
 
 
 def _struct_series(values: list[Any]) -> pl.Series:
-    fields = frame_of_records([value or {} for value in values])
+    fields = frame_from_records([value or {} for value in values])
     if not fields.width:
         return pl.Series("", [None if value is None else {} for value in values], pl.Struct({}))
     present = pl.Series([value is not None for value in values])

@@ -7,7 +7,7 @@ import polars as pl
 from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, TEXT, common_type, type_name
 from pipecfg.tables.expr.literals import INTERVAL, fold_cast
-from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, Window, walk
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window, walk
 
 
 def widened_type(dtype: pl.DataType) -> pl.DataType:
@@ -98,7 +98,7 @@ def describe(expression: Expression) -> str:
             return f"'{value}'" if isinstance(value, str) else str(value).lower()
         case Window(function=function):
             return describe(function)
-        case Call(function=function) | Aggregate(function=function):
+        case Call(function=function) | AggregateCall(function=function):
             return f"the result of {function}"
     return "the value"
 

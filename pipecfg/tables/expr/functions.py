@@ -14,11 +14,11 @@ from pipecfg.tables.expr.intervals import add_interval, has_months, interval_of
 from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Parameter, fold_cast, literal
 from pipecfg.tables.expr.overloads import check_arity, resolve_overload
 from pipecfg.tables.expr.signatures import AGGREGATES, ALIASES
-from pipecfg.tables.expr.tree import Aggregate, Call, Expression, Literal, Window, can_cast
+from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, Window, can_cast
 
 __all__ = [
+    "aggregate_by_name",
     "aggregate_call",
-    "aggregate_of",
     "as_condition",
     "call",
     "can_cast",
@@ -35,29 +35,29 @@ _COMPARISONS = ("=", "<>", "<", "<=", ">", ">=", "is_not_distinct")
 
 
 def count_rows() -> Expression:
-    return Aggregate(INTEGER, "count", ())
+    return AggregateCall(INTEGER, "count", ())
 
 
 def count_over(partition: Sequence[Expression]) -> Expression:
-    return Window(INTEGER, Aggregate(INTEGER, "count", ()), tuple(partition))
+    return Window(INTEGER, AggregateCall(INTEGER, "count", ()), tuple(partition))
 
 
 def row_number_over(partition: Sequence[Expression]) -> Expression:
     return Window(INTEGER, Call(INTEGER, "row_number", ()), tuple(partition))
 
 
-def aggregate_of(function: str, argument: Expression, where: Expression | None = None) -> Expression:
+def aggregate_by_name(function: str, argument: Expression, where: Expression | None = None) -> Expression:
     name = ALIASES.get(function.lower(), function.lower())
     if name not in AGGREGATES:
         raise UsageError(f"unknown aggregate '{function}'", function, AGGREGATES)
     return replace(aggregate_call(name, [argument], function), where=where and as_condition(where, "filter"))
 
 
-def aggregate_call(function: str, arguments: Sequence[Expression], display_name: str) -> Aggregate:
+def aggregate_call(function: str, arguments: Sequence[Expression], display_name: str) -> AggregateCall:
     coerced, dtype = resolve_overload(function, arguments, display_name)
     if function in ("min", "max", "mode", "quantile_disc", "arg_min", "arg_max"):
         _require_orderable(display_name, coerced[-1:] if function.startswith("arg") else coerced)
-    return Aggregate(dtype, function, check_constants(function, coerced))
+    return AggregateCall(dtype, function, check_constants(function, coerced))
 
 
 def window_call(function: str, arguments: Sequence[Expression], display_name: str) -> Call:

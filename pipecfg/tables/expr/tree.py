@@ -39,7 +39,7 @@ class SortKey:
 
 
 @dataclass(frozen=True)
-class Aggregate(Expression):
+class AggregateCall(Expression):
     """A function of a group's rows. `count` without arguments counts them."""
 
     function: str
@@ -65,7 +65,7 @@ class WindowFrame:
 class Window(Expression):
     """A value for each row, from the rows around it. `function` is an aggregate, or a call such as `rank`."""
 
-    function: Aggregate | Call
+    function: AggregateCall | Call
     partition: tuple[Expression, ...] = ()
     order: tuple[SortKey, ...] = ()
     frame: WindowFrame = WindowFrame()
@@ -81,7 +81,7 @@ def children(expression: Expression) -> tuple[Expression, ...]:
     match expression:
         case Call(arguments=arguments):
             return arguments
-        case Aggregate(arguments=arguments, where=where, order=order):
+        case AggregateCall(arguments=arguments, where=where, order=order):
             return (*arguments, *([where] if where else []), *(key.expression for key in order))
         case Window(function=function, partition=partition, order=order):
             return (*children(function), *partition, *(key.expression for key in order))
@@ -97,12 +97,12 @@ def with_children(expression: Expression, change: Callable[[Expression], Express
     match expression:
         case Call(arguments=arguments):
             return replace(expression, arguments=tuple(map(change, arguments)))
-        case Aggregate(arguments=arguments, where=where, order=order):
+        case AggregateCall(arguments=arguments, where=where, order=order):
             arguments = tuple(map(change, arguments))
             return replace(expression, arguments=arguments, where=where and change(where), order=keys(order))
         case Window(function=function, partition=partition, order=order):
             changed = with_children(function, change)
-            assert isinstance(changed, Aggregate | Call)
+            assert isinstance(changed, AggregateCall | Call)
             return replace(expression, function=changed, partition=tuple(map(change, partition)), order=keys(order))
     return expression
 
@@ -118,13 +118,13 @@ def walk(expression: Expression) -> Iterator[Expression]:
             stack.extend(reversed(children(node)))
 
 
-def columns_in(expression: Expression) -> set[str]:
+def referenced_columns(expression: Expression) -> set[str]:
     return {node.name for node in walk(expression) if isinstance(node, Column)}
 
 
 def is_rowwise(expression: Expression) -> bool:
     """Return whether each result depends on one row alone."""
-    return not any(isinstance(node, Aggregate | Window) for node in walk(expression))
+    return not any(isinstance(node, AggregateCall | Window) for node in walk(expression))
 
 
 def depends_on_order(expression: Expression) -> bool:
@@ -134,9 +134,9 @@ def depends_on_order(expression: Expression) -> bool:
 
 def _is_order_sensitive(node: Expression) -> bool:
     match node:
-        case Aggregate(function=function):
+        case AggregateCall(function=function):
             return function in _ORDERED_AGGREGATES
-        case Window(function=Aggregate() as function, frame=frame):
+        case Window(function=AggregateCall() as function, frame=frame):
             return _is_order_sensitive(function) or not (frame.peers or frame.start is frame.end is None)
         case Window(function=function):
             return function.function not in _TIE_INSENSITIVE

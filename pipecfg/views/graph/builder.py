@@ -1,12 +1,10 @@
 """Build the graph of a checked pipeline."""
 
-from collections.abc import Iterable
-
-from pipecfg.check.outline import JobOutline, StepOutline
-from pipecfg.spec.flow import FAILURE, SUCCESS, Path
+from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
+from pipecfg.spec.flow import FAILURE, SUCCESS, FlowPath
 from pipecfg.spec.model import Config, StepSpec
-from pipecfg.spec.templates import Resource
-from pipecfg.views.datasets import Dataset, dataset_of
+from pipecfg.spec.templates import ResourceReference
+from pipecfg.views.datasets import Dataset, datasets_of
 from pipecfg.views.graph.model import Graph, Node, NodeKind, StepRow
 from pipecfg.views.labels import Mask, as_written, format_entry, one_line, wrap_label
 
@@ -14,9 +12,10 @@ MAX_ARGUMENTS = 5
 _END_STYLES = {SUCCESS: "success", FAILURE: "failure"}
 
 
-def build_graph(config: Config, jobs: Iterable[JobOutline], mask: Mask) -> Graph:
+def build_graph(pipeline: CompiledPipeline, mask: Mask) -> Graph:
+    config = pipeline.config
     builder = _GraphBuilder(config, mask)
-    for job in jobs:
+    for job in pipeline.all_jobs:
         builder.add_job(job)
     _add_flow(builder.graph, config, mask)
     return builder.graph
@@ -24,45 +23,44 @@ def build_graph(config: Config, jobs: Iterable[JobOutline], mask: Mask) -> Graph
 
 class _GraphBuilder:
     def __init__(self, config: Config, mask: Mask) -> None:
-        self.config, self.folder, self.mask = config, config.folder, mask
+        self.config, self.mask = config, mask
         self.resources: dict[str, Node] = {}
         self.graph = Graph(" ".join(wrap_label(config.name or "", mask)))
         self.results: dict[str, Node] = {}
         self.datasets: dict[Dataset, Node] = {}  # each as the latest write left it
 
-    def add_job(self, job: JobOutline) -> None:
-        graph, name = self.graph, job.job.name
-        node = graph.jobs[name] = graph.add("job", "job", self.title(name), self.notes(job.job))
+    def add_job(self, job: BoundJob) -> None:
+        graph, name = self.graph, job.name
+        node = graph.jobs[name] = graph.add("job", "job", self.title(name), self.notes(job.spec))
         for stored in job.stores:
             self.results[stored] = node if stored == name else graph.add("result", "result", self.title(stored))
             if stored != name:
                 graph.connect(node, self.results[stored])
         for step in job.steps:
             self.add_step(step, node)
-        # What is left: a glob that takes in an output, or a function that may look at a file or at the store.
+        # What is left: `needs`, and a glob or a query that takes in an output.
         sources = {edge.source for edge in graph.edges if edge.target is node}
         sources |= {edge.source for edge in graph.edges if edge.target in sources and edge.target.kind != "job"}
         for other, earlier in () if self.config.flow else graph.jobs.items():  # a flow shows the order itself
-            if other in job.uses | job.follows and earlier is not node and earlier not in sources:
+            if other in job.depends_on and earlier is not node and earlier not in sources:
                 graph.connect(earlier, node, dashed=True)
 
-    def add_step(self, outline: StepOutline, job: Node) -> None:
-        assert outline.strategy
-        step, traits = outline.step, outline.strategy.traits
-        for name in sorted(outline.uses):
+    def add_step(self, bound: BoundStep, job: Node) -> None:
+        step = bound.spec
+        for name in sorted(bound.results):
             if self.results[name] is not job:
                 self.graph.connect(self.results[name], job)
-        if read := dataset_of(outline, traits.reads, self.folder, self.mask):
+        for read in datasets_of(bound, self.mask, written=False):
             self.graph.connect(self.datasets.get(read) or self.add_dataset(read, "input"), job)
-        if written := dataset_of(outline, traits.writes, self.folder, self.mask):
+        for written in datasets_of(bound, self.mask, written=True):
             known = self.datasets.get(written)
             is_unread = known and not any(edge.source is known for edge in self.graph.edges)
             self.graph.connect(job, known if known and is_unread else self.add_dataset(written, "output"))
-        for each in () if read or written else step.placeholders():
-            if isinstance(each, Resource):
+        for each in () if bound.locations else step.placeholders():
+            if isinstance(each, ResourceReference):
                 self.graph.connect(job, self.resource_node(each.path), dashed=True)
         row = StepRow(step, self.title(step.name), self.arguments(step), self.notes(step))
-        if not outline.strategy.standard:
+        if not bound.strategy.traits.declared:
             row.name, row.style = f"ƒ {row.name}", "own"
         job.rows.append(row)
 
@@ -112,14 +110,14 @@ def _add_flow(graph: Graph, config: Config, mask: Mask) -> None:
         }
         nodes = graph.jobs | ends
         for path in flow.paths:
-            label = " ".join(wrap_label(_condition_label(path, flow.leaving(path.start)), mask))
+            label = " ".join(wrap_label(_condition_label(path, flow.paths_from(path.start)), mask))
             graph.connect(nodes[path.start], nodes[path.end], label, is_flow_path=True)
     if config.finally_ and (last := graph.jobs.get(config.finally_.name)):
         for node in ends.values() or [graph.jobs[config.jobs[-1].name]]:
             graph.connect(node, last, "whatever happened", dashed=True)
 
 
-def _condition_label(path: Path, siblings: list[Path]) -> str:
+def _condition_label(path: FlowPath, siblings: list[FlowPath]) -> str:
     match path.type:
         case "on_failure":
             return "on failure"

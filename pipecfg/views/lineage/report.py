@@ -4,14 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from toolz import concat, groupby
 
+from pipecfg.bind.pipeline import BoundJob, CompiledPipeline
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import is_tabular
-from pipecfg.check.outline import JobOutline
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
-from pipecfg.spec.model import Config, StepSpec
+from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import find_column
-from pipecfg.tables.hidden import hidden_table
 from pipecfg.tables.plan import Assumed
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.views.labels import Mask, as_written, one_line
@@ -20,15 +19,16 @@ from pipecfg.views.lineage.tracer import UNREAD, PlanColumn, SourceColumn, Trace
 Line = tuple[str, ...]
 
 
-def render_lineage(config: Config, jobs: Sequence[JobOutline], target: str, mask: Mask) -> str:
+def render_lineage(pipeline: CompiledPipeline, target: str, mask: Mask) -> str:
+    jobs = pipeline.all_jobs
     """Return the lineage of `target`, which is JOB.COLUMN. Raise `UsageError` if there is no such column."""
     table, column = _find_target(jobs, target)
-    tracer, field = Tracer(jobs, table, config.folder, mask), PlanColumn(table.plan, column)
+    tracer, field = Tracer(jobs, table, mask), PlanColumn(table.plan, column)
     sources = tracer.sources_of(field)
     selectors: dict[Line, set[SourceColumn]] = {}
     for plan, keys in tracer.row_selectors(field):
-        if outline := tracer.step_of(plan):
-            selectors.setdefault(_position(outline.step), set()).update(concat(map(tracer.sources_of, keys)))
+        if bound := tracer.step_of(plan):
+            selectors.setdefault(_position(bound.spec), set()).update(concat(map(tracer.sources_of, keys)))
     sections: dict[str, list[Line]] = {
         f"{target} is made from": [(text,) for text in _by_table(sources) or ["no column's values"]],
         "through": list(dict.fromkeys(_step_lines(tracer, field))),
@@ -42,7 +42,7 @@ def render_lineage(config: Config, jobs: Sequence[JobOutline], target: str, mask
     return "\n".join(text)
 
 
-def _find_target(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, str]:
+def _find_target(jobs: Sequence[BoundJob], target: str) -> tuple[LazyTable, str]:
     results = {name: value for job in jobs for name, value in job.stores.items()}
     name = max((each for each in results if target.startswith(f"{each}.")), key=len, default=None)
     if name is None and (target in results or "." not in target):
@@ -53,8 +53,8 @@ def _find_target(jobs: Sequence[JobOutline], target: str) -> tuple[LazyTable, st
     result, column = results[name], target[len(name) + 1 :]
     if not isinstance(result, Unknown) and not is_tabular(result):
         raise UsageError(f"the result of '{name}' is not a table, so it has no columns")
-    table = hidden_table(result.step) if isinstance(result, Unknown) else to_table(result)
-    table = table.narrowed([column])
+    table = to_table(result.as_table() if isinstance(result, Unknown) else result)
+    table = table.select([column])
     return table, find_column(column, table.columns)
 
 
@@ -81,12 +81,12 @@ def _step_lines(tracer: Tracer, target: PlanColumn) -> Iterator[Line]:
             inputs[column] |= inputs[part] if is_inner else {part.name: None}
             changed |= {column} if is_inner and part in changed else set()
         changed |= {column} if expression else set()
-        if not (outline := tracer.step_of(column.plan)):
+        if not (bound := tracer.step_of(column.plan)):
             continue
-        step, name = outline.step, column.name
+        step, name = bound.spec, column.name
         if not column.plan.parents:
             yield *_position(step), ", ".join(sorted(each.name for each in by_plan[column.plan]))
-        elif expression and isinstance(outline.arguments.get(name), Sql) and name in step.arguments:
+        elif expression and isinstance(bound.arguments.get(name), Sql) and name in step.arguments:
             named.add(column)
             yield *_position(step, name), f"{name} = {as_written(step.arguments[name])}"
         elif column in changed and column in passed_on:

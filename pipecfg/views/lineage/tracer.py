@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from toolz import concat
 
-from pipecfg.check.outline import JobOutline, StepOutline
+from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.run.step_context import RunningStep
 from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr import tree
@@ -28,7 +27,7 @@ from pipecfg.tables.plan import (
     ancestry,
 )
 from pipecfg.tables.table import LazyTable
-from pipecfg.views.datasets import Dataset, dataset_of
+from pipecfg.views.datasets import Dataset, datasets_of
 from pipecfg.views.labels import Mask
 
 UNREAD = "unread"
@@ -51,24 +50,23 @@ class SourceColumn:
 
 
 class Tracer:
-    def __init__(self, jobs: Sequence[JobOutline], table: LazyTable, folder: Path, mask: Mask) -> None:
-        self._folder, self._mask = folder, mask
-        self._steps = {id(each.step): each for job in jobs for each in job.steps}
-        self._written_before: dict[int, LazyTable] = {}  # by the step that reads it back from a file
+    def __init__(self, jobs: Sequence[BoundJob], table: LazyTable, mask: Mask) -> None:
+        self._mask = mask
+        self._steps = {each.spec.id: each for job in jobs for each in job.steps}
+        self._written_before: dict[str, LazyTable] = {}  # by the step that reads it back from a file
         files: dict[Dataset | None, object] = {}
         for each in self._steps.values():
-            assert each.strategy
             is_plain = each.arguments.keys() <= {"path", "format", "separator", "partition_by"}
-            if isinstance(rows := files.get(self._dataset(each, each.strategy.traits.reads)), LazyTable) and is_plain:
-                self._written_before[id(each.step)] = rows
-            if dataset := self._dataset(each, each.strategy.traits.writes):
+            if isinstance(rows := files.get(self._dataset(each, written=False)), LazyTable) and is_plain:
+                self._written_before[each.spec.id] = rows
+            if dataset := self._dataset(each, written=True):
                 files[dataset] = each.output if is_plain else None
         tables = ancestry([table, *self._written_before.values()], lambda each: each.parents)
         self._tables = {each.plan: each for each in tables}
         self._interned: dict[PlanColumn, PlanColumn] = {}
         self._sources: dict[PlanColumn, frozenset[SourceColumn]] = {}
 
-    def step_of(self, plan: Plan) -> StepOutline | None:
+    def step_of(self, plan: Plan) -> BoundStep | None:
         step = (
             plan.by
             if isinstance(plan, UnknownRows)
@@ -76,7 +74,7 @@ class Tracer:
             if isinstance(plan.origin, RunningStep)
             else None
         )
-        return self._steps.get(id(step))
+        return self._steps.get(step.id) if step else None
 
     def ancestors(self, columns: Iterable[PlanColumn]) -> list[PlanColumn]:
         """Return these columns and all that they are computed from, sources first."""
@@ -132,25 +130,25 @@ class Tracer:
         return [(plan, columns) for plan, columns in found.items() if columns]
 
     def _source(self, column: PlanColumn) -> SourceColumn:
-        outline = self.step_of(column.plan)
-        if outline is None or outline.strategy is None:
+        bound = self.step_of(column.plan)
+        if bound is None:
             if isinstance(column.plan, UnknownRows):
                 return SourceColumn("the run's input", column.name)
             return SourceColumn("rows in the config", column.name)
-        if dataset := self._dataset(outline, outline.strategy.traits.reads):
+        if dataset := self._dataset(bound, written=False):
             caveat = UNREAD if isinstance(column.plan, UnknownRows) else ""
             return SourceColumn(" in ".join(filter(None, [dataset.name, dataset.database])), column.name, caveat)
         if isinstance(column.plan, Scan):
             return SourceColumn(column.plan.source.label, column.name)
-        step = outline.step
-        caveat = "only the run can tell" if outline.strategy.standard else "your function hides"
+        step = bound.spec
+        caveat = "only the run can tell" if bound.strategy.traits.declared else "your function hides"
         return SourceColumn(step.name + (f" (line {step.line})" if step.line else ""), column.name, f"{caveat} the way")
 
-    def _dataset(self, outline: StepOutline, parameter: str | None) -> Dataset | None:
-        return dataset_of(outline, parameter, self._folder, self._mask)
+    def _dataset(self, bound: BoundStep, *, written: bool) -> Dataset | None:
+        return None if bound.strategy.runs_config else next(iter(datasets_of(bound, self._mask, written=written)), None)
 
     def _written(self, plan: Plan) -> LazyTable | None:
-        return self._written_before.get(id(plan.by)) if isinstance(plan, UnknownRows) else None
+        return self._written_before.get(plan.by.id) if isinstance(plan, UnknownRows) and plan.by else None
 
     def _parents(self, plan: Plan) -> Sequence[Plan]:
         return plan.parents if (written := self._written(plan)) is None else [written.plan]
@@ -212,7 +210,7 @@ def _operands(expression: tree.Expression) -> tuple[tree.Expression, ...]:
     match expression:
         case tree.Window(function=function, order=order):
             return function.arguments or tuple(key.expression for key in order if isinstance(function, tree.Call))
-        case tree.Aggregate(arguments=arguments):
+        case tree.AggregateCall(arguments=arguments):
             return arguments
     return tree.children(expression)
 

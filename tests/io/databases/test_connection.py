@@ -4,7 +4,7 @@ import pytest
 
 from pipecfg import StepError
 from pipecfg.errors import UsageError
-from pipecfg.io.databases.connecting import check_url
+from pipecfg.io.databases.connection import check_url
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ import sys
 import pytest
 from sqlalchemy.dialects import registry
 
-from pipecfg.errors import PipelineError, Refused, UsageError
-from pipecfg.io.databases.connecting import database_class
-from pipecfg.io.databases.reading import describe
+from pipecfg.errors import ConfigError, PipelineError, UsageError
+from pipecfg.io.databases.connection import database_class
+from pipecfg.io.databases.read import describe
+from pipecfg.plugins import Database
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import Confinement, confined
 
@@ -83,10 +84,13 @@ def test_a_kind_without_a_plug_in_is_only_read(tiny):
         tiny.write({"n": [1]})
 
 
-def test_confinement_refuses_a_plug_in_before_it_is_imported(tiny):
-    with confined(Confinement(tiny.project.folder, databases=(tiny.url,))), pytest.raises(Refused, match="installed"):
-        database_class(tiny.url)
-    assert "tiny_database" not in sys.modules
+def test_confinement_treats_it_as_any_database(tiny):
+    config = f"- read: {{database: '{tiny.url}', query: select 1 as n}}"
+    with confined(Confinement(tiny.project.folder)), pytest.raises(ConfigError) as caught:
+        tiny.project.result(config)
+    assert caught.value.refused and "tiny_database" not in sys.modules
+    with confined(Confinement(tiny.project.folder, databases=(tiny.url,))):
+        assert issubclass(database_class(tiny.url), Database)
 
 
 def test_a_plug_in_of_the_wrong_class(tiny):

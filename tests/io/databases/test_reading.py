@@ -6,8 +6,8 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from pipecfg import PipelineError, StepError
-from pipecfg.io.databases import reading
+from pipecfg import ConfigError, PipelineError, StepError
+from pipecfg.io.databases import read
 from pipecfg.protocols import Sql
 
 
@@ -22,7 +22,7 @@ def people(db):
 
 @pytest.fixture
 def small_batches(monkeypatch):
-    monkeypatch.setattr(reading, "batch_rows", lambda columns: 2)
+    monkeypatch.setattr(read, "batch_rows", lambda columns: 2)
 
 
 def test_values_are_bound(people):
@@ -61,7 +61,7 @@ def test_an_empty_result_keeps_its_columns_and_repeated_names_differ(people):
 def test_unknown_names(people):
     people.sql("create view orders as select * from t")
     assert people.read("orders").height == 3
-    with pytest.raises(StepError, match="Did you mean 'orders'"):
+    with pytest.raises(ConfigError, match="Did you mean 'orders'"):
         people.read("ordres")
     with pytest.raises(StepError, match="nmae"):
         people.query("select nmae from t")
@@ -114,7 +114,7 @@ def test_postgres_types(postgres, small_batches):
 def test_the_spool_outlives_changes_and_goes_with_its_source(people, small_batches, tmp_path, monkeypatch):
     (spools := tmp_path / "spools").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(spools))
-    source = reading.read_database(people.url, people.project.folder, None, Sql(("select id from t",)))
+    source = read.read_database(people.url, people.project.folder, None, Sql(("select id from t",)))
     people.sql("drop table t")
     assert source.scan().collect()["id"].to_list() == [1, 2, 3]
     assert [spool.stat().st_mode & 0o777 for spool in spools.iterdir()] == [0o700]

@@ -171,7 +171,7 @@ def test_the_folder_of_a_file_is_made(sqlite):
 KILLED = """
 import os, sys
 from pipecfg import PipelineContext
-from pipecfg.io.databases import writing
+from pipecfg.io.databases import write as writing
 
 def batches(rows, whole=writing._batches):
     yield from whole(rows)

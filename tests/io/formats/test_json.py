@@ -9,9 +9,9 @@ import polars as pl
 import pytest
 
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.json import blocks, inspector, writer
 from pipecfg.io.inference import lines
+from pipecfg.io.write_options import WriteOptions
 
 ROWS = [{"name": "José, Jr", "n": 1}, {"name": "Zoë", "n": 2}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)

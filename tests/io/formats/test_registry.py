@@ -11,9 +11,9 @@ import pytest
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io import files
-from pipecfg.io.atomic.files import FileSink
-from pipecfg.io.atomic.options import WriteOptions
+from pipecfg.io.atomic.file_sink import FileSink
 from pipecfg.io.read import OpenSources, ReadOptions, open_files
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
 
 PACKAGE = """

@@ -9,7 +9,7 @@ import polars as pl
 from pipecfg.engines.polars.expressions.base import CallSite, Implementation, Share
 from pipecfg.engines.polars.expressions.numbers import decimal_from_unscaled
 from pipecfg.tables.columns import BOOLEAN, EMPTY, FLOAT, INTEGER
-from pipecfg.tables.expr.tree import Aggregate, Literal, depends_on_order
+from pipecfg.tables.expr.tree import AggregateCall, Literal, depends_on_order
 
 _KEEP_NULLS = ("first", "last", "list")
 
@@ -29,7 +29,7 @@ class AggregateInputs:
     order: Sequence[SortColumn]
 
 
-def compile_aggregate(reduce: Share, node: Aggregate, inputs: AggregateInputs) -> pl.Expr:
+def compile_aggregate(reduce: Share, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr:
     """Compile an aggregate. `reduce` takes a Polars reduction and returns the column that will hold its result."""
     if not node.arguments:
         return reduce(pl.len() if inputs.where is None else inputs.where.sum()).cast(INTEGER)
@@ -43,7 +43,7 @@ def compile_aggregate(reduce: Share, node: Aggregate, inputs: AggregateInputs) -
     return implementation(CallSite(node.type, node.arguments, reduce), *values).cast(node.type)
 
 
-def _input_values(value: pl.Expr, node: Aggregate, inputs: AggregateInputs) -> pl.Expr:
+def _input_values(value: pl.Expr, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr:
     """Apply the aggregate's FILTER, ORDER BY and DISTINCT to its argument."""
     where, keys = inputs.where, [key.value for key in inputs.order]
     if where is not None and node.function in _KEEP_NULLS:

@@ -11,7 +11,7 @@ from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortC
 from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
 from pipecfg.engines.polars.expressions.windows import compile_window
 from pipecfg.tables.columns import BOOLEAN, EMPTY
-from pipecfg.tables.expr.tree import Aggregate, Call, Column, Expression, Literal, SortKey, Window, walk
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, SortKey, Window, walk
 
 FUNCTIONS = {
     name: implementation
@@ -66,7 +66,7 @@ class ExpressionCompiler:
             return constant(node)
         if node.type == EMPTY:
             return pl.lit(None)
-        if isinstance(node, Aggregate | Window):
+        if isinstance(node, AggregateCall | Window):
             if node not in self._by_value:
                 self._by_value[node] = self._window(node) if isinstance(node, Window) else self._aggregate(node)
             return self._by_value[node]
@@ -148,7 +148,7 @@ class ExpressionCompiler:
             _, guard = self._guards[id(guard)]
         yield None
 
-    def _aggregate(self, node: Aggregate) -> pl.Expr:
+    def _aggregate(self, node: AggregateCall) -> pl.Expr:
         assert self._rows is not None, "an aggregate needs groups"
         return compile_aggregate(self._reduction, node, self._rows._inputs(node))
 
@@ -158,11 +158,11 @@ class ExpressionCompiler:
         self.reductions[name] = value
         return pl.col(name)
 
-    def _inputs(self, node: Aggregate | Call) -> AggregateInputs:
-        where = node.where if isinstance(node, Aggregate) else None
+    def _inputs(self, node: AggregateCall | Call) -> AggregateInputs:
+        where = node.where if isinstance(node, AggregateCall) else None
         guard = None if where is None else self._narrow_guard(None, self.condition(where))
         values = [self._column(argument, guard) for argument in node.arguments]
-        return AggregateInputs(values, guard, self._keys(node.order, guard) if isinstance(node, Aggregate) else [])
+        return AggregateInputs(values, guard, self._keys(node.order, guard) if isinstance(node, AggregateCall) else [])
 
     def _column(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
         if guard is not None:

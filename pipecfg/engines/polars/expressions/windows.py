@@ -9,7 +9,7 @@ from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortC
 from pipecfg.engines.polars.expressions.base import CallSite, Share
 from pipecfg.engines.polars.expressions.numbers import float_divide
 from pipecfg.tables.columns import FLOAT, INTEGER
-from pipecfg.tables.expr.tree import Aggregate, Window, WindowFrame, depends_on_order
+from pipecfg.tables.expr.tree import AggregateCall, Window, WindowFrame, depends_on_order
 
 _MAX_ROWS = 2**32
 
@@ -18,7 +18,7 @@ def compile_window(
     node: Window, inputs: AggregateInputs, partition: Sequence[pl.Expr], order: Sequence[SortColumn], share: Share
 ) -> pl.Expr:
     function, frame = node.function, node.frame
-    if isinstance(function, Aggregate):
+    if isinstance(function, AggregateCall):
         sees_all = frame.start is frame.end is None or (frame.peers and not order)
         if sees_all and not (order and depends_on_order(function)):
             return compile_aggregate(
@@ -29,7 +29,7 @@ def compile_window(
         return number.over(partition) if partition else number
     rows = SortedRows(partition, order, frame, share)
     values = [rows.sort(value) for value in inputs.values]
-    if isinstance(function, Aggregate):
+    if isinstance(function, AggregateCall):
         where = None if inputs.where is None else rows.sort(inputs.where)
         keys = [key._replace(value=rows.sort(key.value)) for key in inputs.order]
         return rows.unsort(_frame_aggregate(rows, function, AggregateInputs(values, where, keys)))
@@ -132,7 +132,7 @@ def _offset_value(
     )
 
 
-def _frame_aggregate(rows: SortedRows, node: Aggregate, inputs: AggregateInputs) -> pl.Expr:
+def _frame_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr:
     frame = rows.frame
     if frame.start is frame.end is None:
         return compile_aggregate(lambda value: rows.share(value.over(rows.start)), node, inputs)
@@ -150,7 +150,7 @@ def _frame_aggregate(rows: SortedRows, node: Aggregate, inputs: AggregateInputs)
     return compile_aggregate(in_frame, node, inputs)
 
 
-def _running_aggregate(rows: SortedRows, node: Aggregate, inputs: AggregateInputs) -> pl.Expr | None:
+def _running_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr | None:
     """Compute the aggregate from running totals in one pass, or return None if that is not possible."""
     value = inputs.values[0] if inputs.values else rows.position
     value = value if inputs.where is None else rows.share(pl.when(inputs.where).then(value))

@@ -10,11 +10,11 @@ from zipfile import ZIP_DEFLATED, ZipFile
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.excel.editor import WorkbookEditor
 from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
 from pipecfg.io.formats.excel.sheet_xml import sheet_xml
 from pipecfg.io.formats.registry import COMPRESSIONS
+from pipecfg.io.write_options import WriteOptions
 
 
 def check_write(name: str, options: WriteOptions) -> WriteOptions:

@@ -8,8 +8,8 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.json.nested import fields_of, with_items
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
 
 BATCH_ROWS = 50_000

@@ -10,10 +10,10 @@ import xlsxwriter
 from polars.testing import assert_frame_equal
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.files import FileSink
-from pipecfg.io.atomic.options import WriteOptions
+from pipecfg.io.atomic.file_sink import FileSink
 from pipecfg.io.formats.excel import writer
 from pipecfg.io.read import ReadOptions, open_files
+from pipecfg.io.write_options import WriteOptions
 
 
 def write(path, columns, sheet=None, old=None):

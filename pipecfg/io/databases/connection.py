@@ -81,7 +81,6 @@ def database_class(url: str) -> type[Database]:
     if backend in _STANDARD_CLASSES:
         cls = resolve_name(_STANDARD_CLASSES[backend])
     elif entry := next(iter(entry_points(group="pipecfg.databases", name=backend)), None):
-        guard().plugin(backend)
         cls = entry.load()
     else:
         return Database

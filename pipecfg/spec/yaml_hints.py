@@ -97,7 +97,7 @@ def explain_syntax_error(error: MarkedYAMLError, lines: list[str]) -> tuple[int,
     return number, f"this is not valid YAML: {error.problem}"
 
 
-def hint(error: UsageError, line: str, options: Container[str]) -> str | None:
+def yaml_hint(error: UsageError, line: str, options: Container[str]) -> str | None:
     """Return a hint on how YAML may have misread the line, if that would explain the error."""
     key = re.match(r"\s*(- +)?(\w+):", line)
     if key and key[2] in options and key[2] in (error.near, error.argument):

@@ -14,14 +14,14 @@ import polars as pl
 
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless
-from pipecfg.io.databases.connecting import check_url, database_class, database_label, parse_url, transaction
+from pipecfg.io.databases.connection import check_url, database_class, database_label, parse_url, transaction
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.columns import DATE, EMPTY, TEXT, TIMESTAMP, common_type
-from pipecfg.tables.convert.records import series_of
+from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.source_sink import Source
 
 _WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
@@ -166,7 +166,7 @@ def _to_series(name: str, values: list[Any]) -> tuple[pl.Series, pl.DataType]:
     classes = set(map(type, values)) - {type(None)}
     if bytes in classes and len(classes) > 1:
         raise DataError(f"column '{name}' mixes binary and other values; cast it in a `query`")
-    series = series_of(name.lstrip("*^"), values)  # so that Polars sees no pattern
+    series = series_from_values(name.lstrip("*^"), values)  # so that Polars sees no pattern
     if Decimal in classes and not series.dtype.is_decimal():  # NaN is among them, and a float would round the rest
         return _text_series(name, values), TEXT
     return _text_series(name, values) if classes == {int, float} else series, series.dtype

@@ -7,7 +7,7 @@ import polars as pl
 
 from pipecfg.errors import DataError, UnknownColumn, UsageError
 from pipecfg.io.databases.column_types import ColumnType, canonical_type, cast_for_column
-from pipecfg.io.databases.connecting import database_label, require_writable, transaction
+from pipecfg.io.databases.connection import database_label, require_writable, transaction
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column

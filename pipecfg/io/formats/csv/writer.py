@@ -7,9 +7,9 @@ from typing import IO, Literal
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.options import WriteOptions
 from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, parse_separator
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import type_name
 
 _USUAL_SEPARATORS = set(",;|\t")

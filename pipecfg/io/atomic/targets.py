@@ -7,10 +7,11 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Protocol
 
 from pipecfg.errors import DataError, PipelineError, UsageError
-from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.atomic.staging import StagingFolder
 from pipecfg.io.files import protect
-from pipecfg.io.locations import public_url
-from pipecfg.io.urls import Remote
+from pipecfg.io.locations import Location, public_url
+from pipecfg.io.urls import RemotePath
+from pipecfg.protocols import current_step
 from pipecfg.security.confinement import guard
 
 
@@ -19,7 +20,7 @@ class WriteTarget(Protocol):
     name: str  # its suffix tells the format
     is_shared: bool  # other machines may be able to reach its stage
 
-    def stage(self, as_folder: bool) -> Stage:
+    def stage(self, as_folder: bool) -> StagingFolder:
         """Return a new staging folder in which to write the output."""
 
     def entries(self) -> Iterable[tuple[PurePath, bool]]:
@@ -28,19 +29,19 @@ class WriteTarget(Protocol):
     def existing_file(self, scratch: Path) -> Path | None:
         """Return the existing file, if any, as a local path. A download goes into `scratch`."""
 
-    def commit(self, stage: Stage) -> None: ...
+    def commit(self, stage: StagingFolder) -> None: ...
 
 
-class OnDisk:
+class LocalTarget:
     """An output at a local path."""
 
     def __init__(self, label: str, path: Path) -> None:
         self.label, self.name, self._path = label, path.name, path
         self.is_shared = path.is_file() or path.is_dir() or not path.exists()  # no device
 
-    def stage(self, as_folder: bool) -> Stage:
+    def stage(self, as_folder: bool) -> StagingFolder:
         guard().write(self._path)
-        stage = Stage(self._path, self.label)
+        stage = StagingFolder(self._path, self.label)
         if stage.target.exists() and stage.target.is_dir() != as_folder:
             stage.remove()
             raise _wrong_kind_error(self.label, as_folder)
@@ -57,9 +58,30 @@ class OnDisk:
     def existing_file(self, scratch: Path) -> Path | None:
         return self._path if self._path.is_file() else None
 
-    def commit(self, stage: Stage) -> None:
+    def commit(self, stage: StagingFolder) -> None:
         protect(stage.target)
         stage.commit()
+
+
+@contextmanager
+def staged(label: str, path: Path, as_folder: bool = False) -> Iterator[Path]:
+    """Give a path to write to, which takes the place of `path` if the block ends without an error."""
+    target = LocalTarget(label, path)
+    stage = target.stage(as_folder)
+    try:
+        yield stage.path
+        target.commit(stage)
+    finally:
+        stage.remove()
+
+
+@contextmanager
+def atomic_path(location: Location) -> Iterator[Path]:
+    """Give a path for a step to write a file to. If no error is raised, the file is moved into place and reported."""
+    with staged(str(location), location.path) as path:
+        yield path
+    if step := current_step.get():
+        step.wrote(str(location))
 
 
 def _wrong_kind_error(label: str, as_folder: bool) -> DataError:
@@ -68,7 +90,7 @@ def _wrong_kind_error(label: str, as_folder: bool) -> DataError:
     return DataError(f"{label} {problem}")
 
 
-class RemoteTarget(Remote):
+class RemoteTarget(RemotePath):
     """An output at a URL. It is written to the local disk, and uploaded once it is complete."""
 
     is_shared = False
@@ -81,46 +103,46 @@ class RemoteTarget(Remote):
         super().__init__(url)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")
 
-    def stage(self, as_folder: bool) -> Stage:
-        with self._explained():
-            if self._system.isfile(self.path) if as_folder else self._system.isdir(self.path):
+    def stage(self, as_folder: bool) -> StagingFolder:
+        with self._wrap_errors():
+            if self._file_system.isfile(self.path) if as_folder else self._file_system.isdir(self.path):
                 raise _wrong_kind_error(self.label, as_folder)
-        return Stage(Path(tempfile.gettempdir(), "pipecfg-upload"), self.label)
+        return StagingFolder(Path(tempfile.gettempdir(), "pipecfg-upload"), self.label)
 
     def entries(self) -> list[tuple[PurePath, bool]]:
-        with self._explained():
-            self._system.invalidate_cache()
-            found = self._system.find(self.path)
+        with self._wrap_errors():
+            self._file_system.invalidate_cache()
+            found = self._file_system.find(self.path)
         # Some stores mark a folder with an empty file of its name.
         return [(PurePosixPath(path).relative_to(self.path), path.endswith("/")) for path in found]
 
     def existing_file(self, scratch: Path) -> Path | None:
-        with self._explained():
-            if not self._system.isfile(self.path):
+        with self._wrap_errors():
+            if not self._file_system.isfile(self.path):
                 return None
-            self._system.get_file(self.path, str(scratch / "old"))
+            self._file_system.get_file(self.path, str(scratch / "old"))
         return scratch / "old"
 
-    def commit(self, stage: Stage) -> None:
+    def commit(self, stage: StagingFolder) -> None:
         if stage.path.is_dir():
             files = {path.relative_to(stage.path).as_posix(): path for path in stage.path.rglob("*") if path.is_file()}
             stale = {path.as_posix() for path, is_folder in self.entries() if not is_folder} - files.keys()
             uploads = {f"{self.path}/{inner}": path for inner, path in files.items()}
         else:
             stale, uploads = set(), {self.path: stage.path}
-        with self._explained():
+        with self._wrap_errors():
             for target, path in uploads.items():
                 if folder := target.rpartition("/")[0]:
-                    self._system.makedirs(folder, exist_ok=True)
-                self._system.put_file(str(path), target)
+                    self._file_system.makedirs(folder, exist_ok=True)
+                self._file_system.put_file(str(path), target)
             for inner in stale:
-                self._system.rm_file(f"{self.path}/{inner}")
+                self._file_system.rm_file(f"{self.path}/{inner}")
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _wrap_errors(self) -> Iterator[None]:
         try:
             yield
         except PipelineError:
             raise
         except Exception as error:  # each back end has its own kinds, which may show the whole URL
-            raise DataError(f"cannot write {self.label}: {self._problem(error)}") from None
+            raise DataError(f"cannot write {self.label}: {self._error_message(error)}") from None

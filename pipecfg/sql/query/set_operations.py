@@ -8,7 +8,7 @@ from pipecfg.sql.bind import bind_parsed
 from pipecfg.sql.scope import Scope
 from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr.coercion import unify
-from pipecfg.tables.expr.functions import aggregate_of, call, row_number_over
+from pipecfg.tables.expr.functions import aggregate_by_name, call, row_number_over
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.tree import Literal
 from pipecfg.tables.plan import Aggregate, Distinct, Filter, InMemory, Plan, Select, spare_name
@@ -54,7 +54,7 @@ def set_operation(node: exp.Expr, left: Plan, right: Plan, *, lenient: bool) -> 
     both = stacked([Select(plan, plan.kept() | {side: literal(number)}) for number, plan in enumerate([left, right])])
     alike = [column for column in both.kept().values() if column.type != EMPTY]
     both = Select(both, both.kept() | {copy: literal(1) if node.args.get("distinct") else row_number_over(alike)})
-    sides = {first: aggregate_of("min", both.column(side)), last: aggregate_of("max", both.column(side))}
+    sides = {first: aggregate_by_name("min", both.column(side)), last: aggregate_by_name("max", both.column(side))}
     groups = Aggregate(both, [*names, copy], sides)
     in_both, only_left = (
         call("<", groups.column(first), groups.column(last)),

@@ -6,18 +6,18 @@ from hashlib import sha256
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.http.client import Sender
+from pipecfg.io.http.client import HttpClient
 from pipecfg.io.http.request import query_pairs, with_query
 from pipecfg.io.http.response import HttpResponse
 
 if TYPE_CHECKING:
     from httpx import URL
 
-Next = TypedDict("Next", {"param": str, "from": str}, total=False)
+Pagination = TypedDict("Pagination", {"param": str, "from": str}, total=False)
 _MISSING = object()
 
 
-async def all_records(client: Sender, path: str, pagination: Next, max_pages: int) -> list[Any]:
+async def fetch_all_records(client: HttpClient, path: str, pagination: Pagination, max_pages: int) -> list[Any]:
     """Fetch every page, and return the records found at `path` in each."""
     page_param = None if pagination.get("from") else pagination.get("param")
     url: URL | None = _advance_page(client.spec.url, page_param, 0) if page_param else client.spec.url
@@ -70,7 +70,7 @@ def _get_path(value: Any, path: str) -> Any:
     return _get_path(value[key], rest) if isinstance(value, dict) and key in value else _MISSING
 
 
-def _next_url(client: Sender, response: HttpResponse, page: Any, pagination: Next) -> "URL | None":
+def _next_url(client: HttpClient, response: HttpResponse, page: Any, pagination: Pagination) -> "URL | None":
     """Return the next page's URL from a cursor or a link, or None after the last page."""
     cursor_path, param = pagination.get("from"), pagination.get("param")
     cursor = _get_path(page, cursor_path) if cursor_path else _next_link(response)

@@ -13,10 +13,10 @@ import polars as pl
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.archives import compress
 from pipecfg.io.atomic import partitions
-from pipecfg.io.atomic.options import WriteOptions
-from pipecfg.io.atomic.parts import Part, Parts
-from pipecfg.io.atomic.places import OnDisk, RemoteTarget, WriteTarget
-from pipecfg.io.atomic.staging import Stage
+from pipecfg.io.atomic.parts import Part, PartWriter
+from pipecfg.io.atomic.staging import StagingFolder
+from pipecfg.io.atomic.targets import LocalTarget, RemoteTarget, WriteTarget
+from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.registry import (
     COMPRESSIONS,
     DEFAULT_FOLDER_FORMAT,
@@ -25,6 +25,7 @@ from pipecfg.io.formats.registry import (
     format_of,
 )
 from pipecfg.io.locations import is_url
+from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
 
@@ -44,7 +45,7 @@ class FileSink(Sink):
             format = by_suffix or (DEFAULT_FOLDER_FORMAT if self._is_folder else format_of(self.label))
         if not (format.sink or format.save or format.write):
             raise UsageError(f"the format '{format.name}' can only be read, not written", self.label)
-        options.check_format(format)
+        _check_options(format, options)
         if self._compression and (self._is_folder or not format.compression):
             what = "a partitioned folder" if self._is_folder else format.name
             raise UsageError(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
@@ -55,7 +56,7 @@ class FileSink(Sink):
         self._options = format.check_write(self._uncompressed_name, options) if format.check_write else options
         self._stream = None if self._is_folder else format.sink
         self._joined = False  # from parts
-        self._stage: Stage | None = None
+        self._stage: StagingFolder | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         with self._explain_errors():
@@ -64,15 +65,15 @@ class FileSink(Sink):
                 return self._stream(rows, self._output, self._options)
             return rows.sink_ipc(self._spool, lazy=True)
 
-    def stage_parts(self, columns: Columns) -> Parts | None:
+    def stage_parts(self, columns: Columns) -> PartWriter | None:
         """Return a writer for other processes, if they can write this output. Call `join` with their parts."""
         if not (self._target.is_shared and (self._is_folder or self._format.merge)):
             return None
         with self._explain_errors():
             self._prepare(pl.Schema(columns))
-        return Parts(self._scratch, self._format, self._options, dict(columns))
+        return PartWriter(self._scratch, self._format, self._options, dict(columns))
 
-    def join(self, writer: Parts, parts: Sequence[Part]) -> None:
+    def join(self, writer: PartWriter, parts: Sequence[Part]) -> None:
         """Put together the parts that the `stage_parts` writer has made."""
         with self._explain_errors():
             (writer.into_folder if self._is_folder else writer.into_file)(parts, self._output)
@@ -131,16 +132,28 @@ class FileSink(Sink):
         return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
 
     def _write_partitions(self) -> None:
-        writer = Parts(self._scratch, self._format, self._options, {})
+        writer = PartWriter(self._scratch, self._format, self._options, {})
         for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
             path = self._output / folder / f"{partitions.FIRST_PART}.{self._format.suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.save(rows, path)
 
 
+def _check_options(format: Format, options: WriteOptions) -> None:
+    """Refuse the options that mean nothing for this format."""
+
+    def takes(format: Format, option: str) -> bool:
+        return format.partitions if option == "partition_by" else option in format.write_options
+
+    for name in ("separator", "sheet", "partition_by"):
+        if getattr(options, name) not in (None, ()) and not takes(format, name):
+            others = ", ".join(each.name for each in STANDARD_FORMATS if takes(each, name))
+            raise UsageError(f"`{name}` does not apply to {format.name}, only to {others}", name)
+
+
 def _target(location: str, folder: Path) -> WriteTarget:
     if location.lower().startswith("file://"):
-        return OnDisk(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
+        return LocalTarget(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
     if is_url(location):
         return RemoteTarget(location)
-    return OnDisk(location, folder / os.path.expanduser(location))
+    return LocalTarget(location, folder / os.path.expanduser(location))

@@ -1,21 +1,20 @@
-"""What a step asks of an engine's workers, where there are none or they cannot do it."""
+"""What a step asks of Spark's workers, where there are none or they cannot do it."""
 
 import inspect
 from collections.abc import Iterator
 from types import CodeType
 
 from pipecfg.bind.signature import Strategy
-from pipecfg.engines.workers import NEEDS_SPARK, has_workers
+from pipecfg.engines import NEEDS_SPARK, has_workers
 from pipecfg.errors import UsageError
-from pipecfg.run.call import Call
-from pipecfg.run.per_record.calls import OUT_OF_REACH
-from pipecfg.spec.templates import Resource
+from pipecfg.run.call import StepCall
+from pipecfg.run.per_record.handlers import OUT_OF_REACH
+from pipecfg.spec.templates import ResourceReference
 
 
-def misplaced(call: Call, strategy: Strategy | None) -> Iterator[UsageError]:
-    """`strategy` is None for a job."""
-    step = call.step
-    if not has_workers(call.session.pending.engine):
+def worker_errors(call: StepCall) -> Iterator[UsageError]:
+    step, strategy = call.spec, call.step.binding.strategy if call.step.binding else None
+    if not has_workers(call.run.pending.engine):
         if strategy and strategy.needs_spark:
             yield UsageError(f"'{step.name}' {NEEDS_SPARK}")
     elif step.options.get("per") is None:
@@ -24,11 +23,12 @@ def misplaced(call: Call, strategy: Strategy | None) -> Iterator[UsageError]:
         yield UsageError("on Spark, `per: record` goes with a function, not with a job; put it on each step", "per")
     elif strategy.needs_spark:
         yield UsageError(f"'{step.name}' needs the Spark session, which the workers that run `per: record` lack", "per")
-    elif any(isinstance(each, Resource) for each in step.placeholders()) or _reaches_the_run(strategy):
+    elif any(isinstance(each, ResourceReference) for each in step.placeholders()) or _names_the_store(strategy):
         yield UsageError(OUT_OF_REACH, "per")
 
 
-def _reaches_the_run(strategy: Strategy) -> bool:
+def _names_the_store(strategy: Strategy) -> bool:
+    """Return whether the function itself uses `context.store` or `context.resources`. The run catches any other use."""
     code = getattr(inspect.unwrap(strategy.function), "__code__", None)
     return strategy.sees_store and code is not None and not {"store", "resources"}.isdisjoint(_names(code))
 

@@ -1,13 +1,13 @@
 """Record one run in history."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Self
 
-from pipecfg.check.outline import JobOutline
+from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.errors import ConfigError
 from pipecfg.run.state import Run
 from pipecfg.state.history.database import HistoryError
@@ -20,17 +20,24 @@ MAX_OVERRIDES = 100
 SAVE_INTERVAL = 0.5  # seconds
 
 
-class Recording:
+class RunRecorder:
     """Saves a run's progress as it goes, and its values only at the end, when all the secrets are known."""
 
-    def __init__(self, run: Run, overrides: Mapping[str, object], input: object, queued: int | None) -> None:
+    def __init__(
+        self,
+        run: Run,
+        overrides: Mapping[str, object],
+        input: object,
+        queued: int | None,
+        on_start: Callable[[int | None], None],
+    ) -> None:
         config = self._config = run.config
         self._secrets, self._overrides, self._queued = run.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
         self._history, self._upstream = History(config.folder), dict[str, set[str]]()
-        self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]), run.registry)
+        self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]))
         self._ended, self._saver = Event(), Thread(target=self._save_progress, daemon=True)
-        self._listeners = run.listeners
+        self._listeners, self._on_start = run.listeners, on_start
         self.id: int | None = None
 
     def __enter__(self) -> Self:
@@ -39,14 +46,11 @@ class Recording:
             self.id, self._lock = self._history.start(file, self._details(partial=True), self._queued)
             self._listeners.insert(0, self._listener)
             self._saver.start()
+        self._on_start(self.id)
         return self
 
-    def checked(self, jobs: Iterable[JobOutline]) -> None:
-        """Note which jobs each job depends on."""
-        upstream, producers = dict[str, set[str]](), dict[str, str]()
-        for each in jobs:
-            upstream[each.job.name] = {producers.get(name, name) for name in each.uses | each.follows}
-            producers |= dict.fromkeys(each.stores, each.job.name)
+    def add_dependencies(self, pipeline: CompiledPipeline) -> None:
+        upstream = {job.name: set(job.depends_on) for job in pipeline.all_jobs}
         for path in self._config.flow.paths if self._config.flow else ():
             upstream.setdefault(path.end, set()).add(path.start)
         self._upstream = upstream
@@ -85,7 +89,7 @@ class Recording:
     def _details(self, *, partial: bool) -> RunRecord:
         listener, mask = self._listener, HistoryMask(self._secrets, self._text, self._overrides)
         with listener.lock:
-            jobs = [listener.stats[id(job)] for job in listener.jobs]
+            jobs = [listener.stats[job.id] for job in listener.jobs]
             all_steps = [step for job in jobs for step in listener.steps_of(job)]
             failed = [step for step in all_steps[MAX_ENTRIES["steps"] :] if step.status == "failed"]
             steps = all_steps[: MAX_ENTRIES["steps"]] + failed[-MAX_ENTRIES["errors"] :]

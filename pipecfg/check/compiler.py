@@ -1,0 +1,170 @@
+"""Binds a config's steps, then goes through them as the runner will, but calls only the lazy strategies.
+
+So the columns at each step come from the very code that will compute them. Whatever depends on rows or on the user's
+functions is `Unknown`, and nothing unknown is ever a fault.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pipecfg.bind.pipeline import CompiledPipeline, bind_job
+from pipecfg.bind.scope import Names, Unknown
+from pipecfg.check.dependencies import Dependencies
+from pipecfg.check.names import undefined_names
+from pipecfg.check.walk import Walker
+from pipecfg.errors import NotFound, UsageError
+from pipecfg.protocols import UnknownUntilRun
+from pipecfg.run.call import Reachability, StepCall
+from pipecfg.run.resources import Resources
+from pipecfg.run.setup import load_modules
+from pipecfg.run.state import Run
+from pipecfg.run.store import Store
+from pipecfg.spec.flow import Flow
+from pipecfg.spec.model import StepSpec
+from pipecfg.spec.templates import placeholders
+from pipecfg.tables.pending import DryWork
+
+
+def compile_pipeline(
+    run: Run, input: object, *, with_flow: bool = True, dependencies: Dependencies | None = None
+) -> CompiledPipeline:
+    """Return the run's pipeline with its faults. Raises `ConfigError` only if a module cannot be imported.
+
+    Without `with_flow`, the jobs of a flow are put in an order in which any of them can be run alone.
+    """
+    load_modules(run)
+    dry = replace(run, pending=DryWork(run.pending.engine), store=Store(), resources=Resources({}))
+    dry.resources.factories = {name: partial(_dry_resource, dry, name) for name in run.resources}
+    compiler = _Compiler(dry, dependencies or Dependencies())
+    if not compiler.opens_with_list_shorthand():
+        compiler.check_jobs(compiler.check_settings(), input, with_flow=with_flow)
+    run.pending.engine, run.pending.memory = dry.pending.engine, dry.pending.memory
+    return compiler.pipeline
+
+
+def _dry_resource(run: Run, name: str) -> object:
+    """Open a resource whose type is lazy, so that steps can be checked against it. Any other is not known yet."""
+    from pipecfg.run.settings import bind_resource
+
+    try:
+        spec = None if name in run.host.resources else run.config.resources.get(name)
+        if spec and run.registry.resource_type(spec.name).traits.lazy:
+            return bind_resource(run, spec)()
+    except NotFound:
+        raise
+    except UsageError:  # reported once, where it is declared
+        pass
+    raise UnknownUntilRun
+
+
+class _Compiler:
+    def __init__(self, run: Run, dependencies: Dependencies) -> None:
+        self.run, self.config = run, run.config
+        self.pipeline = CompiledPipeline(run.config, list(run.config.faults))
+        self.walker = Walker(run, self.pipeline, dependencies)
+
+    def opens_with_list_shorthand(self) -> bool:
+        """`- select: [a, b]` as the pipeline's first entry reads as a job. All other faults would follow from that."""
+        first, registry = self.config.jobs[0] if self.config.jobs else None, self.run.registry
+        if not first or any(step.name in registry for step in first.steps) or first.name not in registry:
+            return False
+        strategy = registry[first.name]
+        argument = next((name for name, each in strategy.parameters.items() if each is not strategy.input), "input")
+        message = (
+            f"a first entry with a list is a job, so this is a job named '{first.name}' with no known step. "
+            f"If it is a step, write it as {first.name}: {{{argument}: […]}}, or put the steps under a job's name"
+        )
+        self.pipeline.faults = [self.config.document.fault(first.line, message)]
+        return True
+
+    def check_settings(self) -> Mapping[str, object]:
+        """Check all that is no job, and return the default options of plain functions."""
+        run, config, environment = self.run, self.config, self.run.environment
+        scope, anywhere = environment.scope({}), StepSpec("environment", "environment", None, None)
+        for name in environment.undeclared if config.jobs else ():
+            error = UsageError(f"the environment has no '{name}' to set", name, config.environment)
+            self.pipeline.faults.append(config.document.fault(None, str(error)))
+        for name, value in environment.declared.items():
+            self._check_value(anywhere, value, scope, partial(environment.__getitem__, name))
+        if not config.sections and not config.resources:
+            return {}
+        from pipecfg.run.settings import apply_execution, bind_resource, default_options
+
+        settings = {
+            name: self._check_value(spec, spec.shorthand, scope, partial(read, run))
+            for name, read in {"execution": apply_execution, "error_handling": default_options}.items()
+            if (spec := config.sections.get(name))
+        }
+        for spec in config.resources.values():
+            self._check_value(spec, dict(spec.arguments), scope, partial(bind_resource, run, spec))
+        self.pipeline.options = settings.get("execution") or {}
+        return settings.get("error_handling") or {}
+
+    def check_jobs(self, defaults: Mapping[str, object], input: object, *, with_flow: bool) -> None:
+        config, pipeline, registry = self.config, self.pipeline, self.run.registry
+        pipeline.jobs = {job.name: bind_job(job, registry, defaults) for job in config.jobs}
+        if config.flow and with_flow:
+            self._check_flow(config.flow, input)
+        elif config.has_flow and not config.flow:  # the flow has a fault
+            self._check_unreached(pipeline.jobs)
+        else:
+            if config.flow:
+                from pipecfg.check.flow import without_flow
+
+                pipeline.jobs = without_flow(pipeline.jobs, config.flow)
+            for job in pipeline.jobs.values():
+                self.walker.check_job(job, self.run.store.results[job.input_from] if job.input_from else input)
+        if config.finally_:
+            pipeline.finally_ = bind_job(config.finally_, registry, {})
+            self.walker.check_job(pipeline.finally_, input, Reachability.MAY_FAIL)
+
+    def _check_flow(self, flow: Flow, input: object) -> None:
+        from pipecfg.check.flow import Routes
+
+        routes, jobs, results = Routes(flow), self.pipeline.jobs, self.run.store.results
+        self.pipeline.flow = flow
+        self.pipeline.faults += routes.faults(self.config)
+        certain, order = routes.certain(), routes.order()
+        for name in order:
+            self._assume_results(before := routes.before(name))
+            source, job = routes.only_source(name), jobs[name]
+            previous = results[source] if source else Unknown() if before else input
+            self.walker.dependencies.runs_after(job, [jobs[each] for each in before])
+            self.walker.check_job(job, previous, Reachability.CERTAIN if name in certain else Reachability.MAY_FAIL)
+            if name in before:  # in a loop, each round may give another value
+                results[name] = Unknown(job.spec)
+            scope = StepCall(self.run, job, results[name]).scope
+            for path in flow.paths_from(name):
+                self._check_value(StepSpec("flow", name, path.line, path.line), path.value, scope, lambda: None)
+        self._check_unreached(unreached := [name for name in jobs if name not in order])
+        self.pipeline.jobs = {name: jobs[name] for name in (*order, *unreached)}
+
+    def _check_unreached(self, names: Iterable[str]) -> None:
+        """Check the jobs whose place in the flow is at fault."""
+        for name in names:
+            self._assume_results(self.pipeline.jobs)
+            self.walker.check_job(self.pipeline.jobs[name], Unknown(), Reachability.MAY_FAIL)
+
+    def _assume_results(self, names: Iterable[str]) -> None:
+        """Let the results of these jobs be named, even of those that a loop reaches later."""
+        for job in map(self.pipeline.jobs.__getitem__, names):
+            stored = (step.options.get(option) for step in (job, *job.steps) for option in ("store", "rejects"))
+            for name in (job.name, *stored):
+                if isinstance(name, str):
+                    self.run.store.results.setdefault(name, Unknown(job.spec))
+
+    def _check_value(self, spec: StepSpec, value: object, scope: Names, evaluate: Callable[[], object]) -> Any:
+        """Report the faults of a value that is no step's, and return it if it has none."""
+        errors = [error for each in placeholders(value) for error in undefined_names(each, scope, self.config)]
+        result = None
+        try:
+            result = evaluate()
+        except UnknownUntilRun:
+            pass
+        except UsageError as error:
+            needed_only_if_used = isinstance(error, NotFound) and spec.name not in self.config.sections
+            errors = errors or ([] if needed_only_if_used else [error])
+        self.pipeline.faults += (self.walker.fault(spec, error) for error in errors)
+        return result

@@ -1,0 +1,217 @@
+"""The actions that make lazy tables real: holding a result, testing a rule, writing an output.
+
+`execute` computes them all in one pass, then completes them in the order of their steps. So a write is committed only
+after every check above it has passed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
+from time import perf_counter
+from typing import Any, Protocol, cast
+
+import polars as pl
+
+from pipecfg.errors import DataError, PipelineError
+from pipecfg.protocols import EngineSettings, StrategyContext, current_step
+from pipecfg.tables.expr.functions import count_rows
+from pipecfg.tables.plan import Aggregate, Plan, Scan, to_compute
+from pipecfg.tables.recipe import Recipe, replan
+from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
+
+
+@dataclass(frozen=True)
+class QueryResult:
+    frame: pl.DataFrame  # the rows; for a sink, what its query gave
+    rows: int
+
+
+class Engine(Protocol):
+    def compute(self, wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[QueryResult]:
+        """Compute each plan, into its sink if it has one."""
+
+    def first_to_fail(self, roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
+        """Return the operation that caused a query's error, and the error in the user's terms."""
+
+
+class PendingAction(ABC):
+    sink: Sink | None = None
+    writes = False
+
+    def __init__(self, table: Recipe) -> None:
+        self.table, self.origin = table, current_step.get() or table.origin
+
+    @abstractmethod
+    def complete(self, result: QueryResult) -> None: ...
+
+    def defer(self) -> None:
+        """Add the action to its run's pending work."""
+        assert self.origin
+        self.origin.pending.add(self)
+
+
+class Materialize(PendingAction):
+    """Keeps the rows in memory."""
+
+    def __init__(self, table: Recipe) -> None:
+        super().__init__(table)
+        table.is_pending = True
+
+    def complete(self, result: QueryResult) -> None:
+        self.table.plan.materialized = result.frame
+
+
+class Count(PendingAction):
+    """Passes the number of rows to `test`, which may raise."""
+
+    def __init__(self, table: Recipe, test: Callable[[int], None]) -> None:
+        super().__init__(Recipe(row_count, table))
+        self.test = test
+
+    def complete(self, result: QueryResult) -> None:
+        self.test(result.frame.item())
+
+
+class Write(PendingAction):
+    sink: Sink
+    writes = True
+
+    def __init__(self, table: Recipe, sink: Sink) -> None:
+        super().__init__(table)
+        self.sink, table.is_pending = sink, True
+
+    def complete(self, result: QueryResult) -> None:
+        self.sink.commit(result.frame)
+        self.table.counted_rows = result.rows
+        if self.origin:
+            self.origin.wrote(self.sink.label, result.rows)
+
+
+class Evaluate(PendingAction):
+    """Computes every value, so that any error is raised, and keeps none."""
+
+    def __init__(self, table: Recipe) -> None:
+        super().__init__(table)
+        self.sink, table.is_pending = _NullSink(), True
+
+    def complete(self, result: QueryResult) -> None:
+        self.table.counted_rows = result.rows
+
+
+class _NullSink(Sink):
+    takes_rows = False
+
+    def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
+        return rows.select(pl.len())
+
+    def commit(self, staged: pl.DataFrame) -> None:
+        pass
+
+    def discard(self) -> None:
+        pass
+
+
+def engine_named(name: str) -> Engine:
+    return cast(Engine, import_module(f"pipecfg.engines.{name}.engine"))
+
+
+def row_count(plan: Plan) -> Plan:
+    return Aggregate(plan, (), {"rows": count_rows()})
+
+
+def flush_with(*actions: PendingAction) -> None:
+    """Carry out these actions at once. Within a step, the run's pending work shares the pass."""
+    if step := current_step.get():
+        step.pending.flush(*actions)
+    elif origin := actions[0].origin:
+        origin.pending.fork().flush(*actions)
+    else:
+        execute(actions, EngineSettings(), None, None)
+
+
+def execute(actions: Sequence[PendingAction], settings: EngineSettings, memory: int | None, cache: Any) -> None:
+    engine = engine_named(settings.name)
+    with ExitStack() as staged:
+        for action in actions:
+            if action.sink:
+                staged.callback(action.sink.discard)
+        start, outcome = perf_counter(), _compute(actions, engine, memory, cache)
+        if origin := actions[0].origin:
+            origin.report_pass(perf_counter() - start, not isinstance(outcome, Exception), lambda: _steps(actions))
+        if not isinstance(outcome, Exception):
+            for action, result in zip(actions, outcome, strict=True):
+                _complete(action, result)
+            return
+    culprit, cause = _find_culprit(actions, engine, outcome)
+    if culprit is None and len(actions) > 1:
+        for action in actions:
+            execute([action], settings, memory, cache)
+        return
+    if culprit and (earlier := [action for action in actions if _comes_before(action, culprit)]):
+        execute(earlier, settings, memory, cache)  # the steps before the failing one still take effect
+    raise _failure(culprit or actions[0].origin, cause)
+
+
+def _compute(
+    actions: Sequence[PendingAction], engine: Engine, memory: int | None, cache: Any
+) -> list[QueryResult] | Exception:
+    while True:
+        try:
+            if cache:
+                return list(cache.compute(actions, engine, memory))
+            return engine.compute([(action.table.plan, action.sink) for action in actions], memory)
+        except SchemaChanged:
+            replan(action.table for action in actions)
+            for action in actions:
+                if action.sink:
+                    action.sink.discard()
+        except (Exception, pl.exceptions.PanicException) as cause:
+            error = cause if isinstance(cause, Exception) else DataError(str(cause))
+            return actions[0].sink.explain(error) if len(actions) == 1 and actions[0].sink else error
+
+
+def _complete(action: PendingAction, result: QueryResult) -> None:
+    token = current_step.set(action.origin)
+    try:
+        action.complete(result)
+    except Exception as cause:
+        error = _failure(action.origin, cause)
+    else:
+        action.table.mark_computed()
+        return
+    finally:
+        current_step.reset(token)
+    raise error
+
+
+def _steps(actions: Sequence[PendingAction]) -> list[StrategyContext | None]:
+    """Return the steps whose work these actions do."""
+    plans = to_compute(*(action.table.plan for action in actions))
+    return [*(action.origin for action in actions), *(plan.origin for plan in plans if plan.materialized is None)]
+
+
+def _comes_before(action: PendingAction, step: StrategyContext) -> bool:
+    # A job starts before its steps, so the numbers alone do not tell.
+    earlier = action.origin is not None and action.origin.number < step.number
+    return earlier and all(plan.origin is not step for plan in to_compute(action.table.plan))
+
+
+def _find_culprit(
+    actions: Sequence[PendingAction], engine: Engine, cause: Exception
+) -> tuple[StrategyContext | None, Exception]:
+    """Return the step that caused the failure, if it is not the one that needed the rows, and its error."""
+    if isinstance(cause, SourceError):
+        scans = (plan for plan in to_compute(*(action.table.plan for action in actions)) if isinstance(plan, Scan))
+        return next((scan.origin for scan in scans if scan.source is cause.source), None), cause
+    if isinstance(cause, pl.exceptions.PolarsError):
+        culprit, message = engine.first_to_fail([action.table.plan for action in actions], cause)
+        return culprit.origin if culprit else None, DataError(message)
+    return None, cause
+
+
+def _failure(origin: StrategyContext | None, cause: Exception) -> BaseException:
+    if isinstance(cause, OSError) and not isinstance(cause, PipelineError):
+        cause = DataError(f"{cause.filename}: {cause.strerror}" if cause.filename else str(cause))
+    return origin.failure(cause) if origin else cause

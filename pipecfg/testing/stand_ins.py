@@ -1,0 +1,157 @@
+"""What a test calls in place of the declared strategies that read, write or have other effects."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from datetime import datetime
+from glob import glob
+from inspect import Parameter
+from pathlib import Path
+from typing import Any
+
+from toolz import keyfilter
+
+from pipecfg.bind.signature import Strategy
+from pipecfg.bind.values import as_table, is_tabular
+from pipecfg.check.given import given_name, name_of
+from pipecfg.errors import UsageError
+from pipecfg.io.locations import Location
+from pipecfg.plugins import strategy
+from pipecfg.protocols import StrategyContext
+from pipecfg.security.confinement import guard
+from pipecfg.spec.model import Config, TestSpec
+
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
+
+Arguments = Mapping[str, Any]
+Instead = Callable[[Strategy, Any, Arguments, StrategyContext], Any]
+
+
+@dataclass(frozen=True)
+class _StandIn(Strategy):
+    """Takes the same arguments as the strategy, and does something else with them."""
+
+    instead: Instead = field(kw_only=True)
+    real: Strategy = field(kw_only=True)
+
+    @classmethod
+    def of(cls, real: Strategy, instead: Instead, **changes: Any) -> Strategy:
+        parts = {each.name: getattr(real, each.name) for each in fields(Strategy)}
+        return cls(**parts | changes, real=real, instead=instead)
+
+    def call(self, input: object, arguments: Arguments, context: StrategyContext) -> Any:
+        return self.instead(self.real, input, arguments, context)
+
+
+class StandIns:
+    def __init__(self, config: Config, case: TestSpec, scratch: Path) -> None:
+        self._config, self._case, self._scratch = config, case, scratch
+        self.unused = case.given.keys() - {job.name for job in config.jobs}
+        self.read: list[str | None] = []  # the names of what steps have read
+        self._files: dict[str, dict[str | None, Any]] = {}  # what would have been written: by path, then by sheet
+        self._tables: dict[Location, Any] = {}  # likewise; None if rows were only added
+        self._databases: dict[str, str] = {}  # the URL that stands in for each resource's
+
+    def substitute(self, real: Strategy, is_resource: bool) -> Strategy:
+        if not real.traits.declared:
+            return real
+        if is_resource:
+            return _StandIn.of(real, self._empty_database) if real.writes else real
+        if real.traits.effects or real.writes:
+            input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
+            traits = real.traits if real.traits.check else replace(real.traits, passes_on=True)
+            return _StandIn.of(real, self._skip, input=input, traits=traits)
+        return _StandIn.of(real, self._read) if real.reads and not real.runs_config else real
+
+    def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
+        guard().scratch(self._scratch)
+        [location] = _locations(arguments)
+        url = self._databases.setdefault(location.identity, f"sqlite:///{self._scratch}/{len(self._databases)}.db")
+        return real.call(input, {**arguments, location.argument: replace(location, text=url)}, context)
+
+    def _skip(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
+        """Hand the input on, and remember it as what the step would have written."""
+        targets = [each for each in _locations(arguments) if each.writes]
+        if context.checking or (targets and all(each.text in self._databases.values() for each in targets)):
+            return real.call(input, arguments, context)  # for its faults, or into the test's own database
+        for target in targets:
+            if target.kind == "database":
+                replaces = "model" not in arguments and arguments.get("mode") not in ("append", "upsert")
+                self._tables[target] = input if replaces else None
+            else:
+                sheet = arguments.get("sheet")
+                kept = self._files.get(target.identity, {}) if sheet else {}
+                self._files[target.identity] = arguments.get("sheets") or kept | {sheet: input}
+        return input
+
+    def _read(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
+        if len(sources := _locations(arguments)) != 1:
+            return real.call(input, arguments, context)
+        [source] = sources
+        self.read.append(name_of(source))
+        if name := given_name(source, self._config, self._case):
+            self.unused.discard(name)
+            return given_rows(self._case.given[name], name, arguments.get("types"), arguments.get("source"))
+        if source.kind == "database":
+            rows = self._written_table(source)
+            return real.call(input, arguments, context) if rows is None else rows
+        where = source.identity
+        if not (written := [path for path in self._files if source.overlaps(Location(path, source.folder))]):
+            return real.call(input, arguments, context)
+        matches = [where] if where in written else glob(f"{where}/*" if Path(where).is_dir() else where, recursive=True)
+        parts = []
+        for path in sorted({*written, *matches}):
+            if path in self._files:
+                parts += self._written_sheets(path, arguments)
+            else:
+                parts.append(real.call(input, {**arguments, source.argument: replace(source, text=path)}, context))
+        from pipecfg.strategies.combine import union
+
+        return parts[0] if len(parts) == 1 else union(None, parts)
+
+    def _written_sheets(self, path: str, arguments: Arguments) -> list[Any]:
+        sheets, sheet = self._files[path], arguments.get("sheet")
+        if sheet not in (None, "*", *sheets):
+            raise UsageError(f"a test writes no workbook, so give the rows of {Path(path).name}, or this job's result")
+        chosen = list(sheets) if sheet == "*" else [sheet or next(iter(sheets))]
+        types, source = arguments.get("types"), arguments.get("source")
+        return [given_rows(sheets[each], each if sheet == "*" else Path(path).name, types, source) for each in chosen]
+
+    def _written_table(self, source: Location) -> Any:
+        """Return the rows that were written to the table, or None if it is as it was."""
+        changed = [rows for target, rows in self._tables.items() if target.overlaps(replace(source, query=None))]
+        if changed and (not source.table or changed[-1] is None):
+            message = "a test changes no database, so this would miss what was written: give its table or its job"
+            raise UsageError(message)
+        return changed[-1] if changed else None
+
+
+def _locations(arguments: Arguments) -> list[Location]:
+    return [each for each in arguments.values() if isinstance(each, Location)]
+
+
+@strategy(lazy=True, rejects=True)
+def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = None) -> Any:
+    """Return rows as `read` would with these options. A given job may have any other value as its result."""
+    if not is_tabular(rows):
+        return rows
+    table = as_table(_with_timestamps(rows) if isinstance(rows, list) else rows)
+    if source and source not in table.type_names():
+        table = as_table([row | {source: Path(name).name} for row in table])
+    if present := keyfilter(table.type_names().__contains__, types or {}):
+        from pipecfg.strategies.columns import cast
+
+        return cast(table, **present)  # type: ignore[arg-type]
+    return table
+
+
+def _with_timestamps(rows: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    """A config has no timestamps, so a column of their ISO texts is one, as it would be in a file."""
+    for name in {name for row in rows for name in row}:
+        values = [row[name] for row in rows if row.get(name) is not None]
+        if all(isinstance(value, str) and _TIMESTAMP.fullmatch(value) for value in values):
+            try:
+                rows = [row | {name: datetime.fromisoformat(row[name])} if row.get(name) else row for row in rows]
+            except ValueError:
+                continue
+    return rows
