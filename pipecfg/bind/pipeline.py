@@ -9,7 +9,6 @@ from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy
 from pipecfg.errors import ConfigError, Fault, UsageError
 from pipecfg.io.locations import Location
-from pipecfg.spec.flow import Flow
 from pipecfg.spec.model import Config, JobSpec, StepSpec
 
 
@@ -53,7 +52,7 @@ class BoundJob(BoundStep):
 class CompiledPipeline:
     config: Config
     faults: list[Fault]
-    flow: Flow | None = None
+    follows_flow: bool = False
     jobs: dict[str, BoundJob] = field(default_factory=dict)  # in the order in which they run
     finally_: BoundJob | None = None
     options: Mapping[str, object] = field(default_factory=dict)  # of the run as a whole

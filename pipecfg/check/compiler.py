@@ -21,7 +21,6 @@ from pipecfg.run.resources import Resources
 from pipecfg.run.setup import load_modules
 from pipecfg.run.state import Run
 from pipecfg.run.store import Store
-from pipecfg.spec.flow import Flow
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.templates import placeholders
 from pipecfg.tables.pending import DryWork
@@ -106,7 +105,7 @@ class _Compiler:
         config, pipeline, registry = self.config, self.pipeline, self.run.registry
         pipeline.jobs = {job.name: bind_job(job, registry, defaults) for job in config.jobs}
         if config.flow and with_flow:
-            self._check_flow(config.flow, input)
+            self._check_flow(input)
         elif config.has_flow and not config.flow:  # the flow has a fault
             self._check_unreached(pipeline.jobs)
         else:
@@ -120,11 +119,13 @@ class _Compiler:
             pipeline.finally_ = bind_job(config.finally_, registry, {})
             self.walker.check_job(pipeline.finally_, input, Reachability.MAY_FAIL)
 
-    def _check_flow(self, flow: Flow, input: object) -> None:
+    def _check_flow(self, input: object) -> None:
         from pipecfg.check.flow import Routes
 
+        flow = self.config.flow
+        assert flow
         routes, jobs, results = Routes(flow), self.pipeline.jobs, self.run.store.results
-        self.pipeline.flow = flow
+        self.pipeline.follows_flow = True
         self.pipeline.faults += routes.faults(self.config)
         certain, order = routes.certain(), routes.order()
         for name in order:

@@ -51,7 +51,7 @@ def _check(run: Run, step: RunningStep, input: object) -> object:
         faults = ConfigError([*pipeline.faults, *pipeline.missing])
         kind = Refused if faults.refused else UsageError if pipeline.faults else NotFound
         raise kind(f"{name} has faults:\n{faults}")
-    may_end_anywhere = pipeline.flow or any(each.strategy.traits.ends_run for each in pipeline.steps())
+    may_end_anywhere = pipeline.follows_flow or any(each.strategy.traits.ends_run for each in pipeline.steps())
     return Unknown(step.spec) if may_end_anywhere else list(pipeline.jobs.values())[-1].output
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
@@ -49,12 +50,11 @@ class Walker:
         call = self._with_defined_names(call)
         if step.options:
             self._check_option_names(step)
-        step.output = with_options(lambda call: self._check_body(call, step), call.step.options, self._check_option)(
-            call
-        )
+        body = partial(self._check_body, step)
+        step.output = with_options(body, call.step.options, self._check_option)(call) if step.options else body(call)
         return step.output
 
-    def _check_body(self, call: StepCall, step: BoundStep) -> object:
+    def _check_body(self, step: BoundStep, call: StepCall) -> object:
         if call.reachability is Reachability.WILL_NOT_RUN:
             call = replace(call, previous=Unknown(call.spec))
         if not isinstance(step, BoundJob):

@@ -54,5 +54,6 @@ class Listeners(list[object]):
 
     def emit(self, name: str, event: Event | PlanEvent) -> None:
         for listener in self:
-            if (method := getattr(listener, name, None)) and isawaitable(answer := method(event)):
+            method = getattr(listener, name, None)
+            if method and (answer := method(event)) is not None and isawaitable(answer):
                 self.wait(answer)

@@ -25,7 +25,7 @@ def follow_flow(
     pipeline: CompiledPipeline, run: Run, input: object, run_job: Callable[[StepCall, Action], object]
 ) -> None:
     """`run_job` carries out a job by the given action, and stores its result."""
-    flow = pipeline.flow
+    flow = pipeline.config.flow
     assert flow
     visits: Counter[str] = Counter()
     name, output = flow.start_at, input

@@ -71,7 +71,7 @@ class Runner:
         self._unconfirmed.clear()
         try:
             try:
-                if self.pipeline.flow:
+                if self.pipeline.follows_flow:
                     from pipecfg.run.flow import follow_flow
 
                     follow_flow(self.pipeline, self.run, call.previous, self._run_job)
@@ -110,7 +110,7 @@ class Runner:
         store, name = self.run.store, job.spec.name
         store.put(name, output)
         store.last_job = name
-        if last or not (self.pipeline.flow or name in self._used):
+        if last or not (self.pipeline.follows_flow or name in self._used):
             self._schedule(job, output, last=last)
         rows = output.known_rows if isinstance(output, Table) else None
         event = Event(job.spec, None if _is_computed(output) else output, rows=rows)

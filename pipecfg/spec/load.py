@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from pipecfg.errors import ConfigError, Fault, UsageError, closest
-from pipecfg.spec.cases import read_tests
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
-from pipecfg.spec.flow import read_flow
 from pipecfg.spec.model import OPTIONS, Config, JobSpec, StepSpec
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import parse_condition, parse_placeholders
-from pipecfg.spec.triggers import read_triggers
 
 FINALLY = "finally"
 SECTIONS = ("execution", "error_handling")
@@ -97,13 +94,23 @@ class _Loader:
                 if value is not None
             },
             resources=self.resources(*section("resources"), end("resources")),
-            flow=None if flow is None else read_flow(flow, flow_line, names, self.report_error),
             has_flow=flow is not None,
             finally_=self.finally_steps(*section(FINALLY), end(FINALLY)),
             modules=self.modules(*section("strategies")),
-            triggers=tuple(read_triggers(*section("triggers"), self.report)),
-            tests=read_tests(*section("tests"), names, environment, self.report),
         )
+        # Most configs have none of these, so their readers are imported only here.
+        if flow is not None:
+            from pipecfg.spec.flow import read_flow
+
+            config = replace(config, flow=read_flow(flow, flow_line, names, self.report_error))
+        if "triggers" in keys:
+            from pipecfg.spec.triggers import read_triggers
+
+            config = replace(config, triggers=tuple(read_triggers(*section("triggers"), self.report)))
+        if "tests" in keys:
+            from pipecfg.spec.cases import read_tests
+
+            config = replace(config, tests=read_tests(*section("tests"), names, environment, self.report))
         return replace(config, faults=tuple(self.faults))
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:

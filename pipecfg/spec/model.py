@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pipecfg.errors import Fault, UsageError
 from pipecfg.spec.document import Document
-from pipecfg.spec.flow import Flow
 from pipecfg.spec.templates import Placeholder, placeholders
-from pipecfg.spec.triggers import Trigger
 from pipecfg.spec.yaml_hints import yaml_hint
+
+if TYPE_CHECKING:
+    from pipecfg.spec.flow import Flow
+    from pipecfg.spec.triggers import Trigger
 
 OPTIONS = (
     "description",
@@ -93,13 +96,13 @@ class Config:
     environment: Mapping[str, object] = field(default_factory=dict)
     sections: Mapping[str, StepSpec] = field(default_factory=dict)  # of settings; the value of each is its `shorthand`
     resources: Mapping[str, StepSpec] = field(default_factory=dict)  # each like a step, named for its type
-    flow: Flow | None = None
+    flow: "Flow | None" = None
     has_flow: bool = False  # even if it has a fault
     finally_: JobSpec | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
     modules_folder: Path | None = None  # where those are found, if not in `folder`
     tests: tuple[TestSpec, ...] = ()
-    triggers: tuple[Trigger, ...] = ()
+    triggers: tuple["Trigger", ...] = ()
 
     def fault(self, step: StepSpec, problem: BaseException, message: str | None = None) -> Fault:
         """Return a step's problem as a fault, at the most exact line that can be found for it."""
