@@ -155,7 +155,7 @@ class PipelineContext:
 
     def compile(self, input: object = Unknown(), *, with_tests: bool = False) -> CompiledPipeline:
         """Return the pipeline with its faults. Raises `ConfigError` only if a module cannot be imported."""
-        with self.idle_run() as run:
+        with self.inspection() as run:
             pipeline = compile_pipeline(run, from_user(input))
             if with_tests and self.config.tests:
                 from pipecfg.check.given import given_faults
@@ -165,12 +165,12 @@ class PipelineContext:
 
     def strategies(self) -> Registry:
         """Return the registry, with the functions of the config's modules."""
-        with self.idle_run() as run:
+        with self.inspection() as run:
             load_modules(run)
         return run.registry
 
     @contextmanager
-    def idle_run(self) -> Iterator[Run]:
+    def inspection(self) -> Iterator[Run]:
         """Give a run that is only looked at, with its modules importable."""
         run = self._new_run()
         try:

@@ -70,8 +70,18 @@ def strategy(
     rejects: it can set bad rows aside.
     results: returns the stored results that its arguments name in words, as an SQL query does.
     """
-    has_effects = not lazy if effects is None else effects
-    traits = Traits(True, lazy, has_effects, cacheable, check, passes_on, takes_input, ends_run, rejects, results)
+    traits = Traits(
+        declared=True,
+        lazy=lazy,
+        effects=not lazy if effects is None else effects,
+        cacheable=cacheable,
+        check=check,
+        passes_on=passes_on,
+        takes_input=takes_input,
+        ends_run=ends_run,
+        rejects=rejects,
+        results=results,
+    )
 
     def declare(function: Function) -> Function:
         function.traits = traits  # type: ignore[attr-defined]

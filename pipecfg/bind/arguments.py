@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from inspect import Parameter
 from pathlib import Path
-from typing import cast
+from types import UnionType
+from typing import Annotated, Union, cast, get_origin
 
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
 from pipecfg.bind.signature import Strategy, takes_sql, takes_table
@@ -97,7 +98,7 @@ class Binding:
         access = self.strategy.locations[name]
         table, query = (self.arguments.get(each) if each else None for each in (access.table, access.query))
         table = None if table is None else _pattern(table, scope)
-        query = "?".join(query.pieces) if isinstance(query, Template) else query
+        query = "0".join(query.pieces) if isinstance(query, Template) else query
         query = query if isinstance(query, str) else None
         table = None if table and "*" in table else table
         return Location(text, folder, access.writes, access.kind, table, query, argument=name)
@@ -150,6 +151,9 @@ def bind(strategy: Strategy, step: StepSpec, *, opens_job: bool) -> Binding:
         error.argument = name
         errors.append(error)
         del arguments[key]
+    for name in strategy.locations:
+        if get_origin(strategy.parameters[name].annotation) not in (Annotated, Union, UnionType):
+            errors.append(UsageError(f"'{strategy.name}' is annotated wrongly: '{name}' can take only one location"))
     meant = {error.suggestion for error in errors}
     for each in (each for each in others if each.name not in arguments):
         if each.default is Parameter.empty and each.name not in meant:

@@ -39,6 +39,11 @@ class Strategy:
         return any(each.writes for each in self.locations.values())
 
     @property
+    def is_source(self) -> bool:
+        """Whether its output is just what it reads, so that a test can give that in its place."""
+        return self.reads and self.input is None and not (self.traits.effects or self.writes)
+
+    @property
     def runs_config(self) -> bool:
         return any(each.kind == "config" for each in self.locations.values())
 

@@ -2,7 +2,7 @@
 
 Two projects may well have modules of one name, and Python has only one `sys.modules`. So a project's modules stand
 there only while its run is the innermost one. While several runs are under way, each `import` in a project's code
-first puts that project's modules in place.
+first puts that project's modules in place. Runs that overlap share the modules of the files that they have in common.
 """
 
 import builtins
@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -97,11 +98,17 @@ class UserModules:
         """Find a module as Python would, for `sys.meta_path`."""
         spec = PathFinder.find_spec(name, path, target)
         if spec and type(spec.loader) is SourceFileLoader and is_own_code(spec.loader.path):
-            spec.loader = _Loader(name, spec.loader.path, self)
+            spec.loader = _Loader(name, spec.loader.path, self._sources)
         return spec
 
-    def put_in_place(self) -> None:
+    def owns(self, namespace: dict[str, Any]) -> bool:
+        """Return whether these are the globals of one of the project's modules."""
+        return getattr(self._modules.get(namespace.get("__name__", "")), "__dict__", None) is namespace
+
+    def put_in_place(self, others: Sequence["UserModules"]) -> None:
         self._path = [str(root) for root in self._roots if guard().imports_from(root)]
+        for other in others:
+            self._share(other)
         entries = (entry for root in self._path if os.path.isdir(root) for entry in os.listdir(root))
         ours = {*self._modules, *filter(self._is_other_projects, (entry.removesuffix(".py") for entry in entries))}
         clashing = [name for name in list(sys.modules) if name.partition(".")[0] in ours]
@@ -120,6 +127,18 @@ class UserModules:
         sys.modules.update(self._hidden)
         for entry in self._path:
             sys.path.remove(entry)
+
+    def _share(self, other: "UserModules") -> None:
+        """Take over the other run's modules that this one would import from the same files."""
+
+        def is_same(name: str) -> bool:
+            spec, theirs = PathFinder.find_spec(name, self._path), getattr(other._modules.get(name), "__file__", None)
+            return bool(spec and spec.origin and theirs and os.path.realpath(spec.origin) == os.path.realpath(theirs))
+
+        new = [name for name in other._modules.keys() - self._modules.keys() if is_same(name.partition(".")[0])]
+        if new and other.is_current():
+            self._modules |= {name: other._modules[name] for name in new}
+            self._sources |= other._sources
 
     def _holds(self, name: str) -> bool:
         """Return whether the imported module or package of that name is in the project."""
@@ -157,7 +176,9 @@ class UserModules:
             if known and os.path.realpath(getattr(known, "__file__", None) or "") == os.path.realpath(path):
                 return known
             known = sys.modules.get(own_name := f"{own_name}_")
-        spec = importlib.util.spec_from_file_location(own_name, path, loader=_Loader(own_name, str(path), self))
+        spec = importlib.util.spec_from_file_location(
+            own_name, path, loader=_Loader(own_name, str(path), self._sources)
+        )
         assert spec and spec.loader
         module = sys.modules[own_name] = self._modules[own_name] = importlib.util.module_from_spec(spec)
         try:
@@ -175,12 +196,12 @@ def _files_of(module: str) -> tuple[str, str]:
 class _Loader(SourceFileLoader):
     """Reads no .pyc file, which Python trusts while its source has the same size and time, as an edit may keep."""
 
-    def __init__(self, name: str, path: str, project: UserModules) -> None:
+    def __init__(self, name: str, path: str, sources: dict[str, bytes]) -> None:
         super().__init__(name, path)
-        self.project = project
+        self._sources = sources
 
     def get_code(self, fullname: str) -> CodeType:
-        source = self.project._sources[self.path] = self.get_data(self.path)
+        source = self._sources[self.path] = self.get_data(self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -194,13 +215,15 @@ class _Projects:
         self._lock = threading.RLock()
         self._running: list[UserModules] = []
         self._in_place: UserModules | None = None
-        self._plain_import = builtins.__import__
+        self._plain: list[Any] = []  # what `_IMPORTERS` name, while they are replaced
 
     def enter(self, project: UserModules) -> None:
         with self._lock:
             self._running.append(project)
             if len(self._running) == 2:
-                self._plain_import, builtins.__import__ = builtins.__import__, self._import
+                self._plain = [getattr(holder, name) for holder, name in _IMPORTERS]
+                for (holder, name), plain in zip(_IMPORTERS, self._plain, strict=True):
+                    setattr(holder, name, partial(self._import, plain))
             self._switch_to(project)
             importlib.invalidate_caches()
 
@@ -208,7 +231,8 @@ class _Projects:
         with self._lock:
             self._running.remove(project)
             if len(self._running) == 1:
-                builtins.__import__ = self._plain_import
+                for (holder, name), plain in zip(_IMPORTERS, self._plain, strict=True):
+                    setattr(holder, name, plain)
             self._switch_to(self._running[-1] if self._running else None)
 
     @contextmanager
@@ -227,14 +251,21 @@ class _Projects:
                 self._in_place.take_away()
             self._in_place = project
             if project:
-                project.put_in_place()
+                project.put_in_place(self._running)
 
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        loader = globals.get("__loader__") if isinstance(globals, dict) else None
-        if not isinstance(loader, _Loader) or loader.project not in self._running:
-            return self._plain_import(name, globals, locals, fromlist, level)
-        with self.in_front(loader.project):
-            return self._plain_import(name, globals, locals, fromlist, level)
+    def _import(self, plain: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        caller = sys._getframe(1)
+        namespace = (caller.f_back or caller if caller.f_globals is vars(importlib) else caller).f_globals
+        if isinstance(namespace.get("__loader__"), _Loader):
+            with self._lock:
+                owners = [each for each in self._running if each.owns(namespace)]
+                if owners and self._in_place not in owners:
+                    with self.in_front(owners[-1]):
+                        return plain(*arguments, **named)
+                return plain(*arguments, **named)
+        return plain(*arguments, **named)
 
 
+# Behind the `import` statement, and behind `importlib.import_module`.
+_IMPORTERS = [(builtins, "__import__"), (sys.modules["_frozen_importlib"], "_gcd_import")]
 _PROJECTS = _Projects()

@@ -133,6 +133,8 @@ class _Compiler:
             source, job = routes.only_source(name), jobs[name]
             previous = results[source] if source else Unknown() if before else input
             self.walker.dependencies.runs_after(job, [jobs[each] for each in before])
+            if name in before:
+                self.walker.dependencies.runs_in_loop(job)
             self.walker.check_job(job, previous, Reachability.CERTAIN if name in certain else Reachability.MAY_FAIL)
             if name in before:  # in a loop, each round may give another value
                 results[name] = Unknown(job.spec)

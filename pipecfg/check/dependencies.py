@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from enum import Enum, auto
+from pathlib import Path
 
 from pipecfg.bind.pipeline import BoundJob
 from pipecfg.bind.signature import Strategy
@@ -14,7 +15,7 @@ class InputState(Enum):
     """How a step will find what it reads."""
 
     UNCHANGED = auto()
-    MAY_CHANGE = auto()  # it follows a plain function, which may be there to write it
+    MAY_CHANGE = auto()  # it follows something that may write it unseen, such as a plain function
     UNKNOWN = auto()  # an earlier step writes it, or it is at a URL, and checking downloads nothing
 
 
@@ -22,7 +23,8 @@ class Dependencies:
     def __init__(self) -> None:
         self._written: dict[Location, set[BoundJob]] = {}
         self._after_function: set[BoundJob] = set()
-        self._host: BoundJob | None = None  # the job that runs the config being checked as one of its steps
+        self._in_loop: set[BoundJob] = set()  # a job that is checked later may run before these
+        self._outer_job: BoundJob | None = None  # the job that runs the config being checked as one of its steps
         self.job: BoundJob | None = None  # of the step being checked
 
     @property
@@ -33,28 +35,38 @@ class Dependencies:
     @contextmanager
     def nested(self) -> Iterator[None]:
         """Within this block, all steps count as the current job's."""
-        host, job, self._host = self._host, self.job, self.job
+        outer, job, self._outer_job = self._outer_job, self.job, self.job
         try:
             yield
         finally:
-            self._host, self.job = host, job
+            self._outer_job, self.job = outer, job
 
     def runs_after(self, job: BoundJob, earlier: Iterable[BoundJob]) -> None:
         if not self._after_function.isdisjoint(earlier):
-            self._after_function.add(self._host or job)
+            self._after_function.add(self._outer_job or job)
+
+    def runs_in_loop(self, job: BoundJob) -> None:
+        self._in_loop.add(self._outer_job or job)
+
+    def may_write_anything(self) -> None:
+        """Record that the current step runs a config which only the run can tell."""
+        assert self.job
+        for kind in ("path", "database"):
+            self._written.setdefault(Location("*", Path(), True, kind, known=False), set()).add(self.job)
 
     def visit(self, job: BoundJob, strategy: Strategy, locations: list[Location]) -> InputState:
         """Record what a step of this job reads and writes."""
-        job = self.job = self._host or job
+        job = self.job = self._outer_job or job
         reads = [each for each in locations if not each.writes]
         writers = {
             each for read in reads for place, jobs in self._written.items() if place.overlaps(read) for each in jobs
         }
         job.depends_on |= {each.name for each in writers - {job}}
-        if writers or any(map(self._is_unknown, reads)):
+        if writers or any(not each.known or not (each.is_local or each.kind == "database") for each in reads):
             state = InputState.UNKNOWN
         else:
-            state = InputState.MAY_CHANGE if reads and job in self._after_function else InputState.UNCHANGED
+            unseen = job in self._after_function or job in self._in_loop or any(map(self._may_be_a_view, reads))
+            state = InputState.MAY_CHANGE if reads and unseen else InputState.UNCHANGED
         for each in locations:
             if each.writes:
                 self._written.setdefault(each, set()).add(job)
@@ -62,8 +74,7 @@ class Dependencies:
             self._after_function.add(job)
         return state
 
-    def _is_unknown(self, read: Location) -> bool:
-        if read.kind != "database":
-            return not (read.known and read.is_local)
-        whole = replace(read, query=None)  # a query may reach a table without naming it
-        return not read.known or any(each.overlaps(whole) for each in self._written)
+    def _may_be_a_view(self, read: Location) -> bool:
+        """Return whether it is in a database that an earlier step writes to, perhaps to a table behind it."""
+        whole = replace(read, table=None, query=None)
+        return read.kind == "database" and any(each.overlaps(whole) for each in self._written)

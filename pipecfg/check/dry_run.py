@@ -16,7 +16,7 @@ from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColum
 from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.run.call import StepCall
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.templates import ContextReference, Placeholder, referenced_name
+from pipecfg.spec.templates import ContextReference, Placeholder, placeholders, referenced_name
 
 MAX_CORRECTIONS = 20
 
@@ -89,7 +89,9 @@ class _Attempt:
         elif strategy.columns is not None:
             self.output = Unknown(self.call.spec).as_table(strategy.columns)
         elif unknown and traits.lazy and not self.errors:
-            self.output = unknown  # which remembers the step that hides it
+            self.output = unknown  # which names the step that makes it unknown
+        if strategy.runs_config and unknown:
+            self.dependencies.may_write_anything()
         if unknown or self.errors or state is InputState.UNKNOWN:
             return
         may_change = state is InputState.MAY_CHANGE and not strategy.runs_config  # whose steps answer for themselves
@@ -122,7 +124,7 @@ class _Attempt:
     def _input(self, binding: Binding) -> object:
         if (parameter := binding.strategy.input) is None:
             return None
-        value: object = self._unknown_behind(binding.input)
+        value: object = self._as_unknown(binding.input)
         with self._collecting_errors():
             value = binding.resolve_input(self.call.previous, self.scope)
         if isinstance(value, Unknown):
@@ -142,9 +144,14 @@ class _Attempt:
             value = map_values(value, self._null_if_unknown)
         elif takes_table(binding.parameter(key)):
             value = map_values(value, self._table_if_unknown)
+        elif binding.strategy.runs_config and isinstance(value, dict):  # the config is checked with what is known
+            value = {
+                name: each if all(map(self._is_known, placeholders(each))) else Unknown()
+                for name, each in value.items()
+            }
         with self._collecting_errors():
             return binding.resolve_entry(key, value, self.scope, self.context)
-        return {str(key): self._unknown_behind(value)}
+        return {str(key): self._as_unknown(value)}
 
     def _null_if_unknown(self, value: object) -> object:
         if isinstance(value, Placeholder) and not self._is_known(value):
@@ -154,7 +161,7 @@ class _Attempt:
 
     def _table_if_unknown(self, value: object) -> object:
         is_unknown = isinstance(value, ContextReference) and not self._is_known(value)
-        return self._unknown_behind(value).as_table() if is_unknown else value
+        return self._as_unknown(value).as_table() if is_unknown else value
 
     def _is_known(self, placeholder: Placeholder) -> bool:
         try:
@@ -165,8 +172,8 @@ class _Attempt:
             pass
         return True
 
-    def _unknown_behind(self, value: object) -> Unknown:
-        """Return the `Unknown` for a value. That of a stored result remembers the step that hides it."""
+    def _as_unknown(self, value: object) -> Unknown:
+        """Return the `Unknown` for a value. That of a stored result names the step that makes it unknown."""
         results = self.call.run.store.results
         if isinstance(value, ContextReference) and value.references and value.path.partition(".")[0] in results:
             result = results[referenced_name(value.path, results)]

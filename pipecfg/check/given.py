@@ -23,7 +23,7 @@ def locations_read(run: Run, test: TestSpec) -> Iterator[tuple[StepSpec, Locatio
     for step in (step for job in run.config.jobs for step in bind_job(job, run.registry, {}).steps):
         if not step.binding:  # an unknown strategy may read anything
             yield step.spec, Location("*", run.config.folder, known=False)
-        elif step.strategy.reads and not step.strategy.traits.effects:
+        elif step.strategy.is_source or step.strategy.runs_config:
             found = step.binding.foresee_locations(
                 environment.scope({}, run.resources), RunningStep(StepCall(run, step, None))
             )
@@ -70,5 +70,5 @@ def given_faults(run: Run) -> list[Fault]:
 
 def unused_fault(name: str, config: Config, test: TestSpec, read: list[str | None]) -> Fault:
     names = [*(job.name for job in config.jobs), *filter(None, read)]
-    error = UsageError(f"'{name}' is given, but it is no job, and no step reads it", name, names)
+    error = UsageError(f"'{name}' is given, but it is no job, and no step reads it as `read` does", name, names)
     return config.document.fault(test.lines[name], str(error))

@@ -27,7 +27,7 @@ class Walker:
     def __init__(self, run: Run, pipeline: CompiledPipeline, dependencies: Dependencies) -> None:
         self.run, self.config, self.pipeline, self.dependencies = run, run.config, pipeline, dependencies
         self._producers: dict[str, BoundJob] = {}  # the job that stores each result
-        self._since_stop = Reachability.CERTAIN
+        self._reachability = Reachability.CERTAIN  # of all that follows; a `stop` lowers it
         self._job: BoundJob
         run.shared[Dependencies] = dependencies  # for a config that runs as a step
 
@@ -39,6 +39,8 @@ class Walker:
         if job is not self.pipeline.finally_:
             self.run.store.put(job.name, output)
             self._note_stored(job.name)
+        else:  # it runs with any job, and takes files and tables as they are
+            job.depends_on = {self._producers[name].name for step in job.steps for name in step.results} - {job.name}
 
     def fault(self, step: StepSpec, error: UsageError) -> Fault:
         return self.config.fault(step, error, self.run.environment.secrets.mask(str(error)))
@@ -46,7 +48,7 @@ class Walker:
     def _check(self, call: StepCall) -> object:
         """Check a step or a job inside its options, and return what is known of its output."""
         step = call.step
-        call.reachability = max(call.reachability, self._since_stop)
+        call.reachability = max(call.reachability, self._reachability)
         call = self._with_defined_names(call)
         if step.options:
             self._check_option_names(step)
@@ -78,7 +80,7 @@ class Walker:
         if step.binding:
             traits = step.strategy.traits
             if traits.ends_run and call.reachability is not Reachability.WILL_NOT_RUN:
-                self._since_stop = Reachability.MAY_NOT_RUN
+                self._reachability = Reachability.MAY_NOT_RUN
             if traits.results and not step.binding.errors and not any(map(_is_unknown, step.arguments.values())):
                 with suppress(UsageError):  # the dry run has reported it
                     self._note_results(step, map(self.run.store.find, traits.results(step.arguments)))

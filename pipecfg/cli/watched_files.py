@@ -24,12 +24,12 @@ class Watched(NamedTuple):
 def watched_files(pc: PipelineContext) -> Iterator[Watched]:
     with suppress(ConfigError):  # a module cannot be imported, which the run reports
         yield from _data(pc.compile())
-    with pc.idle_run() as run:
-        yield from (Watched(file, pc.config.folder) for file in run.modules.files())
+    with pc.inspection() as run:  # which also knows the modules that have been imported from deeper folders
+        yield from _code(run.modules, pc.config)
 
 
-def _code(config: Config) -> Iterator[Watched]:
-    return (Watched(file, config.folder) for file in UserModules(config.folder, list(config.modules)).files())
+def _code(modules: UserModules, config: Config) -> Iterator[Watched]:
+    return (Watched(file, config.folder) for file in modules.files())
 
 
 def _data(pipeline: CompiledPipeline) -> Iterator[Watched]:
@@ -37,7 +37,7 @@ def _data(pipeline: CompiledPipeline) -> Iterator[Watched]:
         for location in (each for each in step.locations if not each.writes and each.text != "*"):
             yield Watched(location.text, location.folder)
         for nested in step.nested:
-            yield from _code(nested.config)
+            yield from _code(UserModules(nested.config.folder, list(nested.config.modules)), nested.config)
             yield from _data(nested)
         if not step.strategy.traits.declared:
             folder = pipeline.config.folder

@@ -113,8 +113,8 @@ class Location:
     @cached_property
     def identity(self) -> str:
         """The same text for each way to spell one file, URL or database."""
-        if not self.known and self.text.startswith("*"):
-            return self.text
+        if not self.known and (self.text.startswith("*") or self.kind == "database"):
+            return self.text if self.kind != "database" else "*"
         if self.is_local:
             return _real(self.path)
         if self.kind != "database":
@@ -122,43 +122,74 @@ class Location:
         scheme, _, rest = re.split("[?;]", public_url(self.text.strip()))[0].partition("://")
         if scheme.startswith("sqlite"):
             return _real(self.folder / os.path.expanduser(rest[1:]))
-        return f"database:{rest.partition('/')[2]}"  # without the host, since one server has many names
+        server, _, name = rest.partition("/")
+        return f"database:{_DEFAULT_PORT.sub('', _LOOPBACK.sub('', server.lower()))}/{name}"
 
     def overlaps(self, other: "Location") -> bool:
         """Return whether the two may have a file or a table in common."""
         if (self.kind == "database") != (other.kind == "database"):
             return self.known and other.known and self.identity == other.identity  # a SQLite file
-        if self.kind == "database" and not (self._may_use(other.table) and other._may_use(self.table)):
+        if not (self._covers(other) or other._covers(self)):
             return False
-        return self._covers(other) or other._covers(self)
-
-    def _may_use(self, table: str | None) -> bool:
-        if table is None:
+        if self.kind != "database" or self._tables is None or other._tables is None:
             return True
-        name = table.rpartition(".")[2].casefold()
+        return any(
+            name == their_name and (schema == their_schema or not (schema and their_schema))
+            for schema, name in self._tables
+            for their_schema, their_name in other._tables
+        )
+
+    @cached_property
+    def _tables(self) -> list[tuple[str, str]] | None:
+        """The schema, if it is named, and the name of each table that is used. None stands for any table."""
         if self.table is not None:
-            return self.table.rpartition(".")[2].casefold() == name
-        return self.query is None or re.search(rf"(?<!\w){re.escape(name)}(?!\w)", self.query.casefold()) is not None
+            schema, _, name = self.table.casefold().rpartition(".")
+            return [(schema, name)]
+        if self.query is None:
+            return None
+        import sqlglot
+
+        try:
+            query = sqlglot.parse_one(self.query, read="sqlite" if self.text.startswith("sqlite") else "postgres")
+        except sqlglot.errors.SqlglotError:
+            return None
+        tables = [(each.db.casefold(), each.name.casefold()) for each in query.find_all(sqlglot.exp.Table)]
+        return tables if all(name for _, name in tables) else None  # a function may read any table
+
+    @cached_property
+    def _glob(self) -> tuple[str, str] | None:
+        """The identity as its fixed start and the pattern after that, if the text has a wildcard."""
+        if self.kind == "database":
+            return None if self.known else ("", "*")
+        text = self.local_text if self.is_local else public_url(self.text)
+        if not (wildcard := _WILDCARD.search(text)):
+            return None
+        pattern = text[wildcard.start() :].rstrip("/")
+        return (self.identity.removesuffix(pattern), pattern) if self.identity.endswith(pattern) else ("", "*")
 
     def _covers(self, other: "Location") -> bool:
         """Return whether the other is this one, is inside it, or may match it as a glob."""
-        ours, theirs = self.identity, other.identity
-        if f"{theirs}/".startswith(f"{ours}/"):
+        theirs = other.identity
+        if f"{theirs}/".startswith(f"{self.identity}/"):
             return True
-        if not (wildcard := _WILDCARD.search(ours)):
+        if self._glob is None or not theirs.startswith(self._glob[0]):
             return False
-        if _WILDCARD.search(theirs):  # two globs can meet only if they start and end alike
-            end, their_end = (re.split(r"[*?\]]", each)[-1] for each in (ours, theirs))
-            ends_alike = end.endswith(their_end) or their_end.endswith(end) or "." not in end or "." not in their_end
-            return theirs.startswith(ours[: wildcard.start()]) and ends_alike
-        pattern = ours.replace("**/", "*")
-        if fnmatchcase(theirs, pattern) or fnmatchcase(theirs, f"{pattern}/*"):
+        start, pattern = self._glob
+        if other._glob:  # two globs can meet only if they also end alike
+            ours, theirs = (re.split(r"[*?\]]", each)[-1] for each in (pattern, other._glob[1]))
+            return ours.endswith(theirs) or theirs.endswith(ours) or "." not in ours or "." not in theirs
+        rest, loose = theirs.removeprefix(start), pattern.replace("**/", "*")
+        if fnmatchcase(rest, loose) or fnmatchcase(rest, f"{loose}/*"):
             return True
-        # A folder that matches the glob's first parts may come to hold a file that matches the rest.
-        return fnmatchcase(theirs, "/".join(ours.split("/")[: theirs.count("/") + 1])) and not Path(theirs).suffix
+        # A folder that matches the glob's first parts may come to hold a file that matches the others.
+        parts = pattern.split("/")
+        is_above = len(parts) > rest.count("/") + 1 and fnmatchcase(rest, "/".join(parts[: rest.count("/") + 1]))
+        return is_above and not os.path.isfile(theirs)
 
 
 _WILDCARD = re.compile(r"[*?\[]")
+_LOOPBACK = re.compile(r"^(localhost|127\.0\.0\.1|\[::1\])")
+_DEFAULT_PORT = re.compile(r":(5432|3306|1433)$")
 
 
 def _is_file_url(text: str) -> bool:

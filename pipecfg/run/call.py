@@ -51,7 +51,8 @@ class StepCall:
         inherited = self.names, self.rejects, self.attempt, self.one_record, self.cached, self.reachability
         return StepCall(self.run, step, previous, *inherited)
 
-    def at_most(self, reachability: Reachability) -> "StepCall":
+    def doubted(self, reachability: Reachability) -> "StepCall":
+        """Return the call as one that is no surer than this to run and succeed."""
         return replace(self, reachability=max(self.reachability, reachability))
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import pipecfg.tables.forks  # noqa: F401 - it has to see every fork
 from pipecfg.bind.registry import Registry, Substitute
 from pipecfg.bind.scope import Environment
 from pipecfg.bind.signature import Strategy

@@ -1,7 +1,7 @@
 """A step's view of its run."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -49,7 +49,10 @@ class RunningStep(StrategyContext):
 
     @property
     def store(self) -> View:
-        return _StoreView(self.run.store.results, self.run.left_out, self.job)
+        jobs = [job.name for job in self.run.config.jobs] if self.run.left_out else []
+        earlier = jobs[: jobs.index(self.job)] if self.job in jobs else []
+        left_out = {name: job for name, job in self.run.left_out.items() if job in earlier}
+        return _StoreView(self.run.store.results, left_out, self.job)
 
     @property
     def log(self) -> "logging.LoggerAdapter[Any]":
@@ -131,16 +134,30 @@ def replayable(value: Any, call: StepCall) -> object:
 
 
 class _StoreView(View):
-    """The store, which never takes a job that was left out for one that has no result."""
+    """The store, which never takes an earlier job that was left out for one that has no result."""
 
     def __init__(self, results: Mapping[str, Any], left_out: Mapping[str, str], job: str) -> None:
         super().__init__(results)
         self._left_out, self._job = left_out, job
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self.raw and (other := self._left_out.get(name)):
-            raise UsageError(f"job '{other}' was not run; give job '{self._job}' the option `needs: [{other}]`")
+        self._require([name])
         return super().__getitem__(name)
+
+    def __contains__(self, name: object) -> bool:
+        self._require([name])
+        return super().__contains__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        self._require(self._left_out)
+        return super().__iter__()
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _require(self, names: Iterable[Any]) -> None:
+        for other in (self._left_out[name] for name in names if name in self._left_out and name not in self.raw):
+            raise UsageError(f"job '{other}' was not run; give job '{self._job}' the option `needs: [{other}]`")
 
 
 class _StepLog(logging.LoggerAdapter[Any]):

@@ -1,38 +1,37 @@
 """Polars' threads do not survive a fork, and a query in the child would wait for them for ever."""
 
 import os
-import re
-import sys
+import threading
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import polars as pl
 
 from pipecfg.errors import UsageError
 
-_POLARS_THREAD = re.compile(r"polars-\d|rayon|async-executor|tokio")
-_had_threads = _lost_threads = False
+PATIENCE = 2.0  # seconds for a query that takes a few milliseconds
 
 
 def refuse_if_forked() -> None:
-    if _lost_threads:
+    if not _polars_answers(os.getpid()):
         raise UsageError(
             "this process was forked from one that had used Polars, so it cannot compute tables. "
             'Start it with spawn, as multiprocessing.get_context("spawn") does'
         )
 
 
-def _before_fork() -> None:
-    global _had_threads
-    if "polars" in sys.modules:
-        try:
-            names = [(task / "comm").read_text() for task in Path("/proc/self/task").iterdir()]
-            _had_threads = any(map(_POLARS_THREAD.match, names))
-        except OSError:  # only Linux tells
-            _had_threads = True
+@cache
+def _polars_answers(_process: int) -> bool:
+    with suppress(OSError):  # Linux names the threads, and Polars starts one when it is imported
+        if any((task / "comm").read_text().startswith("polars") for task in Path("/proc/self/task").iterdir()):
+            return True
+    probe = threading.Thread(target=_use_every_thread_pool, daemon=True)
+    probe.start()
+    probe.join(PATIENCE)
+    return not probe.is_alive()
 
 
-def _in_child() -> None:
-    global _lost_threads
-    _lost_threads |= _had_threads
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+def _use_every_thread_pool() -> None:
+    rows = pl.DataFrame({"n": range(1000)}).sort("n", descending=True)
+    rows.lazy().group_by("n").len().collect(engine="streaming")

@@ -26,7 +26,7 @@ _GIVEN = "given rows"
 def load_tests(file: Path) -> list["PipelineTest"]:
     pc = PipelineContext(file)
     config = pc.config
-    with pc.idle_run() as run:
+    with pc.inspection() as run:
         load_modules(run)
         faults = [*config.faults, *(Routes(config.flow).faults(config) if config.flow else ()), *given_faults(run)]
     if faults:
@@ -71,7 +71,7 @@ class PipelineTest:
             stand_ins = StandIns(self.config, case, Path(scratch))
             pc.host.substitute = stand_ins.substitute
             pc.host.strategies[_GIVEN] = strategy_of(given_rows, _GIVEN, input=False)
-            with pc.idle_run() as run:
+            with pc.inspection() as run:
                 load_modules(run)
                 jobs = list(self._with_given_rows(run, stand_ins))
             flow = self.config.flow and _up_to(case.job, self.config.flow)

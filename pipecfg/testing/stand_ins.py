@@ -14,6 +14,7 @@ from toolz import keyfilter
 from pipecfg.bind.signature import Strategy
 from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.check.given import given_name, name_of
+from pipecfg.content import Content
 from pipecfg.errors import UsageError
 from pipecfg.io.locations import Location
 from pipecfg.plugins import strategy
@@ -61,7 +62,7 @@ class StandIns:
             input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
             traits = real.traits if real.traits.check else replace(real.traits, passes_on=True)
             return _StandIn.of(real, self._skip, input=input, traits=traits)
-        return _StandIn.of(real, self._read) if real.reads and not real.runs_config else real
+        return _StandIn.of(real, self._read) if real.is_source else real
 
     def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
         guard().scratch(self._scratch)
@@ -102,20 +103,28 @@ class StandIns:
         parts = []
         for path in sorted({*written, *matches}):
             if path in self._files:
-                parts += self._written_sheets(path, arguments)
+                parts += self._written_file(real, path, source, arguments)
             else:
                 parts.append(real.call(input, {**arguments, source.argument: replace(source, text=path)}, context))
         from pipecfg.strategies.combine import union
 
         return parts[0] if len(parts) == 1 else union(None, parts)
 
-    def _written_sheets(self, path: str, arguments: Arguments) -> list[Any]:
+    def _written_file(self, real: Strategy, path: str, source: Location, arguments: Arguments) -> list[Any]:
+        """Return what a step would get of a file that an earlier one would have written: a table for each sheet."""
         sheets, sheet = self._files[path], arguments.get("sheet")
+        first = next(iter(sheets.values()))
+        if source.identity.startswith(f"{path}/") or real.traits.lazy != is_tabular(first):
+            raise UsageError(
+                f"a test writes no file, so it cannot tell what this would read: give {source}, or the job"
+            )
+        if isinstance(first, str | bytes):
+            return [Content(Path(path).name, first)]
         if sheet not in (None, "*", *sheets):
             raise UsageError(f"a test writes no workbook, so give the rows of {Path(path).name}, or this job's result")
         chosen = list(sheets) if sheet == "*" else [sheet or next(iter(sheets))]
-        types, source = arguments.get("types"), arguments.get("source")
-        return [given_rows(sheets[each], each if sheet == "*" else Path(path).name, types, source) for each in chosen]
+        types, column = arguments.get("types"), arguments.get("source")
+        return [given_rows(sheets[each], each if sheet == "*" else Path(path).name, types, column) for each in chosen]
 
     def _written_table(self, source: Location) -> Any:
         """Return the rows that were written to the table, or None if it is as it was."""

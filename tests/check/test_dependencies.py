@@ -36,6 +36,9 @@ DB = "database: 'sqlite:///shop.db'"
         (f"{{{DB}, table: t}}", "{database: 'sqlite:///./shop.db', table: main.T}", True),
         (f"{{{DB}, table: t}}", f"{{{DB}, query: 'select * from u join t using (n)'}}", True),
         (f"{{{DB}, table: t}}", "{database: resource:shop, table: t}", True),
+        ("{path: out/sales.parquet, partition_by: n}", "'out/*/n=1/*.parquet'", True),
+        (f"{{{DB}, table: mart.t}}", f"{{{DB}, table: raw.t}}", False),
+        (f"{{{DB}, table: t}}", f"{{{DB}, query: 'select t from u'}}", False),
         ("out/a.csv", "out/ab.csv", False),
         ("out/a.csv", "'out/*.json'", False),
         ("out/a.csv", "output", False),
@@ -56,10 +59,64 @@ def test_a_job_depends_on_the_writers_of_what_it_reads(project, write, read, dep
     assert selected(project, config, "b") == ["a", "b"][not depends :]
 
 
+def test_a_wildcard_in_the_projects_own_folder_is_none():
+    folder = Path("/projects/copy[1]")
+    assert not Location("out/x.csv", folder).overlaps(Location("in", folder))
+    assert Location("in/x.csv", folder).overlaps(Location("in/*.csv", folder))
+
+
+def test_finally_brings_in_only_the_jobs_that_it_names(project):
+    config = """
+        pipeline: [a: [use: [{n: 1}], write: a.csv], b: [use: 1], c: [use: 2]]
+        finally: [read: a.csv, log: "${context.c}"]
+    """
+    assert selected(project, config, "b") == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    "arguments", ["path: child.yaml, environment: {n: '${previous | length}'}", "path: '${previous.p[0]}'"]
+)
+def test_a_nested_config_writes_whatever_only_the_run_can_tell(project, arguments):
+    project.write("in.csv", "p\nchild.yaml\n")
+    project.write("child.yaml", "environment: {n: 1}\npipeline: [a: [use: [{n: '${n}'}], write: mid.csv]]")
+    config = f"- a: [read: in.csv, run_pipeline: {{{arguments}}}]\n- b: [read: mid.csv]"
+    assert project.json(config, "--job", "b") == [{"n": 1}]
+
+
+def test_a_view_may_gain_the_columns_that_its_table_is_given(project):
+    database(project, "create table t(n integer); create view v as select * from t")
+    config = f"- a: [use: [{{n: 1, z: 2}}], write: {{{DB}, table: t, mode: replace}}]\n"
+    assert project.json(f"{config}- b: [read: {{{DB}, table: v}}, select: z]") == [{"z": 2}]
+
+
+def test_a_job_later_in_a_loop_may_repair_a_file(project):
+    project.write("a.csv", "old\n1\n")
+    config = """
+        pipeline: [look: [read: a.csv, select: new], make: [use: [{new: 2}], write: a.csv]]
+        flow:
+          paths:
+            - {from: look, to: make, condition: on_failure}
+            - {from: look, to: end_with_success}
+            - {from: make, to: look}
+    """
+    assert project.json(config) == [{"new": 2}]
+
+
+def test_a_parameter_takes_one_location(project):
+    def many(paths: list[ReadPath]):
+        pass
+
+    assert "only one location" in project.faults("- many: {paths: [a, b]}", many)[0][1]
+
+
 def test_two_urls_of_one_database():
     one, other, third = (
         Location(url, Path(), kind="database", table="t")
-        for url in ("postgres://ann:pw@localhost/shop", "postgresql://bob@127.0.0.1:5432/shop?a=1", "postgres://db/x")
+        for url in (
+            "postgres://ann:pw@localhost/shop",
+            "postgresql://bob@127.0.0.1:5432/shop?a=1",
+            "postgres://db/shop",
+        )
     )
     assert one.overlaps(other) and not one.overlaps(third)
 
@@ -116,15 +173,22 @@ def test_after_a_function_only_a_typo_in_an_old_files_columns_is_a_fault(project
     assert project.result(config.replace("COLUMN", "total"), fetch)["total"].tolist() == [2]
 
 
-@pytest.mark.parametrize("look", [lambda store: store["a"], lambda store: store.get("a"), lambda store: store["kept"]])
+@pytest.mark.parametrize(
+    "look",
+    [lambda s: s["a"], lambda s: s.get("a"), lambda s: s["kept"], lambda s: 7 * ("a" in s), lambda s: max(s.values())],
+)
 def test_the_store_names_needs_for_a_job_that_was_left_out(project, look):
     def peek(context: StepContext):
         return look(context.store)
 
-    config = "- a: [{use: 7, store: kept}]\n- x: [use: 1]\n- b: [peek]"
+    config = "- a: [{use: 7, store: kept}]\n- b: [peek]"
     with pytest.raises(StepError, match=r"job 'a' was not run; give job 'b' the option `needs: \[a\]`"):
         project.context(config, peek).execute(jobs="b")
-    assert dict(project.context(f"{config}\n  needs: [a]", peek).execute(jobs="b")) == {"kept": 7, "a": 7, "b": 7}
+    assert dict(project.context(f"{config}\n  needs: [a]\n- later: [use: 1]", peek).execute(jobs="b")) == {
+        "kept": 7,
+        "a": 7,
+        "b": 7,
+    }
 
 
 def test_a_command_keeps_the_results_that_a_function_may_look_at(project):

@@ -15,12 +15,12 @@ import pytest
 from pipecfg import PipelineContext, StepError
 
 STEPS = """
-    import asyncio
+    import asyncio, importlib
     import helpers
     async def whose(input=None):
         await asyncio.sleep(0.05)
         import helpers as late
-        from parts import inner
+        inner = importlib.import_module("parts.inner")
         return [*(input or []), helpers.NAME + late.NAME + inner.NAME]
 """
 
@@ -47,6 +47,16 @@ def test_concurrent_projects_have_their_own_modules(project):
 
     assert [store["main"] for store in asyncio.run(main())] == [["aaa"], ["bbb"], ["ccc"]]
     assert __import__ is before and "helpers" not in sys.modules
+
+
+def test_overlapping_runs_of_one_project_share_its_classes(project):
+    code = "import pickle, time\nclass Model: pass\ndef make(): return Model()\n"
+    project.write(
+        "steps.py", f"{code}def fits(m): time.sleep(0.05); return type(pickle.loads(pickle.dumps(m))) is Model"
+    )
+    project.write("sub/child.yaml", "strategies: [../steps.py]\npipeline: [fits]")
+    config = "strategies: [steps.py]\npipeline: [make, {run_pipeline: sub/child.yaml, foreach: [1, 2], parallel: 2}]"
+    assert project.result(config) == [True, True]
 
 
 def test_the_programs_module_of_the_same_name_is_not_the_projects(project, monkeypatch):
@@ -117,19 +127,26 @@ def python(project, script):
     return subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=60)
 
 
-@pytest.mark.parametrize(("parent", "wanted"), [("import polars", "2"), ("run()", "Start it with spawn")])
+@pytest.mark.parametrize(
+    ("parent", "wanted"),
+    [
+        ("import polars", "2"),
+        ("run()", "with spawn"),
+        ("import polars; polars.DataFrame({'n': range(9999)}).group_by('n').len()", "with spawn"),
+    ],
+)
 def test_a_forked_child_runs_or_says_why_not(project, parent, wanted):
     project.write("in.csv", "n\n1\n2\n")
     script = f"""
         import multiprocessing
-        from pipecfg import PipelineContext, PipelineError
         def run():
+            from pipecfg import PipelineContext
             return len(PipelineContext({{"pipeline": [{{"read": "in.csv"}}, {{"sort": "n"}}]}}).execute()["main"])
         {parent}
         with multiprocessing.get_context("fork").Pool(1) as pool:
             try:
                 print(pool.apply(run))
-            except PipelineError as error:
+            except Exception as error:
                 print(error)
     """
     assert wanted in python(project, script).stdout

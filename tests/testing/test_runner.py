@@ -122,6 +122,17 @@ def test_a_declared_strategy_is_taken_to_have_effects(project):
     assert project.command("test", config).exit_code == 0
 
 
+def test_a_test_refuses_a_read_that_it_cannot_stand_in_for(project):
+    steps = "use: [{id: 1}, {id: 2}], write: {path: out, partition_by: id}, read: out/id=1"
+    done = project.command("test", f"pipeline: [main: [{steps}]]\ntests: [expect: []]")
+    assert done.exit_code and "cannot tell what this would read" in done.output
+
+
+def test_saved_text_is_loaded_as_a_file(project):
+    steps = "use: hello, save: a.txt, load: a.txt, use: '${previous.size}'"
+    assert project.command("test", f"pipeline: [{steps}]\ntests: [expect: 5]").exit_code == 0
+
+
 def test_what_is_equal():
     moment = datetime(2024, 1, 31, 9, tzinfo=UTC)
     alike = [(1, 1.0), (0.3, 0.1 + 0.2), (0.1, Decimal("0.10")), ("2024-01-31", date(2024, 1, 31)), ([1], (1.0,))]

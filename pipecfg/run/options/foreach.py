@@ -48,7 +48,7 @@ def check(action: Action, call: StepCall, *, foreach: object, parallel: object =
                 return _combine(outputs)
     else:
         is_empty = isinstance(foreach, list) and not foreach
-        action(*calls_for([Unknown(call.spec)], call.at_most(Reachability.WILL_NOT_RUN) if is_empty else call))
+        action(*calls_for([Unknown(call.spec)], call.doubted(Reachability.WILL_NOT_RUN) if is_empty else call))
     return Unknown(call.spec)
 
 

@@ -30,7 +30,7 @@ def run(action: Action, call: StepCall, *, on_failure: OnFailure) -> Any:
 def check(action: Action, call: StepCall, *, on_failure: object) -> Any:
     if on_failure == "stop":
         return action(call)
-    output = action(call.at_most(Reachability.MAY_FAIL))
+    output = action(call.doubted(Reachability.MAY_FAIL))
     return either(output, call.previous if on_failure == "skip" else Unknown(), call.spec)
 
 

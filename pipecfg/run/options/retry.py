@@ -52,7 +52,7 @@ def run(action: Action, call: StepCall, *, retry: Attempts | Policy) -> Any:
 
 
 def check(action: Action, call: StepCall, *, retry: object) -> Any:
-    return action(call.at_most(Reachability.MAY_FAIL))
+    return action(call.doubted(Reachability.MAY_FAIL))
 
 
 def _delay(policy: Policy, attempt: int) -> float:

@@ -31,8 +31,8 @@ def run(action: Action, call: StepCall, *, when: Annotated[Any, Validator(is_tru
 
 def check(action: Action, call: StepCall, *, when: object) -> Any:
     if isinstance(when, Unknown):
-        return either(action(call.at_most(Reachability.MAY_NOT_RUN)), call.previous, call.spec)
+        return either(action(call.doubted(Reachability.MAY_NOT_RUN)), call.previous, call.spec)
     if is_true(when):
         return action(call)
-    action(call.at_most(Reachability.WILL_NOT_RUN))
+    action(call.doubted(Reachability.WILL_NOT_RUN))
     return call.previous
