@@ -4,15 +4,18 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 CORE_INSTALLED := .venv/core-installed
 INSTALLED := .venv/installed
 
-.PHONY: demo test lint docs bench bench-setup
+.PHONY: demo test test-slow lint docs bench bench-setup
 
 demo: $(CORE_INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
 	$(BIN)/python demo/run.py
 
 test: $(INSTALLED)
-	$(BIN)/pytest -q -n auto -m "not spark"
-	$(BIN)/pytest -q -m spark
+	$(BIN)/pytest -q -n auto -m "not spark and not slow"
+	$(BIN)/pytest -q -m "spark and not slow"
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -q -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -97,3 +97,5 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "spark" in getattr(item, "fixturenames", ()):
             item.add_marker("spark")
+        if item.get_closest_marker("spark") and "sql" in item.path.parent.parts[-2:]:
+            item.add_marker("slow")
