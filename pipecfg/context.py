@@ -1,10 +1,12 @@
 """`PipelineContext`: loads a config, compiles it, and runs it."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from textwrap import dedent
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from pipecfg.bind.declared_columns import parse_declared
@@ -12,9 +14,11 @@ from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import strategy_of
+from pipecfg.bind.tracebacks import shortened
 from pipecfg.bind.user_modules import UserModules
 from pipecfg.bind.values import View, from_user
 from pipecfg.check.compiler import compile_pipeline
+from pipecfg.errors import PipelineError
 from pipecfg.protocols import EngineName, EngineSettings, Function
 from pipecfg.run.resources import Factory, Wait
 from pipecfg.run.runner import Keep, Runner
@@ -22,7 +26,8 @@ from pipecfg.run.setup import load_modules, new_run
 from pipecfg.run.state import Host, Run
 from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import Secrets
-from pipecfg.spec.load import load
+from pipecfg.spec.document import read_text
+from pipecfg.spec.load import load, load_text
 from pipecfg.spec.model import Config
 
 if TYPE_CHECKING:
@@ -60,10 +65,14 @@ class PipelineContext:
         history: bool | int = False,
         cache: bool = False,
     ) -> None:
-        """`config` is a path or a mapping. `environment` and `engine` override what the config declares."""
+        """`config` is a path, YAML text or a mapping. `environment` and `engine` override what it declares."""
         if engine not in (None, *get_args(EngineName)):
             raise ValueError(f"engine is {' or '.join(map(repr, get_args(EngineName)))}, not {engine!r}")
-        self.config = config if isinstance(config, Config) else load(config)
+        if isinstance(config, str) and _is_yaml(config):
+            config = load_text(dedent(config), "<config>", Path.cwd())
+        self.config = self._loaded = config if isinstance(config, Config) else load(config)
+        path = Path(config).expanduser().absolute() if isinstance(config, str | Path) else None
+        self.reloads_from = path if path and path.is_file() else None  # a pipe can be read only once
         self.host = Host(run_pipeline=_run_subpipeline, new_cache=_new_cache, cache_tables=cache)
         self.host.engine = EngineSettings(engine) if engine else None
         self.history = bool(history)
@@ -132,13 +141,21 @@ class PipelineContext:
 
     def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
-        return self._execute(from_user(input), jobs)
+        __tracebackhide__ = True
+        try:
+            return self._execute(from_user(input), jobs)
+        except PipelineError as error:
+            raise shortened(error)  # noqa: B904 - it is the same error
 
     async def aexecute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
         """As `execute`, without blocking the running loop. Async strategies run on that loop."""
         from pipecfg.run.event_loop import run_on_thread
 
-        store: View = await run_on_thread(partial(self._execute, from_user(input), jobs))
+        __tracebackhide__ = True
+        try:
+            store: View = await run_on_thread(partial(self._execute, from_user(input), jobs))
+        except PipelineError as error:
+            raise shortened(error)  # noqa: B904 - it is the same error
         return store
 
     def check(self) -> CompiledPipeline:
@@ -172,6 +189,7 @@ class PipelineContext:
     @contextmanager
     def inspection(self) -> Iterator[Run]:
         """Give a run that is only looked at, with its modules importable."""
+        self._reload()
         run = self._new_run()
         try:
             with run.modules.importable():
@@ -180,8 +198,9 @@ class PipelineContext:
             self._unused_modules = [run.modules]
 
     def _execute(self, input: object, jobs: Iterable[str] | None, wait: Wait | None = None) -> View:
+        self._reload()
         run = self._latest = self._new_run(wait)
-        with self._recorder(run, input) as recorder, run.modules.importable():
+        with self._recorder(run, input) as recorder, run.modules.importable(has_results=True):
             pipeline = compile_pipeline(run, input, with_flow=jobs is None)
             if jobs is not None:
                 pipeline = pipeline.select([jobs] if isinstance(jobs, str) else jobs)
@@ -190,6 +209,13 @@ class PipelineContext:
                 recorder.add_dependencies(pipeline)
             Runner(run, pipeline, self.keep).execute(input)
         return Results(run.store.results, self.secrets)
+
+    def _reload(self) -> None:
+        """Load the config's file again if it was edited, unless the program has put another config in its place."""
+        if (path := self.reloads_from) and self.config is self._loaded:
+            text, document = read_text(path), self.config.document
+            if text.split("\n") != document.lines:
+                self.config = self._loaded = load_text(text, document.file, path.parent)
 
     def _new_run(self, wait: Wait | None = None) -> Run:
         unused, self._unused_modules = self._unused_modules, []
@@ -205,6 +231,10 @@ class PipelineContext:
         from pipecfg.state.history.recorder import RunRecorder
 
         return RunRecorder(run, self._overrides, input, self._queued_id, on_start=partial(setattr, self, "run_id"))
+
+
+def _is_yaml(text: str) -> bool:
+    return "\n" in text or (": " in text and not text.endswith((".yaml", ".yml")) and not os.path.exists(text))
 
 
 def _run_subpipeline(*arguments: Any) -> object:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 
@@ -76,6 +77,7 @@ class StepError(PipelineError):
         self.reason = ""  # the message without its place
         self.spec: Any = None  # the step, as the config has it
         self.frames = ""  # of the user's own code, as in a traceback
+        self.full_traceback: TracebackType | None = None  # of the cause, with the frames of libraries
         self.number = 0  # of the step, in the order of the run
         self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
 
@@ -86,7 +88,8 @@ class StepError(PipelineError):
         details = {name: _picklable(partial(self.details.get, name)) for name in ("input", "rows")}
         arguments = self.details.get("arguments", {})
         details["arguments"] = {name: _picklable(partial(arguments.get, name)) for name in arguments}
-        state = {"details": details, "spec": None, "__cause__": _picklable(lambda: self.__cause__)}
+        cause = _picklable(lambda: self.__cause__)
+        state = {"details": details, "spec": None, "full_traceback": None, "__cause__": cause}
         return _restore, (type(self), self.args), vars(self) | state
 
     @property

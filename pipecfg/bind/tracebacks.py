@@ -1,13 +1,19 @@
-"""Tells the user's code from pipecfg's and from libraries."""
+"""Tells the user's code from pipecfg's and from libraries, and cuts tracebacks down to it."""
 
 import os
 from functools import cache
 from pathlib import Path
-from traceback import extract_tb, format_list
+from traceback import format_tb
+from types import TracebackType
+
+from pipecfg.errors import PipelineError, StepError
+
+_PROMPTS = ("<stdin>", "<python-input", "<ipython-input")
 
 
 def is_user_file(file: str) -> bool:
-    return not file.startswith(("<frozen", *_library_folders()))
+    installed = "site-packages" in file or "dist-packages" in file
+    return not installed and not file.startswith(("<frozen", *_library_folders()))
 
 
 @cache
@@ -18,6 +24,39 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(f"{folder}{os.sep}" for folder in folders)
 
 
+def user_traceback(error: BaseException) -> TracebackType | None:
+    """Return the error's traceback with only the user's frames, so that a debugger starts in the innermost."""
+    entries, entry = [], error.__traceback__
+    while entry:
+        file = entry.tb_frame.f_code.co_filename
+        if file.startswith(_PROMPTS) or (Path(file).is_absolute() and is_user_file(file)):
+            entries.append(entry)
+        entry = entry.tb_next
+    for each in reversed(entries):
+        entry = TracebackType(entry, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return entry
+
+
 def user_frames(error: BaseException) -> str:
-    frames = [frame for frame in extract_tb(error.__traceback__) if Path(frame.filename).is_absolute()]
-    return "".join(format_list([each for each in frames if is_user_file(each.filename)][-10:]))
+    return "".join(format_tb(user_traceback(error), limit=-10))
+
+
+def shortened(error: PipelineError) -> PipelineError:
+    """Return the error with the user's frames as its traceback, and its causes without theirs.
+
+    A crash outside the user's code keeps its traceback, since nothing else tells where it happened.
+    """
+    cause = error.__cause__
+    frames = user_traceback(cause) if cause else None
+    if isinstance(error, StepError) and cause:
+        error.full_traceback = error.full_traceback or cause.__traceback__
+    if cause and (frames or isinstance(cause, PipelineError)):
+        seen = {id(error)}
+        earlier = cause.__cause__ or cause.__context__
+        cause.__traceback__ = None
+        while earlier and id(earlier) not in seen:
+            seen.add(id(earlier))
+            earlier.__traceback__ = user_traceback(earlier)
+            earlier = earlier.__cause__ or earlier.__context__
+    error.__suppress_context__ = True
+    return error.with_traceback(frames)

@@ -3,6 +3,7 @@
 Two projects may well have modules of one name, and Python has only one `sys.modules`. So a project's modules stand
 there only while its run is the innermost one. While several runs are under way, each `import` in a project's code
 first puts that project's modules in place. Runs that overlap share the modules of the files that they have in common.
+Between runs, the modules of each project's latest run are lent to whoever asks for them, such as `pickle`.
 """
 
 import builtins
@@ -17,8 +18,10 @@ from contextlib import contextmanager
 from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
-from types import CodeType, ModuleType
+from traceback import walk_stack
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from pipecfg.bind.signature import is_step_class
 from pipecfg.bind.tracebacks import is_user_file, user_frames
@@ -31,8 +34,7 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 def is_own_code(file: str) -> bool:
     """Return whether the file is the user's, and not installed."""
-    installed = "site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY)
-    return not installed and is_user_file(file)
+    return not file.startswith(_STANDARD_LIBRARY) and is_user_file(file)
 
 
 def own_modules() -> list[ModuleType]:
@@ -53,10 +55,14 @@ class UserModules:
         self._hidden: dict[str, ModuleType] = {}  # the program's modules of the same names, while ours are in place
         self._before: set[str] = set()  # the names in `sys.modules` before ours were put in place
         self._path: list[str] = []
+        self._outdated: set[str] | None = None
 
     @contextmanager
-    def importable(self) -> Iterator[None]:
-        """Within this block the project's modules can import their neighbours."""
+    def importable(self, *, has_results: bool = False) -> Iterator[None]:
+        """Within this block the project's modules can import their neighbours.
+
+        With `has_results`, objects of their classes outlast the block, so they can be imported after it too.
+        """
         if not self._roots:
             yield
             return
@@ -64,7 +70,7 @@ class UserModules:
         try:
             yield
         finally:
-            _PROJECTS.leave(self)
+            _PROJECTS.leave(self, tuple(self._roots) if has_results else None)
 
     def functions(self, name: str) -> dict[str, Callable[..., Any]]:
         """Return the public functions and `Step` classes that a file or module defines."""
@@ -110,7 +116,10 @@ class UserModules:
         for other in others:
             self._share(other)
         entries = (entry for root in self._path if os.path.isdir(root) for entry in os.listdir(root))
-        ours = {*self._modules, *filter(self._is_other_projects, (entry.removesuffix(".py") for entry in entries))}
+        names = {entry.removesuffix(".py") for entry in entries}
+        if self._outdated is None:
+            self._outdated = self._outdated_imports(names)
+        ours = {*self._modules, *self._outdated, *filter(self._is_other_projects, names)}
         clashing = [name for name in list(sys.modules) if name.partition(".")[0] in ours]
         self._hidden = {name: sys.modules.pop(name) for name in clashing}
         self._before = set(sys.modules)
@@ -128,12 +137,35 @@ class UserModules:
         for entry in self._path:
             sys.path.remove(entry)
 
+    def lend(self, name: str, path: Sequence[str] | None, callers: Sequence[dict[str, Any]]) -> ModuleSpec | None:
+        """Find a module after the run: one that the run imported, or a neighbour that the project's code asks for."""
+        is_ours = any(map(self.owns, callers))
+        if module := self._modules.get(name):
+            rival = None if is_ours else PathFinder.find_spec(name, path)
+            is_other = rival and rival.origin and not _is_same_file(rival.origin, getattr(module, "__file__", None))
+            return None if is_other else ModuleSpec(name, _Imported(module))  # type: ignore[arg-type]
+        return self.find_spec(name, self._path) if is_ours and path is None else None
+
+    def take_back(self, name: str) -> None:
+        for each in [each for each in list(sys.modules) if each == name or each.startswith(f"{name}.")]:
+            self._modules.setdefault(each, sys.modules.pop(each))
+
+    def _outdated_imports(self, names: set[str]) -> set[str]:
+        """Return the project's modules that the program itself has imported, if any of them was edited since."""
+        held = {name for name in names & sys.modules.keys() if name != "__main__" and self._holds(name)}
+        found = [(name.partition(".")[0], module) for name, module in list(sys.modules.items())] if held else []
+        plain = [(name, module) for name, module in found if name in held and _is_plain_source(module)]
+        sources = {module: Path(str(module.__file__)).read_bytes() for _, module in plain}
+        self._sources |= {str(module.__file__): source for module, source in sources.items()}
+        edited = [module for module, source in sources.items() if _was_edited(module, source)]
+        return {name for name, _ in plain} if edited else set()
+
     def _share(self, other: "UserModules") -> None:
         """Take over the other run's modules that this one would import from the same files."""
 
         def is_same(name: str) -> bool:
             spec, theirs = PathFinder.find_spec(name, self._path), getattr(other._modules.get(name), "__file__", None)
-            return bool(spec and spec.origin and theirs and os.path.realpath(spec.origin) == os.path.realpath(theirs))
+            return bool(spec and _is_same_file(spec.origin, theirs))
 
         new = [name for name in other._modules.keys() - self._modules.keys() if is_same(name.partition(".")[0])]
         if new and other.is_current():
@@ -173,7 +205,7 @@ class UserModules:
             raise UsageError(f"there is no file '{name}'", name, neighbours)
         known = sys.modules.get(own_name := path.stem)
         while known or own_name in sys.stdlib_module_names:
-            if known and os.path.realpath(getattr(known, "__file__", None) or "") == os.path.realpath(path):
+            if known and _is_same_file(getattr(known, "__file__", None), str(path)):
                 return known
             known = sys.modules.get(own_name := f"{own_name}_")
         spec = importlib.util.spec_from_file_location(
@@ -191,6 +223,47 @@ class UserModules:
 
 def _files_of(module: str) -> tuple[str, str]:
     return f"{module}.py", f"{module}/__init__.py"
+
+
+def _is_same_file(one: str | None, other: str | None) -> bool:
+    return bool(one and other and os.path.realpath(one) == os.path.realpath(other))
+
+
+def _is_plain_source(module: ModuleType) -> bool:
+    loader = getattr(module, "__loader__", None)
+    return type(loader) is SourceFileLoader and is_own_code(loader.path) and os.path.isfile(loader.path)
+
+
+_FIRST_SEEN: WeakKeyDictionary[ModuleType, tuple[object, bytes | None]] = WeakKeyDictionary()
+
+
+def _was_edited(module: ModuleType, source: bytes) -> bool:
+    """Return whether the module's file has changed since the program imported it.
+
+    Python keeps no source. So the first time, the module's functions are compared with those in the file.
+    """
+    if module not in _FIRST_SEEN or _FIRST_SEEN[module][0] is not module.__spec__:  # a reload gives a new spec
+        codes = (each.__code__ for each in list(vars(module).values()) if type(each) is FunctionType)
+        own = [code for code in codes if code.co_filename == module.__file__ and "." not in code.co_qualname]
+        try:
+            on_disk = compile(source, str(module.__file__), "exec", dont_inherit=True).co_consts
+        except (SyntaxError, ValueError):
+            return True
+        _FIRST_SEEN[module] = module.__spec__, source if all(code in on_disk for code in own) else None
+    return _FIRST_SEEN[module][1] != source
+
+
+class _Imported:
+    """Gives a module that has been imported before."""
+
+    def __init__(self, module: ModuleType) -> None:
+        self._module = module
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = self._module
 
 
 class _Loader(SourceFileLoader):
@@ -216,9 +289,25 @@ class _Projects:
         self._running: list[UserModules] = []
         self._in_place: UserModules | None = None
         self._plain: list[Any] = []  # what `_IMPORTERS` name, while they are replaced
+        self._finished: dict[object, UserModules] = {}  # each project's latest run with results; the latest is last
+        self._lent: dict[str, UserModules] = {}
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """Find a finished run's module while no run is under way, for `sys.meta_path`."""
+        if self._running or target:
+            return None
+        namespaces = (frame.f_globals for frame, _ in walk_stack(sys._getframe()))
+        callers = [each for each in namespaces if isinstance(each.get("__loader__"), _Loader)]
+        latest_first = list(self._finished.values())[::-1]
+        for project in sorted(latest_first, key=lambda each: not any(map(each.owns, callers))):
+            if spec := project.lend(name, path, callers):
+                self._lent[name] = project
+                return spec
+        return None
 
     def enter(self, project: UserModules) -> None:
         with self._lock:
+            self._take_back()
             self._running.append(project)
             if len(self._running) == 2:
                 self._plain = [getattr(holder, name) for holder, name in _IMPORTERS]
@@ -227,8 +316,18 @@ class _Projects:
             self._switch_to(project)
             importlib.invalidate_caches()
 
-    def leave(self, project: UserModules) -> None:
+    def _take_back(self) -> None:
+        while self._lent:
+            name, lender = self._lent.popitem()
+            lender.take_back(name)
+
+    def leave(self, project: UserModules, keep_as: object = None) -> None:
         with self._lock:
+            if keep_as:
+                self._finished.pop(keep_as, None)
+                self._finished[keep_as] = project
+                if self not in sys.meta_path:
+                    sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
             self._running.remove(project)
             if len(self._running) == 1:
                 for (holder, name), plain in zip(_IMPORTERS, self._plain, strict=True):

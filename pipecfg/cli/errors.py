@@ -1,10 +1,13 @@
 """Turn errors into messages and exit statuses."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
+from pipecfg.bind.tracebacks import user_traceback
 from pipecfg.errors import ConfigError, PipelineError, StepError
 
 
@@ -32,6 +35,20 @@ class ErrorHandlingGroup(click.Group):
         except KeyboardInterrupt:
             _print_error("Interrupted.")
             ctx.exit(130)
+
+
+@contextmanager
+def debugging() -> Iterator[None]:
+    """If the user's code fails within the block, open Python's debugger in its innermost frame."""
+    try:
+        yield
+    except PipelineError as error:
+        if frames := user_traceback(error):
+            import pdb
+
+            _print_error(str(error))
+            pdb.post_mortem(frames)
+        raise
 
 
 def _ignore_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:

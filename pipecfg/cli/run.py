@@ -1,5 +1,6 @@
 """`pipecfg run` and `pipecfg check`."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import get_args
 
@@ -7,6 +8,7 @@ import click
 
 from pipecfg.bind.registry import Registry
 from pipecfg.cli import render
+from pipecfg.cli.errors import debugging
 from pipecfg.cli.inline import inline_config
 from pipecfg.cli.options import complete_job_name, environment_options, environment_overrides, result_options
 from pipecfg.cli.progress import ProgressReporter, log_to_stderr
@@ -32,6 +34,7 @@ from pipecfg.run.runner import Keep
 @click.option("--cache", is_flag=True, help="Reuse the results of table steps of which nothing has changed.")
 @click.option("--watch", is_flag=True, help="Run again, with --cache, when the config, its code or its inputs change.")
 @click.option("--no-history", is_flag=True, help="Keep no record of this run.")
+@click.option("--pdb", "debug", is_flag=True, help="If one of your functions fails, debug it where it failed.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 def run(
     file: Path | None,
@@ -45,6 +48,7 @@ def run(
     cache: bool,
     watch: bool,
     no_history: bool,
+    debug: bool,
     verbose: bool,
 ) -> None:
     """Check a pipeline, run it, and show the last job's result, or what was written."""
@@ -56,14 +60,16 @@ def run(
         environment, history = environment_overrides(settings, env_file), bool(file) and not no_history
         return PipelineContext(config, environment=environment, engine=engine, history=history, cache=cache or watch)
 
+    def run_once(pc: PipelineContext) -> None:
+        with debugging() if debug else nullcontext():
+            run_and_show(pc, input, format, jobs, verbose)
+
     if watch:
         from pipecfg.cli.watch import WatchLoop
 
-        WatchLoop(filter(None, [file, env_file]), make_context).run_forever(
-            lambda pc: run_and_show(pc, input, format, jobs, verbose)
-        )
+        WatchLoop(filter(None, [file, env_file]), make_context).run_forever(run_once)
     else:
-        run_and_show(make_context(), input, format, jobs, verbose)
+        run_once(make_context())
 
 
 def run_and_show(

@@ -31,6 +31,7 @@ def create_context(task: Task) -> PipelineContext:
         pc = PipelineContext(load_text(task.text, task.file, folder), history=task.id)
     else:
         pc = PipelineContext(task.file, environment=task.environment, history=task.id)
+        pc.reloads_from = None  # trust is given to the text that was loaded
     if not is_file:
         pc.host.new_cache = None
     UserCode.loaded |= bool(pc.config.modules)

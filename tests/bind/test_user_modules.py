@@ -1,5 +1,8 @@
+import pickle
 import sys
 from importlib.metadata import EntryPoint
+
+import pytest
 
 from pipecfg import PipelineContext
 
@@ -46,3 +49,42 @@ def test_entry_points(project, monkeypatch):
     entry = EntryPoint("shout", "string:capwords", "pipecfg.strategies")
     monkeypatch.setattr("importlib.metadata.entry_points", lambda group: [entry] * (group == entry.group))
     assert project.result("- use: a b\n- shout") == "A B"
+
+
+MODEL = """
+    class Model:
+        def predict(self):
+            import late_weights
+            return late_weights.W
+
+    def fit():
+        return Model()
+    """
+
+
+@pytest.mark.parametrize("on_path", [False, True])
+def test_a_result_of_a_modules_class_outlasts_the_run(project, monkeypatch, on_path):
+    if on_path:  # as in a notebook beside the config
+        monkeypatch.syspath_prepend(project.folder)
+    project.write("fitting.py", MODEL)
+    with project.context("strategies: [fitting.py]\npipeline: [fit]") as pc:
+        for weight in (1, 2):
+            project.write("late_weights.py", f"W = {weight}")
+            model = pc.execute()["main"]
+            pc.check()
+            assert pickle.loads(pickle.dumps(model)).predict() == weight
+    assert pickle.loads(pickle.dumps(model)).predict() == 2
+
+
+@pytest.mark.parametrize("runs_first", [False, True])
+def test_an_edit_counts_though_the_program_has_imported_the_module(project, monkeypatch, runs_first):
+    monkeypatch.syspath_prepend(project.folder)
+    project.write("edited.py", "def rate(): return 1")
+    pc, module = project.context("strategies: [edited.py]\npipeline: [rate]"), __import__("edited")
+    try:
+        if runs_first:
+            assert pc.execute()["main"] == 1
+        project.write("edited.py", "def rate(): return 2")
+        assert pc.execute()["main"] == 2 and sys.modules["edited"] is module
+    finally:
+        del sys.modules["edited"]
