@@ -10,7 +10,7 @@ from pipecfg.errors import UnknownColumn, UsageError
 Columns = Mapping[str, pl.DataType]
 
 INTEGER, FLOAT, TEXT, BOOLEAN, DATE = pl.Int64(), pl.Float64(), pl.String(), pl.Boolean(), pl.Date()
-TIMESTAMP = pl.Datetime("us")
+TIMESTAMP, TIMESTAMPTZ = pl.Datetime("us"), pl.Datetime("us", "UTC")
 EMPTY = pl.Null()  # of a column without values, which fits any type
 
 _BY_NAME: dict[str, pl.DataType] = {
@@ -20,6 +20,7 @@ _BY_NAME: dict[str, pl.DataType] = {
     "boolean": BOOLEAN,
     "date": DATE,
     "timestamp": TIMESTAMP,
+    "timestamptz": TIMESTAMPTZ,
 }
 MAX_DIGITS = 38
 
@@ -62,9 +63,42 @@ def type_name(dtype: pl.DataType) -> str:
         return f"list of {type_name(dtype.inner)}"  # type: ignore[arg-type]
     if dtype.is_numeric():
         return "integer" if dtype.is_integer() else "float"
+    if zone_of(dtype):
+        return "timestamptz"
     names = {"String": "text", "Datetime": "timestamp", "Duration": "interval", "Struct": "record", "Null": "empty"}
     kind = dtype.base_type().__name__
     return names.get(kind, kind.lower())
+
+
+def zone_of(dtype: pl.DataType) -> str | None:
+    return dtype.time_zone if isinstance(dtype, pl.Datetime) else None
+
+
+def in_zone(clock: pl.Expr, zone: str) -> pl.Expr:
+    """Return the instants at which a zone's clocks show these times; the later one, where they skip or repeat it."""
+    if zone == "UTC":
+        return clock.dt.replace_time_zone(zone)
+    same, day_before = (
+        each.dt.replace_time_zone(zone, ambiguous="latest", non_existent="null")
+        for each in (clock, clock.dt.offset_by("-1d"))
+    )
+    return pl.coalesce(same, day_before.dt.offset_by("24h"))
+
+
+def usual_zone(zone: str | None) -> str | None:
+    """Return the zone in which a source's timestamps are kept: the place that it names, or UTC for a mere offset.
+
+    >>> [usual_zone(zone) for zone in ("Europe/Rome", "+05:30", "Etc/GMT-1", "dateutil/Asia/Tokyo", None)]
+    ['Europe/Rome', 'UTC', 'UTC', 'Asia/Tokyo', None]
+    """
+    if not zone:
+        return None
+    place = re.sub("^dateutil/(.*zoneinfo/)?", "", zone)
+    try:
+        pl.Series([0], dtype=TIMESTAMPTZ).dt.convert_time_zone(place)
+    except pl.exceptions.PolarsError:
+        return "UTC"
+    return "UTC" if re.match("Etc/|GMT|UTC|[-+]", place, re.IGNORECASE) else place
 
 
 def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
@@ -77,7 +111,8 @@ def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
         return _common_number(one, other)
     if {one.base_type(), other.base_type()} <= {pl.Date, pl.Datetime}:
         stamps = [dtype for dtype in (one, other) if isinstance(dtype, pl.Datetime)]
-        zone = "UTC" if any(stamp.time_zone for stamp in stamps) else None
+        zones = {stamp.time_zone for stamp in stamps} - {None}
+        zone = "UTC" if len(zones) > 1 else next(iter(zones), None)
         return pl.Datetime("ns" if any(stamp.time_unit == "ns" for stamp in stamps) else "us", zone)
     if isinstance(one, pl.Duration) and isinstance(other, pl.Duration):
         return pl.Duration("ns" if "ns" in (one.time_unit, other.time_unit) else "us")

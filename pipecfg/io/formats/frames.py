@@ -15,7 +15,7 @@ from pipecfg.io.inference.sheets import TextBatch, align_names, unnamed_column
 from pipecfg.io.inference.source import RejectedSource, TextRows
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.protocols import UnknownUntilRun
-from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, find_column, parse_type, type_name
+from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, find_column, parse_type, type_name, usual_zone
 from pipecfg.tables.source_sink import Source
 
 WIDE_INTEGERS = (pl.UInt64, pl.Int128, pl.UInt128)
@@ -151,7 +151,7 @@ def usual_type(dtype: pl.DataType) -> pl.DataType:
     if isinstance(dtype, pl.Categorical | pl.Enum):
         return TEXT
     if isinstance(dtype, pl.Datetime):
-        return pl.Datetime("ns" if dtype.time_unit == "ns" else "us", "UTC" if dtype.time_zone else None)
+        return pl.Datetime("ns" if dtype.time_unit == "ns" else "us", usual_zone(dtype.time_zone))
     if isinstance(dtype, pl.List | pl.Array):
         return pl.List(usual_type(dtype.inner))  # type: ignore[arg-type]
     if isinstance(dtype, pl.Struct):

@@ -7,13 +7,14 @@ from datetime import date, datetime, time
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name, zone_of
 from pipecfg.tables.expr.coercion import cast, coerce, describe, is_text_literal, search_word, unify, widened_type
 from pipecfg.tables.expr.constant_arguments import check_constants, date_part
 from pipecfg.tables.expr.intervals import add_interval, has_months, interval_of
 from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Parameter, fold_cast, literal
 from pipecfg.tables.expr.overloads import check_arity, resolve_overload
 from pipecfg.tables.expr.signatures import AGGREGATES, ALIASES
+from pipecfg.tables.expr.time_zones import call_in_zone
 from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, Window, can_cast
 
 __all__ = [
@@ -57,6 +58,9 @@ def aggregate_call(function: str, arguments: Sequence[Expression], display_name:
     coerced, dtype = resolve_overload(function, arguments, display_name)
     if function in ("min", "max", "mode", "quantile_disc", "arg_min", "arg_max"):
         _require_orderable(display_name, coerced[-1:] if function.startswith("arg") else coerced)
+    if dtype == TIMESTAMP and (zone := zone_of(arguments[0].type)):
+        dtype = pl.Datetime("us", zone)
+        coerced = (cast(arguments[0], dtype), *coerced[1:])
     return AggregateCall(dtype, function, check_constants(function, coerced))
 
 
@@ -82,7 +86,8 @@ def call(function: str, *arguments: Expression, display_name: str | None = None)
         return Call(EMPTY, function, arguments)
     if function == "nullif" and dtype != widened_type(arguments[0].type):  # it keeps the type of the first
         return case([call("=", *arguments, display_name=display_name)], [NULL, arguments[0]])
-    result = _simplify(Call(dtype, function, check_constants(function, coerced)))
+    node = Call(dtype, function, check_constants(function, coerced))
+    result = call_in_zone(node, arguments, call) or _simplify(node)
     return cast(result, UTC_TIMESTAMP) if result.type == TIMESTAMP and _has_time_zone(function, arguments) else result
 
 
@@ -118,14 +123,14 @@ def explicit_cast(expression: Expression, target: pl.DataType, function: str = "
     if not can_cast(expression.type, target):
         detail = f"{describe(expression)} is {type_name(expression.type)}"
         raise ColumnTypeError(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
-    return cast(expression, target, function)
+    return expression if zone_of(expression.type) and zone_of(target) else cast(expression, target, function)
 
 
 def _has_time_zone(function: str, arguments: Sequence[Expression]) -> bool:
-    """Return whether the result gets a time zone. Timestamps are computed in UTC without one."""
+    """Return whether the function makes an instant, which is in UTC."""
     if function.endswith("strptime"):
         return isinstance(arguments[1], Literal) and "%z" in str(arguments[1].value)
-    return function == "to_timestamp" or any(getattr(argument.type, "time_zone", None) for argument in arguments)
+    return function == "to_timestamp"
 
 
 def _require_orderable(display_name: str, arguments: Sequence[Expression]) -> None:

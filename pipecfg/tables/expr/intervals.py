@@ -15,6 +15,10 @@ _MONTHS = {"year": 12, "quarter": 3, "month": 1}
 _TERM = r"\s*([+-]?\d{1,15}(?:\.\d+)?)\s*([a-zA-Z]+)\s*"
 
 
+class Days(Literal):
+    """An interval written in days or weeks. Where clocks change, a day is not 24 hours."""
+
+
 def interval_of(count: Expression, unit: str) -> Expression:
     if unit in _MONTHS:
         return Call(INTERVAL, "months", (_multiply(count, literal(_MONTHS[unit])),))
@@ -56,7 +60,7 @@ def _duration(count: float, unit: str) -> Literal:
     try:
         length = timedelta(**{f"{unit}s": count})
         if abs(length) < timedelta(microseconds=2**63):
-            return literal(length)
+            return Days(INTERVAL, length) if unit in ("day", "week") else literal(length)
     except OverflowError:
         pass
     raise UsageError(f"an interval of {count} {unit}s is too long", str(count))

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, zone_of
 from pipecfg.tables.expr.tree import Literal
 
 INTERVAL = pl.Duration("us")
@@ -93,7 +94,18 @@ def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:
         return _as_number(value, target)
     if isinstance(value, date) and isinstance(target, pl.Datetime):
         moment = value if isinstance(value, datetime) else datetime.combine(value, time())
-        return Literal(target, moment.replace(tzinfo=UTC if target.time_zone else None))
+        if not target.time_zone:
+            zone = zone_of(constant.type)
+            return Literal(target, (moment.astimezone(ZoneInfo(zone)) if zone else moment).replace(tzinfo=None))
+        try:  # of the two readings of a time that the clocks skip or repeat, the later
+            readings = (
+                [moment]
+                if moment.tzinfo
+                else [moment.replace(tzinfo=ZoneInfo(target.time_zone), fold=fold) for fold in (0, 1)]
+            )
+            return Literal(target, max(each.astimezone(UTC) for each in readings))
+        except OverflowError:
+            return None
     return None
 
 

@@ -9,14 +9,26 @@ import polars as pl
 from pipecfg.engines.polars.expressions.base import Implementation, Share
 from pipecfg.engines.polars.expressions.errors import fail_if_null
 from pipecfg.engines.polars.expressions.numbers import decimal_from_unscaled
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.columns import (
+    BOOLEAN,
+    DATE,
+    EMPTY,
+    FLOAT,
+    INTEGER,
+    MAX_DIGITS,
+    TEXT,
+    TIMESTAMP,
+    in_zone,
+    type_name,
+    zone_of,
+)
 from pipecfg.tables.expr.literals import BOOLEAN_WORDS
 
 _DATETIME = (
     r"^(?<year>[0-9]{1,4})[-/ ](?<month>[0-9]{1,2})[-/ ](?<day>[0-9]{1,2})"
     r"(?:(?:T| +)(?<hour>[01]?[0-9]|2[0-3]):(?<minute>[0-5]?[0-9])"
     r"(?::(?<second>[0-5]?[0-9])(?:\.(?<fraction>[0-9]*))?)?"
-    r"(?:Z| UTC|(?<sign>[+-])(?<hours>[0-9]{2})(?::?(?<minutes>[0-9]{2}))?)?)?$"
+    r"(?<offset>Z| UTC|(?<sign>[+-])(?<hours>[0-9]{2})(?::?(?<minutes>[0-9]{2}))?)?)?$"
 )
 
 
@@ -50,6 +62,12 @@ def compile_cast(value: pl.Expr, source: pl.DataType, target: pl.DataType, funct
     if function == "widen" and target.is_float() and not source.is_float():
         exact = share(_cast_exact(value := share(value), source, target, share))
         return fail_if_null(exact, value, "float without rounding it; cast the columns to one type first, such as text")
+    if function == "widen" and getattr(target, "time_unit", None) == "ns":
+        exact = share(_cast_exact(value := share(value), source, target, share))
+        shown = value.dt.to_string("iso")
+        return fail_if_null(
+            exact, shown, "nanoseconds, which reach 292 years from 1970; cast the columns to one type first"
+        )
     return _cast_rounding(value, source, target, strict=function != "try_cast")
 
 
@@ -70,8 +88,12 @@ def _cast_rounding(value: pl.Expr, source: pl.DataType, target: pl.DataType, str
         value = decimal_from_unscaled((value.cast(FLOAT) * 10.0**scale).round(0, "half_away_from_zero"), scale, strict)
     elif isinstance(source, pl.Decimal) and not target.is_float() and scale < source.scale:
         value = value.round(scale, "half_away_from_zero")
-    elif isinstance(source, pl.Datetime) and source.time_zone:
-        value = value.dt.convert_time_zone("UTC")
+    elif source == pl.Float32 and target == FLOAT:
+        value = value.cast(TEXT)  # it stands for the decimal that it prints as
+    elif zone_of(source) and not zone_of(target):
+        value = value.dt.replace_time_zone(None)
+    elif isinstance(target, pl.Datetime) and target.time_zone and not zone_of(source):
+        value = in_zone(value.cast(pl.Datetime(target.time_unit), strict=strict), target.time_zone)
     return value.cast(target, strict=strict)
 
 
@@ -117,10 +139,9 @@ FUNCTIONS = {function: _cast(function) for function in ("cast", "try_cast", "exa
 
 def _format_text(value: pl.Expr, source: pl.DataType, share: Share) -> pl.Expr:
     if isinstance(source, pl.Datetime):
-        text = (
-            value.cast(TIMESTAMP).dt.to_string("%Y-%m-%d %H:%M:%S%.6f").str.strip_chars_end("0").str.strip_suffix(".")
-        )
-        return text + "+00" if source.time_zone else text
+        value = share(value)
+        text = value.dt.to_string("%Y-%m-%d %H:%M:%S%.9f").str.strip_chars_end("0").str.strip_suffix(".")
+        return text + value.dt.to_string("%:z").str.strip_suffix(":00") if source.time_zone else text
     if not source.is_float():
         return value.cast(TEXT)
     value = share(value)
@@ -149,9 +170,8 @@ def _parse_text(text: pl.Expr, target: pl.DataType, share: Share, exact: bool) -
     date_format = "%Y-%m-%d" if target == DATE else "%Y-%m-%d %H:%M:%S"
     fast = share(text.str.strptime(DATE if target == DATE else TIMESTAMP, date_format, strict=False))
     rest = pl.when(fast.is_null()).then(text).str.strip_chars()
-    return pl.coalesce(
-        fast.cast(target), _parse_datetime(share(rest.str.extract_groups(_DATETIME)), target, share, exact)
-    )
+    slow = _parse_datetime(share(rest.str.extract_groups(_DATETIME)), target, share, exact)
+    return pl.coalesce(fast if target == DATE else _cast_rounding(fast, TIMESTAMP, target, strict=False), slow)
 
 
 def _strip_number(number: pl.Expr) -> pl.Expr:
@@ -200,6 +220,9 @@ def _parse_datetime(parts: pl.Expr, target: pl.DataType, share: Share, exact: bo
         minutes += pl.when(parts.struct["sign"] == "-").then(offset).otherwise(-offset)
     microseconds = (minutes * 60 + number("second")) * 10**6 + fraction.str.pad_end(6, "0").str.head(6).cast(INTEGER)
     timestamp = share(day.cast(TIMESTAMP) + microseconds.cast(pl.Duration("us")))
+    if (zone := zone_of(target)) and zone != "UTC":
+        instant = in_zone(timestamp, zone).dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+        timestamp = share(pl.when(parts.struct["offset"].is_null()).then(instant).otherwise(timestamp))
     if not exact:
         return timestamp.cast(target)
     is_whole = timestamp.cast(target).cast(TIMESTAMP) == timestamp

@@ -10,7 +10,7 @@ from pipecfg.engines.polars.expressions import casts, dates, lists, logic, numbe
 from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate
 from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
 from pipecfg.engines.polars.expressions.windows import compile_window
-from pipecfg.tables.columns import BOOLEAN, EMPTY
+from pipecfg.tables.columns import BOOLEAN, EMPTY, zone_of
 from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, SortKey, Window, walk
 
 FUNCTIONS = {
@@ -36,7 +36,7 @@ def can_fail(node: Expression) -> bool:
 def constant(node: Literal) -> pl.Expr:
     if isinstance(node.value, tuple | list):
         return pl.lit(pl.Series([node.value], dtype=node.type)).first()
-    return pl.lit(node.value, dtype=node.type)
+    return pl.lit(node.value).cast(node.type) if zone_of(node.type) else pl.lit(node.value, dtype=node.type)
 
 
 class _Compiled(NamedTuple):

@@ -7,7 +7,7 @@ import polars as pl
 from pipecfg.engines.polars.expressions.base import CallSite, Implementation, method
 from pipecfg.engines.polars.expressions.errors import fail_if_null
 from pipecfg.engines.polars.expressions.numbers import float_divide, truncating_divide
-from pipecfg.tables.columns import DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.tables.columns import DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, zone_of
 
 _MICROSECONDS = {"microsecond": 1, "millisecond": 10**3, "second": 10**6, "minute": 60 * 10**6, "hour": 3600 * 10**6}
 _MICROSECONDS["day"] = 24 * _MICROSECONDS["hour"]
@@ -27,7 +27,8 @@ def _clock_part(unit: str, within: str) -> Implementation:
         if isinstance(site.source, pl.Duration):
             count = value.to_physical()
             return count.abs() % _MICROSECONDS[within] // _MICROSECONDS[unit] * count.sign()
-        return value.cast(TIMESTAMP).to_physical() % _MICROSECONDS[within] // _MICROSECONDS[unit]
+        clock = value.dt.replace_time_zone(None) if zone_of(site.source) else value
+        return clock.cast(TIMESTAMP).to_physical() % _MICROSECONDS[within] // _MICROSECONDS[unit]
 
     return part
 
@@ -112,7 +113,9 @@ FUNCTIONS: dict[str, Implementation] = {
     "date_diff": _date_diff,
     "make_date": lambda _, year, month, day: pl.date(_checked_part(year), _checked_part(month), _checked_part(day)),
     "make_timestamp": _make_timestamp,
-    "strftime": lambda site, timestamp, _: timestamp.dt.to_string(_polars_format(site.constant(1))),
+    "strftime": lambda site, timestamp, _: timestamp.dt.to_string(
+        _polars_format(site.constant(1)).replace("%#z", "%:z")
+    ),
     "strptime": lambda site, text, date_format: fail_if_null(
         site.share(_try_strptime(site, text, date_format)), text, "format"
     ),

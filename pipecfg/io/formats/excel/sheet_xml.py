@@ -98,7 +98,7 @@ def _cell(value: pl.Expr, dtype: pl.DataType, styles: Mapping[str, int], from_19
         fits = value.dt.date().is_between(date(1904, 1, 2) if from_1904 else date(1900, 3, 1), date.max)
         if isinstance(dtype, pl.Datetime):
             fits &= (value.dt.nanosecond() % 10**6 == 0) & (dtype.time_zone is None)
-        style = styles[type_name(dtype)]
+        style = styles["date" if dtype == pl.Date else "timestamp"]
     elif dtype in (pl.Time, pl.Duration):
         span = value.cast(pl.Duration("ns")) if dtype == pl.Time else value
         number, text = span.dt.total_milliseconds().cast(FLOAT) / DAY, value.dt.to_string("iso")
