@@ -35,7 +35,7 @@ big // 7
 i + '1'
 small * small => small::bigint * small
 tiny - 200 => tiny::bigint - 200
-single * 2 => single::double * 2
+single * 2 => single::text::double * 2
 2 ** j
 pow(f, 2)
 power(abs(f), g)
