@@ -158,18 +158,20 @@ def _compute(
     actions: Sequence[PendingAction], engine: Engine, memory: int | None, cache: Any
 ) -> list[QueryResult] | Exception:
     while True:
+        targets = []
         try:
-            if cache:
-                return list(cache.compute(actions, engine, memory))
-            return engine.compute([(action.table.plan, action.sink) for action in actions], memory)
+            targets = [(action.table.plan, action.sink) for action in actions]
+            return list(cache.compute(actions, engine, memory)) if cache else engine.compute(targets, memory)
         except SchemaChanged:
             replan(action.table for action in actions)
-            for action in actions:
-                if action.sink:
-                    action.sink.discard()
         except (Exception, pl.exceptions.PanicException) as cause:
-            error = cause if isinstance(cause, Exception) else DataError(str(cause))
-            return actions[0].sink.explain(error) if len(actions) == 1 and actions[0].sink else error
+            plans = to_compute(*(plan for plan, _ in targets))
+            if not [plan for plan in plans if isinstance(plan, Scan) and plan.source.recover(cause)]:
+                error = cause if isinstance(cause, Exception) else DataError(str(cause))
+                return actions[0].sink.explain(error) if len(actions) == 1 and actions[0].sink else error
+        for action in actions:
+            if action.sink:
+                action.sink.discard()
 
 
 def _complete(action: PendingAction, result: QueryResult) -> None:

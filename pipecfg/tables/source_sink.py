@@ -46,6 +46,10 @@ class Source(ABC):
     def abandon(self) -> None:  # noqa: B027
         """After a query, even one that failed: forget what it asked for."""
 
+    def recover(self, error: BaseException) -> bool:
+        """After Polars failed: return whether the rows will now be read in another way, which is worth a new try."""
+        return False
+
     def confirm(self) -> bool:
         """Replace every guessed type by the true one. Return whether any changed."""
         return False

@@ -13,7 +13,7 @@ from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint, chec
 from pipecfg.engines.spark.frames import FrameLayout, SparkFrame, unique_name
 from pipecfg.engines.spark.types import spark_type, storage_type
 from pipecfg.errors import DataError
-from pipecfg.io.formats.frames import usual_type
+from pipecfg.io.formats.widening import usual_type, widen
 from pipecfg.tables.columns import EMPTY, INTEGER, type_name
 from pipecfg.tables.table import LazyTable
 
@@ -51,7 +51,7 @@ def from_dataframe(data: DataFrame) -> LazyTable:
     def convert(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for rows in map(pl.DataFrame, batches):
             renamed = pl.DataFrame(
-                [rows[spark_name].cast(dtype).alias(name) for name, spark_name, dtype in layout.fields]
+                [widen(rows[spark_name], dtype, name).alias(name) for name, spark_name, dtype in layout.fields]
             )
             yield from layout.to_arrow(renamed).to_batches()
 

@@ -9,16 +9,15 @@ import polars as pl
 
 from pipecfg.errors import DataError, PipelineError, UsageError
 from pipecfg.io.files import File, head_only
+from pipecfg.io.formats.widening import usual_schema, widened
 from pipecfg.io.inference import messages
 from pipecfg.io.inference.guess import TypeGuess, infer_column
 from pipecfg.io.inference.sheets import TextBatch, align_names, unnamed_column
 from pipecfg.io.inference.source import RejectedSource, TextRows
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.protocols import UnknownUntilRun
-from pipecfg.tables.columns import EMPTY, INTEGER, TEXT, common_type, find_column, parse_type, type_name, usual_zone
+from pipecfg.tables.columns import EMPTY, TEXT, common_type, find_column, parse_type, type_name
 from pipecfg.tables.source_sink import Source
-
-WIDE_INTEGERS = (pl.UInt64, pl.Int128, pl.UInt128)
 
 
 class StackedSchema:
@@ -27,6 +26,7 @@ class StackedSchema:
     def __init__(
         self, label: str, files: Sequence[File], schemas: Sequence[Mapping[str, pl.DataType]], source_column: str | None
     ) -> None:
+        self._labels = [file.label for file in files]
         self._names = align_names([list(schema) for schema in schemas])
         columns: dict[str, pl.DataType] = {}
         for file, names, schema in zip(files, self._names, schemas, strict=True):
@@ -45,13 +45,13 @@ class StackedSchema:
     def conform(self, index: int, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Return the rows of the file at `index` with all the stacked columns, in their common types."""
         values = {name: pl.lit(each.slice(index, 1)).first() for name, each in self._constants.items()}
-        values |= {name: pl.nth(position) for position, name in enumerate(self._names[index])}
-        # Only a lenient cast matches the fields of records by name.
-        typed = {
-            name: values.get(name, pl.lit(None)).cast(dtype, strict=not dtype.is_nested())
-            for name, dtype in self.columns.items()
-        }
-        return rows.select(**typed)
+        values = {name: value.cast(self.columns[name]) for name, value in values.items()}
+        for position, (name, dtype) in enumerate(zip(self._names[index], rows.collect_schema().dtypes(), strict=True)):
+            values[name] = widened(
+                pl.nth(position), dtype, self.columns[name], f"{self._labels[index]}: column '{name}'"
+            )
+        typed = [values.get(name, pl.lit(None, dtype)).alias(name) for name, dtype in self.columns.items()]
+        return rows.select(typed) if self._names[index] else rows.with_columns(typed)
 
 
 class FrameSource(Source):
@@ -133,32 +133,6 @@ def _declared_as_text(frame: pl.DataFrame, file: File, options: ReadOptions) -> 
             text = text.str.replace(".", options.decimal, literal=True)
         frame = frame.with_columns(text.alias(column.name))
     return frame
-
-
-def usual_schema(rows: pl.LazyFrame) -> dict[str, pl.DataType]:
-    """Return the types that pipelines use for these columns. Integers beyond 64 bits make their column text."""
-    stored = rows.collect_schema()
-    schema = {name: usual_type(dtype) for name, dtype in stored.items()}
-    for position, (name, dtype) in enumerate(stored.items()):
-        if dtype in WIDE_INTEGERS:
-            overflows = pl.nth(position).cast(INTEGER, strict=False).null_count() > pl.nth(position).null_count()
-            schema[name] = TEXT if rows.select(overflows).collect().item() else INTEGER
-    return schema
-
-
-def usual_type(dtype: pl.DataType) -> pl.DataType:
-    """Return the type that pipelines use for values of this one."""
-    if isinstance(dtype, pl.Categorical | pl.Enum):
-        return TEXT
-    if isinstance(dtype, pl.Datetime):
-        return pl.Datetime("ns" if dtype.time_unit == "ns" else "us", usual_zone(dtype.time_zone))
-    if isinstance(dtype, pl.List | pl.Array):
-        return pl.List(usual_type(dtype.inner))  # type: ignore[arg-type]
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({name: usual_type(field) for name, field in pl.Schema(dtype.to_schema()).items()})
-    if dtype.is_float():
-        return pl.Float64()
-    return INTEGER if dtype.is_integer() else dtype
 
 
 def _partition_values(files: Sequence[File]) -> dict[str, pl.Series]:

@@ -1,0 +1,172 @@
+"""Parquet. Polars scans a file itself where it reads it rightly, so that filters reach into it; else pyarrow reads."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.files import DiskFile, File, head_only
+from pipecfg.io.formats.frames import StackedSchema
+from pipecfg.io.formats.parquet.pandas_metadata import restore
+from pipecfg.io.formats.widening import has_wide_integers, parts_of, usual_schema, usual_type
+from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.protocols import UnknownUntilRun
+from pipecfg.tables.columns import MAX_DIGITS
+from pipecfg.tables.source_sink import Piece, Source, SourceError
+
+if TYPE_CHECKING:
+    from pipecfg.io.formats.parquet.arrow_reader import ArrowReader
+
+# Zones in a stored Arrow schema at which Polars would panic, and say so on standard error.
+_ODD_ZONE = re.compile(rb"\0(?:(?!\+00:00)(?:UTC|GMT)?[-+][0-9:]{1,8}\0|Z\0|dateutil/|tz\w+\(|pytz\.)")
+_POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
+
+
+def sink(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> pl.LazyFrame:
+    return rows.sink_parquet(path, lazy=True)
+
+
+def merge(parts: Sequence[Path], path: Path) -> None:
+    pl.scan_parquet(list(parts), glob=False, hive_partitioning=False).sink_parquet(path)
+
+
+class ParquetSource(Source):
+    def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
+        self.label, self._files = label, [_ParquetFile(file) for file in files]
+        self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options.source)
+        self.columns = self._stacked.columns
+
+    def scan(self) -> pl.LazyFrame:
+        self.finish()
+        return pl.concat(self._rows(index) for index in range(len(self._files)))
+
+    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        self.finish()
+        pieces: list[Piece] = []
+        for index, each in enumerate(self._files):
+            step = each.height * (size or each.file.size) // each.file.size + 1
+            pieces += [partial(self._piece, index, names, start, step) for start in range(0, each.height, step)]
+        return pieces or None
+
+    def _piece(self, index: int, names: Sequence[str], start: int, count: int) -> Iterator[pl.DataFrame]:
+        self._files[index].file.check()
+        wanted = pl.selectors.by_name(names or list(self.columns)[:1])
+        yield from self._rows(index).select(wanted).slice(start, count).collect_batches()
+        self._files[index].file.check()
+
+    def finish(self) -> None:
+        try:
+            for each in self._files:
+                each.file.check()
+        except DataError as error:
+            raise SourceError(self, str(error)) from error
+
+    def recover(self, error: BaseException) -> bool:
+        scanned = [each for each in self._files if each.arrow is None]
+        if not isinstance(error, pl.exceptions.PanicException) and "parquet:" not in str(error):
+            return False
+        for each in scanned:
+            each.arrow = _arrow_reader(each.file)
+        return bool(scanned)
+
+    def _rows(self, index: int) -> pl.LazyFrame:
+        return self._stacked.conform(index, self._files[index].scan())
+
+    def _schema(self, each: "_ParquetFile") -> dict[str, pl.DataType]:
+        rows = each.scan()
+        stored = rows.collect_schema()
+        only_values_tell = any(map(has_wide_integers, stored.values())) or (each.arrow and each.arrow.has_int96)
+        if only_values_tell and head_only([each.file]):
+            self.partial, rows = True, pl.LazyFrame(schema=stored)
+        try:
+            return usual_schema(rows)
+        except _POLARS_ERRORS:
+            each.arrow = _arrow_reader(each.file)
+            return usual_schema(each.scan())
+
+
+class _ParquetFile:
+    """One file, and which library reads it. Importing pyarrow takes longer than many runs, so it waits for a doubt."""
+
+    def __init__(self, file: File) -> None:
+        if not isinstance(file.stored, DiskFile) and head_only([file]):
+            raise UnknownUntilRun  # the footer of a compressed file lies behind all its rows
+        self.file = file
+        self.arrow: ArrowReader | None = None
+        self._metadata: dict[str, str] = {}
+        schema, self.height = self._polars_footer()
+        if schema is None or not self.height or "" in schema or any(map(_is_doubtful, schema.values())):
+            arrow = _arrow_reader(file)
+            if (
+                schema is None
+                or arrow.has_int96
+                or (_usual(schema), self.height) != (_usual(arrow.schema), arrow.height)
+            ):
+                self.arrow, self.height, self._metadata = arrow, arrow.height, arrow.metadata
+
+    def scan(self) -> pl.LazyFrame:
+        rows = self.arrow.scan() if self.arrow else _polars_scan(self.file)
+        try:
+            return restore(rows, json.loads(self._metadata["pandas"]), self.height)
+        except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
+            return rows
+
+    def _polars_footer(self) -> tuple[pl.Schema | None, int]:
+        try:
+            with _stream(self.file) as stream:
+                self._metadata = pl.read_parquet_metadata(stream)
+            if _ODD_ZONE.search(base64.b64decode(self._metadata.get("ARROW:schema", ""))):
+                return None, 0
+            rows = _polars_scan(self.file)
+            schema = rows.collect_schema()
+            return schema if all(map(_is_valid, schema.values())) else None, rows.select(pl.len()).collect().item()
+        except (*_POLARS_ERRORS, OSError, ValueError):
+            return None, 0
+
+
+def _is_valid(dtype: pl.DataType) -> bool:
+    """Return whether Polars can hold values of a type that it has found in a file."""
+    if isinstance(dtype, pl.Struct) and len(dtype.to_schema()) < len(dtype.fields):
+        return False
+    return getattr(dtype, "precision", 0) <= MAX_DIGITS and all(map(_is_valid, parts_of(dtype)))
+
+
+def _is_doubtful(dtype: pl.DataType) -> bool:
+    """Return whether Polars may give this type for another: for INT96, a date, a UUID, a map or an old kind of list."""
+    if isinstance(dtype, pl.Datetime):
+        return dtype.time_unit != "us"
+    return isinstance(dtype, pl.Binary | pl.Map | pl.BaseExtension | pl.List) or any(map(_is_doubtful, parts_of(dtype)))
+
+
+def _usual(schema: pl.Schema) -> list[tuple[str, pl.DataType]]:
+    return [(name, usual_type(dtype)) for name, dtype in schema.items()]
+
+
+def _arrow_reader(file: File) -> "ArrowReader":
+    from pipecfg.io.formats.parquet.arrow_reader import ArrowReader
+
+    return ArrowReader(file)
+
+
+def _stream(file: File) -> BinaryIO:
+    """Open a file so that Polars reads it directly, and only as far as it needs."""
+    if not isinstance(stored := file.stored, DiskFile):
+        return io.BytesIO(stored.content())
+    return stored.path.open("rb") if stored.descriptor is None else open(stored.descriptor, "rb", closefd=False)
+
+
+def _polars_scan(file: File) -> pl.LazyFrame:
+    if not isinstance(stored := file.stored, DiskFile):
+        return pl.scan_parquet(stored.content())
+    if stored.descriptor is None:
+        return pl.scan_parquet(stored.path, glob=False, hive_partitioning=False)
+    with _stream(file) as stream:
+        return pl.scan_parquet(stream)
