@@ -4,7 +4,9 @@ INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check -c constraints
 CORE_INSTALLED := .venv/core-installed
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint docs bench bench-setup
+SCANNER := $(wildcard pipecfg/io/scanner/*.[ch]) setup.py
+
+.PHONY: demo test test-slow test-scanner fuzz lint docs bench bench-setup
 
 demo: $(CORE_INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
@@ -16,6 +18,16 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -q -m slow
+
+# The scanner's tests under AddressSanitizer and UBSan, on a copy; then the reading tests without the scanner.
+test-scanner: $(INSTALLED)
+	.ci/sanitize $(BIN)/python
+	PIPECFG_NO_SCANNER=1 $(BIN)/pytest -q -n auto -m "not spark and not slow" tests/io/formats
+
+FUZZ_SECONDS ?= 600
+
+fuzz: $(INSTALLED)
+	FUZZ_SECONDS=$(FUZZ_SECONDS) $(BIN)/pytest -q -s tests/io/scanner -k fuzzing
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -52,7 +64,9 @@ $(filter .bench/sf%,$(BENCH_DATA)): .bench/sf%: | $(INSTALLED)
 $(BENCH_DATA:=/lineitem.parquet): %/lineitem.parquet: | %
 	$(BIN)/python tests/benchmarks/to_parquet.py $*/lineitem.csv $@
 
-$(CORE_INSTALLED): setup.cfg constraints.txt
+# Installing builds the scanner in place. A build that fails must not leave the old one behind.
+$(CORE_INSTALLED): setup.cfg constraints.txt $(SCANNER)
+	rm -f pipecfg/io/scanner/*.so
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e .
 	touch $@

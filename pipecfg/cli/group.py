@@ -40,8 +40,23 @@ class _LazyGroup(ErrorHandlingGroup):
         raise click.UsageError(str(UsageError(f"there is no command '{name}'", name, COMMANDS)), ctx)
 
 
+def _print_version(ctx: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        from pipecfg.io import scanner
+
+        click.echo(f"pipecfg, version {__version__} ({scanner.describe()})")
+        ctx.exit()
+
+
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="pipecfg")
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_version,
+    help="Show the version and exit.",
+)
 def main() -> None:
     """Run data pipelines that are written as YAML.
 

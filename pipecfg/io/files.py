@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pipecfg.errors import DataError
+from pipecfg.io.scanner import read_mapped
 
 MAX_HELD_BYTES = 64 << 20  # for each read
 MAX_HEAD_BYTES = 4 << 20  # the checker may read files whole if together they are no larger
@@ -104,8 +105,10 @@ class DiskFile(File):
         with self.open() as stream:
 
             def read(count: int, offset: int) -> bytes:
-                stream.seek(self.start + offset)
-                chunk = stream.read(max(0, min(count, self.size - offset)))
+                count, offset = max(0, min(count, self.size - offset)), self.start + offset
+                if (chunk := read_mapped(stream.fileno(), count, offset)) is None:
+                    stream.seek(offset)
+                    chunk = stream.read(count)
                 self.check()
                 return chunk
 
@@ -223,6 +226,9 @@ class _DescriptorStream(io.RawIOBase):
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._descriptor, self._size, self._position = descriptor, size, 0
+
+    def fileno(self) -> int:
+        return self._descriptor
 
     def readable(self) -> bool:
         return True

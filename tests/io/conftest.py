@@ -1,7 +1,7 @@
 import pytest
 
 from pipecfg.io import files
-from pipecfg.io.formats.csv import sheet, splitter
+from pipecfg.io.formats.csv import sheet
 from pipecfg.io.read import ReadOptions, open_files
 from pipecfg.tables.source_sink import SchemaChanged
 
@@ -14,7 +14,6 @@ def as_large(monkeypatch):
         monkeypatch.setattr(files, "MAX_HELD_BYTES", 0)
         monkeypatch.setattr(sheet, "SAMPLE_BYTES", 4)
         monkeypatch.setattr(sheet, "BLOCK_BYTES", block)
-        monkeypatch.setattr(splitter, "LARGE_BYTES", 0)
 
     return shrink
 

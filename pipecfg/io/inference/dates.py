@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.io.inference.spellings import Spelling, compute
-from pipecfg.tables.columns import DATE
+from pipecfg.io.inference.spellings import USUAL_NULLS, Spelling, compute
+from pipecfg.io.scanner import CellFormat, Kind
+from pipecfg.tables.columns import DATE, TIMESTAMP
 
 _MONTHS = "january february march april may june july august september october november december"
 _MONTH_NUMBERS = {
@@ -21,6 +22,7 @@ _TIME = (
     "(?:(?:T|,? +)([0-9]{1,2}):([0-9]{2})(?::([0-9]{2})(?:[.,]([0-9]{1,9}))?)?"
     "(?: ?([AaPp])[Mm])?(?: ?(Z|UTC|GMT|[-+][0-9]{2}(?::?[0-5][0-9])?))?)?"
 )
+_KINDS = ((DATE, Kind.DATE), (TIMESTAMP, Kind.TIMESTAMP), (pl.Datetime("us", "UTC"), Kind.TIMESTAMP_UTC))
 _YEAR_1000 = -354_285  # days from 1970
 _CLOCK = ("hour", "minute", "second", "fraction", "half", "zone")
 
@@ -66,6 +68,10 @@ class DateTimeSpelling(Spelling):
 
     def may_match(self, value: str) -> bool:
         return any(re.match(form, value) for form in self._forms())
+
+    def cell_format(self) -> CellFormat | None:
+        order = self.convention[:1] or "y"
+        return next((CellFormat(kind, order, USUAL_NULLS) for dtype, kind in _KINDS if dtype == self.dtype), None)
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
         if self.dtype == DATE:

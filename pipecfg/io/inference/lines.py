@@ -8,6 +8,7 @@ from itertools import chain
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
+from pipecfg.io.scanner import is_utf8
 
 MAX_ROW_BYTES = 32 << 20
 # In order of preference. Almost any bytes are valid Windows-1252, so it must also look like Western text.
@@ -38,7 +39,7 @@ class TextFile:
             if self._encoding is None and block.isascii():
                 yield block
             else:
-                self._encoding = self._encoding or self._detect(block)
+                self._encoding = self._encoding or ("utf_8" if is_utf8(block) else self._detect(block))
                 yield from self._whole_lines(self._recode(chain([block], blocks), self._encoding))
 
     def _detect(self, block: bytes) -> str:
@@ -55,11 +56,11 @@ class TextFile:
 
     def _recode(self, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)()
-        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        as_is = codecs.lookup(encoding).name == "utf-8"
         try:
             for block in blocks:
-                text = "" if is_utf8 and block.isascii() else decoder.decode(block)
-                yield block if is_utf8 else text.encode()
+                text = "" if as_is and is_utf8(block) else decoder.decode(block)
+                yield block if as_is else text.encode()
             yield decoder.decode(b"", final=True).encode()
         except UnicodeError as error:
             place = f"{self.label}, line {self._first_bad_line(encoding)}"

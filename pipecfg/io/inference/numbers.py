@@ -9,7 +9,8 @@ from typing import cast
 
 import polars as pl
 
-from pipecfg.io.inference.spellings import Spelling, compute
+from pipecfg.io.inference.spellings import USUAL_NULLS, Spelling, compute
+from pipecfg.io.scanner import CellFormat, Kind
 from pipecfg.tables.columns import FLOAT, INTEGER, TEXT
 
 _GAPS = " \u00a0\u202f\u2009'’"  # thousands marks that go with either decimal mark
@@ -26,6 +27,10 @@ class NumberSpelling(Spelling):
     dtype: pl.DataType
     convention: str = ""
     declared: bool = False
+
+    def cell_format(self) -> CellFormat | None:
+        kind = Kind.INTEGER if self.dtype == INTEGER else Kind.FLOAT if self.dtype == FLOAT else None
+        return None if kind is None else CellFormat(kind, self.convention or ".", USUAL_NULLS)
 
     @cached_property
     def _pattern(self) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.io.scanner import CellFormat
 
 MAX_COLUMNS = 20_000
 
@@ -40,6 +41,12 @@ class Sheet(ABC):
     @abstractmethod
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
         """Yield all rows, with these columns in this order, under any names. Those in `verbatim` stay text."""
+
+    def typed_batches(
+        self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
+    ) -> Iterator[TextBatch]:
+        """Work like `batches`, but a batch may have a column typed, if all its cells are plainly in these formats."""
+        return self.batches(columns, verbatim)
 
     @abstractmethod
     def sample(self) -> tuple[TextBatch, bool]:

@@ -165,8 +165,10 @@ class TextSource(Source):
     def _rows(self, spellings: Mapping[str, Spelling]) -> Iterator[pl.DataFrame]:
         names = list(spellings)
         verbatim = [name for name in names if spellings[name].dtype == TEXT]
+        formats = {name: spellings[name].cell_format() for name in names if name not in self._reject_columns}
+        batches = self._stack.batches(names, verbatim, {name: each for name, each in formats.items() if each})
         with self._attribute_errors():
-            for batch, rows, mismatches in map_ahead(partial(_typed, spellings), self._stack.batches(names, verbatim)):
+            for batch, rows, mismatches in map_ahead(partial(_typed, spellings), batches):
                 if batch.bad_rows and not self._rejects:
                     raise DataError(batch.bad_rows[0].problem)
                 if rejected_masks := [mismatches.pop(name) for name in self._reject_columns if name in mismatches]:
@@ -205,7 +207,7 @@ class TextSource(Source):
         with self._lock, self._attribute_errors():
             names = [name for name in names if name not in self._final]
             if hint is not None:
-                self._learn(hint.cells, names)
+                self._learn(hint.cells, [name for name in names if hint.cells[name].dtype == TEXT])
             pending = names
             while pending := [name for name in pending if not self._guesses[name].is_text]:
                 before = {name: (self._guesses[name].spelling, self._guesses[name].alternative) for name in pending}
@@ -264,7 +266,8 @@ def _only(asked: Sequence[str], rows: pl.DataFrame, planned: Columns) -> pl.Data
 def _typed(spellings: Mapping[str, Spelling], batch: TextBatch) -> tuple[TextBatch, pl.DataFrame, Mismatches]:
     columns, mismatches = [], {}
     for name, spelling in spellings.items():
-        values, mask = spelling.read(unnamed_column(batch.cells, name))
+        cells = unnamed_column(batch.cells, name)
+        values, mask = spelling.read(cells) if cells.dtype == TEXT else (cells, None)
         columns.append(values.alias(name))
         if mask is not None:
             mismatches[name] = mask

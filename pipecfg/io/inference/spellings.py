@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from pipecfg.io.scanner import CellFormat, Kind
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT
 
 NULL_WORDS = ("na", "n/a", "null", "nan", "#n/a")
+USUAL_NULLS = (*map(str.upper, NULL_WORDS), *NULL_WORDS, "NaN", "Null")  # any other case is left to `trim`
 
 
 class Spelling(ABC):
@@ -25,6 +27,10 @@ class Spelling(ABC):
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
         """Parse cells quickly if all are as programs write them; else return None."""
+        return None
+
+    def cell_format(self) -> CellFormat | None:
+        """Return a format in which the compiled scanner gives the same values as `read`, if there is one."""
         return None
 
     def read(self, cells: pl.Series) -> tuple[pl.Series, pl.Series | None]:
@@ -92,6 +98,9 @@ class BooleanSpelling(Spelling):
 
     def may_match(self, value: str) -> bool:
         return bool(re.fullmatch(f"{self.true}|{self.false}", value, re.IGNORECASE))
+
+    def cell_format(self) -> CellFormat:
+        return CellFormat(Kind.BOOLEAN, nulls=USUAL_NULLS)
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
         values = cells.is_in(["true", "True", "TRUE"])

@@ -1,6 +1,6 @@
 """Several sheets as one table of text."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ import polars as pl
 from pipecfg.errors import UsageError
 from pipecfg.io.inference.sheets import Sheet, TextBatch, align_names, make_frame
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.scanner import CellFormat
 from pipecfg.tables.columns import TEXT
 
 SAMPLED_SHEETS = 16
@@ -34,10 +35,15 @@ class SheetStack:
             self.names.append(options.source)
         self.ambiguous_marks = "".join(sorted({mark for sheet in sheets for mark in sheet.ambiguous_marks}))
 
-    def batches(self, names: Sequence[str], verbatim: Collection[str] = ()) -> Iterator[TextBatch]:
+    def batches(
+        self, names: Sequence[str], verbatim: Collection[str] = (), formats: Mapping[str, CellFormat] = {}
+    ) -> Iterator[TextBatch]:
+        formats = {name: each._replace(nulls=(*each.nulls, *self._nulls)) for name, each in formats.items()}
         for sheet, positions in self._sheets:
             own = [name for name in names if name in positions]
-            for batch in sheet.batches([positions[name] for name in own], [positions[n] for n in own if n in verbatim]):
+            texts = [positions[name] for name in own if name in verbatim]
+            typed = {positions[name]: formats[name] for name in own if name in formats}
+            for batch in sheet.typed_batches([positions[name] for name in own], texts, typed):
                 yield self._complete(batch, sheet, own, names)
 
     def sample(self) -> tuple[pl.DataFrame, bool]:
@@ -64,7 +70,8 @@ class SheetStack:
         columns = dict(zip(own, batch.cells, strict=True))
         if self._nulls:
             for name, cells in columns.items():
-                columns[name] = cells.set(cells.str.strip_chars().is_in(self._nulls).fill_null(False), None)
+                if cells.dtype == TEXT:
+                    columns[name] = cells.set(cells.str.strip_chars().is_in(self._nulls).fill_null(False), None)
         constants = {**sheet.partition, **({} if self._source is None else {self._source: sheet.label})}
         height = batch.cells.height
         for name in names:

@@ -106,8 +106,9 @@ class RunCache:
 
 @cache
 def _source_digest() -> str:
-    """Return a digest of pipecfg's source, since a checkout changes without a new version."""
-    return chunks_digest(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
+    """Return a digest of pipecfg's source and compiled scanner, since a checkout changes without a new version."""
+    paths = sorted(path for path in Path(__file__).parents[2].rglob("*") if path.suffix in (".py", ".so"))
+    return chunks_digest(path.read_bytes() for path in paths)
 
 
 def _title(step: StepSpec) -> str:

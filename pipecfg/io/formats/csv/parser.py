@@ -1,4 +1,4 @@
-"""The strict CSV parser. It defines what a file means; Polars is only used where it gives the same."""
+"""The strict CSV parser. It defines what a file means; the compiled scanner is only used where it gives the same."""
 
 import re
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """One CSV file as a sheet of text cells."""
 
 from codecs import BOM_UTF8
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -18,11 +18,11 @@ from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch
 from pipecfg.io.inference.source import TextSource
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, ReadOptions
+from pipecfg.io.scanner import CellFormat
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
-BLOCK_BYTES = 16 << 20  # each block is a query of its own, so larger ones are quicker
-CELL_BYTES = 8 << 20  # roughly, the part of a block that the wanted columns may take up
+BLOCK_BYTES = 4 << 20
 
 
 def open_csv(label: str, files: Sequence[File], options: ReadOptions) -> TextSource:
@@ -38,8 +38,12 @@ class CsvSheet(Sheet):
         self.names, self.ambiguous_marks = self._layout.names, self._layout.ambiguous_marks
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
-        size = min(BLOCK_BYTES, CELL_BYTES * len(self.names) // max(1, len(columns)))
-        return self._batches(Splitter(self._layout, columns), self._body(size))
+        return self.typed_batches(columns, verbatim, {})
+
+    def typed_batches(
+        self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
+    ) -> Iterator[TextBatch]:
+        return self._batches(Splitter(self._layout, columns, formats), self._body(BLOCK_BYTES))
 
     def sample(self) -> tuple[TextBatch, bool]:
         columns = range(len(self.names))

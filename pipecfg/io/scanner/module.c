@@ -1,0 +1,221 @@
+/* The scanner as a Python module. Columns leave it through Arrow's C data interface, so nothing is copied. */
+
+#define Py_LIMITED_API 0x030b0000
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "scan.h"
+
+/* These two layouts are fixed by Arrow. */
+typedef struct ArrowSchema {
+    const char *format, *name, *metadata;
+    int64_t flags, n_children;
+    struct ArrowSchema **children, *dictionary;
+    void (*release)(struct ArrowSchema *);
+    void *private_data;
+} ArrowSchema;
+
+typedef struct ArrowArray {
+    int64_t length, null_count, offset, n_buffers, n_children;
+    const void **buffers;
+    struct ArrowArray **children, *dictionary;
+    void (*release)(struct ArrowArray *);
+    void *private_data;
+} ArrowArray;
+
+#define ARROW_NULLABLE 2
+static const char *const ARROW_FORMATS[KINDS] = {"vu", "l", "g", "b", "tdD", "tsu:", "tsu:UTC"};
+
+/* What an exported array owns. Its consumer may release it on any thread, without the GIL. */
+typedef struct {
+    Column column;
+    const void *buffers[4];
+    int64_t text_size;
+} Exported;
+
+static void release_schema(ArrowSchema *schema) { schema->release = NULL; }
+
+static void release_array(ArrowArray *array) {
+    free_column(&((Exported *)array->private_data)->column);
+    free(array->private_data);
+    array->release = NULL;
+}
+
+static void drop_schema(PyObject *capsule) { free(PyCapsule_GetPointer(capsule, "arrow_schema")); }
+
+static void drop_array(PyObject *capsule) {
+    ArrowArray *array = PyCapsule_GetPointer(capsule, "arrow_array");
+    if (array->release) array->release(array);
+    free(array);
+}
+
+/* Returns a capsule that owns `size` bytes, all 0. */
+static PyObject *new_capsule(size_t size, const char *name, PyCapsule_Destructor drop) {
+    void *content = calloc(1, size);
+    PyObject *capsule = content ? PyCapsule_New(content, name, drop) : PyErr_NoMemory();
+    if (!capsule) free(content);
+    return capsule;
+}
+
+static void pack_bits(uint8_t *values, size_t count) {
+    for (size_t start = 0; start < count; start += 8) {
+        uint8_t bits = 0;
+        for (size_t index = start; index < count && index < start + 8; index++) bits |= values[index] << index % 8;
+        values[start / 8] = bits;
+    }
+}
+
+/* Returns the capsules of a schema and an array, which takes over the column's buffers. */
+static PyObject *export_column(Column *column, size_t rows) {
+    if (column->gave_up) return Py_NewRef(Py_None);
+    if (column->kind == BOOLEAN) pack_bits(column->values, rows);
+    if ((!rows && !resize(&column->values, 0)) || (!column->text_size && !resize(&column->text, 0))) return PyErr_NoMemory();
+    PyObject *schema = new_capsule(sizeof(ArrowSchema), "arrow_schema", drop_schema), *pair = NULL;
+    PyObject *array = schema ? new_capsule(sizeof(ArrowArray), "arrow_array", drop_array) : NULL;
+    Exported *owned = array ? malloc(sizeof *owned) : NULL;
+    if (owned) {
+        *owned = (Exported){*column,
+                            {column->null_count ? column->validity : NULL, column->values, column->text, &owned->text_size},
+                            column->text_size};
+        *(ArrowSchema *)PyCapsule_GetPointer(schema, "arrow_schema") = (ArrowSchema){
+            .format = ARROW_FORMATS[column->kind], .name = "", .flags = ARROW_NULLABLE, .release = release_schema};
+        *(ArrowArray *)PyCapsule_GetPointer(array, "arrow_array") = (ArrowArray){
+            .length = rows, .null_count = column->null_count, .n_buffers = column->kind == TEXT ? 4 : 2,
+            .buffers = owned->buffers, .release = release_array, .private_data = owned};
+        *column = (Column){0};
+        pair = PyTuple_Pack(2, schema, array);
+    } else if (array) {
+        PyErr_NoMemory();
+    }
+    Py_XDECREF(schema);
+    Py_XDECREF(array);
+    return pair;
+}
+
+static bool parse_column(PyObject *request, Column *column) {
+    int position, kind, convention;
+    Py_ssize_t size, word = 0;
+    if (!PyArg_Parse(request, "(iiCy#)", &position, &kind, &convention, &column->nulls, &size)) return false;
+    while (word < size && column->nulls[word]) word += 1 + column->nulls[word];
+    if (!PyTuple_Check(request) || position < 0 || kind < 0 || kind >= KINDS || word != size) {
+        PyErr_SetString(PyExc_ValueError, "not a column that can be scanned");
+        return false;
+    }
+    column->position = position, column->kind = kind, column->convention = convention, column->nulls_size = size;
+    return true;
+}
+
+static PyObject *scan_result(Scan *scan) {
+    PyObject *columns = PyList_New(scan->column_count);
+    for (size_t index = 0; columns && index < scan->column_count; index++) {
+        PyObject *column = export_column(&scan->columns[index], scan->rows);
+        if (!column || PyList_SetItem(columns, index, column)) Py_CLEAR(columns);
+    }
+    if (!columns) return NULL;
+    return Py_BuildValue("nnnN", (Py_ssize_t)scan->used, (Py_ssize_t)scan->lines, (Py_ssize_t)scan->rows, columns);
+}
+
+static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text block;
+    Py_ssize_t size, window;
+    int separator, spaced, width;
+    PyObject *requests, *result = NULL;
+    if (!PyArg_ParseTuple(args, "y#CpiO!n", &block, &size, &separator, &spaced, &width, &PyTuple_Type, &requests, &window))
+        return NULL;
+    if (separator > 127 || strchr("\" \r\n", separator)) Py_RETURN_NONE; /* `strchr` finds a 0 too */
+    if (width < 0 || window <= 0 || window % 64 || window > MAX_BLOCK_BYTES)
+        return PyErr_Format(PyExc_ValueError, "not a width and a window that can be scanned");
+    Scan scan = {separator, spaced, width, window, .column_count = PyTuple_Size(requests)};
+    if (!(scan.columns = calloc(scan.column_count + 1, sizeof(Column)))) return PyErr_NoMemory();
+    size_t parsed = 0;
+    while (parsed < scan.column_count && parse_column(PyTuple_GetItem(requests, parsed), &scan.columns[parsed])) parsed++;
+    if (parsed == scan.column_count) {
+        Outcome outcome;
+        Py_BEGIN_ALLOW_THREADS
+        outcome = scan_block(&scan, block, size);
+        Py_END_ALLOW_THREADS
+        result = outcome == DONE ? scan_result(&scan) : outcome == GAVE_UP ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    }
+    for (size_t index = 0; index < scan.column_count; index++) free_column(&scan.columns[index]);
+    free(scan.columns);
+    return result;
+}
+
+static PyObject *py_is_utf8(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text text;
+    Py_ssize_t size;
+    bool valid;
+    if (!PyArg_ParseTuple(args, "y#", &text, &size)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    valid = is_utf8(text, size);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(valid);
+}
+
+/* Copying from a mapping can be several times quicker than `read`, but raises SIGBUS where the file has shrunk.
+ * A handler is therefore in place while any thread copies. Nothing else ever touches the mapping. */
+static _Thread_local sigjmp_buf *volatile recovery;
+static struct sigaction usual_action;
+static int copying; /* threads; the GIL guards it */
+
+static void on_bus_error(int number) {
+    if (recovery) siglongjmp(*recovery, 1);
+    sigaction(number, &usual_action, NULL); /* it is someone else's */
+    raise(number);
+}
+
+static bool copy_guarded(char *target, const char *mapped, size_t size) {
+    sigjmp_buf here;
+    if (sigsetjmp(here, 1)) {
+        recovery = NULL;
+        return false;
+    }
+    recovery = &here;
+    __asm__ volatile("" ::: "memory"); /* the compiler must not move the copy out from between these */
+    memcpy(target, mapped, size);
+    __asm__ volatile("" ::: "memory");
+    recovery = NULL;
+    return true;
+}
+
+static PyObject *py_read_mapped(PyObject *Py_UNUSED(module), PyObject *args) {
+    int descriptor;
+    Py_ssize_t size;
+    long long offset;
+    bool copied = false;
+    if (!PyArg_ParseTuple(args, "inL", &descriptor, &size, &offset)) return NULL;
+    if (size <= 0 || offset < 0) Py_RETURN_NONE;
+    PyObject *content = PyBytes_FromStringAndSize(NULL, size);
+    if (!content) return NULL;
+    char *target = PyBytes_AsString(content);
+    size_t before = offset % sysconf(_SC_PAGESIZE);
+    if (!copying++) sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error}, &usual_action);
+    Py_BEGIN_ALLOW_THREADS
+    char *mapped = mmap(NULL, before + size, PROT_READ, MAP_SHARED, descriptor, offset - before);
+    if (mapped != MAP_FAILED) {
+        copied = copy_guarded(target, mapped + before, size);
+        munmap(mapped, before + size);
+    }
+    Py_END_ALLOW_THREADS
+    if (!--copying) sigaction(SIGBUS, &usual_action, NULL);
+    if (copied) return content;
+    Py_DECREF(content);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {{"scan", py_scan, METH_VARARGS, NULL},
+                                  {"is_utf8", py_is_utf8, METH_VARARGS, NULL},
+                                  {"read_mapped", py_read_mapped, METH_VARARGS, NULL},
+                                  {0}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = functions};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddStringConstant(module, "INSTRUCTIONS", INSTRUCTIONS)) Py_CLEAR(module);
+    return module;
+}
