@@ -55,6 +55,10 @@ class Table(ABC):
         """Return the rows in an object that the caller is free to change."""
 
     @abstractmethod
+    def for_store(self) -> Any:
+        """Return the rows as the store shows them: in pandas, with any index as columns."""
+
+    @abstractmethod
     def column(self, name: str) -> list[Any]: ...
 
     @abstractmethod

@@ -81,8 +81,16 @@ def as_frame(table: Table, frame: Frame) -> Any:
     return spark_workers(step.pending.engine if step else EngineSettings()).to_dataframe(table)
 
 
-def _leaf_from_user(value: object) -> object:
+def _leaf_from_user(value: Any) -> object:
+    if _is_pandas_series(value):
+        from pipecfg.tables.convert.pandas_frames import inputs_of, with_inputs
+
+        return with_inputs(value, inputs_of(value))
     return as_table(value) if frame_of(type(value)) else value
+
+
+def _is_pandas_series(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("pandas"), "Series", ()))
 
 
 def _leaf_to_user(value: Any) -> object:
@@ -92,11 +100,18 @@ def _leaf_to_user(value: Any) -> object:
         return value.resource
     if frame_of(type(value)):  # written into a config that is a Python mapping
         return as_table(value).to("pandas")
-    if "pandas" in sys.modules and isinstance(value, sys.modules["pandas"].Series):
+    if _is_pandas_series(value):
+        from pipecfg.tables.convert.pandas_frames import hand_on, inputs_of, series_to_frame
+
+        hand_on(series_to_frame(value), inputs_of(value))
         return value.copy()
     if "polars" in sys.modules and isinstance(value, sys.modules["polars"].Series):
         return value.clone()
     return to_builtin(value)
+
+
+def _leaf_for_store(value: Any) -> object:
+    return value.for_store() if isinstance(value, Table) else _leaf_to_user(value)
 
 
 def deep_map(value: Any, leaf: Callable[[Any], object], seen: dict[int, Any] | None = None) -> Any:
@@ -127,13 +142,16 @@ def tables_in(value: object) -> list[Table]:
 
 
 class View(Mapping[str, Any]):
-    """A read-only mapping of the run's values, as the user's code gets them."""
+    """A read-only mapping of the run's values, as the user's code gets them.
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self.raw = values
+    A frame's index comes as columns, unless it is wanted `as_returned`.
+    """
+
+    def __init__(self, values: Mapping[str, Any], *, as_returned: bool = False) -> None:
+        self.raw, self._leaf = values, _leaf_to_user if as_returned else _leaf_for_store
 
     def __getitem__(self, name: str) -> Any:
-        return to_user(self.raw[name])
+        return deep_map(self.raw[name], self._leaf)
 
     def __contains__(self, name: object) -> bool:
         return name in self.raw

@@ -102,9 +102,8 @@ class RunningStep(StrategyContext):
         message = self.mask(f"{self._title()}: {what}{self.hint}")
         error = StepError(self.run.config.fault(self.spec, cause, message), self.job, self.step)
         rows = cause.rows if isinstance(cause, DataError) else None
-        error.details = View(
-            {"input": self._masked(self.input), "arguments": self._masked(self.arguments), "rows": rows}
-        )
+        details = {"input": self._masked(self.input), "arguments": self._masked(self.arguments), "rows": rows}
+        error.details = View(details, as_returned=True)
         error.number, error.frames = self.number, self.mask(user_frames(cause))
         error.reason, error.spec = self.mask(str(cause) or what), self.spec
         error.__cause__ = self.run.environment.secrets.scrubbed(cause)

@@ -9,6 +9,7 @@ from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
+from pipecfg.sql.decimals import float_unless_asked
 from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse
 from pipecfg.sql.scope import Scope, struct_field
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
@@ -96,7 +97,7 @@ def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
         raise UsageError(TOO_DEEP)
     if has_months(expression):
         raise UsageError("an interval of months or years can only be added to a date, or taken from one", "interval")
-    return expression
+    return float_unless_asked(expression, node, scope.aliases.values())
 
 
 def bind_node(node: exp.Expr, scope: Scope) -> Expression:

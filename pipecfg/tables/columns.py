@@ -65,7 +65,14 @@ def type_name(dtype: pl.DataType) -> str:
         return "integer" if dtype.is_integer() else "float"
     if zone_of(dtype):
         return "timestamptz"
-    names = {"String": "text", "Datetime": "timestamp", "Duration": "interval", "Struct": "record", "Null": "empty"}
+    names = {
+        "String": "text",
+        "Enum": "text",
+        "Datetime": "timestamp",
+        "Duration": "interval",
+        "Struct": "record",
+        "Null": "empty",
+    }
     kind = dtype.base_type().__name__
     return names.get(kind, kind.lower())
 
@@ -107,6 +114,8 @@ def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
         return one
     if one == EMPTY:
         return other
+    if {one.base_type(), other.base_type()} <= {pl.String, pl.Enum}:
+        return TEXT
     if one.is_numeric() and other.is_numeric():
         return _common_number(one, other)
     if {one.base_type(), other.base_type()} <= {pl.Date, pl.Datetime}:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -16,6 +17,9 @@ from pipecfg.tables.forks import refuse_if_forked
 from pipecfg.tables.plan import Assumed, InMemory, Limit, Plan, Scan, Select, UnknownRows
 from pipecfg.tables.recipe import Recipe, replan
 from pipecfg.tables.source_sink import SourceError
+
+if TYPE_CHECKING:
+    from pipecfg.tables.convert.pandas_frames import Inputs
 
 
 class LazyTable(Recipe, Table):
@@ -125,6 +129,9 @@ class LazyTable(Recipe, Table):
                 return rows.to_dicts()
         return rows
 
+    def for_store(self) -> Any:
+        return self.to("pandas")
+
     def first(self, rows: int) -> "LazyTable":
         if rows not in self._firsts:
             self._firsts[rows] = self.then(lambda plan: Limit(plan, rows))
@@ -153,21 +160,32 @@ class LazyTable(Recipe, Table):
 class PandasTable(LazyTable):
     """A function's pandas table. Only a table strategy has it converted, so the next function gets it whole."""
 
-    def __init__(self, frame: Any) -> None:
-        from pipecfg.tables.convert.pandas_frames import copy_with_cells, from_pandas, with_index_as_columns
+    def __init__(self, frame: Any, inputs: "Inputs") -> None:
+        from pipecfg.tables.convert.pandas_frames import copy_with_cells, flattened, from_pandas
 
-        self.frame = frame = with_index_as_columns(copy_with_cells(frame, deep=False))
-        super().__init__(lambda: InMemory(from_pandas(frame)))
+        self.frame = copy_with_cells(frame)
+        self.inputs = inputs = inputs.about([*frame.index.names, *frame.columns])
+        self.flat = flat = cache(partial(flattened, self.frame, inputs))  # gives it with its index as columns
+        super().__init__(lambda: InMemory(from_pandas(flat(), inputs)))
         self.computed, self.origin, self.open, self.counted_rows = True, None, frame.shape == (0, 0), len(frame)
 
     def to(self, frame: Frame) -> Any:
-        from pipecfg.tables.convert.pandas_frames import copy_with_cells
+        from pipecfg.tables.convert.pandas_frames import copy_with_cells, hand_on
 
-        return copy_with_cells(self.frame, deep=True) if frame == "pandas" else super().to(frame)
+        if frame != "pandas":
+            return super().to(frame)
+        hand_on(self.frame, self.inputs)
+        return copy_with_cells(self.frame)
+
+    def for_store(self) -> Any:
+        from pipecfg.tables.convert.pandas_frames import for_store, hand_on
+
+        hand_on(self.flat(), self.inputs)
+        return for_store(self.flat(), self.inputs)
 
     @property
     def names(self) -> list[str]:
-        return list(map(str, self.frame.columns))
+        return list(map(str, self.flat().columns))
 
     def schedule(self, keep: int | None) -> None:
         pass
@@ -180,8 +198,9 @@ def to_table(value: Any) -> LazyTable:
     refuse_if_forked()
     pandas, pyarrow = sys.modules.get("pandas"), sys.modules.get("pyarrow")
     if pandas and isinstance(value, pandas.DataFrame | pandas.Series):
-        named = value if value.ndim == 2 else value.to_frame("value" if value.name is None else value.name)
-        return PandasTable(named)
+        from pipecfg.tables.convert.pandas_frames import inputs_of, series_to_frame
+
+        return PandasTable(value if value.ndim == 2 else series_to_frame(value), inputs_of(value))
     if isinstance(value, pl.DataFrame | pl.LazyFrame):
         frame = value.lazy().collect()
     elif isinstance(value, pl.Series):

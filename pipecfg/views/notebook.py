@@ -64,7 +64,7 @@ def _describe_size(value: object) -> str:
 def _columns(table: Table) -> list[str]:
     from pipecfg.tables.table import PandasTable
 
-    return list(map(str, table.frame.columns if isinstance(table, PandasTable) else table.type_names()))
+    return list(map(str, table.names if isinstance(table, PandasTable) else table.type_names()))
 
 
 def _sample(value: object, mask: Mask) -> str:
@@ -85,7 +85,7 @@ def _cheap_first_rows(table: Any) -> list[tuple[object, ...]]:
     from pipecfg.tables.table import PandasTable
 
     if isinstance(table, PandasTable):
-        return list(table.frame.head(MAX_ROWS).itertuples(index=False, name=None))
+        return list(table.flat().head(MAX_ROWS).itertuples(index=False, name=None))
     if table.plan.materialized is not None:
         return list(table.plan.materialized.head(MAX_ROWS).rows())
     for plan in to_compute(table.plan):

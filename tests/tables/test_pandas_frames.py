@@ -1,6 +1,7 @@
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from io import StringIO
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,8 @@ COLUMNS = {
     "float32": pl.Series([0.1, NAN], dtype=pl.Float32),
     "decimal": pl.Series([Decimal("0.10"), Decimal("-5")], dtype=pl.Decimal(10, 2)),
     "text": pl.Series(["", "nan"]),
+    "ordered": pl.Series(["low", "high"], dtype=pl.Enum(["low", "mid", "high"])),
+    "zoned": pl.Series([datetime(2024, 1, 1, tzinfo=ZoneInfo("Asia/Tokyo"))]),
     "boolean": pl.Series([True, False]),
     "date": pl.Series([date(1, 1, 1), date(9999, 12, 31)]),
     "midnights": pl.Series([datetime(2024, 1, 1), datetime(9999, 12, 31)]),
@@ -65,11 +68,8 @@ def test_an_identity_function_changes_nothing(kind, shape, project):
         given = SHAPES[shape](column).to_frame(name)
         back = through(project, given, same)
         assert repr(back.rows()) == repr(given.rows()), name
-        if kind is pd.DataFrame and column.dtype.is_nested() and shape in ("only nulls", "empty"):
-            assert back.schema == {name: pl.Null}  # Python objects have no type without a value, and this fits any
-        else:
-            assert back.schema == given.schema
-            assert back.equals(given)
+        assert back.schema == given.schema
+        assert back.equals(given)
 
 
 ORDERS = pl.DataFrame(
@@ -135,7 +135,7 @@ RETURNED = {
         lambda df: pd.crosstab(df.i.head(1), df.k, margins=True),
         {"i": ["1", "All"], "a": [1, 1], "All": [1, 1]},
     ),
-    "describe": (lambda df: df[["i"]].describe().head(2), {"index": ["count", "mean"], "i": [3.0, 2.0]}),
+    "describe": (lambda df: df[["i"]].describe().head(2), {"index": ["count", "mean"], "i": [3, 2]}),
     "totals": (lambda df: df[["i", "f"]].sum(), {"index": ["i", "f"], "value": [6.0, 2.0]}),
     "months": (lambda df: df.groupby(df.d.dt.to_period("M")).i.sum(), {"d": ["2024-01", "2024-03"], "i": [1, 3]}),
     "bins": (lambda df: pd.cut(df.n, [0, 2, 4]), {"n": ["(0, 2]", None, "(2, 4]"]}),
@@ -149,11 +149,26 @@ RETURNED = {
     "sets in cells": (lambda df: df.groupby("k").i.agg(set), {"k": ["a", "b"], "i": [[1, 3], [2]]}),
     "time zones": (
         lambda df: df.d.head(1).dt.tz_localize("Europe/Berlin"),
-        {"d": pl.Series([datetime(2024, 1, 30, 23, tzinfo=UTC)])},
+        {"d": [datetime(2024, 1, 31, tzinfo=ZoneInfo("Europe/Berlin"))]},
     ),
     "offsets": (
         lambda _: pd.to_datetime(pd.Series(["2024-01-01 12:00+05:45"])),
         {"value": pl.Series([datetime(2024, 1, 1, 6, 15, tzinfo=UTC)])},
+    ),
+    "integers again": (lambda df: df[["n"]].fillna(0) * 2, {"n": [2, 0, 6]}),
+    "integers no more": (lambda df: df[["n"]] / 2, {"n": [0.5, None, 1.5]}),
+    "integer keys": (lambda df: df.groupby("n").i.sum(), {"n": [1, 3], "i": [1, 3]}),
+    "keys beyond the rows": (
+        lambda df: df.groupby(df.i.to_numpy() + 2020).n.count().head(1),
+        {"index": [2021], "n": [1]},
+    ),
+    "row numbers after melt": (
+        lambda df: df[["n", "f"]].melt().dropna(),
+        {"variable": ["n", "n", "f", "f"], "value": [1.0, 3.0, 0.5, 1.5]},
+    ),
+    "an index and a column of that name": (
+        lambda _: pd.DataFrame({"index": [1], "index_index": [2]}, index=["a"]),
+        {"index_index_index": ["a"], "index": [1], "index_index": [2]},
     ),
     "sparse": (lambda df: pd.get_dummies(df.k, sparse=True)[["a"]], {"a": [True, False, True]}),
     "numpy": (lambda df: pd.DataFrame(np.eye(2)), {"0": [1.0, 0.0], "1": [0.0, 1.0]}),
@@ -187,3 +202,41 @@ def test_what_no_table_can_hold_is_named(frame, says, project):
         return frame
 
     assert says in str(project.failure("- make\n- limit: 1", make))
+
+
+def test_the_next_function_gets_the_frame_and_the_store_gets_columns(project):
+    def totals(df):
+        return df.astype({"s": "category"}).groupby("k").agg({"n": ["min", "max"], "s": ["first"]})
+
+    def look(df):
+        return [df.index.name, df.columns.nlevels, str(df["s", "first"].dtype)]
+
+    def filled(df):
+        return df[["n"]].fillna(0)
+
+    config = "- a: [totals, use: '${previous}']\n- b: [use: 'context:a', look]\n- c: [filled]"
+    store = project.context(config, totals, look, filled).execute(ORDERS)
+    assert store["b"] == ["k", 2, "category"]
+    assert list(store["a"]) == ["k", "n_min", "n_max", "s_first"] and store["c"].n.dtype == "int64"
+
+
+def test_functions_in_a_row_convert_and_copy_nothing(project):
+    seen = []
+
+    def note(df):
+        seen.append(df.i.to_numpy())
+        return df
+
+    project.result("- note\n- note", note, input=ORDERS)
+    assert np.shares_memory(*seen)
+
+
+def test_a_function_cannot_change_what_another_job_sees(project):
+    def spoil(df):
+        df.loc[0, "i"] = 99
+        df.l[0].append(99)
+
+    store = project.context("- a: [use: '${previous}']\n- b: [use: 'context:a', spoil]", spoil).execute(
+        pd.DataFrame({"i": [1], "l": [[1]]})
+    )
+    assert store["a"].to_dict("list") == {"i": [1], "l": [[1]]}

@@ -21,9 +21,9 @@ _SPARK_TYPES: dict[object, spark.DataType] = {
 _SUBSTITUTE_TYPES: dict[object, pl.DataType] = {
     pl.Null: BOOLEAN,
     pl.Float16: pl.Float32(),
-    **dict.fromkeys([pl.UInt8, pl.UInt16, pl.UInt32, pl.Duration, pl.Time], INTEGER),
+    **dict.fromkeys([pl.UInt8, pl.UInt16, pl.UInt32, pl.Duration, pl.Time, pl.Enum], INTEGER),
     **dict.fromkeys([pl.UInt64, pl.Int128, pl.UInt128], pl.Decimal(MAX_DIGITS, 0)),
-    **dict.fromkeys([pl.Categorical, pl.Enum], TEXT),
+    pl.Categorical: TEXT,
 }
 
 
@@ -77,6 +77,10 @@ def convert_storage(value: pl.Expr, source: pl.DataType, target: pl.DataType) ->
         return pl.when(value.is_not_null()).then(record.struct.rename_fields([field.name for field in target.fields]))
     if isinstance(source, pl.Struct) or isinstance(target, pl.Struct):  # a record without fields
         return pl.when(value.is_not_null()).then(pl.lit(True if target == BOOLEAN else {}, target))
+    if isinstance(source, pl.Enum) and target == INTEGER:
+        return value.to_physical().cast(target)
+    if isinstance(target, pl.Enum) and source == INTEGER:
+        return pl.lit(target.categories.cast(target)).gather(value)
     return value.cast(target)
 
 

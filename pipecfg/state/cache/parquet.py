@@ -19,11 +19,11 @@ def serialize_table(table: LazyTable, secrets: Collection[str]) -> tuple[dict[st
     if not isinstance(table, PandasTable):
         return {"open": table.open}, serialize_frame(table.collect(), secrets)
     metadata, content = serialize_pandas(table.frame, secrets)
-    return metadata | {"open": table.open}, content
+    return metadata | {"open": table.open, "inputs": table.inputs.to_json()}, content
 
 
 def serialize_pandas(frame: Any, secrets: Collection[str]) -> tuple[dict[str, Any], bytes]:
-    metadata = {"dtypes": list(map(str, frame.dtypes))}
+    metadata = {"dtypes": [_dtype_name(column) for _, column in frame.items()]}
     try:
         content = _pandas_to_parquet(frame)
         is_exact = Fingerprint()(deserialize_pandas(content, metadata["dtypes"])) == Fingerprint()(frame)
@@ -38,10 +38,19 @@ def serialize_pandas(frame: Any, secrets: Collection[str]) -> tuple[dict[str, An
     return metadata, content
 
 
+def _dtype_name(column: Any) -> str:
+    has_nan = column.dtype == object and any(isinstance(gap, float) for gap in column[column.isna()])
+    return "object with NaN" if has_nan else str(column.dtype)
+
+
 def deserialize_table(metadata: dict[str, Any], content: bytes) -> LazyTable:
-    table = to_table(
-        deserialize_pandas(content, metadata["dtypes"]) if "dtypes" in metadata else pl.read_parquet(content)
-    )
+    if "dtypes" in metadata:
+        from pipecfg.tables.convert.pandas_frames import Inputs
+
+        frame = deserialize_pandas(content, metadata["dtypes"])
+        table: LazyTable = PandasTable(frame, Inputs.from_json(metadata["inputs"]))
+    else:
+        table = to_table(pl.read_parquet(content))
     table.open = metadata["open"]
     return table
 
@@ -76,8 +85,10 @@ def deserialize_pandas(content: bytes, dtypes: list[str]) -> Any:
     arrow_table = pq.ParquetFile(io.BytesIO(content)).read()
     frame = arrow_table.to_pandas()
     for index, dtype in enumerate(dtypes):
-        if dtype == "object":  # Arrow would give arrays for lists, and floats for integers beside None
-            frame.isetitem(index, pd.Series(arrow_table[index].to_pylist(), frame.index, dtype=object))
+        if dtype.startswith("object"):  # Arrow would give arrays for lists, and floats for integers beside None
+            gap = None if dtype == "object" else float("nan")
+            values = [gap if value is None else value for value in arrow_table[index].to_pylist()]
+            frame.isetitem(index, pd.Series(values, frame.index, dtype=object))
         elif dtype.endswith("[pyarrow]"):
             frame.isetitem(index, pd.arrays.ArrowExtensionArray(arrow_table[index]))
         elif dtype.startswith("datetime64[s"):  # Parquet has no seconds

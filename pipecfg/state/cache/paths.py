@@ -88,6 +88,6 @@ def _text_columns(table: Any) -> Iterator[Any]:
     from pipecfg.tables.table import PandasTable
 
     if isinstance(table, PandasTable):
-        yield from (column.dropna() for _, column in table.frame.items() if column.dtype.kind in "OU")
+        yield from (column.dropna() for _, column in table.flat().items() if column.dtype.kind in "OU")
     elif table.open or pl.String in table.plan.columns.values():
         yield from (column.drop_nulls() for column in table.collect() if column.dtype == pl.String)

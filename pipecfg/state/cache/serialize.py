@@ -53,6 +53,7 @@ class Serializer:
         import pandas as pd
 
         from pipecfg.state.cache.parquet import serialize_pandas
+        from pipecfg.tables.convert.pandas_frames import inputs_of
 
         kind = type(value)
         if kind not in (pd.DataFrame, pd.Series, pd.Timestamp):
@@ -63,7 +64,8 @@ class Serializer:
         metadata, content = serialize_pandas(frame, self._secrets.spellings)
         self.tables.append(content)
         name = self(value.name) if kind is pd.Series else None
-        return {"pandas": [kind.__name__, len(self.tables) - 1, metadata["dtypes"], name]}
+        inputs = inputs_of(value).to_json() if kind is pd.Series else None
+        return {"pandas": [kind.__name__, len(self.tables) - 1, metadata["dtypes"], name, inputs]}
 
     def _table(self, table: Any) -> object:
         from pipecfg.state.cache.parquet import serialize_table
@@ -100,12 +102,15 @@ def deserialize(value: Any, tables: Sequence[bytes]) -> Any:
         return np.array(numbers, dtype) if is_array else np.dtype(dtype).type(numbers)
     if kind == "pandas":
         from pipecfg.state.cache.parquet import deserialize_pandas
+        from pipecfg.tables.convert.pandas_frames import Inputs, with_inputs
 
-        class_name, index, dtypes, name = content
+        class_name, index, dtypes, name, inputs = content
         frame = deserialize_pandas(tables[index], dtypes)
         if class_name == "DataFrame":
             return frame
-        return frame["values"].rename(deserialize(name, tables)) if class_name == "Series" else frame["values"].iloc[0]
+        if class_name == "Series":
+            return with_inputs(frame["values"].rename(deserialize(name, tables)), Inputs.from_json(inputs))
+        return frame["values"].iloc[0]
     if kind == "table":
         from pipecfg.state.cache.parquet import deserialize_table
 

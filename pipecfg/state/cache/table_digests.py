@@ -20,8 +20,10 @@ _FILE_DIGESTS: WeakKeyDictionary[File, str] = WeakKeyDictionary()  # a file is o
 
 
 def table_parts(table: Any, fingerprint: Callable[[object], str]) -> list[str]:
-    if isinstance(table, PandasTable) or frame_of(type(table)) == "pandas":
-        return _pandas_parts(table.frame if isinstance(table, PandasTable) else table, fingerprint)
+    if isinstance(table, PandasTable):
+        return [*_pandas_parts(table.frame, fingerprint), repr(table.inputs.to_json())]
+    if frame_of(type(table)) == "pandas":
+        return _pandas_parts(table, fingerprint)
     if not isinstance(table, LazyTable):
         schema = table.collect_schema() if isinstance(table, pl.LazyFrame) else table.schema
         return [str(schema), frame_digest(to_table(table).collect())]

@@ -1,93 +1,236 @@
-"""Converts to and from pandas, with the types that pandas users expect and without changing a value.
+"""Converts to and from pandas. A column gets the type that `pd.read_csv` or `pd.read_parquet` would give it.
 
-Dates are `datetime64[s]` and timestamps `datetime64[us]`, which is how a date is known when it comes back.
+Dates are `datetime64[s]` and timestamps `datetime64[us]`, which is how a date is known when it comes back. What pandas'
+types cannot tell, such as that a `float64` column with gaps holds integers, is kept in the function's `Inputs`.
 """
 
+from base64 import b64decode, b64encode
+from collections.abc import Hashable
 from copy import deepcopy
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
 
-from pipecfg.tables.convert.records import require_unique_names, series_from_values, without_categories
+from pipecfg.protocols import current_step
+from pipecfg.spec.scalars import as_text
+from pipecfg.tables.convert.records import require_unique_names, series_from_values, without_categories, zone_name
 
+MAX_EXACT = 2**53  # up to which a float holds every integer
 _PANDAS_ONLY = pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype
 
 
+@dataclass
+class Inputs:
+    """What is known of the tables that a function was given."""
+
+    rows: int | None = None  # their row positions are below this; None if it was given no table
+    columns: dict[str, pl.Series] = field(default_factory=dict)  # without values, unless they have NaN among them
+
+    def add(self, other: "Inputs") -> None:
+        self.rows = max(self.rows or 0, other.rows or 0)
+        self.columns |= other.columns
+
+    def about(self, names: list[Any]) -> "Inputs":
+        """Return the part that bears on a result with these columns."""
+        found = {name: self.columns[name] for name in names if name in self.columns}
+        return Inputs(self.rows, {name: each for name, each in found.items() if _loses_its_type(each)})
+
+    def to_json(self) -> list[Any]:
+        frames = (each.to_frame(name).write_ipc(None) for name, each in self.columns.items())
+        return [self.rows, *(b64encode(each.getvalue()).decode() for each in frames)]
+
+    @classmethod
+    def from_json(cls, saved: list[Any]) -> "Inputs":
+        columns = (pl.read_ipc(b64decode(each)).to_series() for each in saved[1:])
+        return cls(saved[0], {each.name: each for each in columns})
+
+
+_INPUTS: WeakKeyDictionary[object, Inputs] = WeakKeyDictionary()
+
+
+def step_inputs() -> Inputs:
+    """Return the current step's inputs so far."""
+    step = current_step.get()
+    return _INPUTS.setdefault(step, Inputs()) if step else Inputs()
+
+
+def _loses_its_type(column: pl.Series) -> bool:
+    if column.dtype.is_float():
+        return not column.is_empty()
+    return column.dtype not in (pl.String, pl.Enum, pl.Date, pl.Datetime, pl.Duration)
+
+
 def to_pandas(frame: pl.DataFrame) -> pd.DataFrame:
+    known = {each.name: each if each.dtype.is_float() and each.is_nan().any() else each.clear() for each in frame}
+    step_inputs().add(Inputs(frame.height, known))
     return pd.DataFrame({column.name: _column_to_pandas(column) for column in frame}, copy=False)
 
 
 def _column_to_pandas(column: pl.Series) -> Any:
     dtype = column.dtype
-    if dtype.is_nested() or dtype == pl.Null:  # Python's own lists and dicts are what pandas works best with
-        return pd.Series(column.to_list(), dtype=object)
-    if dtype.is_numeric() and not dtype.is_decimal() and not column.has_nulls() and not _has_nan(column):
+    if dtype.is_integer() and column.has_nulls():
+        if not column.cast(pl.Int128).is_between(-MAX_EXACT, MAX_EXACT).all():
+            return column.to_arrow().to_pandas(types_mapper=lambda _: pd.api.types.pandas_dtype(str(dtype))).copy()
+        column = column.cast(pl.Float64)
+    elif dtype == pl.Null:
+        column = column.cast(pl.Float64)
+    if column.dtype.is_integer() or column.dtype.is_float():
         return pd.Series(column.to_numpy(writable=True), copy=False)
+    if dtype == pl.Boolean and column.has_nulls():
+        return pd.Series([np.nan if value is None else value for value in column.to_list()], dtype=object)
+    if dtype.is_nested() or dtype.is_decimal() or dtype == pl.Binary:  # pandas works best with Python's own objects
+        return pd.Series(column.to_list(), dtype=object)
+    if isinstance(dtype, pl.Enum):
+        codes = column.to_physical().cast(pl.Int64).fill_null(-1).to_numpy(writable=True)
+        return pd.Series(pd.Categorical.from_codes(codes, pd.Index(dtype.categories.to_list()), ordered=True))
     values = column.to_arrow(compat_level=pl.CompatLevel.oldest())
     if dtype == pl.String:
         return pd.Series(pd.array(values, dtype="str"), copy=False)
-    # NumPy has no such types, and a float64 column could not tell its nulls from its NaNs.
-    if dtype.is_decimal() or dtype in (pl.Time, pl.Binary) or _has_nan(column):
-        return pd.Series(pd.arrays.ArrowExtensionArray(values), copy=False)
-    if column.has_nulls() and (dtype.is_integer() or dtype == pl.Boolean):
-        return values.to_pandas(types_mapper=lambda _: pd.api.types.pandas_dtype(_nullable_name(dtype))).copy()
     return (values.cast(pa.timestamp("s")) if dtype == pl.Date else values).to_pandas().copy()
 
 
-def _has_nan(column: pl.Series) -> bool:
-    return column.dtype.is_float() and bool(column.is_nan().any())
+def hand_on(frame: pd.DataFrame, inputs: Inputs) -> None:
+    """Note that the current step gets a frame which a function has made from these inputs."""
+    index = frame.index
+    levels = [index.get_level_values(level) for level in range(index.nlevels) if _is_positions(index, level, inputs)]
+    rows = max([len(frame), *(int(level.max()) + 1 for level in levels if len(level))])
+    integers = {
+        name: _NO_INTEGERS for name, dtype in frame.dtypes.items() if isinstance(name, str) and dtype.kind in "iu"
+    }
+    step_inputs().add(Inputs(rows, integers | inputs.about([*index.names, *frame.columns]).columns))
 
 
-def _nullable_name(dtype: pl.DataType) -> str:
-    return "boolean" if dtype == pl.Boolean else str(dtype)
+_NO_INTEGERS = pl.Series(dtype=pl.Int64)
 
 
-def from_pandas(frame: pd.DataFrame) -> pl.DataFrame:
-    if not pd.api.types.is_integer_dtype(frame.index.dtype) and len(frame):  # labels, as `describe` leaves them
-        frame = frame.reset_index(allow_duplicates=True)
-    names = ["_".join(filter(None, map(str, name))) if isinstance(name, tuple) else str(name) for name in frame.columns]
-    columns = [
-        _column_from_pandas(name, frame.iloc[:, index]) for index, name in enumerate(require_unique_names(names))
-    ]
-    return without_categories(pl.DataFrame(columns))
+def flattened(frame: pd.DataFrame, inputs: Inputs) -> pd.DataFrame:
+    """Return the frame with one level of column names, and with its index as columns unless that only numbers rows."""
+    if frame.columns.nlevels > 1:
+        frame = frame.set_axis([_joined(name) for name in frame.columns], axis=1)
+    index, frame = frame.index, frame.reset_index(drop=True).rename_axis(columns=None)
+    place = 0
+    for level, given in enumerate(index.names):
+        if _is_positions(index, level, inputs):
+            continue
+        labels = index.get_level_values(level)
+        name: Any = _joined(given) if given is not None else "index" if index.nlevels == 1 else f"level_{level}"
+        if given is not None and list(frame.columns).count(name) == 1 and labels.equals(pd.Index(frame[name])):
+            continue
+        while str(name) in map(str, frame.columns):
+            name = f"{name}_index"
+        frame.insert(place, name, labels)
+        place += 1
+    return frame
+
+
+def _joined(name: Hashable) -> Hashable:
+    return "_".join(filter(None, map(str, name))) if isinstance(name, tuple) else name
+
+
+def _is_positions(index: "pd.Index[Any]", level: int, inputs: Inputs) -> bool:
+    """Return whether this level of the index is unnamed and could be row numbers."""
+    if index.names[level] is not None:
+        return False
+    values = index.get_level_values(level)
+    if not len(values):
+        return values.dtype.kind in "iuO"
+    if values.dtype.kind not in "iu" or values.hasnans or values.min() < 0:
+        return False
+    if inputs.rows is None:
+        return True
+    grew = index.nlevels == 1 and len(values) > inputs.rows  # by `melt` or `merge`, which number their rows anew
+    return bool(values.max() < (len(values) * max(inputs.rows, 1) if grew else inputs.rows))
+
+
+def for_store(frame: pd.DataFrame, inputs: Inputs) -> pd.DataFrame:
+    """Return a copy of a flattened frame, in which the columns that are integers again and have no gap are `int64`."""
+    frame = copy_with_cells(frame)
+    for place, (name, dtype) in enumerate(frame.dtypes.items()):
+        given = inputs.columns.get(name) if isinstance(name, str) else None
+        if given is not None and given.dtype.is_integer() and dtype == np.float64:
+            column = _restored(_column_from_pandas(str(name), frame.iloc[:, place]), given)
+            frame.isetitem(place, column.to_numpy(writable=True))
+    return frame
+
+
+def from_pandas(frame: pd.DataFrame, inputs: Inputs) -> pl.DataFrame:
+    """Convert a flattened frame."""
+    names = require_unique_names(str(_joined(name)) for name in frame.columns)
+    columns = (_column_from_pandas(name, frame.iloc[:, place]) for place, name in enumerate(names))
+    given = inputs.columns
+    restored = [_restored(each, given[each.name]) if each.name in given else each for each in columns]
+    return without_categories(pl.DataFrame(restored))
 
 
 def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
     dtype = column.dtype
+    if isinstance(dtype, pd.CategoricalDtype) and dtype.ordered and not _sorts_itself(dtype.categories):
+        labels = [
+            str(each) if isinstance(each, pd.Interval | pd.Period) else as_text(each) for each in dtype.categories
+        ]
+        codes = pl.Series(column.cat.codes.to_numpy()).cast(pl.Int64).replace(-1, None)
+        return pl.Series(name, labels, pl.Enum(list(dict.fromkeys(labels)))).gather(codes)
     if dtype.kind == "c" or pd.api.types.is_object_dtype(dtype) or isinstance(dtype, _PANDAS_ONLY):
         values = column.astype(object)
         return series_from_values(name, values.where(values.notna(), None).tolist())
     if str(dtype) == "datetime64[s]":
-        dates = (column.dropna() == column.dropna().dt.normalize()).all()
-        return pl.Series(name, pa.array(column).cast(pa.date32() if dates else pa.timestamp("us")))
+        array = pa.array(column).cast(pa.timestamp("us"))
+        dates = array.cast(pa.date32())
+        return pl.Series(name, dates if dates.cast(array.type).equals(array) else array)
     array = pa.array(column)
-    return pl.Series(
-        name, array.cast(pa.timestamp(array.type.unit, "UTC")) if getattr(array.type, "tz", None) else array
+    if getattr(array.type, "tz", None):
+        array = array.cast(pa.timestamp("ns" if array.type.unit == "ns" else "us", zone_name(column.dt.tz)))
+    return pl.Series(name, array)
+
+
+def _sorts_itself(categories: "pd.Index[Any]") -> bool:
+    """Return whether these are numbers or dates in their natural order, which need no category to keep it."""
+    return categories.dtype.kind in "iufbmM" and categories.is_monotonic_increasing
+
+
+def _restored(column: pl.Series, given: pl.Series) -> pl.Series:
+    """Return the column with the type that it went in with, if that changes no value."""
+    dtype, wanted = column.dtype, given.dtype
+    if wanted.is_float():  # pandas cannot tell NaN from null, so only an unchanged column keeps both
+        return given.alias(column.name) if given.fill_nan(None).equals(column, check_dtypes=True) else column
+    if column.null_count() == len(column) and (dtype == pl.Null or (wanted == pl.Null and dtype.is_float())):
+        return pl.Series(column.name, dtype=wanted).clear(len(column))
+    if wanted.is_integer() and dtype.is_float():
+        is_whole = ((column == column.floor()) & (column.abs() <= MAX_EXACT)).all()
+        column = column.cast(pl.Int64) if is_whole else column
+    elif not (wanted.is_decimal() and dtype.is_decimal()):
+        return column
+    narrowed = column.cast(wanted, strict=False)
+    return (
+        narrowed if not column.dtype.is_float() and narrowed.cast(column.dtype, strict=False).equals(column) else column
     )
 
 
-def copy_with_cells(frame: pd.DataFrame, *, deep: bool) -> pd.DataFrame:
-    """Copy the frame and the lists and dicts in its cells, which even pandas' deep copy shares."""
-    frame = frame.copy(deep=deep)
+def copy_with_cells(frame: pd.DataFrame) -> pd.DataFrame:
+    """Copy the frame and the lists and dicts in its cells. pandas itself copies a column when it is first changed."""
+    frame = frame.copy(deep=False)
     for index, dtype in enumerate(frame.dtypes):
         if pd.api.types.is_object_dtype(dtype) and {list, dict, set} & set(map(type, frame.iloc[:, index])):
             frame.isetitem(index, pd.Series(deepcopy(frame.iloc[:, index].tolist()), dtype=object).to_numpy())
     return frame
 
 
-def with_index_as_columns(frame: pd.DataFrame) -> pd.DataFrame:
-    """Move a named index into the columns."""
-    levels = [name for name in frame.index.names if name is not None]
-    if not levels:
-        return frame
-    for index, name in enumerate(frame.index.names):  # unnamed integers are row numbers; anything else is a label
-        if name is None and not pd.api.types.is_integer_dtype(frame.index.get_level_values(index)):
-            levels.append(f"level_{index}")
-            frame = frame.set_axis(frame.index.set_names(levels[-1], level=index))
-    for level in levels:
-        if level in frame.columns and not frame.index.get_level_values(level).equals(pd.Index(frame[level])):  # type: ignore[arg-type]
-            frame = frame.rename_axis([f"{name}_index" if name == level else name for name in frame.index.names])
-    new = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return (frame.reset_index(level=new) if new else frame).reset_index(drop=True)
+def with_inputs(series: "pd.Series[Any]", inputs: Inputs) -> "pd.Series[Any]":
+    """Return a copy that knows its function's inputs. It stays a Series until a table strategy takes it."""
+    copy = series.copy(deep=False)
+    vars(copy)["_inputs"] = inputs.about([*series.index.names, series.name])
+    return copy
+
+
+def inputs_of(value: "pd.DataFrame | pd.Series[Any]") -> Inputs:
+    inputs: Inputs = vars(value).get("_inputs") or step_inputs()
+    return inputs
+
+
+def series_to_frame(series: "pd.Series[Any]") -> pd.DataFrame:
+    return series.to_frame("value" if series.name is None else series.name)

@@ -115,7 +115,7 @@ def _scalar_series(name: str, values: list[Any], classes: set[type]) -> pl.Serie
         column = pl.Series("", stamps, TIMESTAMP)
         if any(nanos := [getattr(value, "nanosecond", 0) for value in values]):  # pandas' timestamps have them
             column = column.dt.cast_time_unit("ns") + pl.Series(nanos, dtype=pl.Duration("ns"))
-        return column.dt.replace_time_zone(dtype.time_zone)
+        return column.dt.replace_time_zone("UTC").dt.convert_time_zone(dtype.time_zone) if dtype.time_zone else column
     if len(classes) > 1 and dtype.is_numeric():
         number = float if dtype == FLOAT else Decimal if dtype.is_decimal() else int
         values = [None if value is None else number(value) for value in values]
@@ -142,13 +142,19 @@ def _dtype_of(name: str, kind: type, values: list[Any]) -> pl.DataType | None:
         whole = max(len(shape.digits) + int(shape.exponent) for shape in shapes)
         return pl.Decimal(MAX_DIGITS, scale) if max(whole, 0) + scale <= MAX_DIGITS else None
     if issubclass(kind, datetime) and any(isinstance(value, datetime) and value.tzinfo for value in values):
-        return pl.Datetime("us", "UTC")
+        zones = {zone_name(value.tzinfo) for value in values if isinstance(value, datetime)}
+        return pl.Datetime("us", zones.pop() if len(zones) == 1 else "UTC")
     if kind.__module__ in ("uuid", "pathlib", "pathlib._local"):
         return TEXT
     for base, dtype in _SCALARS.items():
         if issubclass(kind, base):
             return dtype
     raise DataError(f"column '{name}' holds a {kind.__name__}, which a table cannot")
+
+
+def zone_name(zone: object) -> str:
+    """Return the name of a `zoneinfo` or `pytz` zone. A mere offset has none, and becomes UTC."""
+    return getattr(zone, "key", None) or getattr(zone, "zone", None) or "UTC"
 
 
 def _timestamp(value: date | None) -> datetime | None:
@@ -196,10 +202,12 @@ def _to_python(value: Any) -> Any:
 
 
 def without_categories(frame: pl.DataFrame) -> pl.DataFrame:
-    """Cast categorical columns to text, so that they compare, sort and join as text does."""
-    if all(_categories_as_text(dtype) == dtype for dtype in frame.dtypes):
+    """Cast categories to text, so that they compare, sort and join as text does. An ordered column stays as it is."""
+    if all(dtype == pl.Enum or _categories_as_text(dtype) == dtype for dtype in frame.dtypes):
         return frame
-    return pl.DataFrame([column.cast(_categories_as_text(column.dtype)) for column in frame])
+    return pl.DataFrame(
+        [each if each.dtype == pl.Enum else each.cast(_categories_as_text(each.dtype)) for each in frame]
+    )
 
 
 def _categories_as_text(dtype: Any) -> Any:

@@ -89,7 +89,7 @@ def fold_cast(constant: Literal, target: pl.DataType) -> Literal | None:
         folded = [item if item.type == target.inner else fold_cast(item, target.inner) for item in items]  # type: ignore[arg-type]
         return Literal(target, tuple(item.value for item in folded if item)) if all(folded) else None
     if isinstance(value, str):
-        return _parse_text(value, target)
+        return literal(value) if target == TEXT else _parse_text(value, target)
     if isinstance(value, int | Decimal) and not isinstance(value, bool):
         return _as_number(value, target)
     if isinstance(value, date) and isinstance(target, pl.Datetime):

@@ -6,6 +6,7 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.expr.categories import as_category, shared_categories
 from pipecfg.tables.expr.coercion import (
     coerce,
     common_supertype,
@@ -109,7 +110,14 @@ def _coerce_arguments(
 ) -> tuple[tuple[Expression, ...], pl.DataType]:
     pairs = list(zip(signature.kinds(len(arguments)), arguments, strict=True))
     single = [argument for kind, argument in pairs if kind in ("T", "N")]
-    shared = common_supertype(single, [item_type(argument.type) for kind, argument in pairs if kind in ("[T]", "[N]")])
+    has_lists = "[" in signature.result or any("[" in kind for kind, _ in pairs)
+    if not has_lists and (categories := shared_categories(function, single)):
+        pairs = [("any", as_category(each, categories)) if kind == "T" else (kind, each) for kind, each in pairs]
+        shared: pl.DataType | None = categories
+    else:
+        shared = common_supertype(
+            single, [item_type(argument.type) for kind, argument in pairs if kind in ("[T]", "[N]")]
+        )
     if shared is None:
         raise type_mismatch(display_name, [argument for kind, argument in pairs if kind in _GENERIC])
     if shared == EMPTY and any("N" in kind for kind, _ in pairs):

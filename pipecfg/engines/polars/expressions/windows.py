@@ -178,7 +178,10 @@ def _running_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateI
         total = rows.share(pl.when(count > 0).then(total))
         return float_divide(total.cast(FLOAT), count) if node.function == "avg" else total
     if node.function in ("min", "max") and is_unbounded:
-        extreme = accumulate(pl.Expr.cum_min if node.function == "min" else pl.Expr.cum_max, value)
+        running = pl.Expr.cum_min if node.function == "min" else pl.Expr.cum_max
+        if isinstance(source, pl.Enum):
+            return accumulate(running, value.to_physical()).cat.to(source)
+        extreme = accumulate(running, value)
         if source.is_float():  # Polars skips NaN, which in SQL is above every number
             nans = exact_total(value.is_nan().fill_null(False).cast(INTEGER))
             return (

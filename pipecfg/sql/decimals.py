@@ -1,0 +1,39 @@
+"""A literal such as `0.1` is a decimal, so that arithmetic with it is exact. It makes no decimal column."""
+
+from collections.abc import Iterable
+
+import polars as pl
+from sqlglot import exp
+
+from pipecfg.tables.columns import FLOAT
+from pipecfg.tables.expr.coercion import cast
+from pipecfg.tables.expr.literals import Parameter
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window
+
+
+def float_unless_asked(expression: Expression, node: exp.Expr, aliases: Iterable[Expression]) -> Expression:
+    """Cast a decimal result to float, unless a decimal column, a decimal value or a cast in `node` has made it one."""
+    target = _with_floats(expression.type)
+    if target == expression.type or any(each.is_type("decimal") for each in node.find_all(exp.DataType)):
+        return expression
+    known, seen, waiting = {id(each) for each in aliases}, set(), [expression]
+    while waiting:
+        if id(part := waiting.pop()) in seen or _with_floats(part.type) == part.type:
+            continue
+        seen.add(id(part))
+        is_huge = isinstance(part, Literal) and getattr(part.type, "scale", 1) == 0 and abs(part.value or 0) >= 2**63  # type: ignore[arg-type]
+        if isinstance(part, Column | Parameter) or id(part) in known or is_huge:
+            return expression
+        if isinstance(part, Window):
+            waiting.append(part.function)
+        elif isinstance(part, Call | AggregateCall):
+            waiting += part.arguments
+    return cast(expression, target)
+
+
+def _with_floats(dtype: pl.DataType) -> pl.DataType:
+    if isinstance(dtype, pl.List):
+        return pl.List(_with_floats(dtype.inner))  # type: ignore[arg-type]
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({name: _with_floats(field) for name, field in pl.Schema(dtype.to_schema()).items()})
+    return FLOAT if dtype.is_decimal() else dtype
