@@ -31,12 +31,18 @@ def to_json(value: Any) -> str:
             return f"{value:f}"
         case date() | time():
             return _encode(value.isoformat())
+        case bytes():
+            from pipecfg.tables.printing import format_bytes
+
+            return _encode(format_bytes(value))
         case Mapping():
             return "{" + ", ".join(f"{_encode(as_text(key))}: {to_json(item)}" for key, item in value.items()) + "}"
         case list() | tuple() | set() | frozenset():
             return f"[{', '.join(map(to_json, value))}]"
     if isinstance(value, Table) or is_tabular(value):
-        return "[" + ",\n ".join(map(to_json, as_table(value).to("records"))) + "]"
+        from pipecfg.tables.printing import printable
+
+        return "[" + ",\n ".join(map(to_json, printable(as_table(value).to("polars")).to_dicts())) + "]"
     if is_dataclass(value) and not isinstance(value, type):
         return to_json(asdict(value))
     for method in ("model_dump", "tolist"):  # pydantic's models; NumPy's numbers and arrays

@@ -15,6 +15,7 @@ from pipecfg.server.masking import mask_bytes, mask_frame, mask_text, to_masked_
 from pipecfg.server.settings import MAX_RESPONSE_JSON, MAX_RESULT_BYTES, PAGE_ROWS
 from pipecfg.server.tasks import CONTENT_FILE, METADATA_FILE, TABLE_FILE, VALUE_FILE
 from pipecfg.tables.columns import type_name
+from pipecfg.tables.printing import printable
 from pipecfg.tables.table import to_table
 
 
@@ -42,7 +43,7 @@ def json_page(frame: pl.DataFrame) -> tuple[str, int]:
     """Return rows as JSON, and their number. It is fewer than all if they are too large, but at least one."""
     while frame.height > 1 and frame.estimated_size() > MAX_RESPONSE_JSON / 4:
         frame = frame.head(frame.height // 2)
-    return to_json(frame.to_dicts()), frame.height
+    return to_json(printable(frame).to_dicts()), frame.height
 
 
 def save_result(result: object, secrets: Secrets, folder: Path) -> dict[str, Any]:

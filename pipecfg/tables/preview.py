@@ -6,6 +6,7 @@ import unicodedata
 import polars as pl
 
 from pipecfg.spec.scalars import as_text
+from pipecfg.tables.printing import printable
 
 MAX_CELL = 40
 
@@ -22,7 +23,7 @@ def counting(number: int, noun: str) -> str:
 def grid(frame: pl.DataFrame) -> str:
     """Return the rows as aligned text. Columns that do not fit the terminal go on below."""
     room, blocks = shutil.get_terminal_size((120, 0)).columns, [[""] * (frame.height + 2)]
-    for column in frame:
+    for column in printable(frame):
         cells = [_cell(column.name), *map(_cell, column.to_list())]
         width = max(map(_width, cells))
         gaps = [" " * (width - _width(cell)) for cell in cells]

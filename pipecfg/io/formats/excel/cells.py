@@ -1,9 +1,11 @@
 """The cells of any kind of workbook, each as text that has only one meaning."""
 
+import re
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import NamedTuple
 
 import polars as pl
@@ -13,8 +15,9 @@ from pipecfg.errors import DataError
 MAX_EXTENT = 200_000_000  # rows times columns, from A1 to the last value
 DAY = 86_400_000  # in milliseconds, which is as fine as a workbook's times go
 
-# Kinds of cell. Dates, booleans and errors are PLAIN, since their spelling says what they are.
-PLAIN, NUMBER, UNCALCULATED = range(3)
+# Kinds of cell. Dates, booleans and errors are PLAIN, since their spelling says what they are; so may whole numbers
+# be. The last two are formulas without a saved value, and with one from before pipecfg replaced a sheet.
+PLAIN, NUMBER, STRING, UNCALCULATED, STALE = range(5)
 CELL_SCHEMA = pl.Schema({"row": pl.Int32(), "column": pl.Int32(), "text": pl.String(), "kind": pl.Int8()})
 
 
@@ -25,8 +28,9 @@ class MergedRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Cells:
-    listed: pl.DataFrame  # as in LISTING; rows and columns count from 1
+    listed: pl.DataFrame  # as in CELL_SCHEMA; rows and columns count from 1
     merges: Sequence[MergedRange] = ()
+    totals: Sequence[MergedRange] = ()  # the totals rows of the sheet's own tables
 
 
 class Workbook(ABC):
@@ -48,6 +52,20 @@ def column_letters(column: int) -> str:
     return column_letters((column - 1) // 26) + chr(ord("A") + (column - 1) % 26) if column else ""
 
 
+def column_number(letters: str) -> int:
+    return column_number(letters[:-1]) * 26 + ord(letters[-1]) - ord("A") + 1 if letters else 0
+
+
+def cell_range(address: str) -> MergedRange:
+    """
+    >>> cell_range("B2:$AA$3")
+    MergedRange(rows=range(2, 4), columns=range(2, 28))
+    """
+    corners = [(int(row), column_number(column)) for column, row in re.findall(r"([A-Z]{1,3})\$?(\d+)", address)]
+    (top, bottom), (left, right) = map(sorted, zip(corners[0], corners[-1], strict=True))
+    return MergedRange(range(top, bottom + 1), range(left, right + 1))
+
+
 def check_extent(place: str, rows: int, columns: int) -> None:
     if rows * columns > MAX_EXTENT:
         raise DataError(
@@ -64,30 +82,42 @@ def format_number(number: float) -> str:
     return str(int(number)) if number.is_integer() and abs(number) <= 2**53 else repr(number)
 
 
-def format_time(days: float) -> str:
-    """Format a number of days as hours, minutes and seconds.
+def without_covered(cells: Cells) -> Cells:
+    """Leave out the values that lie unseen under a merged cell."""
+    if not cells.merges:
+        return cells
+    covered = _merged_cells(cells.listed, cells.merges).filter(
+        (pl.col("row") != pl.col("top")) | (pl.col("column") != pl.col("left"))
+    )
+    return replace(cells, listed=cells.listed.join(covered, on=["row", "column"], how="anti", maintain_order="left"))
 
-    >>> format_time(0.5), format_time(-1.25)
-    ('12:00:00', '-30:00:00')
+
+def with_labels_filled(body: pl.DataFrame, merges: Sequence[MergedRange]) -> pl.DataFrame:
+    """Repeat a label that is merged down over several rows in each of them.
+
+    A number is a label only in the first column. Elsewhere it is an amount that the rows share, which must count once.
     """
-    seconds, fraction = divmod(round(abs(days) * DAY), 1000)
-    clock = f"{'-' * (days < 0)}{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-    return f"{clock}.{fraction:03}" if fraction else clock
+    if not (merges := [merge for merge in merges if len(merge.rows) > 1]):
+        return body
+    is_number = (pl.col("kind") == NUMBER) | (
+        (pl.col("kind") == PLAIN) & pl.col("text").str.contains("^(-?[1-9][0-9]*|0)$")
+    )
+    labels = body.filter(~is_number | (pl.col("column") == pl.col("column").min())).rename({"row": "top"})
+    below = _merged_cells(body, merges).filter(pl.col("row") > pl.col("top"), pl.col("column") == pl.col("left"))
+    return pl.concat([body, below.join(labels, on=["top", "column"]).select(body.columns)])
 
 
-def format_datetime(days: float, from_1904: bool, with_time: bool) -> str:
-    """Format a serial number as a date or timestamp. One that is no day of the calendar stays a number.
+def _merged_cells(listed: pl.DataFrame, merges: Sequence[MergedRange]) -> pl.DataFrame:
+    """Return the places of merged cells in the rows and columns that have values, each with its range's corner."""
+    rows, columns = (listed[name].unique().sort().to_list() for name in ("row", "column"))
 
-    >>> format_datetime(59, False, False), format_datetime(61.5, False, False), format_datetime(0, True, False)
-    ('1900-02-28', '1900-03-01 12:00:00', '1904-01-01')
-    """
-    if not 0 <= days < 2_958_466 - 1462 * from_1904 or (not from_1904 and int(days) == 60):
-        return format_number(days)
-    if not from_1904 and days < 1:
-        return format_time(days)
-    leap = not from_1904 and days < 60  # Excel counts a 29 February 1900
-    ticks = round(days * DAY)
-    moment = epoch(from_1904) + timedelta(days=leap, milliseconds=ticks)
-    if ticks % DAY or with_time:
-        return moment.isoformat(" ", "milliseconds" if ticks % 1000 else "seconds")
-    return moment.date().isoformat()
+    def within(used: list[int], span: range) -> list[int]:
+        return used[bisect_left(used, span.start) : bisect_left(used, span.stop)]
+
+    places = [
+        (row, column, merge.rows[0], merge.columns[0])
+        for merge in merges
+        for row in within(rows, merge.rows)
+        for column in within(columns, merge.columns)
+    ]
+    return pl.DataFrame(places, dict.fromkeys(["row", "column", "top", "left"], pl.Int32), orient="row")

@@ -11,6 +11,7 @@ from xml.dom import minidom
 from pipecfg.errors import DataError
 from pipecfg.io.formats.excel.package import XlsxPackage, links_part
 from pipecfg.io.formats.excel.sheet_xml import FORMATS, HEADER, MAIN
+from pipecfg.io.formats.excel.stale import replacement_mark
 
 _LINKS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 _SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.worksheet+xml"
@@ -78,6 +79,9 @@ class WorkbookEditor:
         attached = {link.kind for link in self.package.links(part).values()} - {"hyperlink", "printerSettings"}
         if attached or kind != "worksheet":
             self._refuse(f"sheet '{name}' has a chart, picture, comment, Excel table or the like, which would be lost")
+        book, mark = self._root(self.package.main), replacement_mark(name)
+        if not any(child.nodeValue == mark for child in book.childNodes):
+            book.appendChild(book.ownerDocument.createComment(mark))
         self._remove(part)
         self._remove(links_part(part))
         # This lists the cells with formulas. Excel makes it anew if it is missing, but takes a stale one for damage.

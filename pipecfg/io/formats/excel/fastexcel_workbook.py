@@ -1,4 +1,4 @@
-"""Reads a workbook's cells with fastexcel, which is the only reader for xls, xlsb and ods files."""
+"""Reads a workbook's cells with fastexcel, which is the only reader for xlsb and ods files."""
 
 import re
 from collections.abc import Iterator
@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import CELL_SCHEMA, NUMBER, PLAIN, Cells, Workbook, check_extent, format_number
+from pipecfg.io.formats.excel.cells import (
+    CELL_SCHEMA,
+    NUMBER,
+    PLAIN,
+    STRING,
+    Cells,
+    Workbook,
+    check_extent,
+    format_number,
+)
 
 if TYPE_CHECKING:
     from fastexcel import ExcelSheet
@@ -90,4 +99,4 @@ def _cell_text(text: str, number: float | None) -> tuple[str, int]:
         return format_number(number), NUMBER
     if re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?", text):
         return re.sub("^(1899-12-31|1904-01-01) | 00:00:00$", "", text), PLAIN  # a bare time falls on day 0
-    return text, PLAIN
+    return text, PLAIN if text in ("true", "false") else STRING

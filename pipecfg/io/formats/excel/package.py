@@ -51,6 +51,12 @@ class XlsxPackage:
         with self.open(part) as stream:
             return ElementTree.parse(stream).getroot()
 
+    def tables(self, sheet: str) -> list[ElementTree.Element]:
+        """Return the definitions of the Excel tables on a sheet."""
+        return [
+            self.tree(link.part) for link in self.links(self.tabs[sheet].link.part).values() if link.kind == "table"
+        ]
+
     def links(self, part: str) -> dict[str, Relationship]:
         if links_part(part).lower() not in self.parts:
             return {}

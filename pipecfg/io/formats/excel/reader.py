@@ -9,8 +9,9 @@ from pipecfg.errors import DataError, UsageError
 from pipecfg.io.archives import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION
 from pipecfg.io.files import File
 from pipecfg.io.formats.csv.sheet import CsvSheet
-from pipecfg.io.formats.excel.cells import Cells, Workbook
+from pipecfg.io.formats.excel.cells import Cells, Workbook, without_covered
 from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
+from pipecfg.io.formats.excel.ods import OdsWorkbook
 from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
 from pipecfg.io.formats.excel.worksheet import Worksheet
 from pipecfg.io.formats.excel.xlsx import XlsxWorkbook
@@ -19,6 +20,7 @@ from pipecfg.io.inference.source import TextSource
 from pipecfg.io.read_options import ReadOptions
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # an xls file, or the wrapping of an encrypted xlsx
+_BARE_XLS = re.compile(rb"\x09[\0\2\4\x08][\4\6\x08\x10]\0")  # the first record of one without that wrapping
 
 _COVER_NAME = re.compile(
     r"[\W\d_]*(cover|title|front|(table.of.)?contents|notes|read.?me|about|info(rmation)?|intro(duction)?"
@@ -38,16 +40,18 @@ def open_excel(label: str, files: Sequence[File], options: ReadOptions) -> TextS
 
 
 def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
-    book = open_workbook(file)
+    book = open_workbook(file, options.encoding)
     if book is None:
         options.refuse(f"{file.label}, which holds CSV text", "sheet")
         yield CsvSheet(file, options)
         return
-    options.refuse("workbooks", "separator", "encoding")
+    options.refuse("workbooks", "separator")
+    if isinstance(book, FastexcelWorkbook):
+        options.refuse("workbooks other than xls", "encoding")
     found = False
     candidates = _candidates(file.label, book, options.sheet)
     for name in candidates:
-        cells = book.cells(name)
+        cells = without_covered(book.cells(name))
         if cells.listed.height:
             found = True
             if options.sheet is None and _is_cover(name, cells):
@@ -90,13 +94,15 @@ def _candidates(label: str, book: Workbook, wanted: str | None) -> Iterator[str]
     return iter([wanted] if wanted in book.names else alike)
 
 
-def open_workbook(file: File) -> Workbook | None:
+def open_workbook(file: File, encoding: str | None = None) -> Workbook | None:
     """Open a workbook by its content. Return None for plain text, which many programs export under such names."""
     content = file.content()
-    if content.startswith(_COMPOUND_FILE):
+    if content.startswith(_COMPOUND_FILE) or _BARE_XLS.match(content):
         if "EncryptedPackage".encode("utf-16-le") in content:
             raise DataError(f"{file.label} is protected by a password; save a copy without one")
-        return FastexcelWorkbook(file.label, content)
+        from pipecfg.io.formats.excel.xls import XlsWorkbook
+
+        return XlsWorkbook(file.label, content, encoding)
     if content.startswith(b"PK"):
         with explain_damage(file.label):
             archive = zipfile.ZipFile(io.BytesIO(content))
@@ -104,7 +110,9 @@ def open_workbook(file: File) -> Workbook | None:
                 ALWAYS_ALLOWED_BYTES, file.size * MAX_EXPANSION
             ):
                 raise DataError(f"{file.label} expands to over {MAX_EXPANSION} times its size, which is the limit")
-            if {"content.xml", "xl/workbook.bin"} & set(archive.namelist()):
+            if "content.xml" in archive.namelist():
+                return OdsWorkbook(file.label, content, archive)
+            if "xl/workbook.bin" in archive.namelist():
                 return FastexcelWorkbook(file.label, content)
             return XlsxWorkbook(file.label, content, XlsxPackage(archive))
     if content[:1000].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n").startswith((b"<", b"MIME-Version")):

@@ -11,10 +11,20 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.formats.excel.cells import NUMBER, UNCALCULATED, Cells, MergedRange, column_letters
+from pipecfg.io.formats.excel.cells import (
+    NUMBER,
+    STALE,
+    STRING,
+    UNCALCULATED,
+    Cells,
+    MergedRange,
+    column_letters,
+    with_labels_filled,
+)
 from pipecfg.io.inference.guess import TypeGuess
 from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_skipped_rows
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch, column_names, make_frame
+from pipecfg.io.notices import report
 from pipecfg.io.read_options import ReadOptions
 
 SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
@@ -38,6 +48,7 @@ class Worksheet(Sheet):
             self._refuse_uncalculated(listed.filter(pl.col("row").is_between(rows[0], rows[-1])))
             listed = listed.filter(pl.col("row") > rows[-1])
             header_names = _header_names(head, rows, cells.merges, set(listed["column"].unique()))
+        listed = with_labels_filled(self._without_totals(listed, cells.totals), cells.merges)
         self._columns = sorted({*header_names, *listed["column"].unique()})
         if isinstance(options.header, tuple):
             first = min(self._columns, default=1)
@@ -47,6 +58,9 @@ class Worksheet(Sheet):
         too_long = _in_row_with(~pl.col("column").is_in(self._columns))
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
+        strings = listed.filter(pl.col("kind") == STRING, ~pl.col("text").is_in(list(options.nulls)))
+        with_digits = set(strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique())
+        self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
         self._no_cells = listed.clear()
         self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
 
@@ -97,6 +111,13 @@ class Worksheet(Sheet):
         below = [row for number, row in zip(numbers, rows, strict=True) if numbers[index] < number <= bottom]
         return range(top, (numbers[index] if any(row.values and not row.years for row in below) else bottom) + 1)
 
+    def _without_totals(self, body: pl.DataFrame, totals: Sequence[MergedRange]) -> pl.DataFrame:
+        """Leave out the rows that the sheet's own tables call their totals."""
+        for rows, columns in totals:
+            report(f"{self._location}: left out row {rows[0]}, which is a table's totals row")
+            body = body.filter((pl.col("row") != rows[0]) | ~pl.col("column").is_between(columns[0], columns[-1]))
+        return body
+
     def _cells(self, index: int) -> pl.DataFrame:
         return self._by_column.get(self._columns[index], self._no_cells)
 
@@ -136,9 +157,12 @@ class Worksheet(Sheet):
         return rows
 
     def _refuse_uncalculated(self, cells: pl.DataFrame) -> None:
-        for row, column, *_ in cells.filter(pl.col("kind") == UNCALCULATED).head(1).iter_rows():
+        for row, column, _, kind in cells.filter(pl.col("kind").is_in([UNCALCULATED, STALE])).head(1).iter_rows():
+            problem = (
+                "a saved value from before pipecfg replaced a sheet that it uses" if kind == STALE else "no saved value"
+            )
             raise DataError(
-                f"{self._location}, row {row}: the formula in {column_letters(column)}{row} has no saved value; "
+                f"{self._location}, row {row}: the formula in {column_letters(column)}{row} has {problem}; "
                 "recalculate the workbook in Excel or LibreOffice and save it"
             )
 

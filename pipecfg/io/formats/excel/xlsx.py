@@ -1,8 +1,7 @@
 """Reads an xlsx file's cells with fastexcel, and takes from the XML what fastexcel rounds or leaves out."""
 
 import re
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from string import ascii_uppercase, digits
 
 import polars as pl
@@ -11,32 +10,25 @@ from pipecfg.errors import DataError
 from pipecfg.io.formats.excel.cells import (
     NUMBER,
     PLAIN,
+    STALE,
+    STRING,
     UNCALCULATED,
     Cells,
     MergedRange,
+    cell_range,
     check_extent,
     column_letters,
-    format_datetime,
-    format_number,
-    format_time,
 )
 from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
+from pipecfg.io.formats.excel.number_formats import BUILT_IN, formatter_of
 from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
+from pipecfg.io.formats.excel.stale import stale_cells
 
 _PREFIX = "(?:[A-Za-z0-9]+:)?"
 _CELL, _VALUE = rf"<{_PREFIX}c\s[^>/]*>\s*", rf"<{_PREFIX}v(?:\s[^>/]*)?>"
 _FORMULA = rf"<{_PREFIX}f(?:\s[^>]*)?(?:/>|>[^<]*</{_PREFIX}f>)\s*"
 _ADDRESSED = r'\sr="[A-Z]{1,3}[0-9]+"'
-_LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]|general|e[-+]')
-# The number formats that have only an id. Those from 27 on differ by country, but not in kind.
-_BUILT_IN = {
-    **dict.fromkeys([*range(14, 18), *range(27, 32), *range(34, 37), *range(50, 59)], "y"),
-    **dict.fromkeys([*range(18, 22), 32, 33, 45, 47], "h"),
-    22: "y h",
-    46: "[h]",
-}
-
-Formatter = Callable[[float], str]
+_STRING_CELL = rf'<{_PREFIX}c\s(?:[^>]*\s)?t="(?:s|str|inlineStr)"[^>]*'
 
 
 class XlsxWorkbook(FastexcelWorkbook):
@@ -44,7 +36,10 @@ class XlsxWorkbook(FastexcelWorkbook):
         super().__init__(label, content)
         self._package = package
         self.names = [name for name, tab in package.tabs.items() if tab.link.kind == "worksheet"]
-        self._formatters = {style: formatter for style, formatter in self._styles().items() if formatter}
+        self._formats = self._custom_formats()
+        formatters = {style: formatter_of(code, package.from_1904) for style, code in self._formats.items()}
+        self._formatters = {style: formatter for style, formatter in formatters.items() if formatter}
+        self._stale = stale_cells(package)
         # Such a workbook was last saved by a library, which may have put 0 for the result of every formula.
         self._saved_by_library = package.book.find("{*}calcPr[@calcId='124519'][@fullCalcOnLoad='1']") is not None
 
@@ -61,18 +56,24 @@ class XlsxWorkbook(FastexcelWorkbook):
                 corner = _find_all(xml, f"{_ADDRESSED}[^>/]*>").select(_cell_position()).max().fill_null(0)
                 check_extent(place, *corner.row(0))
             areas = _find_all(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
-            merges = [_merge(area) for area in areas.to_series().drop_nulls()]
-            exact = self._cells_from_xml(xml)
+            merges = [cell_range(area) for area in areas.to_series().drop_nulls()]
+            exact, totals = self._cells_from_xml(xml), self._totals(name)
+            strings = _find_all(xml, _STRING_CELL).select(_cell_position()).drop_nulls()
         if exact["row"].has_nulls():  # some programs leave out the addresses of cells
             if (exact["kind"] == UNCALCULATED).any():
                 raise DataError(f"{place} has a formula without a saved value; recalculate the workbook and save it")
-            return Cells(super().cells(name).listed, merges)
+            return Cells(super().cells(name).listed, merges, totals)
         others = self._texts(name).join(exact, on=["row", "column"], how="anti", maintain_order="left")
-        return Cells(pl.concat([others, exact]), merges)
+        listed = pl.concat([_with_kind(others, strings, STRING), exact])
+        if stale := self._stale.get(name.lower()):
+            places = pl.DataFrame(sorted(stale), strings.schema, orient="row")
+            current = listed.join(places, on=["row", "column"], how="anti", maintain_order="left")
+            listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(STALE, pl.Int8))])
+        return Cells(listed, merges, totals)
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
         """Return the numbers that are long, fractional or specially formatted, and formulas without a value."""
-        styles = "|".join(self._formatters) or "none"
+        styles = "|".join(self._formats) or "none"
         wanted = (
             rf"{_CELL}{_FORMULA}(?:{_VALUE}[^<]*|<{_PREFIX}(?:v\s*/|is)>)?",
             rf"{_CELL}{_VALUE}-?(?:[0-9]*[.eE]|[0-9]{{16}})[^<]*",
@@ -112,29 +113,27 @@ class XlsxWorkbook(FastexcelWorkbook):
             parts.append(cells.select("row", "column", formatted, kind=pl.lit(PLAIN, pl.Int8)))
         return pl.concat(parts)
 
-    def _styles(self) -> dict[str, Formatter | None]:
+    def _custom_formats(self) -> dict[str, str]:
+        """Return the number format of each style whose cells may be, or be taken for, something else than a number."""
         if "styles" not in self._package.shared:
             return {}
         styles = self._package.tree(self._package.shared["styles"])
         own = styles.iterfind("{*}numFmts/{*}numFmt")
-        codes = _BUILT_IN | {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in own}
-        return {
-            str(index): _formatter(codes.get(int(style.get("numFmtId", 0)), ""), self._package.from_1904)
-            for index, style in enumerate(styles.iterfind("{*}cellXfs/{*}xf"))
-        }
+        codes = BUILT_IN | {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in own}
+        used = (codes.get(int(style.get("numFmtId", 0)), "") for style in styles.iterfind("{*}cellXfs/{*}xf"))
+        return {str(index): code for index, code in enumerate(used) if re.search("(?i)[dmyhs]|a/p|^000+$", code)}
+
+    def _totals(self, name: str) -> list[MergedRange]:
+        tables = (table for table in self._package.tables(name) if table.get("totalsRowCount", "0") != "0")
+        return [
+            MergedRange(rows[-1:], columns) for rows, columns in (cell_range(each.attrib["ref"]) for each in tables)
+        ]
 
 
-def _formatter(format: str, from_1904: bool) -> Formatter | None:
-    """Return a formatter for a number format that shows dates, times or codes with leading zeros; else None."""
-    if re.fullmatch("000+", format):
-        return lambda number: format_number(number).zfill(len(format) if number.is_integer() and number >= 0 else 0)
-    code = _LITERALS.sub("", format.lower()).split(";")[0]
-    has_time = bool(re.search(r"[hs\[]", code))
-    if re.search("[dy]", code) or ("m" in code and not has_time):
-        return partial(format_datetime, from_1904=from_1904, with_time=has_time)
-    if not has_time:
-        return None
-    return lambda days: format_time(days) if "[" in code or days < 366 else format_datetime(days, from_1904, True)
+def _with_kind(listed: pl.DataFrame, places: pl.DataFrame, kind: int) -> pl.DataFrame:
+    position = pl.col("row").cast(pl.Int64) * 2**16 + pl.col("column")
+    is_among = position.is_in(places.select(position).to_series().implode())
+    return listed.with_columns(kind=pl.when(is_among).then(pl.lit(kind, pl.Int8)).otherwise("kind"))
 
 
 def _find_all(xml: pl.Series, pattern: str) -> pl.DataFrame:
@@ -155,9 +154,3 @@ def _cell_position() -> list[pl.Expr]:
 @cache
 def _columns() -> dict[str, int]:
     return {column_letters(column): column for column in range(1, 26 + 26**2 + 26**3 + 1)}
-
-
-def _merge(area: str) -> MergedRange:
-    corners = [(int(row), _columns()[column]) for column, row in re.findall(r"([A-Z]+)\$?(\d+)", area)]
-    (top, left), (bottom, right) = corners[0], corners[-1]
-    return MergedRange(range(top, bottom + 1), range(left, right + 1))
