@@ -10,6 +10,7 @@ from pipecfg.errors import DataError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
+WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
 _TIMESTAMP_PATTERN = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
 _NUMBER_PATTERN = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
 
@@ -22,6 +23,10 @@ class ColumnType:
     dtype: pl.DataType | None = None
     length: int | None = None  # of text
     scale: int | None = None  # digits after the point, in seconds or in a number that has no `dtype`
+    step: int | None = None  # in microseconds: an interval is cut to a multiple of it
+    literals: str | None = None  # a pattern for values that the column holds and `dtype` does not, such as infinity
+    has_default: bool = False  # the database fills it in a row that lacks it
+    generated: bool = False  # the database computes it, and takes no value for it
 
 
 def type_parameters(name: str) -> list[int]:
@@ -126,6 +131,11 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
     """Cast the values to a table column's type, or raise `DataError` if that would change one."""
     if values.dtype in (pl.Categorical, pl.Enum):
         values = values.cast(TEXT)
+    if column_type.literals and values.dtype == TEXT:
+        is_literal = values.str.contains(column_type.literals).fill_null(False)
+        if is_literal.any():
+            others = cast_for_column(name, values.set(is_literal, None), column_type)
+            return values.zip_with(is_literal, cast_lossless(others, TEXT))
     converted = cast_lossless(values, column_type.dtype or canonical_type(values.dtype))
     changed = converted.is_null() & values.is_not_null()
     if column_type.length is not None:
@@ -133,6 +143,8 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
     if converted.dtype in (pl.Datetime, pl.Time):
         digits = 6 if column_type.scale is None else column_type.scale
         changed |= converted.dt.nanosecond() % 10 ** (9 - digits) != 0
+    if column_type.step:
+        changed |= converted.dt.total_microseconds() % column_type.step != 0
     if column_type.dtype is None and column_type.name:
         changed |= _changed_by_numeric_column(converted, column_type.scale)
     if changed.any():

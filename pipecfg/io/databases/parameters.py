@@ -22,11 +22,18 @@ _TOKEN = rf"""
   | (?P<negated> \bnot\s+ )? \bin \s* (?P<list> {_VALUE} | \(\s*{_VALUE}\s*\) )
   | (?P<bare> {_VALUE} ) (?P<tested> (?=\s+is\s) )?
 """
-_PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}"}
+_PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}", "null": "null"}
+_LONG_LIST = 1000  # a longer one is bound as one value, since a statement takes only so many
+
+
+class _LongList(list[object]):
+    """The items after an `in`, as one parameter."""
 
 
 def bind_parameters(query: Sql, dialect: str, paramstyle: str) -> tuple[str, list[object]]:
     """Return the statement, with placeholders in the driver's `paramstyle`, and the values to bind.
+
+    The style `null` gives a statement that needs no values.
 
     >>> query = Sql(("select '?' where a like '%", "%' and b in ", ""), ("it's", [1, 2]))
     >>> bind_parameters(query, "sqlite", "qmark")
@@ -39,7 +46,7 @@ def bind_parameters(query: Sql, dialect: str, paramstyle: str) -> tuple[str, lis
     def add_parameter(value: object) -> str:
         if value is None:
             return "null"
-        parameters.append(_to_builtin(value, arrays=dialect == "postgresql"))
+        parameters.append(value if isinstance(value, _LongList) else _to_builtin(value, arrays=dialect == "postgresql"))
         return f"\ufdd0{len(parameters)}\ufdd1"
 
     text = query.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(query.pieces[1:]))
@@ -67,6 +74,12 @@ def _replace_token(
         items = value if isinstance(value, list | tuple) else [value]
         if not items and dialect == "postgresql":
             return "<> all('{}')" if token["negated"] else "= any('{}')"
+        if len(items) > _LONG_LIST and dialect in ("postgresql", "sqlite"):
+            items = _LongList(_to_builtin(item, arrays=False) for item in items)
+            if dialect == "postgresql":
+                return f"{'<> all' if token['negated'] else '= any'}({add_parameter(_of_one_type(items))})"
+            if not any(isinstance(item, bytes | float | Decimal) for item in items):  # which JSON might change
+                return f"{token['negated'] or ''}in (select +value from json_each({add_parameter(items)}))"
         return f"{token['negated'] or ''}in ({', '.join(map(add_parameter, items))})"
     if token["bare"]:
         if re.search(r"[\w\ufdd1]", token.string[token.start() - 1]) or re.match(r"\w", token.string[token.end() :]):
@@ -79,6 +92,15 @@ def _replace_token(
     if not token["type"]:
         return f" {placeholder}" if token.string[token.start() - 1].isalnum() else placeholder
     return placeholder if dialect == "sqlite" else f"cast({placeholder} as {token['type']})"
+
+
+def _of_one_type(items: list[object]) -> list[object]:
+    """Return items that can be an array. Mixed ones become decimals, or else text, which the server converts."""
+    classes = set(map(type, items)) - {type(None)}
+    if len(classes) <= 1:
+        return items
+    convert = Decimal if classes <= {int, float, Decimal} else str
+    return [None if item is None else convert(as_text(item)) for item in items]
 
 
 def _to_builtin(value: object, *, arrays: bool) -> object:

@@ -3,55 +3,81 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from io import BytesIO
 from pathlib import Path
 from typing import Any, ClassVar
 
 import polars as pl
 import psycopg
-from psycopg.abc import Buffer
-from psycopg.types.datetime import IntervalLoader
-from psycopg.types.string import TextLoader
-from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
+from sqlalchemy import URL, Connection, CursorResult, NullPool, Row, create_engine
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, decimal_type, type_parameters
+from pipecfg.io.databases.column_types import ColumnType, canonical_type
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
+from pipecfg.io.databases.postgres_types import column_type, for_copy, register_loaders
 from pipecfg.protocols import Sql
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.tables.columns import TEXT
 
 _MAX_NAME_BYTES = 63
-_SETTINGS = "set timezone = 'UTC'; set datestyle = 'ISO'; set intervalstyle = 'postgres'; set extra_float_digits = 3"
-_DTYPES: dict[str, pl.DataType] = {
-    **dict.fromkeys(["int8", "oid"], INTEGER),
-    "int2": pl.Int16(),
-    "int4": pl.Int32(),
-    "float4": pl.Float32(),
-    "float8": FLOAT,
-    "bool": BOOLEAN,
-    "date": DATE,
-    "time": pl.Time(),
-    "timestamp": TIMESTAMP,
-    "timestamptz": UTC_TIMESTAMP,
-    "interval": pl.Duration("us"),
-    "bytea": pl.Binary(),
-}
-# Columns that an index, a constraint, a default, a view or a grant depends on.
-_COLUMNS_IN_USE = """
-    select attname from pg_attribute
-    where attrelid = %s::regclass and attnum > 0 and not attisdropped and (
-        attnotnull or attacl is not null or exists (
-            select from pg_depend
-            where refclassid = 'pg_class'::regclass and refobjid = attrelid and refobjsubid = attnum))
+_MAX_COLUMNS = 1600  # dropped ones count too
+# How values are spelled. They end with the transaction, since a pooler hands the session on to its next client.
+_SETTINGS = "set local datestyle = 'ISO'; set local intervalstyle = 'postgres'; set local extra_float_digits = 3"
+_RELATION = """
+    select relkind as kind, relhasrules as has_rules, relnatts as used_columns,
+        row_security_active(oid) as hides_rows,
+        relkind = 'r' and exists (select from pg_inherits where inhparent = oid) as has_heirs
+    from pg_class where oid = %s::regclass
 """
-
-
-class _IntervalOrTextLoader(IntervalLoader):
-    """Loads an interval with months as text, since a month has no fixed length."""
-
-    def load(self, data: Buffer) -> Any:
-        return bytes(data).decode() if re.search(b"mon|year", data) else super().load(data)
+# Each column, with the type that is beneath its domains.
+_COLUMNS = """
+    with recursive typed as (
+        select attnum, attname, atttypid as type, atttypmod as size, attcollation,
+            atthasdef or attidentity <> '' as has_default, attgenerated <> '' as generated
+        from pg_attribute where attrelid = %s::regclass and attnum > 0 and not attisdropped
+        union all
+        select attnum, attname, typbasetype, typtypmod, attcollation, has_default or typdefault is not null, generated
+        from typed join pg_type on oid = type where typtype = 'd')
+    select attname as name, typname as base, format_type(type, size) as type, has_default, generated,
+        nullif(attcollation, 0)::regcollation::text as collation
+    from typed join pg_type on oid = type where typtype <> 'd' order by attnum
+"""
+# Foreign keys that change their rows when one is deleted from the table, its partitions, or a view's tables.
+_CASCADES = """
+    with recursive reached(id) as (
+        select %s::regclass::oid
+        union
+        select part from reached, lateral (
+            select relid::oid from pg_partition_tree(id)
+            union all
+            select refobjid from pg_rewrite join pg_depend on classid = 'pg_rewrite'::regclass and objid = oid
+            where ev_class = id and refclassid = 'pg_class'::regclass) as parts(part))
+    select conrelid::regclass::text as child, conrelid in (table reached) as is_own
+    from pg_constraint where confrelid in (table reached) and confdeltype in ('c', 'n', 'd') order by 1
+"""
+# The rising sequences that fill integer columns, where the user may move them.
+_SEQUENCES = """
+    select attname, seqrelid::regclass::text as sequence, seqmax
+    from pg_attribute join pg_sequence on seqincrement > 0 and seqrelid in (
+        select pg_get_serial_sequence(attrelid::regclass::text, attname)::regclass::oid
+        union all
+        select refobjid from pg_attrdef join pg_depend on classid = 'pg_attrdef'::regclass and objid = oid
+        where adrelid = attrelid and adnum = attnum and refclassid = 'pg_class'::regclass)
+    where attrelid = %s::regclass and not attisdropped and (atthasdef or attidentity <> '')
+        and atttypid = any('{int2,int4,int8}'::regtype[]) and has_column_privilege(attrelid, attnum, 'select')
+        and has_sequence_privilege(seqrelid, 'select') and has_sequence_privilege(seqrelid, 'update')
+"""
+# Whether `create table (like …)` would copy all that there is to the table.
+_IS_BARE = """
+    select relkind = 'r' and relpersistence = 'p' and reltablespace = 0 and reloptions is null and relacl is null
+        and not (relispartition or relrowsecurity) and pg_get_userbyid(relowner) = current_user
+        and obj_description(oid, 'pg_class') is null
+        and not exists (select from pg_inherits where inhrelid = oid)
+        and not exists (select from pg_attribute where attrelid = oid and attacl is not null)
+        and not exists (select from pg_depend where refobjid in (oid, reltype) and deptype <> 'i')
+    from pg_class where oid = %s::regclass
+"""
 
 
 class Postgres(Writable):
@@ -67,19 +93,27 @@ class Postgres(Writable):
         pl.Duration: "interval",
         pl.Binary: "bytea",
     }
+    driver_options: ClassVar = {"prepare_threshold": None}  # a prepared statement would outlive the transaction
+    no_rows = "with no data"  # which needs no right to read the table
 
     @classmethod
     @contextmanager
     def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
         url = url.set(query={"connect_timeout": "10", **url.query, "client_encoding": "utf8"})
-        with create_engine(url, poolclass=NullPool, use_native_hstore=False).connect() as connection:
-            adapters = _driver_connection(connection).adapters
-            for info in adapters.types:
-                if info.name not in (*_DTYPES, "numeric"):
-                    adapters.register_loader(info.oid, TextLoader)
-            adapters.register_loader("interval", _IntervalOrTextLoader)
-            connection.exec_driver_sql(_SETTINGS if writes else f"set transaction read only; {_SETTINGS}")
+        engine = create_engine(url, poolclass=NullPool, use_native_hstore=False, connect_args=dict(cls.driver_options))
+        with engine.connect() as connection:
+            # A writer must see what was committed while it waited for its lock.
+            access = "isolation level read committed" if writes else "read only"
+            connection.exec_driver_sql(f"set transaction {access}; {_SETTINGS}")
             yield connection
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        # The server's locale decides how `money` is spelled.
+        money = self.execute("select scale(0::money::numeric), 1.5::money::text as sample").one()
+        self._money_scale: int = money.scale
+        self._money_point = point[1] if (point := re.search("1(.)5", money.sample)) else "."
+        register_loaders(_driver_connection(connection).adapters, money.scale)
 
     @staticmethod
     def error_message(error: BaseException) -> str:
@@ -88,8 +122,10 @@ class Postgres(Writable):
         message = "; ".join(filter(None, [error.diag.message_primary, error.diag.message_detail]))
         if re.search(r'syntax error at or near "\$\d', message):
             return f"{message}; a ${{}} is a value, and cannot stand for a name or for SQL"
-        if message.startswith("cannot truncate a table referenced"):
+        if isinstance(error, psycopg.errors.ForeignKeyViolation) and message.startswith("update or delete"):
             return f"{message} Use `mode: upsert`, which removes no rows"
+        if isinstance(error, psycopg.errors.TooManyColumns):
+            return f"{message}, and dropped ones count; create the table anew"
         column = re.match(r"COPY .*?, column (.+?): ", error.diag.context or "")
         return f"column '{column[1]}': {message}" if column else message
 
@@ -102,7 +138,7 @@ class Postgres(Writable):
         statement, values = bind_parameters(query, "postgresql", "format")
         result = self.execute(statement, *values, stream=True)
         columns = result.cursor.description
-        return result, [_column_type(column.type_display) for column in columns]  # type: ignore[attr-defined]
+        return result, list(map(self._result_type, columns))
 
     def describe_query(self, query: Sql) -> Description | None:
         """Declare a cursor, as `select` does, but fetch nothing: the server plans the query and does not run it."""
@@ -110,38 +146,119 @@ class Postgres(Writable):
         self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
         with _driver_connection(self.connection).cursor("pipecfg_describe") as cursor:
             cursor.execute(statement.encode(), values or None)
-            return [(column.name, _certain_dtype(column.type_display)) for column in cursor.description or ()]
+            return [(column.name, _certain_dtype(self._result_type(column))) for column in cursor.description or ()]
+
+    def _result_type(self, column: Any) -> ColumnType:
+        name = column.type_display
+        return column_type(name.partition("(")[0], name, self._money_scale)
+
+    def column_types(self, table: str) -> dict[str, ColumnType]:
+        return {
+            row.name: replace(
+                column_type(row.base, row.type, self._money_scale), has_default=row.has_default, generated=row.generated
+            )
+            for row in self.execute(_COLUMNS, table)
+        }
+
+    def _relation(self, table: str) -> Row[Any]:
+        return self.execute(_RELATION, table).one()
 
     def lock_table(self, table: str) -> None:
-        self.execute("select pg_advisory_xact_lock(hashtext(%s))", f"pipecfg {table}")
+        name = table.rpartition('"."')[2].strip('"')  # the same with and without its schema
+        self.execute("select pg_advisory_xact_lock(hashtext(%s))", f'pipecfg "{name}"')
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        relation = self._relation(table)
+        if relation.kind == "v" or relation.hides_rows or relation.has_rules:  # COPY refuses them, or skips the rules
+            with self.staging(table, names, batches) as staging:
+                self.insert_from(table, names, f"select * from {staging}")
+            return
+        money = {name for name, each in self.column_types(table).items() if each.name == "money"}
         statement = f"copy {table} ({self.quote_all(names)}) from stdin (format csv)"
         with _driver_connection(self.connection).cursor().copy(statement.encode()) as copy:
             for batch in batches:
+                columns = [
+                    values.cast(TEXT).str.replace(".", self._money_point, literal=True)
+                    if name in money
+                    else for_copy(name, values)
+                    for name, values in zip(names, batch, strict=True)
+                ]
                 csv = BytesIO()
-                rows = pl.DataFrame(list(map(_for_copy, names, batch)))
-                rows.write_csv(csv, include_header=False, quote_style="non_numeric")  # only a null is bare
+                pl.DataFrame(columns).write_csv(csv, include_header=False, quote_style="non_numeric")  # a null is bare
                 copy.write(csv.getbuffer())
 
-    def truncate(self, table: str) -> None:
-        self.execute(f"truncate {table}")  # `delete` would cascade into other tables
+    def insert_from(self, table: str, names: Sequence[str], select: str) -> CursorResult[Any]:
+        return super().insert_from(table, names, f"overriding system value {select}")
+
+    def update_from(self, table: str, staging: str, names: Sequence[str], condition: str) -> int:
+        self.execute(f"analyze {staging}")  # nothing else tells the planner a temporary table's size
+        if not self._relation(table).hides_rows:
+            return super().update_from(table, staging, names, condition)
+        matches = (
+            f"select count(*) from {table} as present where exists (select from {staging} fresh where {condition})"
+        )
+        expected = self.execute(matches).scalar_one()
+        if (updated := super().update_from(table, staging, names, condition)) < expected:
+            raise DataError(f"row-level security lets only {updated:,} of {expected:,} rows of {table} be updated")
+        return updated
+
+    @contextmanager
+    def replacing(self, table: str) -> Iterator[None]:
+        self.execute("set constraints all deferred")
+        yield
+
+    def delete_rows(self, table: str, condition: str | None = None) -> None:
+        """Delete, since `truncate` would block readers, show some an empty table, and ignore row-level security."""
+        relation = self._relation(table)
+        all_rows = condition is None and relation.kind != "v" and not relation.hides_rows
+        for cascade in self.execute(_CASCADES, table).all():
+            if not (cascade.is_own and all_rows):
+                raise DataError(
+                    f"deleting rows of {table} would change those of {cascade.child}, through a foreign key; "
+                    "use `mode: upsert`, which removes no rows"
+                )
+        rows = f"{'only ' * relation.has_heirs}{table} where {condition or 'true'}"
+        self.execute(f"delete from {rows}")
+        if relation.hides_rows and self.execute(f"select exists (select from {rows})").scalar():
+            raise DataError(f"row-level security keeps some of the old rows of {table} from being deleted")
+
+    def can_alter(self, table: str) -> bool:
+        """Return false also where that would reach rows which were not deleted: hidden ones, or a child table's."""
+        relation = self._relation(table)
+        return relation.kind in ("r", "p") and not (relation.hides_rows or relation.has_heirs)
 
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """Alter the table in place.
-
-        A column can only be added at the end, so one that is out of order is dropped and added, unless it is in use.
-        """
-        old, in_use = self.column_types(table), self.execute(_COLUMNS_IN_USE, table).scalars().all()
-        kept: list[str] = []
-        for name in old:
-            if name in types and (name in in_use or list(types).index(name) == len(kept)):
-                kept.append(name)
-        changes = [f"drop column {self.quote(name)}" for name in old if name not in kept]
-        changes += [f"alter {self.quote(name)} type {types[name]} using null" for name in kept if name not in unchanged]
-        changes += [f"add column {self.quote(name)} {sql_type}" for name, sql_type in types.items() if name not in kept]
+        old = {row.name: row for row in self.execute(_COLUMNS, table)}
+        added = [name for name in types if name not in old]
+        self.execute("set constraints all immediate")  # a table with checks pending cannot be altered
+        if dropped := [f"drop column {self.quote(name)}" for name in old if name not in types]:
+            self.execute(f"alter table {table} {', '.join(dropped)}")
+        if self._relation(table).used_columns + len(added) > _MAX_COLUMNS and self.execute(_IS_BARE, table).scalar():
+            self._forget_dropped_columns(table)
+        changes = [f"add column {self.quote(name)} {types[name]}" for name in added]
+        for name, row in old.items():
+            if name in types and name not in unchanged:
+                collation = f"collate {row.collation}" if row.collation and types[name] == "text" else ""
+                changes.append(f"alter {self.quote(name)} type {types[name]} {collation} using null")
         if changes:
             self.execute(f"alter table {table} {', '.join(changes)}")
+
+    def _forget_dropped_columns(self, table: str) -> None:
+        """Put a copy in the place of an empty table."""
+        query = "select relnamespace::regnamespace::text as schema, relname from pg_class where oid = %s::regclass"
+        old = self.execute(query, table).one()
+        self.execute(f"create table {old.schema}.pipecfg_copy (like {table} including all)")
+        self.execute(f"drop table {table}")
+        self.execute(f"alter table {old.schema}.pipecfg_copy rename to {self.quote(old.relname)}")
+
+    def advance_sequences(self, table: str, names: Sequence[str]) -> None:
+        for row in self.execute(_SEQUENCES, table).all():
+            if row.attname in names:
+                highest = f"(select max({self.quote(row.attname)}) as id from {table}) as highest"
+                self.execute(
+                    f"select setval(counter.tableoid::regclass, id) from {row.sequence} as counter, {highest} "
+                    f"where id between last_value + is_called::int and {row.seqmax}"
+                )
 
 
 def _driver_connection(connection: Connection) -> psycopg.Connection[Any]:
@@ -150,30 +267,6 @@ def _driver_connection(connection: Connection) -> psycopg.Connection[Any]:
     return driver
 
 
-def _column_type(name: str) -> ColumnType:
-    """Parse a type's name as psycopg displays it."""
-    base, size = name.partition("(")[0], next(iter(type_parameters(name)), None)
-    if name.endswith("[]"):
-        return ColumnType(name)
-    if base == "numeric":
-        return ColumnType(name, decimal_type(name), scale=size and [*type_parameters(name), 0][1])
-    if base == "money":
-        return ColumnType(name, pl.Decimal(19, 2))
-    if base in _DTYPES:
-        return ColumnType(name, _DTYPES[base], scale=size if base.startswith("time") else None)
-    return ColumnType(name, TEXT, length=size if base in ("varchar", "bpchar") else None)
-
-
-def _certain_dtype(name: str) -> pl.DataType | None:
-    """Return the type that a column is read as whatever its values. A decimal's NaN or a month would make it text."""
-    dtype = _column_type(name).dtype
-    return None if dtype is None or dtype in (pl.Decimal, pl.Duration) else canonical_type(dtype)
-
-
-def _for_copy(name: str, values: pl.Series) -> pl.Series:
-    """Return the values in a form that COPY reads from CSV."""
-    if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
-        raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
-    if values.dtype == pl.Duration:
-        return values.dt.total_microseconds().cast(TEXT) + " microseconds"
-    return ("\\x" + values.bin.encode("hex")).alias(values.name) if values.dtype == pl.Binary else values
+def _certain_dtype(declared: ColumnType) -> pl.DataType | None:
+    """Return the type that a column is read as whatever its values. NaN, infinity or a month would make it text."""
+    return None if declared.dtype is None or declared.literals or declared.step else canonical_type(declared.dtype)

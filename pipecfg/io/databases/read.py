@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
+from datetime import date, datetime, time
 from decimal import Decimal
 from functools import reduce
 from itertools import count
@@ -13,18 +14,16 @@ from typing import Any
 import polars as pl
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless
+from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_lossless, to_sql_text
 from pipecfg.io.databases.connection import check_url, database_class, database_label, parse_url, transaction
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import DATE, EMPTY, TEXT, TIMESTAMP, common_type
+from pipecfg.tables.columns import EMPTY, TEXT, common_type
 from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.source_sink import Source
-
-_WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
 
 
 def read_database(url: str, folder: Path, table: str | None, query: Sql | None) -> Source:
@@ -114,7 +113,8 @@ class _FetchedBatch:
     def cast_column(self, index: int, dtype: pl.DataType) -> pl.Series | None:
         """Return a column as `dtype`, or None if that would change a value."""
         values = self.rows.select(str(index)).collect().to_series()
-        if dtype == TEXT and values.dtype.is_float():  # spelled as in a batch that mixes them with text
+        if dtype == TEXT and (values.dtype.is_float() or values.dtype == pl.Duration):
+            # spelled as in a batch that mixes them with text
             return _text_series(values.name, values.to_list())
         converted = cast_lossless(values if dtype == TEXT else values.cast(self.dtypes[index]), dtype)
         return converted if converted.null_count() == values.null_count() else None
@@ -153,7 +153,7 @@ class _QueryResult(Source):
         found: list[pl.DataType | None] = [batch.dtypes[index] for batch in self._batches]
         common = reduce(lambda one, other: one and other and common_type(one, other), [EMPTY, *found])
         declared = declared and canonical_type(declared)
-        for dtype in (declared, *_WIDER_TYPES.get(declared or EMPTY, ()), common, TEXT):
+        for dtype in (declared, *WIDER_TYPES.get(declared or EMPTY, ()), common, TEXT):
             if dtype is not None and all(
                 batch.dtypes[index] == dtype or batch.cast_column(index, dtype) is not None for batch in self._batches
             ):
@@ -166,6 +166,9 @@ def _to_series(name: str, values: list[Any]) -> tuple[pl.Series, pl.DataType]:
     classes = set(map(type, values)) - {type(None)}
     if bytes in classes and len(classes) > 1:
         raise DataError(f"column '{name}' mixes binary and other values; cast it in a `query`")
+    if str in classes and classes & {date, datetime, time}:  # spelled as in a batch that has no text
+        moments = to_sql_text(pl.Series([None if isinstance(value, str) else value for value in values]))
+        values = [moment or value for moment, value in zip(moments, values, strict=True)]
     series = series_from_values(name.lstrip("*^"), values)  # so that Polars sees no pattern
     if Decimal in classes and not series.dtype.is_decimal():  # NaN is among them, and a float would round the rest
         return _text_series(name, values), TEXT

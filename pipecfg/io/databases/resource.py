@@ -10,7 +10,7 @@ from sqlalchemy import Engine, create_engine
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.databases.column_types import ColumnType, cast_for_column
-from pipecfg.io.databases.connection import database_label, parse_url, require_writable, transaction
+from pipecfg.io.databases.connection import database_class, database_label, parse_url, require_writable, transaction
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.models import ModelField
 from pipecfg.io.spool import batch_rows
@@ -19,7 +19,7 @@ from pipecfg.tables.columns import find_column
 from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.table import to_table
 
-_STAGING, _POSITION = "pipecfg_new_rows", "pipecfg_position"
+_POSITION = "pipecfg_position"
 
 Rows = Sequence[Mapping[str, Any]] | pl.DataFrame
 
@@ -53,7 +53,8 @@ class DatabaseResource:
                 parsed, folder = parse_url(self.url), guard().database(self.url, self._folder)
                 if parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
                     parsed = parsed.set(database=str(folder / Path(str(parsed.database)).expanduser()))
-                self._engine = guard().engine(create_engine(parsed))
+                options = database_class(self.url).driver_options
+                self._engine = guard().engine(create_engine(parsed, connect_args=dict(options)))
             return self._engine
 
     def model(self, name: str) -> Mapping[str, ModelField]:
@@ -141,9 +142,7 @@ def _insert_returning_ids(database: Writable, target: str, names: list[str], col
     """
     quoted, size, count = database.quote_all(names), batch_rows(len(names)), len(columns[0])
     columns = [series.alias(str(index)) for index, series in enumerate([*columns, pl.int_range(count, eager=True)])]
-    empty = f"select {quoted}, cast(0 as bigint) as {_POSITION} from {target} limit 0"
-    database.execute(f"create temp table {_STAGING} as {empty}")
     batches = ([series.slice(start, size) for series in columns] for start in range(0, count, size))
-    database.bulk_insert(_STAGING, [*names, _POSITION], batches)
-    select = f"select {quoted}, current_timestamp from {_STAGING} order by {_POSITION}"
-    return list(database.execute(f"insert into {target} ({quoted}, created_at) {select} returning id").scalars())
+    with database.staging(target, names, batches, _POSITION) as staging:
+        select = f"select {quoted}, current_timestamp from {staging} order by {_POSITION} returning id"
+        return list(database.insert_from(target, [*names, "created_at"], select).scalars())

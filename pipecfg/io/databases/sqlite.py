@@ -1,12 +1,16 @@
 """SQLite, which keeps any value in any column, and has no types for dates, booleans and decimals."""
 
+import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import date, datetime, time
+from dataclasses import replace
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, ClassVar
+from uuid import uuid4
 
 import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
@@ -16,6 +20,7 @@ from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, to_sql_text
 from pipecfg.io.databases.database import Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
+from pipecfg.io.databases.sqlite_ddl import edit_table, mentions
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
@@ -24,6 +29,7 @@ _BUSY_TIMEOUT = "30"  # seconds to wait for another writer
 _MAX_DESCRIBE_INSTRUCTIONS = 100_000
 _SELECT = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*(select|with)\b", re.IGNORECASE | re.DOTALL)
 _TRAILING_LIMIT = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
+_NANOSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
     "int": INTEGER,
     "char|clob|text": TEXT,
@@ -52,6 +58,10 @@ class Sqlite(Writable):
     uuid_type = "TEXT"
     id_definition = "integer primary key autoincrement"
 
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection)
+        self._old_orphans: Counter[tuple[Any, ...]] = Counter()  # those that a replace found, and is not to blame for
+
     @classmethod
     @contextmanager
     def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
@@ -71,7 +81,10 @@ class Sqlite(Writable):
         options = {"mode": "rwc" if writes else "rw", "timeout": _BUSY_TIMEOUT, **url.query, "uri": "true"}
         url = url.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
         with guard().engine(create_engine(url, poolclass=NullPool)).connect() as connection:
-            connection.exec_driver_sql("begin immediate" if writes else "begin")  # the driver would leave DDL out
+            if writes:
+                _begin_write(connection, foreign_keys=True)
+            else:
+                connection.exec_driver_sql("begin")
             yield connection
 
     def split_name(self, table: str) -> tuple[str | None, str]:
@@ -99,11 +112,20 @@ class Sqlite(Writable):
             return [(name, None) for name in list(result.keys())]
 
     def column_types(self, table: str) -> dict[str, ColumnType]:
-        return {row.name: _column_type(row.type) for row in self._pragma("table_info", table)}
+        columns = [row for row in self._pragma("table_xinfo", table) if row.hidden != 1]  # a virtual table's own
+        row_id = [row.type.lower() for row in columns if row.pk] == ["integer"]
+        return {
+            row.name: replace(
+                _column_type(row.type),
+                has_default=row.dflt_value is not None or bool(row.pk and row_id),
+                generated=bool(row.hidden),
+            )
+            for row in columns
+        }
 
     def _query_types(self, query: Sql) -> list[ColumnType]:
         """Return a valid SELECT's declared types, or else none. The driver does not tell them, but a view does."""
-        statement, _ = bind_parameters(Sql(query.pieces, (None,) * len(query.values)), "sqlite", "qmark")
+        statement, _ = bind_parameters(query, "sqlite", "null")  # a view takes no parameters
         with suppress(OperationalError):  # then the query itself will say what is wrong
             self.execute(f"create temp view pipecfg_query as {statement}")
             return list(self.column_types("pipecfg_query").values())
@@ -116,59 +138,167 @@ class Sqlite(Writable):
         """Do nothing: `begin immediate` has locked the whole file."""
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
-        # "or abort" overrules a table's own "on conflict ignore", which would drop rows.
-        insert = f"insert or abort into {table} ({self.quote_all(names)}) values ({', '.join('?' * len(names))})"
+        columns = f"({self.quote_all(names)}) values ({', '.join('?' * len(names))})"
+        insert = f"insert {self._on_conflict(table)} into {table} {columns}"
         for batch in batches:
             stored = map(_to_stored_values, names, batch)
             self.connection.connection.cursor().executemany(insert, zip(*stored, strict=True))  # type: ignore[arg-type]
 
-    def truncate(self, table: str) -> None:
-        self.execute(f"delete from {table}")
+    def insert_from(self, table: str, names: Sequence[str], select: str) -> CursorResult[Any]:
+        return self.execute(f"insert {self._on_conflict(table)} into {table} ({self.quote_all(names)}) {select}")
+
+    def update_verb(self, table: str) -> str:
+        return f"update {self._on_conflict(table)}"
+
+    def _on_conflict(self, table: str) -> str:
+        """Return the words that overrule a table's own `on conflict`, which would drop rows.
+
+        Other tables get none, since the words would overrule their triggers' `insert or ignore` too.
+        """
+        return "or abort" if re.search(r"\bconflict\b", self._definition(table), re.IGNORECASE) else ""
+
+    def _definition(self, table: str) -> str:
+        query = "select sql from sqlite_master where name = ? collate nocase and type in ('table', 'view')"
+        return self.execute(query, _unquote(table)).scalar() or ""
+
+    def key_function(self, table: str, name: str, dtype: pl.DataType) -> str:
+        if not dtype.is_temporal():
+            return ""
+        column = self.quote(name)
+        if number := self.execute(f"select {column} from {table} where {column} < '' limit 1").first():
+            raise DataError(
+                f"column '{name}' has numbers such as {number[0]} in the database, which cannot be compared with "
+                "dates and times; store them as ISO text"
+            )
+        return "pipecfg_time" if dtype == pl.Time else "pipecfg_moment"
+
+    def match_keys(self, staging: str, key: Mapping[str, str]) -> str:
+        """With times in the key, go once through the table's rows of those days, and look each up in `staging`."""
+        times = {self.quote(name): function for name, function in key.items() if function}
+        if not times:
+            return super().match_keys(staging, key)
+        others = [self.quote(name) for name, function in key.items() if not function]
+        indexed = [*(f"{function}({name})" for name, function in times.items()), *others]
+        self.execute(f"drop index if exists temp.{staging}_key")
+        self.execute(f"create index temp.{staging}_key on {staging} ({', '.join(indexed)})")
+        conditions = [
+            f"present.{name} between (select date(min({name}), '-1 day') from {staging}) "
+            f"and (select coalesce(date(max({name}), '+2 day'), 'z') from {staging})"
+            for name, function in times.items()
+            if function == "pipecfg_moment"
+        ]
+        conditions += [f"{function}(present.{name}) = {function}(fresh.{name})" for name, function in times.items()]
+        conditions += [f"+present.{name} = fresh.{name}" for name in others]  # `+` keeps the table's index out
+        return " and ".join(conditions)
+
+    def keys_unique_by_spelling(self, table: str) -> list[list[str]]:
+        times = {name for name, each in self.column_types(table).items() if each.dtype and each.dtype.is_temporal()}
+        indexes = [index.name for index in self._pragma("index_list", table) if index.unique and not index.partial]
+        keys = [[column.name for column in self._pragma("index_info", self.quote(index))] for index in indexes]
+        return [key for key in keys if times.intersection(key)]
+
+    @contextmanager
+    def replacing(self, table: str) -> Iterator[None]:
+        """Check foreign keys only at the end, so that a row which is deleted and added again cascades nowhere."""
+        assert not self.execute("select total_changes()").scalar()
+        self.execute("rollback")  # the setting cannot change within a transaction
+        _begin_write(self.connection, foreign_keys=False)
+        self._old_orphans = self._orphans(table)
+        yield
+        for child, _, parent in self._orphans(table) - self._old_orphans:
+            raise DataError(f"a foreign key would break: a row of '{child}' would refer to no row of '{parent}'")
+
+    def _orphans(self, table: str) -> Counter[tuple[Any, ...]]:
+        """Return the table, id and parent table of each row with a broken foreign key that a write may bear on."""
+        name = _unquote(table).lower()
+        triggered = {row.tbl_name.lower() for row in self._schema("trigger")}
+        orphans: Counter[tuple[Any, ...]] = Counter()
+        for child in self._schema("table"):
+            parents = {row.table.lower() for row in self._pragma("foreign_key_list", self.quote(child.name))}
+            if parents and name in {child.name.lower(), *parents, *triggered}:
+                orphans.update(tuple(row[:3]) for row in self._pragma("foreign_key_check", self.quote(child.name)))
+        return orphans
+
+    def _schema(self, kind: str) -> Sequence[Any]:
+        return self.execute("select name, tbl_name, sql from sqlite_master where type = ?", kind).all()
+
+    def delete_rows(self, table: str, condition: str | None = None) -> None:
+        super().delete_rows(table, condition)
+        if self._old_orphans:  # a new row may get a deleted one's id
+            self._old_orphans &= self._orphans(table)
+
+    def can_alter(self, table: str) -> bool:
+        return self._definition(table).upper().startswith("CREATE TABLE")
 
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """Create the table anew with its indexes and triggers, since SQLite cannot change a column's type."""
-        name = table.removeprefix('"main".')[1:-1].replace('""', '"')
-        query = "select type, name, sql from sqlite_master where tbl_name = ? collate nocase and type <> 'table'"
-        dependents = self.execute(query, name).all()
-        indexed = {
-            dependent.name: [row.name for row in self._pragma("index_info", self.quote(dependent.name)) if row.name]
-            for dependent in dependents
-        }
-        old = self._pragma("table_info", table)
-        key = [row.name for row in sorted(old, key=lambda row: row.pk) if row.pk]
-        types = {
-            **types,
-            **{row.name: _column_definition(row, types[row.name]) for row in old if row.name in unchanged},
-        }
-        views = self._working_views()
+        """Create the table anew from its edited definition, since SQLite cannot change a column's type."""
+        name, old = _unquote(table), list(self.column_types(table))
+        dropped = [column for column in old if column not in types]
+        changed = {column: sql_type for column, sql_type in types.items() if column not in unchanged}
+        definition = edit_table(self._definition(table), old, changed, dropped)
+        indexes, triggers = (
+            [row.sql for row in self._schema(kind) if row.sql and row.tbl_name.lower() == name.lower()]
+            for kind in ("index", "trigger")
+        )
+        counter = None
+        if re.search(r"\bautoincrement\b", definition, re.IGNORECASE) and self._definition('"sqlite_sequence"'):
+            counter = self.execute("select * from sqlite_sequence where name = ? collate nocase", name).first()
+        working = self._working_dependents()
         self.execute(f"drop table {table}")
-        self.create_table(table, types, key if set(key) <= set(types) else ())
-        for dependent in dependents:
-            names = indexed[dependent.name]
-            if not set(names) <= set(types):
-                continue
-            if dependent.sql:
-                self.execute(dependent.sql)
-            elif names != key:  # from a `unique` in the table's definition
-                index = self.quote("_".join([name, *names, "key"]))
-                self.execute(f"create unique index {index} on {self.quote(name)} ({self.quote_all(names)})")
-        for view in sorted(views - self._working_views()):
-            raise DataError(f"the view '{view}' needs a column of '{name}' that the new rows lack")
+        for statement in (definition, *(index for index in indexes if not mentions(index, dropped)), *triggers):
+            self.execute(statement)
+        if counter:
+            self.execute("insert into sqlite_sequence values (?, ?)", *counter)
+        for dependent in sorted(working - self._working_dependents()):
+            raise DataError(f"{dependent} needs a column of '{name}' that the new rows lack")
 
-    def _working_views(self) -> set[str]:
-        """Return the names of the views that can be queried."""
-        working = set()
-        for view in self.execute("select name from sqlite_master where type = 'view'").scalars().all():
+    def _working_dependents(self) -> set[str]:
+        """Describe each view, and each kind of trigger on a table, that SQLite can compile."""
+        uses = {f"the view '{row.name}'": f"select * from {self.quote(row.name)}" for row in self._schema("view")}
+        for name in {row.tbl_name for row in self._schema("trigger")}:
+            table = self.quote(name)
+            uses[f"an insert trigger on '{name}'"] = f"insert into {table} default values"
+            uses[f"a delete trigger on '{name}'"] = f"delete from {table}"
             with suppress(OperationalError):
-                self.execute(f"select * from {self.quote(view)} limit 0").close()
-                working.add(view)
+                columns = [column for column, each in self.column_types(table).items() if not each.generated]
+                changes = ", ".join(f"{self.quote(column)} = null" for column in columns)
+                uses[f"an update trigger on '{name}'"] = f"update {table} set {changes}"
+        working = set()
+        for description, statement in uses.items():
+            with suppress(OperationalError):
+                self.execute(f"explain {statement} -- {uuid4()}").close()  # new text, so that it is compiled anew
+                working.add(description)
         return working
 
 
-def _column_definition(column: Any, sql_type: str) -> str:
-    """Return a column's type with the `not null` and the default that it has in `pragma table_info`."""
-    default = "" if column.dflt_value is None else f" default ({column.dflt_value})"
-    return sql_type + (" not null" if column.notnull else "") + default
+def _begin_write(connection: Connection, *, foreign_keys: bool) -> None:
+    """Begin a transaction, which the driver would not do for DDL. Its rows may refer to each other in any order."""
+    connection.connection.create_function("pipecfg_moment", 1, _normal_moment, deterministic=True)
+    connection.connection.create_function("pipecfg_time", 1, _normal_time, deterministic=True)
+    for statement in (f"pragma foreign_keys = {foreign_keys:d}", "begin immediate", "pragma defer_foreign_keys = 1"):
+        connection.exec_driver_sql(statement)
+
+
+def _normal_moment(value: Any) -> Any:
+    """Return one spelling for all ISO texts of a date or a timestamp, and any other value as it is.
+
+    >>> _normal_moment("2024-03-01T02:00+02:00"), _normal_moment("2024-03-01")
+    ('2024-03-01 00:00:00', '2024-03-01 00:00:00')
+    """
+    try:
+        moment = datetime.fromisoformat(value)
+        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
+    except (TypeError, ValueError, OverflowError):
+        return value
+    return value if _NANOSECONDS.search(value) else str(moment)
+
+
+def _normal_time(value: Any) -> Any:
+    return _normal_moment(f"2000-01-01 {value}") if isinstance(value, str) else value
+
+
+def _unquote(table: str) -> str:
+    return table.removeprefix('"main".')[1:-1].replace('""', '"')
 
 
 def _column_type(name: str) -> ColumnType:
@@ -182,6 +312,8 @@ def _column_type(name: str) -> ColumnType:
 
 def _to_parameter(value: object) -> object:
     """Convert a query's value to one that the driver binds and that compares with stored values."""
+    if isinstance(value, list):
+        return json.dumps(list(map(_to_parameter, value)), ensure_ascii=False)
     if isinstance(value, datetime | time):
         return to_sql_text(pl.Series([value])).item()
     if isinstance(value, int) and not -(2**63) <= value < 2**63:

@@ -11,6 +11,7 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 _ALLOWED_PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_info", "index_xinfo", "index_list", "foreign_key_list"),
     *("database_list", "query_only", "read_uncommitted", "foreign_keys", "busy_timeout", "user_version"),
+    *("defer_foreign_keys", "foreign_key_check"),
 }
 _DENIED_FUNCTIONS = {"load_extension", "fts3_tokenizer", "readfile", "writefile", "edit"}
 

@@ -69,3 +69,22 @@ def postgres(project):
 @pytest.fixture(params=["sqlite", "postgres"])
 def db(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def pooled(postgres):
+    """The `postgres` database, through PgBouncer."""
+    pooler = os.environ.get("PIPECFG_TEST_PGBOUNCER")
+    if not pooler:
+        assert os.environ.get("CI") != "true", "CI must start PgBouncer"
+        pytest.skip("needs PgBouncer: source .ci/postgres")
+    return Db(postgres.project, f"{pooler.rpartition('/')[0]}/{postgres.url.rpartition('/')[2]}")
+
+
+@pytest.fixture
+def clerk(postgres):
+    """The `postgres` database, for a role that has only what a test grants to `public`."""
+    role = f"clerk_{uuid4().hex}"
+    postgres.sql(f"create role {role}")
+    yield Db(postgres.project, f"{postgres.url}?options=-crole%3D{role}")
+    postgres.sql(f"drop owned by {role} cascade", f"drop role {role}")

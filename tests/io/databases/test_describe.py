@@ -49,10 +49,10 @@ def test_the_names_are_those_of_the_run(people, query, values):
 def test_a_type_is_given_only_if_no_value_can_change_it(postgres):
     certain = {
         **{"smallint": "1", "integer": "1", "oid": "1", "real": "0.1", "float8": "NaN", "boolean": "t", "bytea": "a"},
-        **{"date": "2024-01-02", "time": "10:00", "timestamp": "2024-01-02", "timestamptz": "2024-01-02 10:00+02"},
-        **{"varchar(9)": "007", "jsonb": "[1]", "uuid": "0" * 32, "timetz": "10:00+02"},
+        **{"varchar(9)": "007", "jsonb": "[1]", "uuid": "0" * 32, "timetz": "10:00+02", "money": "1"},
     }
-    uncertain = {"numeric(5,2)": "NaN", "numeric": "1", "interval": "1 month", "money": "1", "int[]": "{1}"}
+    uncertain = {"numeric(5,2)": "NaN", "numeric": "1", "interval": "1 month", "int[]": "{1}"}
+    uncertain |= {"date": "infinity", "time": "24:00", "timestamp": "infinity", "timestamptz": "-infinity"}
     query = "select " + ", ".join(f"'{text}'::{name} as \"{name}\"" for name, text in (certain | uncertain).items())
     for rows in (query, f"{query} where false"):
         run = postgres.query(rows).schema

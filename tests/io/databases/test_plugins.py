@@ -33,9 +33,6 @@ class Tiny(Writable):
             for row in zip(*batch):
                 self.execute(f"insert into {table} ({self.quote_all(names)}) values ({','.join('?' * len(row))})", *row)
 
-    def truncate(self, table):
-        self.execute(f"delete from {table}")
-
     def alter_columns(self, table, types, unchanged):
         self.execute(f"drop table {table}")
         self.create_table(table, types)

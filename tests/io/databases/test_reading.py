@@ -121,3 +121,23 @@ def test_the_spool_outlives_changes_and_goes_with_its_source(people, small_batch
     del source
     gc.collect()
     assert list(spools.iterdir()) == []
+
+
+def test_a_value_in_quotes_keeps_the_declared_types(people):
+    assert people.query("select born from t where name like '%${w}%'", w="Neil").rows() == [(date(1990, 1, 2),)]
+
+
+@pytest.mark.parametrize(
+    ("where", "items", "ids"),
+    [
+        ("id in", range(2, 260_000), [2, 3]),
+        ("id not in", [0.5, *range(2, 2000)], [1]),
+        ("name in", ["O'Neil", None, *range(2000)], [1]),
+        ("born in", [date(2000, 1, 1) + timedelta(days) for days in range(2000)], [2]),
+        ("born in", ["1990-01-02"] * 2000, [1]),
+    ],
+)
+def test_a_list_may_be_long(people, where, items, ids):
+    query = Sql((f"select id from t where {where} ", " order by id"), (list(items),))
+    source = read.read_database(people.url, people.project.folder, None, query)
+    assert source.scan().collect()["id"].to_list() == ids

@@ -136,7 +136,7 @@ def test_replace_keeps_indexes_and_views(db, rest):
         db.write({"id": [5, 5], "new": [1, 2]}, mode="replace")
     with pytest.raises(StepError, match="view"):
         db.write({"other": [1]}, mode="replace")
-    assert_frame_equal(db.read(), rows)
+    assert_frame_equal(db.read(), rows, check_column_order=False)
     assert db.sql("drop index by_id", "select * from w") == [(1,), (2,)]
 
 
@@ -150,7 +150,7 @@ def test_replace_widens_a_column_that_is_too_small(db):
 def test_replace_in_a_schema_keeps_grants(postgres):
     postgres.sql("create schema s", 'create table s."order" (n int)', 'grant select on s."order" to public')
     postgres.write({"a": ["x"], "n": [1]}, "s.order", mode="replace")
-    assert postgres.read("s.order").rows() == [("x", 1)]
+    assert postgres.read("s.order").rows() == [(1, "x")]
     assert postgres.sql("select has_table_privilege('public', 's.order', 'select')") == [(True,)]
 
 

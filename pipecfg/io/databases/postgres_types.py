@@ -1,0 +1,111 @@
+"""PostgreSQL's types: what each holds, how its values are loaded, and how they are spelled for COPY."""
+
+import re
+from collections.abc import Callable
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+import polars as pl
+from psycopg.abc import Buffer
+from psycopg.adapt import AdaptersMap, Loader
+from psycopg.types.datetime import IntervalLoader
+from psycopg.types.string import TextLoader
+
+from pipecfg.errors import DataError
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, type_parameters
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+
+_DTYPES: dict[str, pl.DataType] = {
+    **dict.fromkeys(["int8", "oid"], INTEGER),
+    "int2": pl.Int16(),
+    "int4": pl.Int32(),
+    "float4": pl.Float32(),
+    "float8": FLOAT,
+    "bool": BOOLEAN,
+    "date": DATE,
+    "time": pl.Time(),
+    "timestamp": TIMESTAMP,
+    "timestamptz": UTC_TIMESTAMP,
+    "interval": pl.Duration("us"),
+    "bytea": pl.Binary(),
+}
+_FAR_DAY = r"^(-?infinity|\d{5,}-\d\d-\d\d|\d{4}-\d\d-\d\d BC)$"
+_FAR_MOMENT = _FAR_DAY + r"|^(\d{5,}-\d\d-\d\d [\d:.+-]+|\d{4}-\d\d-\d\d [\d:.+-]+ BC)$"
+_LITERALS = {"date": _FAR_DAY, "timestamp": _FAR_MOMENT, "timestamptz": _FAR_MOMENT, "time": "^24:00:00$"}
+_INTERVAL_TEXT = r"^[^.]*[a-zA-Z:][^.]*(\.\d{1,6})?$"  # with a unit, and no fraction that would be rounded
+_DAY = 86_400_000_000
+_INTERVAL_STEPS = {"year": 2**63 - 1, "month": 2**63 - 1, "day": _DAY, "hour": _DAY // 24, "minute": 60_000_000}
+_FIXED_LENGTHS = {"name": 63, "char": 1}
+
+
+def column_type(base: str, name: str, money_scale: int) -> ColumnType:
+    """Describe a type by its `base`, as in `pg_type`, and by its `name` with sizes, such as `numeric(6,2)`."""
+    size = next(iter(type_parameters(name)), None)
+    if name.endswith("[]"):
+        return ColumnType(name)
+    if base == "numeric":
+        scale = size and [*type_parameters(name), 0][1]
+        return ColumnType(name, decimal_type(name), scale=scale, literals="^NaN$")
+    if base == "money":
+        return ColumnType(name, pl.Decimal(19, money_scale))
+    if base == "interval":
+        step = _INTERVAL_STEPS.get(name.split()[-1], 1 if size is None else 10 ** max(6 - size, 0))
+        return ColumnType(name, _DTYPES[base], step=step, literals=_INTERVAL_TEXT if name == base else None)
+    if base in _DTYPES:
+        scale = size if base.startswith("time") else None
+        return ColumnType(name, _DTYPES[base], scale=scale, literals=_LITERALS.get(base))
+    return ColumnType(name, TEXT, length=size if base in ("varchar", "bpchar") else _FIXED_LENGTHS.get(base))
+
+
+def register_loaders(adapters: AdaptersMap, money_scale: int) -> None:
+    """Load as text each type, and each value, that Polars has no type for."""
+
+    def money(text: str) -> Decimal:
+        sign = "-" if re.search("[-(]", text) else ""
+        return Decimal(sign + re.sub("[^0-9]", "", text)).scaleb(-money_scale)
+
+    for info in adapters.types:
+        if info.name not in (*_DTYPES, "numeric"):
+            adapters.register_loader(info.oid, TextLoader)
+    parsers: dict[str, Callable[[str], object]] = {
+        "date": date.fromisoformat,
+        "time": lambda text: text if text.startswith("24") else time.fromisoformat(text),
+        "timestamp": datetime.fromisoformat,
+        "timestamptz": lambda text: datetime.fromisoformat(text).astimezone(UTC),
+        "money": money,
+    }
+    for name, parse in parsers.items():
+        adapters.register_loader(name, _parsing_loader(parse))
+    adapters.register_loader("interval", _IntervalOrTextLoader)
+
+
+def _parsing_loader(parse: Callable[[str], object]) -> type[Loader]:
+    """Return a loader that gives the text itself where `parse` fails, as it does for `infinity`."""
+
+    class ParsingLoader(Loader):
+        def load(self, data: Buffer) -> Any:
+            text = str(data, "utf-8")
+            try:
+                return parse(text)
+            except (ValueError, OverflowError):
+                return text
+
+    return ParsingLoader
+
+
+class _IntervalOrTextLoader(IntervalLoader):
+    """Loads an interval with months as text, since a month has no fixed length."""
+
+    def load(self, data: Buffer) -> Any:
+        return bytes(data).decode() if re.search(b"mon|year|infinity", data) else super().load(data)
+
+
+def for_copy(name: str, values: pl.Series) -> pl.Series:
+    """Return the values in a form that COPY reads from CSV."""
+    if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
+        raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
+    if values.dtype == pl.Duration:  # an `interval day` column drops all but the days
+        days = values.dt.total_days()
+        return days.cast(TEXT) + " days " + (values.dt.total_microseconds() - days * _DAY).cast(TEXT) + " microseconds"
+    return ("\\x" + values.bin.encode("hex")).alias(values.name) if values.dtype == pl.Binary else values
