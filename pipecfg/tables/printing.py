@@ -2,13 +2,15 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import polars as pl
 
-from pipecfg.tables.columns import TEXT
+from pipecfg.tables.columns import INTEGER, TEXT
 
-_CLOCK = "%H:%M:%S%.9f"
+_CYCLE_DAYS, _CYCLE_YEARS = 146_097, 400  # after which the calendar repeats
+_FAR_CYCLES = 600
 
 
 def printable(frame: pl.DataFrame) -> pl.DataFrame:
@@ -40,11 +42,13 @@ def _printable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
             ]
             return pl.when(value.is_not_null()).then(pl.struct(fields).struct.rename_fields(types.names()))
         case pl.Date():
-            return value.cast(TEXT)
-        case pl.Datetime() | pl.Time():
-            text = value.dt.to_string(_CLOCK if dtype == pl.Time else f"%Y-%m-%dT{_CLOCK}")
-            text = text.str.strip_suffix("000").str.strip_suffix(".000000")
-            return text + value.dt.to_string("%:z") if getattr(dtype, "time_zone", None) else text
+            return _with_any_year(value, dtype, 1, lambda day: day.cast(TEXT))
+        case pl.Datetime():
+            ticks_per_day = 86_400 * 1000 ** (1 + ("ms", "us", "ns").index(dtype.time_unit))
+            format = partial(_format_clock, day="%Y-%m-%dT", zoned=bool(dtype.time_zone))
+            return format(value) if dtype.time_unit == "ns" else _with_any_year(value, dtype, ticks_per_day, format)
+        case pl.Time():
+            return _format_clock(value)
         case pl.Duration() if dtype.time_unit == "ns":
             return value.to_physical().map_batches(
                 lambda each: _texts(each, _format_nanoseconds), TEXT, is_elementwise=True
@@ -54,6 +58,22 @@ def _printable(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
         case pl.Float32():
             return value.cast(TEXT).cast(pl.Float64)
     return value
+
+
+def _format_clock(value: pl.Expr, day: str = "", zoned: bool = False) -> pl.Expr:
+    text = value.dt.to_string(f"{day}%H:%M:%S%.9f").str.strip_suffix("000").str.strip_suffix(".000000")
+    return text + value.dt.to_string("%:z") if zoned else text
+
+
+def _with_any_year(
+    value: pl.Expr, dtype: pl.DataType, ticks_per_day: int, format: Callable[[pl.Expr], pl.Expr]
+) -> pl.Expr:
+    """Format also the years beyond 262,000, at which Polars panics. Databases store `infinity` as such a date."""
+    ticks, cycle = value.to_physical().cast(INTEGER), _CYCLE_DAYS * ticks_per_day
+    is_far = (ticks // cycle).abs() > _FAR_CYCLES
+    text = format(pl.when(is_far).then(ticks % cycle).otherwise(ticks).cast(dtype))
+    year = text.str.head(4).cast(INTEGER, strict=False) + ticks // cycle * _CYCLE_YEARS
+    return pl.when(is_far).then(("+" + year.cast(TEXT)).str.replace(r"\+-", "-") + text.str.slice(4)).otherwise(text)
 
 
 def _texts(values: pl.Series, format: Callable[[Any], str]) -> pl.Series:

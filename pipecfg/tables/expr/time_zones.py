@@ -29,8 +29,6 @@ def call_in_zone(node: Call, arguments: Sequence[Expression], call: Callable[...
         return cast(cast(result, clock), dtype) if result.type == TIMESTAMP else result
 
     match node.function, node.arguments:
-        case "strftime", (_, format):
-            return Call(node.type, "strftime", (local[0], format))
         case _ if dtype == TIMESTAMPTZ:
             return on(dtype)
         case "+" | "-", _ if len(moments) == 1:

@@ -113,9 +113,7 @@ FUNCTIONS: dict[str, Implementation] = {
     "date_diff": _date_diff,
     "make_date": lambda _, year, month, day: pl.date(_checked_part(year), _checked_part(month), _checked_part(day)),
     "make_timestamp": _make_timestamp,
-    "strftime": lambda site, timestamp, _: timestamp.dt.to_string(
-        _polars_format(site.constant(1)).replace("%#z", "%:z")
-    ),
+    "strftime": lambda site, timestamp, _: timestamp.dt.to_string(_polars_format(site.constant(1))),
     "strptime": lambda site, text, date_format: fail_if_null(
         site.share(_try_strptime(site, text, date_format)), text, "format"
     ),
