@@ -112,7 +112,8 @@ def _points(chart: Chart, rows: pl.DataFrame, *, by_name: bool) -> pl.DataFrame:
         positions = {value: position for position, value in enumerate(dict.fromkeys(map(repr, x)))}
         x = pl.Series([positions[repr(value)] for value in x])
     elif is_date_or_timestamp(x.dtype):
-        x = pl.Series(date2num(x.to_numpy()))  # type: ignore[no-untyped-call]
+        clock = x.dt.replace_time_zone(None) if x.dtype == pl.Datetime else x
+        x = pl.Series(date2num(clock.to_numpy()))  # type: ignore[no-untyped-call]
     columns = {"x": x} | {str(index): rows[name] for index, name in enumerate(chart.y)}
     return pl.DataFrame(columns).cast(pl.Float64).select(pl.when(pl.all().is_finite()).then(pl.all()))
 

@@ -28,6 +28,8 @@ def has_wide_integers(dtype: pl.DataType) -> bool:
 
 def usual_type(dtype: pl.DataType, wide: pl.DataType = INTEGER) -> pl.DataType:
     """Return the type that pipelines use for values of this one. `wide` is for integers that may exceed 64 bits."""
+    if isinstance(dtype, pl.Enum) and not dtype.categories.is_sorted():
+        return dtype  # text with an order of its own
     if isinstance(dtype, pl.Categorical | pl.Enum):
         return TEXT
     if isinstance(dtype, pl.Datetime):

@@ -145,6 +145,15 @@ def test_what_pandas_keeps_in_the_metadata(copy, frame, expected):
     assert list(copy(pa.Table.from_pandas(frame)).to_dict(as_series=False).items()) == list(expected.items())
 
 
+@pytest.mark.parametrize("options", [{}, {"row_group_size": 1}])
+def test_ordered_categories_keep_their_order(copy, options):
+    sizes = pd.Categorical(["high", None, "low"], ["low", "medium", "high"], ordered=True)
+    table = pa.Table.from_pandas(pd.DataFrame({"size": sizes}))
+    assert copy(table, steps="- sort: size", **options)["size"].to_list() == ["low", "high", None]
+    assert copy(steps="- filter: size > 'medium'")["size"].to_list() == ["high"]
+    assert copy(table, pa.table({"size": ["other"]}))["size"].to_list() == ["high", None, "low", "other"]
+
+
 def test_a_named_range_keeps_its_numbers_under_a_filter(copy):
     frame = pd.DataFrame({"a": [1, 2, 3]}).rename_axis("id")
     assert copy(pa.Table.from_pandas(frame), steps="- filter: a > 2", row_group_size=1).rows() == [(2, 3)]

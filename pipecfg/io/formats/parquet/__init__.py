@@ -102,6 +102,7 @@ class _ParquetFile:
         self.file = file
         self.arrow: ArrowReader | None = None
         self._metadata: dict[str, str] = {}
+        self._known_categories: dict[str, list[str]] = {}
         schema, self.height = self._polars_footer()
         if schema is None or not self.height or "" in schema or any(map(_is_doubtful, schema.values())):
             arrow = _arrow_reader(file)
@@ -115,9 +116,14 @@ class _ParquetFile:
     def scan(self) -> pl.LazyFrame:
         rows = self.arrow.scan() if self.arrow else _polars_scan(self.file)
         try:
-            return restore(rows, json.loads(self._metadata["pandas"]), self.height)
+            return restore(rows, json.loads(self._metadata["pandas"]), self.height, self._categories)
         except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
             return rows
+
+    def _categories(self, name: str) -> list[str]:
+        if name not in self._known_categories:
+            self._known_categories[name] = (self.arrow or _arrow_reader(self.file)).categories(name)
+        return self._known_categories[name]
 
     def _polars_footer(self) -> tuple[pl.Schema | None, int]:
         try:

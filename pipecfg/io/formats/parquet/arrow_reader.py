@@ -44,6 +44,13 @@ class ArrowReader:
             return pl.DataFrame(height=self.height).lazy()
         return register_io_source(self._batches, schema=self.schema, is_pure=True)
 
+    def categories(self, name: str) -> list[str]:
+        """Return the values of a dictionary column in the dictionary's order, used or not."""
+        with self._open() as parquet:
+            arrays = (batch.column(name) for batch in _read(parquet, [name]))
+            labels = (getattr(array, "dictionary", array).to_pylist() for array in arrays)
+            return list(dict.fromkeys(label for each in labels for label in each if label is not None))
+
     def _batches(
         self, wanted: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:

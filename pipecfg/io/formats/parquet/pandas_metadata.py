@@ -1,8 +1,8 @@
-"""Restores what pandas keeps of a table only in a Parquet file's metadata: the index, periods, zones and names."""
+"""Restores what pandas keeps only in a Parquet file's metadata: the index, periods, orders, zones and names."""
 
 import ast
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,9 @@ from pipecfg.io.inference.sheets import column_names
 from pipecfg.tables.columns import INTEGER, TEXT, usual_zone, zone_of
 
 
-def restore(rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int) -> pl.LazyFrame:
+def restore(
+    rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int, categories: Callable[[str], list[str]]
+) -> pl.LazyFrame:
     """Return the rows with their index as the first columns. An index of unnamed integers only numbers the rows."""
     schema = rows.collect_schema()
     described = {str(each.get("field_name", each["name"])): each for each in metadata["columns"]}
@@ -20,6 +22,9 @@ def restore(rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int) -> pl.
         name: _restore_type(pl.nth(position), dtype, described.get(name, {}))
         for position, (name, dtype) in enumerate(schema.items())
     }
+    for name, dtype in schema.items():
+        if dtype in (TEXT, pl.Categorical) and (described.get(name, {}).get("metadata") or {}).get("ordered"):
+            values[name] = values[name].cast(pl.Enum(categories(name)))
     levels, index = metadata["index_columns"], []
     for number, level in enumerate(levels):
         if isinstance(level, dict):
