@@ -88,7 +88,8 @@ def test_int96_keeps_its_nanoseconds_or_says_why_not(copy, project, caplog):
     assert "cut to whole microseconds" in caplog.text
 
 
-def test_steps_work_on_a_file_that_pyarrow_reads(copy, engine):
+def test_steps_work_on_a_file_that_pyarrow_reads(copy, engine, monkeypatch):
+    monkeypatch.setattr("pipecfg.io.files.MAX_HELD_BYTES", 0)  # so that Spark's workers read it
     table = pa.table({"n": [1, 2, 3], "t": FAR, "x": pa.array([0.1, 19.99, 20], pa.float32())})
     steps = "- filter: x >= 19.99\n- limit: 1\n- derive: {y: year(t)}\n- select: [y, n]"
     assert copy(table, steps=steps, engine=engine, row_group_size=1, **INT96).rows() == [(1500, 2)]
@@ -194,8 +195,10 @@ def test_damaged_pages_name_the_file(copy, project):
         copy()
 
 
-def test_an_ordinary_file_is_read_without_pyarrow(project):
+@pytest.mark.parametrize("held", [0, 10**6])
+def test_an_ordinary_file_is_read_without_pyarrow(project, held):
     pd.DataFrame({"n": [1], "s": ["a"], "t": [EPOCH]}).to_parquet(project.folder / "in.parquet")
     project.context("- read: in.parquet\n- write: out.csv")
-    code = "import sys, pipecfg; pipecfg.PipelineContext(sys.argv[1]).execute(); sys.exit('pyarrow' in sys.modules)"
+    code = f"import sys, pipecfg.io.files; pipecfg.io.files.MAX_HELD_BYTES = {held}\n"
+    code += "pipecfg.PipelineContext(sys.argv[1]).execute(); sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, project.config]).returncode == 0

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -127,8 +127,7 @@ class _ParquetFile:
 
     def _polars_footer(self) -> tuple[pl.Schema | None, int]:
         try:
-            with _stream(self.file) as stream:
-                self._metadata = pl.read_parquet_metadata(stream)
+            self._metadata = pl.read_parquet_metadata(_footer(self.file))
             if _ODD_ZONE.search(base64.b64decode(self._metadata.get("ARROW:schema", ""))):
                 return None, 0
             rows = _polars_scan(self.file)
@@ -162,11 +161,13 @@ def _arrow_reader(file: File) -> "ArrowReader":
     return ArrowReader(file)
 
 
-def _stream(file: File) -> BinaryIO:
-    """Open a file so that Polars reads it directly, and only as far as it needs."""
-    if not isinstance(stored := file.stored, DiskFile):
-        return io.BytesIO(stored.content())
-    return stored.path.open("rb") if stored.descriptor is None else open(stored.descriptor, "rb", closefd=False)
+def _footer(file: File) -> io.BytesIO:
+    """Return a file of just the footer, since Polars reads all of a stream to find it."""
+    stored = file.stored
+    with stored.open() if isinstance(stored, DiskFile) else io.BytesIO(stored.content()) as stream:
+        end = stream.seek(-8, io.SEEK_END)
+        stream.seek(end - int.from_bytes(stream.read(4), "little"))
+        return io.BytesIO(b"PAR1" + stream.read())
 
 
 def _polars_scan(file: File) -> pl.LazyFrame:
@@ -174,5 +175,5 @@ def _polars_scan(file: File) -> pl.LazyFrame:
         return pl.scan_parquet(stored.content())
     if stored.descriptor is None:
         return pl.scan_parquet(stored.path, glob=False, hive_partitioning=False)
-    with _stream(file) as stream:
+    with open(stored.descriptor, "rb", closefd=False) as stream:
         return pl.scan_parquet(stream)
