@@ -43,7 +43,7 @@ BENCH_DATA := .bench/sf1 .bench/sf0.1 .bench/sf0.01 .bench/ten
 bench: bench-setup
 	$(BIN)/python tests/benchmarks/run.py $(ARGS)
 
-bench-setup: $(INSTALLED) .bench/peers/installed $(BENCH_DATA:=/lineitem.parquet)
+bench-setup: $(INSTALLED) .bench/peers/installed $(BENCH_DATA:=/variants)
 
 .bench/peers/installed: tests/benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv $(@D)
@@ -61,8 +61,8 @@ $(filter .bench/sf%,$(BENCH_DATA)): .bench/sf%: | $(INSTALLED)
 	head -n 11 .bench/sf0.01/lineitem.csv > $@.partial/lineitem.csv
 	mv $@.partial $@
 
-$(BENCH_DATA:=/lineitem.parquet): %/lineitem.parquet: | %
-	$(BIN)/python tests/benchmarks/to_parquet.py $*/lineitem.csv $@
+$(BENCH_DATA:=/variants): %/variants: tests/benchmarks/variants.py | %
+	$(BIN)/python tests/benchmarks/variants.py $*
 
 # Installing builds the scanner in place. A build that fails must not leave the old one behind.
 $(CORE_INSTALLED): setup.cfg constraints.txt $(SCANNER)

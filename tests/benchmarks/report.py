@@ -49,12 +49,16 @@ def rows(workload, subject, contestants, runs):
         yield [*row, *(f"{ratio:.2f}" for ratio in ratios), *verdicts]
 
 
-def print_table(table, markdown):
-    if markdown:
-        rule = ["--:" if index in FIGURES else "---" for index in range(len(HEADER))]
-        for row in [HEADER, rule, *table]:
-            print(f"| {' | '.join(row)} |")
-        return
+def print_summary(runs_by_title):
+    """Print the Markdown table of docs/performance.md."""
+    print("| Work | Seconds | Time ÷ Polars | Time ÷ DuckDB | Memory ÷ Polars |\n|---|--:|--:|--:|--:|")
+    for title, runs in runs_by_title.items():
+        ours, polars, duckdb = (summary(runs[name]) for name in ("pipecfg", "polars", "duckdb"))
+        figures = ours.time, ours.time / polars.time, ours.time / duckdb.time, ours.memory / polars.memory
+        print(f"| {title} | {' | '.join(f'{figure:.2f}' for figure in figures)} |")
+
+
+def print_table(table):
     widths = [max(map(len, column)) for column in zip(HEADER, *table, strict=True)]
     for row in [HEADER, *table]:
         cells = (f"{cell:{'>' if index in FIGURES else '<'}{widths[index]}}" for index, cell in enumerate(row))

@@ -15,7 +15,7 @@ import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from report import Run, print_table, rows
+from report import Run, print_summary, print_table, rows
 
 HERE = Path(__file__).absolute().parent
 BENCH = HERE.parents[1] / ".bench"
@@ -55,14 +55,16 @@ class Contestant:
 
 
 def contestants(workload, entry, options):
-    defaults = {"folder": workload} | {key: value for key, value in entry.items() if key != "contestants"}
+    defaults = {"folder": workload} | {
+        key: value for key, value in entry.items() if key not in ("contestants", "title")
+    }
     everyone = [
         Contestant(name, BENCH / "scratch" / workload / name, **defaults | own)
         for name, own in entry["contestants"].items()
     ]
     chosen = [each for each in everyone if not options.only or each.name in options.only]
     chosen = [replace(each, data=options.data) if each.data == "sf1" else each for each in chosen]
-    if any(each.plus_start_up for each in chosen):
+    if any(each.plus_start_up for each in chosen) and not options.summary:
         chosen += [on_ten_rows(each) for each in chosen]
     return chosen
 
@@ -128,20 +130,23 @@ def race(racers, rounds):
 def parse_options(workloads):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"by default all: {', '.join(workloads)}")
-    parser.add_argument("--rounds", type=int, default=5, help="timed runs of each contestant, after one warm-up")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contestant, after one warm-up")
     parser.add_argument("--only", nargs="+", metavar="CONTESTANT", help="leave the other contestants out")
     parser.add_argument("--data", default="sf1", choices=["sf1", "sf0.1", "sf0.01"], help="use this in place of sf1")
-    parser.add_argument("--markdown", action="store_true", help="print the table for docs/performance.md")
+    parser.add_argument("--summary", action="store_true", help="run and print only the table of docs/performance.md")
     options = parser.parse_args()
-    options.names = options.names or list(workloads)
-    if unknown := set(options.names) - set(workloads):
-        parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(workloads)}")
+    if options.summary:
+        options.only = ["pipecfg", "polars", "duckdb"]
+    offered = [name for name, entry in workloads.items() if "title" in entry or not options.summary]
+    options.names = options.names or offered
+    if unknown := set(options.names) - set(offered):
+        parser.error(f"no workload {', '.join(unknown)}; there are {', '.join(offered)}")
     known = {name for workload in options.names for name in workloads[workload]["contestants"]}
     if unknown := set(options.only or []) - known:
         parser.error(f"no contestant {', '.join(unknown)}; there are {', '.join(sorted(known))}")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if not all((BENCH / path).exists() for path in ("peers/installed", f"{options.data}/lineitem.parquet")):
+    if not all((BENCH / path).exists() for path in ("peers/installed", f"{options.data}/variants")):
         parser.error("the peers or the data are missing; run `make bench-setup`")
     return options
 
@@ -149,16 +154,22 @@ def parse_options(workloads):
 def main():
     workloads = tomllib.loads((HERE / "workloads.toml").read_text())
     options = parse_options(workloads)
-    table, failed = [], []
+    table, summary, failed = [], {}, []
     for name in options.names:
         if racers := contestants(name, workloads[name], options):
             print(f"running {name}", file=sys.stderr)
             try:
-                table += rows(name, next(iter(workloads[name]["contestants"])), racers, race(racers, options.rounds))
+                runs = race(racers, options.rounds)
             except Failure as failure:
                 print(f"{name}: {failure}", file=sys.stderr)
                 failed.append(name)
-    print_table(table, options.markdown)
+                continue
+            table += rows(name, next(iter(workloads[name]["contestants"])), racers, runs)
+            summary[workloads[name].get("title")] = runs
+    if options.summary:
+        print_summary(summary)
+    else:
+        print_table(table)
     if failed:
         sys.exit(f"failed: {', '.join(failed)}")
 

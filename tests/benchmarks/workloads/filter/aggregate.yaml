@@ -1,7 +1,7 @@
 environment:
-  format: csv
+  file: lineitem.csv
 pipeline:
-  - read: data/lineitem.${format}
+  - read: data/${file}
   - filter: l_shipdate <= date '1998-09-02'
   - aggregate:
       by: [l_returnflag, l_linestatus]

@@ -3,12 +3,13 @@ from datetime import date
 
 import polars as pl
 
-work, source = sys.argv[1:]
-if source == "csv":
+work, file = sys.argv[1:]
+if file.endswith(".csv"):
     dates = dict.fromkeys(["l_shipdate", "l_commitdate", "l_receiptdate"], pl.Date)
-    lines = pl.scan_csv("data/lineitem.csv", schema_overrides=dates)
+    options = {"semicolons.csv": {"separator": ";", "decimal_comma": True}, "missing.csv": {"null_values": "NA"}}
+    lines = pl.scan_csv(f"data/{file}", schema_overrides=dates, **options.get(file, {}))
 else:
-    lines = pl.scan_parquet("data/lineitem.parquet")
+    lines = pl.scan_parquet(f"data/{file}")
 
 if work == "write":
     lines.filter(pl.col("l_quantity") < 25, pl.col("l_shipdate") >= date(1995, 1, 1)).sink_parquet("out/lines.parquet")
