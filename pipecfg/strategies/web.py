@@ -36,7 +36,7 @@ async def request(
     The `method` is GET, or POST if there is `json` or a `body` (a content object) to send. `timeout` is the seconds
     for each whole reply. `records` is the dotted path to the rows of a page, or `.`; the rows of all pages are given.
     Pages are found by the `Link` header, or by `next`: `from` is the path to a cursor or a URL, and `param` is the
-    parameter that takes the cursor, or without `from` a page number.
+    parameter that takes the cursor, or without `from` a page number, or with `by: rows` an offset.
 
     - request:
         url: ${getenv('SHOP_API')}/orders
@@ -46,8 +46,10 @@ async def request(
     """
     if next is not None and not (records and any(next.values())):
         raise UsageError("'next' takes 'param', 'from' or both, and needs 'records': the path to a page's rows", "next")
-    ask = RequestSpec(url.text, method, headers or {}, params or {}, json, body)
-    async with HttpClient(ask, timeout, context) as sender:
+    if next and "by" in next and (next.get("from") or not next.get("param")):
+        raise UsageError("'by: rows' counts an offset, so it needs 'param' and takes no 'from'", "by")
+    request = RequestSpec(url.text, method, headers or {}, params or {}, json, body)
+    async with HttpClient(request, timeout, context) as client:
         if records is None:
-            return (await sender.fetch(ask.url)).value()
-        return await fetch_all_records(sender, records, next or {}, max_pages)
+            return (await client.fetch(request.url)).value()
+        return await fetch_all_records(client, records, next or {}, max_pages)

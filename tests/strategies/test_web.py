@@ -3,6 +3,8 @@ import json
 import logging
 import shutil
 import sqlite3
+import ssl
+import subprocess
 import threading
 import time
 import traceback
@@ -14,9 +16,10 @@ from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+import zstandard
 
 from pipecfg import PipelineContext
-from pipecfg.io.http import client, response
+from pipecfg.io.http import client, download, response
 
 
 def reply(body=b"", status=200, **headers):
@@ -52,10 +55,12 @@ def serve(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     servers = []
 
-    def start(*replies):
+    def start(*replies, tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.replies, server.seen, server.done = replies, [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         servers.append(server)
         return server
@@ -106,11 +111,14 @@ def page(n, **more):
 @pytest.mark.parametrize(
     ("way", "pages", "paths"),
     [
-        (None, [reply(page(1), Link='</z>; rel="last", </b;c>; rel="next"'), reply(page(2))], "/?k=v /b;c?k=v"),
+        (None, [reply(page(1), Link='</z>; rel="last", </b;c>; rel="next"'), reply(page(2))], "/?k=v /b;c"),
         ({"from": "a.b"}, [reply(page(1, **{"a.b": "/b?k=w"})), reply(page(2))], "/?k=v /b?k=w"),
         ({"param": "c", "from": "c"}, [reply(page(1, c=0)), reply(page(2, c=""))], "/?k=v /?k=v&c=0"),
         ({"param": "p"}, [reply(page(1)), reply(page(2)), reply(page(0))], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
         ({"param": "p"}, [reply(page(1)), reply(page(2))], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
+        ({"param": "p"}, [reply(page(1)), reply(page(2)), reply({})], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
+        ({"param": "p"}, [reply(page(1)), reply(page(2)), reply(status=404)], "/?k=v&p=1 /?k=v&p=2 /?k=v&p=3"),
+        ({"from": "c"}, [reply(page(1, c="/b")), reply(page(2, c="/c")), reply(page(0, c="/c"))], "/?k=v /b /c"),
     ],
 )
 def test_paging(project, serve, way, pages, paths):
@@ -126,6 +134,12 @@ def test_paging(project, serve, way, pages, paths):
         ({"records": ".", "next": {"param": "p"}}, [reply([1])], "repeats page 1"),
         ({"records": "."}, [reply([n], Link="</b>; rel=next") for n in (1, 2)], "repeats an earlier link"),
         ({"records": ".", "next": {"param": "p"}, "max_pages": 1}, [reply([1]), reply([2])], "max_pages"),
+        ({"records": ".", "next": {"param": "p"}}, [reply(status=404)], "status 404"),
+        ({"records": "."}, [reply([1], Link="</b>; rel=next"), reply(status=404)], "status 404"),
+        ({"records": "a", "next": {"param": "p"}}, [reply({"a": [1]}), reply({"error": "busy"})], "has no 'a'"),
+        ({"records": ".", "next": {"param": "o", "by": "rows"}}, [reply([1]), reply([2])], "repeats page 2"),
+        ({"records": ".", "next": {"by": "rows"}}, [reply([1])], "needs 'param'"),
+        ({"records": ".", "max_pages": 1}, [reply([], Link=f"</{n}>; rel=next") for n in (1, 2)], "max_pages"),
         ({"records": "rows"}, [reply({"data": []})], "has no 'rows'"),
         ({"records": "."}, [reply(b"<html>")], "not valid JSON"),
         ({}, [reply(b"out of tea", 500)], "status 500: out of tea"),
@@ -198,3 +212,62 @@ def test_the_paged_example_upserts(serve, tmp_path):
         assert server.seen[1].query == {"limit": "2", "after": "c2"}
     with closing(sqlite3.connect(tmp_path / "library.db")) as database:
         assert database.execute("select id, title from books").fetchall() == [(1, "A"), (2, "B"), (3, "Final")]
+
+
+def test_an_empty_page_with_a_cursor_is_not_the_last(project, serve):
+    pages = page(0, c="a"), page(1, c="b"), page(0, c="c"), {"c": "d"}, page(2)
+    config = step(serve(*map(reply, pages)), records="data.rows", next={"param": "after", "from": "c"})
+    assert project.result(config) == [{"n": 1}, {"n": 2}]
+
+
+@pytest.mark.parametrize(("params", "offsets"), [({}, ["0", "2", "3"]), ({"skip": 10}, ["10", "12", "13"])])
+def test_an_offset_advances_by_the_rows_that_came(project, serve, params, offsets):
+    server = serve(reply([1, 2]), reply([3]), reply([]))
+    assert project.result(step(server, records=".", params=params, next={"param": "skip", "by": "rows"})) == [1, 2, 3]
+    assert [each.query["skip"] for each in server.seen] == offsets
+
+
+def test_read_waits_for_a_busy_server(project, serve, monkeypatch):
+    monkeypatch.setattr(download, "sleep", (waits := []).append)
+    server = serve(reply(status=503, Retry_After=7), reply(b"n\n1\n"), reply(status=429, Retry_After=3600))
+    assert (project.json(f"- read: {server.url}/a.csv"), waits) == ([{"n": 1}], [7])
+    assert "3,600 seconds" in str(project.failure(f"- read: {server.url}/a.csv"))
+
+
+def test_other_content_encodings(project, serve):
+    server = serve(reply(zstandard.compress(b"[1]"), Content_Encoding="zstd"))
+    assert project.result(step(server, records=".")) == [1]
+
+
+@pytest.mark.parametrize("encoding", ["cp1251", "utf-8"])
+def test_a_reply_that_is_not_utf8_is_in_its_charset(project, serve, encoding):
+    server = serve(reply('["Москва"]'.encode(encoding), Content_Type="application/json; charset=windows-1251"))
+    assert project.result(step(server)) == ["Москва"]
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])
+def test_a_proxy_needs_no_scheme(project, serve, monkeypatch, variable):
+    server = serve(reply(1))
+    for name in ("http_proxy", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv(variable, f"127.0.0.1:{server.server_port}")
+    url = f"http://localhost:{server.server_port}/a"
+    assert (project.result(f"- request: {url}"), server.seen[0].path) == (1, url)
+
+
+def test_the_systems_certificates_are_trusted(project, serve, monkeypatch, request):
+    create = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key -out cert -subj /CN=test"
+    command = ["openssl", *create.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(command, cwd=project.folder, check=True, capture_output=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(project.folder / "cert", project.folder / "key")
+    server = serve(reply([{"n": 1}]), tls=tls)
+    configs = step(server), f"- read: {server.url}/a.json"
+    assert all("certificate" in str(project.failure(config)) for config in configs)
+
+    def load_system_store(context):
+        context.load_verify_locations(project.folder / "cert")
+
+    monkeypatch.setattr(ssl.SSLContext, "set_default_verify_paths", load_system_store)
+    request.addfinalizer(client.ssl_context.cache_clear)
+    client.ssl_context.cache_clear()
+    assert [project.json(config) for config in configs] == [[{"n": 1}]] * 2

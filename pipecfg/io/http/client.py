@@ -1,13 +1,17 @@
 """Sends requests: follows redirects, obeys Retry-After, and sends credentials only to the step's own server."""
 
 import asyncio
+import logging
 from asyncio import sleep
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
 from pipecfg.errors import DataError
 from pipecfg.io.http.request import QueryPair, RequestSpec, is_http_url, query_pairs, with_query
-from pipecfg.io.http.response import HttpResponse, read_body
+from pipecfg.io.http.response import HttpResponse, read_body, retry_after
 from pipecfg.io.locations import public_url
 from pipecfg.protocols import StepContext
 from pipecfg.security.confinement import guard
@@ -15,11 +19,30 @@ from pipecfg.security.confinement import guard
 if TYPE_CHECKING:
     from ssl import SSLContext
 
-    from httpx import URL, AsyncHTTPTransport
+    from httpx import URL
 
 DEFAULT_HEADERS = {"user-agent": "pipecfg", "accept": "*/*", "accept-encoding": "gzip"}
 MAX_REDIRECTS = 10
 MAX_RETRIES, MAX_WAIT_SECONDS = 5, 60
+
+_is_sending = ContextVar("is_sending", default=False)
+logging.getLogger("httpx").addFilter(lambda record: not _is_sending.get())
+
+
+@contextmanager
+def without_httpx_log() -> Iterator[None]:
+    """Keep httpx from logging within the block, since it logs each URL whole, with its signature or token."""
+    token = _is_sending.set(True)
+    try:
+        yield
+    finally:
+        _is_sending.reset(token)
+
+
+class StatusError(DataError):
+    """A server answered with a status that is no success."""
+
+    status = 0
 
 
 def _checked_url(url: "URL") -> "URL":
@@ -34,19 +57,20 @@ def _checked_url(url: "URL") -> "URL":
 
 
 class HttpClient:
-    """Sends a step's requests with httpx's transports, since httpx's client logs whole URLs and keeps cookies."""
+    """Sends a step's requests. It builds each one itself, so httpx adds no cookies."""
 
     def __init__(self, spec: RequestSpec, timeout: float, context: StepContext) -> None:
+        import httpx
+
         self.spec, self.context, self._timeout = spec, context, timeout
-        self._transports: dict[str | None, AsyncHTTPTransport] = {}  # by proxy
+        self._client = httpx.AsyncClient(verify=ssl_context(), timeout=None)
         self._has_left_origin = False  # reset for each page; another server must not direct the credentials
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        for transport in self._transports.values():
-            await transport.aclose()
+        await self._client.aclose()
 
     async def fetch(self, url: "URL") -> HttpResponse:
         """Follow any redirects and return the successful response, or raise `DataError`."""
@@ -80,8 +104,7 @@ class HttpClient:
         """Send a request, and repeat a GET for as long as a busy server asks for a short wait."""
         response = await self._send(method, url, has_body)
         for _ in range(MAX_RETRIES):
-            is_busy = response.raw.status_code in (429, 503)
-            if method != "GET" or not is_busy or (seconds := response.retry_after()) is None:
+            if method != "GET" or (seconds := retry_after(response.raw)) is None:
                 break
             if seconds > MAX_WAIT_SECONDS:
                 detail = f", and a wait of {seconds:,.0f} seconds (the limit is {MAX_WAIT_SECONDS})"
@@ -111,8 +134,8 @@ class HttpClient:
         )
         try:
             async with asyncio.timeout(self._timeout):  # httpx's own timeouts start anew with each byte
-                raw = await self._transport(url).handle_async_request(request)
-                raw.request = request
+                with without_httpx_log():
+                    raw = await self._client.send(request, stream=True)
                 try:
                     return HttpResponse(url, raw, await read_body(raw))
                 finally:
@@ -121,7 +144,7 @@ class HttpClient:
             problem = f"it timed out, with no whole reply in {self._timeout:g} seconds; 'timeout' allows more"
         except httpx.ConnectError as error:
             problem = f"cannot connect: {error}"
-        except (httpx.HTTPError, OSError, ValueError) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             problem = str(error) or "the connection was lost"
         raise DataError(f"{method} {public_url(str(url))} failed: {self._excerpt(problem)}")
 
@@ -136,21 +159,12 @@ class HttpClient:
             return with_query(url, drop=is_private)
         return url
 
-    def _transport(self, url: "URL") -> "AsyncHTTPTransport":
-        """Return the transport for the proxy that the environment names for this URL."""
-        from urllib.request import getproxies, proxy_bypass
-
-        import httpx
-
-        proxy = None if proxy_bypass(url.netloc.decode()) else getproxies().get(url.scheme)
-        if proxy not in self._transports:
-            self._transports[proxy] = httpx.AsyncHTTPTransport(verify=ssl_context(), proxy=proxy)
-        return self._transports[proxy]
-
     def _status_error(self, response: HttpResponse, detail: str = "") -> DataError:
         start = self._excerpt(response.body[:20_000].decode(errors="replace"))
         status = response.raw.status_code
-        return DataError(f"{response.label} answered with status {status}{detail}{start and ': '}{start}")
+        error = StatusError(f"{response.label} answered with status {status}{detail}{start and ': '}{start}")
+        error.status = status
+        return error
 
     def _excerpt(self, text: str) -> str:
         """Return a server's text, redacted and shortened. Shortening it first could show half of a secret."""
@@ -160,7 +174,9 @@ class HttpClient:
 
 @cache
 def ssl_context() -> "SSLContext":
-    """Return the trusted certificates, which are loaded once since that is slow."""
+    """Return the certificates that httpx or the system trusts. They are loaded once, since that is slow."""
     import httpx
 
-    return httpx.create_ssl_context()
+    context = httpx.create_ssl_context()
+    context.load_default_certs()
+    return context

@@ -3,56 +3,73 @@
 import json
 import re
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, TypedDict
+from itertools import count
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.http.client import HttpClient
+from pipecfg.io.http.client import HttpClient, StatusError
 from pipecfg.io.http.request import query_pairs, with_query
 from pipecfg.io.http.response import HttpResponse
 
 if TYPE_CHECKING:
     from httpx import URL
 
-Pagination = TypedDict("Pagination", {"param": str, "from": str}, total=False)
+Pagination = TypedDict("Pagination", {"param": str, "from": str, "by": Literal["rows"]}, total=False)
 _MISSING = object()
 
 
 async def fetch_all_records(client: HttpClient, path: str, pagination: Pagination, max_pages: int) -> list[Any]:
     """Fetch every page, and return the records found at `path` in each."""
-    page_param = None if pagination.get("from") else pagination.get("param")
-    url: URL | None = _advance_page(client.spec.url, page_param, 0) if page_param else client.spec.url
+    cursor_path, by_rows = pagination.get("from"), "by" in pagination
+    counter = None if cursor_path else pagination.get("param")  # the parameter with a page number or an offset
+    url = _advance(client.spec.url, counter, 0, first=0 if by_rows else 1) if counter else client.spec.url
     rows: list[Any] = []
     visited: set[URL] = set()
     pages: dict[bytes, int] = {}  # the number of each, by the digest of its rows
-    while url is not None:
+    for number in count(1):
         visited.add(url)
-        response = await client.fetch(url)
-        if response.raw.status_code == 204 or not (page_rows := _page_rows(page := response.json(), path, response)):
-            break
-        number, digest = len(pages) + 1, sha256(json.dumps(page_rows, sort_keys=True).encode()).digest()
-        if earlier := pages.get(digest):
-            if page_param and earlier == number - 1 > 1:  # the numbers work, and past the end it gives its last page
+        try:
+            response = await client.fetch(url)
+        except StatusError as error:
+            if counter and number > 1 and error.status == 404:
                 break
-            raise DataError(f"page {number} of {response.label} repeats page {earlier}; check 'next' against the API")
+            raise
+        page = {} if response.raw.status_code == 204 else response.json()
+        following = None if counter else _next_url(client, response, page, pagination)
+        page_rows = _page_rows(page, path, response, may_lack_path=number > 1 and following is not None)
+        if page_rows:
+            earlier = pages.setdefault(sha256(json.dumps(page_rows, sort_keys=True).encode()).digest(), number)
+            if counter and not by_rows and earlier == number - 1 > 1:  # past the end, the API gives its last page
+                break
+            if earlier != number:
+                raise DataError(
+                    f"page {number} of {response.label} repeats page {earlier}; check 'next' against the API"
+                )
+        elif following in (None, url):  # a feed that is read to its end hands the same cursor back
+            break
         if number > max_pages:
             raise DataError(f"{response.label} has more than {max_pages:,} pages; 'max_pages' allows more")
-        pages[digest] = number
         rows += page_rows
-        if number == 1 and (cursor_path := pagination.get("from")) and _get_path(page, cursor_path) is _MISSING:
+        if number == 1 and cursor_path and _get_path(page, cursor_path) is _MISSING:
             client.context.log.warning(f"the first page has no '{cursor_path}', so it is taken to be the only one")
-        url = _advance_page(url, page_param, 1) if page_param else _next_url(client, response, page, pagination)
-        if url in visited:
+        if counter:
+            following = _advance(url, counter, len(page_rows) if by_rows else 1)
+        if following is None:
+            break
+        if (url := following) in visited:
             raise DataError(
                 f"page {number} of {response.label} repeats an earlier link or cursor, so it would never end"
             )
     return rows
 
 
-def _page_rows(page: Any, path: str, response: HttpResponse) -> list[Any]:
-    """Return the list at `path` in a page, or raise `DataError`."""
+def _page_rows(page: Any, path: str, response: HttpResponse, *, may_lack_path: bool) -> list[Any]:
+    """Return the list at `path` in a page, or raise `DataError`. Some APIs leave an empty list out."""
     rows = _get_path(page, path)
-    if rows is None or isinstance(rows, list):
-        return rows or []
+    if page == {} or rows is None or (rows is _MISSING and may_lack_path):
+        return []
+    if isinstance(rows, list):
+        return rows
     problem = "has no" if rows is _MISSING else "has no list at"
     hint = f"its keys are: {', '.join(list(page)[:20])}" if isinstance(page, dict) else "'.' means the page itself"
     raise DataError(f"the reply from {response.label} {problem} '{path}' to take 'records' from ({hint})")
@@ -80,11 +97,7 @@ def _next_url(client: HttpClient, response: HttpResponse, page: Any, pagination:
         raise DataError(f"'{cursor_path}' in the reply from {response.label} is neither a cursor nor a URL")
     if param and not str(cursor).startswith(("http://", "https://")):
         return _set_param(client.spec.url, param, str(cursor))
-    url = client.resolve_link(response, str(cursor))
-    if not (client.spec.is_same_origin(url) and client.spec.is_same_origin(response.url)):
-        return url
-    present = dict(query_pairs(url))  # links often leave out a key that the API needs
-    return with_query(url, add=[pair for pair in client.spec.params if pair[0] not in present])
+    return client.resolve_link(response, str(cursor))
 
 
 def _next_link(response: HttpResponse) -> str | None:
@@ -95,11 +108,11 @@ def _next_link(response: HttpResponse) -> str | None:
     return None
 
 
-def _advance_page(url: "URL", param: str, step: int) -> "URL":
-    """Return the URL with `step` added to its page number, which starts at 1."""
-    number = dict(query_pairs(url)).get(param, "1")
+def _advance(url: "URL", param: str, step: int, first: int = 0) -> "URL":
+    """Return the URL with `step` added to its page number or offset, which is `first` if it has none."""
+    number = dict(query_pairs(url)).get(param, str(first))
     if not number.isdecimal():
-        raise UsageError(f"'{param}' must be a page number; for a cursor, 'next' also takes 'from'", param)
+        raise UsageError(f"'{param}' must be a page number or an offset; for a cursor, 'next' also takes 'from'", param)
     return _set_param(url, param, str(int(number) + step))
 
 

@@ -1,10 +1,12 @@
 """A server's response, read whole and within a size limit."""
 
+import codecs
 import gzip
 import io
 import json
 import re
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from email.message import Message
@@ -49,18 +51,12 @@ class HttpResponse:
 
     def json(self) -> Any:
         try:
-            return json.loads(self.body)
+            with suppress(UnicodeDecodeError):  # many servers label UTF-8 with a default charset of their own
+                return json.loads(self.body)
+            return json.loads(self.body.decode(charset(self.raw) or "utf-8"))
         except (ValueError, RecursionError):
             pass  # the cause holds the whole body
         raise DataError(f"the reply from {self.label} is not valid JSON (its type is {self.mime_type or 'not given'})")
-
-    def retry_after(self) -> float | None:
-        """Return the seconds that the Retry-After header asks for, if it is valid."""
-        text = self.raw.headers.get("retry-after", "")
-        if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
-            return float(text)
-        date = _parse_http_date(text)
-        return None if date is None else max(0, (date - datetime.now(UTC)).total_seconds())
 
     def _file_name(self) -> str:
         """Return the body's file name, which is never a path or the name of a hidden file."""
@@ -70,29 +66,49 @@ class HttpResponse:
         return "".join(filter(str.isprintable, name)).lstrip(". ") or "download"
 
 
+def retry_after(response: "Response") -> float | None:
+    """Return the seconds that a busy server asks to wait, or None if it does not ask."""
+    text = response.headers.get("retry-after", "") if response.status_code in (429, 503) else ""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    date = _parse_http_date(text)
+    return None if date is None else max(0, (date - datetime.now(UTC)).total_seconds())
+
+
+def charset(response: "Response") -> str | None:
+    """Return the encoding that the Content-Type header names, if Python knows it."""
+    try:
+        name = codecs.lookup(response.charset_encoding or "").name
+        "".encode(name)  # refuses codecs that are not for text
+    except LookupError:
+        return None
+    return "cp1252" if name == "iso8859-1" else name  # which is what that label means on the web
+
+
+def is_gzipped(response: "Response") -> bool:
+    """Return whether the body is encoded as gzip, the one encoding that is not left to httpx.
+
+    Its decoder would lose rows: it ends after the first member, and does not notice a missing end.
+    """
+    return response.headers.get("content-encoding", "").lower() in ("gzip", "x-gzip")
+
+
 async def read_body(response: "Response") -> bytes:
-    """Read and decompress the body, or raise `ValueError`. httpx would decompress it without a size limit."""
+    """Return the body without its content encoding, or raise `ValueError`."""
     buffer = io.BytesIO()
     if response.request.method != "HEAD":
         _check_size(int(response.headers.get("content-length", 0)))
-    async for chunk in response.aiter_raw():
+    async for chunk in response.aiter_raw() if is_gzipped(response) else response.aiter_bytes():
         _check_size(buffer.tell() + len(chunk))
         buffer.write(chunk)
-    encoding = response.headers.get("content-encoding", "").lower()
-    if encoding in ("", "identity") or not buffer.tell():
+    if not is_gzipped(response):
         return buffer.getvalue()
     buffer.seek(0)
     try:
-        if encoding == "deflate":
-            body = (decompressor := zlib.decompressobj()).decompress(buffer.getvalue(), MAX_BODY_BYTES + 1)
-            is_complete = decompressor.eof
-        else:
-            body, is_complete = gzip.GzipFile(fileobj=buffer).read(MAX_BODY_BYTES + 1), True
+        body = gzip.GzipFile(fileobj=buffer).read(MAX_BODY_BYTES + 1)
     except (OSError, EOFError, zlib.error):
-        body, is_complete = b"", False
+        raise ValueError("the reply, packed as gzip, cannot be unpacked") from None
     _check_size(len(body))
-    if not is_complete:
-        raise ValueError(f"the reply, packed as {encoding}, cannot be unpacked")
     return body
 
 
