@@ -4,10 +4,10 @@ import fcntl
 import json
 import logging
 import os
-import shutil
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from threading import Lock
@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from pipecfg.errors import PipelineError
 from pipecfg.security.confinement import Confinement
+from pipecfg.server.accepted import AcceptedRun, AcceptedRuns
 from pipecfg.server.errors import ApiError, QueueFull
 from pipecfg.server.pipelines import Pipeline, PipelineStore
 from pipecfg.server.pool import CANCELLED, INTERRUPTED, Reply, WorkerPool, WorkItem
@@ -48,24 +49,53 @@ class Service:
         )
         server_folder.mkdir(mode=0o700, exist_ok=True)
         self._lock_file = _lock_folder(server_folder / "lock", folder)
-        self.uploads = server_folder / "uploads"
-        shutil.rmtree(self.uploads, ignore_errors=True)
-        self.uploads.mkdir()
+        self.started = os.fstat(self._lock_file.fileno()).st_ctime  # by the clock that stamps files
+        self.state_folder, self.uploads = server_folder, server_folder / "uploads"
+        self.uploads.mkdir(exist_ok=True)
         self.configs = PipelineStore(self.folder, SavedConfigs(home))
         self.results = ResultStore(server_folder / "results")
         self.confinement = Confinement(
             self.folder, None, settings.variables, settings.urls, settings.databases, settings.code
         )
-        for run in self.history.runs(limit=-1):
-            if run["status"] == "queued":
-                self.history.end(run["id"], "interrupted", INTERRUPTED.error)
+        self._accepted = AcceptedRuns(server_folder / "accepted", self.uploads, self.confinement)
+        self._interrupted: dict[int, AcceptedRun] = {}
+        self._left_queued = self._recover()
         self._active: dict[int, tuple[SubmittedRun, WorkItem]] = {}
         self._queue_lock = Lock()
         self._runners = WorkerPool(settings.workers, self.folder, settings)
         self._inspectors = WorkerPool(settings.inspectors, self.folder, settings, after=self._runners)
 
+    def _recover(self) -> list[AcceptedRun]:
+        """Sort out what the last server left, and return the runs that are still to start."""
+        records = {run["id"]: run for run in self.history.runs(limit=-1)}
+        queued = []
+        for run in self._accepted.load():
+            record = records.get(run.task.id)
+            is_known = record is not None and (record["file"], record["trigger"]) == (run.task.file, run.trigger[:200])
+            status = records.pop(run.task.id)["status"] if is_known else None
+            if run.resumes and status is None:  # history was deleted
+                self._accepted.save(run := self._with_new_id(run))
+                queued.append(run)
+            elif run.resumes and status == "queued":
+                queued.append(run)
+            elif status in ("queued", "interrupted"):
+                if status == "queued":
+                    self.history.end(run.task.id, "interrupted", INTERRUPTED.error)
+                self._keep_interrupted(run)
+            else:
+                self._accepted.remove(run)
+        for id in (id for id, record in records.items() if record["status"] == "queued"):
+            self.history.end(id, "interrupted", INTERRUPTED.error)
+        return queued
+
+    def resume(self) -> None:
+        """Queue the runs that the last server accepted and did not start. Call it once `on_event` is set."""
+        with self._queue_lock:
+            while self._left_queued:
+                self._enqueue(self._left_queued.pop(0))
+
     def close(self) -> None:
-        """Stop the workers. Unfinished runs end as interrupted."""
+        """Stop the workers. Runs that are under way end as interrupted."""
         self._runners.close()
         self._inspectors.close()
         self._lock_file.close()
@@ -85,38 +115,89 @@ class Service:
         trigger: str,
         depth: int = 0,
         from_http: bool,
+        awaited: bool = False,
     ) -> SubmittedRun:
         """Queue a run of a pipeline. Raise `QueueFull`, or another `ApiError` if there is no such pipeline."""
         task = Task("run", self.configs.path(name).name, self.confinement, from_http=from_http)
-        return self.start(replace(task, input=input, environment=environment or {}), trigger, name, depth)
+        return self.start(
+            replace(task, input=input, environment=environment or {}), trigger, name, depth, awaited=awaited
+        )
 
-    def start(self, task: Task, trigger: str, key: str | None = None, depth: int = 0) -> SubmittedRun:
-        """Queue a task as a run. Its uploads are removed when it ends."""
+    def start(
+        self, task: Task, trigger: str, key: str | None = None, depth: int = 0, *, awaited: bool = False
+    ) -> SubmittedRun:
+        """Store a task and queue it as a run. Its input and uploads are removed when it ends.
 
-        def record(reply: Reply) -> Reply:
-            if task.confinement.uploads:
-                shutil.rmtree(task.confinement.uploads, ignore_errors=True)
-            return self._record_end(run.id, reply)
+        An `awaited` run does not start after a restart, since its client sees that it failed and may send it again.
+        """
+        with self._queue_lock:
+            if not depth and not self._runners.has_room:  # a run that another causes has no sender who could retry
+                raise QueueFull
+            return self._accept(AcceptedRun(task, trigger, key, depth, resumes=not awaited))
+
+    def restart(self, id: int) -> SubmittedRun:
+        """Queue a new run with the input of an interrupted one, which gives that input up."""
+        status = self.run(id)["status"]
+        with self._queue_lock:
+            if id not in self._interrupted:
+                reason = "this server does not have its input" if status == "interrupted" else f"its status is {status}"
+                raise ApiError(409, f"run {id} cannot be started again: {reason}")
+            if not self._runners.has_room:
+                raise QueueFull
+            run = self._accept(replace(self._interrupted[id], resumes=True))
+            del self._interrupted[id]
+        return run
+
+    def _with_new_id(self, run: AcceptedRun) -> AcceptedRun:
+        return replace(run, task=replace(run.task, id=self.history.queue(run.task.file, run.trigger)))
+
+    def _accept(self, run: AcceptedRun) -> SubmittedRun:
+        run = self._with_new_id(run)
+        try:
+            self._accepted.save(run)
+        except OSError as error:
+            self.history.end(run.task.id, "failed", f"it could not be stored: {error.strerror}")
+            raise
+        return self._enqueue(run)
+
+    def _enqueue(self, accepted: AcceptedRun) -> SubmittedRun:
+        run = SubmittedRun(accepted.task.id, _uncancellable_future())
 
         def deliver(reply: Reply) -> None:
             del self._active[run.id]
             run.done.set_result(reply)
             for name, payload in reply.get("events", ()):
                 try:
-                    self.on_event(name, json.loads(payload), depth)
+                    self.on_event(name, json.loads(payload), accepted.depth)
                 except Exception as error:  # or the worker would lose its thread
                     _log.error(f"the event '{name}' of run {run.id} is lost: {error}")
 
-        with self._queue_lock:
-            if not self._runners.has_room:
-                raise QueueFull
-            run = SubmittedRun(self.history.queue(task.file, trigger), _uncancellable_future())
-            self.results.remove(run.id)  # numbers start again when history is deleted
-            task = replace(task, id=run.id, result=self.results.path(run.id))
-            item = WorkItem(task, self.settings.timeout, record, deliver, key)
-            self._active[run.id] = run, item
-            self._runners.add(item)
+        self.results.remove(run.id)  # numbers start again when history is deleted
+        task = replace(accepted.task, result=self.results.path(run.id))
+        item = WorkItem(task, self.settings.timeout, partial(self._settle, accepted), deliver, accepted.key)
+        self._active[run.id] = run, item
+        self._runners.add(item)
         return run
+
+    def _settle(self, run: AcceptedRun, reply: Reply) -> Reply:
+        """Record how a run ended. One that the server's stop kept from starting stays queued."""
+        try:
+            is_stopped = reply["status"] == "interrupted"
+            if is_stopped and run.resumes and (self.history.run(run.task.id) or {}).get("status") == "queued":
+                return reply
+            reply = self._record_end(run.task.id, reply)
+            if reply["status"] == "interrupted":
+                self._keep_interrupted(run)
+            else:
+                self._accepted.remove(run)
+        except (OSError, HistoryError) as error:  # the next server sorts it out
+            _log.error(f"the end of run {run.task.id} is not stored: {error}")
+        return reply
+
+    def _keep_interrupted(self, run: AcceptedRun) -> None:
+        if run.resumes:
+            self._accepted.save(replace(run, resumes=False))
+        self._interrupted[run.task.id] = run
 
     def inspect(
         self, action: Literal["check", "graph", "preview"], text: str, name: str | None, line: int = 0

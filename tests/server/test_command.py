@@ -24,7 +24,7 @@ def has_ended(process):
         return True
 
 
-def test_workers_die_with_the_server_and_its_runs_show_as_interrupted(project, serve, api):
+def test_workers_die_with_the_server_and_the_next_one_starts_its_queued_run(project, serve, api):
     project.write("steps.py", "import time\ndef nap():\n    open('napping', 'w').close()\n    time.sleep(60)\n")
     project.write("nap.yaml", "strategies: [steps.py]\npipeline: [nap]\n")
     arguments = [sys.executable, "-m", "pipecfg", "serve", str(project.folder), "--port=0", "--workers=1"]
@@ -42,7 +42,10 @@ def test_workers_die_with_the_server_and_its_runs_show_as_interrupted(project, s
             server.kill()
     assert workers
     api.eventually(lambda: all(map(has_ended, workers)), 20)
-    assert [run["status"] for run in serve().get("runs").json()] == ["interrupted"] * 2
+    project.write("steps.py", "def nap(): return 'woke'")
+    again = serve()
+    assert (again.ended(1)["status"], again.ended(2)["result"]) == ("interrupted", "woke")
+    assert again.post("runs/1/restart").json()["result"] == "woke"
 
 
 def test_a_port_in_use(project):

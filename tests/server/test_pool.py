@@ -88,5 +88,5 @@ def test_stopping_lets_a_run_tidy_up(serve):
     napping(api)
     api.post("pipelines/nap/run?wait=false")
     api.stop()
-    assert [run["status"] for run in api.service.history.runs()] == ["interrupted"] * 2
+    assert [run["status"] for run in api.service.history.runs()] == ["queued", "interrupted"]
     assert (api.folder / "tidied").exists()

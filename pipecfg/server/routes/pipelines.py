@@ -73,7 +73,13 @@ async def run_pipeline(service: ServiceDep, request: Request, name: str, wait: W
     """Runs of one pipeline take turns."""
     values = await bodies.read_model(request, RunBody)
     run = await run_in_threadpool(
-        service.submit, name, input=values.input, environment=values.environment, trigger="api", from_http=True
+        service.submit,
+        name,
+        input=values.input,
+        environment=values.environment,
+        trigger="api",
+        from_http=True,
+        awaited=wait,
     )
     return await respond_to_run(run, wait)
 

@@ -43,7 +43,7 @@ async def run_config(service: ServiceDep, request: Request, wait: Wait = True) -
             text = bodies.config_text(await bodies.read_body(request, MAX_BYTES))
             text = await run_in_threadpool(_from_yaml, text, uploads)
         task = Task("run", POSTED, uploads.confinement, text.removeprefix("\ufeff"))
-        run = await run_in_threadpool(service.start, task, "api")
+        run = await run_in_threadpool(service.start, task, "api", awaited=wait)
     return await respond_to_run(run, wait)
 
 

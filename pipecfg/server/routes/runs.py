@@ -13,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from pipecfg.errors import DataError
 from pipecfg.server.errors import ApiError
 from pipecfg.server.responses import file_response, json_response
-from pipecfg.server.routes.dependencies import ServiceDep
+from pipecfg.server.routes.dependencies import ServiceDep, Wait, respond_to_run
 from pipecfg.server.settings import MAX_PAGE_ROWS, PAGE_ROWS
 from pipecfg.server.tasks import CALLED, CONTENT_FILE, POSTED, TABLE_FILE, VALUE_FILE
 from pipecfg.views.report.page import render_page
@@ -84,6 +84,12 @@ async def cancel_run(service: ServiceDep, id: Id) -> Response:
         return json_response({"id": id, "status": (await wrap_future(run.done))["status"]})
     status = (await run_in_threadpool(service.run, id))["status"]
     raise ApiError(409, f"run {id} is not under way in this server: its status is {status}")
+
+
+@router.post("/{id}/restart")
+async def restart_run(service: ServiceDep, id: Id, wait: Wait = True) -> Response:
+    """Start an interrupted run again from its beginning, with its input, as a new run."""
+    return await respond_to_run(await run_in_threadpool(service.restart, id), wait)
 
 
 def _result_fields(metadata: dict[str, Any], folder: File, offset: int, limit: int) -> dict[str, Any]:

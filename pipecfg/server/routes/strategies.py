@@ -78,7 +78,7 @@ async def call(
             "run", CALLED, confinement, strategy=name, arguments=arguments, input=input, input_files=uploads.types
         )
         run = await run_in_threadpool(
-            service.start, replace(task, module=user_strategy["module"] if user_strategy else None), "api"
+            service.start, replace(task, module=user_strategy["module"] if user_strategy else None), "api", awaited=wait
         )
     if wait and (file := (await wrap_future(run.done)).get("file")):
         data = await run_in_threadpool((service.results.path(run.id) / CONTENT_FILE).read_bytes)

@@ -6,12 +6,14 @@ import signal
 import stat
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from datetime import datetime
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from pipecfg.server.pipelines import Pipeline
+from pipecfg.server.records import read_record, write_record
 from pipecfg.server.triggers.launcher import ChainDepth, Launcher, TriggeredRun, cycle_message, log_not_started
 from pipecfg.spec.triggers import Trigger
 from pipecfg.state.history.runs import History
@@ -125,12 +127,47 @@ def _within(moment: float, start: float, end: float) -> bool:
     return start - CLOCK_TOLERANCE <= moment <= end + CLOCK_TOLERANCE
 
 
+class HandledFiles:
+    """The files that need not start a pipeline. They are stored by pipeline, so they outlast restarts and edits."""
+
+    def __init__(self, state_folder: Path, pipeline: Pipeline, since: float) -> None:
+        """`since` is when the pipeline began to be watched, unless an earlier server has stored that."""
+        self._path = state_folder / "files" / f"{sha256(pipeline.name.encode()).hexdigest()[:16]}.json"
+        self._folder = pipeline.config.folder
+        fields = read_record(self._path) if self._path.exists() else {}
+        self._since, self._globs = fields.get("since", since), fields.get("globs", [])
+        self.states = {name: FileState(*state) for name, state in fields.get("files", {}).items()}
+
+    def watch(self, pattern: str) -> None:
+        """Count the files that a new glob finds as handled, if they were there before the pipeline was watched."""
+        if pattern not in self._globs:
+            found = file_states(self._folder, pattern)
+            self._globs.append(pattern)
+            self.states |= {name: state for name, state in found.items() if state.arrived < self._since}
+            self._save()
+
+    def add(self, states: dict[str, FileState]) -> None:
+        if states:
+            self.states |= states
+            self._save()
+
+    def forget_removed(self, found: dict[str, FileState]) -> None:
+        """Forget the files that have gone, so that they count if they come back. Others than `found` may be there."""
+        if removed := [name for name in self.states.keys() - found.keys() if not os.path.exists(self._folder / name)]:
+            for name in removed:
+                del self.states[name]
+            self._save()
+
+    def _save(self) -> None:
+        files = {name: astuple(state) for name, state in self.states.items()}
+        write_record(self._path, {"since": self._since, "globs": self._globs, "files": files})
+
+
 class FileTrigger:
-    def __init__(self, launcher: Launcher, trigger: Trigger, pipeline: Pipeline, since: float) -> None:
-        """Files that arrived before `since` are not new."""
+    def __init__(self, launcher: Launcher, trigger: Trigger, pipeline: Pipeline, handled: HandledFiles) -> None:
         self._launcher, self._trigger, self._folder = launcher, trigger, pipeline.config.folder
-        found = file_states(self._folder, trigger.value)
-        self._handled = {name: state for name, state in found.items() if state.arrived < since}
+        self._handled = handled
+        handled.watch(trigger.value)
         self._waiting: dict[str, tuple[FileState, float]] = {}  # with the time since when it has been so
         self._blocked: dict[str, FileState] = {}  # those at which a cycle was ended
 
@@ -142,7 +179,7 @@ class FileTrigger:
             return
         writes = RecentWrites(self._launcher, pipeline)
         new = {name: state for name, state in finished.items() if not writes.is_own_output(name, state.arrived)}
-        self._handled |= {name: state for name, state in finished.items() if name not in new}
+        self._handled.add({name: state for name, state in finished.items() if name not in new})
         if not new:
             return
         depths = [writes.writer_depth(name, state.arrived) for name, state in new.items()]
@@ -152,15 +189,15 @@ class FileTrigger:
             log_not_started(pipeline, self._trigger, f"{cycle_message()}. Its files will join the next that arrives")
             return
         self._launcher.start(pipeline, self._trigger, depth, sorted(new))  # if the queue is full, they stay waiting
-        self._handled |= new
+        self._handled.add(new)
 
     def _scan(self, now: float) -> None:
         found, before = file_states(self._folder, self._trigger.value), self._waiting
-        self._handled = {name: state for name, state in self._handled.items() if found.get(name) == state}
+        self._handled.forget_removed(found)
         self._waiting = {
             name: before[name] if name in before and before[name][0] == state else (state, now)
             for name, state in found.items()
-            if name not in self._handled
+            if self._handled.states.get(name) != state
         }
 
     def _finished(self, now: float) -> dict[str, FileState]:

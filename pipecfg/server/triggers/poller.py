@@ -9,7 +9,7 @@ from threading import Event, Thread
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.server.triggers.events import dispatch_event
-from pipecfg.server.triggers.files import FileTrigger
+from pipecfg.server.triggers.files import FileTrigger, HandledFiles
 from pipecfg.server.triggers.launcher import Launcher, log
 from pipecfg.server.triggers.schedules import ScheduleTrigger
 from pipecfg.server.triggers.webhooks import webhook_secret
@@ -20,9 +20,10 @@ POLL_INTERVAL = 0.5  # seconds
 
 class Poller:
     def __init__(self, launcher: Launcher, since: float) -> None:
-        """A file is new if it arrived after `since`, and after its trigger was written."""
+        """A pipeline's first file trigger counts the files that arrived after `since`, and after it was written."""
         self._launcher, self._since = launcher, since
         self._watches: dict[str, dict[Trigger, ScheduleTrigger | FileTrigger]] = {}
+        self._handled: dict[str, HandledFiles] = {}  # by pipeline
         self._problems: set[str] = set()
 
     def poll(self, now: float) -> None:
@@ -57,7 +58,10 @@ class Poller:
     def _create_watch(self, pipeline: Pipeline, trigger: Trigger, now: float) -> ScheduleTrigger | FileTrigger:
         if trigger.kind == "schedule":
             return ScheduleTrigger(self._launcher, trigger, now)
-        return FileTrigger(self._launcher, trigger, pipeline, max(self._since, pipeline.path.stat().st_ctime))
+        if pipeline.name not in self._handled:
+            since = max(self._since, pipeline.path.stat().st_ctime)
+            self._handled[pipeline.name] = HandledFiles(self._launcher.service.state_folder, pipeline, since)
+        return FileTrigger(self._launcher, trigger, pipeline, self._handled[pipeline.name])
 
 
 @contextmanager
@@ -71,16 +75,16 @@ def _collect_errors(problems: set[str], what: str) -> Iterator[None]:
 @contextmanager
 def run_triggers(service: Service) -> Iterator[None]:
     """Poll the triggers in a thread, and dispatch events, within the block."""
-    since = service.uploads.stat().st_ctime  # made as the service starts, which is before the port opens
     launcher, stopped = Launcher(service), Event()
-    poller, previous_handler = Poller(launcher, since), service.on_event
+    poller, previous_handler = Poller(launcher, service.started), service.on_event
+    service.on_event = partial(dispatch_event, launcher)
+    service.resume()
     poller.poll(time.time())
 
     def poll_until_stopped() -> None:
         while not stopped.wait(POLL_INTERVAL):
             poller.poll(time.time())
 
-    service.on_event = partial(dispatch_event, launcher)
     (thread := Thread(target=poll_until_stopped, name="triggers", daemon=True)).start()
     try:
         yield

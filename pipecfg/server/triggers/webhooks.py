@@ -30,7 +30,7 @@ _secrets_lock = Lock()
 def webhook_secret(service: Service, pipeline: Pipeline, trigger: Trigger) -> str:
     """Return a webhook's secret. Raise `UsageError` if it can have none, which keeps the webhook closed."""
     if (name := trigger.secret_variable) is None:
-        return _stored_secret(service.uploads.with_name("webhooks"), pipeline, trigger)
+        return _stored_secret(service.state_folder / "webhooks", pipeline, trigger)
     if not pipeline.trusted and name not in service.settings.variables:
         raise UsageError(
             f"a config that was saved over HTTP may not name {name}; the operator can add --allow-env {name}"

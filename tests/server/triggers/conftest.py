@@ -19,6 +19,11 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.now, self.full = folder, time.time(), False
         self.queue, self.started = [], []
+        self.state_folder = folder.parent / "state"
+        self.state_folder.mkdir()
+        self.restart()
+
+    def restart(self):
         self.launcher = Launcher(self)
         self.poller = Poller(self.launcher, since=0)
 

@@ -102,3 +102,26 @@ def test_a_function_that_writes_cannot_run_for_ever(project, bench, caplog):
     bench.run_all()
     bench.run_all()
     assert len(bench.started) == MAX_DEPTH + 1 and caplog.text.count("cycle") == 1
+
+
+def test_a_restart_loses_no_file_and_repeats_none(project, bench):
+    watch(project, bench)
+    project.write("inbox/a.csv", "n")
+    bench.run_all()
+    project.write("inbox/b.csv", "n")
+    project.write("p.yaml", project.read("p.yaml"))
+    bench.restart()
+    bench.run_all()
+    assert bench.started == [("p", ["inbox/a.csv"]), ("p", ["inbox/b.csv"])]
+
+
+def test_files_outlast_an_edit_of_their_trigger(project, bench):
+    watch(project, bench)
+    project.write("inbox/a.csv", "n")
+    bench.run_all()
+    project.write("p.yaml", "pipeline: [use: 1]")
+    project.write("inbox/b.csv", "n")
+    bench.poll()
+    watch(project, bench, "inbox/*.csv")
+    bench.run_all()
+    assert bench.started == [("p", ["inbox/a.csv"]), ("p", ["inbox/b.csv"])]

@@ -1,0 +1,90 @@
+"""Keep each run that the server has accepted, with its input, so that it can start after a restart."""
+
+import logging
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from secrets import token_hex
+
+from pipecfg.errors import PipelineError
+from pipecfg.security.confinement import Confinement
+from pipecfg.server.records import read_record, sync, write_record
+from pipecfg.server.tasks import Task
+from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scalar
+
+_PLAIN_FIELDS = ("id", "file", "text", "strategy", "module", "environment", "input_files", "from_http")
+
+
+@dataclass(frozen=True)
+class AcceptedRun:
+    task: Task
+    trigger: str
+    key: str | None  # runs with the same one take turns
+    depth: int
+    resumes: bool  # whether the next server starts it, if this one does not
+    name: str = field(default_factory=lambda: token_hex(16))  # of its record; ids start again when history is deleted
+
+
+class AcceptedRuns:
+    """A record for each run that is queued, running or interrupted."""
+
+    def __init__(self, folder: Path, uploads: Path, confinement: Confinement) -> None:
+        self._folder, self._uploads, self._confinement = folder, uploads, confinement
+
+    def save(self, run: AcceptedRun) -> None:
+        task, uploads = run.task, run.task.confinement.uploads
+        if uploads and run.resumes:
+            for path in (*uploads.rglob("*"), uploads, self._uploads):
+                sync(path)
+        fields = {
+            "task": {name: getattr(task, name) for name in _PLAIN_FIELDS},
+            "input": _encode(task.input),
+            "arguments": {name: _encode(value) for name, value in task.arguments.items()},
+            "uploads": uploads and uploads.name,
+            "trigger": run.trigger,
+            "key": run.key,
+            "depth": run.depth,
+            "resumes": run.resumes,
+        }
+        write_record(self._folder / f"{run.name}.json", fields, durable=run.resumes)
+
+    def remove(self, run: AcceptedRun) -> None:
+        (self._folder / f"{run.name}.json").unlink(missing_ok=True)
+        if run.task.confinement.uploads:
+            shutil.rmtree(run.task.confinement.uploads, ignore_errors=True)
+
+    def load(self) -> list[AcceptedRun]:
+        """Return the stored runs, oldest first, and delete what belongs to none. Call it before any run is accepted."""
+        runs, paths = [], list(self._folder.glob("*.json"))
+        for path in paths:
+            try:
+                runs.append(self._read(path))
+            except PipelineError as error:
+                logging.getLogger("pipecfg").error(f"a run cannot be started: {error}")
+        for path in self._folder.glob("*.tmp"):
+            path.unlink()
+        if len(runs) == len(paths):
+            for folder in set(self._uploads.iterdir()) - {run.task.confinement.uploads for run in runs}:
+                shutil.rmtree(folder, ignore_errors=True)
+        return sorted(runs, key=lambda run: run.task.id)
+
+    def _read(self, path: Path) -> AcceptedRun:
+        """Return the run, confined by this server's settings and not by those under which it was accepted."""
+        fields = read_record(path)
+        task = Task(
+            "run",
+            confinement=replace(self._confinement, uploads=fields["uploads"] and self._uploads / fields["uploads"]),
+            input=_decode(fields["input"]),
+            arguments={name: _decode(value) for name, value in fields["arguments"].items()},
+            **fields["task"],
+        )
+        return AcceptedRun(task, fields["trigger"], fields["key"], fields["depth"], fields["resumes"], path.stem)
+
+
+def _encode(value: object) -> dict[str, object]:
+    """Return a value as JSON. A date or a float from a query or a form keeps its spelling."""
+    return {"scalar": as_text(value)} if isinstance(value, DateLiteral | FloatLiteral) else {"value": value}
+
+
+def _decode(stored: dict[str, object]) -> object:
+    return parse_scalar(str(stored["scalar"])) if "scalar" in stored else stored["value"]

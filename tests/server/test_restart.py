@@ -1,0 +1,72 @@
+"""What a server has accepted outlasts it."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pipecfg.server.service import Service
+from pipecfg.server.settings import Settings
+from pipecfg.server.triggers.files import HandledFiles
+
+VERSION_1 = Path(__file__).with_name("version_1")
+HOOK = "triggers: [webhook: order]\nstrategies: [steps.py]\npipeline: [echo]"
+CODE = """
+    import os, time
+    def echo(value):
+        open("started", "w").close()
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        return value
+    """
+
+
+@pytest.fixture
+def idle(project):
+    """A service without workers, so that all it accepts stays queued."""
+    service = Service(project.folder, Settings("a-token-for-the-tests-0123", workers=0, inspectors=0, queue=1))
+    yield service
+    service.close()
+
+
+def test_accepted_work_starts_after_a_restart(project, serve):
+    project.write("steps.py", CODE)
+    project.write("p.yaml", HOOK)
+    api = serve()
+    hook = {"Authorization": f"Bearer {api.get('webhooks').json()[0]['secret']}"}
+    answers = [api.post(f"{api.url}/hooks/order", json={"n": n}, headers=hook) for n in (1, 2)]
+    answers.append(api.post("run?wait=false", json={"pipeline": [{"read": "a.csv"}], "files": {"a.csv": "bgo3Cg=="}}))
+    answers.append(api.post("strategies/fail/call?wait=false&message=1.10"))
+    assert [each.status_code for each in answers] == [202] * 4
+    api.eventually((project.folder / "started").exists)
+    api.stop()
+
+    project.write("go", "")
+    api = serve()
+    assert [api.ended(id)["result"] for id in (2, 3)] == [{"n": 2}, [{"n": 7}]]
+    assert "1.10" in api.ended(4)["error"]
+    assert api.ended(1)["status"] == "interrupted"
+    assert api.post("runs/1/restart").json()["result"] == {"n": 1}
+    assert [api.post(f"runs/{id}/restart").status_code for id in (1, 2, 99)] == [409, 409, 404]
+    assert not [*api.service.state_folder.glob("accepted/*"), *api.service.uploads.iterdir()]
+
+
+def test_only_unawaited_runs_stay_queued_and_an_event_is_never_dropped(project, idle):
+    project.write("p.yaml", "pipeline: [use: 1]")
+    idle.submit("p", trigger="api", from_http=True, awaited=True)
+    idle.submit("p", trigger="event: past the limit", from_http=True, depth=1)
+    idle.close()
+    idle.submit("p", trigger="event: while stopping", from_http=True, depth=1)
+    assert [run["status"] for run in idle.history.runs()] == ["queued", "queued", "interrupted"]
+
+
+def test_the_records_of_version_1(project, idle, serve, caplog):
+    """They also start without their history, and beside a record that cannot be read."""
+    project.write("p.yaml", "environment: {n: 0}\npipeline: [use: '${previous.id + n}']")
+    idle.close()
+    shutil.copytree(VERSION_1, idle.state_folder, dirs_exist_ok=True)
+    (newer := idle.state_folder / "accepted/newer.json").write_text('{"version": 99}')
+    api = serve()
+    assert api.ended(1)["result"] == 9
+    assert "newer pipecfg" in caplog.text and newer.exists()
+    assert HandledFiles(idle.state_folder, api.service.configs.get("p"), 0).states["inbox/a.csv"].size == 4
