@@ -14,6 +14,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.run.events import Event
 from pipecfg.state.cache.digests import Uncacheable
+from pipecfg.state.cache.opened import WRITTEN, OpenedFiles
 from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
 
@@ -30,6 +31,7 @@ class WatchLoop:
         self._command_line_files = {Watched(str(file), self._folder) for file in files}
         self._inputs = set(self._command_line_files)
         self._written: set[Path] = set()
+        self._opened: set[Watched] = set()  # in any run so far, since one that fails may open less
 
     def run_forever(self, run: Callable[[PipelineContext], None]) -> None:
         suspected_outputs: set[Path] = set()
@@ -37,7 +39,7 @@ class WatchLoop:
             while True:
                 before = self._run_once(run)
                 after = self._file_states(self._inputs)
-                # What changes during two runs in a row, or what a function names, is taken for the run's own output.
+                # What changes during two runs in a row, or what a function opens, is taken for the run's own output.
                 read = self._file_states(each for each in self._inputs if each.is_input)
                 changed = {path for path in _changed(before, after) if path in read and not self._is_output(path)}
                 edited, suspected_outputs = (
@@ -63,11 +65,20 @@ class WatchLoop:
             self._inputs = found | (self._inputs if pc.config.faults else set())
             before = self._file_states(self._inputs) | before
             pc.hook(self)
-            run(pc)
+            self._run_and_record(run, pc)
         except PipelineError as error:
             message = f"{error}\n{error.frames}".rstrip() if isinstance(error, StepError) else str(error)
             click.echo("\n".join(map(printable, message.split("\n"))), err=True)
         return before
+
+    def _run_and_record(self, run: Callable[[PipelineContext], None], pc: PipelineContext) -> None:
+        opened = OpenedFiles(home_of(self._folder), with_states=False)
+        try:
+            with opened:
+                run(pc)
+        finally:
+            self._opened |= {Watched(path, self._folder, False) for kind, path in opened.uses if kind != WRITTEN}
+            self._inputs |= self._opened
 
     def _wait_for_change(self, states: FileStates) -> set[Path]:
         now = states

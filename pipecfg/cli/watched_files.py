@@ -5,20 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
+from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.user_modules import UserModules
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError
-from pipecfg.protocols import Table
 from pipecfg.spec.model import Config
-from pipecfg.state.cache.digests import Uncacheable
-from pipecfg.state.cache.fingerprint import Fingerprint
 
 
 class Watched(NamedTuple):
     text: str  # a file, a folder or a glob
     folder: Path
-    is_input: bool = True  # or else a function names it, perhaps to write it
+    is_input: bool = True  # or else a function was seen to open it
 
 
 def watched_files(pc: PipelineContext) -> Iterator[Watched]:
@@ -39,16 +36,3 @@ def _data(pipeline: CompiledPipeline) -> Iterator[Watched]:
         for nested in step.nested:
             yield from _code(UserModules(nested.config.folder, list(nested.config.modules)), nested.config)
             yield from _data(nested)
-        if not step.strategy.traits.declared:
-            folder = pipeline.config.folder
-            yield from (Watched(text, start, False) for text in _texts(step, folder) for start in {folder, Path.cwd()})
-
-
-def _texts(step: BoundStep, folder: Path) -> list[str]:
-    """Return the texts among a function's arguments and in its code, any of which may name a file."""
-    assert step.binding
-    found, values = Fingerprint(), (each for each in step.arguments.values() if not isinstance(each, Table))
-    for part in (step.strategy.function, step.binding.input, step.options.get("foreach"), *values):
-        with suppress(Uncacheable):
-            found(part)
-    return [text for text in found.texts if any(map(str.isalnum, text)) and not folder.is_relative_to(text)]

@@ -19,7 +19,7 @@ CODE = """
     from helper import RATE
     def scale(df, context: StepContext, *, log):
         context.path(log).write_text("ran")
-        print("total", df["n"][0] * RATE)
+        print("total", df["n"][0] * RATE * int(context.path("FACTOR".lower()).read_text()))
         return df
     """
 
@@ -27,6 +27,7 @@ CODE = """
 def test_it_runs_again_for_each_change_and_only_then(project):
     for name, text in {"p.yaml": CONFIG, "steps.py": CODE, "helper.py": "RATE = 1", "data/b.csv": "n\n1\n"}.items():
         project.write(name, text)
+    project.write("factor", "1")
     command = [sys.executable, "-m", "pipecfg", "run", project.config, "--watch"]
     lines = queue.Queue()
 
@@ -53,6 +54,7 @@ def test_it_runs_again_for_each_change_and_only_then(project):
                 ("helper.py", "RATE = (", "cannot be imported"),
                 ("helper.py", "RATE = None", "TypeError"),
                 ("helper.py", "RATE = 3", "total 15"),
+                ("factor", "2", "total 30"),
             ]:
                 project.write(name, text)
                 assert said().count(expected) == 1

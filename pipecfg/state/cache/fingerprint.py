@@ -1,39 +1,43 @@
 """Fingerprints: short texts that differ whenever a value's content or exact type does.
 
-Code is a value too. The user's code is followed into all that it uses; a library is identified by name and version.
+Code is a value too. The user's functions are followed into the globals that they name, whose values their source
+does not tell; a library is identified by name and version.
 """
 
 import io
 import os
+import re
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copyreg import dispatch_table
 from dataclasses import fields
-from functools import cached_property
-from importlib import import_module
-from importlib.util import find_spec, resolve_name
+from functools import cache, cached_property
 from pathlib import Path, PurePath
-from types import FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from pipecfg.bind.user_modules import is_own_code
 from pipecfg.bind.values import Shared, frame_of
 from pipecfg.protocols import Table
-from pipecfg.state.cache.bytecode import code_usage, stable_repr
 from pipecfg.state.cache.digests import Uncacheable, bytes_digest, digest
 
 _SCALAR_TYPES = (type(None), bool, float, complex)
 _IGNORED_MEMBERS = {"_abc_impl", "__dict__", "__weakref__", "__firstlineno__", "__signature__", "__slotnames__"}
 _PYDANTIC_MEMBERS = ("__pydantic_fields__", "__pydantic_decorators__")  # the rest is made from these
+_MEMOISED = type(cache(id))
 _SHELL_VARIABLES = ("_", "OLDPWD", "SHLVL")
 
 
 class Fingerprint:
     """Call it with a value to get the fingerprint. It also collects the texts, names and tables that it visits."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Sequence[ModuleType] = ()) -> None:
+        """`modules` are those of the user's that an import inside a function may refer to."""
+        self._modules = modules
+        self.libraries: set[str] = set()  # of which the user's code has a module, a class or a function
+        self.is_memoised = False  # whether a function holds results of earlier calls
         self.texts: set[str] = set()  # any of which may name a file
         self.names: set[str] = set()  # in the user's code
         self.folders: set[Path] = set()  # of the user's code
@@ -48,6 +52,11 @@ class Fingerprint:
             return repr(value)
         if cls in _SCALAR_TYPES or cls is int:
             return hex(value) if cls is int else repr(value)
+        if isinstance(value, ModuleType) or callable(value):
+            module = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
+            self.libraries.add(str(module).partition(".")[0].lstrip("_"))
+        if cls is _MEMOISED and is_own_code(getattr(getattr(value.__wrapped__, "__code__", None), "co_filename", "")):
+            self.is_memoised |= value.cache_info().currsize > 0
         if id(value) in self._code_digests:
             return self._code_digests[id(value)][1]
         if id(value) in self._visiting:
@@ -101,7 +110,7 @@ class Fingerprint:
         if isinstance(value, typing.TypeVar | typing.ForwardRef):
             return [repr(value)]
         if value is os.environ:
-            return [_environment_digest()]
+            return [environment_digest()]
         return self._object_parts(value)
 
     def _object_parts(self, value: Any) -> list[str]:
@@ -125,7 +134,7 @@ class Fingerprint:
     def _function_parts(self, function: FunctionType) -> list[str]:
         code = function.__code__
         is_user_code = is_own_code(code.co_filename)
-        parts = [str(function.__globals__.get("__name__")) * (not is_user_code), stable_repr(code)]
+        parts = [str(function.__globals__.get("__name__")) * (not is_user_code), _stable_repr(code)]
         if not is_user_code and "<locals>" not in code.co_qualname:
             return parts
         cells = []
@@ -135,45 +144,30 @@ class Fingerprint:
         if not is_user_code:  # a decorator's wrapper
             wrapped = getattr(function, "__wrapped__", None)
             return parts if wrapped and _is_library_function(wrapped) else [*parts, self(cells), self(wrapped)]
-        uses = code_usage(code)
-        self.texts |= uses.texts
-        self.names |= uses.names
+        names, texts = _names_and_texts(code)
+        self.texts |= texts
+        self.names |= names
         self.folders.add(Path(code.co_filename).absolute().parent)
+        if "sys" in names and (unseen := names & {"argv", "stdin"}):
+            raise Uncacheable(f"its code uses sys.{min(unseen)}")
+        if names & {"eval", "exec", "query", "getattr"}:  # which can reach a global that a text names
+            names |= {word for text in texts for word in re.findall(r"\w+", text)}
+        if "globals" in names or {"sys", "modules"} <= names:
+            raise Uncacheable("its code looks up globals or modules by name, so what it uses cannot be told")
+        words = {word for name in names | texts for word in name.split(".")}
+        imported = [each for each in self._modules if each.__name__.rpartition(".")[2] in words]
         parts += map(self, (cells, function.__defaults__, function.__kwdefaults__, vars(function)))
-        parts += (self._global_digest(function.__globals__, *path) for path in sorted(uses.globals))
-        parts += (self._import_digest(function, name, from_names) for name, from_names in sorted(uses.imports))
-        return [*parts, _environment_digest()] if {"environ", "getenv", "expandvars"} & uses.names else parts
+        return [*parts, *self._named_parts([function.__globals__, *map(vars, imported)], names)]
 
-    def _global_digest(self, names: Mapping[str, object], name: str, *attributes: str) -> str:
-        if name not in names and name in ("eval", "exec", "globals"):
-            raise Uncacheable(f"its code calls {name}(), so what it uses cannot be told")
-        if name not in names or name == "__file__":
-            return "built in"
-        value = names[name]
-        if value is sys and attributes[:1] in (("modules",), ("argv",), ("stdin",)):
-            raise Uncacheable(f"its code uses sys.{attributes[0]}")
-        if isinstance(value, ModuleType) and _is_user_module(value) and attributes and attributes[0] in vars(value):
-            return self._global_digest(vars(value), *attributes)
-        return self(value)
-
-    def _import_digest(self, function: FunctionType, name: str, from_names: tuple[str, ...]) -> str:
-        """Fingerprint an import inside a function, without importing a library."""
-        try:
-            name = resolve_name(name, function.__globals__.get("__package__"))
-            top = name.partition(".")[0]
-            if (spec := find_spec(top)) is None:
-                return "missing"
-            locations = spec.submodule_search_locations or ([str(spec.origin)] if spec.has_location else [])
-            if not any(is_own_code(os.path.join(location, "")) for location in locations):
-                return name
-            module = __import__(name, fromlist=from_names) if from_names else import_module(name)
-        except Exception as error:
-            raise Uncacheable(f"its code imports {name}, which fails: {error}") from error
-        return (
-            "".join(self._global_digest(vars(module), each) for each in from_names)
-            if from_names
-            else self(sys.modules[top])
-        )
+    def _named_parts(self, namespaces: list[Mapping[str, Any]], names: set[str]) -> Iterator[str]:
+        """Fingerprint what has one of the names in the namespaces, or in the user's modules that they lead to."""
+        for namespace in namespaces:  # which grow meanwhile
+            for name in sorted(name for name in names if name in namespace and not name.startswith("__")):
+                value = namespace[name]
+                if not (isinstance(value, ModuleType) and _is_user_module(value)):
+                    yield f"{name}={self(value)}"
+                elif not any(vars(value) is each for each in namespaces):
+                    namespaces.append(vars(value))
 
     def _module_parts(self, module: ModuleType) -> list[str]:
         if not _is_user_module(module):
@@ -203,6 +197,31 @@ class Fingerprint:
         return [cls.__qualname__, self(cls.__bases__), self(type(cls)), self(members)]
 
 
+def _names_and_texts(constant: object) -> tuple[set[str], set[str]]:
+    """Return the names and the strings in a code object, and in those nested in it."""
+    names, texts = set[str](), {constant} if isinstance(constant, str) else set()
+    if isinstance(constant, CodeType):
+        names, constant = set(constant.co_names), constant.co_consts
+    for inner_names, inner_texts in map(_names_and_texts, constant if isinstance(constant, tuple | frozenset) else ()):
+        names |= inner_names
+        texts |= inner_texts
+    return names, texts
+
+
+def _stable_repr(constant: object) -> str:
+    """Return a repr of a code object that is the same in every process. A notebook's function has no source file."""
+    if isinstance(constant, CodeType):
+        code = constant
+        counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+        names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+        return repr((code.co_code, code.co_exceptiontable, counts, names, _stable_repr(code.co_consts)))
+    if isinstance(constant, tuple):
+        return f"({', '.join(map(_stable_repr, constant))})"
+    return (
+        f"{{{', '.join(sorted(map(_stable_repr, constant)))}}}" if isinstance(constant, frozenset) else repr(constant)
+    )
+
+
 def _is_user_module(module: ModuleType) -> bool:
     """Return whether the module is the user's code. A notebook's module has no file."""
     names = vars(module)
@@ -218,5 +237,5 @@ def _is_library_function(function: object) -> bool:
     return code is not None and not is_own_code(code.co_filename) and "<locals>" not in code.co_qualname
 
 
-def _environment_digest() -> str:
+def environment_digest() -> str:
     return digest(*(f"{name}={value}" for name, value in sorted(os.environ.items()) if name not in _SHELL_VARIABLES))

@@ -10,6 +10,7 @@ from typing import Any
 
 from pipecfg.bind.pipeline import BoundJob
 from pipecfg.bind.signature import Strategy
+from pipecfg.bind.user_modules import own_modules
 from pipecfg.bind.values import from_user, is_one_shot
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Table
@@ -22,7 +23,6 @@ from pipecfg.state.cache.paths import file_digests, is_remote
 
 MAX_TRIED = 1_000  # of more texts than this in the data, only those that look like paths are taken for one
 _AROUND_THE_CACHE = {"description", "needs", "when", "store", "on_failure", "cache"}
-_LISTING = {"listdir", "scandir", "walk", "glob", "iglob", "rglob", "iterdir"}
 _NOW = re.compile(r"\bnow\s*\(|current_time|transaction_time|localtime", re.IGNORECASE)
 _TODAY = re.compile(r"\btoday\s*\(|current_date", re.IGNORECASE)
 
@@ -38,17 +38,20 @@ class StepKey:
         self._paths: set[str] = set()
         self.folders: set[Path] = set()  # at which a relative path may start
         self.table_arguments: list[Table] = []  # of functions
+        self._modules = own_modules()
         self._seen: dict[str, list[str]] = {}
         if is_one_shot(call.previous):
             raise Uncacheable("its input is a generator")
         self._add(call, whole=True)
+        if self._functions:
+            self._add_part("the modules under 'strategies'", *call.run.config.modules)
         self.external = self.read_external()
         self.parts = {name: digest(*each) for name, each in self._seen.items()} | self.external
         self.tables: list[Table] = [*self._arguments.tables, *self._data.tables]
 
     def read_external(self) -> dict[str, str]:
         """Return the parts for code and files, which the step itself could change as it runs."""
-        code = Fingerprint()
+        self.code = code = Fingerprint(self._modules)
         parts = {f"the code of '{name}'": code(_code_of(each)) for name, each in self._functions.items()}
         parts |= {f"the code of '{name}'": Fingerprint()(_code_of(each)) for name, each in self._declared.items()}
         run = self._call.run
@@ -58,12 +61,28 @@ class StepKey:
         if self._functions:
             folders |= {Path.cwd(), *code.folders}
             few = len(self._data.texts) <= MAX_TRIED
-            met = {*code.texts, *(text for text in self._data.texts if few or "." in text or "/" in text)}
-            lists = bool(code.names & _LISTING)
-            texts |= {text for text in met if lists or not _is_too_broad(text, run.config.folder)}
+            texts |= self._narrow(text for text in self._data.texts if few or "." in text or "/" in text)
             folders |= {Path(text) for text in code.texts if os.path.isabs(text) and os.path.isdir(text)} - {Path("/")}
         self.folders = folders
         return parts | self.files(texts)
+
+    @property
+    def has_user_code(self) -> bool:
+        strategies = self._declared.values()
+        return bool(self._functions) or any(not each.function.__module__.startswith("pipecfg.") for each in strategies)
+
+    def code_after_call(self) -> Fingerprint:
+        """Return a fingerprint that has visited the functions, and what they use of modules that they imported."""
+        (code := Fingerprint(own_modules()))([_code_of(each) for each in self._functions.values()])
+        code.texts = self._narrow(code.texts)
+        return code
+
+    @property
+    def argument_texts(self) -> set[str]:
+        return self._paths
+
+    def _narrow(self, texts: Iterable[str]) -> set[str]:
+        return {text for text in texts if not _is_too_broad(text, self._call.run.config.folder)}
 
     def files(self, texts: Iterable[str]) -> dict[str, str]:
         files, folder = file_digests(texts, self.folders, self._home), self._call.run.config.folder
@@ -77,6 +96,8 @@ class StepKey:
         if any(isinstance(each, ResourceReference) for each in step.placeholders()):
             raise Uncacheable(f"'{step.name}' uses a resource")
         options = {name: each for name, each in call.step.options.items() if not (whole and name in _AROUND_THE_CACHE)}
+        if "per" in options and call.run.pending.engine.name == "spark":
+            raise Uncacheable("it runs on Spark's workers, and the files that they read cannot be seen")
         items = _resolve(options.pop("foreach", None), call)
         self._add_part("its options", self._data(items), str(call.rejects is None), str(call.one_record))
         if not whole and _resolve(options.get("cache"), call) in (False, "no", "false"):

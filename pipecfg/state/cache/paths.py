@@ -13,7 +13,7 @@ from pipecfg.state.cache.digests import Uncacheable, path_digest
 
 MAX_FILES = 20_000  # for one text
 SAMPLE_CELLS = 200  # at the top of a column; one of them must name a file
-_IGNORED_FOLDERS = {".git", ".pipecfg", ".venv", "__pycache__", ".ipynb_checkpoints"}
+IGNORED_FOLDERS = {".git", ".pipecfg", ".venv", "__pycache__", ".ipynb_checkpoints"}
 _LOCAL_URL = re.compile(r"^(file://|(sqlite|duckdb)(\+\w+)?:///)")
 _URL = re.compile(r"[A-Za-z][\w+:.-]*://\S+")
 
@@ -58,7 +58,7 @@ def _walk(top: Path, home: Path) -> Iterator[Path]:
     if os.path.exists(top) and not os.path.isdir(top):
         yield top
     for parent, folders, names in os.walk(top, followlinks=True):
-        if Path(parent) == home or Path(parent).name in _IGNORED_FOLDERS:
+        if Path(parent) == home or Path(parent).name in IGNORED_FOLDERS:
             folders.clear()
         else:
             yield Path(parent)

@@ -1,17 +1,19 @@
 """`cache: true`: a step or a job is skipped, and all that it left behind is put back."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.errors import StepError, UsageError
-from pipecfg.protocols import Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.options.rejects import LimitedRejects
 from pipecfg.run.step_context import RunningStep
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.keys import StepKey
-from pipecfg.state.cache.paths import paths_in_cells
+from pipecfg.state.cache.observed import first_change, observe
+from pipecfg.state.cache.opened import OpenedFiles
 from pipecfg.state.cache.run_cache import RunCache
 from pipecfg.state.cache.serialize import Serializer, deserialize
 from pipecfg.state.cache.store import CacheEntry
@@ -29,7 +31,7 @@ def cached(cache: RunCache, action: Action, call: StepCall) -> Any:
         return _cache_step_by_step(cache, action, call, key)
     name = cache.key(str(run.config.folder), type(step).__name__, *(each for p in key.parts.items() for each in p))
     changes = cache.describe_changes(step, key.parts)
-    if (entry := cache.get(name)) and not (changes := _changed_in_cells(entry, key)):
+    if (entry := cache.get(name)) and not (changes := first_change(deserialize(entry.body["observed"], ()), key, run)):
         cache.report(step, hit=True, reason="nothing has changed")
         with RunningStep(call):
             return _restore(entry, key, call)
@@ -37,14 +39,19 @@ def cached(cache: RunCache, action: Action, call: StepCall) -> Any:
     rejected, failures, writes = len(run.store.rejected), cache.failures, cache.writes
     cache.table_arguments.append(tables := list(key.table_arguments))
     try:
-        output = action(call)
+        with OpenedFiles(cache.store.home) as opened:
+            output = action(call)
     finally:
         cache.table_arguments = [each for each in cache.table_arguments if each is not tables]
     run.pending.flush()
     try:
         if (cache.failures, cache.writes) != (failures, writes):
             raise Uncacheable("a step in it failed" if cache.failures > failures else "it wrote something")
-        entry = _make_entry(output, key, call, rejected, tables, Serializer(run.environment.secrets))
+        if key.code.is_memoised:
+            raise Uncacheable("it uses a memoised function that was called before, so what that read cannot be seen")
+        entry = _make_entry(
+            output, key, call, rejected, partial(observe, key, opened, tables, run), Serializer(run.environment.secrets)
+        )
         _require_unchanged(key)
         cache.put(name, step, entry.body, entry.tables)
     except Uncacheable as error:
@@ -73,15 +80,6 @@ def _cache_step_by_step(cache: RunCache, action: Action, call: StepCall, error: 
     return action(replace(call, cached=True))
 
 
-def _changed_in_cells(entry: CacheEntry, key: StepKey) -> str:
-    """Say which file named in a table's cells has changed. The entry lists them, so a hit computes no table."""
-    try:
-        before, now = deserialize(entry.body["files"], ()), key.files(entry.body["paths"])
-    except Uncacheable as error:
-        return str(error)
-    return next((f"{name} changed" for name in now | before if now.get(name) != before.get(name)), "")
-
-
 def _require_unchanged(key: StepKey) -> None:
     """Raise `Uncacheable` if files or globals changed while the step ran, which a hit would not repeat."""
     before, now = key.external, key.read_external()
@@ -91,7 +89,12 @@ def _require_unchanged(key: StepKey) -> None:
 
 
 def _make_entry(
-    output: object, key: StepKey, call: StepCall, first_rejected: int, tables: list[Table], serialize: Serializer
+    output: object,
+    key: StepKey,
+    call: StepCall,
+    first_rejected: int,
+    observed: Callable[[], object],
+    serialize: Serializer,
 ) -> CacheEntry:
     run, steps = call.run, [each.spec for each in _steps(call.step)]
     rejected = run.store.rejected[first_rejected:]
@@ -100,10 +103,8 @@ def _make_entry(
     of_rejects = {each.name for each in rejected} | {str(step.options.get("rejects")) for step in steps[1:]}
     stored = sorted((at, name) for name, at in run.store.stored_at.items() if at > call.number)
     try:
-        paths = sorted({path for table in set(tables) for path in paths_in_cells(table, key.folders)})
         body = {
-            "paths": serialize(paths),
-            "files": serialize(key.files(paths)),
+            "observed": serialize(observed()),
             "output": serialize(output),
             "stored": [
                 [serialize(name), *([] if name in of_rejects else [serialize(run.store.results[name])])]

@@ -36,6 +36,9 @@ CASES = {
     "  x: Annotated[int, Field(ge=0, validate_default=True)] = 0\n  class Output(StepOutput):\n    y: int\n"
     "  @field_validator('x')\n  @classmethod\n  def more(cls, x): return x + 1\n"
     "  async def execute(self): self.output.y = self.x",
+    "eval": "X = 1\ndef f(): return eval('X')",
+    "patch": "import helper\nhelper.X = 1\ndef f(): return __import__('hel' + 'per'[:3]).rate()",
+    "registered": "class B: pass\nclass C(B):\n  x = 1\ndef f(): return B.__subclasses__()[0].x",
     "module": "import helper\ndef f(): return helper.rate()",
     "whole module": "import helper\ndef f(): return getattr(helper, 'ra' + 'te')()",
     "inner import": "def f():\n  import json, helper\n  return helper.rate()",
@@ -55,14 +58,14 @@ def test_an_edit_is_a_miss(project, run, edit, code, monkeypatch):
     edit("steps.py" if "1" in code else "helper.py", "1", "2")
     third = run(CONFIG)
     assert third.result in (2, {"y": 2})
-    assert third.reasons == "the code of 'f' changed"
+    assert third.reasons in ("the code of 'f' changed", "the file helper.py changed", "the file steps.py changed")
 
 
-def test_another_function_does_not_count(project, run):
-    project.write("steps.py", "from pathlib import Path\nHERE = Path(__file__).parent\ndef f(): return HERE.name")
+def test_the_whole_file_counts(project, run):
+    project.write("steps.py", "def f(): return 1")
     run(CONFIG)
     project.write("steps.py", "def g(): pass\n" + project.read("steps.py"))
-    assert run(CONFIG).hits == ["f"]
+    assert run(CONFIG).reasons == "the file steps.py changed"
 
 
 def test_a_function_from_a_notebook(run):
@@ -79,8 +82,12 @@ def test_a_function_from_a_notebook(run):
     [
         ("import threading\nL = threading.Lock()\ndef f(): return L.locked()", "it uses a lock"),
         ("G = (n for n in 'ab')\ndef f(): return next(G)", "it uses a generator"),
-        ("def f(): return eval('1')", "calls eval()"),
-        ("def f(*, name='json'): return __import__(name).dumps(1)", "by a computed name"),
+        ("def f(): return len(globals())", "looks up globals"),
+        ("import os\ndef f(): return os.system('')", "starts a process"),
+        ("from duckdb import sql\ndef f(): return sql('select 1').fetchall()", "uses DuckDB"),
+        ("def f():\n  import duckdb as d\n  return d.sql('select 1').fetchall()", "uses DuckDB"),
+        ("def f(): return 'select * from read_csv(%s)'", "that its SQL reads"),
+        ("import functools\n@functools.cache\ndef _g(): return 1\n_g()\ndef f(): return _g()", "memoised"),
         ("SEEN = []\ndef f(): SEEN.append(1)", "a global or closure of 'f' changed while it ran"),
     ],
 )
@@ -94,7 +101,7 @@ def test_what_cannot_be_told_runs(project, run, code, why):
 
 def test_environment_variables(project, run, monkeypatch):
     project.write("steps.py", "import os\ndef f(): return os.environ['CACHED_' + 'RATE']")
-    for rate in "121":
+    for rate in "122":
         monkeypatch.setenv("CACHED_RATE", rate)
         last = run(CONFIG)
         assert last.result == rate

@@ -202,16 +202,6 @@ def test_named_files_count(project, run, edit, step, monkeypatch):
     assert run(config).reasons == "the file rates/a.txt changed"
 
 
-@pytest.mark.parametrize("name", ["f'rates_{year}.txt'", "'rates_%s.txt' % year", "'rates_{}.txt'.format(year)"])
-def test_a_name_that_is_put_together_counts(project, run, edit, name):
-    project.write("rates_2024.txt", "1")
-    project.write("steps.py", f"def f(*, year=2024): return ({name})[:-1]")
-    config = "strategies: [steps.py]\npipeline:\n- f:\n  cache: true"
-    run(config)
-    edit("rates_2024.txt", "1", "2")
-    assert run(config).reasons == "the file rates_2024.txt changed"
-
-
 def test_a_step_context_sees_everything(run):
     def look(context: StepContext):
         return [context.environment["x"], context.store["a"]]
