@@ -9,7 +9,7 @@ from typing import Any
 from pipecfg.bind.values import from_user
 from pipecfg.errors import NotFound, UsageError
 from pipecfg.protocols import Table, UnknownUntilRun
-from pipecfg.security.redaction import Secrets, getenv
+from pipecfg.security.redaction import SECRETS, Secrets, getenv
 from pipecfg.spec import budget
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import ComparableDate
@@ -81,7 +81,13 @@ class Environment(Mapping[str, Any]):
         self._values: dict[str, Any] = {}
         self._errors: dict[str, UsageError] = {}
         self._resolving: list[str] = []
-        self._functions = {"getenv": getenv, "secret": secrets.read, "today": ComparableDate.today(), "range": range}
+        self._functions: dict[str, object] = {
+            "getenv": getenv,
+            "secret": secrets.read,
+            "today": ComparableDate.today(),
+            "range": range,
+        }
+        self._functions[SECRETS] = secrets
 
     def scope(self, results: Mapping[str, object], resources: Mapping[str, object] = {}, **step: object) -> Names:
         """Return all names that a template sees. `step` holds what only a step has, such as `previous`."""

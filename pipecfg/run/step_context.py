@@ -99,6 +99,9 @@ class RunningStep(StrategyContext):
         if isinstance(cause, StepError):
             return cause
         what = str(cause) if isinstance(cause, PipelineError) else f"{type(cause).__name__}: {cause}".rstrip(": ")
+        if isinstance(cause, DataError) and self.run.environment.secrets.in_sql:
+            what = self.run.environment.secrets.mask_values(what, self.run.config.document.lines)
+            cause.args, cause.__cause__ = (what,), None
         message = self.mask(f"{self._title()}: {what}{self.hint}")
         error = StepError(self.run.config.fault(self.spec, cause, message), self.job, self.step)
         rows = cause.rows if isinstance(cause, DataError) else None

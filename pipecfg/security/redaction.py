@@ -3,12 +3,19 @@
 import json
 import os
 import re
+from base64 import b64encode
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from urllib.parse import quote, quote_plus
 
 from pipecfg.errors import NotFound
 from pipecfg.security.confinement import guard
 
 MASK = "***"
+SECRETS = " secrets"  # their key in a template's scope, which no template can spell
+MIN_DERIVED = 4  # characters; a shorter value would be found everywhere
+FRAGMENT_LENGTH = 8  # this many characters in a row give a secret away
+_QUOTED = r"""(?<!\w)(['"])(.+?)\1(?!\w)"""
 _REQUIRED = object()
 CREDENTIAL = r"password|passwd|pwd|secret|token|api.?key|authorization|credential"  # in the name of a key
 _PASSWORDS = (
@@ -34,29 +41,88 @@ def getenv(name: str, default: object = _REQUIRED) -> object:
 
 
 class Secrets:
+    """A run's secrets, and what was made from them.
+
+    Templates report what they derive, and SQL that it was given one. A function cannot be followed, so what it makes
+    is recognised by its fragments.
+    """
+
     def __init__(self) -> None:
+        self.in_sql = False  # if so, any value in a table may be made from a secret
         self._spellings: set[str] = set()
+        self._fragments: dict[int, set[str]] = {}  # in lower case, by length
+        self._added: set[str] = set()
 
     @property
     def spellings(self) -> frozenset[str]:
+        """The whole secrets, also as they are escaped."""
         return frozenset(self._spellings)
+
+    @property
+    def fragments(self) -> list[str]:
+        """The texts, in lower case, that give a secret away."""
+        return [fragment for same_length in list(self._fragments.values()) for fragment in list(same_length)]
 
     def read(self, name: str) -> str:
         return self.add(str(getenv(name)))
 
     def add(self, value: str) -> str:
+        if value in self._added:
+            return value
         for text in filter(str.strip, {value, value.strip(), *value.splitlines()}):
             escaped = repr(text)[1:-1], repr(os.fsencode(text))[2:-1], json.dumps(text)[1:-1]
             self._spellings |= {text, *escaped, quote(text), quote(text, safe=""), quote_plus(text)}
+        for text in (*_fields(value), *_encoded(value)):
+            if (length := min(len(text), FRAGMENT_LENGTH)) >= MIN_DERIVED:
+                fragments = (text[start : start + length].lower() for start in range(len(text) - length + 1))
+                self._fragments.setdefault(length, set()).update(fragments)
+        self._added.add(value)
         return value
+
+    def derive(self, result: object, operands: Iterable[object]) -> None:
+        """Make an operation's result secret if one of its operands is."""
+        if self._spellings and any(map(self._holds_one, texts := set(_texts(list(operands))))):
+            for text in _texts(result):
+                if len(text) >= MIN_DERIVED and text not in texts and not self._holds_one(text):
+                    self.add(text)
+
+    def note_sql(self, values: Iterable[object]) -> None:
+        """Note whether any of the values that go into SQL is secret."""
+        if self._spellings and any(map(self._holds_one, _texts(list(values)))):
+            self.in_sql = True
 
     def mask(self, text: str) -> str:
         text = without_passwords(text)
         if not self._spellings:
             return text
-        cut_short = (f"{each[:length]}…" for each in self._spellings for length in range(4, min(len(each), 200)))
-        spellings = [*self._spellings, *(cut_short if "…" in text else ())]
-        return re.sub("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))), MASK, text)
+        spellings = list(self._spellings)
+        if "…" in text:
+            spellings += [f"{each[:length]}…" for each in spellings for length in range(4, min(len(each), 200))]
+        pattern = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+        spans = [found.span() for found in re.finditer(pattern, text)]
+        for length, fragments in list(self._fragments.items()):
+            starts = range(len(text) - length + 1)
+            spans += [(start, start + length) for start in starts if text[start : start + length].lower() in fragments]
+        pieces, position = list[str](), 0
+        for start, end in sorted(spans):
+            if start >= position:
+                pieces += text[position:start], MASK
+            position = max(position, end)
+        return "".join(pieces) + text[position:]
+
+    def mask_values(self, message: str, config: Iterable[str]) -> str:
+        """Return a message about data without its values, if SQL may have made them from a secret.
+
+        That is its first line, since rows follow it, with each quoted text masked that is not in the config.
+        """
+        if not self.in_sql:
+            return message
+        public, (first, _, rows) = "\n".join(config), message.partition("\n")
+        first = re.sub(_QUOTED, lambda found: found[0] if found[2] in public else f"{found[1]}{MASK}{found[1]}", first)
+        return f"{first} (values are hidden, since the run puts a secret into SQL)" if rows else first
+
+    def _holds_one(self, text: str) -> bool:
+        return any(spelling in text for spelling in list(self._spellings))
 
     def scrubbed(self, error: BaseException) -> BaseException:
         """Return the exception without secrets, since Python prints it with the error that it causes."""
@@ -73,3 +139,27 @@ class Secrets:
 
         text = "".join(format_exception(error, limit=0))
         return self.mask(text) != text
+
+
+def _texts(value: object) -> Iterator[str]:
+    """Yield the texts and numbers in a value."""
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        yield str(value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item)
+
+
+def _fields(secret: str) -> list[str]:
+    """Return the parts of a secret that are not common words, as JSON's keys and a URL's scheme are."""
+    with suppress(ValueError, RecursionError):
+        if secret.lstrip().startswith(("{", "[")):
+            return list(_texts(json.loads(secret, object_hook=lambda fields: list(fields.values()))))
+    return [re.sub(r"^[\w+]+://", "", secret.strip())]
+
+
+def _encoded(secret: str) -> list[str]:
+    """Return a secret in hex, and in base64 at each of the three places that it can take in a longer text."""
+    data = os.fsencode(secret)
+    shifted = (b64encode(data[start:]).decode() for start in (1, 2) if len(data) >= FRAGMENT_LENGTH)
+    return [data.hex(), b64encode(data).decode(), *shifted] if len(data) >= MIN_DERIVED else []

@@ -1,6 +1,7 @@
 """Compile the inside of a `${…}`: a Jinja expression that can reach no Python internals and change nothing."""
 
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache, wraps
 from typing import Any
@@ -15,10 +16,12 @@ from toolz import valmap
 from pipecfg.errors import PipelineError, UsageError
 from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.security.confinement import guard
+from pipecfg.security.redaction import SECRETS, Secrets
 from pipecfg.spec import budget
 from pipecfg.spec.scalars import as_text
 
 MAX_LENGTH = 2_000
+_secrets: ContextVar[Secrets | None] = ContextVar("secrets", default=None)
 
 FILTERS = {
     *("abs", "capitalize", "count", "default", "dictsort", "first", "float", "format", "int", "items", "join"),
@@ -43,6 +46,7 @@ class JinjaExpression:
 
     def __call__(self, scope: Mapping[str, Any]) -> Any:
         variables = {f"_{name}": scope[name] for name in self.names}
+        token = _secrets.set(scope.get(SECRETS))
         try:
             with budget.fresh_budget():
                 return self.compiled(variables)
@@ -50,6 +54,8 @@ class JinjaExpression:
             raise
         except Exception as error:
             raise UsageError(f"${{{self.text}}} cannot be worked out: {error}") from None
+        finally:
+            _secrets.reset(token)
 
 
 @lru_cache(maxsize=4096)
@@ -99,6 +105,21 @@ class _Rewriter(NodeTransformer):
         """Turn `a ~ b` into the `join` filter, which the budget covers."""
         return nodes.Filter(nodes.List([self.visit(part) for part in node.nodes]), "join", [], [], None, None)
 
+    def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
+        """Turn a slice into a filter, since Jinja would take it without asking the sandbox."""
+        self.generic_visit(node)
+        if not isinstance(node.arg, nodes.Slice):
+            return node
+        bounds = [each or nodes.Const(None) for each in (node.arg.start, node.arg.stop, node.arg.step)]
+        return nodes.Filter(node.node, ":", bounds, [], None, None)
+
+
+def _derived(result: Any, *operands: object) -> Any:
+    """Return an operation's result, which is secret from now on if an operand is."""
+    if secrets := _secrets.get():
+        secrets.derive(result, operands)
+    return result
+
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset(["+", "*", "**", "%"])
@@ -129,11 +150,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         method = getattr(function, "__wrapped__", function)  # Jinja wraps str.format
         owner = [method.__self__] if hasattr(method, "__self__") else []
         budget.spend_on_call(getattr(method, "__name__", ""), [*owner, *args, *kwargs.values()])
-        return super().call(context, function, *args, **kwargs)
+        return _derived(super().call(context, function, *args, **kwargs), *owner, *args, *kwargs.values())
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         budget.spend_on_operator(operator, left, right)
-        return super().call_binop(context, operator, left, right)
+        return _derived(super().call_binop(context, operator, left, right), left, right)
 
 
 def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -145,7 +166,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def metered(*args: Any, **kwargs: Any) -> Any:
         budget.spend_on_call(name, [*args[jinja_arguments:], *kwargs.values()])
         result = function(*args, **kwargs)
-        return list(result) if isinstance(result, Iterator) else result
+        return _derived(list(result) if isinstance(result, Iterator) else result, *args, *kwargs.values())
 
     return metered
 
@@ -178,6 +199,7 @@ def _environment() -> _Sandbox:
     filters.update(
         {"": _require_defined, "join": _join, "int": _integer, "float": float, "string": lambda one: _join([one])}
     )
+    filters[":"] = lambda value, *bounds: value[slice(*bounds)]
     jinja.filters = {name: _metered(name, function) for name, function in filters.items()}
     tests: dict[str, Any] = jinja.tests
     jinja.tests = {name: _metered(name, function) for name, function in tests.items()}

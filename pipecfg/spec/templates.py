@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql, Table, UnknownUntilRun
+from pipecfg.security.redaction import SECRETS
 from pipecfg.spec.document import MAX_DEPTH, line_of
 from pipecfg.spec.scalars import BOOLEAN_WORDS, as_text
 
@@ -262,10 +263,13 @@ def resolve(value: object, scope: Scope, *, sql: bool = False) -> Any:
     """Return the value with its placeholders filled in. With `sql`, each scalar becomes `Sql`."""
     if isinstance(value, Placeholder):
         try:
-            return value.sql(scope) if sql else value.value(scope)
+            resolved = value.sql(scope) if sql else value.value(scope)
         except UsageError as error:
             error.line = error.line or value.line
             raise
+        if isinstance(resolved, Sql) and SECRETS in scope:
+            scope[SECRETS].note_sql(resolved.values)
+        return resolved
     if isinstance(value, dict):
         return {resolve(key, scope): resolve(item, scope, sql=sql) for key, item in value.items()}
     if isinstance(value, list):

@@ -6,6 +6,7 @@ from typing import Any
 
 import polars as pl
 
+from pipecfg.security.redaction import Secrets
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.fingerprint import Fingerprint
 from pipecfg.state.cache.table_digests import to_parquet
@@ -14,7 +15,7 @@ from pipecfg.tables.table import LazyTable, PandasTable, to_table
 NOT_EXACT = "a table would not come back from Parquet exactly as it is"
 
 
-def serialize_table(table: LazyTable, secrets: Collection[str]) -> tuple[dict[str, Any], bytes]:
+def serialize_table(table: LazyTable, secrets: Secrets) -> tuple[dict[str, Any], bytes]:
     """Return the metadata that Parquet does not hold, and the Parquet file."""
     if not isinstance(table, PandasTable):
         return {"open": table.open}, serialize_frame(table.collect(), secrets)
@@ -22,12 +23,12 @@ def serialize_table(table: LazyTable, secrets: Collection[str]) -> tuple[dict[st
     return metadata | {"open": table.open, "inputs": table.inputs.to_json()}, content
 
 
-def serialize_pandas(frame: Any, secrets: Collection[str]) -> tuple[dict[str, Any], bytes]:
+def serialize_pandas(frame: Any, secrets: Secrets) -> tuple[dict[str, Any], bytes]:
     metadata = {"dtypes": [_dtype_name(column) for _, column in frame.items()]}
     try:
         content = _pandas_to_parquet(frame)
         is_exact = Fingerprint()(deserialize_pandas(content, metadata["dtypes"])) == Fingerprint()(frame)
-        if secrets:
+        if secrets.spellings:
             _check_no_secrets(pl.read_parquet(content), secrets, repr(frame.attrs))
     except Uncacheable:
         raise
@@ -55,8 +56,8 @@ def deserialize_table(metadata: dict[str, Any], content: bytes) -> LazyTable:
     return table
 
 
-def serialize_frame(frame: pl.DataFrame, secrets: Collection[str]) -> bytes:
-    if secrets:
+def serialize_frame(frame: pl.DataFrame, secrets: Secrets) -> bytes:
+    if secrets.spellings:
         _check_no_secrets(frame, secrets)
     restored = pl.read_parquet(content := to_parquet(frame))
     if restored.schema != frame.schema or restored.shape != frame.shape or not restored.equals(frame):
@@ -96,17 +97,22 @@ def deserialize_pandas(content: bytes, dtypes: list[str]) -> Any:
     return frame
 
 
-def _check_no_secrets(frame: pl.DataFrame, secrets: Collection[str], other_text: str = "") -> None:
+def _check_no_secrets(frame: pl.DataFrame, secrets: Secrets, other_text: str = "") -> None:
     words = " ".join([*frame.columns, repr(frame.schema), other_text])
-    if any(secret in words for secret in secrets) or any(_contains_secret(column, secrets) for column in frame):
+    signs = [*secrets.spellings, *secrets.fragments]
+    if secrets.mask(words) != words or any(_contains_any(column, signs) for column in frame):
         raise Uncacheable("a table holds a secret")
+    if secrets.in_sql:
+        raise Uncacheable("the run puts a secret into SQL, so a table may be made from it")
 
 
-def _contains_secret(column: pl.Series, secrets: Collection[str]) -> bool:
+def _contains_any(column: pl.Series, texts: Collection[str]) -> bool:
     if column.dtype == pl.Struct:
-        return any(_contains_secret(field, secrets) for field in column.struct.unnest())
+        return any(_contains_any(field, texts) for field in column.struct.unnest())
     if column.dtype.is_nested():
-        return _contains_secret(column.explode(empty_as_null=True), secrets)
+        return _contains_any(column.explode(empty_as_null=True), texts)
     if column.dtype == pl.Binary:
-        return any(column.bin.contains(secret.encode(errors="replace")).any() for secret in secrets)
-    return column.dtype != pl.Duration and bool(column.cast(pl.String).str.contains_any(list(secrets)).any())
+        column = pl.Series([cell.decode(errors="replace") for cell in column.drop_nulls()], dtype=pl.String)
+    if column.dtype == pl.Duration:
+        return False
+    return bool(column.cast(pl.String).str.contains_any(list(texts), ascii_case_insensitive=True).any())

@@ -126,7 +126,7 @@ class CachedPass:
             if only_count:
                 self.cache.put(key, step, {"rows": result.rows})
             elif result.frame.estimated_size() <= MAX_TABLE_BYTES:
-                secrets = self.cache.run.environment.secrets.spellings
+                secrets = self.cache.run.environment.secrets
                 self.cache.put(key, step, {}, [serialize_frame(result.frame, secrets)])
         except Uncacheable as error:
             self.cache.report_uncacheable(step, error)

@@ -61,7 +61,7 @@ class Serializer:
         frame = (
             value if kind is pd.DataFrame else (value if kind is pd.Series else pd.Series([value])).to_frame("values")
         )
-        metadata, content = serialize_pandas(frame, self._secrets.spellings)
+        metadata, content = serialize_pandas(frame, self._secrets)
         self.tables.append(content)
         name = self(value.name) if kind is pd.Series else None
         inputs = inputs_of(value).to_json() if kind is pd.Series else None
@@ -71,7 +71,7 @@ class Serializer:
         from pipecfg.state.cache.parquet import serialize_table
 
         if table not in self._serialized:
-            metadata, content = serialize_table(table, self._secrets.spellings)
+            metadata, content = serialize_table(table, self._secrets)
             self._serialized[table] = {"table": [len(self.tables), metadata]}
             self.tables.append(content)
         return self._serialized[table]
