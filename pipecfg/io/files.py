@@ -28,6 +28,7 @@ class File(ABC):
     name: str  # its suffix tells the format
     size: int  # as stored, so before any unpacking
     partition: Mapping[str, str | None] = {}  # from the key=value folders above it
+    charset: str | None = None  # that the server which sent it names
     start = 0  # where it is part of a larger file
 
     @property

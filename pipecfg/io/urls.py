@@ -66,9 +66,10 @@ class RemotePath:
         copies = [(label, Path(folder.name, str(number))) for number, label in enumerate(remote_paths)]
         try:
             with self._wrap_errors():
-                for label, copy in copies:
-                    self._copy(remote_paths[label], copy)
+                charsets = [self._copy(remote_paths[label], copy) for label, copy in copies]
             files = snapshot(copies)
+            for file, charset in zip(files, charsets, strict=True):
+                file.charset = charset
         except BaseException:
             folder.cleanup()
             raise
@@ -79,13 +80,14 @@ class RemotePath:
             folder.cleanup()
         return files
 
-    def _copy(self, path: str, target: Path) -> None:
+    def _copy(self, path: str, target: Path) -> str | None:
+        """Copy a file, and return the charset that its server names."""
         if is_web(self._url):
             from pipecfg.io.http.download import download
 
-            download(path, target, TIMEOUT)
-        else:
-            self._file_system.get_file(path, os.fspath(target))
+            return download(path, target, TIMEOUT)
+        self._file_system.get_file(path, os.fspath(target))
+        return None
 
     @contextmanager
     def _wrap_errors(self) -> Iterator[None]:

@@ -243,6 +243,8 @@ def test_other_content_encodings(project, serve):
 def test_a_reply_that_is_not_utf8_is_in_its_charset(project, serve, encoding):
     server = serve(reply('["Москва"]'.encode(encoding), Content_Type="application/json; charset=windows-1251"))
     assert project.result(step(server)) == ["Москва"]
+    server = serve(reply("city\nМосква\n".encode(encoding), Content_Type="text/csv; charset=windows-1251"))
+    assert project.json(f"- read: {server.url}/a.csv") == [{"city": "Москва"}]
 
 
 @pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])

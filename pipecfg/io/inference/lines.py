@@ -50,6 +50,8 @@ class TextFile:
         # Its own ranking would read "12,50 €" in UTF-8 as Windows-1252, so it is asked for all that fit.
         matches = from_bytes(block, cp_isolation=list(_MAX_CHAOS), threshold=math.inf, preemptive_behaviour=False)
         fitting = {match.encoding for match in matches if match.chaos <= _MAX_CHAOS[match.encoding]}
+        if (charset := self._file.stored.charset) not in (None, "utf-8") and fitting <= {"cp1252"}:
+            return str(charset)  # not for valid UTF-8, which many servers label with a default charset of their own
         if not fitting:
             raise DataError(f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`")
         return min(fitting, key=list(_MAX_CHAOS).index)
