@@ -115,12 +115,13 @@ class LazyTable(Recipe, Table):
         self.counted_rows = len(self)
 
     def to(self, frame: Frame) -> Any:
+        if frame == "pandas":
+            from pipecfg.tables.convert.pandas_frames import to_pandas
+
+            self.collect()
+            return to_pandas(self.plan)
         rows = self.collect().clone()
         match frame:
-            case "pandas":
-                from pipecfg.tables.convert.pandas_frames import to_pandas
-
-                return to_pandas(rows)
             case "lazy":
                 return rows.lazy()
             case "arrow":

@@ -240,3 +240,28 @@ def test_a_function_cannot_change_what_another_job_sees(project):
         pd.DataFrame({"i": [1], "l": [[1]]})
     )
     assert store["a"].to_dict("list") == {"i": [1], "l": [[1]]}
+
+
+def test_large_columns_are_shared_safely(project, monkeypatch):
+    monkeypatch.setattr("pipecfg.tables.convert.pandas_frames.MANY_ROWS", 2)
+    given = pl.DataFrame(
+        {"long": ["a long text " * 2, None, "", "x", "é" * 20], "short": list("abcde"), "n": range(5), "x": [0.5] * 5}
+    )
+
+    def edit(df):
+        df.loc[0, "n"] = 7
+        df.x *= 2
+        df = df.assign(copy=df.long, turned=df.short[::-1].to_numpy())
+        df.loc[0, "long"] = "edited"
+        return df
+
+    store = project.context("- a: [limit: 9]\n- b: [use: 'context:a', edit, limit: 9]", edit).execute(given)
+    assert pl.from_pandas(store["a"]).equals(given)
+    expected = given.with_columns(
+        n=pl.Series([7, 1, 2, 3, 4]),
+        x=1.0,
+        long=given["long"].clone().scatter(0, "edited"),
+        copy="long",
+        turned=given["short"][::-1],
+    )
+    assert pl.from_pandas(store["b"]).equals(expected)

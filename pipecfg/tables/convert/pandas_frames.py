@@ -4,12 +4,14 @@ Dates are `datetime64[s]` and timestamps `datetime64[us]`, which is how a date i
 types cannot tell, such as that a `float64` column with gaps holds integers, is kept in the function's `Inputs`.
 """
 
+import ctypes
+import sys
 from base64 import b64decode, b64encode
 from collections.abc import Hashable
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import numpy as np
 import pandas as pd
@@ -19,8 +21,13 @@ import pyarrow as pa
 from pipecfg.protocols import current_step
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.convert.records import require_unique_names, series_from_values, without_categories, zone_name
+from pipecfg.tables.plan import Plan
 
 MAX_EXACT = 2**53  # up to which a float holds every integer
+_SECONDS_A_DAY, _NAT = 86_400, -(2**63)
+MANY_ROWS = 2**17
+_INLINE_BYTES = 12  # Polars keeps text up to this length within a column's index, where it cannot be shared
+_TEXT_SOURCES: dict[int, pl.Series] = {}  # by the `id` of the Arrow array that pandas has of each, while it has it
 _PANDAS_ONLY = pd.CategoricalDtype | pd.PeriodDtype | pd.IntervalDtype | pd.SparseDtype
 
 
@@ -65,10 +72,58 @@ def _loses_its_type(column: pl.Series) -> bool:
     return column.dtype not in (pl.String, pl.Enum, pl.Date, pl.Datetime, pl.Duration)
 
 
-def to_pandas(frame: pl.DataFrame) -> pd.DataFrame:
-    known = {each.name: each if each.dtype.is_float() and each.is_nan().any() else each.clear() for each in frame}
-    step_inputs().add(Inputs(frame.height, known))
-    return pd.DataFrame({column.name: _column_to_pandas(column) for column in frame}, copy=False)
+def to_pandas(plan: Plan) -> pd.DataFrame:
+    """Convert a plan's computed rows. A large one then uses pandas' memory where it can, so that it is held once."""
+    assert plan.materialized is not None
+    known, converted, is_large = {}, {}, plan.materialized.height >= MANY_ROWS
+    for place, name in enumerate(plan.materialized.columns):
+        column = plan.materialized.to_series(place)
+        has_nan = column.dtype.is_float() and column.is_nan().any()
+        known[name] = column if has_nan else column.clear()
+        if is_large and column.dtype == pl.String:
+            converted[name], column = _shared_text(column)
+        elif is_large and column.dtype in (pl.Int64, pl.Float64) and not column.has_nulls():
+            converted[name], column = _shared_numbers(column)
+        else:
+            converted[name] = _column_to_pandas(column)
+            continue
+        plan.materialized = plan.materialized.clone().replace_column(place, column)
+        _return_freed_memory()
+    step_inputs().add(Inputs(plan.materialized.height, known))
+    return pd.DataFrame(converted, copy=False)
+
+
+def _shared_text(column: pl.Series) -> tuple[Any, pl.Series]:
+    pieces = (column.slice(start, MANY_ROWS) for start in range(0, len(column), MANY_ROWS))
+    chunks = [piece.to_arrow(compat_level=pl.CompatLevel.oldest()) for piece in pieces]
+    series: Any = pd.Series(pd.array(pa.chunked_array(chunks), dtype="str"), copy=False)
+    text = series.array.__arrow_array__()
+    if (column.str.len_bytes() > _INLINE_BYTES).any():
+        column = _text_from_arrow(column.name, text)
+    _TEXT_SOURCES[id(text)] = column
+    finalize(text, _TEXT_SOURCES.pop, id(text))
+    return series, column
+
+
+def _shared_numbers(column: pl.Series) -> tuple[Any, pl.Series]:
+    """The Polars column keeps the Series alive, so pandas copies the numbers before a frame changes them."""
+    numbers = np.concatenate([chunk.to_numpy() for chunk in column.get_chunks()])
+    series = pd.Series(numbers, copy=False)
+    memory = pa.foreign_buffer(numbers.ctypes.data, numbers.nbytes, base=series)
+    array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, memory])
+    return series, pl.Series(column.name, array)
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what was freed for its own later use, but Polars and Arrow have other allocators."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+def _text_from_arrow(name: str, text: Any) -> pl.Series:
+    if (unchanged := _TEXT_SOURCES.get(id(text))) is not None:
+        return unchanged.alias(name)
+    return pl.concat([pl.Series(name, chunk) for chunk in text.chunks or [text]], rechunk=False)
 
 
 def _column_to_pandas(column: pl.Series) -> Any:
@@ -88,10 +143,13 @@ def _column_to_pandas(column: pl.Series) -> Any:
     if isinstance(dtype, pl.Enum):
         codes = column.to_physical().cast(pl.Int64).fill_null(-1).to_numpy(writable=True)
         return pd.Series(pd.Categorical.from_codes(codes, pd.Index(dtype.categories.to_list()), ordered=True))
+    if dtype == pl.Date:
+        seconds = column.to_physical().cast(pl.Int64) * _SECONDS_A_DAY
+        return pd.Series(seconds.fill_null(_NAT).to_numpy(writable=True).view("datetime64[s]"), copy=False)
     values = column.to_arrow(compat_level=pl.CompatLevel.oldest())
     if dtype == pl.String:
         return pd.Series(pd.array(values, dtype="str"), copy=False)
-    return (values.cast(pa.timestamp("s")) if dtype == pl.Date else values).to_pandas().copy()
+    return values.to_pandas().copy()
 
 
 def hand_on(frame: pd.DataFrame, inputs: Inputs) -> None:
@@ -179,9 +237,11 @@ def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
         values = column.astype(object)
         return series_from_values(name, values.where(values.notna(), None).tolist())
     if str(dtype) == "datetime64[s]":
-        array = pa.array(column).cast(pa.timestamp("us"))
+        array = pa.array(column)
         dates = array.cast(pa.date32())
-        return pl.Series(name, dates if dates.cast(array.type).equals(array) else array)
+        return pl.Series(name, dates if dates.cast(array.type).equals(array) else array.cast(pa.timestamp("us")))
+    if isinstance(column.array, pd.arrays.ArrowStringArray):
+        return _text_from_arrow(name, column.array.__arrow_array__())
     array = pa.array(column)
     if getattr(array.type, "tz", None):
         array = array.cast(pa.timestamp("ns" if array.type.unit == "ns" else "us", zone_name(column.dt.tz)))
