@@ -11,6 +11,7 @@ from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import as_table, from_user
 from pipecfg.check.dependencies import Dependencies, InputState
+from pipecfg.check.habits import habit_behind
 from pipecfg.check.recovery import map_values, rebound, with_suggestion
 from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
 from pipecfg.protocols import Table, UnknownUntilRun
@@ -35,6 +36,12 @@ def dry_run(
         step.arguments = attempt.arguments
         if not attempt.errors:
             break
+        if habits := [habit for each in attempt.errors if (habit := habit_behind(each, call))]:
+            found |= {str(each.error): each.error for each in habits}
+            if habits[0].corrected is None:
+                return list(found.values()), Unknown(call.spec)
+            call = rebound(call, habits[0].corrected)
+            continue
         for each in attempt.errors:
             is_noise = each.argument in guessed and not each.suggestion and not isinstance(each, UnknownColumn)
             if not is_noise and each.argument not in blanked - {None}:

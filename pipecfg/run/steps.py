@@ -46,6 +46,8 @@ def call_strategy(call: StepCall) -> object:
         if call.step.follows and call.previous is None and strategy.input and binding.input is None:
             context.hint = f" (the step before it, '{call.step.follows}', returned nothing)"
         context.arguments = arguments = binding.resolve_arguments(scope, context)
+        if not strategy.traits.declared:
+            context.hint += _bare_names_hint([context.input, *arguments.values()], call)
         input = binding.coerce_input(context.input, context)
         sources = [each for each in arguments.values() if isinstance(each, Location) and not each.writes]
         if not strategy.traits.lazy or (sources and call.run.pending.has_writes):
@@ -57,6 +59,11 @@ def call_strategy(call: StepCall) -> object:
             output = input if binding.input is None and isinstance(input, dict) else call.previous
         output = from_user(output)
         return output if strategy.columns is None else as_declared(output, strategy.columns)
+
+
+def _bare_names_hint(values: list[object], call: StepCall) -> str:
+    names = (each for each in values if isinstance(each, str) and each in call.run.store.results)
+    return "".join(f" (it got the text '{name}'; for that result, write context:{name})" for name in names)
 
 
 def _label(source: Location) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from pipecfg.errors import ConfigError, Fault, UsageError, closest
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
 from pipecfg.spec.model import OPTIONS, Config, JobSpec, StepSpec
+from pipecfg.spec.pandas_words import ARGUMENTS
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import parse_condition, parse_placeholders
 
@@ -225,6 +226,9 @@ class _Loader:
         options = {}
         for key in (key for key in entry if key != name_key):
             name, line = key, line_of(entry, key)
+            if advice := ARGUMENTS.get((str(name_key), key)):
+                self.report(line, f"'{name_key}' has no '{key}'; {advice}")
+                continue
             if key not in OPTIONS:
                 error = UsageError(f"unknown option '{key}'", str(key), OPTIONS)
                 hint = f": indent an argument under '{name_key}', and put a dash before a new step"
