@@ -54,6 +54,8 @@ def shortened(error: PipelineError) -> PipelineError:
         seen = {id(error)}
         earlier = cause.__cause__ or cause.__context__
         cause.__traceback__ = None
+        if earlier and repr(earlier) == repr(cause):  # as pandas raises a KeyError once more
+            cause.__cause__ = None
         while earlier and id(earlier) not in seen:
             seen.add(id(earlier))
             earlier.__traceback__ = user_traceback(earlier)

@@ -85,7 +85,8 @@ def _cheap_first_rows(table: Any) -> list[tuple[object, ...]]:
     from pipecfg.tables.table import PandasTable
 
     if isinstance(table, PandasTable):
-        return list(table.flat().head(MAX_ROWS).itertuples(index=False, name=None))
+        first = table.flat().head(MAX_ROWS).astype(object)
+        return list(first.where(first.notna(), None).itertuples(index=False, name=None))
     if table.plan.materialized is not None:
         return list(table.plan.materialized.head(MAX_ROWS).rows())
     for plan in to_compute(table.plan):
