@@ -146,6 +146,10 @@ class StrategyContext(StepContext):
         """Run another config, or check it while `checking`, and return its last result."""
 
     @abstractmethod
+    def later_outputs(self) -> set[str]:
+        """Return the identities of the files and folders that later steps write, and no earlier one."""
+
+    @abstractmethod
     def wrote(self, target: str, rows: int | None = None) -> None:
         """Report an output."""
 

@@ -1,5 +1,6 @@
 import json
 import os
+import uuid
 from pathlib import Path
 from textwrap import dedent
 
@@ -79,6 +80,57 @@ def spark():
     with pytest.MonkeyPatch.context() as patch:  # queries this small never repay the optimising compiler
         patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC")
         return session.spark()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """A local S3 server, at which the environment points every client of this process and its children."""
+    import socket
+
+    from moto.server import ThreadedMotoServer
+
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    endpoint = f"http://127.0.0.1:{port}"
+    settings = {"ENDPOINT_URL": endpoint, "ENDPOINT_URL_S3": endpoint, "EC2_METADATA_DISABLED": "true"}
+    settings |= {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
+    settings |= {"CONFIG_FILE": os.devnull, "SHARED_CREDENTIALS_FILE": os.devnull}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        patch.setenv("no_proxy", "127.0.0.1")
+        server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+        server.start()
+        yield endpoint
+        server.stop()
+
+
+class Bucket:
+    """A new bucket at `url`, seen through a client that shares nothing with pipecfg's."""
+
+    def __init__(self, endpoint):
+        import boto3
+
+        self.name = f"test-{uuid.uuid4().hex}"
+        self.url, self.client = f"s3://{self.name}", boto3.client("s3", endpoint_url=endpoint)
+        self.client.create_bucket(Bucket=self.name)
+
+    def write(self, key, text):
+        self.client.put_object(Bucket=self.name, Key=key, Body=text.encode())
+
+    def read(self, key):
+        return self.client.get_object(Bucket=self.name, Key=key)["Body"].read().decode()
+
+    def files(self):
+        return [each["Key"] for each in self.client.list_objects_v2(Bucket=self.name).get("Contents", [])]
+
+
+@pytest.fixture
+def s3(s3_server):
+    return Bucket(s3_server)
 
 
 @pytest.fixture(autouse=True)

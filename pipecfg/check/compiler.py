@@ -37,6 +37,7 @@ def compile_pipeline(
     dry = replace(run, pending=DryWork(run.pending.engine), store=Store(), resources=Resources({}))
     dry.resources.factories = {name: partial(_dry_resource, dry, name) for name in run.resources}
     compiler = _Compiler(dry, dependencies or Dependencies())
+    run.steps = dry.steps = compiler.pipeline.steps
     if not compiler.opens_with_list_shorthand():
         compiler.check_jobs(compiler.check_settings(), input, with_flow=with_flow)
     run.pending.engine, run.pending.memory = dry.pending.engine, dry.pending.memory

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import copy
 from functools import partial
 from itertools import takewhile
@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.archives import unpack
+from pipecfg.io.atomic.journal import JOURNAL, half_written_error
 from pipecfg.io.files import File, snapshot
 from pipecfg.io.formats.registry import format_by_suffix, format_of, suffix_of
 from pipecfg.io.locations import is_url
@@ -29,6 +30,7 @@ _TABLE_FORMATS = {
 }
 
 Named = TypeVar("Named", Path, File)
+Outputs = Callable[[], Collection[str]]  # gives the identities of the files and folders that the run is yet to write
 
 
 class MissingFile(NotFound):
@@ -53,14 +55,20 @@ class _Expansion(NamedTuple):
     is_glob: bool = False
 
 
-def list_files(location: str, folder: Path) -> dict[str, Path]:
+def list_files(location: str, folder: Path, outputs: Outputs = tuple) -> dict[str, Path]:
     """Return the files of any kind at a local location, in name order, by their names below the folder or glob.
 
     Within a folder, hidden files and links to folders are left out. Raise `MissingFile` if there is no file.
     """
-    base, root, files, folders, _ = _expand(location, folder)
+    base, root, files, folders, is_glob = _expand(location, folder)
     for top in folders:
         files += _walk(top, base, skip=lambda name, is_folder: name.startswith("."), follow_links=False)
+    if is_glob or folders:
+        files = _without_outputs(location, files, root, partial(_identity, base), outputs)
+        _refuse_half_written(
+            location, _real_folders(base, [*folders, *(path.parent for path in files)]), os.path.exists
+        )
+        _refuse_broken_links(base, files)
     found = {path.relative_to(root).as_posix(): base / path for path in files if (base / path).is_file()}
     if not found:
         raise _missing(location, base)
@@ -70,15 +78,15 @@ def list_files(location: str, folder: Path) -> dict[str, Path]:
 def require_files(location: str, folder: Path, format: str | None = None) -> None:
     """Raise `MissingFile` if `read` would find nothing at a local location. No file is opened, and no URL is tried."""
     if not is_url(location):
-        _find_tables(location, _expand(location, folder), format)
+        _find_tables(location, _expand(location, folder), format, tuple)
 
 
-def find_local_files(location: str, folder: Path, format: str | None) -> list[LocalFile]:
+def find_local_files(location: str, folder: Path, format: str | None, outputs: Outputs = tuple) -> list[LocalFile]:
     """Return the files for `read`, in name order. `format` picks among those of a folder."""
     expansion = _expand(location, folder)
     base, depth = expansion.base, len(expansion.root.parts)
-    paths = _without_strays(location, _find_tables(location, expansion, format), format)
-    return [LocalFile(path.as_posix(), base / path, _partition(path.parts[depth:-1])) for path in paths]
+    paths = _without_strays(location, _find_tables(location, expansion, format, outputs), format)
+    return [LocalFile(path.as_posix(), base / path, values_in(path.parts[depth:-1])) for path in paths]
 
 
 def hold_files(found: Sequence[LocalFile]) -> list[File]:
@@ -89,7 +97,7 @@ def hold_files(found: Sequence[LocalFile]) -> list[File]:
     return files
 
 
-def download_files(url: str, format: str | None) -> list[File]:
+def download_files(url: str, format: str | None, outputs: Outputs = tuple) -> list[File]:
     """Download the files for `read`, in name order. `format` picks among those of a folder."""
     remote = RemotePath(url)
     if (listing := remote.list_files()) is None:
@@ -97,11 +105,22 @@ def download_files(url: str, format: str | None) -> list[File]:
     root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
     folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
     _refuse_table_formats(remote.label, folders, partial(_remote_names, remote))
+    # Each look is a request, so partitions are not asked: a journal is above them, or else in the listing.
+    tops = {PurePosixPath(root), *(_above_partitions(each) for each in folders)}
+    _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
+    if any(PurePosixPath(path).name == JOURNAL for path in listing[1]):
+        raise half_written_error(remote.label)
+    paths = _without_outputs(remote.label, paths, Path(), partial(_remote_identity, remote), outputs)
     if not (paths := _without_strays(remote.label, _tables_among(paths, format), format)):
         raise DataError(f"no file to read was found at {remote.label}")
     files = remote.download(root, [path.as_posix() for path in paths])
+    if len(files) > 1:
+        _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
+        _, versions = RemotePath(url).list_files() or ("", {})
+        if any(versions.get(path.as_posix()) != listing[1][path.as_posix()] for path in paths):
+            raise DataError(f"{remote.label} has changed while it was being read; run the pipeline again")
     for file, path in zip(files, paths, strict=True):
-        file.partition = _partition(path.parts[:-1])
+        file.partition = values_in(path.parts[:-1])
     return files
 
 
@@ -117,6 +136,12 @@ def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[
     return _without_strays(label, tables, format)
 
 
+def values_in(folders: Iterable[str]) -> dict[str, str | None]:
+    """Return the keys and values that these folder names hold."""
+    pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
+    return {unquote(key): None if value == NULL_PARTITION else unquote(value) for key, value in pairs}
+
+
 def _expand(location: str, folder: Path) -> _Expansion:
     base, path = guard().read(location, folder), Path(os.path.expanduser(location))
     if os.path.isdir(base / path):
@@ -124,6 +149,11 @@ def _expand(location: str, folder: Path) -> _Expansion:
     if os.path.exists(base / path):
         return _Expansion(base, path.parent, [path], [])
     root = Path(*takewhile(lambda part: glob.escape(part) == part, path.parts))
+    for depth in range(max(len(root.parts), 1), len(path.parts) + (path.name == "**")):  # glob hides such errors
+        for inner in glob.glob(str(Path(*path.parts[:depth])), root_dir=base, recursive=True):
+            if (base / inner).is_dir() and not os.access(base / inner, os.R_OK | os.X_OK):
+                raise DataError(f"{Path(inner).as_posix()} cannot be read: Permission denied")
+            _refuse_broken_links(base, [Path(inner)] * (not Path(inner).suffix))
     matches = [Path(match) for match in glob.glob(str(path), root_dir=base, recursive=True)]
     folders = {match for match in matches if (base / match).is_dir()}
     files = [match for match in matches if match not in folders]
@@ -145,20 +175,69 @@ def _walk(top: Path, base: Path, *, skip: Callable[[str, bool], bool], follow_li
     return paths
 
 
-def _find_tables(location: str, expansion: _Expansion, format: str | None) -> list[Path]:
-    base, _, files, folders, is_glob = expansion
+def _find_tables(location: str, expansion: _Expansion, format: str | None, outputs: Outputs) -> list[Path]:
+    base, root, files, folders, is_glob = expansion
     if not (is_glob or folders):
         return files
     if is_glob:
         files = [path for path in files if not _is_bookkeeping(path.name, False)]
         folders = [path for path in folders if not _is_bookkeeping(path.name, True)]
     for top in folders:
-        files = files + _tables_among(_walk(top, base, skip=_is_bookkeeping, follow_links=True), format)
-    parents = {*folders, *(path.parent for path in files)}
-    _refuse_table_formats(location, {Path(os.path.realpath(base / each)) for each in parents}, _local_names)
+        below = _walk(top, base, skip=_is_bookkeeping, follow_links=True)
+        _refuse_broken_links(base, [path for path in below if not path.suffix])  # it may have led to a folder
+        files = files + _tables_among(below, format)
+    files = _without_outputs(location, files, root, partial(_identity, base), outputs)
+    parents = _real_folders(base, {*folders, *(path.parent for path in files)})
+    _refuse_table_formats(location, parents, _local_names)
+    _refuse_half_written(location, parents, os.path.exists)
     if not files:
         raise _missing(location, base)
     return sorted(set(files))
+
+
+def _without_outputs(
+    label: str, files: list[Path], root: Path, identity: Callable[[Path], str], outputs: Outputs
+) -> list[Path]:
+    """Leave out what the run is yet to write, unless that is the very folder being read, which it then rewrites."""
+    top = f"{identity(root)}/"
+    inside = tuple(f"{each}/" for each in outputs() if not top.startswith(f"{each}/"))
+    own = {path for path in files if f"{identity(path)}/".startswith(inside)} if inside else set()
+    if own:
+        names = sorted(path.as_posix() for path in own)
+        listed = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if len(names) > 3 else "")
+        report(f"{label}: left out {listed}, which this pipeline writes")
+    return [path for path in files if path not in own]
+
+
+def _identity(base: Path, path: Path) -> str:
+    return Path(os.path.realpath(base / path)).as_posix()
+
+
+def _remote_identity(remote: RemotePath, path: Path) -> str:
+    return remote.label_of("/".join(path.parts)).rstrip("/")
+
+
+def _real_folders(base: Path, folders: Iterable[Path]) -> set[Path]:
+    return {Path(os.path.realpath(base / each)) for each in set(folders)}
+
+
+def _above_partitions(folder: PurePosixPath) -> PurePosixPath:
+    return next((each for each in (folder, *folder.parents) if "=" not in each.name), folder)
+
+
+def _refuse_half_written(label: str, folders: Iterable[PurePath], exists: Callable[[PurePath], bool]) -> None:
+    if any(
+        exists(each / JOURNAL) for each in {each for inner in folders for each in (inner, *inner.parents) if each.name}
+    ):
+        raise half_written_error(label)
+
+
+def _refuse_broken_links(base: Path, paths: Iterable[Path]) -> None:
+    for path in paths:
+        try:
+            (base / path).stat()
+        except OSError as error:
+            raise DataError(f"{path.as_posix()} cannot be read: {error.strerror}") from error
 
 
 def _tables_among(paths: list[Path], format: str | None) -> list[Path]:
@@ -226,7 +305,7 @@ def _remote_names(remote: RemotePath, folder: PurePath) -> list[str]:
         listing = probe.list_files()
     except DataError:  # credentials may not reach above the location
         return []
-    return listing[1] if listing else []
+    return list(listing[1]) if listing else []
 
 
 def _member_names(members: Sequence[PurePath], folder: PurePath) -> list[str]:
@@ -243,11 +322,6 @@ def _is_bookkeeping(name: str, is_folder: bool) -> bool:
     if name.startswith("_") and "=" not in name:
         return is_folder or "." not in name
     return name.startswith((".", "~$"))
-
-
-def _partition(folders: tuple[str, ...]) -> dict[str, str | None]:
-    pairs = (name.split("=", 1) for name in folders if "=" in name[1:])
-    return {unquote(key): None if value == NULL_PARTITION else unquote(value) for key, value in pairs}
 
 
 def _missing(location: str, folder: Path) -> MissingFile:

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 
 import polars as pl
 
-from pipecfg.errors import UsageError
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io import notices
-from pipecfg.io.discovery import LocalFile, download_files, find_local_files, hold_files, unpack_files
+from pipecfg.io.discovery import LocalFile, Outputs, download_files, find_local_files, hold_files, unpack_files
 from pipecfg.io.files import File, PreviewFile
 from pipecfg.io.formats.registry import format_of
 from pipecfg.io.locations import is_url, public_url
@@ -27,12 +27,12 @@ FINE_TICK_NS = 50_000_000
 COARSE_TICK_NS = 2_100_000_000  # where timestamps are whole seconds
 
 
-def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
+def open_files(location: str, folder: Path, options: ReadOptions, outputs: Outputs = tuple) -> Source:
     """Return the rows of a file, folder, glob or URL as they are now. A relative path starts at `folder`."""
     options.check()
     if is_url(location):
-        return _open(public_url(location), download_files(location, options.format), options)
-    return _open(location, hold_files(find_local_files(location, folder, options.format)), options)
+        return _open(public_url(location), download_files(location, options.format, outputs), options)
+    return _open(location, hold_files(find_local_files(location, folder, options.format, outputs)), options)
 
 
 class OpenSources:
@@ -47,7 +47,9 @@ class OpenSources:
         self._devices: dict[Hashable, list[File]] = {}  # such as /dev/stdin, which gives its bytes only once
         self._reported: set[str] = set()
 
-    def open(self, location: str, folder: Path, options: ReadOptions, *, head_only: bool) -> Source:
+    def open(
+        self, location: str, folder: Path, options: ReadOptions, *, head_only: bool, outputs: Outputs = tuple
+    ) -> Source:
         """Return the rows at a location. With `head_only`, read just enough to tell the columns, and hold no bytes.
 
         Raise `UnknownUntilRun` if the head cannot be read alone, as with a URL or a pipe.
@@ -56,14 +58,17 @@ class OpenSources:
         if is_url(location):
             if head_only:
                 raise UnknownUntilRun
-            return open_files(location, folder, options)
+            return open_files(location, folder, options, outputs)
         with notices.without_repeats(self._reported):
-            found = find_local_files(location, folder, options.format)
-            state = _state_of(found)
+            found = find_local_files(location, folder, options.format, outputs)
+            state, inodes = _state_of(found), _inodes(found)
             key = None if state is None else (location, options, state)
             if head_only:
                 return self._preview(location, found, options, key)
-            return self._snapshot(location, found, options, key)
+            source = self._snapshot(location, found, options, key)
+            if len(found) > 1 and inodes != _inodes(found):  # the folder was swapped, so old and new may be mixed
+                raise DataError(f"{location} has changed while it was being read; run the pipeline again")
+            return source
 
     def _preview(self, location: str, found: Sequence[LocalFile], options: ReadOptions, key: Hashable) -> Source:
         if not all(map(_is_regular, found)):
@@ -149,6 +154,10 @@ def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
     if not format.native_scan:
         source.size = sum(file.size for file in files)
     return source
+
+
+def _inodes(found: Sequence[LocalFile]) -> list[int | None]:
+    return [os.stat(file.path).st_ino if os.path.exists(file.path) else None for file in found]
 
 
 def _is_regular(file: LocalFile) -> bool:

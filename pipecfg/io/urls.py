@@ -16,6 +16,7 @@ from pipecfg.io.locations import URL, is_web, public_url
 from pipecfg.security.confinement import guard
 
 TIMEOUT = 60  # seconds without an answer
+_VERSION = ("size", "ETag", "etag", "mtime", "modify")  # what stores tell of a file that changes when it does
 
 
 class RemotePath:
@@ -34,17 +35,21 @@ class RemotePath:
 
         scheme = self._url.partition(":")[0].lower()
         try:
-            fsspec.get_filesystem_class(scheme)
+            kind = fsspec.get_filesystem_class(scheme)
         except ValueError:
             raise UsageError(f"unknown kind of URL '{scheme}://'", scheme, ("https", "s3", "file")) from None
         except ImportError as error:
-            raise UsageError(f"{scheme}:// URLs need another package: {error}", scheme) from None
+            advice = "pip install 'pipecfg[s3]'" if scheme in ("s3", "s3a") else error
+            raise UsageError(f"{scheme}:// URLs need another package: {advice}", scheme) from None
+        # fsspec keeps a file system and its listings for as long as the process lives. FTP cannot do without them.
+        fresh = {"use_listings_cache": False} if getattr(kind, "async_impl", False) else {}
         with self._wrap_errors():
-            system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme))
+            system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme), **fresh)
+            system.invalidate_cache()
         return system, path
 
-    def list_files(self) -> tuple[str, list[str]] | None:
-        """Return the root of a folder or a glob and its files' relative paths, or None for a single file."""
+    def list_files(self) -> tuple[str, dict[str, object]] | None:
+        """Return the root of a folder or a glob and its files' versions by relative path, or None for a single file."""
         with self._wrap_errors():
             if is_web(self._url) or self._file_system.isfile(self.path):
                 return None
@@ -54,14 +59,20 @@ class RemotePath:
             if "**" not in pattern:
                 for folder in [path for path, info in found.items() if info["type"] == "directory"]:
                     found |= self._file_system.find(folder, detail=True)
-            return root, sorted(path[len(root) + 1 :] for path, info in found.items() if info["type"] != "directory")
+            files = sorted(path for path, info in found.items() if info["type"] != "directory")
+            return root, {path[len(root) + 1 :]: [found[path].get(each) for each in _VERSION] for path in files}
+
+    def has_file(self, path: str) -> bool:
+        """Return whether the store has a file at this path, as far as the credentials let one see."""
+        return bool(self._file_system.isfile(path))
+
+    def label_of(self, path: str) -> str:
+        """Return the label of a file that `list_files` has found."""
+        return re.sub(r"[^/]*[*?\[].*", "", self.label).rstrip("/") + f"/{path}"
 
     def download(self, root: str | None = None, paths: Sequence[str] = ()) -> list[File]:
         """Download the single file, or else the files at the relative `paths` below the `root` of a `listing`."""
-        root_label = re.sub(r"[^/]*[*?\[].*", "", self.label).rstrip("/")
-        remote_paths = (
-            {self.label: self.path} if root is None else {f"{root_label}/{path}": f"{root}/{path}" for path in paths}
-        )
+        remote_paths = {self.label: self.path} if root is None else {self.label_of(p): f"{root}/{p}" for p in paths}
         folder = tempfile.TemporaryDirectory(prefix="pipecfg-")
         copies = [(label, Path(folder.name, str(number))) for number, label in enumerate(remote_paths)]
         try:

@@ -1,10 +1,11 @@
 """All that belongs to one run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.registry import Registry, Substitute
 from pipecfg.bind.scope import Environment
 from pipecfg.bind.signature import Strategy
@@ -46,6 +47,7 @@ class Run:
     shared: dict[object, Any] = field(default_factory=dict)  # see `StrategyContext.shared`
     left_out: Mapping[str, str] = field(default_factory=dict)  # the results of jobs that were not selected
     files: tuple[Path, ...] = ()  # its config, after those that it is a step of
+    steps: Callable[[], Iterable[BoundStep]] = tuple  # gives all of them in order, those of unselected jobs too
 
     @property
     def cache(self) -> Any:

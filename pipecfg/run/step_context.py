@@ -83,6 +83,18 @@ class RunningStep(StrategyContext):
         assert self.run.host.run_pipeline
         return self.run.host.run_pipeline(self, path, environment, input)
 
+    def later_outputs(self) -> set[str]:
+        earlier, later = set[str](), set[str]()
+        found = earlier
+        for step in self.run.steps():
+            if step is self.bound:
+                found = later
+            elif step.binding and step.strategy.writes:
+                # The checker may not have come to the step yet.
+                locations = step.locations or step.binding.foresee_locations(self.run.environment.scope({}), self)
+                found |= {each.identity for each in locations if each.writes and each.known and each.kind == "path"}
+        return later - earlier
+
     def wrote(self, target: str, rows: int | None = None) -> None:
         self.run.listeners.emit("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 

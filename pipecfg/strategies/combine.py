@@ -1,14 +1,21 @@
 """Strategies that put tables together."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
-from pipecfg.errors import ColumnTypeError, UsageError
+from pipecfg.errors import ColumnTypeError, DataError, UsageError
 from pipecfg.plugins import strategy
 from pipecfg.strategies.arguments import Keys, about, find_pairs
-from pipecfg.tables.columns import EMPTY, type_name
+from pipecfg.tables.actions import Count
+from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, type_name
+from pipecfg.tables.expr.functions import count_rows
+from pipecfg.tables.expr.tree import Call
+from pipecfg.tables.expr.tree import Literal as Constant
 from pipecfg.tables.joins import Pair, joined
-from pipecfg.tables.plan import How, Plan
-from pipecfg.tables.rules import enforce, unique
+from pipecfg.tables.plan import Aggregate, Filter, How, Plan, Scan, Select, spare_name, to_compute
+from pipecfg.tables.preview import counting, grid
+from pipecfg.tables.rules import SHOWN_ROWS, enforce, quoted, unique
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import stack
 
@@ -19,14 +26,15 @@ def join(
     table: LazyTable,
     on: Keys | None = None,
     how: How = "inner",
-    expect: Literal["many-to-one", "one-to-one", "one-to-many"] | None = None,
+    expect: Literal["many-to-one", "one-to-one", "one-to-many", "many-to-many"] | None = None,
     asof: Keys | None = None,
 ) -> LazyTable:
     """Add the columns of another table's matching rows.
 
     `on` is a name, a list, or `{left: right}`. Null keys match nothing. Rows follow the left table; keys
     appear once, under the left name, and other names that clash get `_right`. `expect` fails the step if a key
-    is repeated on a "one" side. With `asof: {left: right}`, a row meets only the latest one at or before it.
+    is repeated on a "one" side; without it, a key that is repeated on both sides does. With `asof: {left: right}`,
+    a row meets only the latest one at or before it.
 
     - join: {table: "context:customers", on: {customer_id: id}, how: left, expect: many-to-one}
     """
@@ -61,7 +69,44 @@ def join(
                 names = [pair[side] for pair in (*keys, *asof_keys)]
                 advice = f" of the {label} table, but the join expects {expect}"
                 enforce(result.parents[side], lambda plan, names=names: (plan, [unique(plan, names)]), advice=advice)
+    elif on and not asof and how not in ("semi", "anti"):
+        left, right = result.parents
+        _refuse_many_to_many(left, right, pairs(left.plan, right.plan)[0])
     return result.closed(unless=input.open) if how in ("semi", "anti") else result
+
+
+def _refuse_many_to_many(left: LazyTable, right: LazyTable, keys: Sequence[Pair]) -> None:
+    """Fail the step if a key is repeated in both tables.
+
+    Mostly the smaller table repeats none, which the join's own pass shows. Only otherwise is the larger one counted.
+    """
+    names = [list(dict.fromkeys(pair[side] for pair in keys)) for side in (0, 1)]
+
+    def repeated(side: int, plan: Plan) -> Plan:
+        count = spare_name("rows", plan.columns)
+        groups = Aggregate(plan, names[side], {count: count_rows()})
+        whole = (Call(BOOLEAN, "not", (Call(BOOLEAN, "is_null", (groups.column(name),)),)) for name in names[side])
+        is_repeated = Call(BOOLEAN, ">", (groups.column(count), Constant(INTEGER, 1)))
+        return Select(Filter(groups, Call(BOOLEAN, "and", (is_repeated, *whole))), groups.kept(names[side]))
+
+    def in_both(one: Plan, other: Plan) -> Plan:
+        return joined(repeated(0, one), repeated(1, other), keys, "semi")
+
+    def count_both(repeated_in_smaller: int) -> None:
+        if repeated_in_smaller and (found := LazyTable(in_both, left, right).collect()).height:
+            raise DataError(
+                f"{quoted(names[0])} is repeated in both tables, for {counting(found.height, 'key')}, so the join "
+                "would multiply their rows. Add to 'on', make one side distinct, or set `expect: many-to-many`\n"
+                + grid(found.head(SHOWN_ROWS))
+            )
+
+    smaller = int(_input_bytes(right.plan) <= _input_bytes(left.plan))
+    Count(LazyTable(partial(repeated, smaller), (left, right)[smaller]), count_both).defer()
+
+
+def _input_bytes(plan: Plan) -> int:
+    sources = (each.source for each in to_compute(plan) if isinstance(each, Scan))
+    return sum(each.size or sum(file.size for file in (each.made_of or [()])[0]) for each in sources)
 
 
 @strategy(lazy=True)

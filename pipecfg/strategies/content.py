@@ -1,7 +1,6 @@
 """Strategies that load and save files as they are."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -10,7 +9,7 @@ from typing import Annotated, Any
 
 from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.targets import LocalTarget, staged
+from pipecfg.io.atomic.targets import add_files, staged
 from pipecfg.io.discovery import list_files
 from pipecfg.io.locations import is_url
 from pipecfg.plugins import ReadPath, WritePath, strategy
@@ -32,7 +31,7 @@ LocalOutput = Annotated[WritePath, Validator(_check_path)]
 
 
 @strategy(effects=False, cacheable=False, takes_input=False)  # what it gives has the files' times
-def load(*, path: LocalInput) -> Content | Contents:
+def load(context: StrategyContext, *, path: LocalInput) -> Content | Contents:
     """Load a file of any kind as a content object; or a folder or glob as a collection of them, in name order.
 
     Each has `name`, `size`, `mime_type`, `created`, `modified` and `data`.
@@ -41,7 +40,7 @@ def load(*, path: LocalInput) -> Content | Contents:
     - load: "exports/*.csv"
     """
     with _os_errors(f"{path} cannot be read"):
-        files = list_files(path.text, path.folder)
+        files = list_files(path.text, path.folder, context.later_outputs)
         if sum(file.stat().st_size for file in files.values()) > MAX_LOADED_BYTES:
             raise DataError(f"{path} is too large: one `load` holds at most {MAX_LOADED_BYTES >> 30} GB")
         loaded = [_content_of(name, file) for name, file in files.items()]
@@ -87,13 +86,7 @@ def _save_into(label: str, contents: Sequence[Content], context: StrategyContext
         return
     folder = Path(os.path.realpath(context.path(label)))
     files = _targets(label, folder, contents, context)
-    if folder.exists():
-        _add_to_folder(files)
-    else:
-        with staged(label, folder, as_folder=True) as temporary:
-            for target, content in files.items():
-                (file := temporary / target.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content.data)
+    add_files(label, folder, {target: content.data for target, content in files.items()})
     context.wrote(Path(label, contents[0].name).as_posix() if len(contents) == 1 else label)
 
 
@@ -117,20 +110,6 @@ def _targets(label: str, folder: Path, contents: Sequence[Content], context: Str
         if not all(os.access(each, os.W_OK) for each in (nearest, *[target.parent] * (nearest == target))):
             raise DataError(f"cannot write {content.name!r} into {label}: it is read-only")
     return files
-
-
-def _add_to_folder(files: dict[Path, Content]) -> None:
-    """Write all files before moving the first into place. They share a stage, since each stage holds a descriptor."""
-    first = next(iter(files))
-    waiting = LocalTarget(files[first].name, first).stage(as_folder=False)
-    try:
-        for number, content in enumerate(files.values()):
-            (waiting.folder / str(number)).write_bytes(content.data)
-        for number, (target, content) in enumerate(files.items()):
-            with staged(content.name, target) as temporary:
-                shutil.move(waiting.folder / str(number), temporary)
-    finally:
-        waiting.remove()
 
 
 @contextmanager

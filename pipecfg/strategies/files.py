@@ -1,12 +1,14 @@
 """Strategies that read and write tables."""
 
+from dataclasses import replace
 from functools import reduce
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import NotFound, UsageError
 from pipecfg.io.atomic.file_sink import FileSink
+from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.read import OpenSources, ReadOptions
-from pipecfg.io.write_options import WriteOptions
+from pipecfg.io.write_options import Mode, WriteOptions
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
 from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
 from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
@@ -79,7 +81,9 @@ def read(
         assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
         location = path.local_text if path.is_local else path.text
-        opened = context.shared(OpenSources).open(location, path.folder, options, head_only=context.checking)
+        opened = context.shared(OpenSources).open(
+            location, path.folder, options, head_only=context.checking, outputs=context.later_outputs
+        )
     rows = LazyTable(lambda: Scan(opened))
     if context.rejects:
         rejected = opened.rejected()
@@ -119,26 +123,32 @@ def write(
     partition_by: Names | None = None,
     database: WriteTable | None = None,
     table: str | None = None,
-    mode: Literal["create", "append", "replace", "upsert"] | None = None,
+    mode: Mode | None = None,
     key: Names | None = None,
+    formulas: Literal["mark", "keep"] | None = None,
 ) -> LazyTable | None:
     """Write the table to a file or a `database`, all or nothing, and hand it on. Missing folders are made.
 
     `sheet` replaces one sheet of a workbook and keeps the others; `sheets` writes a whole workbook, from a table
-    for each name. `partition_by` writes a folder for each value. `mode` is `create` unless it is set; `upsert`
-    replaces the rows that have the same `key`.
+    for each name. `partition_by` writes a folder for each value. Unless `mode` is set, a file is replaced and a
+    database table is created. `upsert` replaces the rows that have the same `key`, and `replace_partitions` the
+    partitions that have rows. `formulas: keep` writes text such as `=1+1` into CSV without a `'` before it.
 
     - write: out/orders.parquet
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
     for_files = _without_unset(
-        format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by
+        format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by, formulas=formulas
     )
-    _require_one_location("write", path, for_files, database, _without_unset(table=table, mode=mode, key=key))
+    _require_one_location("write", path, for_files, database, _without_unset(table=table))
+    if (mode == "upsert") != bool(key):
+        message = "`mode: upsert` and `key`, the columns that identify a row, go together"
+        raise UsageError(message, "key" if key else mode)
+    options = WriteOptions(format, separator, sheet, mode=mode, formulas=formulas)
     if sheets and path:
         from pipecfg.io.atomic.workbooks import write_sheets
 
-        write_sheets(context, path.text, sheets, WriteOptions(format, separator, sheet))
+        write_sheets(context, path.text, sheets, options)
     elif input is None:
         raise UsageError("the input must be a table, not None")
     elif database:
@@ -147,8 +157,10 @@ def write(
         assert path
         with about("partition_by"):
             keys = _find_columns(input, partition_by)
-        rows = reduce(LazyTable.assuming, keys, input)  # a table without rows may lack them
-        Write(rows, FileSink(path.text, path.folder, WriteOptions(format, separator, sheet, keys))).defer()
+        with about("key"):
+            options = replace(options, partition_by=keys, key=_find_columns(input, key))
+        rows = reduce(LazyTable.assuming, (*keys, *options.key), input)  # a table without rows may lack them
+        Write(rows, FileSink(path.text, path.folder, options)).defer()
     return input
 
 
@@ -157,9 +169,11 @@ def _database_sink(rows: LazyTable, database: Location, table: str | None, mode:
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")
-    if (mode == "upsert") != bool(key):
-        message = "`mode: upsert` and `key`, the columns that identify a row, go together"
-        raise UsageError(message, "key" if key else mode)
+    if mode == "replace_partitions":
+        raise UsageError("`mode: replace_partitions` is for folders; a database table takes `upsert`", mode)
+    if mode == "replace":
+        advice = "use `mode: append` or `mode: upsert`, or write once after the loop"
+        LoopItem().claim((database.identity, table.casefold()), f"table {database}", advice)
     with about("key"):
         keys = _find_columns(rows, key)
     return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else ())

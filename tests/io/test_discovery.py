@@ -115,7 +115,7 @@ def test_parquet_types(any_size, opened, collect):
         {"a.parquet": parquet(first), "b.parquet": parquet({"record": [{"c": 2}], "n": [2.5]})}, "*.parquet"
     )
     table = collect(source)
-    assert table.schema == source.columns and table.schema["at"] == pl.Datetime("us", "UTC")
+    assert table.schema == source.columns and table.schema["at"] == pl.Datetime("us", "Europe/Rome")
     assert table.rows() == [
         (1.0, str(2**63), "a", datetime(2024, 1, 1, 8, tzinfo=UTC), {"a": 1, "b": "x", "c": None}),
         (2.5, None, None, None, {"a": None, "b": None, "c": 2}),
@@ -211,3 +211,34 @@ def test_listing_files_of_any_kind(tmp_path):
     for find in (list_files, require_files):
         with pytest.raises(MissingFile, match=r"Did you mean 'd/b\.png'"):
             find("d/b.pn", tmp_path)
+
+
+@pytest.mark.parametrize("source", ["m", "m/*.csv", "m/**/*"])
+@pytest.mark.parametrize("target", ["m/all.csv", "m/all.parquet", "{path: m/by, partition_by: n}"])
+def test_the_output_is_no_input(project, source, target):
+    project.write("m/1.csv", "n,k\n1,a\n")
+    for _ in range(2):
+        assert project.json(f"- read: {source}\n- write: {target}") == [{"n": 1, "k": "a"}]
+
+
+def test_what_an_earlier_step_writes_is_input_and_so_is_a_folder_that_is_rewritten(project):
+    project.write("m/1.csv", "n\n1\n")
+    assert len(project.result("- read: m/1.csv\n- write: m/2.csv\n- read: m\n- write: lake/")) == 2
+    assert len(project.result("- read: lake/*.parquet\n- write: lake/\n- read: lake")) == 2
+
+
+@pytest.mark.parametrize("step", ["read: m", "read: m/*/a.csv", "read: m/**/*.csv", "load: m", "load: m/*/*"])
+def test_a_broken_link_is_not_passed_over(project, step):
+    project.write("m/1/a.csv", "n\n1\n")
+    (project.folder / "m/2").symlink_to("unmounted")
+    done = project.command("run", f"- {step}")
+    assert done.exit_code and "m/2 cannot be read" in done.stderr
+
+
+@pytest.mark.parametrize("pattern", ["m/*/a.csv", "m/*/*.csv", "m/**/*.csv", "m/**"])
+def test_a_closed_folder_is_not_passed_over(project, monkeypatch, pattern):
+    for name in "12":
+        project.write(f"m/{name}/a.csv", "n\n1\n")
+    monkeypatch.setattr("os.access", lambda path, _: not str(path).endswith("m/2"))  # root may open anything
+    done = project.command("run", f"- read: {pattern}")
+    assert done.exit_code and "m/2 cannot be read" in done.stderr

@@ -189,7 +189,9 @@ class _Maker:
         theirs = {other: self.akin(self.kinds[name]) for name, other in keys.items()}
         carried = {self.new_name(): self.chance.choice(list(POOLS))}
         other = self.table(theirs | carried)
-        step = {"join": {"table": f"context:{other}", "how": how} | ({"on": keys} if keys else {})}
+        step = {
+            "join": {"table": f"context:{other}", "how": how} | ({"on": keys, "expect": "many-to-many"} if keys else {})
+        }
         on = " and ".join(f"{name} = {key}" for name, key in keys.items())
         source = f"from t {how} join {other} r {on and f'on {on}'}"
         if how in ("semi", "anti"):

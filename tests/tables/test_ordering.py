@@ -18,7 +18,10 @@ def test_groups_come_as_if_the_joined_rows_had_been_in_order(joins, how):
         return pl.concat(pl.DataFrame(columns).iter_slices(500), rechunk=False)
 
     steps = [{"use": table("g0", 300, 5_000)}]
-    steps += [{"join": {"table": table(f"g{n + 1}", 8_000, 4_000), "on": "k", "how": how}} for n in range(joins)]
+    steps += [
+        {"join": {"table": table(f"g{n + 1}", 8_000, 4_000), "on": "k", "how": how, "expect": "many-to-many"}}
+        for n in range(joins)
+    ]
     keys = ["g0"] if how == "semi" else ["g0", f"g{joins}"]
     jobs = [{"rows": steps}, {"groups": [*steps, {"filter": "k > 9"}, {"aggregate": {"by": keys, "n": "count(*)"}}]}]
     store = PipelineContext({"pipeline": jobs}).execute().raw

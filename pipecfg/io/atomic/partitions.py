@@ -11,8 +11,9 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.discovery import NULL_PARTITION
+from pipecfg.io.formats.partition_keys import to_text
 from pipecfg.io.formats.registry import DEFAULT_FOLDER_FORMAT, format_by_suffix
-from pipecfg.tables.columns import TEXT, type_name
+from pipecfg.tables.columns import type_name
 
 PartitionValues = tuple[str | None, ...]  # of the keys, as text
 
@@ -36,9 +37,10 @@ def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[
     if not keys:
         yield Path(), rows
         return
-    names = rows.collect_schema().names()
+    schema = rows.collect_schema()
+    names = schema.names()
     key_column = max(names, key=len) + "_"  # no column has this name
-    texts = (pl.nth(names.index(key)).cast(TEXT).alias(str(level)) for level, key in enumerate(keys))
+    texts = (to_text(pl.nth(names.index(key)), schema[key]).alias(str(level)) for level, key in enumerate(keys))
     keyed = rows.with_columns(pl.struct(texts).struct.json_encode().alias(key_column))
     key_expr = pl.selectors.last().as_expr()
     counts = dict(keyed.group_by(key_expr.alias("mark"), maintain_order=True).len().collect(engine="streaming").rows())
@@ -116,5 +118,5 @@ def _is_part(path: PurePath) -> bool:
     if format is None:
         return bool(_BOOKKEEPING.fullmatch(path.name))
     if len(path.parts) == 1:
-        return bool(re.fullmatch(r"part-\d+", path.stem))
-    return format is DEFAULT_FOLDER_FORMAT or bool(re.match(r"part-\d", path.name))  # other tools name theirs freely
+        return bool(re.fullmatch(r"part-a?\d+", path.stem))
+    return format is DEFAULT_FOLDER_FORMAT or bool(re.match(r"part-a?\d", path.name))  # other tools name theirs freely

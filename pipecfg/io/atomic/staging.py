@@ -1,13 +1,17 @@
 """Writes an output in a hidden folder beside its target, and then moves it into place."""
 
 import ctypes
+import hashlib
 import os
 import shutil
 import stat
 import sys
 import tempfile
-from contextlib import suppress
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from pipecfg.errors import DataError
 
@@ -15,6 +19,10 @@ _WORKING_DIRECTORY, _SWAP = -100, 2
 
 PREFIX = ".pipecfg-writing-"
 _BACKUP = f"{PREFIX}old"  # in a stage: holds the old folder while the new one is not yet in its place
+_ACLS = ("system.posix_acl_access", "system.posix_acl_default", "system.nfs4_acl")
+
+_thread_locks: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
+_thread_locks_guard = threading.Lock()
 
 
 class StagingFolder:
@@ -23,12 +31,12 @@ class StagingFolder:
     def __init__(self, target: Path, label: str | None = None) -> None:
         label = label or target.name
         self.target = Path(os.path.realpath(target))  # so that a link stays a link
-        self._is_device = target.exists() and not (target.is_file() or target.is_dir())
-        if self._is_device:
+        self.is_device = target.exists() and not (target.is_file() or target.is_dir())
+        if self.is_device:
             self.target = target
         elif self.target.exists() and not os.access(self.target, os.W_OK):
             raise DataError(f"cannot write {label}: it is read-only")
-        parent = Path(tempfile.gettempdir()) if self._is_device else next(filter(Path.exists, self.target.parents))
+        parent = Path(tempfile.gettempdir()) if self.is_device else next(filter(Path.exists, self.target.parents))
         for folder in (parent, *parent.parents):  # `parent` may not have existed when a run was killed
             _clear_leftovers(folder)
         while True:  # another run may clear the folder away before it is locked
@@ -41,18 +49,21 @@ class StagingFolder:
                 break
         self.path = self.folder / self.target.name
 
-    def commit(self) -> None:
-        """Put `path`, a file or a folder, in the target's place."""
-        if self._is_device:
+    def commit(self, kept: Collection[str] = ()) -> None:
+        """Put `path`, a file or a folder, in the target's place. A folder takes over the old one's `kept` files."""
+        if self.is_device:
             with self.path.open("rb") as staged, self.target.open("wb") as device:
                 shutil.copyfileobj(staged, device)
             return
-        for path in (*self.path.rglob("*"), self.path):
-            if path.is_file():
-                with path.open("rb+") as staged:
-                    os.fsync(staged.fileno())
-            with suppress(FileNotFoundError):
-                _copy_permissions((self.target / path.relative_to(self.path)).stat(), path)
+        files = [path for path in (*self.path.rglob("*"), self.path) if path.is_file()]
+        for path in files:
+            with path.open("rb+") as staged:
+                os.fsync(staged.fileno())
+        for name in kept:
+            _link(self.target / name, self.path / name)
+        folders = [Path(folder) for folder, _, _ in os.walk(self.path, topdown=False)]
+        for path in (*files, *folders):
+            copy_permissions(self.target / path.relative_to(self.path), path)
         self.target.parent.mkdir(parents=True, exist_ok=True)
         if not (self.path.is_dir() and self.target.is_dir()):
             self.path.replace(self.target)
@@ -69,10 +80,57 @@ class StagingFolder:
             os.close(self._lock)
 
 
+@contextmanager
+def take_turn(folder: Path, name: str) -> Iterator[None]:
+    """Wait until no other thread or process writes what has this name. The lock is a hidden folder in `folder`."""
+    path = folder / f"{PREFIX}lock-{hashlib.sha256(os.fsencode(name.casefold())).hexdigest()[:16]}"
+    with _thread_locks_guard:
+        thread_lock = _thread_locks.setdefault(path, threading.Lock())
+    with thread_lock:
+        while True:  # whoever had the lock before has removed its folder
+            with suppress(FileExistsError):
+                path.mkdir(parents=True)
+            lock = _lock(path, wait=True)
+            with suppress(FileNotFoundError):
+                if os.path.samestat(path.stat(), os.fstat(lock)) if lock is not None else not _can_lock(folder):
+                    break
+            if lock is not None:
+                os.close(lock)
+            elif os.path.lexists(path) and (path.is_symlink() or not os.access(path, os.R_OK | os.X_OK)):
+                raise PermissionError(f"the lock {path} cannot be opened")
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                path.rmdir()
+            if lock is not None:
+                os.close(lock)
+
+
+def _can_lock(folder: Path) -> bool:
+    """Return whether the folder's file system has locks, by trying one that nobody else can hold."""
+    with tempfile.TemporaryDirectory(prefix=".pipecfg-", dir=folder) as probe:
+        if (lock := _lock(Path(probe))) is not None:
+            os.close(lock)
+    return lock is not None
+
+
+def _link(old: Path, new: Path) -> None:
+    new.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(old, new, follow_symlinks=False)
+    except FileExistsError:  # the file system ignores case
+        raise
+    except OSError:  # it has no hard links, or the file is someone else's
+        shutil.copy2(old, new, follow_symlinks=False)
+
+
 def _clear_leftovers(folder: Path) -> None:
     for leftover in folder.glob(f"{PREFIX}*"):
         if (lock := _lock(leftover)) is not None:
-            _clear(leftover)
+            with suppress(FileNotFoundError):
+                if os.path.samestat(leftover.stat(), os.fstat(lock)):  # or it is a new lock of the same name
+                    _clear(leftover)
             os.close(lock)
 
 
@@ -85,12 +143,32 @@ def _clear(stage: Path) -> None:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _copy_permissions(old: os.stat_result, path: Path) -> None:
+def copy_permissions(old: Path, new: Path) -> None:
+    """Give `new` the owner, mode and ACLs of `old`, if that exists."""
+    if not old.exists():
+        return
+    status = old.stat()
+    mode = stat.S_IMODE(status.st_mode)
     if sys.platform != "win32":
-        for owner in ((-1, old.st_gid), (old.st_uid, -1)):
+        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
             with suppress(PermissionError):
-                os.chown(path, *owner)
-    path.chmod(stat.S_IMODE(old.st_mode))
+                os.chown(new, *owner)
+    if sys.platform == "linux":
+        theirs = _acls(old)
+        for name in _acls(new) - theirs:  # inherited from the folder
+            os.removexattr(new, name)
+        for name in theirs:
+            os.setxattr(new, name, os.getxattr(old, name))
+    if new.stat().st_gid != status.st_gid:  # another group must not gain what only the old one had
+        mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
+    new.chmod(mode)
+
+
+def _acls(path: Path) -> set[str]:
+    try:
+        return set(os.listxattr(path)).intersection(_ACLS)
+    except OSError:  # the file system has none
+        return set()
 
 
 def _lock(folder: Path, *, wait: bool = False) -> int | None:

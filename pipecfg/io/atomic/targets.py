@@ -1,15 +1,18 @@
 """The targets of a write: a local path or a URL."""
 
+import os
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Protocol
 
 from pipecfg.errors import DataError, PipelineError, UsageError
-from pipecfg.io.atomic.staging import StagingFolder
+from pipecfg.io.atomic.journal import JOURNAL, WAITING, JournaledFolder, upload
+from pipecfg.io.atomic.staging import StagingFolder, copy_permissions, take_turn
 from pipecfg.io.files import protect
 from pipecfg.io.locations import Location, public_url
+from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.urls import RemotePath
 from pipecfg.protocols import current_step
 from pipecfg.security.confinement import guard
@@ -20,16 +23,30 @@ class WriteTarget(Protocol):
     name: str  # its suffix tells the format
     is_shared: bool  # other machines may be able to reach its stage
 
+    @property
+    def identity(self) -> str:
+        """The same text for each way to spell the target."""
+
     def stage(self, as_folder: bool) -> StagingFolder:
         """Return a new staging folder in which to write the output."""
 
     def entries(self) -> Iterable[tuple[PurePath, bool]]:
         """Return the paths in the existing folder, each with whether it is a folder itself."""
 
-    def existing_file(self, scratch: Path) -> Path | None:
-        """Return the existing file, if any, as a local path. A download goes into `scratch`."""
+    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
+        """Return the existing file, or one in the existing folder, as a local path. A download goes into `scratch`."""
 
-    def commit(self, stage: StagingFolder) -> None: ...
+    def exists(self) -> bool:
+        """Return whether there is a file."""
+
+    def turn(self, stage: StagingFolder) -> AbstractContextManager[None]:
+        """Keep other writers out, and finish what one that was cut off has left."""
+
+    def put_file(self, stage: StagingFolder) -> None:
+        """Put the staged file in the target's place."""
+
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+        """Make the folder hold the `new` files, under these relative names, and of its old files only the `kept`."""
 
 
 class LocalTarget:
@@ -38,6 +55,11 @@ class LocalTarget:
     def __init__(self, label: str, path: Path) -> None:
         self.label, self.name, self._path = label, path.name, path
         self.is_shared = path.is_file() or path.is_dir() or not path.exists()  # no device
+        self._item = LoopItem()
+
+    @property
+    def identity(self) -> str:
+        return os.path.realpath(self._path)
 
     def stage(self, as_folder: bool) -> StagingFolder:
         guard().write(self._path)
@@ -55,19 +77,96 @@ class LocalTarget:
                 yield path.relative_to(self._path), is_folder
                 unvisited += [path] * is_folder
 
-    def existing_file(self, scratch: Path) -> Path | None:
-        return self._path if self._path.is_file() else None
+    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
+        return self._path / inner if (self._path / inner).is_file() else None
 
-    def commit(self, stage: StagingFolder) -> None:
+    def exists(self) -> bool:
+        return self._path.is_file()
+
+    def turn(self, stage: StagingFolder) -> AbstractContextManager[None]:
+        if stage.is_device:
+            return nullcontext()
+        _mend_around(stage.target)
+        return take_turn(stage.target.parent, stage.target.name)
+
+    def put_file(self, stage: StagingFolder) -> None:
         protect(stage.target)
         stage.commit()
 
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+        stage.path.mkdir()
+        copy_permissions(stage.target, stage.path)  # which new partitions inherit from
+        for name, file in new.items():
+            (stage.path / name).parent.mkdir(parents=True, exist_ok=True)
+            file.rename(stage.path / name)
+        protect(stage.target)
+        stage.commit(kept)
+
+    def commit(self, stage: StagingFolder) -> None:
+        """Replace the target by the staged file, in its turn."""
+        if not stage.is_device:
+            self._item.claim((self.identity, None), self.label)
+        with self.turn(stage):
+            self.put_file(stage)
+
+
+def add_files(label: str, folder: Path, files: Mapping[Path, bytes]) -> None:
+    """Write files into a folder, which keeps its others. The paths are real ones, inside it."""
+    item = LoopItem()
+    for target in files:
+        item.claim((str(target), None), Path(label, target.relative_to(folder)).as_posix(), "give each its own name")
+    if not folder.exists():
+        stage = (place := LocalTarget(label, folder)).stage(as_folder=True)
+        try:
+            for target, data in files.items():
+                (file := stage.path / target.relative_to(folder)).parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data)
+            with place.turn(stage):
+                if not folder.exists():  # or another writer has made it meanwhile
+                    stage.commit()
+                    return
+        finally:
+            stage.remove()
+    _mend_around(folder)
+    with _journaled(folder) as journaled:
+        (folder / WAITING).mkdir()
+        try:
+            for number, (target, data) in enumerate(files.items()):
+                (file := folder / WAITING / str(number)).touch()
+                with file.open("rb+") as stream:
+                    copy_permissions(target, file)
+                    file.write_bytes(data)
+                    os.fsync(stream.fileno())
+        except BaseException:
+            journaled.mend()
+            raise
+        protect(folder)
+        journaled.commit([target.relative_to(folder).as_posix() for target in files], ())
+
+
+def _mend_around(path: Path) -> None:
+    """Finish a cut-off `save` that reaches this path, so that it cannot later overwrite what is written now."""
+    for folder in (path, *path.parents):
+        if os.path.exists(folder / JOURNAL):
+            with _journaled(folder):
+                pass
+
 
 @contextmanager
-def staged(label: str, path: Path, as_folder: bool = False) -> Iterator[Path]:
+def _journaled(folder: Path) -> Iterator[JournaledFolder]:
+    from fsspec.implementations.local import LocalFileSystem
+
+    with take_turn(folder, JOURNAL):
+        journaled = JournaledFolder(LocalFileSystem(), folder.as_posix())
+        journaled.mend()
+        yield journaled
+
+
+@contextmanager
+def staged(label: str, path: Path) -> Iterator[Path]:
     """Give a path to write to, which takes the place of `path` if the block ends without an error."""
     target = LocalTarget(label, path)
-    stage = target.stage(as_folder)
+    stage = target.stage(as_folder=False)
     try:
         yield stage.path
         target.commit(stage)
@@ -102,8 +201,10 @@ class RemoteTarget(RemotePath):
             )
         super().__init__(url)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")
+        self.identity = self.label.rstrip("/")
 
     def stage(self, as_folder: bool) -> StagingFolder:
+        self._as_folder = as_folder
         with self._wrap_errors():
             if self._file_system.isfile(self.path) if as_folder else self._file_system.isdir(self.path):
                 raise _wrong_kind_error(self.label, as_folder)
@@ -114,29 +215,39 @@ class RemoteTarget(RemotePath):
             self._file_system.invalidate_cache()
             found = self._file_system.find(self.path)
         # Some stores mark a folder with an empty file of its name.
-        return [(PurePosixPath(path).relative_to(self.path), path.endswith("/")) for path in found]
+        entries = [(PurePosixPath(path).relative_to(self.path), path.endswith("/")) for path in found]
+        return [(path, is_folder) for path, is_folder in entries if not {JOURNAL, WAITING} & set(path.parts[:1])]
 
-    def existing_file(self, scratch: Path) -> Path | None:
+    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
+        path = f"{self.path}/{inner}" if inner else self.path
         with self._wrap_errors():
-            if not self._file_system.isfile(self.path):
+            if not self._file_system.isfile(path):
                 return None
-            self._file_system.get_file(self.path, str(scratch / "old"))
-        return scratch / "old"
+            copy = Path(tempfile.mkdtemp(dir=scratch), PurePosixPath(path).name)
+            self._file_system.get_file(path, str(copy))
+        return copy
 
-    def commit(self, stage: StagingFolder) -> None:
-        if stage.path.is_dir():
-            files = {path.relative_to(stage.path).as_posix(): path for path in stage.path.rglob("*") if path.is_file()}
-            stale = {path.as_posix() for path, is_folder in self.entries() if not is_folder} - files.keys()
-            uploads = {f"{self.path}/{inner}": path for inner, path in files.items()}
-        else:
-            stale, uploads = set(), {self.path: stage.path}
+    def exists(self) -> bool:
         with self._wrap_errors():
-            for target, path in uploads.items():
-                if folder := target.rpartition("/")[0]:
-                    self._file_system.makedirs(folder, exist_ok=True)
-                self._file_system.put_file(str(path), target)
-            for inner in stale:
-                self._file_system.rm_file(f"{self.path}/{inner}")
+            return bool(self._file_system.isfile(self.path))
+
+    @contextmanager
+    def turn(self, stage: StagingFolder) -> Iterator[None]:
+        with take_turn(Path(tempfile.gettempdir()), self.identity):
+            with self._wrap_errors():
+                self._file_system.invalidate_cache()
+                if self._as_folder:
+                    JournaledFolder(self._file_system, self.path).mend()
+            yield
+
+    def put_file(self, stage: StagingFolder) -> None:
+        with self._wrap_errors():
+            upload(self._file_system, stage.path, self.path)
+
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+        stale = {path.as_posix() for path, is_folder in self.entries() if not is_folder}.difference(new, kept)
+        with self._wrap_errors():
+            JournaledFolder(self._file_system, self.path).change(new, stale)
 
     @contextmanager
     def _wrap_errors(self) -> Iterator[None]:
@@ -144,5 +255,8 @@ class RemoteTarget(RemotePath):
             yield
         except PipelineError:
             raise
+        except FileNotFoundError:
+            top = self.path.lstrip("/").partition("/")[0]
+            raise DataError(f"cannot write {self.label}: the bucket or folder '{top}' was not found") from None
         except Exception as error:  # each back end has its own kinds, which may show the whole URL
             raise DataError(f"cannot write {self.label}: {self._error_message(error)}") from None

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.atomic.merging import exists_error
 from pipecfg.io.atomic.targets import LocalTarget
 from pipecfg.io.formats.excel.sheet_xml import check_columns
 from pipecfg.io.formats.excel.writer import check_target, save_sheets
 from pipecfg.io.formats.registry import EXCEL, format_of
+from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import StrategyContext
 from pipecfg.tables.table import LazyTable
@@ -19,9 +21,11 @@ def write_sheets(
         raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
     if "://" in location:
         raise UsageError("`sheets` writes a local file, not a URL", "sheets")
-    for name in ("sheet", "separator", "partition_by"):
+    for name in ("sheet", "separator", "partition_by", "formulas"):
         if getattr(options, name):
             raise UsageError(f"`{name}` does not go with `sheets`", name)
+    if options.mode not in (None, "create", "replace"):
+        raise UsageError("`sheets` writes a whole workbook, so `mode` is create or replace", options.mode)
     check_target(location, sheets)
     for table in sheets.values():
         check_columns(table.columns)
@@ -35,7 +39,11 @@ def write_sheets(
     stage = place.stage(as_folder=False)
     try:
         save_sheets({name: frame.lazy() for name, frame in frames.items()}, stage.path)
-        place.commit(stage)
+        LoopItem().claim((place.identity, None), location)
+        with place.turn(stage):
+            if options.mode == "create" and place.exists():
+                raise exists_error(location)
+            place.put_file(stage)
     except OSError as error:
         raise DataError(f"cannot write {location}: {error.strerror or error}") from error
     finally:

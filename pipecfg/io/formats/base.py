@@ -35,6 +35,8 @@ class Format:
     sink: Callable[[pl.LazyFrame, Path, WriteOptions], pl.LazyFrame] | None = None
     # Writes the file once all rows are known. The last argument is the file that is being replaced, if any.
     save: Callable[[pl.LazyFrame, Path, WriteOptions, Path | None], object] | None = None
+    # Adds rows to the end of a file, which is a copy of the target. Without it, only a folder has `mode: append`.
+    append: Callable[[pl.LazyFrame, Path, WriteOptions], object] | None = None
     # Checks a file's name and options before the run, and returns the options with their defaults filled in.
     check_write: Callable[[str, WriteOptions], WriteOptions] | None = None
     # Merges files that Spark's workers wrote into the given file, which so far holds the table without rows.

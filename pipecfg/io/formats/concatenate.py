@@ -1,5 +1,6 @@
 """Merges text files that have a row on each line."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,3 +15,13 @@ def append_rows(parts: Sequence[Path], path: Path) -> None:
                 rows.seek(header_size)
                 shutil.copyfileobj(rows, merged, 8 << 20)
             part.unlink()
+
+
+def end_line(path: Path, line_end: str = "\n") -> None:
+    """End the last line of a file so that more can follow."""
+    if not path.stat().st_size:
+        return
+    with path.open("rb+") as file:
+        file.seek(-1, os.SEEK_END)
+        if file.read(1) != b"\n":
+            file.write(line_end.encode())

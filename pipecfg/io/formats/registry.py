@@ -40,7 +40,8 @@ CSV = Format(
     sink=_lazy("csv.writer", "sink"),
     check_write=_lazy("csv.writer", "check_write"),
     merge=_lazy("concatenate", "append_rows"),
-    write_options=("separator",),
+    append=_lazy("csv.writer", "append"),
+    write_options=("separator", "formulas"),
 )
 PARQUET = Format(
     "parquet",
@@ -80,6 +81,7 @@ JSON_LINES = Format(
     open=JSON.open,  # the content tells the two apart better than a name does
     read_options=_VALUE_OPTIONS,
     save=_lazy("json.writer", "save_lines"),
+    append=_lazy("json.writer", "append_lines"),
     merge=_lazy("concatenate", "append_rows"),
 )
 STANDARD_FORMATS = (CSV, PARQUET, EXCEL, JSON, JSON_LINES)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pipecfg.bind.coerce import describe_value
 from pipecfg.bind.scope import Unknown
 from pipecfg.errors import UsageError
+from pipecfg.io.loop_writes import as_loop
 from pipecfg.protocols import Table, UnknownUntilRun, Validator
 from pipecfg.run.call import Action, Reachability, StepCall
 from pipecfg.run.step_context import RunningStep, replayable
@@ -34,6 +35,7 @@ def run(action: Action, call: StepCall, *, foreach: Annotated[Any, Validator(_is
     """Once for each `item` of a list, or row of a table. The output is the list of outputs; tables are stacked."""
     with RunningStep(call):
         calls = calls_for(foreach, replace(call, previous=replayable(call.previous, call)))
+    action = as_loop(action)
     on_threads = parallel > 1 and "per" not in call.step.options  # there, it is records that run on threads
     outputs = run_in_parallel(action, calls, parallel) if on_threads else [action(each) for each in calls]
     with RunningStep(call):

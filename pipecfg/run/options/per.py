@@ -10,6 +10,7 @@ from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import to_user
 from pipecfg.engines import has_workers
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.loop_writes import as_loop
 from pipecfg.protocols import Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.options.foreach import Parallel
@@ -21,6 +22,7 @@ from pipecfg.run.step_context import RunningStep
 def run(action: Action, call: StepCall, *, per: Literal["record"], parallel: Parallel = 1) -> Any:
     """`record`: the function gets each row as a dict, and what it returns forms the new table."""
     binding = call.step.binding  # a job has none
+    action = action if binding else as_loop(action)
     inner = replace(call, rejects=None, one_record=binding is None)
     with RunningStep(call) as context:
         context.input = input = binding.resolve_input(call.previous, call.scope) if binding else call.previous

@@ -87,7 +87,7 @@ def test_a_separator_that_stands_in_values(project, separator):
 @pytest.mark.parametrize(
     ("values", "text"),
     [
-        (["=1+1", " a ", 'say "b",\nc'], '=1+1\n a \n"say ""b"",\nc"\n'),
+        (["=1+1", " a ", 'say "b",\nc'], '\'=1+1\n a \n"say ""b"",\nc"\n'),
         ([1, None], '1\n""\n'),
         ([2.0, 0.1, 1e-7], "2.0\n0.1\n1e-7\n"),
         ([time(9, 30), time(9, 30, 0, 250000)], "09:30:00\n09:30:00.250\n"),

@@ -8,7 +8,7 @@ import pytest
 
 from pipecfg.io.atomic import partitions, staging
 
-WRITE = "- write: {path: out, partition_by: k}"
+WRITE = "- write: {path: out, partition_by: k, mode: replace}"
 ONE_ROW = f"- use: {{value: [{{k: a, n: 1}}]}}\n{WRITE}"
 
 

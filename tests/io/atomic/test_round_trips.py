@@ -47,7 +47,7 @@ def written_and_read(project, rows, path, keys=None):
     def look(input: pl.DataFrame):
         seen.append(input)
 
-    options = f"partition_by: {keys}" if keys else ""
+    options = f"partition_by: {keys}, mode: replace" if keys else ""
     project.result(f"- write: {{path: {path}, {options}}}\n- read: {path}\n- look", look, input=rows)
     return seen[0]
 

@@ -10,7 +10,7 @@ import pytest
 
 from pipecfg.io.atomic.staging import PREFIX
 
-OUTPUTS = ["out/r.csv", "out/r.csv.gz", "out/r.parquet", "{path: out/r, partition_by: k}"]
+OUTPUTS = ["out/r.csv", "out/r.csv.gz", "out/r.parquet", "{path: out/r, partition_by: k, mode: replace}"]
 ROWS = 400_000
 DIE_BETWEEN_RENAMES = """
 import os, pathlib

@@ -4,7 +4,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.registry import known_implementations
 
 ROWS = "- use: {value: [{k: a, n: 1}, {k: b, n: 2}]}\n"
-PARTITIONS = "- write: {path: 'memory://box/out', partition_by: k}\n"
+PARTITIONS = "- write: {path: 'memory://box/out', partition_by: k, mode: replace}\n"
 ABSENT = {"class": "absentfs.FileSystem", "err": "Install absentfs"}
 
 

@@ -1,25 +1,25 @@
 - name: inner join
   input: &left {k: [2, null, 1, 9, 2], l: [a, b, c, d, e]}
   other: &right {k: [7, 1, 2, null, 2], r: [v, w, x, y, z]}
-  steps: "- join: {table: 'context:other', on: k}"
+  steps: "- join: {table: 'context:other', on: k, expect: many-to-many}"
   expect: {k: [2, 2, 1, 2, 2], l: [a, a, c, e, e], r: [x, z, w, x, z]}
   oracle: from input join other using (k) order by l, r
 - name: left join
   input: *left
   other: *right
-  steps: "- join: {table: 'context:other', on: [k], how: left}"
+  steps: "- join: {table: 'context:other', on: [k], how: left, expect: many-to-many}"
   expect: {k: [2, 2, null, 1, 9, 2, 2], l: [a, a, b, c, d, e, e], r: [x, z, null, w, null, x, z]}
   oracle: from input left join other using (k) order by l, r
 - name: right join
   input: *left
   other: *right
-  steps: "- join: {table: 'context:other', on: K, how: right}"
+  steps: "- join: {table: 'context:other', on: K, how: right, expect: many-to-many}"
   expect: {k: [2, 2, 1, 2, 2, 7, null], l: [a, a, c, e, e, null, null], r: [x, z, w, x, z, v, y]}
   oracle: from input right join other using (k) order by l, r
 - name: full join
   input: *left
   other: *right
-  steps: "- join: {table: 'context:other', on: {k: k}, how: full}"
+  steps: "- join: {table: 'context:other', on: {k: k}, how: full, expect: many-to-many}"
   expect: {k: [2, 2, null, 1, 9, 2, 2, 7, null], l: [a, a, b, c, d, e, e, null, null], r: [x, z, null, w, null, x, z, v, y]}
   oracle: from input full join other using (k) order by l, r
 - name: semi join

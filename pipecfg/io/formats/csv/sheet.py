@@ -8,6 +8,7 @@ from functools import cache
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
+from pipecfg.io.formats.csv.formulas import unmark, unmark_name
 from pipecfg.io.formats.csv.layout import find_layout
 from pipecfg.io.formats.csv.parser import CsvRecord
 from pipecfg.io.formats.csv.splitter import Split, Splitter
@@ -35,7 +36,7 @@ class CsvSheet(Sheet):
         self._text = lines.TextFile(file, options.encoding)
         suffix_separator = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
         self._layout = find_layout(file.label, self._head(options.skip or 0), options, suffix_separator)
-        self.names, self.ambiguous_marks = self._layout.names, self._layout.ambiguous_marks
+        self.names, self.ambiguous_marks = list(map(unmark_name, self._layout.names)), self._layout.ambiguous_marks
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
         return self.typed_batches(columns, verbatim, {})
@@ -98,7 +99,7 @@ class CsvSheet(Sheet):
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
-        return TextBatch(split.cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
+        return TextBatch(unmark(split.cells), lambda row: self._locate(line + offsets()[row]), bad_rows)
 
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator

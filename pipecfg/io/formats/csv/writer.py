@@ -1,5 +1,6 @@
 """Writes a table as CSV."""
 
+import csv
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Literal
@@ -7,6 +8,8 @@ from typing import IO, Literal
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.formats.concatenate import end_line
+from pipecfg.io.formats.csv.formulas import mark, unmark_name
 from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, parse_separator
 from pipecfg.io.write_options import WriteOptions
@@ -26,16 +29,43 @@ def check_write(name: str, options: WriteOptions) -> WriteOptions:
     return replace(options, separator=separator)
 
 
-def sink(rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions) -> pl.LazyFrame:
+def append(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
+    """Add rows to a file, in the order of its header. A column that they lack is left empty."""
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as text:
+            header = [unmark_name(name) for name in next(csv.reader(text, delimiter=options.separator or ","), [])]
+            while text.read(8 << 20):
+                pass
+            line_end = "\r\n" if text.newlines == "\r\n" else "\n"
+    except (UnicodeDecodeError, csv.Error):
+        raise DataError(f"cannot append to {path.name}, which is not CSV in UTF-8") from None
+    _check_types(rows.collect_schema())
+    names = rows.collect_schema().names()
+    for name in (name for name in names if header.count(name) != 1):
+        raise DataError(
+            f"cannot append to {path.name}: its first line has no single column '{name}' "
+            f"(it has: {', '.join(map(repr, header))}); drop or rename the column, or set `separator`"
+        )
+    columns = (pl.nth(names.index(name)) if name in names else pl.lit(None) for name in header)
+    ordered = rows.select(column.alias(str(place)) for place, column in enumerate(columns))
+    end_line(path, line_end)
+    with path.open("ab") as file:
+        sink(ordered, file, options, header=False, line_end=line_end).collect()
+
+
+def sink(
+    rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions, *, header: bool = True, line_end: str = "\n"
+) -> pl.LazyFrame:
     schema, separator = rows.collect_schema(), options.separator or ","
-    for name, dtype in schema.items():
-        if dtype.is_nested() or dtype in (pl.Duration, pl.Binary, pl.Object):
-            advice = "drop or convert the column, or write Parquet"
-            raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {advice}")
+    _check_types(schema)
+    if options.formulas != "keep":
+        rows = mark(rows, options.marked)
     quoting = _quoting(schema.names(), separator)
     zoned = pl.selectors.datetime(time_zone="*").dt.to_string(f"{_TIMESTAMP}%:z")
     return rows.with_columns(zoned).sink_csv(
         path,
+        include_header=header,
+        line_terminator=line_end,
         separator=separator,
         quote_style=quoting,
         null_value='""' if quoting != "always" and len(schema) == 1 else "",  # readers skip a blank line
@@ -44,6 +74,13 @@ def sink(rows: pl.LazyFrame, path: Path | IO[bytes], options: WriteOptions) -> p
         check_extension=False,
         lazy=True,
     )
+
+
+def _check_types(schema: pl.Schema) -> None:
+    for name, dtype in schema.items():
+        if dtype.is_nested() or dtype in (pl.Duration, pl.Binary, pl.Object):
+            advice = "drop or convert the column, or write Parquet"
+            raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {advice}")
 
 
 def _quoting(names: list[str], separator: str) -> Literal["always", "non_numeric", "necessary"]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.io.formats.concatenate import end_line
 from pipecfg.io.formats.json.nested import fields_of, with_items
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
@@ -24,7 +25,13 @@ def save_array(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path 
 
 
 def save_lines(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None) -> None:
-    with path.open("wb") as file:
+    path.write_bytes(b"")
+    append_lines(rows, path, options)
+
+
+def append_lines(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
+    end_line(path)
+    with path.open("ab") as file:
         for text in _encode_rows(rows, "\n"):
             file.writelines((text, b"\n"))
 

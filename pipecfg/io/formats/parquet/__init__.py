@@ -15,6 +15,7 @@ from pipecfg.errors import DataError
 from pipecfg.io.files import DiskFile, File, head_only
 from pipecfg.io.formats.frames import StackedSchema
 from pipecfg.io.formats.parquet.pandas_metadata import restore
+from pipecfg.io.formats.partition_keys import with_keys
 from pipecfg.io.formats.widening import has_wide_integers, parts_of, usual_schema, usual_type
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.write_options import WriteOptions
@@ -114,7 +115,7 @@ class _ParquetFile:
                 self.arrow, self.height, self._metadata = arrow, arrow.height, arrow.metadata
 
     def scan(self) -> pl.LazyFrame:
-        rows = self.arrow.scan() if self.arrow else _polars_scan(self.file)
+        rows = with_keys(self.arrow.scan() if self.arrow else _polars_scan(self.file), self.file, self._metadata)
         try:
             return restore(rows, json.loads(self._metadata["pandas"]), self.height, self._categories)
         except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
