@@ -137,9 +137,7 @@ def write(
     - write: out/orders.parquet
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
-    for_files = _without_unset(
-        format=format, sheet=sheet, sheets=sheets, separator=separator, partition_by=partition_by, formulas=formulas
-    )
+    for_files = _without_unset(format=format, sheet=sheet, sheets=sheets, separator=separator, formulas=formulas)
     _require_one_location("write", path, for_files, database, _without_unset(table=table))
     if (mode == "upsert") != bool(key):
         message = "`mode: upsert` and `key`, the columns that identify a row, go together"
@@ -152,7 +150,10 @@ def write(
     elif input is None:
         raise UsageError("the input must be a table, not None")
     elif database:
-        Write(input, _database_sink(input, database, table, mode or "create", key)).defer()
+        if (mode == "replace_partitions") != bool(partition_by):
+            message = "for a database table, `mode: replace_partitions` and `partition_by` go together"
+            raise UsageError(message, "partition_by" if partition_by else mode)
+        Write(input, _database_sink(input, database, table, mode or "create", key or partition_by)).defer()
     else:
         assert path
         with about("partition_by"):
@@ -169,12 +170,10 @@ def _database_sink(rows: LazyTable, database: Location, table: str | None, mode:
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")
-    if mode == "replace_partitions":
-        raise UsageError("`mode: replace_partitions` is for folders; a database table takes `upsert`", mode)
     if mode == "replace":
         advice = "use `mode: append` or `mode: upsert`, or write once after the loop"
         LoopItem().claim((database.identity, table.casefold()), f"table {database}", advice)
-    with about("key"):
+    with about("key" if mode == "upsert" else "partition_by"):
         keys = _find_columns(rows, key)
     return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else ())
 

@@ -131,7 +131,7 @@ def test_create(project, target):
         ("path: r.xlsx, mode: upsert, key: a", "Parquet"),
         ("path: r.parquet, mode: upsert", "`key`"),
         ("path: r/, mode: replace_partitions", "needs `partition_by`"),
-        ("database: 'sqlite:///a.db', table: t, mode: replace_partitions", "is for folders"),
+        ("database: 'sqlite:///a.db', table: t, mode: replace_partitions", "go together"),
         ("path: r.json, formulas: keep", "only to csv"),
     ],
 )

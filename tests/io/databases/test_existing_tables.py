@@ -8,7 +8,7 @@ import polars as pl
 import psycopg
 import pytest
 
-from pipecfg import StepError
+from pipecfg import PipelineError, StepError
 
 COLUMNS = """
     select attname, format_type(atttypid, atttypmod), col_description(attrelid, attnum), attcollation
@@ -159,6 +159,8 @@ def test_sqlites_keys_are_compared_by_value(sqlite, declared, stored, key):
     sqlite.sql(f"create table t (k {declared}, v int)", f"insert into t values ('{stored}', 1), ('other', 1)")
     sqlite.write({"k": [key], "v": [2]}, mode="upsert", key="k")
     assert sqlite.sql("select * from t") == [(stored, 2), ("other", 1)]
+    sqlite.write({"k": [key], "v": [3]}, mode="replace_partitions", partition_by="k")
+    assert sqlite.sql("select v from t order by v") == [(1,), (3,)]
 
 
 def test_a_unique_time_is_not_added_in_another_spelling(sqlite):
@@ -182,6 +184,21 @@ def test_upserts_that_sqlite_would_get_wrong(sqlite):
     ]:
         with pytest.raises(StepError, match=message):
             sqlite.write(rows, mode="upsert", key=next(iter(rows)))
+
+
+def test_replace_partitions(db):
+    options = {"mode": "replace_partitions", "partition_by": ["a", "b"]}
+    db.write({"a": [1, 1, 1, 2, None, None], "b": ["x", "x", None, "x", "x", None], "v": [0] * 6}, **options)
+    new = pl.DataFrame({"a": [1, 1, None, 3], "b": ["x", None, None, "x"], "v": [1] * 4})
+    db.write(new, **options)
+    db.write(new.clear(), **options)
+    assert db.read().rows() == [(2, "x", 0), (None, "x", 0), *new.rows()]
+
+
+@pytest.mark.parametrize("options", [{"mode": "replace_partitions"}, {"mode": "replace", "partition_by": "a"}])
+def test_partitions_of_a_table_take_both_arguments(sqlite, options):
+    with pytest.raises(PipelineError, match="go together"):
+        sqlite.write({"a": [1]}, **options)
 
 
 def test_every_mode_writes_through_a_view(postgres):
