@@ -55,9 +55,13 @@ class FolderMerge:
             self._refuse_deleting()
         if mode in (None, "create", "replace") or not self._old:
             return FolderChange({self._name(file): file for files in self._new.values() for file in files}, set())
-        if self._options.partition_by and () in self._new:  # the table has no rows
+        if () in self._new and (self._options.partition_by or all(map(_is_empty, self._new[()]))):  # no rows
             return FolderChange({}, {path.as_posix() for path in existing})
-        if self._options.partition_by and () in self._old and all(map(self._is_empty, self._old[()])):
+        if (
+            self._options.partition_by
+            and () in self._old
+            and all(_is_empty(self._fetch(path)) for path in self._old[()])
+        ):
             del self._old[()]
         self._check_layout()
         replaced = self._new if mode == "replace_partitions" else {}
@@ -117,12 +121,6 @@ class FolderMerge:
         if file is None:
             raise DataError(f"{self._target.label} has changed while it was being written; run the pipeline again")
         return file
-
-    def _is_empty(self, path: PurePath) -> bool:
-        file = self._fetch(path)
-        if not file.stat().st_size:
-            return True
-        return open_files(file.name, file.parent, ReadOptions()).scan().head(1).collect().is_empty()
 
     def _conform(self, sample: PurePath) -> None:
         """Give the new files the columns of an old one, since other readers take all files to be alike."""
@@ -214,6 +212,12 @@ def without_matches(label: str, old: pl.LazyFrame, keys: pl.DataFrame) -> pl.Laz
         left.append(widened(pl.nth(schema.names().index(name)), schema[name], common, f"{label}: the key '{name}'"))
         right.append(widened(pl.nth(place), dtype, common, f"the key '{name}'"))
     return old.join(keys.lazy(), left_on=left, right_on=right, how="anti", maintain_order="left")
+
+
+def _is_empty(file: Path) -> bool:
+    if not file.stat().st_size:
+        return True
+    return open_files(file.name, file.parent, ReadOptions()).scan().head(1).collect().is_empty()
 
 
 def _height(rows: pl.LazyFrame) -> int:

@@ -52,6 +52,13 @@ def test_the_first_rows_of_a_folder_take_the_place_of_none(project, format):
     assert os.listdir(project.folder / "lake") == ["k=1"]
 
 
+@pytest.mark.parametrize("format", ["parquet", "csv", "jsonl"])
+def test_appending_no_rows_adds_no_file(project, format):
+    for rows in ({"n": [1]}, pl.DataFrame(schema={"n": pl.Int64})):
+        write(project, rows, f"path: lake/, format: {format}, mode: append")
+    assert os.listdir(project.folder / "lake") == [f"part-0.{format}"]
+
+
 def test_partitions_are_matched_by_value(project):
     lake = "partition_by: k, mode: replace_partitions"
     for path, first, second in [("a", ["DE", "de"], ["DE"]), ("b", [1, 2], [1.0])]:
