@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import posixpath
 import shutil
 import zipfile
 import zlib
@@ -54,7 +55,7 @@ class CompressedFile(File):
 
 def unpack(file: File) -> list[File]:
     """Return the files in an archive, in name order; or the file itself, if it is no archive."""
-    suffix = PurePosixPath(file.name.lower()).suffix
+    suffix = posixpath.splitext(file.name.lower())[1]
     if suffix == ".zip":
         return _members(file)
     if suffix in (".gz", ".zst"):

@@ -154,9 +154,11 @@ def _expand(location: str, folder: Path) -> _Expansion:
             if (base / inner).is_dir() and not os.access(base / inner, os.R_OK | os.X_OK):
                 raise DataError(f"{Path(inner).as_posix()} cannot be read: Permission denied")
             _refuse_broken_links(base, [Path(inner)] * (not Path(inner).suffix))
-    matches = [Path(match) for match in glob.glob(str(path), root_dir=base, recursive=True)]
-    folders = {match for match in matches if (base / match).is_dir()}
-    files = [match for match in matches if match not in folders]
+    matches = {
+        each: os.path.isdir(os.path.join(base, each)) for each in glob.glob(str(path), root_dir=base, recursive=True)
+    }
+    folders = {Path(match) for match, is_folder in matches.items() if is_folder}
+    files = [Path(match) for match, is_folder in matches.items() if not is_folder]
     # ** finds the files below by itself.
     return _Expansion(base, root, files, [] if "**" in path.parts else sorted(folders), is_glob=True)
 
@@ -192,7 +194,7 @@ def _find_tables(location: str, expansion: _Expansion, format: str | None, outpu
     _refuse_half_written(location, parents, os.path.exists)
     if not files:
         raise _missing(location, base)
-    return sorted(set(files))
+    return sorted(set(files), key=lambda path: path.parts)
 
 
 def _without_outputs(

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from copy import copy
 from itertools import accumulate, pairwise
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any, BinaryIO
 
 from pipecfg.errors import DataError
@@ -74,7 +75,7 @@ class MemoryFile(File):
         return io.BytesIO(self._content)
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        return _line_chunks(lambda count, start: self._content[start : start + count], size)
+        return _line_chunks(lambda count, start: self._content[start : start + count], size, self.size)
 
     def content(self) -> bytes:
         return self._content
@@ -84,7 +85,7 @@ class DiskFile(File):
     """A file that is too large to hold. While kept open, it outlives being moved, deleted or replaced."""
 
     def __init__(self, label: str, path: Path, keep_open: bool) -> None:
-        self.label, self.name, self.path = label, label, path.resolve()
+        self.label, self.name, self.path = label, label, path
         self.descriptor: int | None = None
         if keep_open and hasattr(os, "preadv"):
             self.descriptor = os.open(path, os.O_RDONLY)
@@ -113,7 +114,7 @@ class DiskFile(File):
                 self.check()
                 return chunk
 
-            yield from _line_chunks(read, size)
+            yield from _line_chunks(read, size, self.size)
 
     def spans(self, size: int) -> Sequence[File]:
         boundaries = [0]
@@ -165,7 +166,7 @@ class PreviewFile(File):
     def __init__(self, label: str, path: Path, partition: Mapping[str, str | None]) -> None:
         with _reading(label):
             self._stored: File = DiskFile(label, path, keep_open=False)
-            path.open("rb").close()
+            os.close(os.open(path, os.O_RDONLY))
         self.label, self.name, self.size, self._is_preview = label, label, self._stored.size, True
         self.partition = self._stored.partition = partition
 
@@ -214,10 +215,13 @@ def _reading(label: str) -> Iterator[None]:
         raise DataError(f"{label} cannot be read: {error.strerror}") from error
 
 
-def _line_chunks(read: Callable[[int, int], bytes], size: int) -> Iterator[bytes]:
+def _line_chunks(read: Callable[[int, int], bytes], size: int, total: int) -> Iterator[bytes]:
     """Yield chunks that end with a line if one ends nearby, which spares a text reader from copying them."""
     start, near = 0, min(size, 16 << 10)
-    while chunk := read(size - near + (read(near, start + size - near).rfind(b"\n") + 1 or near), start):
+    while start < total:
+        cut = near if total - start <= size else read(near, start + size - near).rfind(b"\n") + 1 or near
+        if not (chunk := read(size - near + cut, start)):
+            return
         yield chunk
         start += len(chunk)
 
@@ -256,11 +260,13 @@ def snapshot(paths: Sequence[tuple[str, Path]]) -> list[File]:
     bytes_left, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
     for label, path in paths:
         with _reading(label):
-            if not path.is_file() or path.stat().st_size <= bytes_left:  # a pipe can be read only once
-                files.append(MemoryFile(label, path.read_bytes()))
+            status = os.stat(path)
+            if not S_ISREG(status.st_mode) or status.st_size <= bytes_left:  # a pipe can be read only once
+                with open(path, "rb", buffering=0) as stream:
+                    files.append(MemoryFile(label, stream.readall()))
                 bytes_left -= files[-1].size
             else:
-                files.append(on_disk := DiskFile(label, path, keep_open=descriptors > 0))
+                files.append(on_disk := DiskFile(label, path.resolve(), keep_open=descriptors > 0))
                 _DISK_FILES.add(on_disk)
                 descriptors -= 1
     return files

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
+from stat import S_ISREG
 from weakref import WeakValueDictionary
 
 import polars as pl
@@ -61,18 +62,20 @@ class OpenSources:
             return open_files(location, folder, options, outputs)
         with notices.without_repeats(self._reported):
             found = find_local_files(location, folder, options.format, outputs)
-            state, inodes = _state_of(found), _inodes(found)
+            statuses = _statuses(found)
+            state = _state_of(found, statuses)
             key = None if state is None else (location, options, state)
             if head_only:
+                if not all(map(_is_regular, statuses)):
+                    raise UnknownUntilRun
                 return self._preview(location, found, options, key)
             source = self._snapshot(location, found, options, key)
-            if len(found) > 1 and inodes != _inodes(found):  # the folder was swapped, so old and new may be mixed
+            if len(found) > 1 and _inodes(statuses) != _inodes(_statuses(found)):
+                # The folder was swapped, so old and new files may be mixed.
                 raise DataError(f"{location} has changed while it was being read; run the pipeline again")
             return source
 
     def _preview(self, location: str, found: Sequence[LocalFile], options: ReadOptions, key: Hashable) -> Source:
-        if not all(map(_is_regular, found)):
-            raise UnknownUntilRun
         with self._lock:
             if key in self._previews:
                 return self._previews[key][0]
@@ -94,7 +97,7 @@ class OpenSources:
                 return in_use
             source, previews = self._previews.pop(key, (None, []))
         files = hold_files(found)
-        if key != (location, options, _state_of(found)):  # they changed while they were being read
+        if key != (location, options, _state_of(found, _statuses(found))):  # they changed while they were being read
             return _open(location, files, options)
         if source is None:
             source = _open(location, files, options)
@@ -108,7 +111,7 @@ class OpenSources:
         return source
 
     def _hold(self, found: Sequence[LocalFile]) -> list[File]:
-        if len(found) > 1 or _is_regular(found[0]) or not found[0].path.is_relative_to("/dev"):
+        if len(found) > 1 or _is_regular(*_statuses(found)) or not found[0].path.is_relative_to("/dev"):
             return hold_files(found)
         with self._lock:
             if found[0].path not in self._devices:
@@ -156,24 +159,33 @@ def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
     return source
 
 
-def _inodes(found: Sequence[LocalFile]) -> list[int | None]:
-    return [os.stat(file.path).st_ino if os.path.exists(file.path) else None for file in found]
-
-
-def _is_regular(file: LocalFile) -> bool:
-    return os.path.isfile(os.path.realpath(file.path))
-
-
-def _state_of(found: Sequence[LocalFile]) -> Hashable:
-    """Return a value that any change to the files would alter, or None if there is no such value yet."""
-    now, states = time.time_ns(), []
+def _statuses(found: Sequence[LocalFile]) -> list[os.stat_result | None]:
+    statuses: list[os.stat_result | None] = []
     for file in found:
         try:
-            status = file.path.stat()
+            statuses.append(os.stat(file.path))
         except OSError:  # reading the file reports it
+            statuses.append(None)
+    return statuses
+
+
+def _inodes(statuses: Sequence[os.stat_result | None]) -> list[int | None]:
+    return [status.st_ino if status else None for status in statuses]
+
+
+def _is_regular(status: os.stat_result | None) -> bool:
+    """Return whether this is a file with a name, unlike a pipe or the temporary file of a shell's here-document."""
+    return status is not None and S_ISREG(status.st_mode) and status.st_nlink > 0
+
+
+def _state_of(found: Sequence[LocalFile], statuses: Sequence[os.stat_result | None]) -> Hashable:
+    """Return a value that any change to the files would alter, or None if there is no such value yet."""
+    now, states = time.time_ns(), []
+    for file, status in zip(found, statuses, strict=True):
+        if status is None or not _is_regular(status):
             return None
         changed = max(status.st_mtime_ns, status.st_ctime_ns)
-        if not _is_regular(file) or now - changed < (FINE_TICK_NS if changed % 10**9 else COARSE_TICK_NS):
+        if now - changed < (FINE_TICK_NS if changed % 10**9 else COARSE_TICK_NS):
             return None
         identity = status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_dev, status.st_ino
         states.append((file.label, identity))

@@ -1,12 +1,12 @@
 """Finds a format by its name or by a file's suffix: a standard one, or else one that an installed package adds."""
 
+import posixpath
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from importlib import import_module
-from pathlib import PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from pipecfg.errors import UsageError
@@ -92,8 +92,8 @@ _STANDARD = {word: format for format in STANDARD_FORMATS for word in (format.nam
 
 def suffix_of(name: str) -> str:
     """Return the suffix before that of any compression, in lower case and without its dot."""
-    path = PurePosixPath(name.lower())
-    return (PurePosixPath(path.stem) if path.suffix in COMPRESSIONS else path).suffix[1:]
+    stem, suffix = posixpath.splitext(name.lower().rstrip("/"))
+    return (posixpath.splitext(stem)[1] if suffix in COMPRESSIONS else suffix)[1:]
 
 
 def format_by_suffix(name: str) -> Format | None:
