@@ -154,6 +154,10 @@ class StrategyContext(StepContext):
         """Report an output."""
 
     @abstractmethod
+    def note(self, line: str) -> None:
+        """Say what the step has left out or assumed: once in the log, and in history."""
+
+    @abstractmethod
     def emit(self, name: str, data: object) -> None:
         """Report an event that other pipelines can start on."""
 

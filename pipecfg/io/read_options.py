@@ -30,6 +30,9 @@ class ReadOptions:
     encoding: str | None = None
     skip: int | None = None  # lines above the header
     header: bool | tuple[str, ...] | None = None  # names are for a file that has none
+    header_rows: int | None = None
+    footer: int | None = None  # rows to leave out at the end
+    rename: tuple[tuple[str, str], ...] | bool | None = None  # False accepts columns that seem renamed
     types: tuple[tuple[str, str], ...] = ()
     nulls: tuple[str, ...] = ()
     decimal: str | None = None
@@ -45,6 +48,10 @@ class ReadOptions:
             raise UsageError(message, self.dates, DATE_ORDERS)
         if self.skip is not None and self.skip < 0:
             raise UsageError("`skip` is a number of lines, 0 or more", "skip")
+        if self.footer is not None and self.footer < 0:
+            raise UsageError("`footer` is a number of rows, 0 or more", "footer")
+        if self.header_rows is not None and (self.header_rows < 1 or self.header not in (None, True)):
+            raise UsageError("`header_rows` is 1 or more, and is for a file that has a header", "header_rows")
         if isinstance(self.header, tuple) and not 0 < len(set(self.header)) == len(self.header):
             raise UsageError("`header` needs a different name for each column", "header")
         for _, name in self.types:

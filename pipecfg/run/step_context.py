@@ -98,6 +98,13 @@ class RunningStep(StrategyContext):
     def wrote(self, target: str, rows: int | None = None) -> None:
         self.run.listeners.emit("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 
+    def note(self, line: str) -> None:
+        if line not in (logged := self.shared(_LoggedNotes)):
+            logged.add(line)
+            self.log.warning(line)
+        if not self.checking:
+            self.run.listeners.emit("on_note", Event(self.spec, target=self.mask(line)))
+
     def emit(self, name: str, data: object) -> None:
         self.run.listeners.emit("on_emit", Event(self.spec, data, target=name))
 
@@ -172,6 +179,10 @@ class _StoreView(View):
     def _require(self, names: Iterable[Any]) -> None:
         for other in (self._left_out[name] for name in names if name in self._left_out and name not in self.raw):
             raise UsageError(f"job '{other}' was not run; give job '{self._job}' the option `needs: [{other}]`")
+
+
+class _LoggedNotes(set[str]):
+    """What a run has said already. The checker and the steps open the same files."""
 
 
 class _StepLog(logging.LoggerAdapter[Any]):

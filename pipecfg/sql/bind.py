@@ -13,6 +13,7 @@ from pipecfg.sql.decimals import float_unless_asked
 from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse
 from pipecfg.sql.scope import Scope, struct_field
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
+from pipecfg.tables.expr.by_value import for_ordering
 from pipecfg.tables.expr.coercion import coerce, is_text_literal, widened_type
 from pipecfg.tables.expr.constant_arguments import UNITS, date_part
 from pipecfg.tables.expr.functions import aggregate_call, as_condition, call, case, explicit_cast, is_in, window_call
@@ -420,7 +421,8 @@ def _within_group_key(called: exp.Anonymous) -> exp.Expr:
 
 def _sort_keys(keys: Iterable[exp.Expr], scope: Scope) -> tuple[SortKey, ...]:
     return tuple(
-        SortKey(bind_node(key.this, scope), bool(key.args.get("desc")), not key.args.get("nulls_first")) for key in keys
+        SortKey(for_ordering(bind_node(key.this, scope)), bool(key.args.get("desc")), not key.args.get("nulls_first"))
+        for key in keys
     )
 
 

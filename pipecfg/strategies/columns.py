@@ -11,14 +11,16 @@ from pipecfg.sql.scope import struct_field
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
 from pipecfg.tables.convert.records import series_from_values
+from pipecfg.tables.expr.by_value import read_as
 from pipecfg.tables.expr.coercion import widened_type
 from pipecfg.tables.expr.functions import call, explicit_cast
 from pipecfg.tables.expr.literals import fold_cast, literal
 from pipecfg.tables.expr.tree import Call, Expression, Literal, referenced_columns
-from pipecfg.tables.plan import Plan, Select
+from pipecfg.tables.plan import InMemory, Plan, Select
 from pipecfg.tables.rules import Rule, enforce
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import widen
+from pipecfg.tables.written import reading_of
 
 
 @strategy(lazy=True)
@@ -115,12 +117,14 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
 def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
 
+    Text may be spelled in any way that `read` knows, such as `$1,200.50` or `25 Mar 2024`.
+
     - cast: {id: text, amount: "decimal(10,2)"}
     """
 
     def casts(plan: Plan) -> dict[str, Expression]:
         found = {name: parse_type(kind) for name, kind in _resolve_keys(types, plan).items()}
-        return {name: explicit_cast(plan.column(name), dtype, "exact_cast") for name, dtype in found.items()}
+        return {name: _exact_cast(plan, name, dtype) for name, dtype in found.items()}
 
     def rules(plan: Plan) -> tuple[Plan, list[Rule]]:
         return plan, [
@@ -132,6 +136,23 @@ def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
         ]
 
     return enforce(input, rules, may_reject=True).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
+
+
+def _exact_cast(plan: Plan, name: str, dtype: pl.DataType) -> Expression:
+    column = plan.column(name)
+    plain = explicit_cast(column, dtype, "exact_cast")
+    if column.type != TEXT or not (dtype.is_numeric() or dtype.is_temporal()):
+        return plain
+    if isinstance(plan, InMemory):
+        from pipecfg.io.inference.by_value import WrittenColumn
+
+        reading = WrittenColumn.in_memory(name, plan.frame[name]).reading()
+    else:
+        reading = reading_of(column.type)
+    spelled = read_as(column, dtype, reading)
+    if reading and reading.convention == ",":  # where a point is no decimal mark
+        return spelled
+    return Call(dtype, "coalesce", (spelled, plain) if reading and dtype.is_temporal() else (plain, spelled))
 
 
 def _became_null(before: Expression, after: Expression) -> Expression:

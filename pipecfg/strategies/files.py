@@ -14,7 +14,7 @@ from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
 from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
 from pipecfg.tables.actions import Write
 from pipecfg.tables.forks import refuse_if_forked
-from pipecfg.tables.plan import Scan, Select
+from pipecfg.tables.plan import Plan, Scan, Select
 from pipecfg.tables.rejects import set_aside
 from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable, unknown_table
@@ -43,6 +43,9 @@ def read(
     encoding: str | None = None,
     skip: int | None = None,
     header: bool | list[str] | None = None,
+    header_rows: int | None = None,
+    footer: int | None = None,
+    rename: dict[str, str] | Literal[False] | None = None,
     types: dict[str, TypeName] | None = None,
     nulls: str | list[str | None] | None = None,
     decimal: Literal[".", ","] | None = None,
@@ -62,8 +65,9 @@ def read(
     """
     for_files = _without_unset(
         **{"source": source, "format": format, "sheet": sheet, "separator": separator, "encoding": encoding},
-        **{"skip": skip, "decimal": decimal, "dates": dates},
+        **{"skip": skip, "header_rows": header_rows, "footer": footer, "decimal": decimal, "dates": dates},
         header=tuple(header) if isinstance(header, list) else header,
+        rename=tuple(rename.items()) if isinstance(rename, dict) else rename,
         types=tuple((types or {}).items()),
         nulls=(nulls,) if isinstance(nulls, str) else _null_words(nulls or []),
     )
@@ -84,6 +88,8 @@ def read(
         opened = context.shared(OpenSources).open(
             location, path.folder, options, head_only=context.checking, outputs=context.later_outputs
         )
+    if note := getattr(opened, "note", str)():
+        context.note(note)
     rows = LazyTable(lambda: Scan(opened))
     if context.rejects:
         rejected = opened.rejected()
@@ -175,14 +181,19 @@ def _database_sink(rows: LazyTable, database: Location, table: str | None, mode:
         LoopItem().claim((database.identity, table.casefold()), f"table {database}", advice)
     with about("key" if mode == "upsert" else "partition_by"):
         keys = _find_columns(rows, key)
-    return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else ())
+    return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else (), lambda: rows.columns)
 
 
 def _find_columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:
     """Return the columns as the table spells them. A table whose columns are not known yet has any."""
     if not names:
         return ()
-    return tuple(table.then(lambda plan: Select(plan, plan.kept(find_columns(names, plan.columns)))).columns)
+
+    def keys(plan: Plan) -> Plan:
+        plan.require_keys(found := find_columns(names, plan.columns))
+        return Select(plan, plan.kept(found))
+
+    return tuple(table.then(keys).columns)
 
 
 def _without_unset(**arguments: Any) -> dict[str, Any]:

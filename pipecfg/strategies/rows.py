@@ -9,7 +9,8 @@ from pipecfg.plugins import strategy
 from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.joins import joined
-from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Select, Sort
+from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Select
+from pipecfg.tables.sorting import sorted_by
 from pipecfg.tables.table import LazyTable
 
 
@@ -65,7 +66,7 @@ def sort(input: LazyTable, by: Names) -> LazyTable:
         keys = [_parse_sort_key(entry, plan.columns) for entry in listed(entries, plan.columns)]
         if not keys:
             raise UsageError("'sort' needs a column to sort by")
-        return Sort(plan, [Order(find_column(name, plan.columns), *direction) for name, *direction in keys])
+        return sorted_by(plan, [Order(find_column(name, plan.columns), *direction) for name, *direction in keys])
 
     return input.then(build)
 

@@ -16,6 +16,7 @@ from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.expr.tree import Column, Expression, Literal
 from pipecfg.tables.source_sink import Source
+from pipecfg.tables.written import require_one_spelling, stacked_type
 
 Node = TypeVar("Node")
 How = typing.Literal["inner", "left", "right", "full", "semi", "anti", "cross"]
@@ -40,6 +41,11 @@ class Plan:
 
     def column(self, name: str) -> Column:
         return Column(self.columns[name], name)
+
+    def require_keys(self, names: Iterable[str]) -> None:
+        """Refuse these columns as keys if reading has made one value of two codes."""
+        for name in names:
+            require_one_spelling(name, self.columns[name])
 
     def kept(self, names: Iterable[str] | None = None) -> dict[str, Expression]:
         """Return these columns unchanged, as the outputs of a `Select`."""
@@ -113,6 +119,10 @@ class Aggregate(Derived):
     keys: Sequence[str]
     outputs: Mapping[str, Expression]
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parent.require_keys(self.keys)
+
     @cached_property
     def columns(self) -> Columns:
         keys = {name: self.parent.columns[name] for name in self.keys}
@@ -145,6 +155,10 @@ class Distinct(Derived):
 
     keys: Sequence[str]
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.parent.require_keys(self.keys)
+
 
 @dataclass(eq=False, repr=False)
 class Join(Derived):
@@ -157,6 +171,11 @@ class Join(Derived):
     keys: Sequence[tuple[str, str]]
     how: How
     asof: tuple[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for ours, theirs in self.keys:
+            require_one_spelling(ours, self.parent.columns[ours], self.right.columns[theirs])
 
     @property
     def parents(self) -> Sequence[Plan]:
@@ -176,6 +195,10 @@ class Union(Derived):
     @property
     def parents(self) -> Sequence[Plan]:
         return self.parent, *self.others
+
+    @cached_property
+    def columns(self) -> Columns:
+        return {name: stacked_type([each.columns[name] for each in self.parents]) for name in self.parent.columns}
 
 
 @dataclass(eq=False, repr=False)

@@ -101,6 +101,7 @@ def _sample(bad: LazyTable, flags: dict[str, Rule]) -> str:
 
 def unique(plan: Plan, names: Sequence[str]) -> Rule:
     """Return the rule that a key is not repeated. A key with a null in it repeats nothing, as in SQL."""
+    plan.require_keys(names)
     key = [plan.column(name) for name in names]
     repeated = _call(">", count_over(key), Literal(INTEGER, 1))
     whole = (_call("not", _call("is_null", column)) for column in key)

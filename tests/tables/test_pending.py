@@ -109,9 +109,14 @@ def test_a_guessed_type_never_refuses_a_valid_pipeline(project, late_zero):
     assert project.result("- read: big.csv\n- filter: zip like '0%'")["k"].tolist() == ["b"]
 
 
-def test_a_late_value_fails_the_step_that_cannot_take_it(project, late_zero):
+def test_a_late_value_fails_the_step_that_cannot_take_it(project):
+    project.write("big.csv", "k,zip\n" + "a,10115\n" * 400_000 + "b,none\n")
     error = project.failure("- read: big.csv\n- aggregate: {total: sum(zip)}\n- write: out.csv")
-    assert error.line == 3 and "is text" in str(error) and "01067" in str(error)
+    assert error.line == 3 and "is text" in str(error) and "'none'" in str(error)
+
+
+def test_a_late_code_is_read_by_its_value(project, late_zero):
+    assert project.result("- read: big.csv\n- aggregate: {least: min(zip)}")["least"].tolist() == [1067]
 
 
 def test_no_write_follows_a_job_that_turns_out_to_fail(project):

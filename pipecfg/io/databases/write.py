@@ -1,6 +1,6 @@
 """Writes a table to a database, in one transaction."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from pipecfg.io.databases.database import Writable
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.tables.columns import TEXT, Columns, find_column
 from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.written import respelt_cell
 
 Batches = Iterator[list[pl.Series]]
 
@@ -20,12 +21,15 @@ Batches = Iterator[list[pl.Series]]
 class DatabaseSink(Sink):
     """Stages the rows in a temporary file, and writes them to the table at `commit`."""
 
-    def __init__(self, url: str, folder: Path, table: str, mode: str, key: Sequence[str]) -> None:
+    def __init__(
+        self, url: str, folder: Path, table: str, mode: str, key: Sequence[str], planned: Callable[[], Columns] = dict
+    ) -> None:
         require_writable(url, "database")
         if not table or "\0" in table:
             raise UsageError("the table needs a name", "table")
         self.url, self.folder, self.table, self.mode, self.key = url, folder, table, mode, key
         self.label = f"table {table} in {database_label(url)}"
+        self._planned = planned  # gives the types as the plan has them, which remember a file's spellings
         self._spool: Spool | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -38,6 +42,7 @@ class DatabaseSink(Sink):
         with transaction(self.url, self.folder, writes=True) as database:
             assert isinstance(database, Writable)
             write_rows(database, rows, self.table, self.mode, self.key)
+            _refuse_respelling(database, self.table, self._planned())
 
     def discard(self) -> None:
         if self._spool:
@@ -96,6 +101,19 @@ def _add_rows(database: Writable, rows: pl.LazyFrame, table: str, target: str, m
     else:
         database.bulk_insert(target, names, batches)
     database.advance_sequences(target, names)
+
+
+def _refuse_respelling(database: Writable, table: str, columns: Columns) -> None:
+    """Fail the transaction if a guessed float, such as the code 1.10, has gone into a text column as 1.1."""
+    if not any(dtype.is_float() for dtype in columns.values()):
+        return
+    existing = database.column_types(database.find_table(table)[0])
+    for name, column in _match_columns(columns, existing, table).items():
+        if existing[column].dtype == TEXT and (cell := respelt_cell(columns[name])):
+            raise DataError(
+                f"'{name}' was read as a float, so {cell} would be respelt in the text column of '{table}'; "
+                f"set `types: {{{name}: text}}` in `read`"
+            )
 
 
 def _batches(rows: pl.LazyFrame) -> Batches:

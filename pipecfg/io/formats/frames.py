@@ -1,7 +1,7 @@
 """Sources for formats whose files carry their own types: each file is a Polars frame, and the frames are stacked."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -12,22 +12,25 @@ from pipecfg.io.files import File, head_only
 from pipecfg.io.formats.widening import usual_schema, widened
 from pipecfg.io.inference import messages
 from pipecfg.io.inference.guess import TypeGuess, infer_column
-from pipecfg.io.inference.sheets import TextBatch, align_names, unnamed_column
+from pipecfg.io.inference.renames import renamed_headers, suspected_renames
+from pipecfg.io.inference.sheets import TextBatch, unnamed_column
 from pipecfg.io.inference.source import RejectedSource, TextRows
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.columns import EMPTY, TEXT, common_type, find_column, parse_type, type_name
-from pipecfg.tables.source_sink import Source
+from pipecfg.tables.source_sink import Source, SourceError
 
 
 class StackedSchema:
     """The columns of several files stacked by name, followed by their partition columns and the `source` column."""
 
     def __init__(
-        self, label: str, files: Sequence[File], schemas: Sequence[Mapping[str, pl.DataType]], source_column: str | None
+        self, label: str, files: Sequence[File], schemas: Sequence[Mapping[str, pl.DataType]], options: ReadOptions
     ) -> None:
+        source_column = options.source
         self._labels = [file.label for file in files]
-        self._names = align_names([list(schema) for schema in schemas])
+        self._names = renamed_headers([list(schema) for schema in schemas], options)
+        self._suspected_renames = suspected_renames(self._labels, self._names, options)
         columns: dict[str, pl.DataType] = {}
         for file, names, schema in zip(files, self._names, schemas, strict=True):
             for name, dtype in zip(names, schema.values(), strict=True):
@@ -41,6 +44,11 @@ class StackedSchema:
                 raise UsageError(f"{label} has a column '{source_column}'; give `source` another name", source_column)
             self._constants[source_column] = pl.Series([file.label for file in files])
         self.columns = columns | {name: each.dtype for name, each in self._constants.items() if name not in columns}
+
+    def refuse_renamed(self, source: Source, used: Container[str]) -> None:
+        """Refuse to use a column that seems to have another name in some of the files."""
+        for name in (name for name in self._suspected_renames if name in used):
+            raise SourceError(source, self._suspected_renames[name])
 
     def conform(self, index: int, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Return the rows of the file at `index` with all the stacked columns, in their common types."""
@@ -65,7 +73,7 @@ class FrameSource(Source):
         self.label, self._files = label, files
         frames = [_declared_as_text(_parse(read, file), file, options) for file in files]
         self._starts = [0, *accumulate(frame.height for frame in frames)]
-        stacked = StackedSchema(label, files, [usual_schema(frame.lazy()) for frame in frames], options.source)
+        stacked = StackedSchema(label, files, [usual_schema(frame.lazy()) for frame in frames], options)
         original = pl.concat(stacked.conform(i, frame.lazy()) for i, frame in enumerate(frames) if frame.width or not i)
         self._rows = original.collect() if any(frame.width for frame in frames) else pl.DataFrame()
         untyped, problems = self._rows, self._apply_types(options)

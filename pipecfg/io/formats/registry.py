@@ -27,8 +27,8 @@ def _lazy(module: str, function: str) -> Callable[..., Any]:
     return partial(_call, module, function)
 
 
-_VALUE_OPTIONS = ("encoding", "types", "nulls", "decimal", "dates")
-_CSV_OPTIONS = ("separator", "skip", "header", *_VALUE_OPTIONS)
+_VALUE_OPTIONS = ("encoding", "types", "nulls", "decimal", "dates", "rename")
+_CSV_OPTIONS = ("separator", "skip", "header", "header_rows", "footer", *_VALUE_OPTIONS)
 
 CSV = Format(
     "csv",
@@ -48,7 +48,7 @@ PARQUET = Format(
     ("parquet", "pq"),
     title="Parquet",
     open=_lazy("parquet", "ParquetSource"),
-    read_options=(),
+    read_options=("rename",),
     native_scan=True,
     sink=_lazy("parquet", "sink"),
     merge=_lazy("parquet", "merge"),

@@ -36,7 +36,7 @@ _CLEAR = {
 }
 # Short years are left out where they would take in version numbers (1.2.10) and sort codes (20-11-45).
 _EITHER_ORDER = (f"{_PART}/{_PART}/{_ANY_YEAR}", f"{_PART}-{_PART}-{_YEAR}")
-_DOTTED = (f"{_PART}[.] ?{_PART}[.] ?{_YEAR}", f"{_PAIR}[.]{_PAIR}[.]{_PAIR}")
+_DOTTED, _SHORT_DOTTED = f"{_PART}[.] ?{_PART}[.] ?{_YEAR}", f"{_PAIR}[.]{_PAIR}[.]{_PAIR}"
 
 
 @dataclass(frozen=True)
@@ -44,13 +44,14 @@ class DateTimeSpelling(Spelling):
     """Dates or timestamps. `convention` is day-first or month-first; without one, only unambiguous forms fit.
 
     Dots mean day-first unless the user has `told` the order. A `declared` type takes midnight for a date,
-    and timestamps with and without an offset together.
+    and timestamps with and without an offset together. Without `dots`, `10.11.12` is a code.
     """
 
     dtype: pl.DataType
     convention: str = ""
     told: bool = False
     declared: bool = False
+    dots: bool = True
 
     def _forms(self) -> dict[str, str]:
         forms = dict(_CLEAR)
@@ -58,7 +59,7 @@ class DateTimeSpelling(Spelling):
             order = "dmy" if self.convention == "day-first" else "mdy"
             forms |= dict.fromkeys(_EITHER_ORDER, order)
             if self.told or order == "dmy":
-                forms |= dict.fromkeys(_DOTTED, order)
+                forms |= dict.fromkeys([_DOTTED, _SHORT_DOTTED] if self.dots or self.told else [_DOTTED], order)
             if self.told:
                 forms[f"{_PAIR}-{_PAIR}-{_PAIR}"] = order
         if self.declared:

@@ -6,7 +6,7 @@ from functools import lru_cache
 import polars as pl
 
 from pipecfg.io.inference.dates import DateTimeSpelling, StrftimeSpelling
-from pipecfg.io.inference.numbers import NumberSpelling
+from pipecfg.io.inference.numbers import NumberSpelling, units_of
 from pipecfg.io.inference.spellings import NULL_WORDS, BooleanSpelling, NoValues, Spelling, TextSpelling
 from pipecfg.io.read_options import DATE_ORDERS, ReadOptions
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
@@ -29,17 +29,25 @@ class TypeGuess:
     ambiguous_marks: str = ".,"
     alternative: Spelling | None = None
     ambiguous_value: str | None = None
+    unit: str = ""  # the first currency or percent sign among declared numbers
 
     @classmethod
     def start(
         cls, options: ReadOptions, ambiguous_marks: str = ".,", declared: pl.DataType | None = None
     ) -> "TypeGuess":
-        allowed = _spellings(options.decimal, options.dates, declared)
+        dots = "." in ambiguous_marks or options.decimal == ","
+        allowed = _spellings(options.decimal, options.dates, declared, dots)
         return cls((*allowed, TextSpelling()), allowed or (TextSpelling(),), declared, ambiguous_marks)
+
+    def without_numbers(self) -> "TypeGuess":
+        """Return the guess for cells that their file says are text. Such text may still be a date."""
+        kept = tuple(each for each in self.spellings if not isinstance(each, NumberSpelling))
+        return self if self.declared else replace(self, spellings=kept)
 
     @property
     def spelling(self) -> Spelling:
-        return self._as_declared(self.spellings[0])
+        first = self._as_declared(self.spellings[0])
+        return replace(first, unit=self.unit) if isinstance(first, NumberSpelling) else first
 
     @property
     def is_text(self) -> bool:
@@ -52,6 +60,8 @@ class TypeGuess:
             return self
         if self.declared is not None:
             cells = cells.filter(~self.unreadable(cells))
+            if self.declared.is_numeric() and not self.unit and (unit := units_of(cells).drop_nulls().first()):
+                return replace(self, unit=str(unit)).learn(cells)
         probe = _first_value(cells)
         spellings = list(self.spellings)
 
@@ -112,7 +122,9 @@ class TypeGuess:
 
 
 @lru_cache
-def _spellings(decimal: str | None, dates: str | None, declared: pl.DataType | None) -> tuple[Spelling, ...]:
+def _spellings(
+    decimal: str | None, dates: str | None, declared: pl.DataType | None, dots: bool
+) -> tuple[Spelling, ...]:
     marks = decimal or ".,"
     told = dates in DATE_ORDERS
     orders = (dates,) if dates and told else ("", *DATE_ORDERS)
@@ -120,11 +132,11 @@ def _spellings(decimal: str | None, dates: str | None, declared: pl.DataType | N
     found: list[Spelling]
     if declared is None:
         found = [NoValues(), NoValues(TEXT), *own, BooleanSpelling(), NumberSpelling(INTEGER)]
-        found += [NumberSpelling(dtype, mark) for mark in marks for dtype in (INTEGER, FLOAT)]
-        found += [DateTimeSpelling(dtype, order, told) for order in orders for dtype in _MOMENTS]
+        found += [NumberSpelling(dtype, mark, dots=dots) for mark in marks for dtype in (INTEGER, FLOAT)]
+        found += [DateTimeSpelling(dtype, order, told, dots=dots) for order in orders for dtype in _MOMENTS]
     elif declared.is_numeric():
         # The convention is found first, or else 2.5 would be no integer but 2.500 would be 2500.
-        found = [NumberSpelling(FLOAT, mark, declared=True) for mark in marks]
+        found = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in marks]
     elif declared.is_temporal():
         found = [*own, *(DateTimeSpelling(TIMESTAMP, order, told, declared=True) for order in orders)]
     else:
@@ -135,6 +147,16 @@ def _spellings(decimal: str | None, dates: str | None, declared: pl.DataType | N
 def _first_value(cells: pl.Series) -> str | None:
     values = (cell.strip() for cell in cells.drop_nulls().head(8).to_list())
     return next((value for value in values if value and value.lower() not in NULL_WORDS), None)
+
+
+def missing_text_columns(sample: pl.DataFrame) -> list[int]:
+    """Return the columns in which NA is no text: none, unless the file has NA among numbers; and no country codes."""
+    others = [cells.alias("").filter(cells != "NA") for cells in sample]
+    with_gaps = (each for each, cells in zip(others, sample, strict=True) if (cells == "NA").any())
+    if not any(TypeGuess.start(ReadOptions()).learn(cells).spelling.dtype.is_numeric() for cells in with_gaps):
+        return []
+    are_codes = [cells.str.contains("^[A-Z]{2}$").sum() * 2 > len(cells) for cells in others]
+    return [index for index, is_codes in enumerate(are_codes) if not is_codes]
 
 
 def infer_column(cells: pl.Series) -> pl.Series:

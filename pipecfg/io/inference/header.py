@@ -1,113 +1,166 @@
-"""Finds the header below titles, comments and preambles. In doubt it is the first row, which loses nothing."""
+"""Finds the header: the line of names right above the body. In doubt it is the first row, which loses nothing."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import takewhile
+from itertools import pairwise, takewhile
+from typing import NamedTuple
 
 from pipecfg.errors import DataError
-from pipecfg.io.inference.spellings import NULL_WORDS
-from pipecfg.io.notices import report
+from pipecfg.io.inference.rows import Row, value_columns
+from pipecfg.io.read_options import ReadOptions
 
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
-_VALUE = re.compile(r"[-+−]?[.,]?\d[\d.,:/'’ \u00a0\u202f-]*(?:[eE][-+]?\d+|T[\d:.+Z-]+)?%?|(?i:true|false)")
-_DATE = re.compile(r"\d+[-/.:]\d+[-/.:]\d")
 _COLUMN_NAME = re.compile("[a-z][a-z0-9_]*")
 _SERIAL = re.compile(r"\d{3}|\d\.\d")  # as in the number of an account, a model or a version
 _LABEL = re.compile(
     r"(?i):\s*$|\b(account|balance|total|currency|period|from|to|date|time|created|generated|exported|iban|konto\w*|saldo"
     r"|operator|instrument|device|model|serial|version|site|sample|rate|gain|interval|units?)\b"
 )
-_YEAR = re.compile(r"(?:19|20)\d\d(?:[-/]\d\d)?")
+_UNIT = re.compile(
+    r"[(\[].*[)\]]|\S{0,6}[°%‰µμ²³Ω€$£]\S{0,6}(?: \w+)?|(?!(?i:n/a))[A-Za-z]{1,4}(?:/[A-Za-z]{1,3}\^?\d?)+"
+    r"|[kcmnuhMG]?(?:m|g|s|l|L|V|A|W|Wh|J|N|Pa|Hz|bar|mol|B)[23]?|[CFKht]|EUR|USD|GBP|CHF|UTC|pp[mb]|dBm?|rpm|psi|mph"
+    r"|(?i:deg(?:rees?)?[ _]?\w*|yr|mo|dy|hr|mn|min|sec|ft|in|lbs?|kn|kt|pcs|percent"
+    r"|units?|einheit|unité|[ymdhs]{2,4}(?:\W[ymdhs]{2,4})+)"
+)
 
 
-@dataclass(frozen=True)
-class Row:
-    """A row that has at least one value."""
+class Head(NamedTuple):
+    """The rows above a table's body, by their index."""
 
-    cells: Sequence[str]
-    after_gap: bool = False  # there is a blank row above it
-    is_prose: bool = False  # its separators look like punctuation, as in "Sales, March"
-
-    @cached_property
-    def filled(self) -> dict[int, str]:
-        return {place: cell.strip() for place, cell in enumerate(self.cells) if cell.strip()}
-
-    @cached_property
-    def extent(self) -> int:
-        return max(self.filled) + 1
-
-    @cached_property
-    def values(self) -> set[int]:
-        """Return the positions of numbers, dates and the like."""
-        return {place for place, cell in self.filled.items() if _VALUE.fullmatch(cell)}
-
-    def kind(self, place: int) -> str | None:
-        cell = self.filled.get(place, "")
-        if cell.lower() in NULL_WORDS or not any(map(str.isalnum, cell)):
-            return None
-        return "word" if place not in self.values else "date" if _DATE.match(cell) else "number"
-
-    @property
-    def is_comment(self) -> bool:
-        return self.cells[0].lstrip().startswith(("#", "//", "%"))
-
-    @property
-    def years(self) -> set[str]:
-        return {self.filled[place] for place in self.values if _YEAR.fullmatch(self.filled[place])}
-
-    @property
-    def could_be_header(self) -> bool:
-        """Return whether the row holds only words and, as in a table by year, different years."""
-        return len(self.values) == len(self.years) and (0 not in self.values)
+    names: list[str]
+    rows: range  # that hold the names
+    body: int  # the first row below them and any units
 
 
 def find_header(rows: Sequence[Row]) -> int:
     """Return the index of the header among the first rows of a sheet."""
-    header = _below_comments(rows)
-    top = header
+    top = header = _below_comments(rows)
     for index in range(top + 1, min(len(rows), top + MAX_ROWS_ABOVE)):
         above = rows[top:index]
-        if _ends_in_data(above):
+        if _ends_in_data(above) and not (above[-2].could_be_header and above[-2].extent > rows[index].extent):
             break
-        if _heads_table(rows[index], above, rows[index + 1 : index + 1 + _ROWS_BELOW]):
-            if _holds_table(above):
+        if not (rows[index].is_comment and above[-1].is_comment) and _heads_body(
+            rows[index], above, rows[index + 1 : index + 1 + _ROWS_BELOW]
+        ):
+            if _holds_table(above, len(rows[index].filled)):
                 break
             header = index
     return header
 
 
-def report_skipped_rows(place: str, above: Sequence[Row]) -> None:
-    """Log the rows above the header. Finding it is a guess, so rows with values get a warning."""
-    if above:
-        rows = f"the {len(above)} rows above it were" if len(above) > 1 else "the row above it was"
-        had_values = any(len(row.filled) > 1 and not row.is_comment for row in above)
-        report(f"{place} was taken for the header, and {rows} passed over; `skip:` settles it", warn=had_values)
+def read_head(rows: Sequence[Row], header: int, options: ReadOptions, place: str) -> Head:
+    """Look up and down from the header for a second row of names, and for units."""
+    first, end = header, header + 1
+    if header and _spans(rows[header - 1], rows[header]) and options.header_rows != 1:
+        first -= 1
+    if options.header_rows:
+        end = min(first + options.header_rows, len(rows))
+    elif first == header and _continues_header(rows[header], rows[end : end + _ROWS_BELOW]):
+        end += 1
+    elif first == header and options.header is None and _is_data(rows[header], rows[end : end + _ROWS_BELOW]):
+        settings = "`header: false`, `header: [the, names]` or `header: true`"
+        raise DataError(f"{place} looks like values, not names; set {settings}")
+    names, body = _joined_names(rows[first:end]), end
+    if not options.header_rows and end - first > 1 and not names[0] and rows[end:] and rows[end].extent == 1:
+        names[0], body = rows[end].filled[0], (end := end + 1)  # pandas puts its index's name on a row of its own
+    while not options.header_rows and body < end + 2 and _describes_values(rows[body : body + _ROWS_BELOW]):
+        body += 1
+    return Head(names, range(first, end), body)
 
 
-def check_header(place: str, header: Row, below: Sequence[Row]) -> None:
-    """Refuse a header that is just like the row below it: taking it for names would lose a row."""
-    if not below or header.values != below[0].values or _stands_out(header, below):
-        return
-    values = [(header.filled[each], below[0].filled[each]) for each in header.values]
-    if any(bool(_DATE.match(name)) != bool(_DATE.match(value)) for name, value in values):
-        return
-    others = [name for name, _ in values if not _YEAR.fullmatch(name)]
-    numbered = header.filled.get(0) in others and len(header.values) < len(header.filled)
-    if numbered or any(_DATE.match(name) or re.search(r"[.,]\d", name) for name in others):
-        options = "`header: false`, `header: [the, names]` or `header: true`"
-        raise DataError(f"{place} looks like values, not names; set {options}")
+def describe_head(unit: str, numbers: Sequence[int], head: Head) -> list[str]:
+    """Return the words for the rows above the header, and for any units. `numbers` say where each row is.
+
+    >>> describe_head("line", [1, 2, 4, 5], Head(["a"], range(2, 3), 4))
+    ['lines 1 to 2 above the header', 'the units in line 5']
+    """
+    count = head.rows.start
+    above = f"{unit}s {numbers[0]} to {numbers[count - 1]}" if count > 1 else f"{unit} {numbers[0]}"
+    units = [f"the units in {unit} {number}" for number in numbers[head.rows.stop : head.body]]
+    return [f"{above} above the header"] * bool(count) + units
+
+
+def _joined_names(rows: Sequence[Row]) -> list[str]:
+    """Join each column's words from top to bottom. A heading also stands above the unheaded names to its right."""
+    *upper, last = rows
+    width = max(len(row.cells) for row in rows)
+    names = [last.filled.get(place, "") for place in range(width)]
+    for row in reversed(upper):
+        heading = ""
+        for place, name in enumerate(names):
+            own = row.filled.get(place, heading if name else "")
+            names[place], heading = f"{own} {name}".strip(), own if name else ""
+    return names
+
+
+def _is_data(row: Row, below: Sequence[Row]) -> bool:
+    """Return whether a first row fits the types of its columns, so that taking it for names would lose it."""
+    columns = value_columns(below)
+    fitting = row.values & columns
+    if not fitting or row.words & columns:
+        return False
+    if any(all(other.kind(place) != row.kind(place) for other in below) for place in fitting):
+        return False  # such as dates above numbers
+    years = [row.filled[place] for place in sorted(row.years)]
+    is_series = row.years == row.values and 0 not in row.values and years in (sorted({*years}), sorted({*years})[::-1])
+    return not is_series or all(row.years & other.values <= other.years for other in below)
+
+
+def _spans(upper: Row, lower: Row) -> bool:
+    """Return whether the upper row holds headings that each stand above several names of the lower one."""
+    if lower.after_gap or upper.is_prose or upper.is_comment or upper.values != upper.years or upper.extent == 1:
+        return False
+    names = list(lower.filled.values())
+    starts = [place for place, cell in upper.filled.items() if place and cell != upper.filled.get(place - 1)]
+    widths = [
+        sum(place in lower.filled for place in range(start, stop))
+        for start, stop in pairwise([*starts, max(lower.extent, upper.extent)])
+    ]
+    if not widths or max(widths) < 2 or upper.extent > lower.extent:
+        return False
+    repeats = len(set(names)) < len(names)
+    if len(starts) == 1:  # two words may as well be a label and its value
+        return 0 not in lower.filled or (repeats and 0 not in upper.filled)
+    return repeats or 0 not in lower.filled or min(widths) > 1
+
+
+def _continues_header(header: Row, below: Sequence[Row]) -> bool:
+    """Return whether the first of the rows below a header holds names too."""
+    columns = _named_columns(below) - {0}
+    return len(columns) > 1 and _spans(header, below[0]) and not _are_units(below)
+
+
+def _describes_values(rows: Sequence[Row]) -> bool:
+    """Return whether the first of these rows holds units, or only words above values where the others have a label."""
+    if _are_units(rows):
+        return True
+    body = [*rows[1:2], *takewhile(lambda row: not row.after_gap, rows[2:])]
+    is_unlabelled = bool(body) and 0 not in rows[0].filled and all(0 in row.filled for row in body)
+    return is_unlabelled and not rows[0].values and set() < rows[0].words <= value_columns(body)
+
+
+def _are_units(rows: Sequence[Row]) -> bool:
+    """Return whether the first of these rows holds the units of the others."""
+    if len(rows) < 2 or rows[0].values:
+        return False
+    row, columns = rows[0], value_columns(rows[1:])
+    units = {place for place, cell in row.filled.items() if _UNIT.fullmatch(cell.lstrip("# "))}
+    recurs = any(other.filled.get(place) == row.filled[place] for other in rows[1:] for place in units)
+    return not recurs and row.words <= units | columns and len(units & columns) * 2 >= max(len(row.words), 1)
+
+
+def _named_columns(rows: Sequence[Row]) -> set[int]:
+    """Return the columns of values above which the first row has a name, unless it is one of their rows."""
+    if len(rows) < 2 or rows[0].values != rows[0].years:
+        return set()
+    years = {place for place in rows[0].years if not any(place in other.years for other in rows[1:])}
+    return value_columns(rows[1:]) & (rows[0].words | years) if years == rows[0].years else set()
 
 
 def _stands_out(row: Row, below: Sequence[Row]) -> bool:
     """Return whether the row has a word on top of a column of values."""
-    for place in row.filled.keys() - row.values:
-        column = [place in other.values for other in below if place in other.filled]
-        if column and sum(column) * 2 > len(column):
-            return True
-    return False
+    return bool(row.words & value_columns(below))
 
 
 def _below_comments(rows: Sequence[Row]) -> int:
@@ -123,6 +176,8 @@ def _below_comments(rows: Sequence[Row]) -> int:
         and all(len(r.cells) < len(last.cells) for r in below)
     ):
         return count
+    if count > 1 and len(rows[count - 2].cells) == len(first.cells) and _are_units([last, first, *below]):
+        return count - 2
     # As wide as the table, so it may be a header such as "#,name" or "# time,volts".
     is_remark = re.match(r"\W+ ", last.cells[0].lstrip()) or count > 1
     if is_remark and first.could_be_header and _stands_out(first, below):
@@ -140,13 +195,15 @@ def _ends_in_data(rows: Sequence[Row]) -> bool:
     return len(table) == 4 and all(len(row.filled) > 2 and row.values and not row.is_prose for row in table)
 
 
-def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
+def _heads_body(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
     # A title may hold a comma, and a comment anything.
     wide = [each for each in above if len(each.filled) > 1 and not each.is_comment]
     wide = [each for each in wide if row.is_prose or not each.is_prose]
     most = max((len(each.filled) for each in wide), default=1)
-    if len(row.filled) < max(most, 2):
+    if len(row.filled) < 2:
         return False
+    if len(row.filled) < most:
+        return _names_narrower_body(row, above, below)
     clear = row.could_be_header and (_stands_out(row, below) or len(row.years) > 1)
     if len(row.filled) == most:
         turns_numeric = most == 2 and bool(below) and all(0 in each.values for each in below)
@@ -163,26 +220,39 @@ def _heads_table(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
     return clear and (labelled or len(above[0].filled) == 1 or len(row.filled) > most + 1)
 
 
-def _holds_table(above: Sequence[Row]) -> bool:
+def _names_narrower_body(row: Row, above: Sequence[Row], below: Sequence[Row]) -> bool:
+    """Return whether the row names every column of a body that is narrower than the rows above, and unlike them."""
+    columns = _named_columns([row, *below])
+    if len(below) < 2 or len(set(row.filled.values())) < row.extent or all(map(_UNIT.fullmatch, row.filled.values())):
+        return False
+    if not columns or columns != value_columns(below) or any(each.extent > row.extent for each in below):
+        return False
+    fits_body = any(each.values & columns and not each.words & columns for each in above[1:])
+    return row.after_gap or ((above[-1].is_prose or len(columns) > 1) and not fits_body)
+
+
+def _holds_table(above: Sequence[Row], width: int) -> bool:
     """Return whether the rows above a header are a table of their own, not titles or labels with values."""
     for index, first in enumerate(above):
         starts = index == 0 or first.after_gap or len(first.filled) > len(above[index - 1].filled)
         if starts and not first.is_comment and not first.is_prose:
             body = list(takewhile(lambda row: not row.after_gap, above[index + 1 :]))
-            if body and _is_table(first, body):
+            is_label_block = len(body) == 1 and len(first.filled) > width  # names above one row of values
+            if body and not is_label_block and _is_table(first, body):
                 return True
     return False
 
 
 def _is_table(first: Row, body: Sequence[Row]) -> bool:
     names = list(first.filled.values())
-    if not first.could_be_header or any(
-        name.endswith(":") or _SERIAL.search(name) for name in set(names) - first.years
-    ):
+    words = (first.filled[place] for place in first.filled.keys() - first.years)
+    if not first.could_be_header or any(name.endswith(":") or _SERIAL.search(name) for name in words):
         return False
     if len(names) == 1:
         return bool(_COLUMN_NAME.fullmatch(names[0])) and all(len(row.filled) == 1 for row in body)
     body = [row for row in body if len(row.filled) > 1]
+    if body and not any(row.values or row.filled.keys() <= first.filled.keys() for row in body):
+        return False  # words scattered over the cells
     if not body or len(names) > 2:
         return len(body) > 1 or any(row.values for row in body)
     if sum(bool(_LABEL.search(row.cells[0])) for row in body) * 2 > len(body):

@@ -1,7 +1,6 @@
 """A text file as blocks of whole lines in UTF-8."""
 
 import codecs
-import math
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -11,14 +10,19 @@ from pipecfg.io.files import File
 from pipecfg.io.scanner import is_utf8
 
 MAX_ROW_BYTES = 32 << 20
-# In order of preference. Almost any bytes are valid Windows-1252, so it must also look like Western text.
-_MAX_CHAOS = {"utf_8": math.inf, "utf_16": math.inf, "cp1252": 0.5}
 
 
 class TextFile:
     def __init__(self, file: File, encoding: str | None, cut_at_commas: bool = False) -> None:
         self.label, self._file, self._encoding = file.label, file, encoding
+        self._is_guessed = encoding is None
         self._cut_at_commas = cut_at_commas  # for text that may be one endless line
+
+    @property
+    def assumed(self) -> list[str]:
+        """Describe the encoding, if it was neither given nor UTF-8."""
+        name = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}.get(self._encoding or "")
+        return [f"read it as {name}"] if name and self._is_guessed else []
 
     def blocks(self, size: int) -> Iterator[bytes]:
         """Yield the text without its byte order mark, cut at line ends into blocks of about this size."""
@@ -39,7 +43,9 @@ class TextFile:
             if self._encoding is None and block.isascii():
                 yield block
             else:
-                self._encoding = self._encoding or ("utf_8" if is_utf8(block) else self._detect(block))
+                self._encoding = self._encoding or (
+                    "utf_8" if is_utf8(block) or _is_mostly_utf8(block) else self._detect(block)
+                )
                 yield from self._whole_lines(self._recode(chain([block], blocks), self._encoding))
 
     def _detect(self, block: bytes) -> str:
@@ -47,20 +53,21 @@ class TextFile:
 
         if len(block) % 2 and block.endswith((b"\n", b"\r", b",")):  # the cut may have halved a UTF-16 line end
             block = block[:-1]
-        # Its own ranking would read "12,50 €" in UTF-8 as Windows-1252, so it is asked for all that fit.
-        matches = from_bytes(block, cp_isolation=list(_MAX_CHAOS), threshold=math.inf, preemptive_behaviour=False)
-        fitting = {match.encoding for match in matches if match.chaos <= _MAX_CHAOS[match.encoding]}
-        if (charset := self._file.stored.charset) not in (None, "utf-8") and fitting <= {"cp1252"}:
-            return str(charset)  # not for valid UTF-8, which many servers label with a default charset of their own
-        if not fitting:
+        best = from_bytes(block, cp_isolation=["utf_16", "cp1252"], threshold=0.5).best()
+        if (charset := self._file.stored.charset) not in (None, "utf-8") and not (best and best.bom):
+            return str(charset)  # never asked for UTF-8, which many servers label with a default charset of their own
+        if best is None:
             raise DataError(f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`")
-        return min(fitting, key=list(_MAX_CHAOS).index)
+        return best.encoding
 
     def _recode(self, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)()
         as_is = codecs.lookup(encoding).name == "utf-8"
         try:
             for block in blocks:
+                if self._is_guessed and encoding == "cp1252" and _is_mostly_utf8(block):
+                    encoding = "utf_8"
+                    raise UnicodeError  # what looked like Windows-1252 further up was a stray byte
                 text = "" if as_is and is_utf8(block) else decoder.decode(block)
                 yield block if as_is else text.encode()
             yield decoder.decode(b"", final=True).encode()
@@ -94,3 +101,10 @@ class TextFile:
                 raise DataError(f"{self.label} has a line of over {MAX_ROW_BYTES >> 20} MB, which is the limit")
         if rest not in (b"", b"\x1a"):  # DOS programs end a file with Ctrl-Z
             yield rest
+
+
+def _is_mostly_utf8(block: bytes) -> bool:
+    """Return whether the block has letters in UTF-8, and no more stray bytes. Any code page would garble those."""
+    text = block.decode(errors="ignore")
+    letters = len(text) - len(text.encode("ascii", "ignore"))
+    return letters >= max(len(block) - len(text.encode()), 1)

@@ -24,12 +24,16 @@ def mismatch(name: str, dtype: pl.DataType, batch: TextBatch, row: int) -> str:
     )
 
 
-def ambiguous(name: str, guess: TypeGuess, batches: Iterable[TextBatch]) -> str:
+def place_of(name: str, cell: str, batches: Iterable[TextBatch]) -> str:
+    """Say where a cell first stands in a column."""
     matches = (
-        (batch, (unnamed_column(batch.cells, name).str.strip_chars() == guess.ambiguous_value).arg_true())
-        for batch in batches
+        (batch, (unnamed_column(batch.cells, name).str.strip_chars() == cell.strip()).arg_true()) for batch in batches
     )
-    place = next(batch.locate(rows[0]) for batch, rows in matches if len(rows))
+    return next(batch.locate(rows[0]) for batch, rows in matches if len(rows))
+
+
+def ambiguous(name: str, guess: TypeGuess, batches: Iterable[TextBatch]) -> str:
+    place = place_of(name, str(guess.ambiguous_value), batches)
     if guess.spelling.dtype.is_numeric():
         doubt = f"could have decimals or a thousands mark; set {_DECIMAL_OPTIONS}"
     else:
@@ -38,7 +42,7 @@ def ambiguous(name: str, guess: TypeGuess, batches: Iterable[TextBatch]) -> str:
 
 
 def mixed(label: str, name: str, guess: TypeGuess) -> str:
-    options = _DECIMAL_OPTIONS if guess.allowed[0].dtype.is_numeric() else _DATE_OPTIONS
+    options = _DECIMAL_OPTIONS if (guess.declared or guess.spelling.dtype).is_numeric() else _DATE_OPTIONS
     return f"{label}: column '{name}' spells its values in ways that contradict each other; set {options}"
 
 

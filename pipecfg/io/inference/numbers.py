@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from typing import cast
@@ -11,22 +11,31 @@ import polars as pl
 
 from pipecfg.io.inference.spellings import USUAL_NULLS, Spelling, compute
 from pipecfg.io.scanner import CellFormat, Kind
-from pipecfg.tables.columns import FLOAT, INTEGER, TEXT
+from pipecfg.tables.columns import FLOAT, INTEGER, MAX_DIGITS, TEXT
 
 _GAPS = " \u00a0\u202f\u2009'’"  # thousands marks that go with either decimal mark
 _SAFE_DIGITS = 15  # a float holds any number of this many digits
+_CURRENCY_CODES = "USD|EUR|GBP|CHF|JPY|CNY|CAD|AUD|NZD|INR|BRL|MXN|SEK|NOK|DKK|PLN|CZK|HUF|ZAR|SGD|HKD|KRW"
+UNIT = f"(?:[A-Z]{{0,2}}[$]|[€£¥￥₹₩₽₺₪₫₴₦₱฿%]|{_CURRENCY_CODES}|kr[.]?|zł|Kč)"
+_SPACE = "[ \u00a0\u202f]*"
+_OCTET = "(?:25[0-5]|2[0-4][0-9]|[01]?[0-9]?[0-9])"
+_ADDRESS = f"^{_OCTET}(?:[.]{_OCTET}){{3}}$"
+_BARE_EXPONENT = "^[-−]?[0-9]+[eE][0-9]+$"  # as in the part number 12E3
 
 
 @dataclass(frozen=True)
 class NumberSpelling(Spelling):
     """Numbers whose decimal mark is `convention`. Integers without one have no thousands marks either.
 
-    Where the user has `declared` the type, `007` and `+49` are numbers, and floats may round.
+    Where the type is `declared`, what might be a code is a number too: `007`, `+49`, `12E3`, and `$5` or `5%` if that
+    is the `unit`. None allows any unit. Floats may then round. Without `dots`, `1.234.567` is a code.
     """
 
     dtype: pl.DataType
     convention: str = ""
     declared: bool = False
+    unit: str | None = ""
+    dots: bool = True
 
     def cell_format(self) -> CellFormat | None:
         kind = Kind.INTEGER if self.dtype == INTEGER else Kind.FLOAT if self.dtype == FLOAT else None
@@ -48,7 +57,7 @@ class NumberSpelling(Spelling):
         return f"^(?:{number}|[(]{amount}[)]|{amount}-|[-+]?(?i:inf|infinity))$"
 
     def may_match(self, value: str) -> bool:
-        return bool(re.match(self._pattern, value))
+        return self.declared or bool(re.match(self._pattern, value))
 
     def parse_plain(self, cells: pl.Series) -> pl.Series | None:
         if self.dtype not in (INTEGER, FLOAT):
@@ -66,21 +75,54 @@ class NumberSpelling(Spelling):
             return values
         if not math.isfinite(values.sum()):  # such as nan or 1e999
             return None
+        if not self.declared and cells.filter(values == values.floor()).str.contains(_BARE_EXPONENT).any():
+            return None
         if _may_round(cells, values):
             values = _exact_floats(cells)
         return values if values.null_count() == cells.null_count() else None
 
     def parse(self, values: pl.Series) -> pl.Series:
-        value = pl.first()
-        thousands = [*_GAPS, "." if self.convention == "," else ","]
-        changes = dict.fromkeys(thousands, "") | {"−": "-"} | ({",": "."} if self.convention == "," else {})
-        plain = value.str.replace_many(changes).str.replace("^[(](.*)[)]$|^(.*)-$", "-${1}${2}")  # as accountants write
-        digits = compute(values, pl.when(value.str.contains(self._pattern)).then(plain))
+        digits = self.digits(values)
         if self.dtype == FLOAT:
             return digits.cast(FLOAT, strict=False) if self.declared else _exact_floats(digits)
         if self.declared:
             return _without_rounding(digits, self.dtype)
         return digits.cast(INTEGER, strict=False)
+
+    def digits(self, values: pl.Series) -> pl.Series:
+        """Return the numbers as programs write them, with null for whatever is not spelled this way."""
+        value = pl.first()
+        if self.declared and self.unit != "" and (units := units_of(values)).count():
+            bare = values.str.replace(f"{_SPACE}{UNIT}{_SPACE}", "")
+            digits = replace(self, unit="").digits(bare)
+            scaled = pl.when(units == "%").then(digits + "e-2").otherwise(digits)
+            allowed = units.is_null() | (units == (self.unit or units))
+            return pl.select(pl.when(allowed).then(scaled)).to_series()
+        thousands = [*_GAPS, "." if self.convention == "," else ","]
+        changes = dict.fromkeys(thousands, "") | {"−": "-"} | ({",": "."} if self.convention == "," else {})
+        plain = value.str.replace_many(changes).str.replace("^[(](.*)[)]$|^(.*)-$", "-${1}${2}")  # as accountants write
+        fits = value.str.contains(self._pattern)
+        if not self.declared:
+            dotted = _ADDRESS if self.dots or self.convention != "," else "^[^,]*[.][^,]*$"
+            fits &= ~value.str.contains(f"{_BARE_EXPONENT}|{dotted}")
+        return compute(values, pl.when(fits).then(plain))
+
+
+def units_of(values: pl.Series) -> pl.Series:
+    """Return the currency or percent sign that stands before or after each number."""
+    found = values.str.extract_groups(f"^[-−+( ]*({UNIT})[^%]*$|({UNIT})[-) ]*$").struct.unnest()
+    return found.select(pl.coalesce(pl.all()).alias("")).to_series()
+
+
+def narrowest_type(digits: pl.Series) -> pl.DataType:
+    """Return the first of integer, float and decimal that holds all these numbers."""
+    if digits.cast(INTEGER, strict=False).count() == digits.count():
+        return INTEGER
+    if _exact_floats(digits).count() == digits.count():
+        return FLOAT
+    places = cast(int, digits.str.extract("[.]([0-9]+)").str.len_bytes().max() or 0)
+    exact = pl.Decimal(MAX_DIGITS, min(places, MAX_DIGITS))
+    return exact if _without_rounding(digits, exact).count() == digits.count() else FLOAT
 
 
 def _has_plus_or_leading_zero(numbers: pl.Series) -> bool:

@@ -36,7 +36,23 @@ class Sheet(ABC):
     label: str  # for the `source` column
     names: Sequence[str]
     partition: Mapping[str, str | None] = {}
+    text_columns: Collection[int] = ()  # those in which the file says of a cell with digits that it is no number
     ambiguous_marks: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
+
+    @property
+    def place(self) -> str:
+        """Name the sheet in a message."""
+        return self.label
+
+    @property
+    def left_out(self) -> Sequence[str]:
+        """Describe the rows that are no part of the table, as far as they have been seen."""
+        return ()
+
+    @property
+    def assumed(self) -> Sequence[str]:
+        """Describe what had to be assumed so far."""
+        return ()
 
     @abstractmethod
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:

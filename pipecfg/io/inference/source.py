@@ -12,6 +12,8 @@ from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError
 from pipecfg.io.inference import messages
+from pipecfg.io.inference.by_value import WrittenColumn
+from pipecfg.io.inference.dates import DateTimeSpelling
 from pipecfg.io.inference.guess import TypeGuess
 from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame, unnamed_column
 from pipecfg.io.inference.spellings import NoValues, Spelling
@@ -19,11 +21,13 @@ from pipecfg.io.inference.stack import SheetStack
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scan_cancellation import stoppable
-from pipecfg.tables.columns import EMPTY, TEXT, Columns, find_column, parse_type
+from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, TIMESTAMP, Columns, find_column, parse_type
 from pipecfg.tables.source_sink import Piece, SchemaChanged, Source, SourceError
+from pipecfg.tables.written import reading_of, remembering
 
 # To count rows, Polars asks for the narrowest column, and a table without columns needs one.
 NO_COLUMN = "\0"
+_NOTED_FILES = 3
 
 TextRows = list[list[str | None]]
 Batches = Callable[[], Iterator[TextRows]]
@@ -34,7 +38,7 @@ class TextSource(Source):
     """Guesses types from a sample, and checks every cell that a query reads against the guess."""
 
     def __init__(self, label: str, sheets: Sequence[Sheet], options: ReadOptions) -> None:
-        self.label, self._rejects = label, options.rejects
+        self.label, self._rejects, self._options = label, options.rejects, options
         self._stack = stack = SheetStack(sheets, options)
         declared = {find_column(name, stack.names): parse_type(kind) for name, kind in options.types}
         if options.source is not None:
@@ -42,10 +46,14 @@ class TextSource(Source):
         self._guesses = {
             name: TypeGuess.start(options, stack.ambiguous_marks, declared.get(name)) for name in stack.names
         }
+        self._guesses |= {name: self._guesses[name].without_numbers() for name in stack.text_columns}
         # These columns decide which rows there are, so every query uses them.
         self._reject_columns = [name for name, dtype in declared.items() if options.rejects and dtype != TEXT]
         sample, whole = stack.sample()
         self._learn(sample, stack.names)
+        self._evident: set[tuple[str, Spelling]] = set()  # conventions that each file shows for itself
+        self._sample = sample.head(1000)
+        self._known_types: dict[tuple[str, Spelling], pl.DataType] = {}
         self._final = {name for name, guess in self._guesses.items() if whole or guess.is_text}
         self.columns = self._types()
         self._lock: AbstractContextManager[object] = threading.RLock()
@@ -106,7 +114,27 @@ class TextSource(Source):
         if guess is None or guess.declared is not None or not guess.is_text:
             return None
         with self._attribute_errors():
+            if reading := reading_of(self.columns[column]):
+                return reading.odd_cell
             return messages.why_text(column, guess.allowed, self._stack.batches([column], [column]))
+
+    def note(self) -> str | None:
+        notes = self._stack.notes()
+        if len(notes) > _NOTED_FILES:
+            notes[_NOTED_FILES:] = [f"and the like in {len(notes) - _NOTED_FILES:,} more"]
+        if days_first := [f"'{name}'" for name in self._guesses if self._assumes_day_first(name)]:
+            start = "" if notes else f"{self.label}: "
+            notes.append(f"{start}took the day to be before the month in {', '.join(days_first)}")
+        return "; ".join(notes) or None
+
+    def _assumes_day_first(self, name: str) -> bool:
+        """Return whether only the dots in the column's first dates say that the day comes first."""
+        guess = self._guesses[name]
+        if self._options.dates or guess.spelling.convention != "day-first" or guess.alternative:
+            return False
+        cells = unnamed_column(self._sample, name)
+        other = DateTimeSpelling(TIMESTAMP, "month-first", told=True, declared=True)
+        return other.read(cells)[1] is None and cells.str.contains(".", literal=True).any()
 
     def rejected(self) -> Source:
         return (
@@ -160,7 +188,31 @@ class TextSource(Source):
         """Return the columns' spellings, after a full scan of those whose guess could fit and still be wrong."""
         names = list(dict.fromkeys([*used, *self._reject_columns]))
         self._infer_types([name for name in names if self._guesses[name].alternative or name in self._reject_columns])
-        return self._spellings(names)
+        spellings = self._spellings(names)
+        with self._lock, self._attribute_errors():
+            for name in names if self._stack.has_several_sheets else ():
+                self._require_own_evidence(name, spellings[name])
+        return spellings
+
+    def _require_own_evidence(self, name: str, spelling: Spelling) -> None:
+        """Refuse to read one file's numbers or dates by a convention that only other files show."""
+        is_usual = spelling.convention == "." and not self._stack.ambiguous_marks
+        if not spelling.convention or is_usual or (name, spelling) in self._evident:
+            return
+        for stack in self._stack.each_sheet():
+            own = TypeGuess.start(self._options, stack.ambiguous_marks, self._guesses[name].declared)
+            for batch in stack.batches([name]):
+                own = own.learn(unnamed_column(batch.cells, name))
+                if own.spelling.convention and not own.alternative:
+                    break
+            if own.ambiguous_value is not None:
+                raise DataError(messages.ambiguous(name, own, stack.batches([name])))
+            if own.spelling.dtype.is_numeric() and own.spelling.convention not in ("", spelling.convention):
+                for batch in stack.batches([name]):
+                    cells = unnamed_column(batch.cells, name)
+                    if not own.spelling.read(cells)[0].cast(FLOAT).equals(spelling.read(cells)[0].cast(FLOAT)):
+                        raise DataError(messages.mixed(self.label, name, self._guesses[name]))
+        self._evident.add((name, spelling))
 
     def _rows(self, spellings: Mapping[str, Spelling]) -> Iterator[pl.DataFrame]:
         names = list(spellings)
@@ -196,6 +248,8 @@ class TextSource(Source):
         with self._lock, self._attribute_errors():
             for name in names:
                 guess = self._guesses[name]
+                if name in self._stack.suspected_renames:
+                    raise DataError(self._stack.suspected_renames[name])
                 if guess.ambiguous_value is not None:
                     raise DataError(messages.ambiguous(name, guess, self._stack.batches([name])))
                 if guess.is_text and guess.declared not in (None, TEXT):
@@ -233,7 +287,19 @@ class TextSource(Source):
         return ~reduce(or_, masks)
 
     def _types(self) -> Columns:
-        return {name: guess.declared or guess.spelling.dtype for name, guess in self._guesses.items()}
+        return {
+            name: guess.declared or self._guessed_type(name, guess.spelling) for name, guess in self._guesses.items()
+        }
+
+    def _guessed_type(self, name: str, spelling: Spelling) -> pl.DataType:
+        if spelling.dtype not in (TEXT, FLOAT):
+            return spelling.dtype
+        if (name, spelling) not in self._known_types:
+            batches = partial(self._stack.batches, [name])
+            sample, marks = unnamed_column(self._sample, name), self._stack.ambiguous_marks
+            written = WrittenColumn(name, sample, batches, self._options, marks, spelling)
+            self._known_types[name, spelling] = remembering(spelling.dtype, written)
+        return self._known_types[name, spelling]
 
     @contextmanager
     def _attribute_errors(self) -> Iterator[None]:

@@ -37,19 +37,22 @@ class Spelling(ABC):
         """Return the cells' values, and a mask of those that do not fit, if any."""
         if (values := self.parse_plain(cells)) is not None:
             return values, None
-        trimmed = trim(cells)
-        if (values := self.parse_plain(trimmed)) is None:
-            values = self.parse(trimmed)
-        if values.null_count() == trimmed.null_count():
+        cells = trim(cells)
+        if (values := self.parse_plain(cells)) is None:
+            values = self.parse(cells)
+        if values.null_count() == cells.null_count():
             return values, None
-        return values, values.is_null() & trimmed.is_not_null()
+        return values, values.is_null() & cells.is_not_null()
 
 
 def trim(cells: pl.Series) -> pl.Series:
     """Strip the cells, and make null those that are blank or say that there is no value."""
-    cell = pl.first().str.strip_chars()
-    no_value = f"(?i)^(?:{'|'.join(NULL_WORDS)})?$"
-    return compute(cells, pl.when(~cell.str.contains(no_value)).then(cell))
+    return compute(cells, trimmed(pl.first()))
+
+
+def trimmed(cells: pl.Expr) -> pl.Expr:
+    cell = cells.str.strip_chars()
+    return pl.when(~cell.str.contains(f"(?i)^(?:{'|'.join(NULL_WORDS)})?$")).then(cell)
 
 
 def compute(cells: pl.Series, expression: pl.Expr) -> pl.Series:

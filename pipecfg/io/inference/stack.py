@@ -7,7 +7,8 @@ from dataclasses import replace
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.io.inference.sheets import Sheet, TextBatch, align_names, make_frame
+from pipecfg.io.inference.renames import renamed_headers, suspected_renames
+from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scanner import CellFormat
 from pipecfg.tables.columns import TEXT
@@ -20,11 +21,12 @@ class SheetStack:
 
     def __init__(self, sheets: Sequence[Sheet], options: ReadOptions) -> None:
         self._nulls, self._source = list(options.nulls), options.source
-        headers = align_names(sheet.names for sheet in sheets)
+        headers = renamed_headers([sheet.names for sheet in sheets], options)
         self._sheets = [
             (sheet, {name: position for position, name in enumerate(header)})
             for sheet, header in zip(sheets, headers, strict=True)
         ]
+        self.suspected_renames = suspected_renames([sheet.place for sheet in sheets], headers, options)
         partitions = (sheet.partition for sheet in sheets)
         self.names = list(dict.fromkeys(name for names in (*headers, *partitions) for name in names))
         if options.source in self.names:
@@ -33,6 +35,10 @@ class SheetStack:
             )
         if options.source is not None:
             self.names.append(options.source)
+        self.has_several_sheets = len(sheets) > 1
+        self.text_columns = {
+            header[index] for sheet, header in zip(sheets, headers, strict=True) for index in sheet.text_columns
+        }
         self.ambiguous_marks = "".join(sorted({mark for sheet in sheets for mark in sheet.ambiguous_marks}))
 
     def batches(
@@ -45,6 +51,21 @@ class SheetStack:
             typed = {positions[name]: formats[name] for name in own if name in formats}
             for batch in sheet.typed_batches([positions[name] for name in own], texts, typed):
                 yield self._complete(batch, sheet, own, names)
+
+    def notes(self) -> list[str]:
+        """Say for each sheet what was left out or assumed, if anything."""
+        notes = []
+        for sheet, _ in self._sheets:
+            left_out = [f"left out {' and '.join(sheet.left_out)}"] if sheet.left_out else []
+            if said := [*left_out, *sheet.assumed]:
+                notes.append(f"{sheet.place}: {', '.join(said)}")
+        return notes
+
+    def each_sheet(self) -> Iterator["SheetStack"]:
+        for sheet, positions in self._sheets:
+            stack = copy(self)
+            stack._sheets, stack.ambiguous_marks = [(sheet, positions)], sheet.ambiguous_marks
+            yield stack
 
     def sample(self) -> tuple[pl.DataFrame, bool]:
         """Return the first rows of the first sheets and of those with a new column, and whether that is all."""

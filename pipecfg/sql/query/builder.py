@@ -12,7 +12,8 @@ from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr.functions import call, count_rows, row_number_over
 from pipecfg.tables.expr.literals import NULL, literal
 from pipecfg.tables.expr.tree import AggregateCall, Column, Expression, Literal, Window
-from pipecfg.tables.plan import Distinct, Filter, Join, Limit, Order, Plan, Select, Sort
+from pipecfg.tables.plan import Distinct, Filter, Join, Limit, Order, Plan, Select
+from pipecfg.tables.sorting import sorted_by
 
 
 def build_plan(state: QueryState, select: BoundSelect, domain: Domain | None = None) -> tuple[Plan, list[Column]]:
@@ -41,7 +42,7 @@ def build_plan(state: QueryState, select: BoundSelect, domain: Domain | None = N
         if column.type != EMPTY:
             order.setdefault(column.name, Order(column.name, key.descending, key.nulls_last))
     if order:
-        plan = Sort(plan, list(order.values()))
+        plan = sorted_by(plan, list(order.values()))
     if select.distinct_on:
         plan = Distinct(plan, _unique_names([*domain_keys, *rest[len(select.order) :]]))
     return _apply_limit(state, plan, select, domain_keys), outputs

@@ -6,8 +6,10 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, TEXT, common_type, type_name
+from pipecfg.tables.expr.by_value import by_value
 from pipecfg.tables.expr.literals import INTERVAL, fold_cast
 from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window, walk
+from pipecfg.tables.written import written_of
 
 
 def widened_type(dtype: pl.DataType) -> pl.DataType:
@@ -58,11 +60,15 @@ def common_supertype(expressions: Sequence[Expression], others: Iterable[pl.Data
     shared: pl.DataType | None = EMPTY
     for dtype in typed_items:
         shared = None if shared is None else common_type(shared, widened_type(dtype))
+    if shared == TEXT and len({id(written_of(each.type)) for each in expressions if each.type != EMPTY}) > 1:
+        return TEXT  # which is not read by value, as only some of it would be
     return TEXT if shared == EMPTY and any(map(is_text_literal, expressions)) else shared
 
 
 def unify(expressions: Sequence[Expression], what: str) -> list[Expression]:
     """Cast the expressions to their common type. `what` names the operation in the error."""
+    if common_supertype(expressions) is None:
+        expressions = [by_value(expression) for expression in expressions]
     shared = common_supertype(expressions)
     if shared is None:
         raise type_mismatch(what, expressions)
@@ -96,6 +102,8 @@ def describe(expression: Expression) -> str:
             return "the list"
         case Literal(value=value):
             return f"'{value}'" if isinstance(value, str) else str(value).lower()
+        case Call(function="read_text", arguments=(text, *_)):
+            return describe(text)
         case Window(function=function):
             return describe(function)
         case Call(function=function) | AggregateCall(function=function):

@@ -8,7 +8,17 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name, zone_of
-from pipecfg.tables.expr.coercion import cast, coerce, describe, is_text_literal, search_word, unify, widened_type
+from pipecfg.tables.expr.by_value import for_cast
+from pipecfg.tables.expr.coercion import (
+    cast,
+    coerce,
+    common_supertype,
+    describe,
+    is_text_literal,
+    search_word,
+    unify,
+    widened_type,
+)
 from pipecfg.tables.expr.constant_arguments import check_constants, date_part
 from pipecfg.tables.expr.intervals import add_interval, has_months, interval_of
 from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Parameter, fold_cast, literal
@@ -103,7 +113,8 @@ def case(conditions: Sequence[Expression], results: Sequence[Expression], what: 
     """Build a CASE. `results` has one more item than `conditions`: the ELSE value."""
     *branches, otherwise = unify(results, what)
     pairs = zip((as_condition(predicate, what) for predicate in conditions), branches, strict=True)
-    return Call(otherwise.type, "case", (*(part for pair in pairs for part in pair), otherwise))
+    dtype = common_supertype([*branches, otherwise]) if otherwise.type == TEXT else None
+    return Call(dtype or otherwise.type, "case", (*(part for pair in pairs for part in pair), otherwise))
 
 
 def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
@@ -123,6 +134,7 @@ def explicit_cast(expression: Expression, target: pl.DataType, function: str = "
     if not can_cast(expression.type, target):
         detail = f"{describe(expression)} is {type_name(expression.type)}"
         raise ColumnTypeError(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
+    expression = for_cast(expression, target, function)
     return expression if zone_of(expression.type) and zone_of(target) else cast(expression, target, function)
 
 

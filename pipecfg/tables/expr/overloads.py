@@ -6,6 +6,7 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.expr.by_value import by_value, for_ordering
 from pipecfg.tables.expr.categories import as_category, shared_categories
 from pipecfg.tables.expr.coercion import (
     coerce,
@@ -44,6 +45,7 @@ _KIND_DESCRIPTIONS = {
     "interval": "an interval",
 }
 _GENERIC = ("T", "N", "[T]", "[N]")
+_ORDERING = ("<", "<=", ">", ">=", "greatest", "least", "min", "max", "quantile_disc", "arg_min", "arg_max")
 
 
 def check_arity(function: str, count: int, display_name: str) -> None:
@@ -68,6 +70,21 @@ def resolve_overload(
 ) -> tuple[tuple[Expression, ...], pl.DataType]:
     """Return the arguments with their implicit casts, and the result type. `display_name` is what the user wrote."""
     check_arity(function, len(arguments), display_name)
+    if function in _ORDERING:
+        carried = int(function.startswith("arg_"))
+        arguments = [*arguments[:carried], *map(for_ordering, arguments[carried:])]
+    try:
+        return _resolve(function, arguments, display_name)
+    except ColumnTypeError:
+        kinds = [each.kinds(len(arguments)) for each in signatures_of(function) if each.accepts_count(len(arguments))]
+        stay_text = [all(each[index] in ("text", "printable") for each in kinds) for index in range(len(arguments))]
+        values = [each if stays else by_value(each) for each, stays in zip(arguments, stay_text, strict=True)]
+        return _resolve(function, values, display_name)
+
+
+def _resolve(
+    function: str, arguments: Sequence[Expression], display_name: str
+) -> tuple[tuple[Expression, ...], pl.DataType]:
     candidates = [signature for signature in signatures_of(function) if signature.accepts_count(len(arguments))]
     if arguments and arguments[0].type == EMPTY:  # which fits them all, so take one that asks for no constants
         candidates.sort(key=lambda signature: "!" in "".join(signature.parameters))

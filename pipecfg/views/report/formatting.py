@@ -39,6 +39,7 @@ def step_notes(step: HistoryRecord) -> list[str]:
         step["calls"] > 1 and step["skips"] and f"{step['skips']:,} skipped",
         step["attempts"] > 1 and format_count(step["attempts"], "attempt"),
         step["rejected"] is not None and f"{step['rejected']:,} rejected",
+        step.get("note"),
         cache and cache["hit"] and step["status"] != "cached" and "its plan came from the cache",
         cache and not cache["hit"] and cache["reason"] and f"not from the cache: {cache['reason']}",
     ]

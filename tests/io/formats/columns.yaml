@@ -1,7 +1,7 @@
 # The cells of a column, any options, and either its type and values or what the error says.
 # The separator is a semicolon unless one is given.
 - {cells: ["0", " -7 ", "NA", "", "#N/A", "9223372036854775807"], type: integer, values: [0, -7, null, null, null, 9223372036854775807]}
-- {cells: ["1", "2", "3", "2.5", "NaN", "1e3", ".5", "−1.5", "+0.25"], type: float, values: [1, 2, 3, 2.5, null, 1000, 0.5, -1.5, 0.25]}
+- {cells: ["1", "2", "3", "2.5", "NaN", "1e+3", ".5", "−1.5", "+0.25"], type: float, values: [1, 2, 3, 2.5, null, 1000, 0.5, -1.5, 0.25]}
 - {cells: ["1.5", "-inf"], type: float, values: [1.5, -.inf]}
 - {cells: ["0.30000000000000004", "0.10000000000000001", "2.500000000000000000e-01"], type: float, values: [0.30000000000000004, 0.1, 0.25]}
 - {cells: ["1.200", "7", "1.234,5", "12,50-", "(3,25)"], type: float, values: [1200, 7, 1234.5, -12.5, -3.25]}
@@ -34,6 +34,11 @@
 - {cells: ["1.5", "2", "3", "1e-999"]}
 - {cells: ["1.5", "2", "3", "2,5"]}
 - {cells: ["1", "(2)"]}
+- {cells: ["1.5", "2", "3", "12E3"]}
+- {cells: ["$5", "$6"]}
+- {cells: ["10.11.12", "12.10.14"], separator: ","}
+- {cells: ["1.234.567"], separator: ","}
+- {cells: ["192.168.100.200"]}
 - {cells: ["NA", "NA"]}
 - {cells: ["NA", "NA", "NA", "DE"]}
 - {cells: ["yes", "no"]}
@@ -47,6 +52,7 @@
 - {cells: ["2024-01-02 10:00:00", "2024-01-02 25:00:00"]}
 
 # Dates
+- {cells: ["25.03.24"], type: date, values: [2024-03-25]}
 - {cells: ["2024-03-05", "2024/3/5", "5 Mar 2024", "05-MAR-24", "March 5th, 2024", "Tue, 5 March 2024", "5.3.2024"], type: date, values: [&d 2024-03-05, *d, *d, *d, *d, *d, *d]}
 - {cells: ["03/05/2024", "03/05/24", "03/05/2024", "3/25/1999"], type: date, values: [*d, *d, *d, 1999-03-25]}
 - {cells: ["01/01/2024", "02/02/2024"], type: date, values: [2024-01-01, 2024-02-02]}
@@ -57,6 +63,10 @@
 - {cells: ["2024-03-05T09:00:00Z", "2024-03-05 09:00+02", "2024-03-05T23:00:00-0330"], type: timestamptz, values: ["2024-03-05T09:00:00+00:00", "2024-03-05T07:00:00+00:00", "2024-03-06T02:30:00+00:00"]}
 
 # Declared types
+- {cells: ["1", "2", "3", "-$4", "(1.200,5 $)"], declared: float, values: [1, 2, 3, -4, -1200.5]}
+- {cells: ["12,5 %", "7%"], declared: "decimal(4,3)", values: ["0.125", "0.070"]}
+- {cells: ["$1", "$2", "$3", "€4"], declared: float, says: "line 5: '€4'"}
+- {cells: ["05.03.24"], separator: ",", declared: date, values: [*d]}
 - {cells: ["007", "+4", "2.0", "1e3", "NA"], declared: integer, values: [7, 4, 2, 1000, null]}
 - {cells: ["1", "2", "3", "x"], declared: integer, says: "in.csv, line 5: 'x' in column 'v' does not fit integer"}
 - {cells: ["1", "2.500"], separator: ",", declared: integer, says: "line 3: '2.500'"}

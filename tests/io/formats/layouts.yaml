@@ -36,12 +36,12 @@
 - {name: skip, csv: "a,b,c\n1,2,3\nname,n\nJosé,1\nZoë,2\n", options: {skip: 2}, table: *clean}
 - {name: skip of none, csv: "Stock,\nk,n\na,1\n", options: {skip: 0}, table: [[Stock, column_2], [k, n], [a, "1"]]}
 - {name: skip past the end, csv: "k\n1\n", options: {skip: 9}, says: "empty below"}
-- name: a statistical table, whose footnotes are rows
+- name: a statistical table, with a footnote
   csv: "Table 2: People,,\n\"Thousands, rounded\",,\n,,\nArea,2022,2023\nNorth,\"1,204\",990\nSouth,87,\n,,\nSource: census,,\n"
-  table: [[Area, "2022", "2023"], [North, 1204, 990], [South, 87, null], ["Source: census", null, null]]
+  table: [[Area, "2022", "2023"], [North, 1204, 990], [South, 87, null]]
 - name: headings above the header
   csv: ",Men,,Women,\nAge,n,pct,n,pct\nyoung,1,2,3,4\n"
-  table: [[Age, n, pct, n_2, pct_2], [young, 1, 2, 3, 4]]
+  table: [[Age, Men n, Men pct, Women n, Women pct], [young, 1, 2, 3, 4]]
 - name: a bank's preamble
   csv: "Konto;DE00 1234\nSaldo;1.234,56\nVon;01.03.2024;Bis;31.03.2024\n\nTag;Text;Art;Betrag;Cur\n04.03.2024;Miete, März;Last;-1.200,00;EUR\n"
   table: [[Tag, Text, Art, Betrag, Cur], [2024-03-04, "Miete, März", Last, -1200.0, EUR]]
@@ -107,3 +107,37 @@
 - {name: inch marks, csv: "k,v\n1,3\" pipe\n\n2,5\" by 6\"\n", table: [[k, v], [1, 3" pipe], [2, 5" by 6"]]}
 - {name: quotes that are not doubled, csv: "k,v\n1,\"a \"b\" c\"\n2,\"Big\" Joe\n", table: [[k, v], [1, '"a "b" c"'], [2, '"Big" Joe']]}
 - {name: text that looks compressed, csv: "k,v\nx^2,1\nx^3,2\n", table: [[k, v], [x^2, 1], [x^3, 2]]}
+- {name: backslashes before quotes, csv: "k,v\n1,\"5\\\"\"\n2,\"a \\\"b\\\", c\\\\\"\n", table: [[k, v], [1, 5"], [2, 'a "b", c\']]}
+- {name: a backslash that ends a cell, csv: "k,v\n\"C:\\\",\"D:\\\"\n", table: [[k, v], ['C:\', 'D:\']]}
+- {name: NA among numbers and so among text, csv: "k,iso,n\nNA,NA,NA\n\"NA\",DE,1\nAnn,FR,2\n", table: [[k, iso, n], [null, NA, null], [NA, DE, 1], [Ann, FR, 2]]}
+
+# The body first
+- {name: a wider title, csv: "Scan,No 4 on Monday, March 4\nnm,level\n400,9.5\n401,9.0\n", table: [[nm, level], [400, 9.5], [401, 9.0]]}
+- {name: a wider block, csv: "Station,Lat,Lon\nHill,40.5,-8.5\nHour,Temp\n0,1.5\n1,2.5\n", table: [[Hour, Temp], [0, 1.5], [1, 2.5]]}
+- {name: a row of odd cells is data, csv: "k,n,note\nBo,none\nCy,2\nDi,3\n", table: [[k, n, note], [Bo, none, null], [Cy, "2", null], [Di, "3", null]]}
+- {name: words in a first row do not join the header, csv: "k,a,b\nx,low,high\ny,1,2\n", table: [[k, a, b], [x, low, high], [y, "1", "2"]]}
+- {name: header rows as told, csv: "k,Jan\n,plan\na,x\n", options: {header_rows: 2}, table: [[k, Jan plan], [a, x]]}
+- {name: one header row as told, csv: "k,n\n,kg\na,1\n", options: {header_rows: 1}, table: [[k, n], [null, kg], [a, "1"]]}
+- {name: units, csv: "t,rain\ns,mm\n1,2\n", table: [[t, rain], [1, 2]]}
+- {name: a code for a missing value is no unit, csv: "k,n\nAUS,m\nBEL,2\n", table: [[k, n], [AUS, m], [BEL, "2"]]}
+- {name: no header and a gap, csv: "1,ann,\n2,bo,5\n", says: "header: false"}
+- {name: no header and years, csv: "ann,1990,2001\nbo,1985,1999\n", says: "header: false"}
+
+# Below the body
+- {name: a total, csv: "name;n\nJosé;1\nZoë;2\nGesamt;3", table: *clean}
+- {name: a total with a mean, csv: "k;n;x\na;1;1,5\nb;2;2,5\nTotal;3;2,0\n", table: [[k, n, x], [a, 1, 1.5], [b, 2, 2.5]]}
+- {name: a total that is off, csv: "k,n\na,1\nb,2\nTotal,4\n\nSource: us\n", says: "line 4.*`footer: 2`.*`footer: 1`"}
+- {name: a footer as told, csv: "name,n\nJosé,1\nZoë,2\nAll,3\n\nx\n", options: {footer: 2}, table: *clean}
+- {name: no footer as told, csv: "k,n\na,1\nTotal,1\n", options: {footer: 0}, table: [[k, n], [a, 1], [Total, 1]]}
+- {name: a footer longer than the file, csv: "k,n\na,1\n", options: {footer: 2}, says: fewer rows}
+- {name: a last row with only a name, csv: "k,n\na,1\nAnn Lee,\n", table: [[k, n], [a, 1], [Ann Lee, null]]}
+- {name: cut off, csv: "k,v,n\na,b,1\nc,d", says: "line 3.*cut off.*footer: 1"}
+- {name: a last row that reads like a remark, csv: "k,n\na,1\nRe: Cy,\n", table: [[k, n], [a, 1], ["Re: Cy", null]]}
+- {name: numbered footnotes, csv: "k,a,b\nx,1,2\n\nFootnotes:\n1,These are final\n", table: [[k, a, b], [x, 1, 2]]}
+- {name: a balance, csv: "day;k;n\n2024-03-01;a;1\n2024-03-02;b;2\n\nSaldo;;9\n", table: [[day, k, n], [2024-03-01, a, 1], [2024-03-02, b, 2]]}
+
+# As services and instruments write them
+- {name: a place above its weather, csv: "lat,lon,zone\n52.5,13.4,GMT\n\nhour,temp\n0,5.1\n1,4.9\n", table: [[hour, temp], [0, 5.1], [1, 4.9]]}
+- {name: two rows about the values, csv: "t,air,rh\ns,Deg C,%\n,Avg,Smp\n0,1.5,80\n1,1.5,81\n", table: [[t, air, rh], [0, 1.5, 80], [1, 1.5, 81]]}
+- {name: units among the comments, csv: "#YY  DIR WSPD\n#yr  deg m/s\n2024 120 5.0\n", table: [["#YY", DIR, WSPD], [2024, 120, 5.0]]}
+- {name: column levels from pandas, csv: ",A,A,B,B\n,x,y,x,y\nk,,,,\na,1,2,3,4\n", table: [[k, A x, A y, B x, B y], [a, 1, 2, 3, 4]]}

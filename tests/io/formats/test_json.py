@@ -156,7 +156,8 @@ def test_rejects(opened, collect):
 
 def test_several_files(read):
     files = {"d/y=1/a.jsonl.gz": gzip.compress(b'{"a": 1}'), "d/y=2/b.jsonl": '{"b": 2}', "d/y=2/c.jsonl": ""}
-    assert read(files, "d", source="file").rows() == [(1, None, 1, "d/y=1/a.jsonl.gz"), (None, 2, 2, "d/y=2/b.jsonl")]
+    table = read(files, "d", source="file", rename=False)
+    assert table.rows() == [(1, None, 1, "d/y=1/a.jsonl.gz"), (None, 2, 2, "d/y=2/b.jsonl")]
 
 
 def test_what_is_written(tmp_path):

@@ -109,7 +109,7 @@ def test_noise_is_refused_or_keeps_every_row_below_the_header(as_large, opened, 
     for seed in seeds:
         text = noise(random.Random(seed), pieces, 30)
         try:
-            source = opened(text, rejects=True)
+            source = opened(text, rejects=True, footer=0)
             count = collect(source).height + collect(source.rejected()).height
         except DataError:
             continue

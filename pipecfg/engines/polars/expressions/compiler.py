@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from pipecfg.engines.polars.expressions import casts, dates, lists, logic, numbers, regex, text
+from pipecfg.engines.polars.expressions import by_value, casts, dates, lists, logic, numbers, regex, text
 from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate
 from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
 from pipecfg.engines.polars.expressions.windows import compile_window
@@ -15,13 +15,13 @@ from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Li
 
 FUNCTIONS = {
     name: implementation
-    for subject in (logic, numbers, casts, text, regex, dates, lists)
+    for subject in (logic, numbers, casts, text, regex, dates, lists, by_value)
     for name, implementation in subject.FUNCTIONS.items()
 }
 # These mention each argument once, so it needs no temporary column.
 _SINGLE_USE = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
 _CAN_OVERFLOW = {"+", "-", "*", "//", "negate", "abs", "round", "trunc", "list_sum"}
-_FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp"}
+_FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp", "read_text"}
 
 
 def can_fail(node: Expression) -> bool:

@@ -1,14 +1,18 @@
 """Works out a CSV file's separator and header from its first lines."""
 
+import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from pipecfg.errors import DataError
 from pipecfg.io.formats.csv.parser import LINE, CsvRecord, Dialect, count_lines, records
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_skipped_rows
+from pipecfg.io.formats.csv.quotes import escapes_with_backslashes
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
+from pipecfg.io.inference.rows import Row
 from pipecfg.io.inference.sheets import column_names
 from pipecfg.io.read_options import ReadOptions, parse_separator
 
@@ -27,6 +31,8 @@ class CsvLayout:
     start: int  # bytes above the first row
     lines: int  # lines above the first row
     ambiguous_marks: str
+    left_out: Sequence[str] = ()  # describes the lines above the first row that are no header, unless `skip` names them
+    advice: str = ""  # for rows that are too long
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,7 @@ class _Candidate:
     rows: list[Row]
     header: int
 
-    @property
+    @cached_property
     def score(self) -> float:
         """Rate the separator. Rows as wide as the header count most; wider rows and broken quotes count least."""
         head = self.rows[self.header]
@@ -71,29 +77,44 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
         if isinstance(options.header, tuple):
             return CsvLayout(Dialect(","), options.header, len(options.header), len(text.encode()), 0, "")
         raise DataError(f"{label} is empty" + (f" below the {options.skip} lines of `skip`" if options.skip else ""))
-    record, body = candidate.found[candidate.header], candidate.rows[candidate.header + has_header :]
-    place = f"{label}, line {count_lines(text[: start + record.start]) + 1}"
+    found, lines_above = candidate.found, count_lines(text[:start])
+    record, body = found[candidate.header], candidate.rows
+    place = f"{label}, line {lines_above + record.line + 1}"
     if "\0" in text[start + record.start : start + record.end]:
         raise DataError(f"{place}: this is not text, or it is UTF-16 without a mark; set `format:` or `encoding:`")
-    report_skipped_rows(place, candidate.rows[: candidate.header])
+    left_out, advice = list[str](), ""
     if isinstance(options.header, tuple):
         header = list(options.header)
     elif has_header:
         if record.unclosed is not None:
             raise DataError(f"{place}: a quote opens and is never closed")
-        if options.header is None:
-            check_header(place, candidate.rows[candidate.header], body)
-        header = _header_cells(candidate, body)
+        head = read_head(candidate.rows, candidate.header, options, place)
+        body, start = candidate.rows[head.body :], start + found[head.body - 1].end
+        header = _header_cells(candidate, head.names, body)
+        numbers = [lines_above + each.line + 1 for each in found]
+        left_out = describe_head("line", numbers, head)
+        if body and header[1:] and all(len(row.cells) == len(header) + 1 for row in body):
+            names = json.dumps(column_names(label, ["row", *header]), ensure_ascii=False)
+            skip = count_lines(text[:start])
+            advice = f"If the header lacks a name for the first column, set `skip: {skip}` and `header: {names}`"
     else:
         header = [""] * max(row.extent for row in body)
-    start += record.end if has_header else 0
     widths = Counter(len(row.cells) for row in body).most_common(1)
     width = max(len(header), min(widths[0][0], 2 * len(header) + 100) if widths else 0)
     above = text[:start]
     ambiguous_marks = _ambiguous_marks(candidate.dialect, body)
-    return CsvLayout(
-        candidate.dialect, column_names(label, header), width, len(above.encode()), count_lines(above), ambiguous_marks
-    )
+    columns, size = column_names(label, header), len(above.encode())
+    return CsvLayout(candidate.dialect, columns, width, size, count_lines(above), ambiguous_marks, left_out, advice)
+
+
+def filled_rows(text: str, dialect: Dialect) -> Iterator[tuple[CsvRecord, Row]]:
+    """Yield the records that have a value."""
+    gap = False
+    for record in records(text, dialect):
+        if is_filled := any(map(str.strip, record.cells)):
+            is_prose = any(record.cells[1:]) and all(cell[:1] in ("", " ") for cell in record.cells[1:])
+            yield record, Row(record.cells, gap, is_prose)
+        gap = not is_filled
 
 
 def _best_candidate(text: str, separator: str | None, suffix_separator: str | None, search: bool) -> _Candidate | None:
@@ -105,10 +126,13 @@ def _best_candidate(text: str, separator: str | None, suffix_separator: str | No
     ):
         separator = separator or suffix_separator  # a single column, whose values may hold anything
     marks = separator or [mark for mark in _SEPARATORS if mark in text or mark == ","]
-    candidates = [candidate for mark in marks if (candidate := _parse_with(text, Dialect(mark), search))]
+    dialects = [Dialect(mark, backslashes=escapes_with_backslashes(text, mark)) for mark in marks]
+    candidates = [candidate for dialect in dialects if (candidate := _parse_with(text, dialect, search))]
     if len(candidates) < len(marks):  # nothing but separators
         return None
-    best = max(candidates, key=lambda candidate: (candidate.score, candidate.typed_rows))
+    top = max(candidate.score for candidate in candidates)
+    tied = [candidate for candidate in candidates if candidate.score == top]
+    best = max(tied, key=lambda candidate: candidate.typed_rows) if tied[1:] else tied[0]
     if best.score == 0 and separator is None:
         aligned = _parse_with(text, Dialect(" "), search)
         may_align = suffix_separator is None or "  " in text or text.startswith("#")
@@ -121,16 +145,11 @@ def _best_candidate(text: str, separator: str | None, suffix_separator: str | No
 def _parse_with(text: str, dialect: Dialect, search: bool) -> _Candidate | None:
     found: list[CsvRecord] = []
     rows: list[Row] = []
-    gap, left = False, MAX_ROWS_ABOVE + _ROWS
-    for record in records(text, dialect):
-        if not any(map(str.strip, record.cells)):
-            gap = True
-            continue
-        is_prose = len(record.cells) > 1 and all(cell[:1] in ("", " ") for cell in record.cells[1:])
-        row = Row(record.cells, gap and bool(rows), is_prose and any(record.cells[1:]))
+    left = MAX_ROWS_ABOVE + _ROWS
+    for record, row in filled_rows(text, dialect):
         found.append(record)
         rows.append(row)
-        gap, left = False, left - (not row.is_comment or len(rows) > 1000)
+        left -= not row.is_comment or len(rows) > 1000
         if left == 0:
             break
     return _Candidate(dialect, found, rows, find_header(rows) if search else 0) if rows else None
@@ -147,15 +166,14 @@ def _is_spaced(text: str, candidate: _Candidate) -> bool:
 
 def _is_aligned_numbers(candidate: _Candidate) -> bool:
     """Return whether this is a table of numbers, as instruments write. Only there do spaces separate."""
-    body = candidate.rows[candidate.header + 1 :]
-    width = len(_header_cells(candidate, body))
+    body = [row for row in candidate.rows[candidate.header + 1 :] if not row.is_comment]
+    width = len(_header_cells(candidate, candidate.rows[candidate.header].cells, body))
     numbers = all(len(row.cells) == width and len(row.values) > 1 for row in body)
     return numbers and any(sum("." in row.cells[place] for place in row.values) > (width == 2) for row in body)
 
 
-def _header_cells(candidate: _Candidate, body: Sequence[Row]) -> list[str]:
-    row = candidate.rows[candidate.header]
-    cells = list(row.cells[: max([row.extent, *(each.extent for each in body)])])
+def _header_cells(candidate: _Candidate, names: Sequence[str], body: Sequence[Row]) -> list[str]:
+    cells = list(names[: max(row.extent for row in (Row(names), *body))])
     if candidate.dialect.separator == " " and cells[0] == "#":
         return cells[1:]
     if candidate.header > 0 and candidate.rows[candidate.header - 1].is_comment:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 # Two CRs before the LF are what CRLF becomes when Windows translates it once more.
 LINE = re.compile(r"([^\r\n]*)(?:\r{0,2}\n|\r|\Z)")
 _LINE_END = re.compile(r"\r{0,2}\n|\r")
-_NEVER_CLOSED = re.compile(r' *"(?:[^"]++|"")*+\Z')
+_NEVER_CLOSED = re.compile(r' *"(?:(?:[^"]++|"")*+|(?:[^"\\]++|\\[\s\S])*+)\Z')
+_ESCAPE = re.compile(r'\\(["\\])')
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Dialect:
 
     separator: str
     spaced: bool = False
+    backslashes: bool = False  # within quotes, they escape a quote or a backslash
 
     def split(self, line: str) -> list[str]:
         """Split a line into cells, ignoring quotes."""
@@ -35,8 +37,12 @@ class Dialect:
             marks, before, after = re.escape(self.separator), " *+" if self.spaced else "", " *+"
             following = rf"(?:([{marks}])|(?=[\r\n]|\Z))"
         quoted = rf'"((?:[^"]++|"")*+)"{after}'
+        escaped = rf'"((?:[^"\\]++|\\[\s\S])*+)"{after}'
+        # In a file that has shown no backslashes so far, they still explain a line that nothing else does.
+        on_one_line = rf'"((?:[^"\\\r\n]++|\\.)*+)"{after}'
+        forms = f"(?!)()|{escaped}" if self.backslashes else f"{quoted}|{on_one_line}"
         with_quotes = rf'(?:"[^"\r\n]*+"[^"{marks}\r\n]*+)++'  # such as "Big" Joe, which is kept as it stands
-        return re.compile(rf'{before}(?:{quoted}|({with_quotes}|(?!")[^{marks}\r\n]*+)){following}')
+        return re.compile(rf'{before}(?:{forms}|({with_quotes}|(?!")[^{marks}\r\n]*+)){following}')
 
 
 class CsvRecord(NamedTuple):
@@ -67,8 +73,11 @@ def records(text: str, dialect: Dialect) -> Iterator[CsvRecord]:
 def _with_quotes(text: str, dialect: Dialect, line: int, first: re.Match[str]) -> CsvRecord:
     cells, position = [], first.start()
     while cell := dialect.cell.match(text, position):
-        quoted, bare, separator = cell.groups()
-        cells.append(bare if quoted is None else quoted.replace('""', '"'))
+        quoted, escaped, bare, separator = cell.groups()
+        if escaped is not None:
+            cells.append(_ESCAPE.sub(r"\1", escaped))
+        else:
+            cells.append(bare if quoted is None else quoted.replace('""', '"'))
         position = cell.end()
         if separator is None:
             end = _LINE_END.match(text, position)

@@ -1,20 +1,27 @@
 """One CSV file as a sheet of text cells."""
 
+import re
 from codecs import BOM_UTF8
+from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cache
 
+import polars as pl
+
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
 from pipecfg.io.formats.csv.formulas import unmark, unmark_name
-from pipecfg.io.formats.csv.layout import find_layout
-from pipecfg.io.formats.csv.parser import CsvRecord
+from pipecfg.io.formats.csv.layout import filled_rows, find_layout
+from pipecfg.io.formats.csv.parser import LINE, CsvRecord, count_lines
+from pipecfg.io.formats.csv.quotes import joined_rows
 from pipecfg.io.formats.csv.splitter import Split, Splitter
 from pipecfg.io.formats.registry import suffix_of
-from pipecfg.io.inference import lines
+from pipecfg.io.inference import footer, lines
+from pipecfg.io.inference.guess import missing_text_columns
 from pipecfg.io.inference.messages import quote_value
+from pipecfg.io.inference.rows import Row
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch
 from pipecfg.io.inference.source import TextSource
 from pipecfg.io.parallel import map_ahead
@@ -23,6 +30,7 @@ from pipecfg.io.scanner import CellFormat
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
+TAIL_BYTES = 16 << 10  # in which the footer is looked for
 BLOCK_BYTES = 4 << 20
 
 
@@ -35,8 +43,27 @@ class CsvSheet(Sheet):
         self.label, self.partition = file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
         suffix_separator = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
-        self._layout = find_layout(file.label, self._head(options.skip or 0), options, suffix_separator)
+        head = self._head(options.skip or 0)
+        self._layout = find_layout(file.label, head, options, suffix_separator)
         self.names, self.ambiguous_marks = list(map(unmark_name, self._layout.names)), self._layout.ambiguous_marks
+        self._size, self._footer_rows = file.size, options.footer
+        self._whole = self  # of which this sheet may be a span
+        self._footer_bytes: int | None = None  # until the end has been seen
+        self._below: list[str] = []
+        self._joined: list[str] = []
+        self._missing_text: Collection[int] = ()  # the columns in which a bare NA is null
+        if re.search(r"NA(?<!\wNA)\b", head):
+            declared = {name.casefold() for name, _ in options.types}
+            found = missing_text_columns(self.sample()[0].cells)
+            self._missing_text = [index for index in found if self.names[index].casefold() not in declared]
+
+    @property
+    def left_out(self) -> Sequence[str]:
+        return [*self._layout.left_out, *self._below]
+
+    @property
+    def assumed(self) -> Sequence[str]:
+        return [*self._text.assumed, *self._joined]
 
     def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
         return self.typed_batches(columns, verbatim, {})
@@ -44,7 +71,7 @@ class CsvSheet(Sheet):
     def typed_batches(
         self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
     ) -> Iterator[TextBatch]:
-        return self._batches(Splitter(self._layout, columns, formats), self._body(BLOCK_BYTES))
+        return self._batches(columns, self._body(BLOCK_BYTES), formats)
 
     def sample(self) -> tuple[TextBatch, bool]:
         columns = range(len(self.names))
@@ -55,11 +82,16 @@ class CsvSheet(Sheet):
 
     def spans(self, size: int | None) -> Sequence[Sheet]:
         """Split at line ends. A range that ends inside quotes raises, so if none does, each began with a row."""
-        sheets: list[Sheet] = []
+        sheets: list[CsvSheet] = []
         for text in self._text.spans(size and max(size, self._layout.start + len(BOM_UTF8))):
             sheet = copy(self)
             sheet._text, sheet._layout = text, replace(self._layout, start=0) if sheets else self._layout
+            sheet._footer_bytes = 0
             sheets.append(sheet)
+        last = sheets[-1]
+        last._footer_bytes = self._footer_bytes
+        if size and self._size <= 2 * size * len(sheets):  # a short way, and only this process can report a footer
+            deque(last._body(BLOCK_BYTES), maxlen=0)
         return sheets
 
     def _head(self, skip: int) -> str:
@@ -71,23 +103,89 @@ class CsvSheet(Sheet):
                 break
         return head.decode()
 
-    def _body(self, size: int) -> Iterator[bytes]:
-        """Yield the blocks of text below the header."""
+    def _body(self, size: int, footer_bytes: int | None = None) -> Iterator[bytes]:
+        """Yield the blocks of text between the header and the footer, which is found on the way if it is not known."""
+        footer_bytes = self._footer_bytes if footer_bytes is None else footer_bytes
+        reach = TAIL_BYTES * (1 + (self._footer_rows or 0)) if footer_bytes is None else footer_bytes
+        held, length = deque[bytes](), 0
+        for block in self._below_header(size):
+            held.append(block)
+            length += len(block)
+            while held and length - len(held[0]) >= reach:
+                length -= len(held[0])
+                yield held.popleft()
+        if footer_bytes is None:
+            tail = b"".join(block[-reach:] for block in held)[-reach:]
+            footer_bytes = self._footer_bytes = self._whole._find_footer(tail, is_all=length < reach)
+        length -= footer_bytes
+        for block in held:
+            if length > 0:
+                yield block[:length]
+            length -= len(block)
+
+    def _find_footer(self, tail: bytes, is_all: bool) -> int:
+        """Return the length of the footer, given the end of the file."""
+        text = tail.decode() if is_all else _from_a_row(tail.decode(errors="ignore"))
+        if self._footer_rows is None and self._ends_plainly(text):
+            return 0
+        found = list(filled_rows(text, self._layout.dialect))
+        if self._footer_rows is not None:
+            if self._footer_rows > len(found):
+                raise DataError(f"{self.label} has fewer rows than the {self._footer_rows:,} of `footer`")
+            return len(text[found[-self._footer_rows][0].start :].encode()) if self._footer_rows else 0
+        if any(record.unclosed is not None for record, _ in found):
+            return 0
+        rows, width = [row for _, row in found[-footer.LAST_ROWS :]], len(self.names)
+        count = notes = footer.count_notes(rows, width)
+        total = None
+
+        def length(count: int) -> int:
+            return len(text[found[-count][0].start :].encode()) if count else 0
+
+        @cache
+        def line_of(count: int) -> int:
+            blocks = self._body(BLOCK_BYTES, length(count))
+            return self._layout.lines + sum(count_lines(block.decode()) for block in blocks)
+
+        def columns(places: Sequence[int]) -> Iterator[pl.DataFrame]:
+            return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, length(count)), {}))
+
+        if len(rows) > notes + 1 and footer.is_total(last := rows[-notes - 1]) and last.extent <= width:
+            count += 1
+            footer.check_total(last, columns, notes, lambda: self._locate(line_of(count)))
+            total = f"line {line_of(count) + 1}"
+        elif not notes and _is_cut_off(text, rows, width):
+            raise DataError(
+                f"{self._locate(line_of(1))}: the file seems cut off, as its last line is short and has no end; "
+                "set `footer: 1` to leave that line out, or `footer: 0` to keep it"
+            )
+        self._below = footer.describe_footer(total, notes, "line")
+        return length(count)
+
+    def _ends_plainly(self, text: str) -> bool:
+        """Look at the last line alone, which is all that most files need."""
+        line = text.rstrip("\r\n").rpartition("\n")[2]
+        rows = [row for _, row in filled_rows(line, self._layout.dialect)]
+        return len(rows) == 1 and line.count('"') % 2 == 0 and footer.is_plain_row(rows[0], len(self.names))
+
+    def _below_header(self, size: int) -> Iterator[bytes]:
         above = self._layout.start
         for block in self._text.blocks(size):
             if len(block) > above:
                 yield block[above:]
             above = max(0, above - len(block))
 
-    def _batches(self, splitter: Splitter, blocks: Iterable[bytes]) -> Iterator[TextBatch]:
-        line, rest = self._layout.lines, b""
+    def _batches(
+        self, columns: Sequence[int], blocks: Iterable[bytes], formats: Mapping[int, CellFormat]
+    ) -> Iterator[TextBatch]:
+        splitter, line, rest = Splitter(self._layout, columns, formats), self._layout.lines, b""
         # Blocks are split ahead on the bet that each begins with a row.
         for block, split in map_ahead(lambda block: (block, splitter.split_fast(block)), blocks):
             if rest:
                 block = rest + block
                 split = splitter.split_fast(block)
             split = split or splitter.split_strict(block)[0]
-            yield self._batch(splitter, block, split, line)
+            yield self._batch(splitter, block, self._with_nulls(splitter, columns, block, split), line)
             if split.unclosed is not None:
                 raise self._unclosed(line + split.unclosed, "is not closed at the end of a cell")
             line, rest = line + split.lines, split.rest
@@ -96,7 +194,29 @@ class CsvSheet(Sheet):
         if rest:
             raise self._unclosed(line, "is never closed")
 
+    def _with_nulls(self, splitter: Splitter, columns: Sequence[int], block: bytes, split: Split) -> Split:
+        """Make NA null in the columns where it spells missing text, unless it is quoted."""
+        found = [
+            position
+            for position, (index, cells) in enumerate(zip(columns, split.cells, strict=True))
+            if index in self._missing_text and cells.dtype == pl.String and (cells == "NA").any()
+        ]
+        if not found:
+            return split
+        cells = bare = split.cells
+        if b'"NA"' in block:
+            marked = block.replace(b'"NA"', b'"NA?"')
+            bare = (splitter.split_fast(marked) or splitter.split_strict(marked)[0]).cells
+        nulled = (cells.to_series(each).set((bare.to_series(each) == "NA").fill_null(False), None) for each in found)
+        return replace(split, cells=cells.with_columns(nulled))
+
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
+        may_join = split.lines > split.cells.height or not block.endswith(b"\n")
+        if may_join and not self._joined and (found := joined_rows(block, self._layout.dialect, len(self.names))):
+            first, last = (line + each + 1 for each in found)
+            self._joined = [
+                f"took lines {first} to {last} for one row, since a quote opens in one and closes in the other"
+            ]
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
         return TextBatch(unmark(split.cells), lambda row: self._locate(line + offsets()[row]), bad_rows)
@@ -104,10 +224,13 @@ class CsvSheet(Sheet):
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
         extra = separator.join(record.cells[count:])
+        advice = (
+            f"Quote cells that hold {separator!r}, "
+            f"or set `separator:`, `rejects:` or, if this line is the header, `skip: {line + record.line}`"
+        )
         return (
             f"{self._locate(line + record.line)}: {len(record.cells)} values, but the header has {count} "
-            f"(left over: {quote_value(extra)}). Quote cells that hold {separator!r}, "
-            f"or set `separator:`, `rejects:` or, if this line is the header, `skip: {line + record.line}`"
+            f"(left over: {quote_value(extra)}). {'. '.join(filter(None, [self._layout.advice, advice]))}"
         )
 
     def _unclosed(self, line: int, problem: str) -> DataError:
@@ -115,3 +238,18 @@ class CsvSheet(Sheet):
 
     def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"
+
+
+def _is_cut_off(tail: str, rows: Sequence[Row], width: int) -> bool:
+    is_open = bool(tail.rpartition("\n")[2].rpartition("\r")[2].strip(" \t,;|"))
+    return is_open and len(rows) > 1 and len(rows[-1].cells) < width <= min(len(row.cells) for row in rows[:-1])
+
+
+def _from_a_row(tail: str) -> str:
+    """Return the end of a file from the first line that begins a row: one with an even number of quotes after it."""
+    quotes, start = tail.count('"'), 0
+    for line in LINE.finditer(tail):
+        quotes, start = quotes - line[0].count('"'), line.end()
+        if quotes % 2 == 0:
+            break
+    return tail[start:]

@@ -30,6 +30,8 @@ class Splitter:
 
     def split_fast(self, block: bytes) -> Split | None:
         """Split the block with the scanner. Return None if it needs the strict parser."""
+        if self._dialect.backslashes and b"\\" in block:
+            return None
         if b"\n" not in block and b'"' not in block:
             block = block.replace(b"\r", b"\n")
         if (found := self._scanner.scan(block)) is None:

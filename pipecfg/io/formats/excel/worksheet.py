@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -21,10 +22,11 @@ from pipecfg.io.formats.excel.cells import (
     column_letters,
     with_labels_filled,
 )
+from pipecfg.io.inference import footer
 from pipecfg.io.inference.guess import TypeGuess
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, Row, check_header, find_header, report_skipped_rows
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
+from pipecfg.io.inference.rows import Row
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch, column_names, make_frame
-from pipecfg.io.notices import report
 from pipecfg.io.read_options import ReadOptions
 
 SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
@@ -42,13 +44,12 @@ class Worksheet(Sheet):
         if listed.is_empty() and not isinstance(options.header, tuple):
             raise DataError(f"{self._location} is empty" + " below the rows of `skip`" * bool(options.skip))
         header_names: dict[int, str] = {}
+        self._left_out: list[str] = []
         if options.header in (None, True):
-            head = _head(listed)
-            rows = self._header_rows(head, cells.merges)
-            self._refuse_uncalculated(listed.filter(pl.col("row").is_between(rows[0], rows[-1])))
-            listed = listed.filter(pl.col("row") > rows[-1])
-            header_names = _header_names(head, rows, cells.merges, set(listed["column"].unique()))
-        listed = with_labels_filled(self._without_totals(listed, cells.totals), cells.merges)
+            header_names, listed = self._without_header(listed, cells.merges)
+        if options.footer is None:
+            listed = self._without_totals(listed, cells.totals)
+        listed = with_labels_filled(self._without_footer(listed, header_names), cells.merges)
         self._columns = sorted({*header_names, *listed["column"].unique()})
         if isinstance(options.header, tuple):
             first = min(self._columns, default=1)
@@ -63,6 +64,14 @@ class Worksheet(Sheet):
         self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
         self._no_cells = listed.clear()
         self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
+
+    @property
+    def place(self) -> str:
+        return self._location
+
+    @property
+    def left_out(self) -> Sequence[str]:
+        return self._left_out
 
     @cached_property
     def _by_column(self) -> dict[int, pl.DataFrame]:
@@ -91,30 +100,53 @@ class Worksheet(Sheet):
     def sample(self) -> tuple[TextBatch, bool]:
         return self._batch(range(len(self.names)), ()), True
 
-    def _header_rows(self, head: Head, merges: Sequence[MergedRange]) -> range:
-        """Return the header's row, with the rows that its cells are merged into."""
+    def _without_header(
+        self, listed: pl.DataFrame, merges: Sequence[MergedRange]
+    ) -> tuple[dict[int, str], pl.DataFrame]:
+        """Return the name of each column, and the cells below the names and any units."""
+        head = _texts_by_row(listed, listed["row"].unique().sort().head(_HEAD_ROWS))
         columns = sorted({column for cells in head.values() for column in cells})
-        numbers, rows = list(head), list[Row]()
-        for number, cells in head.items():
-            last = max(cells)
-            texts = [cells.get(column, "") for column in columns if column <= last]
-            rows.append(Row(texts, after_gap=bool(rows) and number - 1 not in head))
+        numbers, rows = list(head), _rows(head, columns)
         index = find_header(rows) if self._options.skip is None else 0
-        top = bottom = numbers[index]
-        for merge in merges:
-            if numbers[index] in merge.rows and merge.rows[0] in head:
-                top, bottom = min(top, merge.rows[0]), max(bottom, merge.rows[-1])
-        report_skipped_rows(f"{self._location}, row {top}", rows[: sum(number < top for number in numbers)])
-        if self._options.header is None and top == bottom:
-            check_header(f"{self._location}, row {top}", rows[index], rows[index + 1 :])
-        # A label that is merged down the side of the table does not make a header of the values beside it.
-        below = [row for number, row in zip(numbers, rows, strict=True) if numbers[index] < number <= bottom]
-        return range(top, (numbers[index] if any(row.values and not row.years for row in below) else bottom) + 1)
+        options = self._options
+        if len(merged := _merged_rows(numbers, rows, index, merges)) > 1 and not options.header_rows:
+            index, options = merged[0], replace(options, header_rows=len(merged))
+        found = read_head(rows, index, options, f"{self._location}, row {numbers[index]}")
+        header = range(numbers[found.rows[0]], numbers[found.rows[-1]] + 1)
+        self._refuse_uncalculated(listed.filter(pl.col("row").is_between(header[0], header[-1])))
+        self._left_out += describe_head("row", numbers, found)
+        body = listed.filter(pl.col("row") > numbers[found.body - 1])
+        if any(merge.rows[0] in header for merge in merges):
+            return _header_names(head, header, merges, set(body["column"].unique())), body
+        return {column: name for column, name in zip(columns, found.names, strict=False) if name}, body
+
+    def _without_footer(self, body: pl.DataFrame, names: Collection[int]) -> pl.DataFrame:
+        numbers, count = body["row"].unique().sort(), self._options.footer
+        if count is None:
+            columns = sorted({*names, *body["column"].unique()})
+            rows = _rows(_texts_by_row(body, numbers.tail(footer.LAST_ROWS)), columns, padded=True)
+            count = notes = footer.count_notes(rows, len(columns))
+            total = None
+            if len(rows) > notes + 1 and footer.is_total(rows[-notes - 1]):
+                count, total = notes + 1, f"row {numbers[-notes - 1]}"
+                above = body.filter(pl.col("row") < numbers[-count])
+
+                def cells(place: int) -> pl.Series:
+                    return above.filter(pl.col("column") == columns[place])["text"]
+
+                def batches(places: Sequence[int]) -> list[list[pl.Series]]:
+                    return [[cells(place) for place in places]]
+
+                footer.check_total(rows[-count], batches, notes, lambda: f"{self._location}, {total}")
+            self._left_out += footer.describe_footer(total, notes, "row")
+        if count > len(numbers):
+            raise DataError(f"{self._location} has fewer rows than the {count:,} of `footer`")
+        return body.filter(pl.col("row") < numbers[-count]) if count else body
 
     def _without_totals(self, body: pl.DataFrame, totals: Sequence[MergedRange]) -> pl.DataFrame:
         """Leave out the rows that the sheet's own tables call their totals."""
         for rows, columns in totals:
-            report(f"{self._location}: left out row {rows[0]}, which is a table's totals row")
+            self._left_out += footer.describe_footer(f"row {rows[0]}", 0, "row")
             body = body.filter((pl.col("row") != rows[0]) | ~pl.col("column").is_between(columns[0], columns[-1]))
         return body
 
@@ -175,12 +207,32 @@ def _locate_row(sheet: str, rows: pl.Series, index: int) -> str:
     return f"{sheet}, row {rows[index]}"
 
 
-def _head(listed: pl.DataFrame) -> Head:
-    head: Head = {}
-    last = listed["row"].unique().sort().head(_HEAD_ROWS)[-1]
-    for row, column, text, _ in listed.filter(pl.col("row") <= last).sort("row", "column").iter_rows():
-        head.setdefault(row, {})[column] = text
-    return head
+def _texts_by_row(listed: pl.DataFrame, rows: pl.Series) -> Head:
+    texts: Head = {}
+    for row, column, text, _ in listed.filter(pl.col("row").is_in(rows.implode())).sort("row", "column").iter_rows():
+        texts.setdefault(row, {})[column] = text
+    return texts
+
+
+def _rows(texts: Head, columns: Sequence[int], padded: bool = False) -> list[Row]:
+    rows: list[Row] = []
+    for number, cells in texts.items():
+        last = columns[-1] if padded else max(cells)
+        after_gap = bool(rows) and number - 1 not in texts
+        rows.append(Row([cells.get(column, "") for column in columns if column <= last], after_gap))
+    return rows
+
+
+def _merged_rows(numbers: Sequence[int], rows: Sequence[Row], header: int, merges: Sequence[MergedRange]) -> list[int]:
+    """Return the index of the header's row, with those of the rows that its cells are merged into."""
+    top = bottom = numbers[header]
+    for merge in merges:
+        if numbers[header] in merge.rows and merge.rows[0] in numbers:
+            top, bottom = min(top, merge.rows[0]), max(bottom, merge.rows[-1])
+    found = [index for index, number in enumerate(numbers) if top <= number <= bottom]
+    # A label that is merged down the side of the table does not make a header of the values beside it.
+    has_values = any(rows[index].values and not rows[index].years for index in found if index > header)
+    return [index for index in found if index <= header or not has_values]
 
 
 def _header_names(head: Head, rows: range, merges: Sequence[MergedRange], used: set[int]) -> dict[int, str]:

@@ -44,7 +44,7 @@ class JsonFile:
 
     def __init__(self, file: File, options: ReadOptions, head_only: bool) -> None:
         self._head_only, self._block_bytes = head_only, SAMPLE_BYTES if head_only else BLOCK_BYTES
-        self._file, self._encoding = file, options.encoding
+        self._file, self._document = file, lines.TextFile(file, options.encoding, cut_at_commas=True)
         self._text = lines.TextFile(file, options.encoding)
         head = next((block for block in self._pieces(HEAD_BYTES) if block.strip()), b"")
         if not head and format_of(file.name, options.format) is JSON:
@@ -55,6 +55,9 @@ class JsonFile:
         blocks = self._lines() if self._by_line else self._items()
         return islice(blocks, 1) if self._head_only else blocks
 
+    def notes(self) -> list[str]:
+        return [f"{self._text.label}: {each}" for each in self._text.assumed or self._document.assumed]
+
     def spans(self, size: int | None) -> Iterator["JsonFile"]:
         """Split a JSON Lines file into ranges. Their blocks still name the whole file."""
         for text in self._text.spans(size if self._by_line else None):
@@ -63,7 +66,7 @@ class JsonFile:
             yield span
 
     def _pieces(self, size: int) -> Iterator[bytes]:
-        return lines.TextFile(self._file, self._encoding, cut_at_commas=True).blocks(size)
+        return self._document.blocks(size)
 
     def _lines(self) -> Iterator[JsonBlock]:
         first = 1

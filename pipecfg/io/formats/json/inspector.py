@@ -4,7 +4,7 @@ Left to itself, that reader drops late and repeated keys, and turns values of an
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,7 @@ from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
 
 FIRST_LINES = 50  # of a block, which are parsed before the pattern is made anew for the others
+MAX_COMPARED_KEYS = 500  # beyond that, no file is searched for renamed ones
 MAX_PATTERN = 25_000  # characters; beyond that, parsing is quicker
 
 
@@ -30,6 +31,7 @@ class BlockSummary:
 
     rows: int = 0
     only_objects: bool = True
+    renames: Mapping[str, str] = field(default_factory=dict)  # those that apply to some of its keys
     broken: dict[int, str] = field(default_factory=dict)  # the problem, by the line's index
 
 
@@ -44,7 +46,7 @@ class ParsedBlock:
     def lines(self) -> list[tuple[int, dict[str, object]]]:
         """Return each parsed row, after the index of its line."""
         good = ((index, text) for index, text in self.block.lines().iter_rows() if index not in self.summary.broken)
-        return [(index, row) for index, text in good for row in rows_of(parse(text))]
+        return [(index, _renamed(row, self.summary.renames)) for index, text in good for row in rows_of(parse(text))]
 
     def locate(self, row: int) -> str:
         return self.block.locate(self.lines()[row][0])
@@ -55,6 +57,8 @@ class JsonInspector:
         self.shape, self._rejects = JsonShape(frozenset(options.nulls)), options.rejects
         self.decimals: dict[str, str] = {}  # the mark for a column's numbers, where they are read as text
         self._files = [JsonFile(file, options, head_only) for file in (files[:1] if head_only else files)]
+        self._renames = dict(options.rename) if isinstance(options.rename, tuple) else {}
+        self.keys: dict[str, set[str]] = {}  # of each file, if there are several
         self._pattern: str | None = None
         self._summaries: list[BlockSummary] | None = self._summarize()
         self._unsupported_numbers = self.shape.has_unsupported_numbers()
@@ -63,6 +67,9 @@ class JsonInspector:
         """Yield the valid rows, block by block, with these columns in their stored types."""
         summaries = self._summarize() if self._summaries is None else self._summaries
         return map_ahead(partial(self._read, names), zip(self._blocks(), summaries, strict=True))
+
+    def notes(self) -> list[str]:
+        return [note for file in self._files for note in file.notes()]
 
     def spans(self, size: int | None) -> Iterator[tuple[int, "JsonInspector"]]:
         """Split into ranges, each after the index of its file. A range has other blocks, so it is inspected again."""
@@ -100,6 +107,10 @@ class JsonInspector:
             pattern = rf"^[ \t\r]*{self.shape.record_pattern()}[ \t\r]*$"
             self._pattern = pattern if len(pattern) < MAX_PATTERN else None
             self._learn(block, self._unmatched(unmatched.slice(FIRST_LINES)), summary)
+        if len(self._files) > 1 and len(self.shape.fields) <= MAX_COMPARED_KEYS:
+            seen = self.keys.setdefault(block.file.label, set())
+            seen.update(summary.renames.values())
+            seen.update([key for key in self.shape.fields if key not in seen and _may_have(block.text, key)])
         return summary
 
     def _learn(self, block: JsonBlock, found: pl.DataFrame, summary: BlockSummary) -> None:
@@ -108,7 +119,9 @@ class JsonInspector:
                 value = parse(text)
                 rows = rows_of(value)
                 for row in rows:
-                    self.shape.learn(row)
+                    if renames := {old: new for old, new in self._renames.items() if old in row}:
+                        summary.renames = {**summary.renames, **renames}
+                    self.shape.learn(_renamed(row, renames))
             except (InvalidJson, DataError) as error:
                 problem = f"{block.locate(index)}: {error}"
                 if not (self._rejects and isinstance(error, InvalidJson)):
@@ -126,6 +139,7 @@ class JsonInspector:
         if (
             self._unsupported_numbers
             or not part.summary.only_objects
+            or part.summary.renames
             or not all(each.is_plain() for each in shapes.values())
         ):
             rows = [row for _, row in part.lines()]
@@ -135,3 +149,16 @@ class JsonInspector:
         return ParsedBlock(
             *inspected, {column.name: column.alias("") for column in pl.read_ndjson(text, schema=schema)}
         )
+
+
+def _renamed(row: dict[str, object], renames: Mapping[str, str]) -> dict[str, object]:
+    if not renames:
+        return row
+    renamed = {renames.get(key, key): value for key, value in row.items()}
+    if len(renamed) < len(row):
+        raise DataError("`rename` would give this object one key twice")
+    return renamed
+
+
+def _may_have(text: bytes, key: str) -> bool:
+    return any(json.dumps(key, ensure_ascii=escaped).encode() in text for escaped in (False, True))

@@ -15,7 +15,9 @@ from pipecfg.io.formats.json.nested import fields_of, items_of, with_fields, wit
 from pipecfg.io.formats.json.parser import to_json_text
 from pipecfg.io.formats.json.shapes import JsonShape, ValueKind
 from pipecfg.io.inference import messages
+from pipecfg.io.inference.by_value import WrittenColumn
 from pipecfg.io.inference.guess import TypeGuess, infer_column
+from pipecfg.io.inference.renames import suspected_renames
 from pipecfg.io.inference.sheets import TextBatch
 from pipecfg.io.inference.source import NO_COLUMN, Batches, RejectedSource, TextRows, apply_pushdown
 from pipecfg.io.inference.spellings import NoValues, TextSpelling
@@ -23,6 +25,7 @@ from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scan_cancellation import stoppable
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, find_column, parse_type
 from pipecfg.tables.source_sink import Piece, Source, SourceError
+from pipecfg.tables.written import reading_of, remembering
 
 JsonPath = tuple[str | None, ...]  # a column, then a key for each record and None for each list on the way in
 
@@ -38,6 +41,8 @@ class JsonSource(Source):
         self.partial = head_only(files)
         self._inspector = JsonInspector(files, options, self.partial)
         self._shapes = shapes = self._inspector.shape.fields
+        headers = {name: [key for key in shapes if key in own] for name, own in self._inspector.keys.items()}
+        self._suspected_renames = suspected_renames(list(headers), list(headers.values()), options)
         keys = dict.fromkeys(key for file in files for key in file.partition if key not in shapes)
         constants = {key: pl.Series([file.partition.get(key) for file in files], dtype=TEXT) for key in keys}
         if options.source in (*shapes, *constants):
@@ -61,6 +66,10 @@ class JsonSource(Source):
         # These columns decide which rows there are, so every query uses them.
         self._reject_columns = [name for name in declared if options.rejects and (name,) in self._guesses]
         self.columns = {name: declared.get(name) or self._type(shape, (name,)) for name, shape in shapes.items()}
+        for name in (name for name in shapes if name not in declared and self.columns[name] == TEXT):
+            batches = partial(_column_batches, self._inspector, name)
+            written = WrittenColumn(name, pl.Series(dtype=TEXT), batches, options, ",")
+            self.columns[name] = remembering(TEXT, written)
         self.columns |= {name: each.dtype for name, each in self._constants.items()}
         self._used: set[str] = set()  # by queries since the last `finish`
         self._inspected: set[str] = set()  # read to the end without a fault
@@ -85,6 +94,13 @@ class JsonSource(Source):
         if names := [name for name in unseen if (name,) in self._guesses and self._guesses[name,].declared is not None]:
             for _ in self._rows(names):
                 pass
+
+    def note(self) -> str | None:
+        return "; ".join(self._inspector.notes()[:3]) or None
+
+    def why(self, column: str) -> str | None:
+        reading = reading_of(self.columns.get(column, EMPTY))
+        return reading.odd_cell if reading else None
 
     def rejected(self) -> Source:
         if not self._options.rejects:
@@ -132,6 +148,8 @@ class JsonSource(Source):
         names = [name for name in dict.fromkeys([*asked, *self._reject_columns]) if name in self._shapes]
         try:
             self._refuse_ambiguous(names)
+            for name in (name for name in names if name in self._suspected_renames):
+                raise DataError(self._suspected_renames[name])
             for part in self._inspector.parts(names):
                 constants = {NO_COLUMN: pl.Series([None]), **self._constants_of(part)}
                 columns = {name: each.new_from_index(0, part.summary.rows) for name, each in constants.items()}
@@ -218,7 +236,7 @@ class JsonSource(Source):
 
 def _dates_or_text(options: ReadOptions) -> TypeGuess:
     """Return a guess between dates and text. JSON tells "1" from 1 and "true" from true, but has no dates."""
-    dates = tuple(each for each in TypeGuess.start(options).allowed if each.dtype.is_temporal())
+    dates = tuple(each for each in TypeGuess.start(options, ",").allowed if each.dtype.is_temporal())
     return TypeGuess((NoValues(TEXT), *dates, TextSpelling()), dates)
 
 
@@ -241,6 +259,10 @@ def _cells(part: ParsedBlock, path: JsonPath) -> pl.Series:
     for key in path[1:]:
         values = items_of(values) if key is None else fields_of(values)[key]
     return values.cast(TEXT)
+
+
+def _column_batches(inspector: JsonInspector, name: str) -> Iterator[TextBatch]:
+    return map(partial(_batch, name, (name,)), inspector.parts([name]))
 
 
 def _batch(name: str, path: JsonPath, part: ParsedBlock) -> TextBatch:

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -42,14 +42,19 @@ def merge(parts: Sequence[Path], path: Path) -> None:
 class ParquetSource(Source):
     def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
         self.label, self._files = label, [_ParquetFile(file) for file in files]
-        self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options.source)
+        self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options)
         self.columns = self._stacked.columns
 
     def scan(self) -> pl.LazyFrame:
         self.finish()
         return pl.concat(self._rows(index) for index in range(len(self._files)))
 
+    def scan_of(self, used: Container[str]) -> pl.LazyFrame:
+        self._stacked.refuse_renamed(self, used)
+        return self.scan()
+
     def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+        self._stacked.refuse_renamed(self, names)
         self.finish()
         pieces: list[Piece] = []
         for index, each in enumerate(self._files):

@@ -87,6 +87,7 @@ function steps(run) {
   const remarks = (step) => [
     step.rows != null && counted(step.rows, "row"),
     step.rejected && `${step.rejected} rejected`,
+    step.note,
     step.attempts > 1 && counted(step.attempts, "attempt"),
   ].filter(Boolean).join(", ");
   return all.length > 0 && h("section.steps", { "aria-label": "Steps of the run" },

@@ -1,0 +1,46 @@
+"""Finds what quote marks mean in files that do not keep to the standard."""
+
+import re
+
+import polars as pl
+
+from pipecfg.io.formats.csv.parser import Dialect
+from pipecfg.io.inference.rows import Row
+
+
+def escapes_with_backslashes(text: str, separator: str) -> bool:
+    r"""Return whether more of the text's quoted cells close properly if a backslash escapes a quote.
+
+    >>> escapes_with_backslashes(r'1,"5\" nail"', ","), escapes_with_backslashes(r'"C:\",1', ",")
+    (True, False)
+    """
+    if '\\"' not in text:
+        return False
+    mark = re.escape(separator)
+    doubled, escaped = (
+        re.compile(rf'(?:(?: *"(?:{inside})*+" *|[^"{mark}]*+)(?:{mark}|$))*+')
+        for inside in (r'[^"]|""', r'[^"\\]|\\.')
+    )
+    lines = [line for line in text.splitlines() if '\\"' in line]
+    return sum(bool(escaped.fullmatch(line)) - bool(doubled.fullmatch(line)) for line in lines) > 0
+
+
+def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] | None:
+    r"""Return the first and last line, from 0, of a quoted cell whose lines could each be a row with a stray quote.
+
+    >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'1,"a\nb",6\n', Dialect(","), 3)
+    ((0, 1), None)
+    """
+    if width < 2 or b'"' not in block:
+        return None
+    text, number = pl.col("text"), pl.col("number")
+    lines = pl.Series([block]).cast(pl.String).str.split("\n").explode(empty_as_null=False).to_frame("text")
+    odd = lines.with_row_index("number").filter(text.str.count_matches('"', literal=True) % 2 == 1)
+    unquoted = text.str.replace_all('"[^"]*"', "")
+    odd = odd.with_columns(is_full=unquoted.str.count_matches(dialect.separator, literal=True) == width - 1)
+    pairs = odd.select(number, "is_full", last=number.shift(-1), closes_full=pl.col("is_full").shift(-1))
+    for first, last in pairs.gather_every(2).filter("is_full", "closes_full").select(number, "last").head(100).rows():
+        one, other = (Row(dialect.split(lines["text"][each].replace('"', " "))) for each in (first, last))
+        if one.values == other.values:
+            return first, last
+    return None

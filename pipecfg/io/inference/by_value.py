@@ -1,0 +1,113 @@
+"""Finds how a column that stays text is read by its value, and reads it so."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+
+import polars as pl
+
+from pipecfg.io.inference import messages
+from pipecfg.io.inference.dates import DateTimeSpelling, StrftimeSpelling
+from pipecfg.io.inference.guess import TypeGuess
+from pipecfg.io.inference.numbers import NumberSpelling, narrowest_type
+from pipecfg.io.inference.sheets import TextBatch, unnamed_column
+from pipecfg.io.inference.spellings import Spelling, trim
+from pipecfg.io.read_options import DATE_ORDERS, ReadOptions
+from pipecfg.tables.columns import DATE, FLOAT, TEXT, TIMESTAMP
+from pipecfg.tables.written import Reading, Written
+
+_SAMPLE_CELLS = 1000
+
+
+class WrittenColumn(Written):
+    """A column of a file. `floats` is its spelling if it is guessed to hold floats."""
+
+    def __init__(
+        self,
+        name: str,
+        sample: pl.Series,
+        batches: Callable[[], Iterable[TextBatch]],
+        options: ReadOptions,
+        ambiguous_marks: str,
+        floats: Spelling | None = None,
+    ) -> None:
+        self._name, self._sample, self._batches = name, sample, batches
+        self._options, self._marks, self._floats = options, ambiguous_marks, floats
+
+    @classmethod
+    def in_memory(cls, name: str, cells: pl.Series) -> "WrittenColumn":
+        batch = TextBatch(cells.to_frame(name), lambda row: f"row {row + 1}")
+        return cls(name, cells.alias(""), lambda: [batch], ReadOptions(), ",")
+
+    def reading(self) -> Reading | None:
+        return self._reading
+
+    def spellings(self) -> pl.DataFrame:
+        return self._spellings
+
+    @cached_property
+    def _spellings(self) -> pl.DataFrame:
+        assert self._floats
+        cells = self._different_cells().str.strip_chars()
+        return pl.DataFrame({"cell": cells, "value": self._floats.read(cells)[0]}).drop_nulls()
+
+    @cached_property
+    def _reading(self) -> Reading | None:
+        if (guess := self._usual_kind()) is None:
+            return None
+        cells = self._different_cells()
+        guess = guess.learn(cells)
+        if guess.is_text:
+            return Reading(guess.allowed[0].dtype, "", doubt=messages.mixed("`read`", self._name, guess))
+        spelling = guess.spelling
+        values, mismatches = spelling.read(cells)
+        doubt = guess.ambiguous_value and messages.ambiguous(self._name, guess, self._batches())
+        odd_cell = None
+        if mismatches is not None:
+            cell = cells.filter(mismatches)[0]
+            quoted = f"{messages.quote_value(cell)} ({messages.place_of(self._name, cell, self._batches())})"
+            if guess.unreadable(pl.Series([cell]))[0]:
+                odd_cell = f"column '{self._name}' is text because of {quoted}"
+            else:
+                doubt = f"column '{self._name}' has values in {guess.unit}, but also {quoted}"
+        if isinstance(spelling, NumberSpelling):
+            dtype = narrowest_type(spelling.digits(trim(cells)))
+        else:
+            dtype = DATE if (values == values.dt.truncate("1d")).all() else TIMESTAMP
+        convention = spelling.format if isinstance(spelling, StrftimeSpelling) else spelling.convention
+        return Reading(dtype, convention, guess.unit, odd_cell, doubt)
+
+    def _usual_kind(self) -> TypeGuess | None:
+        """Return a guess for numbers or for dates, if most of the first values are such."""
+        samples = (trim(cells).drop_nulls().head(_SAMPLE_CELLS) for cells in chain([self._sample], self._cells()))
+        first = next((each for each in samples if len(each)), None)
+        if first is None or first.str.contains("[0-9]").sum() * 2 <= len(first):
+            return None
+        guesses = (TypeGuess.start(self._options, self._marks, dtype) for dtype in (FLOAT, TIMESTAMP))
+        return next((guess for guess in guesses if guess.unreadable(first).sum() * 2 < len(first)), None)
+
+    def _cells(self) -> Iterable[pl.Series]:
+        for batch in self._batches():
+            yield unnamed_column(batch.cells, self._name)
+
+    def _different_cells(self) -> pl.Series:
+        parts = (cells.drop_nulls().unique(maintain_order=True) for cells in self._cells())
+        return pl.concat([pl.Series(dtype=TEXT), *parts]).unique(maintain_order=True)
+
+
+def read_text(cells: pl.Series, dtype: pl.DataType, convention: str, unit: str) -> pl.Series:
+    """Read text as a number or date type, with null where it does not fit or could mean two dates.
+
+    >>> read_text(pl.Series(["(€1.200,50)", "$5"]), FLOAT, ",", "€").to_list()
+    [-1200.5, None]
+    """
+    cells = cells.alias("")
+    if dtype.is_numeric():
+        return NumberSpelling(dtype, convention or ".", declared=True, unit=unit).read(cells)[0]
+    if "%" in convention:
+        return replace(StrftimeSpelling.of(convention), dtype=dtype).read(cells)[0]
+    if convention:
+        return DateTimeSpelling(dtype, convention, told=True, declared=True).read(cells)[0]
+    one, other = (DateTimeSpelling(dtype, order, declared=True).read(cells)[0] for order in DATE_ORDERS)
+    return pl.select(pl.when((one == other).fill_null(True)).then(pl.coalesce(one, other))).to_series()

@@ -1,0 +1,133 @@
+"""Finds what stands below a table's body: a total, and notes."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+from itertools import takewhile
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.inference.numbers import NumberSpelling
+from pipecfg.io.inference.rows import Row, value_columns
+from pipecfg.io.inference.spellings import trim
+from pipecfg.tables.columns import FLOAT
+
+LAST_ROWS = 100  # among which the footer is looked for
+
+_TOTAL = re.compile(
+    r"(?i)\W*(?:(?:grand|gran|overall|sub) ?)?(?:total(?:s|e|es|i|t)?|totaal|eindtotaal|sum|sum+[ae]|som+[ae]"
+    r"|(?:ins)?gesamt(?:summe|ergebnis|betrag)?|endsumme|zusammen|ensemble|razem|ogółem|celkem|spolu|ukupno|skupaj"
+    r"|összesen|yhteensä|i alt|(?:genel )?toplam|σύνολο"
+    r"|итого|всего|всього|разом|合計|合计|总计|總計|総計|합계|총계)(?!\w)"
+)
+_NOTE = re.compile(
+    r"(?i)[*†‡©¹²³]|# |\(c\)|\(?\d+ (?:rows?|records?)\b|[-=_`]{3}|(?:copyright|end of \w+)\b"
+    r"|(?:(?:data )?sources?|(?:foot)?notes?|quelle|stand|fuente|fonte|bron|(?:generated|exported|created)[\w ]*) ?:"
+)
+
+Columns = Callable[
+    [Sequence[int]], Iterable[Iterable[pl.Series]]
+]  # gives the body's cells at some positions, in batches
+
+
+def is_plain_row(row: Row, width: int) -> bool:
+    """Return whether a table that ends with this row has no footer, whatever stands above it."""
+    return (
+        len(row.cells) >= width and not is_total(row) and not _could_be_note(replace(row, after_gap=True), width, {0})
+    )
+
+
+def count_notes(rows: Sequence[Row], width: int) -> int:
+    """Return how many of the last rows below a header are notes. A row that merely has few values is data."""
+    could_be_note = partial(_could_be_note, width=width, columns=value_columns(rows))
+    sparse = list(takewhile(could_be_note, reversed(rows)))[::-1]
+    body = rows[: len(rows) - len(sparse)]
+    if not body or width < 2:
+        return 0
+    columns = value_columns(body)
+    # Notes may be scattered over a sheet's cells, where no row of the table would have its only values.
+    is_scattered = any(0 not in row.filled and row.words & columns for row in sparse)
+    if is_scattered and len(sparse) > 2 and all(0 in row.filled for row in body):
+        return len(sparse)
+    is_spaced = sum(row.after_gap for row in body) * 2 >= len(body)
+    is_ragged = any(len(row.cells) < width for row in body)
+    for index, row in enumerate(sparse):
+        place, text = next(iter(row.filled.items()))
+        is_marked = not place and _NOTE.match(text) and not any(_NOTE.match(other.cells[0]) for other in body)
+        is_short, misfits = len(row.cells) < width and not is_ragged, place in row.words & columns
+        is_sentence = text.count(" ") > (width == 2)
+        if row.after_gap and not is_spaced and place in row.words:
+            is_note = is_short or misfits or is_sentence or ":" in text
+        else:
+            is_note = not row.values and ((misfits and " " in text) or (is_short and ": " in text))
+        if is_marked or is_note:
+            return len(sparse) - index
+    return 0
+
+
+def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
+    first, *others = row.filled.values()
+    if is_total(row):
+        return False
+    if not others or (row.is_prose and 0 not in row.values):
+        return True
+    if len(row.filled) == width:
+        return not row.values and row.after_gap and bool(_NOTE.match(first))
+    is_sparse = not row.values and len(row.filled) * 2 <= width
+    is_numbered = len(first) < 3 and row.extent == 2 and others[0].count(" ") > 1
+    return first.endswith(":") or is_numbered or 0 in row.words & columns or is_sparse
+
+
+def is_total(row: Row) -> bool:
+    """Return whether the row is labelled as a total, and has a number."""
+    return bool(_numbers(row) and _TOTAL.match(next(iter(row.filled.values()))))
+
+
+def check_total(row: Row, columns: Columns, notes: int, locate: Callable[[], str]) -> None:
+    """Refuse a total unless it holds sums of the rows above it, with at most some means beside them."""
+    places = _numbers(row)
+    spellings = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in ".,"]
+    sums = {(spelling, place): 0.0 for spelling in spellings for place in places}
+    counts = dict.fromkeys(sums, 0)
+    for cells in columns(places):
+        for place, column in zip(places, cells, strict=True):
+            for spelling in spellings:
+                values = spelling.read(column.alias(""))[0]
+                sums[spelling, place] += float(values.sum())
+                counts[spelling, place] += values.count()
+    for spelling in spellings:
+        stated = spelling.digits(trim(pl.Series([row.filled[place] for place in places])))
+        counted = [
+            (text, sums[spelling, place], counts[spelling, place])
+            for place, text in zip(places, stated, strict=True)
+            if any(counts[each, place] for each in spellings)
+        ]
+        others = [(text, total, count) for text, total, count in counted if not _agrees(text, total, count)]
+        if len(others) < len(counted) and all(_agrees(text, total / (count or 1), 0) for text, total, count in others):
+            return
+    raise DataError(
+        f"{locate()} is labelled as a total, but does not hold the sums of the rows above it; "
+        f"set `footer: {notes + 1}` to leave it out, or `footer: {notes}` to keep it"
+    )
+
+
+def describe_footer(total: str | None, notes: int, unit: str) -> list[str]:
+    """Return the words for what is left out: the place of any total, and a number of lines or rows."""
+    return [f"the total in {total}"] * bool(total) + [f"{notes} {unit}{'s' * (notes > 1)} at the end"] * bool(notes)
+
+
+def _numbers(row: Row) -> list[int]:
+    return [place for place in row.filled if row.kind(place) == "number"]
+
+
+def _agrees(stated: str | None, total: float, count: int) -> bool:
+    """Compare a stated number with a sum of so many values, which may have been rounded to as many decimals."""
+    if stated is None or not Decimal(stated).is_finite():
+        return False
+    last_place = min(int(Decimal(stated).as_tuple().exponent), 0)
+    rounding = 10.0**last_place / 2 * (1 + math.sqrt(count) * (last_place < 0))
+    return math.isclose(float(stated), total, rel_tol=1e-11, abs_tol=rounding)
