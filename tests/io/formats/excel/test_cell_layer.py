@@ -114,6 +114,13 @@ def test_number_formats(tmp_path, read, name, format, stored, value):
     assert read(name) == [("a", value)]
 
 
+@pytest.mark.parametrize("name", ["in.xlsx", "in.xls"])
+def test_a_text_cell_stays_text(tmp_path, read, name):
+    SAVERS[name](tmp_path / name, [["id", "code", "n"], ["12", "1.10", 1], ["13", "1.1", "n/a"]])
+    assert read(name) == [("12", "1.10", 1), ("13", "1.1", None)]
+    assert read(name, "id", types=(("id", "integer"),)) == [(12,), (13,)]
+
+
 @pytest.mark.parametrize("name", SAVERS)
 def test_a_merged_label_is_in_each_row_and_a_merged_amount_counts_once(tmp_path, read, name):
     rows = [["year", "area", "shop", "rent"], [2024, "North", "a", 50], [None, None, "b", 99], [None, "South", "c", 7]]
@@ -144,6 +151,7 @@ def test_a_tables_own_totals_row_is_left_out(tmp_path, read):
         ]
         book.add_worksheet().add_table("A1:B4", {"data": [["a", 1], ["b", 3]], "columns": columns, "total_row": True})
     assert read("in.xlsx") == [("a", 1), ("b", 3)]
+    assert read("in.xlsx", footer=0)[-1] == ("Mean", 2)
 
 
 FORMULAS = {
