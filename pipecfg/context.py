@@ -10,9 +10,9 @@ from textwrap import dedent
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 from pipecfg.bind.declared_columns import parse_declared
-from pipecfg.bind.pipeline import CompiledPipeline
+from pipecfg.bind.pipeline import CompiledPipeline, Selection
 from pipecfg.bind.registry import Registry
-from pipecfg.bind.scope import Unknown
+from pipecfg.bind.scope import RunIdentity, Unknown
 from pipecfg.bind.signature import strategy_of
 from pipecfg.bind.tracebacks import shortened
 from pipecfg.bind.user_modules import UserModules
@@ -32,6 +32,12 @@ from pipecfg.spec.model import Config
 
 if TYPE_CHECKING:
     from pipecfg.state.history.recorder import RunRecorder
+    from pipecfg.state.journal.attempts import Attempts
+
+
+Jobs = Iterable[str] | None
+Resume = bool | Literal["repeat"]
+Prepared = tuple[Run, CompiledPipeline]
 
 
 class Results(View):
@@ -80,6 +86,7 @@ class PipelineContext:
         self._queued_id = None if isinstance(history, bool) else history  # of a run in history, to carry out
         self.run_id: int | None = None  # in history, of the latest run
         self._files = (Path(config).resolve(),) if isinstance(config, str | Path) else ()
+        self._has_been_used = False
         self._overrides = dict(environment or {})
         self._listeners: list[object] = []
         self._unused_modules: list[UserModules] = []  # what a check has imported, for the next run to take over
@@ -128,7 +135,7 @@ class PipelineContext:
         """
         strategy = strategy_of(fn, name or _name_of(fn), input)
         declared = None if columns is None else parse_declared(columns)
-        self.host.strategies[strategy.name] = replace(strategy, columns=declared)
+        self.host.strategies[strategy.name] = replace(strategy, columns=declared or strategy.columns)
         return fn
 
     def provide(self, name: str, factory: Factory) -> None:
@@ -139,21 +146,27 @@ class PipelineContext:
         """Have whichever of `before_step`, `after_step` and `on_error` the listener has called with each event."""
         self._listeners.append(listener)
 
-    def execute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
-        """Check, then run. Each job's first step gets `input`. With `jobs`, run only these and what they need."""
+    def execute(self, input: object = None, jobs: Jobs = None, *, only: Jobs = None, resume: Resume = False) -> View:
+        """Check, then run. Each job's first step gets `input`.
+
+        With `jobs`, run these and those that they depend on. With `only`, have the effects of these jobs alone.
+        With `resume`, finish the last failed run; "repeat" also makes the calls again whose outcome is in doubt.
+        """
         __tracebackhide__ = True
         try:
-            return self._execute(from_user(input), jobs)
+            return self._execute(from_user(input), _selection(jobs, only), resume)
         except PipelineError as error:
             raise shortened(error)  # noqa: B904 - it is the same error
 
-    async def aexecute(self, input: object = None, jobs: Iterable[str] | None = None) -> View:
+    async def aexecute(
+        self, input: object = None, jobs: Jobs = None, *, only: Jobs = None, resume: Resume = False
+    ) -> View:
         """As `execute`, without blocking the running loop. Async strategies run on that loop."""
         from pipecfg.run.event_loop import run_on_thread
 
         __tracebackhide__ = True
         try:
-            store: View = await run_on_thread(partial(self._execute, from_user(input), jobs))
+            store: View = await run_on_thread(partial(self._execute, from_user(input), _selection(jobs, only), resume))
         except PipelineError as error:
             raise shortened(error)  # noqa: B904 - it is the same error
         return store
@@ -197,25 +210,49 @@ class PipelineContext:
         finally:
             self._unused_modules = [run.modules]
 
-    def _execute(self, input: object, jobs: Iterable[str] | None, wait: Wait | None = None) -> View:
+    def _execute(self, input: object, selection: Selection, resume: Resume, wait: Wait | None = None) -> View:
         self._reload()
-        run = self._latest = self._new_run(wait)
-        with self._recorder(run, input) as recorder, run.modules.importable(has_results=True):
-            pipeline = compile_pipeline(run, input, with_flow=jobs is None)
-            if jobs is not None:
-                pipeline = pipeline.select([jobs] if isinstance(jobs, str) else jobs)
-            pipeline.raise_faults(*pipeline.missing)
-            if recorder:
-                recorder.add_dependencies(pipeline)
-            Runner(run, pipeline, self.keep).execute(input)
-        return Results(run.store.results, self.secrets)
+        first = self._latest = self._new_run(wait)
+        runs: list[Run] = []
+        with self._recorder(first, input) as recorder, first.modules.importable(has_results=True):
+            listeners = list(first.listeners)
+            if recorder and recorder.id:
+                first.environment.identify(first.environment.identity._replace(id=recorder.id))
+
+            def prepare(input: object, selection: Selection, failed: RunIdentity | None = None) -> Prepared:
+                run = new_run(first.config, self.host, self._overrides, wait, first.modules) if failed else first
+                if failed:
+                    run.files, run.listeners[:] = first.files, listeners
+                    run.environment.identify(failed)
+                return run, compile_pipeline(run, input, with_flow=selection.jobs is None)
+
+            def execute(run: Run, pipeline: CompiledPipeline, input: object) -> None:
+                runs.append(run)
+                self._latest = run
+                if recorder:
+                    recorder.add_dependencies(pipeline)
+                Runner(run, pipeline, self.keep).execute(input)
+
+            if resume:
+                _attempts(first, prepare, execute).resume(input, selection, repeat=resume == "repeat")
+            else:
+                whole = prepare(input, selection)[1]
+                pipeline = whole.select(selection)
+                pipeline.raise_faults(*pipeline.missing)
+                can_be_resumed = self.history and self._queued_id is None and first.files
+                if self.host.keeps_state and (can_be_resumed or pipeline.incremental_steps):
+                    _attempts(first, prepare, execute).start(first, whole, selection, input)
+                else:
+                    execute(first, pipeline, input)
+        return Results(runs[-1].store.results, self.secrets)
 
     def _reload(self) -> None:
-        """Load the config's file again if it was edited, unless the program has put another config in its place."""
+        """Load the config's files again if they may have changed, unless the program has replaced the config."""
         if (path := self.reloads_from) and self.config is self._loaded:
             text, document = read_text(path), self.config.document
-            if text.split("\n") != document.lines:
+            if text.split("\n") != document.lines or (self.config.includes and self._has_been_used):
                 self.config = self._loaded = load_text(text, document.file, path.parent)
+        self._has_been_used = True
 
     def _new_run(self, wait: Wait | None = None) -> Run:
         unused, self._unused_modules = self._unused_modules, []
@@ -231,6 +268,19 @@ class PipelineContext:
         from pipecfg.state.history.recorder import RunRecorder
 
         return RunRecorder(run, self._overrides, input, self._queued_id, on_start=partial(setattr, self, "run_id"))
+
+
+def _selection(jobs: Jobs, only: Jobs) -> Selection:
+    if jobs is not None and only is not None:
+        raise ValueError("give either jobs or only")
+    names = jobs if only is None else only
+    return Selection(None if names is None else (names,) if isinstance(names, str) else tuple(names), only is not None)
+
+
+def _attempts(run: Run, *functions: Any) -> "Attempts":
+    from pipecfg.state.journal.attempts import Attempts
+
+    return Attempts(run.config, *functions)
 
 
 def _is_yaml(text: str) -> bool:

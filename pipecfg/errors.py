@@ -1,5 +1,6 @@
 """What can go wrong. Callers catch `ConfigError` and `StepError`; strategies raise `UsageError` and `DataError`."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +19,13 @@ class Fault:
     text: str = ""
     refused: bool = False  # by the server's confinement
 
+    def seen_from(self, file: str) -> "Fault":
+        """Return the fault for a view that shows the lines of one file. Another file's place goes into the message."""
+        if self.file == file:
+            return self
+        place = os.path.relpath(self.file, os.path.dirname(file) or ".") + (f":{self.line}" if self.line else "")
+        return Fault(file, None, f"{place}: {self.message}", self.text, self.refused)
+
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.line else self.file
         headline, *details = self.message.split("\n")
@@ -29,6 +37,7 @@ class PipelineError(Exception):
     """The base of every error that pipecfg raises."""
 
     final = False  # another attempt would fail in the same way
+    may_have_acted = False  # its step may have taken effect all the same, as when no answer came
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses take other arguments than they keep in `args`, which is all that pickle would pass.
@@ -56,7 +65,7 @@ class ConfigError(PipelineError):
     """The config has faults, so nothing was run."""
 
     def __init__(self, faults: Iterable[Fault]) -> None:
-        self.faults = sorted(dict.fromkeys(faults), key=lambda fault: fault.line or 0)
+        self.faults = sorted(dict.fromkeys(faults), key=lambda fault: (fault.file, fault.line or 0))
         super().__init__(self.faults)
 
     def __str__(self) -> str:

@@ -51,6 +51,7 @@ def strategy(
     lazy: bool = False,
     effects: bool | None = None,
     cacheable: bool = True,
+    repeatable: bool | Callable[[Mapping[str, Any]], bool] = False,
     check: Callable[..., object] | None = None,
     passes_on: bool = False,
     takes_input: bool = True,
@@ -63,6 +64,7 @@ def strategy(
     lazy: it only builds a plan or defers work, so the checker may call it.
     effects: it changes something outside the run, so tests leave it out. True by default, unless it is lazy.
     cacheable: its output follows from its input, its arguments and the local files that it reads.
+    repeatable: its effect is the same if it is called twice; or a function of the arguments that tells.
     check: a function with the same parameters, which the checker calls in its place.
     passes_on: its output is its input.
     takes_input: whether a parameter gets the previous step's output.
@@ -75,6 +77,7 @@ def strategy(
         lazy=lazy,
         effects=not lazy if effects is None else effects,
         cacheable=cacheable,
+        repeatable=repeatable,
         check=check,
         passes_on=passes_on,
         takes_input=takes_input,

@@ -132,6 +132,8 @@ class StrategyContext(StepContext):
     checking: bool  # the checker is calling, so nothing may be changed or computed
     pending: Any  # the run's `PendingWork`
     rejects: "Rejects | None"
+    increment: "Increment | None"  # under the option `incremental`
+    receipt: "Receipt | None"  # if the run can be resumed, and the step has effects
 
     @abstractmethod
     def table(self, name: str) -> Table:
@@ -183,6 +185,39 @@ class Rejects(ABC):
         """Report how many rows were rejected, and raise if that is too many."""
 
 
+class Increment(NamedTuple):
+    """What an incremental step is asked for. It may give old rows too, which the run leaves out, but no old file."""
+
+    column: str | None = None
+    since: Any = None  # the least value that is wanted, besides null; None if all are
+    # Gets a file's name, a text that changes whenever the file may have, and what returns a digest of its bytes.
+    is_new_file: Callable[[str, str, Callable[[], str]], bool] | None = None
+
+
+class Receipt(ABC):
+    """How an effect is entered in the run's journal, so that a run which finishes this one does not repeat it."""
+
+    id: str  # of the effect: the same in each attempt at the run, and in no other run
+    repeatable: bool  # doing it twice leaves the same as doing it once
+    must_prove: bool  # the run is incremental, so its target must be able to tell later if it took place
+    earlier_proof: str | None  # what an earlier attempt gave to `begin`, if that one did not get to its end
+
+    @abstractmethod
+    def begin(self, proof: str = "") -> None:
+        """Record that the effect is about to take place, with what will show whether it did."""
+
+    @abstractmethod
+    def failed(self) -> None:
+        """Record that it did not take place."""
+
+    @abstractmethod
+    def done(self) -> None: ...
+
+    @abstractmethod
+    def refuse_unless_repeated(self) -> None:
+        """Raise, since the effect may have taken place before, unless the user has asked to repeat it."""
+
+
 current_step: ContextVar[StrategyContext | None] = ContextVar("current_step", default=None)
 deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # by `time.monotonic`
 
@@ -193,6 +228,10 @@ class TimedOut(BaseException):
 
 class UnknownUntilRun(Exception):
     """Raised while a config is being checked, for a value that only the run can tell."""
+
+
+class NothingNew(Exception):
+    """Raised by a step under `incremental: files` that finds no new file."""
 
 
 class Stop(Exception):
@@ -234,6 +273,7 @@ class Traits:
     lazy: bool = False
     effects: bool = True
     cacheable: bool = True
+    repeatable: bool | Callable[[Mapping[str, Any]], bool] = False
     check: Callable[..., object] | None = None
     passes_on: bool = False
     takes_input: bool = True

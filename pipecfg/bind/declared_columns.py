@@ -1,11 +1,11 @@
 """The output columns that a function declares. `check` relies on them, so the run holds the function to them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from pipecfg.bind.coerce import describe_value
 from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.errors import DataError, UsageError
-from pipecfg.protocols import Table
+from pipecfg.protocols import Function, Table
 
 Declared = Mapping[str, str | None]
 
@@ -19,6 +19,20 @@ def parse_declared(columns: Iterable[str] | Mapping[str, str]) -> Declared:
         return {name: type_name(parse_type(kind)) for name, kind in columns.items()}
     except UsageError as error:
         raise ValueError(str(error)) from None
+
+
+def columns(*names: str | Mapping[str, str], **types: str) -> Callable[[Function], Function]:
+    """Declare the table that a function returns, by its columns' names or by names with types.
+
+    The steps after it are checked against them, and the run holds the function to them.
+    """
+
+    def declare(function: Function) -> Function:
+        parts = [parse_declared(each) for each in (*names, types) if each]
+        function.declared_columns = {name: kind for part in parts for name, kind in part.items()}  # type: ignore[attr-defined]
+        return function
+
+    return declare
 
 
 def as_declared(output: object, columns: Declared) -> Table:

@@ -1,7 +1,10 @@
 """The compiled pipeline: what the checker gives and the runner takes."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import fnmatch
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import NamedTuple
 
 from pipecfg.bind.arguments import Binding, bind
 from pipecfg.bind.registry import Registry
@@ -10,6 +13,13 @@ from pipecfg.bind.signature import Strategy
 from pipecfg.errors import ConfigError, Fault, UsageError
 from pipecfg.io.locations import Location
 from pipecfg.spec.model import Config, JobSpec, StepSpec
+
+
+class Selection(NamedTuple):
+    """Which jobs to run, by their names or by globs; None for all."""
+
+    jobs: tuple[str, ...] | None = None
+    only: bool = False  # the jobs whose results they name then have no effects, and no others run
 
 
 @dataclass(eq=False)
@@ -31,6 +41,10 @@ class BoundStep:
         assert self.binding
         return self.binding.strategy
 
+    @property
+    def is_incremental(self) -> bool:
+        return self.options.get("incremental") is not None
+
 
 @dataclass(eq=False)
 class BoundJob(BoundStep):
@@ -40,12 +54,18 @@ class BoundJob(BoundStep):
     input_from: str | None = None  # the job whose result is its input, where a flow's job runs without the flow
     stores: dict[str, object] = field(default_factory=dict)  # by name: its own result, and those of its options
     uses: set[str] = field(default_factory=set)  # the jobs whose own results it names
+    results_from: set[str] = field(default_factory=set)  # those, and all others whose stored results it needs
+    loads_from: set[str] = field(default_factory=set)  # those of them whose results stem from an incremental step
     depends_on: set[str] = field(default_factory=set)  # those, and all others that must run before it
     missing: list[Fault] = field(default_factory=list)  # files and variables, which matter only if it is run
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def sees_store(self) -> bool:
+        return any(step.binding and step.strategy.sees_store for step in self.steps)
 
 
 @dataclass(eq=False)
@@ -56,6 +76,7 @@ class CompiledPipeline:
     jobs: dict[str, BoundJob] = field(default_factory=dict)  # in the order in which they run
     finally_: BoundJob | None = None
     options: Mapping[str, object] = field(default_factory=dict)  # of the run as a whole
+    muted: set[str] = field(default_factory=set)  # the jobs that run only for their results, without their effects
     left_out: Mapping[str, str] = field(
         default_factory=dict
     )  # the results of jobs that were not selected, with each job
@@ -71,36 +92,85 @@ class CompiledPipeline:
     def steps(self) -> Iterator[BoundStep]:
         return (step for job in self.all_jobs for step in job.steps)
 
-    def select(self, wanted: Iterable[str]) -> "CompiledPipeline":
-        """Return the pipeline with only these jobs and those that they depend on."""
-        wanted = list(wanted)
-        unknown = (UsageError(f"there is no job '{name}'", name, self.jobs) for name in wanted if name not in self.jobs)
-        faults = [self.config.document.fault(None, str(error)) for error in unknown if self.jobs]
-        names, waiting = set[str](), [*wanted, *(self.finally_.depends_on if self.finally_ else ())]
+    @property
+    def incremental_steps(self) -> list[BoundStep]:
+        return [step for job in self.jobs.values() for step in job.steps if step.is_incremental]
+
+    def select(self, selection: Selection) -> "CompiledPipeline":
+        """Return the pipeline with only the selected jobs and what they need."""
+        if selection.jobs is None:
+            return self
+        wanted, faults = set[str](), []
+        for pattern in selection.jobs:
+            found = [pattern] if pattern in self.jobs else fnmatch.filter(self.jobs, pattern)
+            if not found and self.jobs:
+                problem = f"no job matches '{pattern}'" if "*" in pattern else f"there is no job '{pattern}'"
+                faults.append(self.config.document.fault(None, str(UsageError(problem, pattern, self.jobs))))
+            wanted.update(found)
+        jobs = self._with_upstream(wanted, lambda job: job.results_from if selection.only else job.depends_on)
+        left_out = {result: name for name, job in self.jobs.items() if name not in jobs for result in job.stores}
+        muted = jobs.keys() - wanted if selection.only else set()
+        faults += (fault for name in muted for fault in self._needed_effects(jobs[name]))
+        return replace(self, faults=[*faults, *self.faults], jobs=jobs, left_out=left_out, muted=muted)
+
+    def remaining(self, names: Iterable[str]) -> "CompiledPipeline":
+        """Return the pipeline with these jobs, and with those whose results they may look at."""
+        if self.follows_flow:
+            return self
+
+        def looked_at(job: BoundJob) -> Iterable[str]:
+            return takewhile(job.name.__ne__, self.jobs) if job.sees_store else job.results_from
+
+        return replace(self, jobs=self._with_upstream(names, looked_at))
+
+    def _with_upstream(
+        self, names: Iterable[str], upstream: Callable[[BoundJob], Iterable[str]]
+    ) -> dict[str, BoundJob]:
+        found, waiting = set[str](), [*names, *(upstream(self.finally_) if self.finally_ else ())]
         while waiting:
-            if (name := waiting.pop()) in self.jobs and name not in names:
-                names.add(name)
-                waiting += self.jobs[name].depends_on
-        jobs = {name: job for name, job in self.jobs.items() if name in names}
-        left_out = {result: name for name, job in self.jobs.items() if name not in names for result in job.stores}
-        return replace(self, faults=[*faults, *self.faults], jobs=jobs, left_out=left_out)
+            if (name := waiting.pop()) in self.jobs and name not in found:
+                found.add(name)
+                waiting += upstream(self.jobs[name])
+        return {name: job for name, job in self.jobs.items() if name in found}
+
+    def _needed_effects(self, job: BoundJob) -> Iterator[Fault]:
+        for step in job.steps:
+            if step.binding and step.strategy.output_needs_effect(step.arguments):
+                yield self.config.fault(step.spec, needs_effect(step.spec))
 
     def raise_faults(self, *others: Fault) -> None:
         if faults := [*self.faults, *others]:
             raise ConfigError(faults)
 
 
-def bind_job(job: JobSpec, registry: Registry, defaults: Mapping[str, object]) -> BoundJob:
+def needs_effect(step: StepSpec) -> UsageError:
+    return UsageError(
+        f"the result of job '{step.job}' cannot be had without the effect of '{step.name}'; select that job too"
+    )
+
+
+def bind_job(job: JobSpec, registry: Registry, defaults: Mapping[str, object], config: Config) -> BoundJob:
     names = [None, *(step.name for step in job.steps)]
-    steps = [bind_step(step, registry, defaults, follows) for step, follows in zip(job.steps, names, strict=False)]
-    return BoundJob(job, job.options, steps=steps)
+    pairs = zip(job.steps, names, strict=False)
+    return BoundJob(
+        job, job.options, steps=[bind_step(step, registry, defaults, follows, config) for step, follows in pairs]
+    )
 
 
-def bind_step(spec: StepSpec, registry: Registry, defaults: Mapping[str, object], follows: str | None) -> BoundStep:
+def bind_step(
+    spec: StepSpec, registry: Registry, defaults: Mapping[str, object], follows: str | None, config: Config
+) -> BoundStep:
     try:
         strategy = registry[spec.name]
     except UsageError:  # the checker reports it
         return BoundStep(spec, spec.options, follows=follows)
     # Only a plain function gets the defaults: a skipped `filter` would let rows through.
     options = {**defaults, **spec.options} if defaults and not strategy.traits.declared else spec.options
+    if "file" in spec.arguments or any(isinstance(each, dict) and "file" in each for each in spec.arguments.values()):
+        from pipecfg.bind.sql_files import with_sql_files
+
+        try:
+            spec = with_sql_files(spec, strategy, config)
+        except UsageError as error:
+            return BoundStep(spec, options, Binding(strategy, None, {}, [error]), follows)
     return BoundStep(spec, options, bind(strategy, spec, opens_job=follows is None), follows)

@@ -1,10 +1,13 @@
 """The names that a `${…}` or a reference can see: the environment, the store and a step's own."""
 
+import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import date, datetime
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipecfg.bind.values import from_user
 from pipecfg.errors import NotFound, UsageError
@@ -12,7 +15,7 @@ from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.security.redaction import SECRETS, Secrets, getenv
 from pipecfg.spec import budget
 from pipecfg.spec.model import StepSpec
-from pipecfg.spec.scalars import ComparableDate
+from pipecfg.spec.scalars import ComparableDate, as_text
 from pipecfg.spec.templates import RESOURCES, placeholders, resolve
 
 MAX_CHAIN = 40
@@ -71,23 +74,74 @@ class Names(Mapping[str, Any]):
         return sum(1 for _ in self)
 
 
+class RunIdentity(NamedTuple):
+    """What a run that carries on a failed one takes over from it."""
+
+    id: int | str  # its number in history, if it is kept there
+    started: datetime
+    today: date
+
+
+def days(first: date | str, last: date | str) -> list[date]:
+    """Return the dates from the first to the last, both included."""
+    start, end = ((date.fromisoformat(each) if isinstance(each, str) else each).toordinal() for each in (first, last))
+    return list(map(ComparableDate.fromordinal, range(start, end + 1)))
+
+
+def _override(values: dict[Any, object], path: str, new: object) -> bool:
+    """Set a declared value, or by `a.b` one within a mapping, and return whether there is one."""
+    for key in values:
+        if as_text(key) == path:
+            values[key] = new
+            return True
+    for key, value in values.items():
+        if isinstance(value, dict) and path.startswith(prefix := f"{as_text(key)}."):
+            values[key] = inner = dict(value)
+            if _override(inner, path.removeprefix(prefix), new):
+                return True
+    return False
+
+
 class Environment(Mapping[str, Any]):
     """The config's `environment`. A value is resolved at first use, so only a run that uses a secret needs it."""
 
     def __init__(self, declared: Mapping[str, object], overrides: Mapping[str, object], secrets: Secrets) -> None:
-        self.secrets = secrets
-        self.declared = {name: overrides.get(name, value) for name, value in declared.items()}
-        self.undeclared = [name for name in overrides if name not in declared]
+        self.secrets, self.overrides, self.declared = secrets, overrides, dict(declared)
+        self.undeclared = [name for name, value in overrides.items() if not _override(self.declared, name, value)]
         self._values: dict[str, Any] = {}
         self._errors: dict[str, UsageError] = {}
         self._resolving: list[str] = []
+        self._run: dict[str, object] = {}
         self._functions: dict[str, object] = {
             "getenv": getenv,
             "secret": secrets.read,
-            "today": ComparableDate.today(),
             "range": range,
+            "days": days,
+            "run": Names(self._run),
+            SECRETS: secrets,
         }
-        self._functions[SECRETS] = secrets
+        now = datetime.now().astimezone()
+        self.identify(RunIdentity(f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}", now.replace(microsecond=0), now.date()))
+
+    def identify(self, identity: RunIdentity) -> None:
+        """Say which run this is, before any value is resolved."""
+        self.identity, self._functions["today"] = identity, ComparableDate.fromordinal(identity.today.toordinal())
+        self._run.update(id=identity.id, started=identity.started)
+
+    @contextmanager
+    def after_run(self, status: object, error: object) -> Iterator[None]:
+        """Within this block, templates see how the run has ended."""
+        self._run.update(status=status, error=error)
+        try:
+            yield
+        finally:
+            del self._run["status"], self._run["error"]
+
+    def timeless(self) -> "Environment":
+        """Return the environment with all that differs from run to run unknown."""
+        other = Environment(self.declared, {}, self.secrets)
+        other._functions.update(today=Unknown(), run=Unknown())
+        return other
 
     def scope(self, results: Mapping[str, object], resources: Mapping[str, object] = {}, **step: object) -> Names:
         """Return all names that a template sees. `step` holds what only a step has, such as `previous`."""
@@ -130,3 +184,12 @@ class Environment(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self.declared)
+
+    def paths(self) -> Iterator[str]:
+        """Yield each name that can be set."""
+        waiting = list(self.declared.items())
+        for path, value in waiting:
+            yield path
+            waiting += (
+                ((f"{path}.{as_text(key)}", item) for key, item in value.items()) if isinstance(value, dict) else ()
+            )

@@ -38,10 +38,28 @@ class Strategy:
     def writes(self) -> bool:
         return any(each.writes for each in self.locations.values())
 
+    @cached_property
+    def has_effects(self) -> bool:
+        """Whether it may change something outside the run."""
+        return self.traits.effects or self.writes
+
+    def is_repeatable(self, arguments: Mapping[str, object]) -> bool:
+        repeatable = self.traits.repeatable
+        return repeatable(arguments) if callable(repeatable) else repeatable
+
+    def output_needs_effect(self, arguments: Mapping[str, object]) -> bool:
+        """Return whether it declares an effect, and leaving that out would leave it without an output."""
+        only_fetches = self.is_repeatable(arguments) and not self.writes
+        return self.traits.declared and self.has_effects and not self.traits.passes_on and not only_fetches
+
+    @property
+    def takes_table(self) -> bool:
+        return self.input is not None and takes_table(self.input)
+
     @property
     def is_source(self) -> bool:
-        """Whether its output is just what it reads, so that a test can give that in its place."""
-        return self.reads and self.input is None and not (self.traits.effects or self.writes)
+        """Whether its output is just what it reads or fetches, so that a test can give that in its place."""
+        return self.traits.declared and self.reads and self.input is None and not self.writes
 
     @property
     def runs_config(self) -> bool:
@@ -87,6 +105,7 @@ class Strategy:
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:
+    columns = getattr(function, "declared_columns", None)
     if is_step_class(function):
         function = function.as_function()  # type: ignore[attr-defined]
     try:
@@ -108,7 +127,17 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
         chosen = _input_parameter({name: each for name, each in parameters.items() if name not in locations})
     if chosen and rest and chosen.kind is Parameter.POSITIONAL_ONLY:
         del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
-    return Strategy(name, function, traits, signature, parameters, rest, chosen, locations)
+    return Strategy(
+        name,
+        function,
+        traits,
+        signature,
+        parameters,
+        rest,
+        chosen,
+        locations,
+        columns if isinstance(columns, dict) else None,
+    )
 
 
 def is_step_class(value: object) -> bool:

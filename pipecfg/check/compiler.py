@@ -41,6 +41,7 @@ def compile_pipeline(
     if not compiler.opens_with_list_shorthand():
         compiler.check_jobs(compiler.check_settings(), input, with_flow=with_flow)
     run.pending.engine, run.pending.memory = dry.pending.engine, dry.pending.memory
+    run.job_order = list(compiler.pipeline.jobs)
     return compiler.pipeline
 
 
@@ -76,7 +77,7 @@ class _Compiler:
             f"a first entry with a list is a job, so this is a job named '{first.name}' with no known step. "
             f"If it is a step, write it as {first.name}: {{{argument}: […]}}, or put the steps under a job's name"
         )
-        self.pipeline.faults = [self.config.document.fault(first.line, message)]
+        self.pipeline.faults = [self.config.document_of(first).fault(first.line, message)]
         return True
 
     def check_settings(self) -> Mapping[str, object]:
@@ -84,7 +85,7 @@ class _Compiler:
         run, config, environment = self.run, self.config, self.run.environment
         scope, anywhere = environment.scope({}), StepSpec("environment", "environment", None, None)
         for name in environment.undeclared if config.jobs else ():
-            error = UsageError(f"the environment has no '{name}' to set", name, config.environment)
+            error = UsageError(f"the environment has no '{name}' to set", name, environment.paths())
             self.pipeline.faults.append(config.document.fault(None, str(error)))
         for name, value in environment.declared.items():
             self._check_value(anywhere, value, scope, partial(environment.__getitem__, name))
@@ -104,7 +105,7 @@ class _Compiler:
 
     def check_jobs(self, defaults: Mapping[str, object], input: object, *, with_flow: bool) -> None:
         config, pipeline, registry = self.config, self.pipeline, self.run.registry
-        pipeline.jobs = {job.name: bind_job(job, registry, defaults) for job in config.jobs}
+        pipeline.jobs = {job.name: bind_job(job, registry, defaults, config) for job in config.jobs}
         if config.flow and with_flow:
             self._check_flow(input)
         elif config.has_flow and not config.flow:  # the flow has a fault
@@ -114,11 +115,23 @@ class _Compiler:
                 from pipecfg.check.flow import without_flow
 
                 pipeline.jobs = without_flow(pipeline.jobs, config.flow)
+            elif len(pipeline.jobs) > 1:
+                self._put_in_order()
             for job in pipeline.jobs.values():
                 self.walker.check_job(job, self.run.store.results[job.input_from] if job.input_from else input)
         if config.finally_:
-            pipeline.finally_ = bind_job(config.finally_, registry, {})
-            self.walker.check_job(pipeline.finally_, input, Reachability.MAY_FAIL)
+            pipeline.finally_ = bind_job(config.finally_, registry, {}, config)
+            with self.run.environment.after_run(Unknown(), Unknown()):
+                self.walker.check_job(pipeline.finally_, input, Reachability.MAY_FAIL)
+
+    def _put_in_order(self) -> None:
+        from pipecfg.check.order import Cycle, in_running_order
+
+        try:
+            self.pipeline.jobs = in_running_order(self.pipeline.jobs, self.run)
+        except Cycle as cycle:
+            self.pipeline.faults.append(self.walker.fault(self.pipeline.jobs[cycle.job].spec, cycle))
+            self._assume_results(self.pipeline.jobs)
 
     def _check_flow(self, input: object) -> None:
         from pipecfg.check.flow import Routes
@@ -134,6 +147,7 @@ class _Compiler:
             source, job = routes.only_source(name), jobs[name]
             previous = results[source] if source else Unknown() if before else input
             self.walker.dependencies.runs_after(job, [jobs[each] for each in before])
+            job.results_from.update(filter(None, [source]))
             if name in before:
                 self.walker.dependencies.runs_in_loop(job)
             self.walker.check_job(job, previous, Reachability.CERTAIN if name in certain else Reachability.MAY_FAIL)

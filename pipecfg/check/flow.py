@@ -29,13 +29,15 @@ class Routes:
         for job in config.jobs:
             paths = self.flow.paths_from(job.name)
             if job.name not in self.reached:
-                yield config.document.fault(job.line, f"no path from '{self.flow.start_at}' leads to job '{job.name}'")
+                yield config.document_of(job).fault(
+                    job.line, f"no path from '{self.flow.start_at}' leads to job '{job.name}'"
+                )
             elif all(path.type == "on_failure" for path in paths):
-                yield config.document.fault(
+                yield config.document_of(job).fault(
                     job.line, f"no path leads on from job '{job.name}'; add one, such as to {SUCCESS}"
                 )
             elif job in stuck and not dead_ends:
-                yield config.document.fault(job.line, f"from job '{job.name}' the flow never reaches {SUCCESS}")
+                yield config.document_of(job).fault(job.line, f"from job '{job.name}' the flow never reaches {SUCCESS}")
 
     def before(self, job: str) -> list[str]:
         """Return the jobs that may have run when this one starts."""

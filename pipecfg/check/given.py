@@ -20,7 +20,7 @@ def locations_read(run: Run, test: TestSpec) -> Iterator[tuple[StepSpec, Locatio
     """Yield what each step reads under the test's environment."""
     environment = Environment(run.config.environment, test.environment, Secrets())
     run = replace(run, environment=environment, resources=Resources(dict.fromkeys(run.resources, _unknown)))
-    for step in (step for job in run.config.jobs for step in bind_job(job, run.registry, {}).steps):
+    for step in (step for job in run.config.jobs for step in bind_job(job, run.registry, {}, run.config).steps):
         if not step.binding:  # an unknown strategy may read anything
             yield step.spec, Location("*", run.config.folder, known=False)
         elif step.strategy.is_source or step.strategy.runs_config:
@@ -55,20 +55,25 @@ def name_of(location: Location) -> str | None:
 def given_faults(run: Run) -> list[Fault]:
     config, faults = run.config, []
     for test in config.tests:
-        locations = [location for _, location in locations_read(run, test)]
+        reads = list(locations_read(run, test))
+        locations = [location for _, location in reads]
+        fetched = (each for step, each in reads if step.name in run.registry and run.registry[step.name].traits.effects)
+        replies = {given_name(each, config, test) for each in fetched}  # which may be any value
         names, matched = list(map(name_of, locations)), {given_name(each, config, test) for each in locations}
         for name, rows in test.given.items():
             if any(job.name == name for job in config.jobs):
                 continue
             if name not in matched and None not in names:
                 faults.append(unused_fault(name, config, test, names))
+            elif name in replies:
+                continue
             elif not isinstance(rows, list) or not all(isinstance(row, Mapping) for row in rows):
                 message = f"'{name}' must be given as a list of rows, such as [{{id: 1}}, {{id: 2}}]"
-                faults.append(config.document.fault(test.lines[name], message))
+                faults.append(config.document_of(test).fault(test.lines[name], message))
     return faults
 
 
 def unused_fault(name: str, config: Config, test: TestSpec, read: list[str | None]) -> Fault:
     names = [*(job.name for job in config.jobs), *filter(None, read)]
     error = UsageError(f"'{name}' is given, but it is no job, and no step reads it as `read` does", name, names)
-    return config.document.fault(test.lines[name], str(error))
+    return config.document_of(test).fault(test.lines[name], str(error))

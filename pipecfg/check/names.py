@@ -25,6 +25,8 @@ def undefined_names(placeholder: Placeholder, scope: Names, config: Config) -> l
 def _advice(name: str, scope: Names) -> str:
     if name == "item":
         return "; it exists inside a step or job with `foreach`, but not in that one's own `when`"
+    if name == "mark":
+        return "; it exists in a step with `incremental`"
     if name in scope["context"]:
         return f"; a stored result is context.{name}"
     hyphenated = next((each for each in scope if name in each.split("-")), None)

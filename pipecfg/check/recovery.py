@@ -15,7 +15,11 @@ from pipecfg.spec.templates import Placeholder, Template
 def rebound(call: StepCall, spec: StepSpec) -> StepCall:
     """Return the call with a corrected step. What the checker learns from it still goes to the step as it was."""
     step = call.step
-    binding = None if isinstance(spec, JobSpec) else bind_step(spec, call.run.registry, {}, step.follows).binding
+    binding = (
+        None
+        if isinstance(spec, JobSpec)
+        else bind_step(spec, call.run.registry, {}, step.follows, call.run.config).binding
+    )
     return replace(call, step=replace(step, spec=spec, options={**step.options, **spec.options}, binding=binding))
 
 

@@ -33,9 +33,10 @@ def run_subpipeline(step: RunningStep, path: Path, environment: Mapping[str, obj
     engine = step.pending.engine if step.pending.engine != EngineSettings() else outer.host.engine
     with guard_nested(path, config):
         run = new_run(config, replace(outer.host, engine=engine), environment, outer.resources.wait)
-        run.files = (*outer.files, path.resolve())
+        run.files, run.outer_job = (*outer.files, path.resolve()), outer.outer_job or step.job
+        run.environment.identify(outer.environment.identity)
         with run.modules.importable():
-            return _check(run, step, input) if step.checking else _execute(run, outer, input)
+            return _check(run, step, input) if step.checking else _execute(run, step, input)
 
 
 def _check(run: Run, step: RunningStep, input: object) -> object:
@@ -55,11 +56,15 @@ def _check(run: Run, step: RunningStep, input: object) -> object:
     return Unknown(step.spec) if may_end_anywhere else list(pipeline.jobs.values())[-1].output
 
 
-def _execute(run: Run, outer: Run, input: object) -> object:
+def _execute(run: Run, step: RunningStep, input: object) -> object:
+    outer = step.run
     # Tables and errors cross between the two runs, so they count their calls and their replans together.
     run.store.next_number, run.pending.schema_changes = outer.store.next_number, outer.pending.schema_changes
     run.listeners.append(SimpleNamespace(**{name: partial(outer.listeners.emit, name) for name in _PASSED_ON}))
     pipeline = compile_pipeline(run, input)
     pipeline.raise_faults(*pipeline.missing)
-    Runner(run, pipeline, Keep(every_result=False)).execute(input)
+    if outer.journal:
+        run.path = (outer.journal.key_of(step.call),)
+        outer.journal.attach(run, pipeline)
+    Runner(run, pipeline, Keep(every_result=False), muted=step.call.muted).execute(input)
     return run.store.last_result

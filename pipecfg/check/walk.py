@@ -37,10 +37,14 @@ class Walker:
         self._note_results(job, [job.input_from])
         output = self._check(StepCall(self.run, job, input, reachability=reachability))
         if job is not self.pipeline.finally_:
+            sources = map(self.pipeline.jobs.__getitem__, job.results_from)
+            job.loads_from = {
+                each.name for each in sources if each.loads_from or any(s.is_incremental for s in each.steps)
+            }
             self.run.store.put(job.name, output)
             self._note_stored(job.name)
         else:  # it runs with any job, and takes files and tables as they are
-            job.depends_on = {self._producers[name].name for step in job.steps for name in step.results} - {job.name}
+            job.depends_on = set(job.results_from)
 
     def fault(self, step: StepSpec, error: UsageError) -> Fault:
         return self.config.fault(step, error, self.run.environment.secrets.mask(str(error)))
@@ -90,7 +94,11 @@ class Walker:
         names = [name for name in settings_of(option) if options.get(name) is not None]
         settings = {name: self._setting(option, name, call) for name in names}
         check: Callable[..., object] | None = getattr(module_of(option), "check", None)
-        output = check(action, call, **settings) if check else action(call)
+        try:
+            output = check(action, call, **settings) if check else action(call)
+        except UsageError as error:
+            self._report(call, [error])
+            output = Unknown(call.spec)
         if option in ("store", "rejects") and isinstance(name := settings[option], str):
             if name in self.pipeline.jobs:
                 self._report(call, [UsageError(f"there is already a result named '{name}': a job's", name)])
@@ -129,6 +137,7 @@ class Walker:
                 error = UsageError(f"job '{name}' has not finished by then", name)
             else:
                 self._depend_on(jobs[name])
+                job.results_from |= {name} if job.sees_store else set()
                 continue
             error.line = job.spec.lines.get("needs")
             self._report_at(job, error)
@@ -138,7 +147,12 @@ class Walker:
         spec, broken = call.spec, []
         for placeholder in spec.placeholders():
             has_item = "foreach" in spec.options and placeholder not in map(spec.options.get, ("when", "foreach"))
-            scope = (replace(call, names={**call.names, "item": None}) if has_item else call).scope
+            names = {
+                **call.names,
+                **({"item": None} if has_item else {}),
+                **({"mark": None} if call.step.is_incremental else {}),
+            }
+            scope = replace(call, names=names).scope
             if errors := undefined_names(placeholder, scope, self.config):
                 broken.append(placeholder)
                 self._report_at(call.step, *errors)
@@ -155,6 +169,7 @@ class Walker:
         for name in self._producers.keys() & names:
             step.results.add(name)
             self._depend_on(producer := self._producers[name])
+            self._job.results_from |= {producer.name} - {self._job.name}
             if name == producer.name:
                 self._job.uses.add(name)
 

@@ -16,15 +16,18 @@ class ErrorHandlingGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         sys.unraisablehook = _ignore_interrupt
+        stderr = sys.stderr
         try:
             return super().invoke(ctx)
         except ConfigError as error:
-            _print_error(str(error))
+            for fault in error.faults:
+                _print_error(str(fault), file=fault.file, line=fault.line)
             if len(error.faults) > 1:
                 click.echo(f"{len(error.faults)} faults", err=True)
             ctx.exit(2)
         except StepError as error:
-            _print_error(f"{error}\n{error.frames}".rstrip())
+            place = {"file": error.file, "line": error.line, "job": error.job, "step": error.step}
+            _print_error(f"{error}\n{error.frames}".rstrip(), **place)
             ctx.exit(1)
         except PipelineError as error:
             _print_error(str(error))
@@ -35,6 +38,8 @@ class ErrorHandlingGroup(click.Group):
         except KeyboardInterrupt:
             _print_error("Interrupted.")
             ctx.exit(130)
+        finally:
+            sys.stderr = stderr  # which --log-format replaces, up to and including the last error
 
 
 @contextmanager
@@ -57,7 +62,10 @@ def _ignore_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(unraisable)
 
 
-def _print_error(message: str) -> None:
+def _print_error(message: str, **place: object) -> None:
+    if write_record := getattr(sys.stderr, "write_record", None):  # under --log-format json
+        write_record("error", message, **place)
+        return
     for line in message.split("\n"):
         click.secho(printable(line), err=True, fg=None if line.startswith(" ") else "red")
 

@@ -12,7 +12,7 @@ from pipecfg.errors import UsageError
 
 COMMANDS = {  # each module has a click command of that name
     "run": "pipecfg.cli.run",
-    "check": "pipecfg.cli.run",
+    "check": "pipecfg.cli.check",
     "test": "pipecfg.cli.tests",
     "init": "pipecfg.cli.init",
     "call": "pipecfg.cli.call",
@@ -23,6 +23,7 @@ COMMANDS = {  # each module has a click command of that name
     "history": "pipecfg.cli.history",
     "show": "pipecfg.cli.history",
     "cache": "pipecfg.cli.cache",
+    "marks": "pipecfg.cli.marks",
     "serve": "pipecfg.cli.serve",
 }
 

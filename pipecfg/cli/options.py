@@ -1,7 +1,9 @@
 """Options that several commands take."""
 
 import json
+import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
@@ -14,6 +16,7 @@ from pipecfg.spec.load import load
 from pipecfg.spec.scalars import as_text, parse_scalar
 from pipecfg.spec.templates import parse_placeholders
 
+_CONFIG = re.compile(r"""^["']?(pipeline|include)\b""", re.MULTILINE)
 _ASSIGNMENT = re.compile(r"\s*(?:export\s+)?([\w.-]+)\s*=(.*)")
 
 
@@ -36,6 +39,21 @@ def result_options(command: Function) -> Function:
 config_option = click.option(
     "--config", type=click.Path(dir_okay=False, path_type=Path), help="A config whose own strategies are wanted too."
 )
+
+
+def config_files(paths: Iterable[Path]) -> list[Path]:
+    """Return the files, and the configs directly in the folders: YAML files with jobs that no other config includes."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+            continue
+        configs = {each: load(each) for each in sorted(path.glob("[!.]*.y*ml")) if _CONFIG.search(read_text(each))}
+        included = {os.path.normpath(file) for config in configs.values() for file in config.included}
+        if not (found := [each for each in configs if os.path.normpath(each) not in included]):
+            raise click.UsageError(f"there is no config in {path}")
+        files += found
+    return list(dict.fromkeys(files))
 
 
 def complete_strategy_name(_context: click.Context, _parameter: click.Parameter, prefix: str) -> list[str]:

@@ -31,6 +31,10 @@ def log_to_stderr(pc: PipelineContext, *, verbose: bool = False) -> Iterator[Non
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
+            if write_record := getattr(sys.stderr, "write_record", None):  # under --log-format json
+                place = {name: getattr(record, name) for name in ("job", "step") if hasattr(record, name)}
+                write_record(record.levelname.lower(), pc.secrets.mask(self.format(record)), **place)
+                return
             level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
             job = f"{record.job}: " if hasattr(record, "job") else ""
             print(f"{job}{level}{self.format(record)}", file=sys.stderr)
@@ -119,7 +123,11 @@ class ProgressReporter:
     def after_job(self, event: Event) -> None:
         self.last_job = event.job
         rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
-        print(f"ok  {event.job}" + ("" if rows is None else f" ({_format_rows(rows)})"), file=sys.stderr)
+        line = f"ok  {event.job}" + ("" if rows is None else f" ({_format_rows(rows)})")
+        if write_record := getattr(sys.stderr, "write_record", None):
+            write_record("info", line, job=event.job, status="succeeded", rows=rows)
+        else:
+            print(line, file=sys.stderr)
 
 
 def _format_rows(count: int) -> str:

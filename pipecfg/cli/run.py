@@ -1,8 +1,9 @@
-"""`pipecfg run` and `pipecfg check`."""
+"""`pipecfg run`."""
 
+import sys
 from contextlib import nullcontext
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import click
 
@@ -26,7 +27,18 @@ from pipecfg.run.runner import Keep
     multiple=True,
     metavar="NAME",
     shell_complete=complete_job_name,
-    help="Run only this job and what it needs.",
+    help="Run only the jobs of this name or glob, and those that they depend on.",
+)
+@click.option(
+    "--only",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=complete_job_name,
+    help="Have the effects of these jobs alone; files and tables are taken as they are.",
+)
+@click.option("--resume", is_flag=True, help="Finish the last failed run, and repeat nothing that took effect.")
+@click.option(
+    "--repeat", is_flag=True, help="With --resume: call functions again, and steps whose outcome is in doubt."
 )
 @environment_options
 @result_options
@@ -35,11 +47,15 @@ from pipecfg.run.runner import Keep
 @click.option("--watch", is_flag=True, help="Run again, with --cache, when the config, its code or its inputs change.")
 @click.option("--no-history", is_flag=True, help="Keep no record of this run.")
 @click.option("--pdb", "debug", is_flag=True, help="If one of your functions fails, debug it where it failed.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="How messages on standard error are written.")
 @click.option("-v", "--verbose", is_flag=True, help="Log each step.")
 def run(
     file: Path | None,
     inline: str | None,
     jobs: tuple[str, ...],
+    only: tuple[str, ...],
+    resume: bool,
+    repeat: bool,
     settings: tuple[str, ...],
     env_file: Path | None,
     input: object,
@@ -49,11 +65,21 @@ def run(
     watch: bool,
     no_history: bool,
     debug: bool,
+    log_format: str | None,
     verbose: bool,
 ) -> None:
     """Check a pipeline, run it, and show the last job's result, or what was written."""
     if (file is None) == (inline is None):
         raise click.UsageError("give either a FILE, or steps with -e")
+    if (jobs and only) or (repeat and not resume) or (resume and (watch or not file)):
+        raise click.UsageError(
+            "--job and --only exclude each other; --repeat needs --resume, which needs a FILE and no --watch"
+        )
+    if log_format == "json":
+        from pipecfg.cli.json_log import JsonLog
+
+        sys.stderr = JsonLog(sys.stderr)
+    selection = {"jobs": jobs or None, "only": only or None, "resume": "repeat" if repeat else resume}
     config = file or inline_config(str(inline), Registry())
 
     def make_context() -> PipelineContext:
@@ -62,7 +88,7 @@ def run(
 
     def run_once(pc: PipelineContext) -> None:
         with debugging() if debug else nullcontext():
-            run_and_show(pc, input, format, jobs, verbose)
+            run_and_show(pc, input, format, verbose, **selection)
 
     if watch:
         from pipecfg.cli.watch import WatchLoop
@@ -73,27 +99,16 @@ def run(
 
 
 def run_and_show(
-    pc: PipelineContext, input: object, format: str | None, jobs: tuple[str, ...] = (), verbose: bool = False
+    pc: PipelineContext, input: object, format: str | None, verbose: bool = False, **selection: Any
 ) -> None:
     with pc, ProgressReporter(verbose=verbose) as progress, log_to_stderr(pc, verbose=verbose):
         pc.hook(progress)
         pc.keep = Keep(every_result=False, rows_of_last=None if format else render.PREVIEW_ROWS)
-        pc.execute(input, jobs or None)
+        pc.execute(input, **selection)
     result = pc.last_result
     if format:
         render.print_result(result, format)
     elif progress.last_job not in progress.jobs_ending_in_write:
         click.echo(pc.secrets.mask(render.preview(result)))
     for line in progress.write_messages:
-        click.echo(line, err=bool(format))
-
-
-@click.command()
-@click.argument("file", type=click.Path(dir_okay=False, path_type=Path))
-@environment_options
-def check(file: Path, settings: tuple[str, ...], env_file: Path | None) -> None:
-    """Find a pipeline's faults without running it, and show each job's columns."""
-    with PipelineContext(file, environment=environment_overrides(settings, env_file)) as pc, log_to_stderr(pc):
-        jobs = pc.check().all_jobs
-    click.echo(pc.secrets.mask(render.format_columns(jobs)))
-    click.echo(f"{file}: no faults", err=True)
+        click.echo(line, err=bool(format) or hasattr(sys.stderr, "write_record"))

@@ -19,6 +19,7 @@ class Watched(NamedTuple):
 
 
 def watched_files(pc: PipelineContext) -> Iterator[Watched]:
+    yield from (Watched(pattern, pc.config.folder) for pattern in pc.config.includes)
     with suppress(ConfigError):  # a module cannot be imported, which the run reports
         yield from _data(pc.compile())
     with pc.inspection() as run:  # which also knows the modules that have been imported from deeper folders
@@ -33,6 +34,9 @@ def _data(pipeline: CompiledPipeline) -> Iterator[Watched]:
     for step in (step for step in pipeline.steps() if step.binding):
         for location in (each for each in step.locations if not each.writes and each.text != "*"):
             yield Watched(location.text, location.folder)
+        if step.spec.sql_file:
+            yield Watched(step.spec.sql_file[1].file, Path.cwd())
         for nested in step.nested:
+            yield from (Watched(pattern, nested.config.folder) for pattern in nested.config.includes)
             yield from _code(UserModules(nested.config.folder, list(nested.config.modules)), nested.config)
             yield from _data(nested)

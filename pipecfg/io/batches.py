@@ -1,6 +1,7 @@
 """Iterates over a table in batches without holding all its rows."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import polars as pl
 
@@ -19,14 +20,29 @@ def batches_of(value: Table, at_least: int) -> Iterator[pl.DataFrame]:
     table = to_table(value)
     if (held := table.plan.materialized) is not None:
         return held.iter_slices(max(at_least, batch_rows(held.width)))
-    flush_with(spooled := _SpoolTable(table))
-    return spooled.slices(max(at_least, batch_rows(len(table.columns))))
+    spool = Spool()
+    count = save_rows(table, spool.folder / "rows.arrow")
+    return _slices(spool, count, max(at_least, batch_rows(len(table.columns))))
 
 
-class _SpoolSink(Sink):
-    def __init__(self) -> None:
-        self.spool = Spool()
-        self.path = self.spool.folder / "rows.arrow"
+def save_rows(table: Table, path: Path) -> int:
+    """Compute the table into an Arrow file, with the pending work, and return its number of rows."""
+    flush_with(action := _SaveRows(to_table(table), path))
+    return action.table.counted_rows or 0
+
+
+def _slices(spool: Spool, count: int, size: int) -> Iterator[pl.DataFrame]:
+    try:
+        for start in range(0, count, size):
+            rows = pl.scan_ipc(spool.folder / "rows.arrow", glob=False, hive_partitioning=False)
+            yield rows.slice(start, size).collect()
+    finally:
+        spool.remove()
+
+
+class _ArrowSink(Sink):
+    def __init__(self, path: Path) -> None:
+        self.path = path
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         return rows.sink_ipc(self.path, lazy=True, record_batch_size=batch_rows(rows.collect_schema().len()))
@@ -35,24 +51,13 @@ class _SpoolSink(Sink):
         pass
 
     def discard(self) -> None:
-        """The rows are read afterwards, and go with the spool."""
+        """The rows are read afterwards, by whoever asked for the file."""
 
 
-class _SpoolTable(PendingAction):
-    """Computes a table into a temporary file."""
-
-    sink: _SpoolSink
-
-    def __init__(self, table: LazyTable) -> None:
+class _SaveRows(PendingAction):
+    def __init__(self, table: LazyTable, path: Path) -> None:
         super().__init__(table)
-        self.sink, self._rows = _SpoolSink(), 0
+        self.sink = _ArrowSink(path)
 
     def complete(self, result: QueryResult) -> None:
-        self.table.counted_rows = self._rows = result.rows
-
-    def slices(self, size: int) -> Iterator[pl.DataFrame]:
-        try:
-            for start in range(0, self._rows, size):
-                yield pl.scan_ipc(self.sink.path, glob=False, hive_partitioning=False).slice(start, size).collect()
-        finally:
-            self.sink.spool.remove()
+        self.table.counted_rows = result.rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.scope import Names
-from pipecfg.protocols import Rejects
+from pipecfg.protocols import Increment, Rejects
 from pipecfg.run.state import Run
 from pipecfg.spec.model import StepSpec
 
@@ -32,6 +32,9 @@ class StepCall:
     one_record: bool = False  # within a job that has `per: record`
     cached: bool = False  # within a job whose steps are cached one by one
     reachability: Reachability = Reachability.CERTAIN
+    path: tuple[object, ...] = ()  # tells the calls of one step apart: by item, by record, and by a flow's visit
+    muted: bool = False  # within a job that runs only for its result
+    increment: Increment | None = None
     number: int = 0  # a call that starts later has a higher one
 
     def __post_init__(self) -> None:
@@ -49,7 +52,7 @@ class StepCall:
     def of(self, step: BoundStep, previous: object) -> "StepCall":
         """Return the call of one of this job's steps."""
         inherited = self.names, self.rejects, self.attempt, self.one_record, self.cached, self.reachability
-        return StepCall(self.run, step, previous, *inherited)
+        return StepCall(self.run, step, previous, *inherited, self.path, self.muted)
 
     def doubted(self, reachability: Reachability) -> "StepCall":
         """Return the call as one that is no surer than this to run and succeed."""

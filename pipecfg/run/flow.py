@@ -30,7 +30,11 @@ def follow_flow(
     visits: Counter[str] = Counter()
     name, output = flow.start_at, input
     while name != SUCCESS:
-        call, paths, failure = StepCall(run, pipeline.jobs[name], output), flow.paths_from(name), None
+        call, paths, failure = (
+            StepCall(run, pipeline.jobs[name], output, path=(visits[name],)),
+            flow.paths_from(name),
+            None,
+        )
         on_failure = next((path for path in paths if path.type == "on_failure"), None)
         try:
             output = run_job(call, partial(run_eagerly, run_step) if on_failure else run_step)

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
@@ -36,9 +37,10 @@ class _Finished(NamedTuple):
 
 
 class Runner:
-    def __init__(self, run: Run, pipeline: CompiledPipeline, keep: Keep) -> None:
-        self.run, self.pipeline, self.keep = run, pipeline, keep
+    def __init__(self, run: Run, pipeline: CompiledPipeline, keep: Keep, *, muted: bool = False) -> None:
+        self.run, self.pipeline, self.keep, self.muted = run, pipeline, keep, muted
         self._used = {name for job in pipeline.jobs.values() for name in job.uses}  # computed only as far as needed
+        self._stopped = False
         self._unconfirmed: deque[_Finished] = deque()
 
     def execute(self, input: object) -> None:
@@ -51,6 +53,8 @@ class Runner:
         with sigterm_unwinds() if self.pipeline.finally_ or run.resources else nullcontext():
             try:
                 self._run_attempts(input)
+                if run.loads:
+                    run.loads.finish(stopped=self._stopped)
             except BaseException as error:
                 with sigterm_deferred():
                     self._clean_up_after(error, input)
@@ -78,7 +82,7 @@ class Runner:
                 else:
                     self._run_in_order(call.previous)
             except Stop:
-                pass
+                self._stopped = True
             self._compute_the_rest()
         except BaseException as error:
             if isinstance(error, StepError):
@@ -98,6 +102,7 @@ class Runner:
                 store.remove(name)
 
     def _run_job(self, call: StepCall, action: Action, *, last: bool = False) -> object:
+        call.muted = self.muted or call.spec.name in self.pipeline.muted
         try:
             output = replayable(action(call), call)
         except Stop as stop:
@@ -139,7 +144,7 @@ class Runner:
 
     def _clean_up(self, input: object) -> None:
         try:
-            self._run_finally(input)
+            self._run_finally(input, None)
         except BaseException as error:
             self.run.resources.close(error)
             raise
@@ -152,17 +157,22 @@ class Runner:
         try:
             if isinstance(error, StepError):
                 run.listeners.emit_error(error)
-            self._run_finally(input)
+            self._run_finally(input, error)
         except StepError as second:
             run.listeners.emit_error(second)
             logging.getLogger("pipecfg").error(second.headline, extra={"job": second.job, "step": second.step})
         finally:
             run.resources.close(error)
 
-    def _run_finally(self, input: object) -> None:
+    def _run_finally(self, input: object, error: BaseException | None) -> None:
         if job := self.pipeline.finally_:
+            environment = self.run.environment
+            status = "succeeded" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
+            reason = environment.secrets.mask(str(error)).partition("\n")[0] if status == "failed" else None
             try:
-                run_eagerly(run_step, StepCall(self.run, job, input))
+                # It runs again after a run that is resumed, so its calls are not journalled.
+                with environment.after_run(status, reason):
+                    run_eagerly(run_step, StepCall(replace(self.run, journal=None), job, input, muted=self.muted))
             except Stop:
                 self.run.pending.flush()
 

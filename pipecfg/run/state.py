@@ -30,6 +30,7 @@ class Host:
     substitute: Substitute | None = None  # see `Registry`
     run_pipeline: Callable[..., object] | None = None  # checks or runs another config as a step
     new_cache: Callable[["Run"], Any] | None = None  # None if no cache may be used
+    keeps_state: bool = True  # whether runs may move marks and be resumed
     cache_tables: bool = False  # whether the cache also covers steps that do not ask for it
 
 
@@ -46,6 +47,12 @@ class Run:
     store: Store = field(default_factory=Store)
     shared: dict[object, Any] = field(default_factory=dict)  # see `StrategyContext.shared`
     left_out: Mapping[str, str] = field(default_factory=dict)  # the results of jobs that were not selected
+    job_order: list[str] = field(default_factory=list)  # of all jobs, selected or not
+    journal: Any = None  # records what takes effect, if the run can be resumed
+    loads: Any = None  # gives incremental steps their batches, if the run moves marks
+    with_new_rows: set[str] = field(default_factory=set)  # the jobs that such a batch has reached
+    outer_job: str | None = None  # the top config's job that this run is a step of
+    path: tuple[object, ...] = ()  # the calls that it is within
     files: tuple[Path, ...] = ()  # its config, after those that it is a step of
     steps: Callable[[], Iterable[BoundStep]] = tuple  # gives all of them in order, those of unselected jobs too
 

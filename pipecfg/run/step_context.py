@@ -11,7 +11,7 @@ from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import View, as_table, from_user, is_one_shot, is_tabular
 from pipecfg.errors import DataError, PipelineError, StepError, UsageError
 from pipecfg.io.locations import Location
-from pipecfg.protocols import Sql, Stop, StrategyContext, Table, UnknownUntilRun, Value, current_step
+from pipecfg.protocols import NothingNew, Sql, Stop, StrategyContext, Table, UnknownUntilRun, Value, current_step
 from pipecfg.run.call import StepCall
 from pipecfg.run.events import Event, PlanEvent
 from pipecfg.run.summary import summarize
@@ -24,6 +24,7 @@ class RunningStep(StrategyContext):
     def __init__(self, call: StepCall) -> None:
         run, spec = call.run, call.step.spec
         self.run, self.bound, self.spec, self.number = run, call.step, spec, call.number
+        self.call, self.increment, self.receipt = call, call.increment, None
         self.attempt, self.rejects, self._names = call.attempt, call.rejects, call.names
         self.job, self.step, self.folder = spec.job, spec.name, run.config.folder
         self.pending, self.checking = run.pending, isinstance(run.pending, DryWork)
@@ -38,7 +39,7 @@ class RunningStep(StrategyContext):
     def __exit__(self, _kind: object, cause: BaseException | None, _traceback: object) -> None:
         current_step.reset(self._token)
         is_failure = isinstance(cause, Exception | SystemExit) and not self.checking
-        if cause and is_failure and not isinstance(cause, StepError | Stop | UnknownUntilRun):
+        if cause and is_failure and not isinstance(cause, StepError | Stop | NothingNew | UnknownUntilRun):
             error = self.failure(cause)
             self.pending.flush()  # the steps before it still take effect, and an earlier failure comes first
             raise error
@@ -49,7 +50,7 @@ class RunningStep(StrategyContext):
 
     @property
     def store(self) -> View:
-        jobs = [job.name for job in self.run.config.jobs] if self.run.left_out else []
+        jobs = self.run.job_order if self.run.left_out else []
         earlier = jobs[: jobs.index(self.job)] if self.job in jobs else []
         left_out = {name: job for name, job in self.run.left_out.items() if job in earlier}
         return _StoreView(self.run.store.results, left_out, self.job)
@@ -96,6 +97,8 @@ class RunningStep(StrategyContext):
         return later - earlier
 
     def wrote(self, target: str, rows: int | None = None) -> None:
+        if self.receipt and self.bound.strategy.traits.lazy:
+            self.receipt.done()
         self.run.listeners.emit("after_write", Event(self.spec, target=self.mask(target), rows=rows))
 
     def note(self, line: str) -> None:

@@ -1,12 +1,15 @@
 """The step loop: fill in the arguments, call, hand on."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from functools import partial
 from inspect import isasyncgen, isawaitable
 
 from pipecfg.bind.declared_columns import as_declared
-from pipecfg.bind.pipeline import BoundJob
+from pipecfg.bind.pipeline import BoundJob, needs_effect
+from pipecfg.bind.signature import Strategy
 from pipecfg.bind.values import from_user
 from pipecfg.io.locations import Location
+from pipecfg.protocols import Table
 from pipecfg.run.call import StepCall
 from pipecfg.run.events import Event
 from pipecfg.run.options import with_options
@@ -28,12 +31,24 @@ def options_of(call: StepCall) -> Mapping[str, object]:
 
 
 def _run_each_step(call: StepCall) -> object:
-    assert isinstance(call.step, BoundJob)
-    listeners, output = call.run.listeners, call.previous
-    for step in call.step.steps:
-        listeners.emit("before_step", Event(step.spec, raw_input=output, strategy=step.strategy))
-        output = run_step(call.of(step, output))
-        listeners.emit("after_step", Event(step.spec, output))
+    job, run, output = call.step, call.run, call.previous
+    assert isinstance(job, BoundJob)
+    # Where it is known whether the job has anything new to work on: after its last incremental step.
+    loading = [place for place, step in enumerate(job.steps, 1) if step.is_incremental] if run.loads else []
+    decided_at = loading[-1] if loading else 0 if run.loads and job.loads_from else None
+    has_new_rows = not run.with_new_rows.isdisjoint(job.loads_from)
+    for place, step in enumerate([*job.steps, None]):
+        if place == decided_at and not has_new_rows:
+            from pipecfg.run.idle import skip_the_rest
+
+            return skip_the_rest(call, place)
+        if step:
+            run.listeners.emit("before_step", Event(step.spec, raw_input=output, strategy=step.strategy))
+            output = run_step(call.of(step, output))
+            run.listeners.emit("after_step", Event(step.spec, output))
+            has_new_rows |= place + 1 in loading and not (isinstance(output, Table) and len(output) == 0)
+    if has_new_rows:
+        run.with_new_rows.add(job.name)
     return output
 
 
@@ -45,20 +60,44 @@ def call_strategy(call: StepCall) -> object:
         context.input = binding.resolve_input(call.previous, scope)
         if call.step.follows and call.previous is None and strategy.input and binding.input is None:
             context.hint = f" (the step before it, '{call.step.follows}', returned nothing)"
-        context.arguments = arguments = binding.resolve_arguments(scope, context)
+        context.arguments = binding.resolve_arguments(scope, context)
         if not strategy.traits.declared:
-            context.hint += _bare_names_hint([context.input, *arguments.values()], call)
-        input = binding.coerce_input(context.input, context)
-        sources = [each for each in arguments.values() if isinstance(each, Location) and not each.writes]
-        if not strategy.traits.lazy or (sources and call.run.pending.has_writes):
+            context.hint += _bare_names_hint([context.input, *context.arguments.values()], call)
+        if not strategy.traits.lazy or (strategy.reads and call.run.pending.has_writes):
             call.run.pending.flush()  # it may see what earlier steps did, so they must have done it
-        output = awaited(strategy.call(input, arguments, context), call)
-        for source in sources:
-            call.run.listeners.emit("after_read", Event(call.spec, target=context.mask(_label(source))))
-        if output is None and call.one_record:
-            output = input if binding.input is None and isinstance(input, dict) else call.previous
-        output = from_user(output)
-        return output if strategy.columns is None else as_declared(output, strategy.columns)
+        return at_most_once(context, partial(_invoke, context))
+
+
+def at_most_once(context: RunningStep, invoke: Callable[[], object]) -> object:
+    """Invoke a step, unless its effect is not wanted or has taken place in an earlier attempt at the run."""
+    call, strategy = context.call, context.bound.strategy
+    if call.muted and strategy.traits.declared and strategy.traits.passes_on and _only_acts(strategy):
+        return context.input
+    if call.muted and strategy.output_needs_effect(context.arguments):
+        raise needs_effect(call.spec)
+    return call.run.journal.around(context, invoke) if call.run.journal and strategy.has_effects else invoke()
+
+
+def _invoke(context: RunningStep) -> object:
+    call, binding, arguments = context.call, context.bound.binding, context.arguments
+    assert binding
+    strategy, run = binding.strategy, call.run
+    input = binding.coerce_input(context.input, context)
+    sources = [each for each in arguments.values() if isinstance(each, Location) and not each.writes]
+    output = awaited(strategy.call(input, arguments, context), call)
+    if output is None and call.one_record:
+        output = input if binding.input is None and isinstance(input, dict) else call.previous
+    output = from_user(output)
+    for source in sources:
+        run.listeners.emit("after_read", Event(call.spec, target=context.mask(_label(source))))
+        if run.journal:
+            run.journal.note_read(call, source, output)
+    return output if strategy.columns is None else as_declared(output, strategy.columns)
+
+
+def _only_acts(strategy: Strategy) -> bool:
+    """Return whether a step that hands its input on is there for an effect or a message, and not to test or to stop."""
+    return strategy.has_effects or not (strategy.traits.lazy or strategy.traits.ends_run)
 
 
 def _bare_names_hint(values: list[object], call: StepCall) -> str:

@@ -24,7 +24,9 @@ class Catalogue:
         tasks = [Task("outline", each.path.name, confinement, each.text, each.trusted) for each in pipelines]
         found = (reply.get("faults") for reply in self._service.inspect_all(tasks) or [{}] * len(tasks))
         return [
-            faults if faults and each.text else [asdict(fault) for fault in each.config.faults]
+            faults
+            if faults and each.text
+            else [asdict(fault.seen_from(each.config.document.file)) for fault in each.config.faults]
             for each, faults in zip(pipelines, found, strict=True)
         ]
 

@@ -32,12 +32,13 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
             return None
         return {mask(name): kind for name, kind in value.type_names().items()}
 
+    file = pc.config.document.file
     steps, results = [], dict[str, object]()
     with task_confinement(pc, task):
         pipeline = pc.compile(with_tests=True)
         for job in pipeline.all_jobs:
             before = None
-            for each in job.steps:
+            for each in job.steps if job.spec.file == file else ():
                 step, after = each.spec, columns(each.output)
                 position = {
                     "job": mask(step.job),
@@ -48,7 +49,7 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
                 steps.append(position | {"columns_in": before, "columns_out": after})
                 before = after
             results |= {mask(name): columns(value) for name, value in job.stores.items()}
-    found = ConfigError([*pipeline.faults, *pipeline.missing]).faults
+    found = [each.seen_from(file) for each in ConfigError([*pipeline.faults, *pipeline.missing]).faults]
     faults = [asdict(each) | {"message": mask(each.message), "text": mask(each.text)} for each in found]
     return {"faults": faults, "steps": steps, "results": results}
 
@@ -74,7 +75,7 @@ def strategies(pc: PipelineContext, task: Task) -> dict[str, Any]:
 def graph(pc: PipelineContext, task: Task) -> dict[str, Any]:
     with task_confinement(pc, task):
         model = build_graph(pc.outline(), pc.secrets.mask)
-    for row in (row for node in model.nodes for row in node.rows):
+    for row in (row for node in model.nodes for row in node.rows if row.step.file == pc.config.document.file):
         row.link = f"line:{row.step.line}"
     svg = draw(model, "svg").decode()
     svg = re.sub(r'<a xlink:href="line:(\d+)"[^>]*>', r'<a data-line="\1">', svg[svg.index("<svg") :])
@@ -101,7 +102,7 @@ def preview(pc: PipelineContext, task: Task) -> dict[str, Any]:
 def _truncate_at(line: int, config: Config) -> tuple[Config, str]:
     """Return the config in which the step at this line ends its job, and that job's name."""
     for job in config.jobs:
-        if job.line and job.line <= line <= (job.last_line or job.line):
+        if job.file == config.document.file and job.line and job.line <= line <= (job.last_line or job.line):
             steps = tuple(step for step in job.steps if (step.line or 0) <= line) or job.steps
             truncated = replace(job, steps=steps, options=keyfilter(("foreach", "per").__contains__, job.options))
             return replace(config, jobs=tuple(truncated if each is job else each for each in config.jobs)), job.name

@@ -43,7 +43,8 @@ class PipelineStore:
     def all(self) -> list[Pipeline]:
         found = [self._read(path) for path in self._paths().values()]
         self._loaded = {each.path: each for each in found}
-        return found
+        included = {file for each in found for file in each.config.included}
+        return [each for each in found if each.path.name not in included or each.config.includes]
 
     def path(self, name: str) -> Path:
         if name not in (paths := self._paths()):
@@ -90,7 +91,7 @@ class PipelineStore:
             faults = tuple(document.fault(None, each.message) for each in error.faults)
             return Pipeline(path.stem, path, Config(document, self._folder, faults), "", trusted=False)
         cached = self._loaded.get(path)
-        if not cached or cached.text != text:
+        if not cached or cached.text != text or cached.config.includes:
             config = load_text(text, path.name, self._folder)
             cached = self._loaded[path] = Pipeline(path.stem, path, config, text, config not in self._saved)
         return cached

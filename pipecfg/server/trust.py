@@ -3,6 +3,7 @@
 from hashlib import sha256
 from pathlib import Path
 
+from pipecfg.spec.document import Document
 from pipecfg.spec.model import Config
 
 
@@ -14,10 +15,11 @@ class SavedConfigs:
 
     def add(self, config: Config) -> None:
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        self._marker(config).touch()
+        self._marker(config.document).touch()
 
     def __contains__(self, config: Config) -> bool:
-        return self._marker(config).exists()
+        """A config that includes a saved file is no more trusted than that file."""
+        return any(self._marker(each).exists() for each in (config.document, *config.included.values()))
 
-    def _marker(self, config: Config) -> Path:
-        return self._folder / sha256("\n".join(config.document.lines).encode()).hexdigest()
+    def _marker(self, document: Document) -> Path:
+        return self._folder / sha256("\n".join(document.lines).encode()).hexdigest()

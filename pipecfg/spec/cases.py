@@ -22,9 +22,9 @@ Report = Callable[[int | None, object], None]
 
 
 def read_tests(
-    entries: object, line: int | None, jobs: Sequence[str], environment: Collection[str], report: Report
+    entries: object, line: int | None, jobs: Sequence[str], last: str, environment: Collection[str], report: Report
 ) -> tuple[TestSpec, ...]:
-    """Return the tests, and report their faults."""
+    """Return the tests, and report their faults. `last` is the job that a test is of unless it names one."""
     if entries is not None and not isinstance(entries, list):
         report(line, "'tests' is a list: put a dash before each test")
     if not isinstance(entries, list) or not jobs:
@@ -32,14 +32,22 @@ def read_tests(
     tests = []
     for index, entry in enumerate(entries):
         if isinstance(entry, Mapping):
-            tests.append(_parse_case(entry, f"test {index + 1}", line_of(entries, index), jobs, environment, report))
+            tests.append(
+                _parse_case(entry, f"test {index + 1}", line_of(entries, index), jobs, last, environment, report)
+            )
         else:
             report(line_of(entries, index), "a test is a mapping, such as {given: {a.csv: [{n: 1}]}, expect: [{n: 1}]}")
     return tuple(tests)
 
 
 def _parse_case(
-    entry: Mapping[Any, Any], name: str, line: int | None, jobs: Sequence[str], known: Collection[str], report: Report
+    entry: Mapping[Any, Any],
+    name: str,
+    line: int | None,
+    jobs: Sequence[str],
+    last: str,
+    known: Collection[str],
+    report: Report,
 ) -> TestSpec:
     keys_or_suggestions = set(entry)
     for key in entry:
@@ -49,7 +57,7 @@ def _parse_case(
             keys_or_suggestions.add(error.suggestion)
     if "expect" not in keys_or_suggestions:
         report(line, "a test needs 'expect': the rows that the job should give")
-    job = jobs[-1] if entry.get("job") is None else as_text(entry["job"])
+    job = last if entry.get("job") is None else as_text(entry["job"])
     if job not in jobs:
         report(line_of(entry, "job"), UsageError(f"there is no job '{job}'", job, jobs))
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pipecfg.errors import ConfigError, Fault, UsageError, closest
 from pipecfg.spec.document import Document, line_of, parse_yaml, read_text
@@ -21,6 +21,7 @@ KEYS = (
     "version",
     "description",
     "environment",
+    "include",
     "strategies",
     "resources",
     "flow",
@@ -29,6 +30,7 @@ KEYS = (
     "tests",
     *SECTIONS,
 )
+INCLUDED_KEYS = ("pipeline", "tests", "name", "description")
 
 
 def load(source: str | Path | Mapping[str, Any]) -> Config:
@@ -79,7 +81,12 @@ class _Loader:
         def end(name: str) -> int | None:
             return self.end_of(root, keys.get(name), len(self.document.lines))
 
-        jobs, environment = self.jobs(*section("pipeline"), end("pipeline")), self.environment(*section("environment"))
+        patterns, parts = self.included(*section("include"), folder)
+        (entries, line), environment = section("pipeline"), self.environment(*section("environment"))
+        own = () if patterns and entries is None else self.jobs(entries, line, end("pipeline"))
+        others = tuple(job for part in parts for job in part.jobs)
+        is_first = "pipeline" in root and "include" in root and [*root].index("pipeline") < [*root].index("include")
+        jobs = self.without_repeats(own + others if is_first else others + own, parts)
         names, (flow, flow_line) = [job.name for job in jobs], section("flow")
         settings = {name: section(name) for name in SECTIONS}
         config = Config(
@@ -98,6 +105,8 @@ class _Loader:
             has_flow=flow is not None,
             finally_=self.finally_steps(*section(FINALLY), end(FINALLY)),
             modules=self.modules(*section("strategies")),
+            includes=patterns,
+            included={part.loader.document.file: part.loader.document for part in parts},
         )
         # Most configs have none of these, so their readers are imported only here.
         if flow is not None:
@@ -108,11 +117,61 @@ class _Loader:
             from pipecfg.spec.triggers import read_triggers
 
             config = replace(config, triggers=tuple(read_triggers(*section("triggers"), self.report)))
-        if "tests" in keys:
-            from pipecfg.spec.cases import read_tests
+        for part in (_Part(self, own, *section("tests")), *parts):
+            if part.tests is not None and jobs:
+                from pipecfg.spec.cases import read_tests
 
-            config = replace(config, tests=read_tests(*section("tests"), names, environment, self.report))
+                last, report = (part.jobs or jobs)[-1].name, part.loader.report
+                tests = read_tests(part.tests, part.tests_line, names, last, environment, report)
+                tests = tuple(replace(each, file=part.loader.document.file) for each in tests)
+                config = replace(config, tests=config.tests + tests)
         return replace(config, faults=tuple(self.faults))
+
+    def included(self, patterns: object, line: int | None, folder: Path) -> tuple[tuple[str, ...], list["_Part"]]:
+        """Return the patterns under `include`, and what each of their files holds."""
+        listed = [patterns] if isinstance(patterns, str) else patterns or []
+        if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
+            self.report(line, "'include' is a list of YAML files or globs")
+            return (), []
+        files: dict[Path, Path] = {}
+        for index, pattern in enumerate(listed):
+            from pipecfg.spec.includes import included_files
+
+            try:
+                files |= {(folder / path).resolve(): path for path in included_files(pattern, folder)}
+            except UsageError as error:
+                self.report(line_of(listed, index, line), error)
+        files.pop((folder / Path(self.document.file).name).resolve(), None)
+        return tuple(listed), [part for path in files.values() if (part := self.part(path, folder))]
+
+    def part(self, path: Path, folder: Path) -> "_Part | None":
+        label = Config(self.document, folder).label_of(path)
+        try:
+            document, root, faults = parse_yaml(read_text(folder / path), label)
+        except ConfigError as error:
+            self.faults += (replace(fault, file=label) for fault in error.faults)
+            return None
+        self.faults += faults
+        loader, root = _Loader(document, self.faults), root if root is not None else {}
+        if not isinstance(root, Mapping):
+            loader.report(1, "an included file is a mapping with the key 'pipeline' or 'tests'")
+            root = {}
+        for key in (key for key in root if key not in INCLUDED_KEYS):
+            problem = f"'{key}' belongs in the top config" if key in KEYS else f"unknown key '{key}'"
+            loader.report(line_of(root, key), UsageError(problem, None if key in KEYS else str(key), INCLUDED_KEYS))
+        entries, line, jobs = root.get("pipeline"), line_of(root, "pipeline"), tuple[JobSpec, ...]()
+        if isinstance(entries, list) and entries and not _is_job(entries[0]):
+            loader.report(line, "the steps of an included file must stand under the name of a job")
+        elif entries is not None:
+            jobs = loader.jobs(entries, line, loader.end_of(root, "pipeline", len(document.lines)))
+        return _Part(loader, jobs, root.get("tests"), line_of(root, "tests"))
+
+    def without_repeats(self, jobs: tuple[JobSpec, ...], parts: list["_Part"]) -> tuple[JobSpec, ...]:
+        loaders, found = {part.loader.document.file: part.loader for part in parts}, dict[str, JobSpec]()
+        for job in jobs:
+            if (first := found.setdefault(job.name, job)) is not job:
+                loaders.get(job.file, self).report(job.line, f"there is already a job '{job.name}', in {first.file}")
+        return tuple(found.values())
 
     def end_of(self, container: object, key: object, end: int | None) -> int | None:
         """Return the last line of an entry: the one before the next entry."""
@@ -237,6 +296,15 @@ class _Loader:
             if name:
                 options[name] = self.option(name, entry[key], line)
         return options
+
+
+class _Part(NamedTuple):
+    """The jobs and the unread tests of one file."""
+
+    loader: _Loader
+    jobs: tuple[JobSpec, ...]
+    tests: object
+    tests_line: int | None
 
 
 def _name_key(entry: Mapping[Any, Any]) -> Any:

@@ -1,5 +1,6 @@
 """A config, as the checker and the runner see it."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -22,6 +23,7 @@ OPTIONS = (
     "store",
     "on_failure",
     "cache",
+    "incremental",
     "foreach",
     "per",
     "parallel",
@@ -46,6 +48,7 @@ class StepSpec:
     lines: Mapping[str, int | None] = field(default_factory=dict)  # of each argument
     file: str = ""
     index: int = 0  # its place in its job
+    sql_file: tuple[str, Document] | None = None  # the argument whose text is from a file, and that file
 
     @property
     def id(self) -> str:
@@ -83,6 +86,7 @@ class TestSpec:
     input: object
     expect: object
     lines: Mapping[str, int | None]  # of each name under `given`
+    file: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,23 +107,47 @@ class Config:
     modules_folder: Path | None = None  # where those are found, if not in `folder`
     tests: tuple[TestSpec, ...] = ()
     triggers: tuple["Trigger", ...] = ()
+    includes: tuple[str, ...] = ()  # the patterns
+    included: Mapping[str, Document] = field(default_factory=dict)  # by the `file` of each
+
+    @property
+    def key(self) -> str:
+        """What the config's marks and unfinished runs are kept under."""
+        return Path(self.document.file).name + (
+            f" {self.name}" if self.document.file == "<config>" and self.name else ""
+        )
+
+    def label_of(self, relative: str | Path) -> str:
+        """Return the name for messages of a file in the config's folder."""
+        return os.path.normpath(Path(self.document.file).parent / relative)
+
+    def document_of(self, part: StepSpec | TestSpec) -> Document:
+        return self.included.get(part.file, self.document)
 
     def fault(self, step: StepSpec, problem: BaseException, message: str | None = None) -> Fault:
         """Return a step's problem as a fault, at the most exact line that can be found for it."""
-        line = self._line_of(problem, step) if isinstance(problem, UsageError) else step.line
-        advice = (
-            yaml_hint(problem, self.document.lines[line - 1], OPTIONS - step.options.keys())
-            if line and isinstance(problem, UsageError)
-            else None
-        )
-        fault = self.document.fault(line, "\n".join(filter(None, [message or str(problem), advice])))
+        document, line, advice = self.document_of(step), step.line, None
+        if isinstance(problem, UsageError):
+            start = problem.line or step.lines.get(problem.argument or "") or step.line
+            is_inside = start and step.line and start >= step.line
+            line = _find(problem.near, document, start, step.last_line, "#") if is_inside else None
+            if step.sql_file and problem.argument in (None, step.sql_file[0]):
+                sql = step.sql_file[1]
+                if (in_sql := _find(problem.near, sql, 1, len(sql.lines), "--")) or (problem.argument and not line):
+                    document, line, start = sql, in_sql, 1
+            line = line or start
+            if line and document is self.document_of(step):
+                advice = yaml_hint(problem, document.lines[line - 1], OPTIONS - step.options.keys())
+        fault = document.fault(line, "\n".join(filter(None, [message or str(problem), advice])))
         return replace(fault, refused=getattr(problem, "refused", False) is True)
 
-    def _line_of(self, error: UsageError, step: StepSpec) -> int | None:
-        start = error.line or step.lines.get(error.argument or "") or step.line
-        if start and error.near and step.line and step.last_line and start >= step.line:
-            word = re.compile(rf"(?<!\w){re.escape(error.near)}(?!\w)", re.IGNORECASE)
-            for number in range(start, step.last_line + 1):
-                if word.search(re.sub(r"(^|\s)#.*", "", self.document.lines[number - 1])):
-                    return number
-        return start
+
+def _find(word: str | None, document: Document, first: int | None, last: int | None, comment: str) -> int | None:
+    """Return the first of these lines that has the word, outside a comment."""
+    if not (word and first and last):
+        return None
+    pattern = re.compile(rf"(?<!\w){re.escape(word)}(?!\w)", re.IGNORECASE)
+    texts = (
+        (number, re.sub(rf"(^|\s){comment}.*", "", document.lines[number - 1])) for number in range(first, last + 1)
+    )
+    return next((number for number, text in texts if pattern.search(text)), None)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, ItemsView, Iterator, KeysView, Mapping, ValuesView
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cache, lru_cache, wraps
 from typing import Any
 
@@ -122,7 +123,7 @@ def _derived(result: Any, *operands: object) -> Any:
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    intercepted_binops = frozenset(["+", "*", "**", "%"])
+    intercepted_binops = frozenset(["+", "-", "*", "**", "%"])
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         if isinstance(obj, Table):
@@ -154,6 +155,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         budget.spend_on_operator(operator, left, right)
+        if operator == "+" and isinstance(right, date):
+            left, right = right, left
+        if operator in "+-" and isinstance(left, date) and type(right) is int:
+            right = timedelta(days=right)
         return _derived(super().call_binop(context, operator, left, right), left, right)
 
 

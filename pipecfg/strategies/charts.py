@@ -20,7 +20,7 @@ from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable
 
 
-@strategy(lazy=True, passes_on=True)
+@strategy(lazy=True, passes_on=True, repeatable=True)
 def plot(
     context: StrategyContext,
     input: LazyTable,

@@ -54,7 +54,7 @@ def _content_of(name: str, file: Path) -> Content:
     return Content(name, file.read_bytes(), created=created, modified=modified)
 
 
-@strategy(passes_on=True)
+@strategy(passes_on=True, repeatable=True)
 def save(context: StrategyContext, *, input: Any = None, path: LocalOutput) -> Any:
     """Save a content object, text or bytes as a file, or a collection into a folder, and hand it on.
 

@@ -117,7 +117,7 @@ def _describe(context: StrategyContext, database: Location, table: str | None, q
     return unknown_table(context.spec, columns)
 
 
-@strategy(lazy=True, passes_on=True)
+@strategy(lazy=True, passes_on=True, repeatable=lambda arguments: arguments.get("mode") != "append")
 def write(
     context: StrategyContext,
     input: LazyTable | None,

@@ -1,6 +1,7 @@
 """The strategy that calls HTTP APIs."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pipecfg.errors import UsageError
@@ -16,7 +17,12 @@ def _check_positive(number: float) -> None:
         raise UsageError("'timeout' and 'max_pages' must be above 0")
 
 
-@strategy(takes_input=False)
+def _only_fetches(arguments: Mapping[str, Any]) -> bool:
+    sends = arguments.get("json") is not None or arguments.get("body") is not None
+    return str(arguments.get("method") or ("POST" if sends else "GET")).upper() in ("GET", "HEAD")
+
+
+@strategy(takes_input=False, repeatable=_only_fetches)
 async def request(
     context: StrategyContext,
     *,

@@ -15,7 +15,7 @@ from typing import Any, Protocol, cast
 import polars as pl
 
 from pipecfg.errors import DataError, PipelineError
-from pipecfg.protocols import EngineSettings, StrategyContext, current_step
+from pipecfg.protocols import EngineSettings, Receipt, StrategyContext, current_step
 from pipecfg.tables.expr.functions import count_rows
 from pipecfg.tables.plan import Aggregate, Plan, Scan, to_compute
 from pipecfg.tables.recipe import Recipe, replan
@@ -83,10 +83,28 @@ class Write(PendingAction):
         self.sink, table.is_pending = sink, True
 
     def complete(self, result: QueryResult) -> None:
-        self.sink.commit(result.frame)
+        receipt = self.origin.receipt if self.origin else None
+        self._commit_once(result.frame, receipt) if receipt else self.sink.commit(result.frame)
         self.table.counted_rows = result.rows
         if self.origin:
             self.origin.wrote(self.sink.label, result.rows)
+
+    def _commit_once(self, staged: pl.DataFrame, receipt: Receipt) -> None:
+        if receipt.earlier_proof is not None and not receipt.repeatable:
+            if committed := self.sink.was_committed(receipt):
+                return
+            if committed is None:
+                receipt.refuse_unless_repeated()
+        if self.sink.gives_proof and not receipt.repeatable:
+            self.sink.receipt = receipt
+            self.sink.commit(staged)
+            return
+        receipt.begin()
+        try:
+            self.sink.commit(staged)
+        except Exception:
+            receipt.failed()
+            raise
 
 
 class Evaluate(PendingAction):

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.protocols import Receipt
 from pipecfg.tables.columns import TEXT, Columns
 
 Piece = Callable[[], Iterator[pl.DataFrame]]  # some consecutive rows of a source; it can be pickled
@@ -39,6 +40,17 @@ class Source(ABC):
         A piece relies on the guessed types and on where it starts. If any fails, only `scan` can tell what is wrong.
         """
         return None
+
+    def version(self) -> str | None:
+        """Return a text that differs if the rows do; None if that cannot be told."""
+        from xxhash import xxh3_128
+
+        if self.made_of is None:
+            return str(self.scan().select(pl.len(), pl.struct(pl.all()).hash().sum().alias(" sum")).collect().row(0))
+        digest = xxh3_128()
+        for chunk in (chunk for file in self.made_of[0] for chunk in file.chunks(8 << 20)):
+            digest.update(chunk)
+        return digest.hexdigest()
 
     def finish(self) -> None:  # noqa: B027
         """After a query: inspect the rows that it did not wait for, so that a `limit` hides nothing."""
@@ -87,6 +99,8 @@ class Sink(ABC):
     """An output that is all or nothing: staged while the query runs, made visible once every check has passed."""
 
     label: str  # as the user wrote it, without any password
+    receipt: Receipt | None = None  # set before a `commit` that must not be repeated
+    gives_proof = False  # its `commit` then calls `receipt.begin(proof)` just before the point of no return
     takes_rows = True  # or else it only has them computed
 
     @abstractmethod
@@ -96,6 +110,10 @@ class Sink(ABC):
     @abstractmethod
     def commit(self, staged: pl.DataFrame) -> None:
         """Make the output visible. `staged` is the result of that query."""
+
+    def was_committed(self, receipt: Receipt) -> bool | None:
+        """Return whether the commit that gave `receipt.earlier_proof` took place; None if that cannot be told."""
+        return None
 
     def explain(self, error: Exception) -> Exception:
         """Return an error of the query in the user's terms, if it is about this output."""

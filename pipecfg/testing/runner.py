@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from toolz import keyfilter
 
+from pipecfg.bind.pipeline import Selection
 from pipecfg.bind.signature import strategy_of
 from pipecfg.check.flow import Routes
 from pipecfg.check.given import given_faults, given_name, locations_read, unused_fault
@@ -23,7 +24,7 @@ from pipecfg.testing.stand_ins import StandIns, given_rows
 _GIVEN = "given rows"
 
 
-def load_tests(file: Path) -> list["PipelineTest"]:
+def load_tests(file: Path, *, may_have_none: bool = False) -> list["PipelineTest"]:
     pc = PipelineContext(file)
     config = pc.config
     with pc.inspection() as run:
@@ -31,7 +32,7 @@ def load_tests(file: Path) -> list["PipelineTest"]:
         faults = [*config.faults, *(Routes(config.flow).faults(config) if config.flow else ()), *given_faults(run)]
     if faults:
         raise ConfigError(faults)
-    if not config.tests:
+    if not config.tests and not may_have_none:
         raise ConfigError([config.document.fault(None, "there is nothing to test: the config has no 'tests'")])
     return [PipelineTest(config, case) for case in config.tests]
 
@@ -42,7 +43,7 @@ class PipelineTest:
     def __init__(self, config: Config, case: TestSpec) -> None:
         self.config, self.case = config, case
         self.pc = PipelineContext(config, environment=case.environment)
-        self.pc.host.new_cache = None
+        self.pc.host.new_cache, self.pc.host.keeps_state = None, False
         self._jobs: list[str] | None = None  # those to run; None along a flow
 
     def run(self) -> list[str]:
@@ -81,7 +82,7 @@ class PipelineTest:
                 jobs = [job for job in jobs if job.name in needed]
             else:  # the other jobs lose their steps, which may want columns that the given rows lack
                 given = (job.name for job in jobs if job.name in case.given)
-                self._jobs = list(pc.compile(case.input).select([case.job, *given]).jobs)
+                self._jobs = list(pc.compile(case.input).select(Selection((case.job, *given))).jobs)
                 jobs = [job if job.name in self._jobs else replace(job, options={}, steps=()) for job in jobs]
             pc.config = replace(pc.config, jobs=tuple(jobs))
             yield stand_ins
@@ -96,7 +97,7 @@ class PipelineTest:
         def replace_read(step: StepSpec) -> StepSpec:
             if (name := names.get(step.id)) is None:
                 return step
-            kept = keyfilter(("types", "source").__contains__, step.arguments)
+            kept = keyfilter(("types", "source", "records").__contains__, step.arguments)
             return replace(step, name=_GIVEN, shorthand=None, arguments={"rows": given[name], "name": name, **kept})
 
         for job in self.config.jobs:
@@ -110,7 +111,7 @@ class PipelineTest:
                 ):
                     break
                 writes.insert(0, step)
-            first = StepSpec(_GIVEN, job.name, self.case.lines[job.name], None, arguments={"rows": given[job.name]})
+            first = StepSpec(_GIVEN, job.name, job.line, None, arguments={"rows": given[job.name]})
             yield replace(job, options={}).with_steps([first, *writes])
 
 

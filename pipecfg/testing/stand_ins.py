@@ -58,9 +58,9 @@ class StandIns:
             return real
         if is_resource:
             return _StandIn.of(real, self._empty_database) if real.writes else real
-        if real.traits.effects or real.writes:
+        if real.has_effects:
             input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
-            traits = real.traits if real.traits.check else replace(real.traits, passes_on=True)
+            traits = real.traits if real.traits.check or real.is_source else replace(real.traits, passes_on=True)
             return _StandIn.of(real, self._skip, input=input, traits=traits)
         return _StandIn.of(real, self._read) if real.is_source else real
 
@@ -72,6 +72,11 @@ class StandIns:
 
     def _skip(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
         """Hand the input on, and remember it as what the step would have written."""
+        for source in _locations(arguments) if real.is_source else ():
+            self.read.append(name_of(source))
+            if name := given_name(source, self._config, self._case):
+                self.unused.discard(name)
+                return given_rows(self._case.given[name], records=arguments.get("records"))
         targets = [each for each in _locations(arguments) if each.writes]
         if context.checking or (targets and all(each.text in self._databases.values() for each in targets)):
             return real.call(input, arguments, context)  # for its faults, or into the test's own database
@@ -140,8 +145,12 @@ def _locations(arguments: Arguments) -> list[Location]:
 
 
 @strategy(lazy=True, rejects=True)
-def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = None) -> Any:
-    """Return rows as `read` would with these options. A given job may have any other value as its result."""
+def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = None, records: Any = None) -> Any:
+    """Return rows as `read` or `request` would with these options. A job or a reply may be any other value."""
+    for key in records.split(".") if isinstance(rows, Mapping) and records not in (None, ".") else ():
+        if not isinstance(rows, Mapping) or key not in rows:
+            raise UsageError(f"the reply that is given has no '{records}'")
+        rows = rows[key]
     if not is_tabular(rows):
         return rows
     table = as_table(_with_timestamps(rows) if isinstance(rows, list) else rows)

@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints, is_typeddict
 
 from pipecfg.bind.registry import Registry
-from pipecfg.bind.signature import Strategy, takes_table
+from pipecfg.bind.signature import Strategy, takes_sql, takes_table
 from pipecfg.bind.values import frame_of, is_lazy
 from pipecfg.io.locations import Location
 from pipecfg.protocols import Sql
@@ -74,6 +74,11 @@ def json_schema(registry: Registry) -> Schema:
             "then": {"items": _ref("job")},
             "else": {"items": _ref("step")},
         },
+        "include": {
+            "description": "YAML files or globs whose jobs and tests are added.",
+            "type": ["array", "string", "null"],
+            "items": {"type": "string"},
+        },
         "environment": {"description": "Values for ${…}, which a caller may override.", "type": ["object", "null"]},
         "strategies": {
             "description": "Python files or modules whose public functions become strategies.",
@@ -105,7 +110,8 @@ def json_schema(registry: Registry) -> Schema:
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "pipecfg pipeline",
-        **_mapping({key: details.get(key, {}) for key in KEYS}, ["pipeline"]),
+        **_mapping({key: details.get(key, {}) for key in KEYS}, []),
+        "anyOf": [{"required": [key]} for key in ("pipeline", "include", "tests")],
         "definitions": definitions,
     }
 
@@ -207,6 +213,11 @@ def _strategy(strategy: Strategy) -> Schema:
     input, parameters = strategy.input, strategy.parameters
     arguments = {name: {} if each is input else _argument(each) for name, each in parameters.items()}
     first = next((name for name, each in parameters.items() if each is not input), None)
+    file = _mapping({"file": {"type": "string", "description": "A .sql file."}}, ["file"])
+    for name in (name for name, each in parameters.items() if takes_sql(each)):
+        arguments[name] = {"description": arguments[name].get("description", ""), "anyOf": [arguments[name], file]}
+    alone = first and takes_sql(parameters[first]) and not strategy.rest
+    named = _mapping(arguments, _required(strategy), _argument(strategy.rest) if strategy.rest else False)
     shorthand = [arguments[first] if first else _ref("placeholder")]
     if input and input.name in parameters and (not first or (input.default is input.empty and not takes_table(input))):
         shorthand.append({})
@@ -215,7 +226,7 @@ def _strategy(strategy: Strategy) -> Schema:
     return {
         "description": inspect.getdoc(strategy.function) or summary(strategy),
         "if": {"type": "object"},
-        "then": _mapping(arguments, _required(strategy), _argument(strategy.rest) if strategy.rest else False),
+        "then": {"anyOf": [named, file]} if alone else named,
         "else": {"anyOf": shorthand},
     }
 

@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from pipecfg import ConfigError, StepContext, StepError
+from pipecfg.bind.pipeline import Selection
 from pipecfg.io.locations import Location
 from pipecfg.plugins import ReadPath, WritePath, strategy
 
 
 def selected(project, config, job, *functions):
-    return list(project.context(config, *functions).outline().select([job]).jobs)
+    return list(project.context(config, *functions).outline().select(Selection((job,))).jobs)
 
 
 def database(project, script):
@@ -201,7 +202,7 @@ def test_a_command_keeps_the_results_that_a_function_may_look_at(project):
 
 @pytest.mark.parametrize(
     ("needs", "message"),
-    [("[frist]", "Did you mean 'first'?"), ("[last]", "has not finished"), ("'${1}'", "names of jobs")],
+    [("[frist]", "Did you mean 'first'?"), ("'${1}'", "names of jobs")],
 )
 def test_faults_of_needs(project, needs, message):
     [(line, found)] = project.faults(f"- first: [use: 1]\n- b: [use: 2]\n  needs: {needs}\n- last: [use: 3]")

@@ -132,6 +132,7 @@ class HttpClient:
         request = httpx.Request(
             method, url, headers=httpx.Headers(headers, "utf-8"), content=body.data if body else None
         )
+        was_sent = True
         try:
             async with asyncio.timeout(self._timeout):  # httpx's own timeouts start anew with each byte
                 with without_httpx_log():
@@ -143,10 +144,12 @@ class HttpClient:
         except TimeoutError:
             problem = f"it timed out, with no whole reply in {self._timeout:g} seconds; 'timeout' allows more"
         except httpx.ConnectError as error:
-            problem = f"cannot connect: {error}"
+            problem, was_sent = f"cannot connect: {error}", False
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             problem = str(error) or "the connection was lost"
-        raise DataError(f"{method} {public_url(str(url))} failed: {self._excerpt(problem)}")
+        failure = DataError(f"{method} {public_url(str(url))} failed: {self._excerpt(problem)}")
+        failure.may_have_acted = was_sent
+        raise failure
 
     def _without_credentials(self, url: "URL") -> "URL":
         """Remove the step's parameters and secrets from a link's query, into which a server may have copied them."""

@@ -19,7 +19,8 @@ from pipecfg.run.call import Action, StepCall
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.templates import resolve
 
-NESTING = ("rejects", "when", "store", "on_failure", "cache", "foreach", "per", "retry", "timeout")  # outermost first
+# Outermost first.
+NESTING = ("rejects", "when", "store", "on_failure", "cache", "foreach", "incremental", "per", "retry", "timeout")
 
 Apply = Callable[[str, Action, Mapping[str, object], StepCall], Any]
 

@@ -55,7 +55,9 @@ def check(action: Action, call: StepCall, *, foreach: object, parallel: object =
 
 
 def calls_for(items: Iterable[object], call: StepCall) -> list[StepCall]:
-    return [replace(call, names={**call.names, "item": item}) for item in items]
+    return [
+        replace(call, names={**call.names, "item": item}, path=(*call.path, place)) for place, item in enumerate(items)
+    ]
 
 
 def run_in_parallel(action: Action, calls: list[StepCall], threads: int) -> list[object]:

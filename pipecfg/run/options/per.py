@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -17,29 +18,36 @@ from pipecfg.run.options.foreach import Parallel
 from pipecfg.run.per_record.handlers import Record, function_handler
 from pipecfg.run.per_record.loop import BATCH, Batch, RecordLoop, batch_of
 from pipecfg.run.step_context import RunningStep
+from pipecfg.run.steps import at_most_once
 
 
 def run(action: Action, call: StepCall, *, per: Literal["record"], parallel: Parallel = 1) -> Any:
     """`record`: the function gets each row as a dict, and what it returns forms the new table."""
     binding = call.step.binding  # a job has none
     action = action if binding else as_loop(action)
-    inner = replace(call, rejects=None, one_record=binding is None)
     with RunningStep(call) as context:
-        context.input = input = binding.resolve_input(call.previous, call.scope) if binding else call.previous
-        if binding and isinstance(input, Table) and has_workers(call.run.pending.engine):
-            from pipecfg.run.per_record.workers import run_on_workers
+        context.input = binding.resolve_input(call.previous, call.scope) if binding else call.previous
+        if not binding:
+            return _loop(action, context, parallel)
+        context.arguments = binding.resolve_arguments(call.scope, context)
+        return at_most_once(context, partial(_loop, action, context, parallel))
 
-            context.arguments = binding.resolve_arguments(call.scope, context)
-            return run_on_workers(RecordLoop(action, inner, context), input, parallel)
-        batches = _batches(input, parallel, call)
-        call.run.pending.flush()
-        loop, declared = RecordLoop(action, inner, context), binding.strategy.columns if binding else None
-        if binding:
-            context.arguments = binding.resolve_arguments(call.scope, context)
-            loop.handle = function_handler(inner, context)
-        if isinstance(input, Mapping):
-            return loop.run_one(next(batches), declared)
-        return loop.run_table(batches, parallel, declared)
+
+def _loop(action: Action, context: RunningStep, parallel: int) -> object:
+    call, input, binding = context.call, context.input, context.bound.binding
+    inner = replace(call, rejects=None, one_record=binding is None)
+    if binding and isinstance(input, Table) and has_workers(call.run.pending.engine):
+        from pipecfg.run.per_record.workers import run_on_workers
+
+        return run_on_workers(RecordLoop(action, inner, context), input, parallel)
+    batches = _batches(input, parallel, call)
+    call.run.pending.flush()
+    loop, declared = RecordLoop(action, inner, context), binding.strategy.columns if binding else None
+    if binding:
+        loop.handle = function_handler(inner, context)
+    if isinstance(input, Mapping):
+        return loop.run_one(next(batches), declared)
+    return loop.run_table(batches, parallel, declared)
 
 
 def check(action: Action, call: StepCall, *, per: object, parallel: object = 1) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from functools import partial
 from inspect import Parameter
+from itertools import count
 from typing import Any, get_args, get_origin
 
 from pipecfg.bind.coerce import describe_value
@@ -56,8 +57,10 @@ def _not_a_record(what: str) -> NotARecord:
     return NotARecord(f"with `per: record` it must return a dict, a list or generator of dicts, or None, not {what}")
 
 
-def job_handler(action: Action, call: StepCall) -> Handler:
-    return lambda record: run_eagerly(action, replace(call, previous=record))
+def job_handler(action: Action, call: StepCall, first: int = 0) -> Handler:
+    """`first` is the number of the first record that it will get."""
+    numbers = count(first)
+    return lambda record: run_eagerly(action, replace(call, previous=record, path=(*call.path, next(numbers))))
 
 
 def function_handler(call: StepCall, context: RunningStep) -> Handler:

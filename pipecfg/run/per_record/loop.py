@@ -113,7 +113,7 @@ class RecordLoop:
 
         def through_job(call: StepCall) -> object:
             assert isinstance(call.previous, int)
-            return self._try_record(call.previous, batch, job_handler(self.action, call))
+            return self._try_record(call.previous, batch, job_handler(self.action, call, self.seen + call.previous))
 
         return run_in_parallel(through_job, [replace(self.call, previous=position) for position in positions], threads)
 

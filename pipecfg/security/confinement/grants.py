@@ -46,7 +46,8 @@ def with_grants(confinement: Confinement, pc: Any) -> Confinement:
             with suppress(PipelineError):
                 starts.append(probe.environment[name])
     origins = (grant for start in starts if isinstance(start, str) for grant in _origin_grant(start))
-    names = re.findall(r"""\b(?:getenv|secret)\(\s*\\?['"]+(\w+)\\?['"]+\s*[,)]""", "\n".join(config.document.lines))
+    text = "\n".join(line for each in (config.document, *config.included.values()) for line in each.lines)
+    names = re.findall(r"""\b(?:getenv|secret)\(\s*\\?['"]+(\w+)\\?['"]+\s*[,)]""", text)
     granted = {*recorder.granted, *origins, *(("variable", name) for name in names), ("objects", "")}
     return replace(confinement, granted=frozenset(granted))
 

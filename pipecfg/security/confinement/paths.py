@@ -19,7 +19,7 @@ CODE = "is named like code or a config, which cannot be written over HTTP"
 MAX_PATH = 4096
 
 _CODE_NAME = re.compile(
-    r"(.*\.(py[cdiowxz]?|pth|ipynb|so(\.\d+)*|dll|dylib|exe|sh|bat|cmd|ps1|ya?ml|toml|cfg|ini|pkl|pickle|joblib|whl"
+    r"(.*\.(py[cdiowxz]?|pth|ipynb|so(\.\d+)*|dll|dylib|exe|sh|bat|cmd|ps1|sql|ya?ml|toml|cfg|ini|pkl|pickle|joblib|whl"
     r"|egg|egg-link|egg-info|dist-info)"  # in a folder on Python's path, these declare entry points
     r"|egg-info|__pycache__|(site|dist)-packages|matplotlibrc)"
     r"[. ]*(:.*)?",  # which Windows ignores

@@ -95,6 +95,8 @@ class StepKey:
         step = call.spec
         if any(isinstance(each, ResourceReference) for each in step.placeholders()):
             raise Uncacheable(f"'{step.name}' uses a resource")
+        if call.step.is_incremental:
+            raise Uncacheable(f"'{step.name}' is incremental")
         options = {name: each for name, each in call.step.options.items() if not (whole and name in _AROUND_THE_CACHE)}
         if "per" in options and call.run.pending.engine.name == "spark":
             raise Uncacheable("it runs on Spark's workers, and the files that they read cannot be seen")

@@ -49,7 +49,8 @@ class StepStats:
 class StatsListener:
     """A run listener that keeps the statistics of each step, and the run's plans, files and errors."""
 
-    def __init__(self, jobs: Iterable[JobSpec]) -> None:
+    def __init__(self, jobs: Iterable[JobSpec], file: str) -> None:
+        self.file = file  # of the config, the only one whose text is kept
         self.jobs = list(jobs)
         specs = [*(step for job in self.jobs for step in job.steps), *self.jobs]
         self.stats = {spec.id: StepStats(spec, index) for index, spec in enumerate(specs)}
@@ -168,7 +169,7 @@ class StatsListener:
                     step.transition("succeeded", "planned", "running")  # `stop` never returns
 
     def add_faults(self, faults: Iterable[Fault]) -> None:
-        for fault in faults:
+        for fault in (each.seen_from(self.file) for each in faults):
             self._add("errors", {"line": fault.line, "message": fault.message, "frames": "", "retried": False})
 
     def after_run(self, error: BaseException | None) -> None:
@@ -225,7 +226,8 @@ class StatsListener:
             return stats
 
     def _add_error(self, error: StepError, *, retried: bool) -> None:
-        self._add("errors", {"line": error.line, "message": error.fault.message, "frames": error.frames})
+        fault = error.fault.seen_from(self.file)
+        self._add("errors", {"line": fault.line, "message": fault.message, "frames": error.frames})
         self.lists["errors"][-1]["retried"] = retried
 
     def _add(self, kind: str, entry: dict[str, Any]) -> None:

@@ -35,7 +35,7 @@ class RunRecorder:
         self._secrets, self._overrides, self._queued = run.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
         self._history, self._upstream = History(config.folder), dict[str, set[str]]()
-        self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]))
+        self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]), config.document.file)
         self._ended, self._saver = Event(), Thread(target=self._save_progress, daemon=True)
         self._listeners, self._on_start = run.listeners, on_start
         self.id: int | None = None
@@ -98,7 +98,7 @@ class RunRecorder:
                 "partial": partial,
                 "config": mask.with_credentials(self._text, MAX_CONFIG),
                 "jobs": [self._job_record(job, mask) for job in jobs if job.spec.name in kept_jobs],
-                "steps": [_step_record(step, mask, partial) for step in steps],
+                "steps": [_step_record(step, mask, partial, listener.file) for step in steps],
                 "plans": list(listener.lists["plans"]),
                 "left_out": dict(+listener.omitted) | ({"steps": n} if (n := len(all_steps) - len(steps)) else {}),
             }
@@ -122,7 +122,7 @@ class RunRecorder:
         order = "failed", "interrupted", "running", "planned", "unfinished", "succeeded", "cached", "skipped", "not run"
         return {
             "name": mask(stats.spec.name),
-            "line": stats.spec.line,
+            "line": stats.spec.line if stats.spec.file == self._listener.file else None,
             "status": min(statuses, key=order.index),
             "after": [
                 mask(name) for name in sorted(self._upstream.get(stats.spec.name, set()) - {stats.spec.name})[:10]
@@ -133,12 +133,12 @@ class RunRecorder:
         }
 
 
-def _step_record(stats: StepStats, mask: HistoryMask, partial: bool) -> dict[str, Any]:
+def _step_record(stats: StepStats, mask: HistoryMask, partial: bool, file: str) -> dict[str, Any]:
     return {
         "index": stats.index,
         "job": mask(stats.spec.job),
         "step": mask(stats.spec.name),
-        "line": stats.spec.line,
+        "line": stats.spec.line if stats.spec.file == file else None,
         "status": stats.status,
         "in_plan": stats.in_plan,
         "start": stats.start,

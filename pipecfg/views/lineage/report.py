@@ -1,5 +1,6 @@
 """Format a column's lineage as flat lists, so that shared parts appear once."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 
 from toolz import concat, groupby
@@ -20,15 +21,15 @@ Line = tuple[str, ...]
 
 
 def render_lineage(pipeline: CompiledPipeline, target: str, mask: Mask) -> str:
-    jobs = pipeline.all_jobs
     """Return the lineage of `target`, which is JOB.COLUMN. Raise `UsageError` if there is no such column."""
+    jobs = pipeline.all_jobs
     table, column = _find_target(jobs, target)
-    tracer, field = Tracer(jobs, table, mask), PlanColumn(table.plan, column)
+    tracer, field = Tracer(jobs, table, pipeline.config.document.file, mask), PlanColumn(table.plan, column)
     sources = tracer.sources_of(field)
     selectors: dict[Line, set[SourceColumn]] = {}
     for plan, keys in tracer.row_selectors(field):
         if bound := tracer.step_of(plan):
-            selectors.setdefault(_position(bound.spec), set()).update(concat(map(tracer.sources_of, keys)))
+            selectors.setdefault(_position(bound.spec, tracer.file), set()).update(concat(map(tracer.sources_of, keys)))
     sections: dict[str, list[Line]] = {
         f"{target} is made from": [(text,) for text in _by_table(sources) or ["no column's values"]],
         "through": list(dict.fromkeys(_step_lines(tracer, field))),
@@ -85,17 +86,21 @@ def _step_lines(tracer: Tracer, target: PlanColumn) -> Iterator[Line]:
             continue
         step, name = bound.spec, column.name
         if not column.plan.parents:
-            yield *_position(step), ", ".join(sorted(each.name for each in by_plan[column.plan]))
+            yield *_position(step, tracer.file), ", ".join(sorted(each.name for each in by_plan[column.plan]))
         elif expression and isinstance(bound.arguments.get(name), Sql) and name in step.arguments:
             named.add(column)
-            yield *_position(step, name), f"{name} = {as_written(step.arguments[name])}"
+            yield *_position(step, tracer.file, name), f"{name} = {as_written(step.arguments[name])}"
         elif column in changed and column in passed_on:
-            yield *_position(step, name), f"{name} from {', '.join(inputs[column])}" if inputs[column] else name
+            yield (
+                *_position(step, tracer.file, name),
+                f"{name} from {', '.join(inputs[column])}" if inputs[column] else name,
+            )
 
 
-def _position(step: StepSpec, argument: str = "") -> Line:
+def _position(step: StepSpec, top: str, argument: str = "") -> Line:
     line = step.lines.get(argument) or step.line
-    return f"line {line}" if line else "", step.job, step.name
+    place = f"line {line}" if step.file == top else f"{os.path.relpath(step.file, os.path.dirname(top) or '.')}:{line}"
+    return place if line else "", step.job, step.name
 
 
 def _by_table(sources: Iterable[SourceColumn]) -> list[str]:

@@ -50,8 +50,8 @@ class SourceColumn:
 
 
 class Tracer:
-    def __init__(self, jobs: Sequence[BoundJob], table: LazyTable, mask: Mask) -> None:
-        self._mask = mask
+    def __init__(self, jobs: Sequence[BoundJob], table: LazyTable, file: str, mask: Mask) -> None:
+        self.file, self._mask = file, mask
         self._steps = {each.spec.id: each for job in jobs for each in job.steps}
         self._written_before: dict[str, LazyTable] = {}  # by the step that reads it back from a file
         files: dict[Dataset | None, object] = {}

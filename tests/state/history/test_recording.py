@@ -21,7 +21,7 @@ def column(run, key):
 
 
 def stored(project):
-    return b"".join(path.read_bytes() for path in (project.folder / ".pipecfg").iterdir())
+    return b"".join(path.read_bytes() for path in (project.folder / ".pipecfg").rglob("*") if path.is_file())
 
 
 def same(input=None):

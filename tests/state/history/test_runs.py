@@ -40,7 +40,7 @@ def test_eight_runs_at_once_of_which_three_are_killed(project):
     killed = next(history.run(run["id"]) for run in history.runs() if run["status"] == "interrupted")
     assert ([step["status"] for step in killed["steps"]], killed["seconds"]) == (["succeeded", "interrupted"], None)
     project.result("- use: 1", history=True)
-    assert sorted(path.name for path in history.home.iterdir()) == [".gitignore", "history.db"]
+    assert sorted(path.name for path in history.home.iterdir()) == [".gitignore", "history.db", "unfinished"]
     with closing(sqlite3.connect(history.home / "history.db")) as db:
         assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
 

@@ -36,4 +36,4 @@ def test_a_newer_file_is_refused_untouched(project, version_1, caplog):
     with pytest.raises(HistoryError, match="newer pipecfg"):
         History(project.folder).runs()
     assert version_1.read_bytes() == before
-    assert list(version_1.parent.iterdir()) == [version_1]
+    assert list(version_1.parent.glob("history*")) == [version_1]

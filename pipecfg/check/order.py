@@ -1,0 +1,142 @@
+"""Puts jobs in the order in which they run: that of the files, as far as the results that they name allow."""
+
+import heapq
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+from pipecfg.bind.pipeline import BoundJob, BoundStep
+from pipecfg.bind.scope import Unknown
+from pipecfg.errors import UsageError
+from pipecfg.io.locations import Location
+from pipecfg.protocols import Sql
+from pipecfg.run.call import StepCall
+from pipecfg.run.state import Run
+from pipecfg.run.step_context import RunningStep
+from pipecfg.spec.scalars import as_text
+from pipecfg.spec.templates import Template
+
+Edges = dict[str, set[str]]  # for each job, those that must run before it
+
+
+class Cycle(UsageError):
+    def __init__(self, jobs: list[str]) -> None:
+        super().__init__(f"this is a cycle: {' needs '.join(map(repr, [*jobs, jobs[0]]))}", jobs[1 % len(jobs)])
+        self.job = jobs[0]
+
+
+def in_running_order(jobs: Mapping[str, BoundJob], run: Run) -> dict[str, BoundJob]:
+    """Raises `Cycle` if there is no such order."""
+    places, producers = {name: place for place, name in enumerate(jobs)}, _producers(jobs)
+    before = {name: set(_named_jobs(job, producers, places, run)) for name, job in jobs.items()}
+    if all(places[each] < places[name] for name in jobs for each in before[name]):
+        return dict(jobs)
+    _keep_file_order_at_locations(jobs, before, run)
+    return {name: jobs[name] for name in _sorted(before, places)}
+
+
+def _producers(jobs: Mapping[str, BoundJob]) -> dict[str, list[str]]:
+    """Return the jobs that store each result."""
+    producers: dict[str, list[str]] = {}
+    for job in jobs.values():
+        stored = (step.options.get(option) for step in (job, *job.steps) for option in ("store", "rejects"))
+        for name in (job.name, *stored):
+            if isinstance(name, str):
+                producers.setdefault(name, []).append(job.name)
+    return producers
+
+
+def _named_jobs(
+    job: BoundJob, producers: Mapping[str, list[str]], places: Mapping[str, int], run: Run
+) -> Iterator[str]:
+    needs = job.options.get("needs")
+    yield from (
+        name
+        for each in (needs if isinstance(needs, list) else [needs])
+        if (name := as_text(each)) in places and name != job.name
+    )
+    for step in (job, *job.steps):
+        paths = [path for each in step.spec.placeholders() for path in each.references or ()]
+        names = [next((name for name in _prefixes(path) if name in producers), "") for path in paths]
+        for name in producers.keys() & {*names, *_queried(step, producers)}:
+            earlier = [each for each in producers[name] if places[each] <= places[job.name]]
+            if earlier or name not in run.environment:  # a value of that name is not waited for
+                yield from (each for each in earlier or producers[name][:1] if each != job.name)
+
+
+def _prefixes(path: str) -> Iterator[str]:
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
+
+
+def _queried(step: BoundStep, producers: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yield the results that a step names in words, as an SQL query does."""
+    if not (step.binding and step.strategy.traits.results) or step.binding.errors:
+        return
+    arguments = {
+        str(name): value.with_nulls()
+        if isinstance(value, Template)
+        else Sql((value,))
+        if isinstance(value, str)
+        else None
+        for name, value in step.binding.arguments.items()
+    }
+    with suppress(UsageError):  # which the checker reports
+        for name in step.strategy.traits.results(arguments) if None not in arguments.values() else ():
+            yield (
+                name
+                if name in producers
+                else next((each for each in producers if each.casefold() == name.casefold()), name)
+            )
+
+
+def _keep_file_order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, run: Run) -> None:
+    """Order the jobs that touch one location, one of them writing, unless the earlier one names the later one."""
+    touched = {name: [each for step in job.steps for each in _locations(step, run)] for name, job in jobs.items()}
+    writes = {name: [each for each in found if each.writes] for name, found in touched.items()}
+    names = [name for name in jobs if touched[name]]
+    for place, name in enumerate(names):
+        for earlier in names[:place]:
+            pairs = ((writes[name], touched[earlier]), (writes[earlier], touched[name]))
+            if any(one.overlaps(other) for ours, theirs in pairs for one in ours for other in theirs) and not _needs(
+                earlier, name, before
+            ):
+                before[name].add(earlier)
+
+
+def _locations(step: BoundStep, run: Run) -> list[Location]:
+    if not (step.binding and step.strategy.locations):
+        return []
+    if step.strategy.runs_config:
+        return [Location("*", run.config.folder, True, kind, known=False) for kind in ("path", "database")]
+    scope = run.environment.scope({}, run.resources, item=Unknown(), previous=Unknown())
+    return step.binding.foresee_locations(scope, RunningStep(StepCall(run, step, None)))
+
+
+def _needs(job: str, other: str, before: Edges) -> bool:
+    seen, waiting = {job}, [job]
+    while waiting and other not in seen:
+        waiting += (new := before[waiting.pop()] - seen)
+        seen |= new
+    return other in seen
+
+
+def _sorted(before: Edges, places: Mapping[str, int]) -> list[str]:
+    """Take the first job in file order that is ready, again and again."""
+    waiting, after = {name: set(each) for name, each in before.items()}, dict[str, list[str]]()
+    for name, earlier in before.items():
+        for each in earlier:
+            after.setdefault(each, []).append(name)
+    ready, order = sorted((places[name], name) for name in before if not before[name]), []
+    while ready:
+        order.append(name := heapq.heappop(ready)[1])
+        for each in after.get(name, ()):
+            waiting[each].remove(name)
+            if not waiting[each]:
+                heapq.heappush(ready, (places[each], each))
+    if len(order) < len(before):
+        path = [next(name for name in before if waiting[name])]
+        while (name := min(waiting[path[-1]], key=places.__getitem__)) not in path:
+            path.append(name)
+        raise Cycle(path[path.index(name) :])
+    return order

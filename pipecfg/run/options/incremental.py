@@ -1,0 +1,68 @@
+"""The option `incremental`."""
+
+import re
+from dataclasses import replace
+from datetime import timedelta
+from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
+
+from pipecfg.bind.scope import Unknown
+from pipecfg.errors import UsageError
+from pipecfg.protocols import Increment, Table, Validator
+from pipecfg.run.call import Action, Reachability, StepCall
+
+FILES = "files"
+
+
+def _parse_overlap(text: str) -> timedelta | float:
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?: ?(second|minute|hour|day|week)s?)?", text.strip())):
+        raise UsageError(f"'overlap' is a number, or a time such as '2 hours', not '{text}'", "overlap")
+    return timedelta(**{f"{found[2]}s": float(found[1])}) if found[2] else float(found[1])
+
+
+class ByColumn(TypedDict):
+    column: str
+    start: NotRequired[Any]
+    overlap: NotRequired[Annotated[str, Validator(_parse_overlap)]]
+
+
+class Settings(NamedTuple):
+    column: str | None  # None for new files
+    start: object = None
+    overlap: timedelta | float | None = None
+
+
+def run(action: Action, call: StepCall, *, incremental: str | ByColumn) -> Any:
+    """Hands on only what no successful run has had: `files`, a rising column's name, or {column, start, overlap}."""
+    settings = _settings(incremental)
+    if call.run.loads is None:  # as in a test, which has had nothing and moves no mark
+        return action(with_mark(call, settings.start, None))
+    return call.run.loads.next_batch(action, call, settings)
+
+
+def check(action: Action, call: StepCall, *, incremental: Any) -> Any:
+    column = "" if isinstance(incremental, Unknown) else _settings(incremental).column
+    call = with_mark(call, Unknown(), None)
+    output = action(call.doubted(Reachability.MAY_FAIL) if column is None else call)  # an inbox may be empty
+    if not call.step.binding and call.spec.job == call.spec.name:
+        raise UsageError("'incremental' is an option of the step that reads, not of its job", "incremental")
+    if call.run.outer_job:
+        raise UsageError("'incremental' cannot be in a config that runs as a step; `include` its job", "incremental")
+    if column is None and not (call.step.binding and call.step.strategy.reads and call.step.strategy.traits.lazy):
+        raise UsageError("`incremental: files` goes with a `read` of files", "incremental")
+    if column and isinstance(output, Table) and not output.open and call.run.host.keeps_state:
+        from pipecfg.tables.columns import find_column
+
+        find_column(column, dict.fromkeys(output.names))
+    return output
+
+
+def with_mark(call: StepCall, mark: object, increment: Increment | None) -> StepCall:
+    return replace(call, names={**call.names, "mark": mark}, increment=increment)
+
+
+def _settings(value: str | ByColumn) -> Settings:
+    if isinstance(value, str):
+        return Settings(None if value == FILES else value)
+    return Settings(
+        value["column"], value.get("start"), _parse_overlap(value["overlap"]) if "overlap" in value else None
+    )

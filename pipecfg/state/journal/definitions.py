@@ -1,0 +1,108 @@
+"""Names and digests of steps that do not depend on lines, comments or the order of unrelated jobs."""
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Mapping
+from types import CodeType
+from typing import NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
+from pipecfg.io.locations import Location
+from pipecfg.spec.templates import ContextReference, Template, placeholders
+
+_NO_MATTER = ("description", "needs", "retry", "timeout", "parallel", "cache")  # options that change no result
+
+
+class Definition(NamedTuple):
+    name: str  # the same while other steps are added or removed
+    digest: str  # of the step and all that its input stems from
+
+
+class Definitions:
+    def __init__(self, pipeline: CompiledPipeline, environment: Mapping[str, object]) -> None:
+        self._jobs, self._environment = {job.name: job for job in pipeline.all_jobs}, environment
+        self._found: dict[str, Definition] = {}  # by the id of a step or a job
+        self._code: dict[str, str] = {}
+
+    def of(self, step: BoundStep) -> Definition:
+        if step.spec.id not in self._found:
+            for job in self._jobs.values():  # each comes after those that it depends on
+                if job.spec.id not in self._found:
+                    self._add(job)
+                if job.name == step.spec.job:
+                    break
+        return self._found[step.spec.id]
+
+    def _add(self, job: BoundJob) -> None:
+        upstream = (self._found.get(self._jobs[name].spec.id) for name in sorted(job.depends_on) if name in self._jobs)
+        running, seen = digest(repr([*upstream, self._spell_step(job)])), Counter[str]()
+        for step in job.steps:
+            assert step.binding
+            places = [
+                step.binding.arguments.get(part)
+                for name, each in step.strategy.locations.items()
+                for part in (name, each.table)
+            ]
+            name = f"{job.name}/{step.spec.name}" + (f":{digest(_spell(places))}" if places else "")
+            seen[name] += 1
+            running = digest(f"{running} {self._spell_step(step)} {self._code_of(step)}")
+            self._found[step.spec.id] = Definition(f"{name}#{seen[name]}", running)
+        self._found[job.spec.id] = Definition(job.name, running)
+
+    def _spell_step(self, step: BoundStep) -> str:
+        spec = step.spec
+        if not (spec.arguments or spec.options or spec.shorthand is not None):
+            return spec.name
+        options = {name: value for name, value in spec.options.items() if name not in _NO_MATTER}
+        parts: list[object] = [spec.name, spec.shorthand, dict(spec.arguments), options]
+        used: dict[str, object] = {}
+        for part in parts:  # which grows by the environment's values, since they may use one another
+            for each in placeholders(part):
+                names = {*each.names, *(path.partition(".")[0] for path in each.references or ())}
+                new = {name: self._environment[name] for name in sorted(names & self._environment.keys() - used.keys())}
+                used |= new
+                parts.append(new)
+        return _spell(parts)
+
+    def _code_of(self, step: BoundStep) -> str:
+        strategy = step.strategy
+        if strategy.name not in self._code:
+            code = None if strategy.traits.declared else getattr(inspect.unwrap(strategy.function), "__code__", None)
+            self._code[strategy.name] = digest(_spell(code))
+        return self._code[strategy.name]
+
+
+def digest(text: str) -> str:
+    return xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+
+
+def place_of(location: Location) -> str:
+    """Return a name for a location that holds no password, and that moves with a project which holds its own state."""
+    identity = location.identity
+    if not os.environ.get("PIPECFG_HOME") and identity.startswith(root := f"{os.path.realpath(location.folder)}/"):
+        identity = identity.removeprefix(root)
+    return (
+        f"{identity.removeprefix('database:')}: {location.table or 'a query'}"
+        if location.kind == "database"
+        else identity
+    )
+
+
+def _spell(value: object) -> str:
+    match value:
+        case Template():
+            return f"T{value.pieces}{[each.text for each in value.expressions]}"
+        case ContextReference():
+            return f"{type(value).__name__}:{value.path}"
+        case CodeType():
+            return f"{value.co_code!r}{value.co_names}{_spell(list(value.co_consts))}"
+        case dict():
+            return _spell([list(pair) for pair in value.items()])
+        case list():
+            return f"[{','.join(map(_spell, value))}]"
+        case frozenset() | set():
+            return _spell(sorted(map(repr, value)))
+    return repr(value) if type(value).__repr__ is not object.__repr__ else type(value).__name__

@@ -1,0 +1,102 @@
+"""A journal on disk: a folder with one JSON record on each line of a file, beside the tables that the records name.
+
+The folder is removed when its run succeeds. A lock on the file shows that the run is alive.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from pipecfg.errors import PipelineError
+from pipecfg.state.home import create_home
+
+VERSION = 1
+Record = dict[str, Any]
+
+
+class JournalFile:
+    def __init__(self, folder: Path, *, new: bool = False) -> None:
+        """Raises `BlockingIOError` if a living run has it."""
+        self.folder, self._lock = folder, threading.Lock()
+        self._descriptor = os.open(folder / "journal", os.O_RDWR | os.O_APPEND | (os.O_CREAT if new else 0), 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            os.close(self._descriptor)
+            raise
+
+    @classmethod
+    def create(cls, home: Path, header: Record) -> "JournalFile":
+        """The folder gets its name only when it is locked and has its header, so no other run takes it for dead."""
+        name, parent = f"{time.time_ns()}-{os.getpid()}-{threading.get_ident()}", create_home(home) / "unfinished"
+        parent.mkdir(mode=0o700, exist_ok=True)
+        (parent / f".{name}").mkdir(mode=0o700)
+        journal = cls(parent / f".{name}", new=True)
+        journal.append({"version": VERSION, **header})
+        journal.folder = journal.folder.rename(parent / name)
+        return journal
+
+    def read(self) -> list[Record]:
+        """Return the header and the records. A last line that a crash has cut short is taken off the file."""
+        whole, _, cut = (self.folder / "journal").read_bytes().rpartition(b"\n")
+        if cut:
+            os.ftruncate(self._descriptor, len(whole) + 1)
+        return [json.loads(line) for line in whole.split(b"\n")]
+
+    def append(self, record: Record, *, durable: bool = False) -> None:
+        """A record outlasts `kill -9` in any case. A `durable` one also outlasts a power cut."""
+        line = f"{json.dumps(record)}\n".encode()
+        with self._lock:
+            if os.write(self._descriptor, line) < len(line):
+                raise OSError(f"{self.folder} is on a full disk")
+        if durable:
+            os.fsync(self._descriptor)
+
+    def new_path(self) -> Path:
+        return self.folder / os.urandom(8).hex()
+
+    def save(self, content: bytes) -> str:
+        (path := self.new_path()).write_bytes(content)
+        return path.name
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+    def remove(self) -> None:
+        (self.folder / "journal").unlink(missing_ok=True)  # first, so that half a folder is no journal
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.close()
+
+
+def dead_journals(home: Path, config: str) -> Iterator[tuple[JournalFile, list[Record]]]:
+    """Yield the journals of a config's runs that ended unfinished, newest first. The caller closes each."""
+    names = os.listdir(parent) if (parent := home / "unfinished").is_dir() else []
+    for name in sorted((name for name in names if not name.startswith(".")), reverse=True):
+        with suppress(BlockingIOError, FileNotFoundError):
+            # Before locking, which would hide the journal from the runs of its own config.
+            with (parent / name / "journal").open("rb") as file:
+                header = json.loads(file.readline() or "{}")
+            if header.get("config") != config:
+                continue
+            if header["version"] > VERSION:
+                raise PipelineError(f"{parent / name} is from a newer pipecfg; finish that run with it")
+            journal = JournalFile(parent / name)
+            yield journal, journal.read()
+
+
+def sync(path: Path) -> None:
+    """Make a file, or the entries of a folder, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,273 @@
+"""Records a run's writes, calls and inputs as they happen, and answers from the record when the run is resumed."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
+from pipecfg.bind.values import tables_in
+from pipecfg.errors import PipelineError
+from pipecfg.io.locations import Location
+from pipecfg.protocols import Receipt
+from pipecfg.run.call import StepCall
+from pipecfg.run.events import Event
+from pipecfg.run.state import Run
+from pipecfg.run.step_context import RunningStep
+from pipecfg.security.redaction import CREDENTIAL, Secrets
+from pipecfg.state.journal.definitions import Definitions, digest, place_of
+from pipecfg.state.journal.files import JournalFile, Record
+
+MAX_KEPT_CELLS = 200_000  # of a table that a call returns; keeping more would slow every run for the few that fail
+REPEAT = "if it may be repeated, add --repeat"
+RUN_AGAIN = "so finishing would mix two versions. Undo the change, or run without --resume"
+
+
+class CannotResume(PipelineError):
+    final = True
+
+
+class Journal:
+    """Each record has a `kind`.
+
+    begun    an effect is about to take place, with the `proof` by which its target can tell whether it did
+    failed   it did not
+    done     it did, or a function has returned; with the `output`, if that can be kept
+    read     the `version` of an input
+    job      a job has succeeded
+    start    digests of the run's input and of the values that it was given
+    batch    what an incremental step has handed on; see `state.marks`
+    """
+
+    def __init__(self, file: JournalFile, header: Record, records: list[Record], *, repeat: bool = False) -> None:
+        self.file, self.header, self.repeat = file, header, repeat
+        self.records = records  # of the runs before this one, and then its own effects and batches
+        self._earlier = {each["key"]: each for each in records if each["kind"] in ("begun", "failed", "done")}
+        if self.is_load and not self.has_acted:
+            self._earlier.clear()  # its batches are fetched anew, and may have been mended
+        self._reads = {each["place"]: each for each in reversed(records) if each["kind"] == "read"}
+        self._definitions: dict[tuple[object, ...], Definitions] = {}  # by the call that runs each config
+        self._upstream: dict[str, set[str]] = {}
+
+    @property
+    def is_load(self) -> bool:
+        """Whether the run is incremental. The next run then finishes it unasked, whatever has changed meanwhile."""
+        return bool(self.header["loads"])
+
+    @property
+    def has_acted(self) -> bool:
+        return any(_effects(self.records))
+
+    def batches(self) -> dict[str, Record]:
+        """Return the batches that have to be handed on again. Until one has had an effect, they are fetched anew."""
+        return {each["key"]: each for each in self.records if each["kind"] == "batch"} if self.has_acted else {}
+
+    def has_done(self, step: BoundStep) -> bool:
+        name = self._definitions[()].of(step).name
+        return any(each["kind"] == "done" and each.get("step") == name for each in _effects(self.records))
+
+    def attach(self, run: Run, pipeline: CompiledPipeline) -> None:
+        """Start to follow a run, or a config that is a step of it."""
+        run.journal = self
+        self._definitions[run.path] = Definitions(pipeline, run.environment.declared)
+        if not run.path:
+            run.listeners.append(self)
+            self._jobs = pipeline.jobs
+            for job in pipeline.jobs.values():
+                self._upstream[job.name] = {job.name}.union(*(self._upstream.get(each, ()) for each in job.depends_on))
+
+    def _job_digest(self, name: str) -> str:
+        return self._definitions[()].of(self._jobs[name]).digest
+
+    def key_of(self, call: StepCall) -> str:
+        """Return the name of a call, which is the same in each attempt at the run."""
+        name = self._definitions[call.run.path].of(call.step).name
+        return f"{name}{list(call.run.path + call.path)}" if call.path or call.run.path else name
+
+    def add(self, record: Record, *, durable: bool = False) -> None:
+        self.file.append(record, durable=durable and self.is_load)
+        self.records.append(record)
+        if self.is_load and record["kind"] in ("begun", "failed", "done"):  # so that no retry appends a batch twice
+            self._earlier[record["key"]] = record
+
+    def after_job(self, event: Event) -> None:
+        if event.job in self._upstream:
+            self.file.append({"kind": "job", "job": event.job, "digest": self._job_digest(event.job)})
+
+    def unfinished_jobs(self, pipeline: CompiledPipeline) -> list[str]:
+        """Return the jobs that are left to do. Raises if a step that took effect has been changed."""
+        definitions = self._definitions[()]
+        current = dict(definitions.of(step) for job in pipeline.jobs.values() for step in job.steps)
+        for effect in () if self.is_load else _effects(self.records):
+            if "step" in effect and current.get(effect["step"]) != effect["digest"]:
+                raise CannotResume(
+                    f"job '{effect['job']}' took effect, and it or a job before it has been changed, {RUN_AGAIN}"
+                )
+        done = {each["job"]: each["digest"] for each in self.records if each["kind"] == "job"}
+        done = {} if self.is_load and not self.has_acted else done
+        return [name for name in pipeline.jobs if done.get(name) != self._job_digest(name)]
+
+    def verify_files(self, pipeline: CompiledPipeline) -> None:
+        """Compare the local files that these jobs read with what the run saw, before anything more takes effect."""
+        reads = [each for step in pipeline.steps() for each in step.locations if not each.writes and each.is_local]
+        for place, record in list(self._reads.items()):
+            if record["local"] and any(map((then := Location(place, pipeline.config.folder)).overlaps, reads)):
+                self._compare(place, _file_version(then))
+
+    def note_read(self, call: StepCall, location: Location, output: object) -> None:
+        if call.step.is_incremental or call.step.strategy.traits.effects:
+            return  # its rows are kept
+        place = call.run.environment.secrets.mask(place_of(_from_top(location, call.run)))
+        place += "" if location.is_local else f" ({digest(self.key_of(call))[:6]})"
+        version = _file_version(location) if location.is_local else _source_version(output)
+        self._compare(place, version)
+        record = {"kind": "read", "place": place, "local": location.is_local, "version": version}
+        self.file.append(record | {"job": call.run.outer_job or call.spec.job})
+
+    def _compare(self, place: str, version: str | None) -> None:
+        """If an input has changed, refuse where it led to an effect, and else forget the calls that it led to."""
+        read = self._reads.pop(place, None)
+        if read is None or (version is not None and version == read["version"]) or self.is_load:
+            return
+        later = self.records[self.records.index(read) :]
+        later = [each for each in later if read["job"] in self._upstream.get(each["job"], [read["job"]])]
+        for effect in _effects(later):
+            raise CannotResume(f"{place} has changed since job '{effect['job']}' took effect, {RUN_AGAIN}")
+        for each in later:
+            self._earlier.pop(each.get("key", ""), None)
+
+    def around(self, context: RunningStep, invoke: Callable[[], object]) -> object:
+        """Call a step that has or may have effects, unless it has been called with success before."""
+        call, strategy = context.call, context.call.step.strategy
+        key, definition = self.key_of(call), self._definitions[call.run.path].of(call.step)
+        record: Record = {"key": key, "job": call.run.outer_job or call.spec.job, "digest": definition.digest}
+        earlier = self._earlier.get(key, {"kind": None})
+        if not strategy.traits.declared:
+            is_same = earlier["kind"] == "done" and earlier["digest"] == definition.digest and not self.repeat
+            if is_same and ("output" in earlier or not self.is_load):
+                return self._restore(earlier, context)
+            output = invoke()
+            self.file.append(record | {"kind": "done"} | self._keep(output, context))
+            return output
+
+        targets = sorted(place_of(each) for each in context.arguments.values() if isinstance(each, Location))
+        record |= {"effect": digest(repr(targets))} | ({} if call.run.path else {"step": definition.name})
+        if earlier["kind"] in ("begun", "done") and earlier["effect"] != record["effect"]:
+            raise CannotResume(f"it took effect in another place, {RUN_AGAIN}")
+        repeatable = strategy.is_repeatable(context.arguments)
+        if earlier["kind"] == "done" and strategy.traits.passes_on:
+            return context.input
+        if earlier["kind"] == "done" and ("output" in earlier or not (self.repeat or (self.is_load and repeatable))):
+            return self._restore(earlier, context)
+        context.receipt = receipt = _Receipt(self, record, earlier.get("proof"), repeatable=repeatable)
+        if strategy.traits.lazy:  # its sink uses the receipt when it commits
+            return invoke()
+        if receipt.earlier_proof is not None and not repeatable:
+            receipt.refuse_unless_repeated()
+        if not repeatable:
+            receipt.begin()
+        try:
+            output = invoke()
+        except Exception as error:
+            if not (getattr(error, "may_have_acted", False) or "per" in call.step.options):
+                receipt.failed()
+            raise
+        # A call that only fetches is no effect, but is not made again while its answer is known.
+        fetched = {"fetched": True} if repeatable and not strategy.writes else {}
+        self.add(
+            record | {"kind": "done"} | fetched | ({} if strategy.traits.passes_on else self._keep(output, context)),
+            durable=True,
+        )
+        return output
+
+    def _keep(self, output: object, context: RunningStep) -> Record:
+        if output is None or type(output) is bool or (type(output) is int and abs(output) < 1000):
+            return {"output": output}  # the commonest outputs need no import
+        kept = None if context.rejects else serialized(output, context.run.environment.secrets)
+        if kept is None or has_credentials(output):
+            return {}
+        return {"output": kept[0], "tables": list(map(self.file.save, kept[1]))}
+
+    def _restore(self, record: Record, context: RunningStep) -> object:
+        if "output" not in record:
+            raise CannotResume(f"it has run, but its output could not be kept; {REPEAT}")
+        from pipecfg.state.cache.serialize import deserialize
+
+        tables = [(self.file.folder / name).read_bytes() for name in record.get("tables", ())]
+        return deserialize(record["output"], tables)
+
+
+class _Receipt(Receipt):
+    def __init__(self, journal: Journal, record: Record, earlier_proof: str | None, *, repeatable: bool) -> None:
+        self._journal, self._record, self.earlier_proof, self.repeatable = journal, record, earlier_proof, repeatable
+        self.id, self.must_prove = f"{journal.header['token']}-{digest(record['key'])}", journal.is_load
+
+    def begin(self, proof: str = "") -> None:
+        self._journal.add(self._record | {"kind": "begun", "proof": proof}, durable=True)
+
+    def failed(self) -> None:
+        self._journal.add(self._record | {"kind": "failed"})
+
+    def done(self) -> None:
+        self._journal.add(self._record | {"kind": "done"}, durable=True)
+
+    def refuse_unless_repeated(self) -> None:
+        if not self._journal.repeat:
+            advice = "look at its target, and if it may be repeated, run with --resume --repeat"
+            raise CannotResume(
+                f"an earlier run ended in the middle of this step, which may or may not have taken effect; {advice}"
+            )
+
+
+def serialized(value: object, secrets: Secrets) -> tuple[object, list[bytes]] | None:
+    """Return a value as JSON and Parquet; None if it is large, holds a secret or cannot be stored exactly."""
+    from pipecfg.state.cache.digests import Uncacheable
+    from pipecfg.state.cache.serialize import Serializer
+
+    if isinstance(value, list | tuple | dict | str) and len(value) > MAX_KEPT_CELLS // 10:
+        return None
+    if any(each.known_rows is None or each.known_rows * len(each.names) > MAX_KEPT_CELLS for each in tables_in(value)):
+        return None
+    try:
+        return (serializer := Serializer(secrets))(value), serializer.tables
+    except (Uncacheable, PipelineError):
+        return None
+
+
+def has_credentials(value: Any) -> bool:
+    """Return whether a mapping in the value has a key such as `access_token`, as the answer to a login has."""
+    if isinstance(value, dict):
+        return any(
+            re.search(CREDENTIAL, str(key), re.IGNORECASE) or has_credentials(item) for key, item in value.items()
+        )
+    return isinstance(value, list | tuple) and any(map(has_credentials, value))
+
+
+def _effects(records: list[Record]) -> Iterator[Record]:
+    """Yield the latest record of each declared effect that has or may have taken place."""
+    latest = {each["key"]: each for each in records if "effect" in each}
+    return (each for each in latest.values() if each["kind"] != "failed" and "fetched" not in each)
+
+
+def _from_top(location: Location, run: Run) -> Location:
+    return (
+        Location(location.identity, run.files[0].parent) if run.path and location.is_local and run.files else location
+    )
+
+
+def _file_version(location: Location) -> str | None:
+    from pipecfg.io.discovery import list_files
+
+    try:
+        states = {name: os.stat(path) for name, path in list_files(location.local_text, location.folder).items()}
+    except (PipelineError, OSError):
+        return None
+    return digest(repr([(name, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for name, each in states.items()]))
+
+
+def _source_version(output: Any) -> str | None:
+    from pipecfg.tables.plan import Scan, to_compute
+
+    scans = [each for table in tables_in(output) for each in to_compute(table.plan) if isinstance(each, Scan)]  # type: ignore[attr-defined]
+    versions = [each.source.version() for each in scans]
+    return digest(repr(versions)) if versions and None not in versions else None

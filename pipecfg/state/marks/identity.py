@@ -1,0 +1,100 @@
+"""Whom a mark belongs to: a job, with the source of its step and the targets that its rows go to."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
+from pipecfg.bind.scope import Unknown
+from pipecfg.errors import DataError, UsageError
+from pipecfg.io.locations import Location
+from pipecfg.protocols import UnknownUntilRun
+from pipecfg.run.call import StepCall
+from pipecfg.run.options.when import is_true
+from pipecfg.run.state import Run
+from pipecfg.run.step_context import RunningStep
+from pipecfg.spec.scalars import as_text
+from pipecfg.spec.templates import resolve
+from pipecfg.state.journal.definitions import place_of
+from pipecfg.state.marks.store import Mark, MarkStore
+
+
+def loads_of(run: Run, pipeline: CompiledPipeline) -> list[dict[str, Any]]:
+    """Describe each incremental step as far as can be told before the run."""
+    marks = (new_mark(run, pipeline, step, {"item": Unknown()}) for step in pipeline.incremental_steps)
+    return [
+        {"job": each.job, "source": each.source, "targets": each.targets, "appends": each.appends} for each in marks
+    ]
+
+
+def new_mark(run: Run, pipeline: CompiledPipeline, step: BoundStep, names: Mapping[str, object]) -> Mark:
+    """Return the step's mark as it is before any run."""
+    job = pipeline.jobs[step.spec.job]
+    ordinal = [each for each in job.steps if each.is_incremental].index(step)
+    source = ", ".join(place_of(each) for each in _locations(run, step, names)) or step.spec.name
+    source += f" #{ordinal + 1}" if ordinal else ""
+    source += f" for {as_text(item)}" if not isinstance(item := names.get("item", Unknown()), Unknown) else ""
+    targets, appends = set[str](), set[str]()
+    for writer in writers_after(pipeline, step):
+        own = names if writer.spec.job == job.name and "foreach" not in writer.options else {"item": Unknown()}
+        if _may_run(run, writer) and _may_run(run, pipeline.jobs[writer.spec.job]):
+            places = {place_of(each) for each in _locations(run, writer, own) if each.writes}
+            targets |= places
+            appends |= set() if writer.strategy.is_repeatable(writer.arguments) else places
+    mask = run.environment.secrets.mask
+    return Mark(job.name, mask(source), sorted(map(mask, targets)), sorted(map(mask, appends)))
+
+
+def writers_after(pipeline: CompiledPipeline, step: BoundStep) -> Iterator[BoundStep]:
+    """Yield the steps that may write the rows which this one hands on."""
+    job = pipeline.jobs[step.spec.job]
+    later = job.steps[job.steps.index(step) + 1 :] if job.name not in pipeline.muted else []
+    later += (each for other in consumers(pipeline, job) if other.name not in pipeline.muted for each in other.steps)
+    return (each for each in later if each.strategy.writes)
+
+
+def consumers(pipeline: CompiledPipeline, job: BoundJob) -> list[BoundJob]:
+    """Return the other jobs that use this one's results, at first or second hand."""
+    found = {job.name: job}
+    for other in pipeline.jobs.values():
+        if pipeline.follows_flow or not other.results_from.isdisjoint(found):
+            found.setdefault(other.name, other)
+    return list(found.values())[1:]
+
+
+def current_mark(store: MarkStore, new: Mark, pipeline: CompiledPipeline) -> tuple[Mark, Mark | None]:
+    """Return the mark with its stored state, and the other mark that the state was taken from, if any.
+
+    Other targets, as in a trial, have a mark of their own. But a target that is appended to must get no row twice, so
+    a new mark goes on from the latest one that appends there too.
+    """
+    known = {job.name for job in pipeline.config.jobs}
+    stored = [each for each in store.all(new.source) if each.job == new.job or each.job not in known]
+    own = next((each for each in stored if (each.job, each.targets) == (new.job, new.targets)), None)
+    sharing = [each for each in stored if each is own or not set(each.appends).isdisjoint(new.appends)]
+    if not sharing:
+        return new, None
+    latest = sharing[-1]
+    if own and latest is not own and latest.state != own.state:
+        both = min({*latest.appends} & {*new.appends})
+        raise DataError(
+            f"a run with other targets ({', '.join(latest.targets)}) has appended to {both} since the last one with "
+            "these, so rows would be repeated or missed. Go on with those targets, or see `pipecfg marks`"
+        )
+    return replace(new, state=latest.state, seen=latest.seen), None if own else latest
+
+
+def _locations(run: Run, step: BoundStep, names: Mapping[str, object]) -> list[Location]:
+    """Return the step's locations, with a * for each part that differs from run to run."""
+    assert step.binding
+    scope = run.environment.timeless().scope({}, run.resources, **{"item": Unknown(), **names, "mark": Unknown()})
+    return step.binding.foresee_locations(scope, RunningStep(StepCall(run, step, None)))
+
+
+def _may_run(run: Run, step: BoundStep) -> bool:
+    with suppress(UsageError, UnknownUntilRun):
+        return step.options.get("when") is None or is_true(
+            resolve(step.options["when"], run.environment.timeless().scope({}))
+        )
+    return True

@@ -1,0 +1,149 @@
+"""The batches of one incremental run. Each is saved before a step gets it, and the marks move at the end.
+
+If the run fails after a write, the next one gets the same batches from the journal, whatever the sources hold by then.
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from pipecfg.bind.pipeline import CompiledPipeline
+from pipecfg.bind.values import as_table, is_tabular
+from pipecfg.errors import DataError, PipelineError
+from pipecfg.io.batches import save_rows
+from pipecfg.protocols import Increment, NothingNew, Table
+from pipecfg.run.call import Action, StepCall
+from pipecfg.run.events import Event
+from pipecfg.run.options.incremental import Settings, with_mark
+from pipecfg.run.state import Run
+from pipecfg.run.step_context import RunningStep
+from pipecfg.state.home import home_of
+from pipecfg.state.journal.files import Record, sync
+from pipecfg.state.journal.journal import Journal
+from pipecfg.state.marks.identity import current_mark, new_mark, writers_after
+from pipecfg.state.marks.new_rows import Progress, new_rows
+from pipecfg.state.marks.store import Mark, MarkStore
+
+
+class Loads:
+    def __init__(self, run: Run, pipeline: CompiledPipeline, journal: Journal) -> None:
+        self._pipeline, self._journal = pipeline, journal
+        self._store = MarkStore(home_of(run.config.folder), run.config.key)
+        self._batches = journal.batches()
+        self._failed: set[str] = set()  # the steps whose failure an option has forgiven
+        run.listeners.append(self)
+
+    def next_batch(self, action: Action, call: StepCall, settings: Settings) -> Table:
+        """Return the rows of the step that no successful run has had."""
+        if (key := self._journal.key_of(call)) not in self._batches:
+            self._batches[key] = self._fetch(action, call, settings) | {"kind": "batch", "key": key}
+            self._journal.add(self._batches[key], durable=True)
+        name = self._batches[key]["rows"]
+        with RunningStep(call):
+            return as_table(pl.read_ipc(self._journal.file.folder / name) if name else [])
+
+    def on_error(self, event: Event) -> None:
+        self._failed.add(event.spec.id)
+
+    def finish(self, *, stopped: bool) -> None:
+        """Move the marks, now that all jobs have ended."""
+        if self._failed and any(each["rows"] for each in self._batches.values()):
+            self._require_all_written()
+        if stopped and not self._journal.has_acted and any(each["mark"]["targets"] for each in self._batches.values()):
+            return  # the rows are new for the next run too
+        folder = self._journal.file.folder
+        moved = (each for each in self._batches.values() if each["moves"])
+        self._store.save(
+            Mark(**each["mark"], seen=each["seen"] and (folder / each["seen"]).read_bytes()) for each in moved
+        )
+
+    def _require_all_written(self) -> None:
+        """A failure that is forgiven must not move a mark past rows that a write has not had."""
+        failed_jobs = {step.spec.job for step in self._pipeline.steps() if step.spec.id in self._failed}
+        for writer in (
+            each for step in self._pipeline.incremental_steps for each in writers_after(self._pipeline, step)
+        ):
+            job = self._pipeline.jobs[writer.spec.job]
+            may_be_cut_short = self._pipeline.follows_flow or (job.name in failed_jobs and "on_failure" in job.options)
+            if writer.spec.id in self._failed or (may_be_cut_short and not self._journal.has_done(writer)):
+                raise PipelineError(f"job '{job.name}' has not written the new rows, so the marks have not moved")
+
+    def _fetch(self, action: Action, call: StepCall, settings: Settings) -> Record:
+        with RunningStep(call) as context:
+            mark, taken_from = current_mark(
+                self._store, new_mark(call.run, self._pipeline, call.step, call.names), self._pipeline
+            )
+            if taken_from:
+                context.log.warning(
+                    f"its targets have changed; it goes on from the mark for {', '.join(taken_from.targets)}"
+                )
+            if mark.state and mark.state.get("column") != settings.column:
+                raise DataError(
+                    f"its mark is for {mark.state.get('column') or 'files'}; clear it with `pipecfg marks --reset`"
+                )
+            before = (mark.state, mark.seen)
+            path = self._journal.file.new_path()
+            count = (self._new_files if settings.column is None else self._new_rows)(action, call, settings, mark, path)
+            context.log.info(f"{count:,} new row{'s' * (count != 1)}" if count else "nothing new")
+            seen = self._journal.file.save(mark.seen) if mark.seen else None
+            for each in (
+                *([path] if count else []),
+                *([path.with_name(seen)] if seen else []),
+                path.parent,
+                path.parent.parent,
+            ):
+                sync(each)
+        fields = {name: value for name, value in asdict(mark).items() if name not in ("seen", "moved")}
+        moves = bool(count or taken_from or before[0] != mark.state)
+        return {
+            "job": call.spec.job,
+            "mark": fields,
+            "seen": seen,
+            "rows": path.name if count else None,
+            "moves": moves,
+        }
+
+    def _new_rows(self, action: Action, call: StepCall, settings: Settings, mark: Mark, path: Path) -> int:
+        assert settings.column
+        before = Progress.load(mark.state, mark.seen)
+        low = before.lower_bound(settings.start, settings.overlap)
+        everything = path.with_suffix(".all")
+        _save(action(with_mark(call, low, Increment(settings.column, low))), everything)
+        rows = pl.read_ipc(everything)
+        is_new, after = new_rows(
+            rows, settings.column, before, settings.start, settings.overlap, appends=bool(mark.appends)
+        )
+        if is_new.all():
+            everything.rename(path)
+        else:
+            rows.filter(is_new).write_ipc(path)
+            everything.unlink()
+        if rows.height:
+            state, mark.seen = after.dump()
+            mark.state = {"column": settings.column, **state}
+        return int(is_new.sum())
+
+    def _new_files(self, action: Action, call: StepCall, settings: Settings, mark: Mark, path: Path) -> int:
+        files: dict[str, list[str]] = dict(mark.state.get("files", {}))
+        before = dict(files)
+
+        def is_new(name: str, stamp: str, digest: Callable[[], str]) -> bool:
+            if name not in before or before[name][0] != stamp:
+                files[name] = [stamp, digest()]
+            return name not in before or before[name][1] != files[name][1]  # a file that was only touched is not new
+
+        try:
+            count = _save(action(with_mark(call, None, Increment(is_new_file=is_new))), path)
+        except NothingNew:
+            count = 0
+        mark.state = {"files": files} if files else {}
+        return count
+
+
+def _save(output: Any, path: Path) -> int:
+    if not is_tabular(output):
+        raise DataError("`incremental` takes a step that gives a table or a list of records; a request needs `records`")
+    return save_rows(as_table(output), path)

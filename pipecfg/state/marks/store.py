@@ -1,0 +1,118 @@
+"""The SQLite file of marks. A change to its table, or to the meaning of `state`, takes a new version and a fixture."""
+
+import fcntl
+import json
+import logging
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pipecfg.errors import PipelineError
+from pipecfg.state.home import create_home
+from pipecfg.state.journal.definitions import digest
+
+VERSION = 1
+_SCHEMA = f"""
+begin immediate;
+create table if not exists marks (
+    config text not null,
+    job text not null,
+    source text not null,
+    targets text not null,  -- a JSON list
+    appends text not null,  -- those of the targets that would keep a row twice
+    state text not null,    -- JSON: the column with its mark, or the files
+    seen blob,              -- Parquet: the rows at the mark, as text
+    moved text not null,
+    primary key (config, job, source, targets)
+);
+pragma user_version = {VERSION};
+commit;
+"""
+
+
+@dataclass
+class Mark:
+    job: str
+    source: str
+    targets: list[str]
+    appends: list[str]
+    state: dict[str, Any] = field(default_factory=dict)
+    seen: bytes | None = None
+    moved: str = ""  # when, in UTC
+
+
+class MarkStore:
+    """The marks of one config."""
+
+    def __init__(self, home: Path, config: str) -> None:
+        self._home, self._config = home, config
+
+    def all(self, source: str | None = None) -> list[Mark]:
+        """Return the marks, or those of one source, the latest last."""
+        if not (self._home / "marks.db").exists():
+            return []
+        query = "select job, source, targets, appends, state, seen, moved from marks where config = ?1"
+        with self._connect() as connection:
+            rows = connection.execute(f"{query} and (?2 is null or source = ?2) order by moved", (self._config, source))
+            return [
+                Mark(job, place, json.loads(targets), json.loads(appends), json.loads(state), *rest)
+                for job, place, targets, appends, state, *rest in rows
+            ]
+
+    def save(self, marks: Iterable[Mark]) -> None:
+        now = datetime.now(UTC).isoformat(timespec="microseconds")
+        rows = [
+            (
+                self._config,
+                each.job,
+                each.source,
+                *map(json.dumps, (each.targets, each.appends, each.state)),
+                each.seen,
+                now,
+            )
+            for each in marks
+        ]
+        with self._connect() as connection:
+            connection.executemany("insert or replace into marks values (?, ?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def reset(self, job: str | None = None) -> int:
+        """Remove the marks, or those of one job, and return how many there were."""
+        with self._connect() as connection:
+            query = "delete from marks where config = ?1 and (?2 is null or job = ?2)"
+            return connection.execute(query, (self._config, job)).rowcount
+
+    @contextmanager
+    def _connect(self) -> Iterator[sqlite3.Connection]:
+        path = create_home(self._home) / "marks.db"
+        try:
+            path.touch(0o600)
+            with closing(sqlite3.connect(path, timeout=60)) as connection:
+                [version] = connection.execute("pragma user_version").fetchone()
+                if version > VERSION:
+                    raise PipelineError(f"{path} is from a newer pipecfg")
+                if not version:
+                    connection.executescript(_SCHEMA)
+                with connection:
+                    yield connection
+        except (sqlite3.Error, OSError) as error:
+            raise PipelineError(f"the marks in {path} cannot be used: {error}") from error
+
+
+@contextmanager
+def taking_turns(home: Path, config: str) -> Iterator[None]:
+    """Wait until no other run of the config is loading, and keep the others waiting within the block."""
+    try:
+        lock = (create_home(home) / f"marks-{digest(config)}.lock").open("a")
+    except OSError as error:
+        raise PipelineError(f"{home} cannot hold the marks: {error.strerror}; set PIPECFG_HOME") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            logging.getLogger("pipecfg").warning("waiting for another run of this pipeline to end")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield

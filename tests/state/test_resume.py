@@ -1,0 +1,181 @@
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from pipecfg import ConfigError, PipelineError, StepError
+from pipecfg.plugins import strategy
+from pipecfg.state.journal import journal
+
+APPEND = "write: {database: 'sqlite:///shop.db', table: t, mode: append}"
+
+
+def rows(project):
+    with closing(sqlite3.connect(project.folder / "shop.db")) as database:
+        return [n for (n,) in database.execute("select n from t")]
+
+
+@pytest.fixture
+def run(project):
+    """Runs a config in which the step `flaky` fails until the run is resumed. Calls of `note` are in `run.calls`."""
+    project.write("in.csv", "n\n1\n2\n")
+
+    def run(config, *functions, environment=None, input=None, **options):
+        def flaky(value, unless=None):
+            assert options.get("resume") or (unless is not None and unless)
+            return value
+
+        def note(value):
+            run.calls.append(1)
+            return value
+
+        pc = project.context(config, flaky, note, *functions, history=True, environment=environment)
+        return pc.execute(input, **options)
+
+    def fail(config, *functions, **options):
+        with pytest.raises(StepError):
+            run(config, *functions, **options)
+
+    run.calls, run.fail = [], fail
+    return run
+
+
+@pytest.mark.parametrize(
+    ("config", "written"),
+    [
+        (f"- a: [read: in.csv, note, {APPEND}, flaky]", [1, 2]),
+        (f"- a: [read: in.csv, note, {APPEND}]\n- b: [use: context:a, flaky, {APPEND}]", [1, 2, 1, 2]),
+        (
+            f"- z: [note]\n- a: [use: [{{n: '${{item}}'}}], flaky: '${{item < 2}}', {APPEND}]\n  foreach: [0, 1, 2]",
+            [0, 1, 2],
+        ),
+        ("- a: [read: in.csv, note, run_pipeline: child.yaml, flaky]", [1, 2]),
+        (
+            f"pipeline: [z: [note, use: 0], a: [{{use: '${{previous + 1}}', store: n}}, "
+            f"use: [{{n: '${{context.n}}'}}], {APPEND}, "
+            "flaky: '${context.n < 2}', use: context:n]]\n"
+            "flow: {paths: [{from: z, to: a}, {from: a, to: a, condition: {type: expression, when: previous < 3}},"
+            " {from: a, to: end_with_success}]}",
+            [1, 2, 3],
+        ),
+    ],
+)
+def test_nothing_takes_effect_twice(project, run, config, written):
+    project.write("child.yaml", f"pipeline: [{APPEND}]")
+    run.fail(config)
+    run(config, resume=True)
+    assert rows(project) == written and run.calls == [1]
+    with pytest.raises(ConfigError, match="no failed run"):
+        run(config, resume=True)
+    assert not list((project.folder / ".pipecfg/unfinished").iterdir())
+
+
+def test_a_later_run_takes_the_failed_ones_place(project, run):
+    run.fail("- a: [flaky]")
+    run("- a: [use: 1]")
+    with pytest.raises(ConfigError, match="no failed run"):
+        run("- a: [use: 1]", resume=True)
+
+
+def test_the_selection_is_that_of_the_failed_run_and_so_must_the_input_be(project, run):
+    config = "- a: [flaky, use: {value: ['${previous}', '${run.id}']}]\n- b: [fail]"
+    run.fail(config, input={"n": 1}, jobs="a")
+    for other in (None, {"n": 2}):
+        with pytest.raises(PipelineError, match="had another input"):
+            run(config, resume=True, input=other)
+    assert run(config, resume=True, input={"n": 1})["a"] == [{"n": 1}, 1]
+
+
+TWO_JOBS = (
+    f"environment: {{k: 1}}\npipeline:\n- a: [read: in.csv, limit: '${{k}}', {APPEND}]\n- b: [use: context:a, flaky]"
+)
+
+
+def test_what_has_not_taken_effect_may_be_mended(project, run):
+    project.write("more.csv", "n\n-1\n")
+    config = f"- a: [read: in.csv, {APPEND}]\n- b: [read: more.csv, note, check: n > 0, {APPEND}]"
+    run.fail(config)
+    project.write("more.csv", "n\n3\n")
+    (project.folder / "in.csv").unlink()
+    run(f"# mended\npipeline:\n{config}".replace("n > 0", "n > 1"), resume=True)
+    assert rows(project) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("config", "environment", "csv", "reason"),
+    [
+        (TWO_JOBS.replace("limit", "sort: n, limit"), None, None, "job 'a' took effect, and it or a job before"),
+        (TWO_JOBS.replace("k: 1", "k: 2"), None, None, "has been changed"),
+        (TWO_JOBS, {"k": 2}, None, "another environment"),
+        (TWO_JOBS, None, "n\n7\n", "in.csv has changed since job 'a' took effect"),
+    ],
+)
+def test_two_versions_are_never_mixed(project, run, config, environment, csv, reason):
+    run.fail(TWO_JOBS)
+    if csv:
+        project.write("in.csv", csv)
+    with pytest.raises(PipelineError, match=reason):
+        run(config, environment=environment, resume=True)
+    assert rows(project) == [1]
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_database_is_an_input_too(project, run, changed):
+    source = "{database: 'sqlite:///source.db', table: t"
+    refill = f"- a: [use: [{{n: NUMBER}}], write: {source}, mode: replace}}]"
+    config = f"- a: [read: {source}}}, {APPEND}, flaky]"
+    project.result(refill.replace("NUMBER", "1"))
+    run.fail(config)
+    project.result(refill.replace("NUMBER", "2" if changed else "1"))
+    with pytest.raises(StepError, match="has changed") if changed else closing(sqlite3.connect(":memory:")):
+        run(config, resume=True)
+    assert rows(project) == [1]
+
+
+def test_a_function_whose_output_was_not_kept_is_repeated_only_when_asked(project, run, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_KEPT_CELLS", 1)
+    config = f"- a: [read: in.csv, note, {APPEND}, flaky]"
+    run.fail(config)
+    with pytest.raises(StepError, match="--repeat"):
+        run(config, resume=True)
+    run(config, resume="repeat")
+    assert rows(project) == [1, 2] and run.calls == [1, 1]
+
+
+def test_credentials_are_not_kept(project, run):
+    def login():
+        return {"access_token": "tulip-42"}
+
+    run.fail("- a: [login, flaky]", login)
+    assert not any(b"tulip" in each.read_bytes() for each in (project.folder / ".pipecfg/unfinished").glob("*/*"))
+
+
+def test_a_call_that_was_cut_off_is_in_doubt(project, run):
+    sent = []
+
+    @strategy(passes_on=True)
+    def send(input=None):
+        sent.append(1)
+        if len(sent) == 1:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        run("- send", send)
+    with pytest.raises(StepError, match="may or may not have taken effect"):
+        run("- send", send, resume=True)
+    run("- send", send, resume="repeat")
+    assert sent == [1, 1]
+
+
+def test_it_holds_after_kill_9(project):
+    project.write("in.csv", "n\n1\n")
+    project.write(
+        "steps.py",
+        "import os\ndef die(table):\n    os.environ.get('DIE') and os.kill(os.getpid(), 9)\n    return table",
+    )
+    project.context(f"strategies: [steps.py]\npipeline: [read: in.csv, {APPEND}, die, {APPEND}]")
+    command = [sys.executable, "-m", "pipecfg", "run", project.config]
+    assert subprocess.run(["env", "DIE=1", *command]).returncode == -9
+    assert subprocess.run([*command, "--resume"]).returncode == 0 and rows(project) == [1, 1]
