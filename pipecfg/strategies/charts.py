@@ -1,7 +1,10 @@
 """The `plot` strategy, which draws a table as a chart."""
 
+import io
+import sys
 from importlib.util import find_spec
 from pathlib import PurePath
+from typing import Any
 
 import polars as pl
 
@@ -107,6 +110,13 @@ def _require(argument: str, name: str, columns: Columns, needs: str, *, fits: bo
             raise ColumnTypeError(f"'{argument}' needs {needs}, but '{name}' is {type_name(columns[name])}", name)
 
 
+def _show_in_notebook(figure: Any) -> None:
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+        figure.savefig(picture := io.BytesIO(), format="png", dpi=100)
+        ipython.display.display(ipython.display.Image(picture.getvalue()))
+
+
 class _ChartSink(Sink):
     chart: Chart  # set with the plan, since it depends on the columns' types
 
@@ -123,6 +133,7 @@ class _ChartSink(Sink):
         figure, omission = draw(self.chart, staged, self._context.mask)
         figure.savefig(self._stage.path, format=PurePath(self.label).suffix[1:].lower(), dpi=150)
         self._place.commit(self._stage)
+        _show_in_notebook(figure)
         if omission:
             self._context.log.warning(f"{self.label}: {omission}")
 
