@@ -84,7 +84,7 @@ def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
 
 def is_total(row: Row) -> bool:
     """Return whether the row is labelled as a total, and has a number."""
-    return bool(_numbers(row) and _TOTAL.match(next(iter(row.filled.values()))))
+    return bool(_TOTAL.match(next(iter(row.filled.values()))) and _numbers(row))
 
 
 def check_total(row: Row, columns: Columns, notes: int, locate: Callable[[], str]) -> None:

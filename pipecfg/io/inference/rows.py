@@ -54,6 +54,11 @@ class Row:
         return "word" if place not in self.values else "date" if _DATE.match(cell) else "number"
 
     @property
+    def has_data(self) -> bool:
+        """Return whether the row has a number, date or the like that could not be a name, as a year can."""
+        return any(_VALUE.fullmatch(cell) and not _YEAR.fullmatch(cell) for cell in map(str.strip, self.cells))
+
+    @property
     def is_comment(self) -> bool:
         return self.cells[0].lstrip().startswith(("#", "//", "%"))
 

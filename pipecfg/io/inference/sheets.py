@@ -35,6 +35,7 @@ class Sheet(ABC):
 
     label: str  # for the `source` column
     names: Sequence[str]
+    size: int | None = None  # in bytes, for a sheet that can be read together with others
     partition: Mapping[str, str | None] = {}
     text_columns: Collection[int] = ()  # those in which the file says of a cell with digits that it is no number
     ambiguous_marks: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
@@ -63,6 +64,12 @@ class Sheet(ABC):
     ) -> Iterator[TextBatch]:
         """Work like `batches`, but a batch may have a column typed, if all its cells are plainly in these formats."""
         return self.batches(columns, verbatim)
+
+    def read_together(
+        self, sheets: "Sequence[Sheet]", columns: Sequence[int], formats: Mapping[int, CellFormat]
+    ) -> tuple[TextBatch, list[int]] | None:
+        """Return one batch for small sheets with this one's columns, and each one's number of rows; or else None."""
+        return None
 
     @abstractmethod
     def sample(self) -> tuple[TextBatch, bool]:
@@ -110,8 +117,13 @@ def align_names(headers: Iterable[Sequence[str]]) -> list[list[str]]:
     [['Id', 'n'], ['n', 'Id', 'x']]
     """
     seen: dict[str, set[str]] = {}
-    aligned = []
+    aligned: list[list[str]] = []
+    previous = None
     for header in headers:
+        if header == previous:
+            aligned.append(aligned[-1])
+            continue
+        previous = header
         folded: dict[str, list[str]] = {}
         for name in header:
             folded.setdefault(name.casefold(), []).append(name)

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import accumulate, groupby
 
 import polars as pl
 
@@ -14,6 +15,7 @@ from pipecfg.io.scanner import CellFormat
 from pipecfg.tables.columns import TEXT
 
 SAMPLED_SHEETS = 16
+RUN_BYTES = 2 << 20  # of small files that are read as one
 
 
 class SheetStack:
@@ -45,12 +47,30 @@ class SheetStack:
         self, names: Sequence[str], verbatim: Collection[str] = (), formats: Mapping[str, CellFormat] = {}
     ) -> Iterator[TextBatch]:
         formats = {name: each._replace(nulls=(*each.nulls, *self._nulls)) for name, each in formats.items()}
-        for sheet, positions in self._sheets:
+        for sheets, positions in self._runs():
             own = [name for name in names if name in positions]
+            columns = [positions[name] for name in own]
             texts = [positions[name] for name in own if name in verbatim]
             typed = {positions[name]: formats[name] for name in own if name in formats}
-            for batch in sheet.typed_batches([positions[name] for name in own], texts, typed):
-                yield self._complete(batch, sheet, own, names)
+            if len(sheets) > 1 and (together := sheets[0].read_together(sheets, columns, typed)):
+                yield self._complete(together[0], sheets, own, names, together[1])
+                continue
+            for sheet in sheets:
+                for batch in sheet.typed_batches(columns, texts, typed):
+                    yield self._complete(batch, [sheet], own, names)
+
+    def _runs(self) -> Iterator[tuple[list[Sheet], dict[str, int]]]:
+        """Group neighbours that have the same columns, as far as they are small enough for one batch."""
+        for positions, group in groupby(self._sheets, key=lambda each: each[1]):
+            run, size = list[Sheet](), 0
+            for sheet, _ in group:
+                own_size = RUN_BYTES if sheet.size is None else sheet.size
+                if run and size + own_size > RUN_BYTES:
+                    yield run, positions
+                    run, size = [], 0
+                run.append(sheet)
+                size += own_size
+            yield run, positions
 
     def notes(self) -> list[str]:
         """Say for each sheet what was left out or assumed, if anything."""
@@ -75,7 +95,7 @@ class SheetStack:
         for sheet, positions in self._sheets:
             if len(frames) < SAMPLED_SHEETS or not seen.issuperset(positions):
                 batch, is_all = sheet.sample()
-                frames.append(self._complete(batch, sheet, list(positions), self.names).cells)
+                frames.append(self._complete(batch, [sheet], list(positions), self.names).cells)
                 seen.update(positions)
                 whole &= is_all
         return pl.concat(frames), whole and len(frames) == len(self._sheets)
@@ -87,24 +107,39 @@ class SheetStack:
                 stack._sheets = [(span, positions)]
                 yield stack
 
-    def _complete(self, batch: TextBatch, sheet: Sheet, own: Sequence[str], names: Sequence[str]) -> TextBatch:
+    def _complete(
+        self,
+        batch: TextBatch,
+        sheets: Sequence[Sheet],
+        own: Sequence[str],
+        names: Sequence[str],
+        heights: Sequence[int] = (),
+    ) -> TextBatch:
+        """Add the columns that the sheets lack. Several sheets come with their numbers of rows, and have no bad ones."""
         columns = dict(zip(own, batch.cells, strict=True))
         if self._nulls:
             for name, cells in columns.items():
                 if cells.dtype == TEXT:
                     columns[name] = cells.set(cells.str.strip_chars().is_in(self._nulls).fill_null(False), None)
-        constants = {**sheet.partition, **({} if self._source is None else {self._source: sheet.label})}
         height = batch.cells.height
-        for name in names:
-            if name not in columns:
-                columns[name] = pl.Series([constants.get(name) or None], dtype=TEXT).new_from_index(0, height)
+        for name in (name for name in names if name not in columns):
+            values = pl.Series([self._constants(sheet).get(name) or None for sheet in sheets], dtype=TEXT)
+            starts = pl.Series(accumulate(heights), dtype=pl.Int64)
+            columns[name] = (
+                values.gather(starts.search_sorted(pl.int_range(height, eager=True), side="right"))
+                if heights
+                else values.new_from_index(0, height)
+            )
         bad_rows = []
         for row in batch.bad_rows:
-            cells_by_name = constants | dict(zip(self._header_of(sheet), row.cells, strict=False))
+            cells_by_name = self._constants(sheets[0]) | dict(zip(self._header_of(sheets[0]), row.cells, strict=False))
             bad_rows.append(row._replace(cells=[cells_by_name.get(name) or "" for name in names]))
         return replace(
             batch, cells=make_frame([columns[name].alias(name) for name in names], height), bad_rows=bad_rows
         )
+
+    def _constants(self, sheet: Sheet) -> dict[str, str | None]:
+        return {**sheet.partition, **({} if self._source is None else {self._source: sheet.label})}
 
     def _header_of(self, sheet: Sheet) -> Collection[str]:
         return next(positions for each, positions in self._sheets if each is sheet)

@@ -63,6 +63,8 @@ class Scanner:
         if native is None or (found := native.scan(block, *self._arguments, WINDOW_BYTES)) is None:
             return None
         used, lines, rows, columns = found
+        if block.find(b'\\"', used) >= 0:  # the parser may take that for an escape, and so close the cell
+            return None
         return Scanned(used, lines, rows, [each and pl.Series(_ArrowArray(each)) for each in columns])
 
 

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(scanner.native is None and not IN_CI, reason="th
 CELLS = ["1", "abc", "é", "twelve bytes", "thirteen byte", "b c" * 30, '"q"', '"q,r;s"', '"q""r"', '""""', '"q\nr"']
 CELLS += ['"q,,\r\n"', '"a ""long"" one, 日本"', '""', " ", "", "\u00a0\u3000", '" \n"', "\0", "😀", "!"]
 DAMAGE = ['"', '""', '"x"', ",", ";", ",,x", ";;;x", ',"",x', ", ,x", ",,,", "\r", "\n", "\n\n", " ", '"a,"b",c"']
+DAMAGE += ['\\"', '"a\\""']
 MOMENTS = {Kind.DATE: pl.Date(), Kind.TIMESTAMP: pl.Datetime("us"), Kind.TIMESTAMP_UTC: pl.Datetime("us", "UTC")}
 SPELLINGS = {
     CellFormat(Kind.INTEGER): NumberSpelling(pl.Int64()),

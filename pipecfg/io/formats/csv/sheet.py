@@ -1,19 +1,23 @@
 """One CSV file as a sheet of text cells."""
 
 import re
+from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
+from itertools import accumulate
 
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.io import scanner
 from pipecfg.io.files import File
+from pipecfg.io.formats.csv import shortcuts
 from pipecfg.io.formats.csv.formulas import unmark, unmark_name
-from pipecfg.io.formats.csv.layout import filled_rows, find_layout
+from pipecfg.io.formats.csv.layout import CsvLayout, filled_rows, find_layout
 from pipecfg.io.formats.csv.parser import LINE, CsvRecord, count_lines
 from pipecfg.io.formats.csv.quotes import joined_rows
 from pipecfg.io.formats.csv.splitter import Split, Splitter
@@ -33,29 +37,45 @@ SAMPLE_BYTES = 256 << 10  # from which types are guessed
 TAIL_BYTES = 16 << 10  # in which the footer is looked for
 BLOCK_BYTES = 4 << 20
 
+_NA = re.compile(r"NA(?<!\wNA)\b")
+
+PlainLayouts = dict[tuple[str, str | None], CsvLayout]  # of earlier files, by their header and their suffix's separator
+
 
 def open_csv(label: str, files: Sequence[File], options: ReadOptions) -> TextSource:
-    return TextSource(label, [CsvSheet(file, options) for file in files], options)
+    plain_layouts: PlainLayouts = {}
+    return TextSource(label, [CsvSheet(file, options, plain_layouts) for file in files], options)
 
 
 class CsvSheet(Sheet):
-    def __init__(self, file: File, options: ReadOptions) -> None:
+    size: int
+
+    def __init__(self, file: File, options: ReadOptions, plain_layouts: PlainLayouts) -> None:
         self.label, self.partition = file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
         suffix_separator = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
         head = self._head(options.skip or 0)
-        self._layout = find_layout(file.label, head, options, suffix_separator)
-        self.names, self.ambiguous_marks = list(map(unmark_name, self._layout.names)), self._layout.ambiguous_marks
-        self._size, self._footer_rows = file.size, options.footer
+        header = head[: head.find("\n") + 1]
+        layout = plain_layouts.get((header, suffix_separator))
+        if layout is None or not shortcuts.has_same_layout(head, header, layout):
+            layout = find_layout(file.label, head, options, suffix_separator)
+            if shortcuts.is_plain(head, header, layout, options):
+                plain_layouts[header, suffix_separator] = layout
+        self._layout, self._options = layout, options
+        self.names, self.ambiguous_marks = list(map(unmark_name, layout.names)), layout.ambiguous_marks
+        self.size, self._footer_rows = file.size, options.footer
         self._whole = self  # of which this sheet may be a span
         self._footer_bytes: int | None = None  # until the end has been seen
         self._below: list[str] = []
         self._joined: list[str] = []
-        self._missing_text: Collection[int] = ()  # the columns in which a bare NA is null
-        if re.search(r"NA(?<!\wNA)\b", head):
-            declared = {name.casefold() for name, _ in options.types}
-            found = missing_text_columns(self.sample()[0].cells)
-            self._missing_text = [index for index in found if self.names[index].casefold() not in declared]
+        self._has_na = bool(_NA.search(head))
+
+    @cached_property
+    def _missing_text(self) -> Collection[int]:
+        """Return the columns in which a bare NA is null."""
+        declared = {name.casefold() for name, _ in self._options.types}
+        found = missing_text_columns(self.sample()[0].cells)
+        return [index for index in found if self.names[index].casefold() not in declared]
 
     @property
     def left_out(self) -> Sequence[str]:
@@ -71,7 +91,39 @@ class CsvSheet(Sheet):
     def typed_batches(
         self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
     ) -> Iterator[TextBatch]:
-        return self._batches(columns, self._body(BLOCK_BYTES), formats)
+        if self._has_na and self.size > BLOCK_BYTES:  # the scanner spares `_with_nulls` most of its work
+            formats = {**dict.fromkeys(self._whole._missing_text, CellFormat(nulls=("NA",))), **formats}
+        return self._batches(columns, self._body(BLOCK_BYTES), formats, self._has_na)
+
+    def read_together(
+        self, sheets: Sequence[Sheet], columns: Sequence[int], formats: Mapping[int, CellFormat]
+    ) -> tuple[TextBatch, list[int]] | None:
+        """Scan the files as one block, if each line is a row and no cell depends on its file."""
+        alike = [each for each in sheets if isinstance(each, CsvSheet) and each._layout.dialect == self._layout.dialect]
+        if len(alike) < len(sheets) or scanner.native is None:
+            return None
+        bodies, room = [], 8 * BLOCK_BYTES  # archives expand
+        for sheet in alike:
+            blocks = []
+            for block in sheet._body(BLOCK_BYTES):
+                blocks.append(block)
+                if (room := room - len(block)) < 0:
+                    return None
+            body = b"".join(blocks)
+            bodies.append(body if body.endswith(b"\n") or not body else body + b"\n")
+        split = Splitter(self._layout, columns, formats).split_fast(b"".join(bodies))
+        if split is None or split.rest or split.lines != split.cells.height:
+            return None
+        if any(sheet._has_na for sheet in alike) and any(map(_holds_na, split.cells)):
+            return None
+        heights = [body.count(b"\n") for body in bodies]
+        starts = [0, *accumulate(heights)]
+
+        def locate(row: int) -> str:
+            index = bisect_right(starts, row) - 1
+            return alike[index]._locate(alike[index]._layout.lines + row - starts[index])
+
+        return TextBatch(unmark(split.cells), locate), heights
 
     def sample(self) -> tuple[TextBatch, bool]:
         columns = range(len(self.names))
@@ -90,7 +142,7 @@ class CsvSheet(Sheet):
             sheets.append(sheet)
         last = sheets[-1]
         last._footer_bytes = self._footer_bytes
-        if size and self._size <= 2 * size * len(sheets):  # a short way, and only this process can report a footer
+        if size and self.size <= 2 * size * len(sheets):  # a short way, and only this process can report a footer
             deque(last._body(BLOCK_BYTES), maxlen=0)
         return sheets
 
@@ -148,7 +200,7 @@ class CsvSheet(Sheet):
             return self._layout.lines + sum(count_lines(block.decode()) for block in blocks)
 
         def columns(places: Sequence[int]) -> Iterator[pl.DataFrame]:
-            return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, length(count)), {}))
+            return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, length(count)), {}, False))
 
         if len(rows) > notes + 1 and footer.is_total(last := rows[-notes - 1]) and last.extent <= width:
             count += 1
@@ -176,7 +228,7 @@ class CsvSheet(Sheet):
             above = max(0, above - len(block))
 
     def _batches(
-        self, columns: Sequence[int], blocks: Iterable[bytes], formats: Mapping[int, CellFormat]
+        self, columns: Sequence[int], blocks: Iterable[bytes], formats: Mapping[int, CellFormat], has_na: bool
     ) -> Iterator[TextBatch]:
         splitter, line, rest = Splitter(self._layout, columns, formats), self._layout.lines, b""
         # Blocks are split ahead on the bet that each begins with a row.
@@ -185,7 +237,9 @@ class CsvSheet(Sheet):
                 block = rest + block
                 split = splitter.split_fast(block)
             split = split or splitter.split_strict(block)[0]
-            yield self._batch(splitter, block, self._with_nulls(splitter, columns, block, split), line)
+            yield self._batch(
+                splitter, block, self._with_nulls(splitter, columns, block, split) if has_na else split, line
+            )
             if split.unclosed is not None:
                 raise self._unclosed(line + split.unclosed, "is not closed at the end of a cell")
             line, rest = line + split.lines, split.rest
@@ -199,7 +253,7 @@ class CsvSheet(Sheet):
         found = [
             position
             for position, (index, cells) in enumerate(zip(columns, split.cells, strict=True))
-            if index in self._missing_text and cells.dtype == pl.String and (cells == "NA").any()
+            if _holds_na(cells) and index in self._whole._missing_text
         ]
         if not found:
             return split
@@ -219,7 +273,8 @@ class CsvSheet(Sheet):
             ]
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
-        return TextBatch(unmark(split.cells), lambda row: self._locate(line + offsets()[row]), bad_rows)
+        cells = unmark(split.cells) if b"'" in block else split.cells
+        return TextBatch(cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
 
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
@@ -238,6 +293,10 @@ class CsvSheet(Sheet):
 
     def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"
+
+
+def _holds_na(cells: pl.Series) -> bool:
+    return cells.dtype == pl.String and (cells == "NA").any()
 
 
 def _is_cut_off(tail: str, rows: Sequence[Row], width: int) -> bool:
