@@ -7,7 +7,7 @@ from itertools import chain
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.scanner import is_utf8
+from pipecfg.io.scanner import is_ascii, is_utf8
 
 MAX_ROW_BYTES = 32 << 20
 
@@ -40,7 +40,7 @@ class TextFile:
     def _in_utf8(self, blocks: Iterator[bytes]) -> Iterator[bytes]:
         for block in blocks:
             # The encoding is chosen where it first matters, however late that is.
-            if self._encoding is None and block.isascii():
+            if self._encoding is None and is_ascii(block):
                 yield block
             else:
                 self._encoding = self._encoding or (

@@ -82,6 +82,10 @@ def _packed(words: Iterable[str]) -> bytes:
     return b"".join(bytes([len(word)]) + word for word in plain if 0 < len(word) < 256)
 
 
+def is_ascii(block: bytes) -> bool:
+    return bool(native.is_ascii(block)) if native else block.isascii()
+
+
 def is_utf8(block: bytes) -> bool:
     if native is not None:
         return bool(native.is_utf8(block))

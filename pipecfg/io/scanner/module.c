@@ -157,6 +157,17 @@ static PyObject *py_is_utf8(PyObject *Py_UNUSED(module), PyObject *args) {
     return PyBool_FromLong(valid);
 }
 
+static PyObject *py_is_ascii(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text text;
+    Py_ssize_t size;
+    uint8_t highest;
+    if (!PyArg_ParseTuple(args, "y#", &text, &size)) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    highest = highest_byte(text, size);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(highest < 0x80);
+}
+
 /* Copying from a mapping can be several times quicker than `read`, but raises SIGBUS where the file has shrunk.
  * A handler is therefore in place while any thread copies. Nothing else ever touches the mapping. */
 static _Thread_local sigjmp_buf *volatile recovery;
@@ -209,6 +220,7 @@ static PyObject *py_read_mapped(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {{"scan", py_scan, METH_VARARGS, NULL},
+                                  {"is_ascii", py_is_ascii, METH_VARARGS, NULL},
                                   {"is_utf8", py_is_utf8, METH_VARARGS, NULL},
                                   {"read_mapped", py_read_mapped, METH_VARARGS, NULL},
                                   {0}};

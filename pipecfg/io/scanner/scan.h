@@ -1,7 +1,7 @@
 /* Splits a block of CSV into typed columns, laid out as Arrow does. It uses nothing of Python.
  *
- * The block is taken in windows that fit the processor's cache. For each, `find_cells` notes where cells end and
- * verifies the quotes, `find_rows` verifies the rows' widths, and `fill_column` types the cells of one column.
+ * The block is taken in windows that fit the processor's cache. For each, `find_edges` verifies the quotes,
+ * `find_cells` lists the cells, `find_rows` verifies the rows' widths, and `fill_column` types one column.
  * Whatever the Python parser might read differently, or would refuse, makes the scan give up.
  */
 
@@ -84,9 +84,14 @@ typedef struct {
 } Scan;
 
 typedef struct {
+    uint64_t cells, rows; /* the bytes of a chunk that end one */
+} Edges;
+
+typedef struct {
     Text data;
     size_t size, line_feeds;
     bool has_returns;
+    Edges *edges;
     uint32_t *starts; /* of each cell; it ends one byte before the next one starts */
     Row *rows;
     size_t row_count;
@@ -106,16 +111,14 @@ INLINE uint64_t between_pairs(uint64_t bits) {
     return bits;
 }
 
-/* Notes where each cell starts, and for each row the index of the cell after it. Returns false to give up. */
-static bool find_cells(Window *window, uint8_t separator, bool spaced) {
+/* Marks the separators and line feeds that are outside quotes. Returns false to give up. */
+static bool find_edges(Window *window, uint8_t separator, bool spaced) {
     Text data = window->data;
     size_t size = window->size, line_feeds = 0;
     bool has_quotes = memchr(data, '"', size), has_returns = window->has_returns = memchr(data, '\r', size);
-    uint32_t *starts = window->starts, cells = 0;
-    Row *row = window->rows;
+    Edges *found = window->edges;
     /* What the byte before the chunk is. */
     uint64_t in_quotes = 0, after_edge = 1, after_closing = 0, after_return = 0;
-    *starts++ = 0;
     for (uint32_t base = 0; base < size; base += 64) {
         Chunk chunk = load_chunk(data + base);
         uint64_t feeds = bits_of(chunk, '\n'), edges = feeds | bits_of(chunk, separator), returns = 0;
@@ -140,6 +143,21 @@ static bool find_cells(Window *window, uint8_t separator, bool spaced) {
             if (RARELY(feeds & inside)) line_feeds += __builtin_popcountll(feeds & inside);
             edges &= ~inside, feeds &= ~inside;
         }
+        *found++ = (Edges){edges, feeds};
+    }
+    window->line_feeds = line_feeds;
+    return true;
+}
+
+/* Notes where each cell starts, and for each row the index of the cell after it.
+ * In a loop apart from `find_edges`, a mispredicted branch need not wait for the vectors. */
+static void find_cells(Window *window) {
+    uint32_t *starts = window->starts, cells = 0;
+    Row *row = window->rows;
+    const Edges *found = window->edges;
+    *starts++ = 0;
+    for (size_t base = 0, size = window->size; base < size; base += 64, found++) {
+        uint64_t edges = found->cells, feeds = found->rows;
         /* A chunk's first row and first cells are written whether it has them or not, which spares branches. */
         do {
             row->first = cells + __builtin_popcountll(edges & (feeds ^ (feeds - 1)));
@@ -153,8 +171,7 @@ static bool find_cells(Window *window, uint8_t separator, bool spaced) {
         } while (edges);
     }
     window->row_count = row - window->rows;
-    window->line_feeds = line_feeds + window->row_count;
-    return true;
+    window->line_feeds += window->row_count;
 }
 
 /* Finds a cell's bytes, without its quotes. Returns whether it had any. */
@@ -338,12 +355,14 @@ static Outcome scan_block(Scan *scan, Text block, size_t size) {
             tail[left] = lacks_end ? '\n' : 0;
             window.data = tail;
         }
-        if (window.size > room) {
+        if (window.size + PADDING > room) {
             room = window.size + PADDING;
+            if (!resize(&window.edges, room / 64 * sizeof *window.edges)) goto end;
             if (!resize(&window.starts, (room + 8) * sizeof *window.starts)) goto end;
             if (!resize(&window.rows, (room + 1) * sizeof *window.rows)) goto end;
         }
-        if (!find_cells(&window, scan->separator, scan->spaced)) goto give_up;
+        if (!find_edges(&window, scan->separator, scan->spaced)) goto give_up;
+        find_cells(&window);
         if (window.row_count) {
             size_t whole = window.starts[window.rows[window.row_count - 1].first];
             bool used_added_end = whole > left;
@@ -364,7 +383,7 @@ static Outcome scan_block(Scan *scan, Text block, size_t size) {
 give_up:
     outcome = GAVE_UP;
 end:
-    free(tail), free(window.starts), free(window.rows);
+    free(tail), free(window.edges), free(window.starts), free(window.rows);
     return outcome;
 }
 
@@ -376,7 +395,16 @@ INLINE uint8_t misplaced(uint8_t third, uint8_t second, uint8_t last, uint8_t by
            ((last == 0xf0) & (byte < 0x90)) | ((last == 0xf4) & (byte > 0x8f));  /* too long; beyond Unicode */
 }
 
-/* The loops over a piece are written so that compilers vectorise them. */
+/* Compilers vectorise this loop, and those over a piece in `is_utf8`. */
+static uint8_t highest_byte(Text text, size_t size) {
+    uint8_t lanes[64] = {0}, highest = 0;
+    for (; size >= 64; text += 64, size -= 64)
+        for (int lane = 0; lane < 64; lane++) lanes[lane] = text[lane] > lanes[lane] ? text[lane] : lanes[lane];
+    for (int lane = 0; lane < 64; lane++) highest = lanes[lane] > highest ? lanes[lane] : highest;
+    while (size--) highest = text[size] > highest ? text[size] : highest;
+    return highest;
+}
+
 static bool is_utf8(Text text, size_t size) {
     uint8_t faults = 0;
 #define BYTE(index) ((index) < size ? text[index] : 0) /* an index below 0 wraps around */
@@ -384,9 +412,8 @@ static bool is_utf8(Text text, size_t size) {
     faults |= misplaced(BYTE(size - 3), BYTE(size - 2), BYTE(size - 1), 0);
 #undef BYTE
     for (size_t start = 3, stop; start < size && !faults; start = stop) {
-        uint8_t highest = 0;
         stop = size - start > 4096 ? start + 4096 : size;
-        for (size_t at = start - 3; at < stop; at++) highest = text[at] > highest ? text[at] : highest;
+        uint8_t highest = highest_byte(text + start - 3, stop - start + 3);
         if (highest >= 0xe0)
             for (size_t at = start; at < stop; at++) faults |= misplaced(text[at - 3], text[at - 2], text[at - 1], text[at]);
         else if (highest >= 0x80)

@@ -113,10 +113,32 @@ static bool nearest_float(uint64_t digits, int power, double *value) {
     return printed[0] == given[0] && !memcmp(strrchr(printed, 'e') - (count - 1), given + 1, count - 1);
 }
 
+/* Reads one to eight bytes that are digits, with at most a mark between two of them. It takes the mark out of the word. */
+INLINE bool read_short_float(Text at, Text end, uint8_t mark, double *value) {
+    int unused = 64 - 8 * (end - at);
+    if (RARELY(at == end)) return false;
+    uint64_t head = load(at) ^ EACH_BYTE('0'), bytes = head << unused, others = above_nine(bytes);
+    int places = 0;
+    if (others) {
+        int shift = __builtin_ctzll(others) - 7;
+        uint64_t before = ((uint64_t)1 << shift) - 1;
+        if (RARELY((uint8_t)(bytes >> shift) != (mark ^ '0') || shift == 56)) return false;
+        bytes = (bytes & before) << 8 | (bytes & ~before << 8), places = 7 - shift / 8;
+        if (RARELY(above_nine(bytes))) return false;
+    }
+    if (RARELY((end - at > 1) & !(head & 0xff) & ((head & 0xff00) < 0xa00))) return false; /* a leading zero */
+    *value = (double)join_digits(bytes) / TENS[places];
+    return true;
+}
+
 INLINE bool read_float(Text at, Text end, uint8_t mark, double *value) {
     bool negative = *at == '-';
     uint64_t digits = 0;
     Text first = at + negative;
+    if (end - first <= 8 && read_short_float(first, end, mark, value)) {
+        *value = negative ? -*value : *value;
+        return true;
+    }
     at = take_digits(first, end, &digits);
     long count = at - first, power = 0;
     if (RARELY((*first == '0') & (count > 1))) return false;

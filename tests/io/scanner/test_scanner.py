@@ -200,6 +200,7 @@ def test_utf8_is_what_python_decodes():
     for _ in range(30_000):
         odd = bytes([rng.choice(edges), *rng.choices(rng.choice([edges, edges[2:8]]), k=rng.randint(0, 3))])
         block = b"a" * rng.choice([0, 1, 2, 40, rng.randint(4094, 4100)]) + odd + rng.choice([b"", "é".encode() * 20])
+        assert scanner.is_ascii(block) == block.isascii(), block
         assert scanner.is_utf8(block) == (block.decode(errors="ignore").encode() == block), block
 
 
