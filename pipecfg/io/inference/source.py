@@ -70,7 +70,15 @@ class TextSource(Source):
         self._blank = {name: NoValues() for name, dtype in self.columns.items() if dtype == EMPTY}
         rows = stoppable(partial(self._produce, self.columns, used, self._blank))
         schema = {NO_COLUMN: EMPTY, **self.columns}
-        return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
+        frame = register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label)
+        # A filter that Polars left to the source would be a query for each batch. An opaque step keeps it in this one.
+        return frame.map_batches(
+            lambda batch: batch,
+            streamable=True,
+            projection_pushdown=True,
+            slice_pushdown=True,
+            validate_output_schema=False,
+        ).drop(NO_COLUMN)
 
     def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
         planned, spellings = self.columns, self._prepare(names)

@@ -35,7 +35,7 @@ from pipecfg.io.scanner import CellFormat
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
 TAIL_BYTES = 16 << 10  # in which the footer is looked for
-BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 8 << 20
 
 _NA = re.compile(r"NA(?<!\wNA)\b")
 
@@ -102,7 +102,7 @@ class CsvSheet(Sheet):
         alike = [each for each in sheets if isinstance(each, CsvSheet) and each._layout.dialect == self._layout.dialect]
         if len(alike) < len(sheets) or scanner.native is None:
             return None
-        bodies, room = [], 8 * BLOCK_BYTES  # archives expand
+        bodies, room = [], 4 * BLOCK_BYTES  # archives expand
         for sheet in alike:
             blocks = []
             for block in sheet._body(BLOCK_BYTES):
