@@ -100,6 +100,15 @@ class TypeGuess:
             mask &= mismatches
         return mask
 
+    def shows_convention(self, cells: pl.Series) -> pl.Series:
+        """Return a mask of the cells that only the guessed convention can read, such as `2,5` or `25/3/2024`."""
+        first, values = self.spellings[0], cells.drop_nulls().unique()
+        for other in self.allowed:
+            if type(other) is type(first) and other.convention not in ("", first.convention):
+                values = values.filter(other.read(values)[0].is_null())
+        values = values.filter(first.read(values)[0].is_not_null())
+        return cells.is_in(values.implode()).fill_null(False)
+
     def _as_declared(self, spelling: Spelling) -> Spelling:
         if self.declared is not None and isinstance(spelling, NumberSpelling | DateTimeSpelling | StrftimeSpelling):
             return replace(spelling, dtype=self.declared)

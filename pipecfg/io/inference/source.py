@@ -207,7 +207,7 @@ class TextSource(Source):
         is_usual = spelling.convention == "." and not self._stack.ambiguous_marks
         if not spelling.convention or is_usual or (name, spelling) in self._evident:
             return
-        for stack in self._stack.each_sheet():
+        for stack in self._stack.sheets_without(name, self._guesses[name].shows_convention):
             own = TypeGuess.start(self._options, stack.ambiguous_marks, self._guesses[name].declared)
             for batch in stack.batches([name]):
                 own = own.learn(unnamed_column(batch.cells, name))

@@ -1,15 +1,15 @@
 """Several sheets as one table of text."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 import polars as pl
 
 from pipecfg.errors import UsageError
 from pipecfg.io.inference.renames import renamed_headers, suspected_renames
-from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame
+from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame, unnamed_column
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scanner import CellFormat
 from pipecfg.tables.columns import TEXT
@@ -81,11 +81,21 @@ class SheetStack:
                 notes.append(f"{sheet.place}: {', '.join(said)}")
         return notes
 
-    def each_sheet(self) -> Iterator["SheetStack"]:
-        for sheet, positions in self._sheets:
-            stack = copy(self)
-            stack._sheets, stack.ambiguous_marks = [(sheet, positions)], sheet.ambiguous_marks
-            yield stack
+    def sheets_without(self, name: str, test: Callable[[pl.Series], pl.Series]) -> Iterator["SheetStack"]:
+        """Yield each sheet as a stack of its own, but for small ones in whose column some cell passes the test."""
+        for sheets, positions in self._runs():
+            passed = [False] * len(sheets)
+            if (
+                name in positions
+                and len(sheets) > 1
+                and (both := sheets[0].read_together(sheets, [positions[name]], {}))
+            ):
+                mask = test(unnamed_column(self._complete(both[0], sheets, [name], [name]).cells, name)).to_list()
+                passed = [any(mask[start:stop]) for start, stop in pairwise([0, *accumulate(both[1])])]
+            for sheet in (sheet for sheet, skipped in zip(sheets, passed, strict=True) if not skipped):
+                stack = copy(self)
+                stack._sheets, stack.ambiguous_marks = [(sheet, positions)], sheet.ambiguous_marks
+                yield stack
 
     def sample(self) -> tuple[pl.DataFrame, bool]:
         """Return the first rows of the first sheets and of those with a new column, and whether that is all."""
@@ -115,7 +125,7 @@ class SheetStack:
         names: Sequence[str],
         heights: Sequence[int] = (),
     ) -> TextBatch:
-        """Add the columns that the sheets lack. Several sheets come with their numbers of rows, and have no bad ones."""
+        """Add the columns that the sheets lack. Several sheets come with their numbers of rows."""
         columns = dict(zip(own, batch.cells, strict=True))
         if self._nulls:
             for name, cells in columns.items():

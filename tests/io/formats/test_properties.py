@@ -93,7 +93,7 @@ def test_polars_is_used_only_where_it_agrees_with_the_careful_parser(seeds=range
         )
         block = (end.join(lines) + rng.choice([end, ""])).encode()
         columns = rng.sample(range(width), rng.randint(0, width))
-        splitter = Splitter(CsvLayout(Dialect(","), "abc"[:width], width, 0, 0, ""), columns)
+        splitter = Splitter(CsvLayout(Dialect(","), "abc"[:width], 0, 0, ""), columns)
         if quick := splitter.split_fast(block):
             careful = splitter.split_strict(block)[0]
             assert (careful.too_long, careful.unclosed, careful.rest) == ([], None, quick.rest), block

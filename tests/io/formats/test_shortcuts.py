@@ -51,6 +51,14 @@ def test_shortcuts_change_no_row_note_or_error(opened, collect, monkeypatch):
             assert quick == outcome(files, str(seed), options), files
 
 
+@pytest.mark.parametrize(("clear", "unclear"), [("2,5", "1,200"), ("25/03/2024", "03/04/2024")])
+def test_a_small_file_must_show_its_own_convention(opened, collect, clear, unclear):
+    files = {f"in/{number}.csv": f"id;value\n1;{clear}\n2;{unclear}\n" for number in range(4)}
+    assert collect(opened(files, "in")).height == 8
+    with pytest.raises(PipelineError, match=r"in/2\.csv, line 2"):
+        collect(opened(files | {"in/2.csv": f"id;value\n1;{unclear}\n"}, "in"))
+
+
 @pytest.mark.skipif(scanner.native is None, reason="the scanner is not built")
 def test_like_files_share_one_search_and_one_scan(opened, collect, monkeypatch):
     calls = []

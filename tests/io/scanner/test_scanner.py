@@ -14,7 +14,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from pipecfg.io import scanner
+from pipecfg.errors import DataError
+from pipecfg.io import files, scanner
+from pipecfg.io.files import DiskFile
 from pipecfg.io.formats.csv.parser import Dialect, count_lines, records, runs_to_end
 from pipecfg.io.inference.dates import DateTimeSpelling
 from pipecfg.io.inference.numbers import NumberSpelling, round_trips
@@ -222,6 +224,16 @@ def test_a_file_that_shrinks_under_its_readers_does_not_crash_them(tmp_path):
             file.truncate(size // 2)
         file.truncate(size // 2)
         assert scanner.read_mapped(file.fileno(), size - 5, 5) is None
+
+
+def test_a_file_that_shrinks_while_it_is_read_is_an_error(tmp_path, monkeypatch):
+    (path := tmp_path / "in.csv").write_bytes(b"1,2\n" * (1 << 20))
+    chunks = DiskFile("in.csv", path, keep_open=True).chunks(1 << 20)
+    assert next(chunks) == b"1,2\n" * (1 << 18)
+    monkeypatch.setattr(files, "read_mapped", lambda *args: path.write_bytes(b"") or scanner.read_mapped(*args))
+    monkeypatch.setattr(scanner, "MIN_MAPPED_BYTES", 0)
+    with pytest.raises(DataError, match=r"in\.csv has changed"):
+        next(chunks)
 
 
 @pytest.mark.parametrize(("setting", "words"), [("", "(compiled CSV scanner, "), ("1", "(no compiled CSV scanner")])

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -27,7 +26,6 @@ _DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,(?:\d{1,2}|\d{4,})")
 class CsvLayout:
     dialect: Dialect
     names: Sequence[str]
-    width: int  # cells in a usual row, which counts any empty ones at its end
     start: int  # bytes above the first row
     lines: int  # lines above the first row
     ambiguous_marks: str
@@ -75,7 +73,7 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
     candidate = _best_candidate(text[start:], separator, suffix_separator, search=has_header and options.skip is None)
     if candidate is None:
         if isinstance(options.header, tuple):
-            return CsvLayout(Dialect(","), options.header, len(options.header), len(text.encode()), 0, "")
+            return CsvLayout(Dialect(","), options.header, len(text.encode()), 0, "")
         raise DataError(f"{label} is empty" + (f" below the {options.skip} lines of `skip`" if options.skip else ""))
     found, lines_above = candidate.found, count_lines(text[:start])
     record, body = found[candidate.header], candidate.rows
@@ -99,12 +97,10 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
             advice = f"If the header lacks a name for the first column, set `skip: {skip}` and `header: {names}`"
     else:
         header = [""] * max(row.extent for row in body)
-    widths = Counter(len(row.cells) for row in body).most_common(1)
-    width = max(len(header), min(widths[0][0], 2 * len(header) + 100) if widths else 0)
     above = text[:start]
     ambiguous_marks = _ambiguous_marks(candidate.dialect, body)
     columns, size = column_names(label, header), len(above.encode())
-    return CsvLayout(candidate.dialect, columns, width, size, count_lines(above), ambiguous_marks, left_out, advice)
+    return CsvLayout(candidate.dialect, columns, size, count_lines(above), ambiguous_marks, left_out, advice)
 
 
 def filled_rows(text: str, dialect: Dialect) -> Iterator[tuple[CsvRecord, Row]]:

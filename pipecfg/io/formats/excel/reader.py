@@ -43,7 +43,7 @@ def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
     book = open_workbook(file, options.encoding)
     if book is None:
         options.refuse(f"{file.label}, which holds CSV text", "sheet")
-        yield CsvSheet(file, options)
+        yield CsvSheet(file, options, {})
         return
     options.refuse("workbooks", "separator")
     if isinstance(book, FastexcelWorkbook):
