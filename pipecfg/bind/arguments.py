@@ -1,14 +1,16 @@
 """A step's arguments, matched to its strategy's parameters once, and filled in for each call."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from inspect import Parameter
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Union, cast, get_origin
 
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
-from pipecfg.bind.signature import Strategy, takes_sql, takes_table
+from pipecfg.bind.copies import Copies, is_large
+from pipecfg.bind.signature import Strategy, takes_named_sql, takes_sql, takes_table
 from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import UsageError
 from pipecfg.io.locations import Location
@@ -16,7 +18,7 @@ from pipecfg.protocols import StepContext, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Placeholder, Scope, Template, resolve, sql_value
+from pipecfg.spec.templates import Placeholder, Scope, Template, placeholders, resolve, sql_value
 
 Key = str | Placeholder | None  # under None stands a whole mapping of arguments, as in `rename: ${names}`
 
@@ -29,6 +31,11 @@ class Binding:
     input: object
     arguments: Mapping[Key, object]
     errors: list[UsageError]
+    _copies: Copies = field(default_factory=Copies, compare=False, repr=False)
+
+    @cached_property
+    def _large_constants(self) -> set[Key]:
+        return {key for key, value in self.arguments.items() if is_large(value) and not any(placeholders(value))}
 
     def parameter(self, key: Key) -> Parameter:
         parameter = self.strategy.parameters.get(key) if isinstance(key, str) else None
@@ -48,8 +55,14 @@ class Binding:
         """Return the arguments as the function gets them: templates filled in, and each fit for its annotation."""
         arguments: dict[str, object] = {}
         for key, value in self.arguments.items():
-            arguments |= self.resolve_entry(key, value, scope, context)
+            if isinstance(key, str) and key in self._large_constants:
+                arguments[key] = self._copies.of(key, value, partial(self._entry, key, value, scope, context))
+            else:
+                arguments |= self.resolve_entry(key, value, scope, context)
         return arguments
+
+    def _entry(self, key: str, value: object, scope: Scope, context: StepContext) -> object:
+        return self.resolve_entry(key, value, scope, context)[key]
 
     def resolve_entry(self, key: Key, value: object, scope: Scope, context: StepContext) -> dict[str, object]:
         parameter = self.parameter(key)
@@ -61,9 +74,11 @@ class Binding:
             return {name: self._coerce(name, parameter, each, context) for name, each in values.items()}
         name = as_text(resolve(key, scope))
         if value is not None or parameter.default is not None:
-            value = resolve(value, scope, sql=is_sql)
+            value = _resolve_groups(value, scope) if takes_named_sql(parameter) else resolve(value, scope, sql=is_sql)
         if parameter.name not in self.strategy.locations or (value is None and parameter.default is None):
-            return {name: self._coerce(name, parameter, value, context)}
+            copy = partial(self._coerce, name, parameter, value, context)
+            is_reused = is_large(value) and key not in self._large_constants and not getattr(context, "checking", True)
+            return {name: self._copies.of(name, value, copy) if is_reused else copy()}
         # A refusal comes before any other test of the value, which might tell something of what is out of bounds.
         text = self._coerce(name, parameter.replace(annotation=str), value, context)
         location = self._location(name, text, scope, context.folder)
@@ -116,6 +131,13 @@ class Binding:
             if isinstance(error, ArgumentTypeError):
                 error.reword(f"the input {error}" if is_input else f"'{name}' {error}")
             raise
+
+
+def _resolve_groups(value: object, scope: Scope) -> object:
+    """Fill in names and mappings of SQL, such as `[country, {month: month(day)}]`."""
+    if isinstance(value, list):
+        return [_resolve_groups(item, scope) for item in value]
+    return resolve(value, scope, sql=isinstance(value, dict))
 
 
 def _pattern(value: object, scope: Scope) -> str:

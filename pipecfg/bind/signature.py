@@ -150,7 +150,12 @@ def takes_table(parameter: Parameter) -> bool:
 
 
 def takes_sql(parameter: Parameter) -> bool:
-    return any(part is Sql for part in _parts(parameter.annotation))
+    return any(part is Sql for part in _parts(parameter.annotation)) and not takes_named_sql(parameter)
+
+
+def takes_named_sql(parameter: Parameter) -> bool:
+    """Return whether the parameter takes plain text, and SQL only as the values of a mapping."""
+    return str in typing.get_args(parameter.annotation) and any(part is Sql for part in _parts(parameter.annotation))
 
 
 def _input_parameter(parameters: Mapping[str, Parameter]) -> Parameter | None:

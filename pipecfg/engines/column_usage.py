@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
-from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan, Select, Sort
+from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan, Query, RangeJoin, Select, Sort
 
 
 def used_columns(plans: Sequence[Plan], roots: Iterable[Plan]) -> dict[Plan, set[str]]:
@@ -33,6 +33,10 @@ def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
             return wanted | set(plan.lists)
         case Join():
             return wanted.union(*plan.keys, plan.asof or ())
+        case RangeJoin():
+            return wanted.union(*((ours, theirs) for ours, _, theirs in plan.tests))
+        case Query():
+            return set().union(*(table.columns for table in plan.parents))
     return wanted
 
 

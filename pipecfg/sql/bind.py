@@ -10,6 +10,7 @@ from sqlglot import exp
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.decimals import float_unless_asked
+from pipecfg.sql.fallback.expressions import delegate, stands_in
 from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse
 from pipecfg.sql.scope import Scope, struct_field
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
@@ -18,9 +19,10 @@ from pipecfg.tables.expr.coercion import coerce, is_text_literal, widened_type
 from pipecfg.tables.expr.constant_arguments import UNITS, date_part
 from pipecfg.tables.expr.functions import aggregate_call, as_condition, call, case, explicit_cast, is_in, window_call
 from pipecfg.tables.expr.intervals import has_months, parse_interval
-from pipecfg.tables.expr.literals import NULL, UTC_TIMESTAMP, literal, parameter, parse_number
-from pipecfg.tables.expr.signatures import AGGREGATES, PERCENTILES, WINDOWS
+from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, literal, parameter, parse_number
+from pipecfg.tables.expr.signatures import AGGREGATES, FUNCTION_NAMES, PERCENTILES, WINDOWS
 from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, SortKey, Window, WindowFrame, children
+from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
 
 MAX_DEPTH = 100  # engines, hashing and comparing all recurse
 
@@ -36,6 +38,7 @@ _CHAINED: dict[type[exp.Expr], str] = {
     exp.Or: "or",
 }
 _LONG_CHAIN = 16
+_MONTHS = "an interval of months or years can only be added to a date, or taken from one"
 
 # The function, and the node's keys that hold its arguments.
 _CALLS: dict[type[exp.Expr], str] = {
@@ -88,20 +91,53 @@ def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], aliases: Map
 def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
     """Bind a whole expression, and reject it if it is too deep or is a bare interval of months."""
     try:
-        expression = bind_node(node, scope)
+        expression = _bind_or_delegate(node, scope)
+        if expression.type != INTERVAL and has_months(expression):
+            expression = delegate(node, scope, _bind_or_delegate, UnknownSyntax(_MONTHS), whole=True)
     except RecursionError:
         raise UsageError(TOO_DEEP) from None
     level = [expression]
     for _ in range(MAX_DEPTH):
-        level = list({id(child): child for part in level for child in children(part)}.values())
+        if not (level := list({id(child): child for part in level for child in children(part)}.values())):
+            break
     if level:
         raise UsageError(TOO_DEEP)
     if has_months(expression):
-        raise UsageError("an interval of months or years can only be added to a date, or taken from one", "interval")
+        raise Unsupported(_MONTHS, "interval")
+    if stands_in(expression) and expression.type.base_type() in (pl.String, pl.List, pl.Struct) and _is_inner(node):
+        raise UnknownSyntax("only DuckDB can hand JSON or a map from one part of a query to the next")
     return float_unless_asked(expression, node, scope.aliases.values())
 
 
+def _is_inner(node: exp.Expr) -> bool:
+    select = node.parent_select
+    return select is not None and select.find_ancestor(exp.CTE, exp.Subquery) is not None
+
+
 def bind_node(node: exp.Expr, scope: Scope) -> Expression:
+    """Bind an operand. If only DuckDB has its type, then DuckDB must compute the operation too."""
+    if stands_in(expression := _bind_or_delegate(node, scope)):
+        raise UnknownSyntax(f"only DuckDB can calculate with {node.key}")
+    return expression
+
+
+def _bind_or_delegate(node: exp.Expr, scope: Scope) -> Expression:
+    """Bind the node here or, failing that, for DuckDB. Both ways need its operands, so each is bound only once."""
+    if id(node) not in scope.bound:
+        try:
+            try:
+                result: Expression | UsageError = _bind_here(node, scope)
+            except Unsupported as cause:
+                result = delegate(node, scope, _bind_or_delegate, cause)
+        except UsageError as error:
+            result = error
+        scope.bound[id(node)] = node, result
+    if isinstance(result := scope.bound[id(node)][1], UsageError):
+        raise result
+    return result
+
+
+def _bind_here(node: exp.Expr, scope: Scope) -> Expression:
     if (nested := scope.subquery(node)) is not None:
         return nested
     if type(node) in _CHAINED:
@@ -117,8 +153,8 @@ def bind_node(node: exp.Expr, scope: Scope) -> Expression:
 
 
 def _unsupported(node: exp.Expr) -> UsageError:
-    text = node.sql("duckdb")
-    return UsageError(f"not supported in an expression: {text}", text)
+    word = "*" if isinstance(node, exp.Star) else node.key
+    return UnknownSyntax(f"{word} is not supported here", word)
 
 
 def _operator_chain(node: exp.Expr, scope: Scope) -> Expression:
@@ -154,9 +190,6 @@ def _column(node: exp.Column, scope: Scope) -> Expression:
 
 
 def _dot(node: exp.Dot, scope: Scope) -> Expression:
-    if isinstance(node.expression, exp.Anonymous):
-        name = node.expression.name
-        raise UsageError(f"a function takes its value in brackets: write {name}(x), not x.{name}()", name)
     if not isinstance(node.expression, exp.Identifier):
         raise _unsupported(node)
     return struct_field(bind_node(node.this, scope), node.expression.name)
@@ -177,6 +210,8 @@ def _negative(node: exp.Neg, scope: Scope) -> Expression:
 
 
 def _function_call(node: exp.Anonymous, scope: Scope) -> Expression:
+    if node.name.lower() not in FUNCTION_NAMES:
+        raise _unsupported(node)
     function = function_name(node)
     if function in AGGREGATES:
         return _bind_aggregate_call(node, scope)
@@ -261,7 +296,12 @@ def _data_type(node: exp.Expr) -> pl.DataType:
     if name == "DECIMAL":
         precision, scale, *_ = [*(digits.name for digits in node.expressions), "0"]
         return parse_type(f"decimal({precision},{scale})")
-    return _TYPES[name] if name in _TYPES and not node.expressions else parse_type(node.sql("duckdb").lower())
+    if name in _TYPES and not node.expressions:
+        return _TYPES[name]
+    try:
+        return parse_type(node.sql("duckdb").lower())
+    except UsageError as error:
+        raise Unsupported(str(error), error.near) from None
 
 
 def _interval(node: exp.Interval, scope: Scope) -> Expression:
@@ -303,7 +343,7 @@ def _distinct_from(node: exp.NullSafeNEQ, scope: Scope) -> Expression:
 _BINDERS: dict[type[exp.Expr], Callable[[Any, Scope], Expression]] = {
     exp.Column: _column,
     exp.Dot: _dot,
-    exp.Paren: lambda node, scope: bind_node(node.this, scope),
+    exp.Paren: lambda node, scope: _bind_or_delegate(node.this, scope),
     exp.Null: lambda node, scope: NULL,
     exp.Boolean: lambda node, scope: literal(node.this),
     exp.Literal: lambda node, scope: literal(node.this) if node.is_string else parse_number(node.this),
@@ -347,24 +387,16 @@ def _call_modifiers(node: exp.Expr) -> dict[type[exp.Expr], exp.Expr]:
 
 
 def _bind_aggregate_call(node: exp.Expr, scope: Scope) -> Expression:
-    name = _unwrap_call(node).name
-    if scope.keys is None and scope.inside:
-        raise UsageError(f"{name} cannot stand inside {scope.inside}; work it out in an earlier step", name)
-    if scope.keys is None:
-        hint = "use it in an aggregate step, or add `over ()` to get its value on every row"
-        raise UsageError(f"{name} makes one value from many rows; {hint}", name)
-    return _bind_aggregate(node, scope.for_arguments(name))
+    return _bind_aggregate(node, scope.for_aggregate(_unwrap_call(node).name))
 
 
 def _bind_window(node: exp.Window, scope: Scope) -> Expression:
     inner = node.this.this if isinstance(node.this, exp.IgnoreNulls | exp.RespectNulls) else node.this
     called = _unwrap_call(inner)
     name, modifiers = called.name, _call_modifiers(called)
-    if scope.inside:
-        raise UsageError(f"a window cannot stand inside {scope.inside}; derive it as a column first", name)
+    scope = scope.for_window(name)
     if node.args.get("alias"):
         raise UsageError("named windows are not supported; write the window in brackets after `over`", node.alias)
-    scope = replace(scope, inside=name)
     ignore_nulls = exp.IgnoreNulls in modifiers or isinstance(node.this, exp.IgnoreNulls)
     is_plain = inner is called and not modifiers.keys() & {exp.Distinct, exp.Order}
     function = _WINDOW_ALIASES.get(function_name(called), function_name(called)) if is_plain else function_name(called)
@@ -391,8 +423,10 @@ def _unwrap_call(node: exp.Expr) -> exp.Anonymous:
 def _bind_aggregate(node: exp.Expr, scope: Scope) -> AggregateCall:
     called = _unwrap_call(node)
     name, function, modifiers = called.name, function_name(called), _call_modifiers(called)
+    if name.lower() not in FUNCTION_NAMES:
+        raise _unsupported(node)
     if function not in AGGREGATES:
-        raise UsageError(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
+        raise Unsupported(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
     if exp.IgnoreNulls in modifiers:
         raise UsageError(f"IGNORE NULLS is for windows such as lag; use {name}(x) filter (where x is not null)", name)
     operands = call_arguments(called)
@@ -405,7 +439,7 @@ def _bind_aggregate(node: exp.Expr, scope: Scope) -> AggregateCall:
     if is_distinct and (
         not operands or not all(isinstance(argument, Literal) for argument in bound_call.arguments[1:])
     ):
-        raise UsageError(f"DISTINCT in {name} works on one column only", name)
+        raise Unsupported(f"DISTINCT in {name} works on one column only", name)
     where = as_condition(bind_node(node.expression.this, scope), "filter") if isinstance(node, exp.Filter) else None
     order = _sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope)
     return replace(bound_call, where=where, distinct=is_distinct, order=order)
@@ -414,7 +448,7 @@ def _bind_aggregate(node: exp.Expr, scope: Scope) -> AggregateCall:
 def _within_group_key(called: exp.Anonymous) -> exp.Expr:
     keys = called.parent.expression.expressions if isinstance(called.parent, exp.WithinGroup) else []
     if called.name.lower() not in PERCENTILES or len(keys) != 1 or keys[0].args.get("desc"):
-        raise UsageError("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
+        raise UnknownSyntax("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
     operand: exp.Expr = keys[0].this
     return operand
 
@@ -433,9 +467,7 @@ def _window_frame(spec: exp.Expr | None, scope: Scope) -> WindowFrame:
     start, end = (_frame_offset(spec, edge, scope) for edge in ("start", "end"))
     is_known = kind == "rows" or (kind == "range" and not start and not end)
     if spec.args.get("exclude") or not spec.args.get("start") or not is_known:
-        raise UsageError(
-            "this window frame is not supported; use one like: rows between 2 preceding and current row", kind
-        )
+        raise _unsupported(spec)
     if start is not None and end is not None and start > end:
         raise UsageError("this window frame ends before it starts", kind)
     return WindowFrame(start, end, peers=kind == "range")
@@ -451,7 +483,5 @@ def _frame_offset(spec: exp.Expr, edge: str, scope: Scope) -> int | None:
         return None
     rows = bind_node(bound, scope)
     if not (isinstance(rows, Literal) and type(rows.value) is int and rows.value >= 0):
-        raise UsageError(
-            "a window frame can only count a fixed number of rows, as in: rows 2 preceding", spec.text("kind")
-        )
+        raise _unsupported(spec)
     return min(rows.value, _MAX_OFFSET) * (-1 if is_before else 1)

@@ -13,12 +13,12 @@ from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Li
 
 def float_unless_asked(expression: Expression, node: exp.Expr, aliases: Iterable[Expression]) -> Expression:
     """Cast a decimal result to float, unless a decimal column, a decimal value or a cast in `node` has made it one."""
-    target = _with_floats(expression.type)
+    target = with_floats(expression.type)
     if target == expression.type or any(each.is_type("decimal") for each in node.find_all(exp.DataType)):
         return expression
     known, seen, waiting = {id(each) for each in aliases}, set(), [expression]
     while waiting:
-        if id(part := waiting.pop()) in seen or _with_floats(part.type) == part.type:
+        if id(part := waiting.pop()) in seen or with_floats(part.type) == part.type:
             continue
         seen.add(id(part))
         is_huge = isinstance(part, Literal) and getattr(part.type, "scale", 1) == 0 and abs(part.value or 0) >= 2**63  # type: ignore[arg-type]
@@ -31,9 +31,9 @@ def float_unless_asked(expression: Expression, node: exp.Expr, aliases: Iterable
     return cast(expression, target)
 
 
-def _with_floats(dtype: pl.DataType) -> pl.DataType:
+def with_floats(dtype: pl.DataType) -> pl.DataType:
     if isinstance(dtype, pl.List):
-        return pl.List(_with_floats(dtype.inner))  # type: ignore[arg-type]
+        return pl.List(with_floats(dtype.inner))  # type: ignore[arg-type]
     if isinstance(dtype, pl.Struct):
-        return pl.Struct({name: _with_floats(field) for name, field in pl.Schema(dtype.to_schema()).items()})
+        return pl.Struct({name: with_floats(field) for name, field in pl.Schema(dtype.to_schema()).items()})
     return FLOAT if dtype.is_decimal() else dtype

@@ -11,10 +11,14 @@ from sqlglot.errors import ParseError, TokenError
 from sqlglot.parsers.duckdb import DuckDBParser
 from sqlglot.tokenizer_core import Token, TokenType
 
+from pipecfg.engines.duckdb import catalogue
+from pipecfg.engines.duckdb.types import literal_sql, quote_name
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
+from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.overloads import check_arity
 from pipecfg.tables.expr.signatures import ALIASES, FUNCTION_NAMES, PERCENTILES
+from pipecfg.tables.expr.unsupported import Unsupported
 
 TOO_DEEP = "the expression is nested too deeply; split it into several columns"
 
@@ -22,7 +26,11 @@ TOO_DEEP = "the expression is nested too deeply; split it into several columns"
 _PARAMETER_MARKER = re.compile("\ufdd0(\\d+)\ufdd1")
 _QUOTED = (TokenType.STRING, TokenType.IDENTIFIER, TokenType.BYTE_STRING, TokenType.HEREDOC_STRING)
 _TYPED_LITERAL_PREFIXES = (TokenType.DATE, TokenType.TIMESTAMP, TokenType.TIMESTAMPNTZ, TokenType.TIMESTAMPTZ)
-_KEYWORD_FUNCTIONS = ("CAST", "TRY_CAST", "EXTRACT", "TRIM", "SUBSTRING", "POSITION")
+_KEYWORD_FUNCTIONS = ("CAST", "TRY_CAST", "EXTRACT", "TRIM", "SUBSTRING", "POSITION", "OVERLAY")
+_TAKES_LAMBDA = re.compile("(list_|array_)?(transform|apply|filter|reduce)|columns", re.IGNORECASE)
+_OPENERS = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE)
+_CLOSERS = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE)
+_JSON_ARROW = TokenType.HASH_ARROW  # a kind of token that DuckDB has no use for
 
 
 class _Tokenizer(DuckDB.Tokenizer):
@@ -34,13 +42,30 @@ class _Parser(DuckDBParser):
     """Leaves each call as it was typed (`exp.Anonymous`), where sqlglot would rewrite it for other dialects."""
 
     FUNCTIONS: ClassVar = {}
+    ARRAY_CONSTRUCTORS: ClassVar = {"ARRAY": exp.Array}  # `list(x)[1]` is an item of an aggregate
     EXTRACT_FUNCTIONS: ClassVar = {}
     FUNCTION_PARSERS: ClassVar = {name: DuckDBParser.FUNCTION_PARSERS[name] for name in _KEYWORD_FUNCTIONS}
     PLACEHOLDER_PARSERS: ClassVar = {TokenType.PLACEHOLDER: lambda self: exp.Placeholder(this=self._prev.text)}
+    COLUMN_OPERATORS: ClassVar = {
+        kind: build for kind, build in DuckDBParser.COLUMN_OPERATORS.items() if kind != _JSON_ARROW
+    }
+    JSON_OPERATORS: ClassVar[dict[TokenType, Any]] = {
+        _JSON_ARROW: lambda self, *sides: exp.Anonymous(this="json_extract", expressions=list(sides)),
+        TokenType.DARROW: lambda self, *sides: exp.Anonymous(this="json_extract_string", expressions=list(sides)),
+    }
 
     def _parse_table_part(self, schema: bool = False) -> exp.Expr | None:
         """Parse quoted text as a string, so that it cannot pass for a table's name."""
         return self._parse_string() or super()._parse_table_part(schema)
+
+    def _parse_map(self) -> Any:
+        """Parse `map {…}[key]` as an item of the map. sqlglot would make a map of the item."""
+        found = super()._parse_map()
+        if not (isinstance(found, exp.ToMap) and isinstance(item := found.this, exp.Bracket)):
+            return found
+        entries = next(part for part in item.dfs() if not isinstance(part, exp.Bracket))
+        entries.replace(exp.ToMap(this=entries.copy()))
+        return item
 
     def _parse_interval(self, *_: Any, **__: Any) -> exp.Interval | None:
         """Parse an interval and keep its text whole. sqlglot would drop the time from '1 day 02:00'."""
@@ -63,9 +88,6 @@ def parse(sql: Sql) -> exp.Expr:
     node = parse_sql(sql, exp.Condition)
     if node.find(exp.Query):
         raise UsageError("an expression cannot hold a subquery; use a join or the sql step", "select")
-    if shift := node.find(exp.BitwiseRightShift, exp.BitwiseLeftShift):  # which is how sqlglot reads `a > > 1`
-        sign = ">" if isinstance(shift, exp.BitwiseRightShift) else "<"
-        raise UsageError(f"broken SQL near '{sign}': there are two in a row", sign)
     check_calls(node)
     return node
 
@@ -75,22 +97,18 @@ def parse_sql(sql: Sql, into: type[exp.Expr] | None = None) -> exp.Expr:
 
     A `${}` outside quotes becomes an `exp.Placeholder`, whose value `parameter_value` returns.
     """
-    if any("\ufdd0" in piece for piece in sql.pieces):
-        raise UsageError("the SQL holds U+FDD0, which is not a character")
-    text = sql.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(sql.pieces[1:]))
+    text, tokens = _tokenize(sql)
+    _mark_json_arrows(tokens)
     try:
-        tokens = _insert_parameters(_Tokenizer(dialect="duckdb").tokenize(text), sql.values)
-        if not tokens:
-            raise UsageError("the expression is empty")
         parser = _Parser(dialect="duckdb")
         nodes = parser.parse_into(into, tokens, text) if into else parser.parse(tokens, text)
-    except TokenError:
-        raise UsageError(f"a quote or comment is never closed in: {_excerpt(text)}") from None
     except ParseError as error:
         if _is_recursion_error(error):
             raise UsageError(TOO_DEEP) from None
         word = _excerpt(error.errors[0].get("highlight") or "") if error.errors else ""
-        raise UsageError(f"broken SQL near '{word}' in: {_excerpt(text)}{_syntax_hint(tokens)}", word or None) from None
+        raise Unsupported(
+            f"broken SQL near '{word}' in: {_excerpt(text)}{_syntax_hint(tokens)}", word or None
+        ) from None
     except RecursionError:
         raise UsageError(TOO_DEEP) from None
     if len(nodes) != 1 or nodes[0] is None:
@@ -99,7 +117,100 @@ def parse_sql(sql: Sql, into: type[exp.Expr] | None = None) -> exp.Expr:
         if not placeholder.name.isdigit():
             raise UsageError("SQL parameters are not supported; write a value as ${name}", "?")
         placeholder.meta["value"] = sql.values[int(placeholder.name)]
-    return nodes[0]
+    return _unchain_calls(nodes[0])
+
+
+def for_duckdb(sql: Sql) -> str:
+    """Return the SQL as it was written, but without comments or backticks, and with each `${}` as a constant."""
+    text, tokens = _tokenize(sql)
+    words: list[str] = []
+    for index, token in enumerate(tokens):
+        word, kinds = text[token.start : token.end + 1], [each.token_type for each in tokens[max(index - 2, 0) : index]]
+        if token.token_type == TokenType.PLACEHOLDER and token.text.isdigit():
+            word = f" {_constant(sql.values[int(token.text)], kinds)} "
+        elif _PARAMETER_MARKER.search(word):
+            word = f" {literal_sql(token.text)} "
+        elif word.startswith("`"):
+            word = quote_name(token.text)
+        gap = text[tokens[index - 1].end + 1 : token.start] if index else ""
+        words += gap if gap.isspace() else " " * bool(gap), word
+    return "".join(words).strip().rstrip("; \n")
+
+
+def _constant(value: object, before: Sequence[TokenType]) -> str:
+    """Return a `${}` as SQL. `before` has the kinds of the two tokens that precede it."""
+    if not isinstance(value, list | tuple):
+        constant = literal_sql(literal(value).value)
+        if before[-1:] in ([TokenType.ORDER_BY], [TokenType.GROUP_BY]):  # where a number would be a position
+            return f"coalesce({constant})"
+        return f"({constant})" if before[-1:] in ([TokenType.INTERVAL], [TokenType.IN]) else constant
+    items = ", ".join(_constant(item, []) for item in value)
+    if before[-1:] == [TokenType.IN]:
+        return f"({items or 'select null where false'})"
+    return items or "select null where false" if before == [TokenType.IN, TokenType.L_PAREN] else f"[{items}]"
+
+
+def _tokenize(sql: Sql) -> tuple[str, list[Token]]:
+    if any("\ufdd0" in piece for piece in sql.pieces):
+        raise UsageError("the SQL holds U+FDD0, which is not a character")
+    text = sql.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(sql.pieces[1:]))
+    try:
+        tokens = _insert_parameters(_Tokenizer(dialect="duckdb").tokenize(text), sql.values)
+    except TokenError:
+        raise UsageError(f"a quote or comment is never closed in: {_excerpt(text)}") from None
+    if not tokens:
+        raise UsageError("the expression is empty")
+    _check_tokens(tokens)
+    return text, tokens
+
+
+def _check_tokens(tokens: Sequence[Token]) -> None:
+    """Refuse the slips that a parser would let pass."""
+    kinds = [None, *(token.token_type for token in tokens), None]
+    for index, (one, other) in enumerate(pairwise(tokens), 1):
+        before, *pair, after = kinds[index - 1 : index + 3]
+        if pair in ([TokenType.GT] * 2, [TokenType.LT] * 2) and other.start > one.end + 1:
+            raise UsageError(f"broken SQL near '{one.text}': there are two in a row", one.text)
+        sign = one if pair[1] == TokenType.NULL else other if pair[0] == TokenType.NULL else None
+        is_bare = after != TokenType.DCOLON if sign is one else before not in (TokenType.IS, TokenType.NOT)
+        if sign and is_bare and sign.token_type in (TokenType.EQ, TokenType.NEQ):
+            test = "is null" if sign.token_type == TokenType.EQ else "is not null"
+            raise UsageError(f"`{sign.text} null` is never true, whatever the value is; write `{test}`", "null")
+
+
+def _mark_json_arrows(tokens: Sequence[Token]) -> None:
+    """Tell `->` on JSON from that of a lambda, which is the first in an argument of a function that takes one."""
+    expected = [(False, False)]  # for each open bracket: whether its function takes a lambda, and one may start here
+    for before, token in pairwise([tokens[0], *tokens]):
+        takes_lambda, may_start = expected[-1]
+        if token.token_type in _OPENERS:
+            expected.append((bool(_TAKES_LAMBDA.fullmatch(before.text)),) * 2)
+        elif token.token_type in _CLOSERS:
+            expected = expected[:-1] or expected
+        elif token.token_type == TokenType.COMMA:
+            expected[-1] = takes_lambda, takes_lambda
+        elif token.token_type in (TokenType.ARROW, TokenType.COLON):
+            expected[-1] = takes_lambda, False
+            if token.token_type == TokenType.ARROW and not may_start:
+                token.token_type = _JSON_ARROW
+
+
+def _unchain_calls(root: exp.Expr) -> exp.Expr:
+    """Rewrite each `x.f(y)` as `f(x, y)`."""
+    for dot in reversed(list(root.find_all(exp.Dot))):
+        if isinstance(called := dot.expression, exp.Anonymous) and not isinstance(dot.parent, exp.Table):
+            parts = dot.this.parts if isinstance(dot.this, exp.Dot) else [dot.this]
+            is_name = all(isinstance(part, exp.Identifier) for part in parts) and not dot.find_ancestor(exp.Lambda)
+            value = exp.column(*parts[::-1]) if is_name else dot.this
+            called.set("expressions", [value, *called.expressions])
+            root = called.pop() if dot is root else root
+            dot.replace(called)
+    return root
+
+
+def column_names(sql: Sql) -> list[str]:
+    """Return the columns that an expression names, as it spells them."""
+    return [column.parts[0].name for column in parse(sql).find_all(exp.Column)]
 
 
 def parameter_value(placeholder: exp.Expr) -> object:
@@ -109,11 +220,29 @@ def parameter_value(placeholder: exp.Expr) -> object:
 def check_calls(node: exp.Expr) -> None:
     """Raise UsageError for an unknown function or a wrong number of arguments."""
     for called in node.find_all(exp.Anonymous):
+        count = len(call_arguments(called))
         if called.name.lower() not in FUNCTION_NAMES:
-            names = [*FUNCTION_NAMES, "if", *map(str.lower, _KEYWORD_FUNCTIONS)]
-            raise UsageError(f"unknown function '{called.name}'", called.name, names)
-        if not isinstance(called.parent, exp.WithinGroup | exp.Dot):
-            check_arity(function_name(called), len(call_arguments(called)), called.name)
+            check_function(called.name)
+        elif not isinstance(called.parent, exp.WithinGroup):
+            try:
+                check_arity(function_name(called), count, called.name)
+            except Unsupported as error:
+                theirs = catalogue.functions().get(called.name.lower())
+                if not theirs or theirs.arities.isdisjoint([count, None]):
+                    raise UsageError(str(error), error.near) from None
+
+
+def check_function(name: str) -> None:
+    """Raise UsageError unless DuckDB has the function and a pipeline may call it."""
+    if catalogue.is_refused(name):
+        raise UsageError(
+            f"{name} is not allowed: SQL reaches no file, setting or variable; pass a value as ${{}}", name
+        )
+    if name.lower() not in catalogue.functions() and name.lower() not in FUNCTION_NAMES:
+        others = sorted(each for each in catalogue.functions() if not catalogue.is_refused(each))
+        raise UsageError(
+            f"unknown function '{name}'", name, [*FUNCTION_NAMES, *map(str.lower, _KEYWORD_FUNCTIONS), *others]
+        )
 
 
 def function_name(node: exp.Expr) -> str:

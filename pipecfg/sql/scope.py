@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 import polars as pl
 from sqlglot import exp
 
-from pipecfg.errors import ColumnTypeError, UsageError
+from pipecfg.errors import UsageError
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.expr.coercion import describe, search_word
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.tree import Call, Column, Expression
+from pipecfg.tables.expr.unsupported import NoOverload
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,22 @@ class Scope:
     keys: tuple[str, ...] | None = None
     aliases: Mapping[str, Expression] = field(default_factory=dict)
     inside: str | None = None
+    # By the id of each node that has been bound: the node, which keeps that id taken, and its value or error.
+    bound: dict[int, tuple[exp.Expr, Expression | UsageError]] = field(default_factory=dict, init=False, compare=False)
+
+    def for_aggregate(self, name: str) -> "Scope":
+        """Return the scope for an aggregate's arguments, if one can stand here."""
+        if self.keys is None and self.inside:
+            raise UsageError(f"{name} cannot stand inside {self.inside}; work it out in an earlier step", name)
+        if self.keys is None:
+            hint = "use it in an aggregate step, or add `over ()` to get its value on every row"
+            raise UsageError(f"{name} makes one value from many rows; {hint}", name)
+        return self.for_arguments(name)
+
+    def for_window(self, name: str) -> "Scope":
+        if self.inside:
+            raise UsageError(f"a window cannot stand inside {self.inside}; derive it as a column first", name)
+        return replace(self, inside=name)
 
     def for_arguments(self, inside: str) -> "Scope":
         """Return the scope for the arguments of the aggregate `inside`."""
@@ -73,7 +90,7 @@ def struct_field(record: Expression, name: str) -> Expression:
         return record
     if not isinstance(record.type, pl.Struct):
         detail = f"{describe(record)} is {type_name(record.type)}"
-        raise ColumnTypeError(f"only a record has a field '{name}', but {detail}", search_word(record))
+        raise NoOverload(f"only a record has a field '{name}', but {detail}", search_word(record))
     fields = pl.Schema(record.type.to_schema())
     if name.casefold() not in map(str.casefold, fields):
         raise UsageError(f"{describe(record)} has no field '{name}' (there are: {', '.join(fields)})", name, fields)

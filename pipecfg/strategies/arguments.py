@@ -8,6 +8,9 @@ from typing import Annotated
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql, Validator
 from pipecfg.tables.columns import Columns, find_column, parse_type
+from pipecfg.tables.expr.tree import Column, is_volatile
+from pipecfg.tables.plan import Aggregate, Filter, Plan, Query, Select, ancestry
+from pipecfg.tables.table import LazyTable
 
 
 def _parse(sql: Sql) -> None:
@@ -56,3 +59,18 @@ def about(argument: str | None, formula: Sql | None = None) -> Iterator[None]:
         error.argument = error.argument or argument
         error.formula = error.formula if formula is None or formula.values else str(formula)
         raise
+
+
+def computed_once(table: LazyTable) -> LazyTable:
+    """Have the rows held if the step's SQL is random, so that everything that uses them gets the same."""
+    before = {parent.plan for parent in table.parents}
+    own = ancestry([table.plan], lambda plan: (parent for parent in plan.parents if parent not in before))
+    if any(map(_is_volatile, own)):
+        table.schedule(keep=None)
+    return table
+
+
+def _is_volatile(plan: Plan) -> bool:
+    if isinstance(plan, Select | Aggregate):
+        return any(is_volatile(value) for value in plan.outputs.values() if not isinstance(value, Column))
+    return is_volatile(plan.condition) if isinstance(plan, Filter) else isinstance(plan, Query) and bool(plan.volatile)

@@ -1,14 +1,17 @@
 """Strategies that change a table's columns and keep its rows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
+from toolz import groupby
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.plugins import strategy
+from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
 from pipecfg.sql.scope import struct_field
-from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
+from pipecfg.strategies.arguments import Formula, Names, TypeName, about, computed_once, find_columns
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
 from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.expr.by_value import read_as
@@ -99,6 +102,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
 
     def build(plan: Plan) -> Plan:
         known, batch = dict(plan.columns), dict[str, Expression]()
+        _require_one_spelling(columns, plan)
         for name, formula in columns.items():
             with about(name, formula):
                 expression = bind(formula, known)
@@ -110,7 +114,28 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
             batch[name], known[name] = expression, expression.type
         return Select(plan, plan.kept() | batch)
 
-    return input.then(build)
+    return computed_once(input.then(build))
+
+
+def _require_one_spelling(formulas: Mapping[str, Sql], plan: Plan) -> None:
+    """Refuse `amount: Amount * 2`, which may mean to replace the column or to add one."""
+    from pipecfg.sql.parse import column_names
+
+    spellings = groupby(str.casefold, plan.columns)
+    doubtful = {
+        name.casefold(): name
+        for name in formulas
+        if name not in plan.columns and len(spellings.get(name.casefold(), ())) == 1
+    }
+    for key, formula in formulas.items() if doubtful else ():
+        for used in column_names(formula):
+            if (name := doubtful.get(used.casefold(), used)) != used:
+                with about(key, formula):
+                    raise UsageError(
+                        f"'{name}' and '{used}' spell one column in two ways; "
+                        "spell it alike to replace it, or give the new column another name",
+                        used,
+                    )
 
 
 @strategy(lazy=True, rejects=True)
@@ -160,17 +185,33 @@ def _became_null(before: Expression, after: Expression) -> Expression:
 
 
 @strategy(lazy=True)
-def fill(input: LazyTable, /, **values: Any) -> LazyTable:
-    """Put a value in the place of each null.
+def fill(input: LazyTable, /, every_column: Any = None, **values: Any) -> LazyTable:
+    """Put a value in the place of each null. A value alone goes into every column that it fits as it is.
 
     - fill: {amount: 0, country: unknown}
+    - fill: 0
     """
+    return input.then(lambda plan: Select(plan, plan.kept() | filled(plan, every_column) | filled(plan, values)))
 
-    def build(plan: Plan) -> Plan:
-        found = _resolve_keys(values, plan)
-        return Select(plan, plan.kept() | {name: _fill_nulls(plan, name, value) for name, value in found.items()})
 
-    return input.then(build)
+def filled(plan: Plan, values: object) -> dict[str, Expression]:
+    """Return the columns that a `fill` changes. `values` is a mapping by column, or one value for all that it fits."""
+    if isinstance(values, Mapping):
+        found = _resolve_keys({as_text(name): value for name, value in values.items()}, plan)
+    else:
+        found = {name: values for name, dtype in plan.columns.items() if values is not None and _fits(values, dtype)}
+    return {name: _fill_nulls(plan, name, value) for name, value in found.items()}
+
+
+def _fits(value: object, dtype: pl.DataType) -> bool:
+    if isinstance(value, list):
+        raise UsageError("'fill' takes one value for all columns, or a mapping such as {amount: 0}")
+    own = literal(value).type
+    if own.is_numeric() and dtype.is_numeric():
+        return fold_cast(literal(as_text(value)), widened_type(dtype)) is not None
+    if isinstance(dtype, pl.Enum):
+        return value in dtype.categories.to_list()
+    return dtype in (own, EMPTY) or (own.is_temporal() and isinstance(dtype, pl.Datetime))
 
 
 def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:

@@ -28,13 +28,15 @@ def join(
     how: How = "inner",
     expect: Literal["many-to-one", "one-to-one", "one-to-many", "many-to-many"] | None = None,
     asof: Keys | None = None,
+    within: str | None = None,
 ) -> LazyTable:
     """Add the columns of another table's matching rows.
 
     `on` is a name, a list, or `{left: right}`. Null keys match nothing. Rows follow the left table; keys
     appear once, under the left name, and other names that clash get `_right`. `expect` fails the step if a key
     is repeated on a "one" side; without it, a key that is repeated on both sides does. With `asof: {left: right}`,
-    a row meets only the latest one at or before it.
+    a row meets only the latest one at or before it. `within`, such as `2 hours` or a number, makes an older one no
+    match.
 
     - join: {table: "context:customers", on: {customer_id: id}, how: left, expect: many-to-one}
     """
@@ -44,6 +46,8 @@ def join(
         raise UsageError("'join' needs 'on': a column that both tables have, or {left: right}")
     if asof and how in ("right", "full"):
         raise UsageError(f"'asof' looks up a row for each left row, so it cannot be a {how} join", "asof")
+    if within is not None and not asof:
+        raise UsageError("'within' goes with 'asof'", "within")
 
     def pairs(left: Plan, right: Plan) -> tuple[list[Pair], list[Pair]]:
         with about("on"):
@@ -59,7 +63,7 @@ def join(
 
     def build(left: Plan, right: Plan) -> Plan:
         keys, asof_keys = pairs(left, right)
-        return joined(left, right, keys, how, *asof_keys)
+        return joined(left, right, keys, how, next(iter(asof_keys), None), within)
 
     result = input.then(build, table)
     if expect:

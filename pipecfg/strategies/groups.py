@@ -1,30 +1,40 @@
 """Strategies that summarise or reshape a table."""
 
+from typing import Any
+
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, DataError, UsageError
 from pipecfg.plugins import strategy
 from pipecfg.spec.scalars import as_text
-from pipecfg.strategies.arguments import Formula, Names, about, find_columns
-from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT, find_column, type_name
-from pipecfg.tables.expr.functions import aggregate_by_name, call, count_over
-from pipecfg.tables.expr.tree import Call, Expression, Literal
-from pipecfg.tables.plan import Aggregate, Explode, Plan, Select, spare_name
+from pipecfg.strategies.arguments import Formula, Names, about, computed_once, find_columns, listed
+from pipecfg.strategies.columns import filled
+from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, TEXT, find_column, type_name
+from pipecfg.tables.expr.by_value import by_value
+from pipecfg.tables.expr.coercion import cast
+from pipecfg.tables.expr.functions import aggregate_by_name, call, count_over, count_rows
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, can_cast
+from pipecfg.tables.plan import Aggregate, Explode, InMemory, Plan, Select, spare_name
 from pipecfg.tables.rules import Rule, enforce, quoted
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import shared_type, widen
+from pipecfg.tables.written import reading_of
 
 MAX_PIVOT_COLUMNS = 5_000
+_STATISTICS = {"nulls": INTEGER, "distinct": INTEGER, "min": TEXT, "max": TEXT, "mean": FLOAT}
+
+Groups = str | list[str | dict[str, Formula]] | dict[str, Formula]
 
 
 @strategy(lazy=True)
-def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) -> LazyTable:
+def aggregate(input: LazyTable, /, by: Groups | None = None, **columns: Formula) -> LazyTable:
     """One row for each group of `by`, in order of first appearance, or one row in all. Null is a group too.
 
-    Each other key is a new column, from an SQL aggregate. One may use those above it.
+    `by` takes columns, and `{name: expression}`. Each other key is a new column, from an SQL aggregate. One may use
+    those above it.
 
     - aggregate:
-        by: country
+        by: [country, {large: amount > 100}]
         orders: count(*)
         revenue: sum(amount)
     """
@@ -35,36 +45,72 @@ def aggregate(input: LazyTable, /, by: Names | None = None, **columns: Formula) 
 
     def build(plan: Plan) -> Plan:
         with about("by"):
-            keys = find_columns(by, plan.columns)
+            keys = _group_keys(by, plan)
+        # A key that is computed gets a name of its own, since it may be called like the column that it is made from.
+        working = {
+            name: name if key == Column(key.type, name) else spare_name(f"key {name}", plan.columns, columns)
+            for name, key in keys.items()
+        }
+        computed = {name: Column(keys[name].type, own) for name, own in working.items() if own != name}
         outputs: dict[str, Expression] = {}
         for name, formula in columns.items():
             with about(name):
                 if name in keys:
                     raise UsageError(f"'{name}' is in `by` too; give the new column another name")
-                outputs[name] = bind_aggregate(formula, plan.columns, keys, outputs)
-        return Aggregate(plan, keys, outputs)
+                outputs[name] = bind_aggregate(
+                    formula, plan.columns, [each for each in keys if each not in computed], computed | outputs
+                )
+        if not computed:
+            return Aggregate(plan, list(keys), outputs)
+        keyed = Select(plan, plan.kept() | {working[name]: keys[name] for name in computed})
+        groups = Aggregate(keyed, list(working.values()), outputs)
+        return Select(groups, {name: groups.column(own) for name, own in working.items()} | groups.kept(outputs))
 
-    return input.then(build).closed()
+    return computed_once(input.then(build)).closed()
+
+
+def _group_keys(by: Groups | None, plan: Plan) -> dict[str, Expression]:
+    from pipecfg.sql.bind import bind
+
+    keys: dict[str, Expression] = {}
+    for entry in listed(by, plan.columns) if isinstance(by, str) else [by] if isinstance(by, dict) else by or []:
+        if isinstance(entry, str):
+            found = plan.kept([find_column(entry, plan.columns)])
+        else:
+            found = {name: bind(formula, plan.columns) for name, formula in entry.items()}
+        for name, key in found.items():
+            if keys.setdefault(name, key) != key:
+                raise UsageError(f"`by` has two keys named '{name}'", name)
+    return keys
 
 
 @strategy(lazy=True)
 def pivot(
-    input: LazyTable, *, index: Names | None = None, columns: str, values: str, aggregate: str | None = None
+    input: LazyTable,
+    *,
+    index: Names | None = None,
+    columns: str,
+    values: Names,
+    aggregate: str | None = None,
+    fill: Any = None,
 ) -> LazyTable:
     """Make a column of each value of `columns`, with a row for each `index` (by default, all other columns).
 
     Where several rows meet in a cell, `aggregate` combines them: sum, count, avg, min, max, first and so on.
-    Without it, that is an error. A cell that no row meets is null.
+    Without it, that is an error. A cell that no row meets is null, or `fill` where that fits. With several `values`,
+    the columns are named like `amount_DE`.
 
     - pivot: {index: customer_id, columns: country, values: amount, aggregate: sum}
     """
 
-    def resolve_columns(plan: Plan) -> tuple[list[str], str, str]:
-        label, value = find_column(columns, plan.columns), find_column(values, plan.columns)
+    def resolve_columns(plan: Plan) -> tuple[list[str], str, list[str]]:
+        label, shown = find_column(columns, plan.columns), find_columns(values, plan.columns)
+        if not shown:
+            raise UsageError("'values' needs a column", "values")
         if (dtype := plan.columns[label]).is_nested():
             raise ColumnTypeError(f"'{label}' is {type_name(dtype)}, so its values cannot name columns", label)
         keys = find_columns(index, plan.columns) if index is not None else plan.columns
-        return [name for name in keys if name != label and (index is not None or name != value)], label, value
+        return [name for name in keys if name != label and (index is not None or name not in shown)], label, shown
 
     def unique_cell_rule(plan: Plan) -> tuple[Plan, list[Rule]]:
         keys, label, _ = resolve_columns(plan)
@@ -72,38 +118,58 @@ def pivot(
         return plan, [Rule(repeated, f"{quoted([*keys, label])} is repeated", [*keys, label])]
 
     def to_cells(plan: Plan) -> Plan:
-        keys, label, value = resolve_columns(plan)
+        keys, label, shown = resolve_columns(plan)
+        prefixes.clear()
+        prefixes.update({spare_name(f"cell {name}", plan.columns): f"{name}_" * (len(shown) > 1) for name in shown})
         with about("aggregate"):
-            cell = aggregate_by_name(aggregate or "first", plan.column(value))
-        return Aggregate(plan, [*keys, label], {spare_name("cell", plan.columns): cell})
+            outputs = [aggregate_by_name(aggregate or "first", plan.column(name)) for name in shown]
+        return Aggregate(plan, [*keys, label], dict(zip(prefixes, outputs, strict=True)))
 
     def spread(plan: Plan) -> Plan:
-        *keys, label, cell = plan.columns
-        outputs = {}
-        for label_value in labels:
-            name, column = as_text(label_value), plan.column(label)
-            if name in keys or name in outputs:
-                raise DataError(f"'{label}' holds '{name}', and there is already a column of that name")
-            in_column = (
-                call("is_null", column)
-                if label_value is None
-                else Call(BOOLEAN, "=", (column, Literal(column.type, label_value)))
-            )
-            outputs[name] = aggregate_by_name("first", plan.column(cell), in_column)
-        return Aggregate(plan, keys, outputs) if keys or outputs else Select(plan, {})
+        *keys, label = (name for name in plan.columns if name not in prefixes)
+        wide = InMemory(_spread(rows, keys, label, prefixes))
+        made = Select(wide, wide.kept(list(wide.columns)[len(keys) :]))
+        return Select(wide, {name: plan.column(name) for name in keys} | made.kept() | filled(made, fill))
 
+    prefixes: dict[str, str] = {}  # of the new columns' names, for each column of cells
     if not aggregate:
         enforce(input, unique_cell_rule, advice="; say with `aggregate: sum`, for example, how to combine them")
     cells = input.then(to_cells)
-    found = cells.collect()[:, -2].unique(maintain_order=True)
+    rows = cells.collect()
+    table = cells.then(spread)
+    table.open = rows.is_empty()  # no rows, so no telling which columns later steps may expect
+    return table
+
+
+def _spread(cells: pl.DataFrame, keys: list[str], label: str, prefixes: dict[str, str]) -> pl.DataFrame:
+    """Put each cell in its row and column, in time that does not depend on how many columns there are."""
+    found = cells[label].unique(maintain_order=True)
     labels = found.to_list()
     if not found.equals(pl.Series(labels, dtype=found.dtype)):
-        raise DataError(f"'{found.name}' holds nanoseconds, which a column's name cannot; round them first")
-    if len(labels) > MAX_PIVOT_COLUMNS:
-        raise DataError(f"this would make {len(labels):,} columns: the limit is {MAX_PIVOT_COLUMNS:,}")
-    table = cells.then(spread)
-    table.open = not labels  # no rows, so no telling which columns later steps may expect
-    return table
+        raise DataError(f"'{label}' holds nanoseconds, which a column's name cannot; round them first")
+    if (width := len(labels) * len(prefixes)) > MAX_PIVOT_COLUMNS:
+        raise DataError(f"this would make {width:,} columns: the limit is {MAX_PIVOT_COLUMNS:,}")
+
+    def numbered(names: list[str]) -> pl.Series:
+        """Number the different values of these columns, from 0, in order of first appearance."""
+        values = {str(number): cells[name] for number, name in enumerate(names)}
+        if not values:
+            return pl.zeros(cells.height, INTEGER, eager=True)
+        first = pl.DataFrame(values).with_row_index().select(pl.col("index").min().over(list(values)))
+        return first.to_series().rank("dense").cast(INTEGER) - 1
+
+    row, column = numbered(keys), numbered([label])
+    height, starts = row.n_unique(), row.is_first_distinct()
+    positions = pl.repeat(None, height * len(labels), dtype=pl.UInt32, eager=True)
+    positions.scatter(column * height + row, pl.int_range(cells.height, dtype=pl.UInt32, eager=True))
+    wide = {name: cells[name].filter(starts) for name in keys}
+    for cell, prefix in prefixes.items():
+        stacked = cells[cell].gather(positions)
+        for number, text in enumerate(map(as_text, labels)):
+            if prefix + text in wide:
+                raise DataError(f"'{label}' holds '{text}', and there is already a column named '{prefix}{text}'")
+            wide[prefix + text] = stacked.slice(number * height, height)
+    return pl.DataFrame(wide)
 
 
 @strategy(lazy=True)
@@ -137,3 +203,46 @@ def unpivot(
         return Explode(Select(plan, plan.kept(keys) | lists), [name, value])
 
     return input.then(build).closed(unless=input.open)
+
+
+@strategy(lazy=True)
+def describe(input: LazyTable) -> LazyTable:
+    """Give a row for each column: its `column` name, `type`, `nulls`, `distinct` values, `min`, `max` and `mean`.
+
+    `min` and `max` are text, since the columns' types differ.
+
+    - describe
+    """
+
+    def build(plan: Plan) -> Plan:
+        if not plan.columns:
+            return InMemory(pl.DataFrame(schema={"column": TEXT, "type": TEXT, **_STATISTICS}))
+        found = [_statistics(column) for column in plan.kept().values()]
+        totals = Aggregate(
+            plan, (), {f"{name} {n}": each[name] for n, each in enumerate(found) for name in _STATISTICS}
+        )
+        lists: dict[str, Expression] = {
+            "column": Literal(pl.List(TEXT), tuple(plan.columns)),
+            "type": Literal(pl.List(TEXT), tuple(map(type_name, plan.columns.values()))),
+        }
+        for name, dtype in _STATISTICS.items():
+            lists[name] = Call(
+                pl.List(dtype), "list_value", tuple(totals.column(f"{name} {n}") for n in range(len(found)))
+            )
+        return Explode(Select(totals, lists), list(lists))
+
+    return input.then(build).closed()
+
+
+def _statistics(column: Expression) -> dict[str, Expression]:
+    reading = reading_of(column.type)
+    value = column if reading is None or reading.doubt else by_value(column)
+    found: dict[str, Expression] = {name: Literal(dtype, None) for name, dtype in _STATISTICS.items()}
+    found["nulls"] = call("-", count_rows(), AggregateCall(INTEGER, "count", (column,)))
+    found["distinct"] = AggregateCall(INTEGER, "count", (column,), distinct=True)
+    for name in ("min", "max") if can_cast(column.type, TEXT) and column.type != EMPTY else ():
+        function, arguments = (name, (column,)) if value is column else (f"arg_{name}", (column, value))
+        found[name] = cast(AggregateCall(column.type, function, arguments), TEXT)
+    if value.type.is_numeric():
+        found["mean"] = aggregate_by_name("avg", value)
+    return found

@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
+from pipecfg.engines import has_workers
 from pipecfg.errors import DataError, UsageError
 from pipecfg.plugins import strategy
 from pipecfg.protocols import Sql, StrategyContext, Validator
-from pipecfg.strategies.arguments import about
+from pipecfg.strategies.arguments import about, computed_once
 from pipecfg.tables.actions import Count
-from pipecfg.tables.plan import Plan
+from pipecfg.tables.plan import Plan, Query
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.tables.unions import stacked
 
 
 def _stored_tables(query: Sql) -> set[str]:
-    from pipecfg.sql.query.syntax import parse_query, table_names
+    from pipecfg.sql.statement import Statement
 
-    return {name for name in table_names(parse_query(query)) if name.casefold() != "input"}
+    return {name for name in Statement(query).tables if name.casefold() != "input"}
 
 
 def _results_named(arguments: Mapping[str, Any]) -> set[str]:
@@ -34,20 +35,19 @@ def sql(
 ) -> LazyTable:
     """Run one SELECT over `input` and stored tables, by name. It reaches no file.
 
-    [Queries](expressions.md#queries) lists what it may hold.
+    [Queries](expressions.md#queries) says more.
 
     - sql: |
         select name, sum(amount) as total
         from input join customers on customers.id = customer_id
         group by name
     """
-    from pipecfg.sql.query.planner import Planner
     from pipecfg.sql.query.set_operations import one_row
-    from pipecfg.sql.query.syntax import has_star, parse_query, table_names
+    from pipecfg.sql.statement import Statement
 
-    parsed = parse_query(query)
+    statement = Statement(query)
     tables = {}
-    for name in table_names(parsed):
+    for name in statement.tables:
         with about("query"):
             if not isinstance(table := input if name.casefold() == "input" else context.table(name), LazyTable):
                 raise UsageError(
@@ -58,13 +58,16 @@ def sql(
     surplus: list[Plan] = []
 
     def build(_: Plan, *plans: Plan) -> Plan:
-        planner = Planner(dict(zip(tables, plans, strict=True)), lenient=is_open)
         with about("query"):
-            plan = planner.plan(parsed)
-        surplus[:] = planner.state.scalar_subquery_checks
+            plan, surplus[:] = statement.plan(dict(zip(tables, plans, strict=True)), lenient=is_open)
         return plan
 
     result = LazyTable(one_row).then(build, *tables.values())  # a query need not have a table
+    if isinstance(result.plan, Query) and tables and has_workers(context.pending.engine):
+        raise UsageError(
+            "only DuckDB computes this query, in one process, so it cannot run on Spark; "
+            "use the Polars engine, or steps such as derive, explode and join"
+        )
     if surplus:
         Count(result.then(lambda _: stacked(surplus)), _refuse_surplus).defer()
-    return result.closed(unless=is_open and has_star(parsed))
+    return computed_once(result).closed(unless=is_open and statement.has_star)

@@ -6,7 +6,16 @@ import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.plugins import strategy
-from pipecfg.strategies.arguments import Formula, Keys, Names, find_columns, find_pairs, is_column, listed
+from pipecfg.strategies.arguments import (
+    Formula,
+    Keys,
+    Names,
+    computed_once,
+    find_columns,
+    find_pairs,
+    is_column,
+    listed,
+)
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.joins import joined
 from pipecfg.tables.plan import Distinct, Explode, Filter, Limit, Order, Plan, Select
@@ -50,7 +59,7 @@ def filter(
             )
         return joined(plan, other, find_pairs(keys, plan.columns, other.columns), "semi")
 
-    table = input.then(apply_where) if where else input
+    table = computed_once(input.then(apply_where)) if where else input
     return table if on_what is None else table.then(semi_join, on_what).closed(unless=input.open)
 
 

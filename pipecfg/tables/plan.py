@@ -14,7 +14,7 @@ import polars as pl
 from pipecfg.protocols import StrategyContext, current_step
 from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import Columns
-from pipecfg.tables.expr.tree import Column, Expression, Literal
+from pipecfg.tables.expr.tree import Column, Expression, Literal, Volatile
 from pipecfg.tables.source_sink import Source
 from pipecfg.tables.written import require_one_spelling, stacked_type
 
@@ -184,6 +184,43 @@ class Join(Derived):
     @cached_property
     def columns(self) -> Columns:
         return self.parent.columns if self.how in ("semi", "anti") else {**self.parent.columns, **self.right.columns}
+
+
+@dataclass(eq=False, repr=False)
+class RangeJoin(Derived):
+    """A join on comparisons such as `<=`, each of a left and a right column. It is otherwise like `Join`."""
+
+    right: Plan
+    tests: Sequence[tuple[str, str, str]]  # left column, operator, right column
+    how: typing.Literal["inner", "semi", "anti"]
+
+    @property
+    def parents(self) -> Sequence[Plan]:
+        return self.parent, self.right
+
+    @cached_property
+    def columns(self) -> Columns:
+        return {**self.parent.columns, **self.right.columns} if self.how == "inner" else self.parent.columns
+
+
+@dataclass(eq=False, repr=False)
+class Query(Plan):
+    """A whole query that DuckDB computes. `sources` has, for each result, the tables' columns that it is made from."""
+
+    sql: str
+    tables: dict[str, Plan]
+    results: Columns
+    sources: dict[str, tuple[tuple[str, str], ...]]
+    selectors: tuple[tuple[str, str], ...]  # the columns by which it filters, joins or groups
+    zone: str
+    volatile: Volatile | None
+
+    def __post_init__(self) -> None:
+        self.columns = self.results
+
+    @property
+    def parents(self) -> Sequence[Plan]:
+        return list(self.tables.values())
 
 
 @dataclass(eq=False, repr=False)

@@ -96,6 +96,22 @@ def test_an_argument_is_refused_by_every_way_in(api, fill, strategy, others, nam
     assert CANARY not in checked.text + api.post("preview", json={"text": text, "line": 2}).text
 
 
+@pytest.mark.parametrize(
+    "query",
+    [
+        "from read_csv('ABS/secret.csv')",
+        "from range(1), 'ABS/secret.csv'",
+        "from read_json('SELF/api/schema')",
+        "select getenv('PRIVATE') from range(1)",
+        "select '10.0.0.1'::inet from range(1)",
+    ],
+)
+def test_sql_reaches_no_file_url_variable_or_extension(api, fill, query):
+    answer = api.run(f"pipeline:\n  - sql: {json.dumps(fill(query))}\n")
+    assert answer.status_code == 422 and CANARY not in answer.text
+    assert "no file" in answer.text or "none is ever loaded" in answer.text
+
+
 @pytest.mark.parametrize("text", CONFIGS)
 def test_a_config_is_refused_whether_posted_saved_or_run_by_a_trusted_one(api, fill, text):
     assert_refused(api.run(fill(text)))

@@ -1,9 +1,7 @@
 """Expressions applied to frames, and what steps may ask about an expression."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import polars as pl
 import pytest
@@ -14,7 +12,6 @@ from pipecfg.protocols import Sql
 from pipecfg.sql.bind import bind, bind_aggregate, bind_condition
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER, TEXT
 from pipecfg.tables.expr.functions import aggregate_by_name, count_over, count_rows, row_number_over
-from pipecfg.tables.expr.signatures import FUNCTION_NAMES
 from pipecfg.tables.expr.tree import Call, Column, Literal, depends_on_order, is_rowwise, referenced_columns
 
 FRAME = pl.LazyFrame({"k": ["w", None, "e", "w"], "n": pl.Series([5, 7, None, 1], dtype=pl.Int32), "void": [None] * 4})
@@ -169,8 +166,3 @@ def test_running_needs_no_parser_and_no_other_table_library():
         "assert not {'pandas', 'numpy', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-
-
-def test_the_manual_lists_every_function():
-    page = (Path(__file__).parents[2] / "docs" / "expressions.md").read_text(encoding="utf-8")
-    assert set(FUNCTION_NAMES) - set(re.findall(r"`(\w+)", page)) == set()

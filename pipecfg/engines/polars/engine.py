@@ -11,13 +11,13 @@ import polars as pl
 
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars.expressions import explain
-from pipecfg.engines.polars.operations import PolarsFrame, column_by_name, translate
+from pipecfg.engines.polars.operations import PolarsFrame, column_by_name, query, range_join, translate
 from pipecfg.engines.polars.ordering import required_order
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.protocols import TimedOut, deadline
 from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.expr.tree import Column
-from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Scan, Select, to_compute
+from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Query, RangeJoin, Scan, Select, to_compute
 from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
@@ -93,19 +93,35 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
             continue
         if isinstance(plan, Scan):
             frame, order_columns, size = PolarsFrame(plan.source.scan_of(used[plan]), size=plan.source.size)
+        elif isinstance(plan, Query | RangeJoin):  # which DuckDB computes from whole tables
+            tables = pl.collect_all(
+                [_pruned(rows[each].frame, each, used[each]) for each in plan.parents], engine="streaming"
+            )
+            result = query(plan, tables) if isinstance(plan, Query) else range_join(plan, *tables)
+            frame, order_columns, size = PolarsFrame(_padded(result, plan), size=int(result.estimated_size()))
         else:
             frame, order_columns, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
             sizes = [rows[parent].size for parent in plan.parents]
             size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _with_deadline(deadline.get(), frame)
-        weights[plan] = 1 + sum(weights[parent] for parent in plan.parents)
+        weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
         if weights[plan] > MAX_WEIGHT:
             frame, weights[plan] = frame.collect().lazy(), 1
         elif consumers[plan] > 1:
             frame = _cache(frame)
         rows[plan] = PolarsFrame(frame, order_columns, size)
     return [rows[root].frame for root in roots]
+
+
+def _pruned(frame: pl.LazyFrame, plan: Plan, used: set[str]) -> pl.LazyFrame:
+    return frame.select(column_by_name(name) for name in plan.columns if name in used)
+
+
+def _padded(rows: pl.DataFrame, plan: Plan) -> pl.LazyFrame:
+    """Add nulls for the plan's columns that nothing uses."""
+    nulls = (pl.lit(None, dtype).alias(name) for name, dtype in plan.columns.items() if name not in rows)
+    return rows.lazy().with_columns(nulls).select(map(column_by_name, plan.columns))
 
 
 def _with_deadline(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
@@ -131,9 +147,9 @@ def _cache(frame: pl.LazyFrame) -> pl.LazyFrame:
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
     """Compute each operation of a failed query in turn. Return the first that fails, and the reason."""
     for position, plan in enumerate(to_compute(*roots), 1):
-        if plan.materialized is not None or not isinstance(plan, Scan | Select | Filter | Aggregate):
+        if plan.materialized is not None or not isinstance(plan, Scan | Select | Filter | Aggregate | Query):
             continue
-        names = list(plan.columns) if isinstance(plan, Scan) else []
+        names = list(plan.columns) if isinstance(plan, Scan | Query) else []
         if isinstance(plan, Select | Aggregate):
             names = [name for name, expression in plan.outputs.items() if not isinstance(expression, Column)]
         if names or isinstance(plan, Filter):

@@ -1,10 +1,13 @@
 """Translates each operation of a plan to Polars."""
 
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
+from pipecfg.engines.duckdb import database
+from pipecfg.engines.duckdb.expressions import matching_rows
 from pipecfg.engines.polars import expressions
 from pipecfg.engines.polars.ordering import RowOrder
 from pipecfg.tables import plan as plans
@@ -99,6 +102,16 @@ def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> 
         build_side=side,
     )
     return PolarsFrame(frame, left.order_columns + right.order_columns)
+
+
+def query(plan: plans.Query, tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    return database.run(plan.sql, dict(zip(plan.tables, tables, strict=True)), plan.columns, plan.zone)
+
+
+def range_join(plan: plans.RangeJoin, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
+    ours, operators, theirs = zip(*plan.tests, strict=True)
+    positions = matching_rows([left[name] for name in ours], operators, [right[name] for name in theirs], plan.how)
+    return pl.DataFrame([column for side, rows in zip((left, right), positions, strict=False) for column in side[rows]])
 
 
 def _build_side(left: PolarsFrame, right: PolarsFrame) -> Any:

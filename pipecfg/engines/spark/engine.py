@@ -18,7 +18,7 @@ from pipecfg.engines.spark.spark_sql import SqlTranslator
 from pipecfg.errors import DataError
 from pipecfg.protocols import current_step
 from pipecfg.tables.actions import QueryResult
-from pipecfg.tables.plan import Join, Limit, Plan, Scan, Sort, to_compute
+from pipecfg.tables.plan import Join, Limit, Plan, Query, RangeJoin, Scan, Sort, to_compute
 from pipecfg.tables.source_sink import Sink, SourceError
 
 Targets = Sequence[tuple[Plan, Sink | None]]
@@ -53,14 +53,16 @@ def _fits_on_driver(plans: Sequence[Plan]) -> bool:
     """Return whether all the rows are on the driver already, and cannot become many."""
     max_rows: dict[Plan, int] = {}
     for plan in plans:
-        if plan.materialized is None and not plan.parents:
+        if plan.materialized is None and isinstance(plan, Scan):
             return False
         sizes = (
             [plan.materialized.height]
             if plan.materialized is not None
             else [max_rows[parent] for parent in plan.parents]
         )
-        max_rows[plan] = sum(sizes) + (math.prod(sizes) if isinstance(plan, Join) and plan.materialized is None else 0)
+        max_rows[plan] = sum(sizes) + (
+            math.prod(sizes) if isinstance(plan, Join | RangeJoin) and plan.materialized is None else 0
+        )
         if max_rows[plan] > FEW_ROWS and plan.materialized is None and not isinstance(plan, Limit):
             return False
     return True
@@ -116,6 +118,8 @@ def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: Exit
         names = [name for name in plan.columns if name in used[plan]]
         if plan.materialized is not None:
             frame = from_polars(plan.materialized, names)
+        elif isinstance(plan, Query):  # which has no table, or the step would have been refused
+            frame = from_polars(local.compute([(plan, None)])[0].frame, names)
         elif isinstance(plan, Scan):
             frame = sources.scan(plan.source, used[plan])
         elif (

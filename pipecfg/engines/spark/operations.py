@@ -41,6 +41,8 @@ def translate(plan: Plan, used: set[str], ordered: bool, translator: SqlTranslat
             return _explode(frame, plan)
         case plans.Join():
             return _join(plan, *parents)
+        case plans.RangeJoin():
+            return _join_on(plan.tests, plan.how, frame, _with_new_names(parents[1]))
     raise NotImplementedError(plan)
 
 
@@ -114,15 +116,21 @@ def _join(plan: Join, left: SparkFrame, right: SparkFrame) -> SparkFrame:
     right = _with_new_names(right)  # the two may be one table
     if plan.asof:
         return _asof_join(plan, left, right)
-    equal = " and ".join(f"{left.names[left_key]} = {right.names[right_key]}" for left_key, right_key in plan.keys)
-    if plan.how in ("semi", "anti"):
-        return replace(left, data=left.data.join(right.data, expr(equal or "true"), plan.how), is_sorted=False)
+    return _join_on([(ours, "=", theirs) for ours, theirs in plan.keys], plan.how, left, right)
+
+
+def _join_on(tests: Sequence[tuple[str, str, str]], how: plans.How, left: SparkFrame, right: SparkFrame) -> SparkFrame:
+    on = expr(
+        " and ".join(f"{left.names[ours]} {sign} {right.names[theirs]}" for ours, sign, theirs in tests) or "true"
+    )
+    if how in ("semi", "anti"):
+        return replace(left, data=left.data.join(right.data, on, how), is_sorted=False)
     names, columns = {**left.names, **right.names}, {**left.columns, **right.columns}
-    if plan.how not in ("right", "full"):
-        data = left.data.join(right.data, expr(equal or "true"), plan.how)
+    if how not in ("right", "full"):
+        data = left.data.join(right.data, on, how)
         return SparkFrame(data, names, (*left.order, *right.order), columns)
     mark, unmatched = unique_name(), unique_name()  # the right rows without a partner come last
-    data = left.data.selectExpr("*", f"0L as {mark}").join(right.data, expr(equal or "true"), plan.how)
+    data = left.data.selectExpr("*", f"0L as {mark}").join(right.data, on, how)
     data = data.selectExpr("*", f"coalesce({mark}, 1L) as {unmatched}").drop(mark)
     return SparkFrame(data, names, (unmatched, *left.order, *right.order), columns)
 

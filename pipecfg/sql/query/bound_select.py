@@ -16,6 +16,7 @@ class BoundSelect:
     sources: list[Plan]
     conditions: list[Expression] = field(default_factory=list)
     outputs: list[tuple[str, Expression]] = field(default_factory=list)
+    stages: dict[str, Expression] = field(default_factory=dict)  # columns for large aliases, computed in this order
     keys: list[Expression] | None = None  # None unless it makes groups
     having: Expression | None = None
     qualify: Expression | None = None
@@ -28,7 +29,7 @@ class BoundSelect:
     def post_group_expressions(self) -> list[Expression]:
         """Return the expressions that are computed after grouping."""
         outputs, order = (value for _, value in self.outputs), (key.expression for key in self.order)
-        return [*outputs, *order, *self.distinct_on, *filter(None, [self.having, self.qualify])]
+        return [*self.stages.values(), *outputs, *order, *self.distinct_on, *filter(None, [self.having, self.qualify])]
 
 
 class QueryState:

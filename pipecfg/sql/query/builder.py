@@ -1,6 +1,6 @@
 """Builds the plan of a bound SELECT, clause by clause in SQL's order of evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from pipecfg.errors import UsageError
@@ -22,10 +22,14 @@ def build_plan(state: QueryState, select: BoundSelect, domain: Domain | None = N
     domain_keys = [plan.column(domain.key)] if domain else []
     values = [_partition_windows(value, domain_keys) for value in select.post_group_expressions()]
     if select.keys is not None:
-        plan, values = _group(state, plan, select.keys, values, domain)
+        plan, values = _group(state, plan, select.keys, values, domain, select.stages)
     qualify = values.pop() if select.qualify else None
     if select.having:
         plan = apply_filters(state, plan, [values.pop()])
+    for name, value in zip(select.stages, values, strict=False):
+        plan, [column] = _compute_columns(state, plan, [value])
+        plan = Select(plan, plan.kept() | {name: column})
+    values = values[len(select.stages) :]
     if qualify:
         windows = find_all([*values, qualify], Window)
         plan, columns = _compute_columns(state, plan, windows)
@@ -64,7 +68,12 @@ def _partition_windows(value: Expression, domain_keys: Sequence[Column]) -> Expr
 
 
 def _group(
-    state: QueryState, plan: Plan, keys: Sequence[Expression], values: Sequence[Expression], domain: Domain | None
+    state: QueryState,
+    plan: Plan,
+    keys: Sequence[Expression],
+    values: Sequence[Expression],
+    domain: Domain | None,
+    stages: Container[str],
 ) -> tuple[Plan, list[Expression]]:
     """Return the grouped plan, and the values rewritten in terms of its columns."""
     aggregates = find_all(values, AggregateCall) or [count_rows()]
@@ -91,7 +100,7 @@ def _group(
         plan = plans.Aggregate(plan, list(dict.fromkeys([*outer, *_unique_names(key_columns)])), results)
 
     def change(part: Expression) -> Expression | None:
-        if isinstance(part, Column) and part not in replacements:
+        if isinstance(part, Column) and part not in replacements and part.name not in stages:
             if state.lenient and part.type == EMPTY:  # it may have been assumed of the wrong table
                 return NULL
             name = strip_suffixes(part.name)

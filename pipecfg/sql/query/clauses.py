@@ -6,35 +6,46 @@ from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.sql.bind import bind_parsed
-from pipecfg.sql.query.bound_select import BoundSelect, find_all
+from pipecfg.sql.parse import function_name
+from pipecfg.sql.query.bound_select import BoundSelect, QueryState, find_all
 from pipecfg.sql.query.joins import conjuncts
 from pipecfg.sql.query.scope import QueryColumn, QueryScope, unknown_column
 from pipecfg.sql.query.syntax import star_of
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.expr.functions import as_condition
 from pipecfg.tables.expr.literals import NULL
+from pipecfg.tables.expr.signatures import SCALARS
 from pipecfg.tables.expr.tree import (
     AggregateCall,
+    Column,
     Expression,
     Literal,
     SortKey,
     Window,
     children,
     is_rowwise,
+    is_volatile,
     referenced_columns,
+    walk,
 )
+from pipecfg.tables.expr.unsupported import Unsupported
 
 _MAX_ROWS = 2**32 - 1
+_LARGE_ALIAS = 20  # nodes
 
 
-def bind_select(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
+def bind_select(node: exp.Expr, select: BoundSelect, scope: QueryScope, state: QueryState) -> None:
     aliases: dict[str, Expression] = {}
     scope = replace(scope, aliases=aliases)
+    can_stage = _uses_aliases_last(node)
     for expression in node.expressions:
         if star := star_of(expression):
             select.outputs += _expand_star(star, expression.text("table"), scope)
             continue
         value = bind_parsed(expression.unalias(), scope)
+        if can_stage and expression.alias and _is_worth_a_stage(value, select, is_grouped=bool(node.args.get("group"))):
+            select.stages[name := state.unique_name(expression.alias)] = value
+            value = Column(value.type, name)
         select.outputs.append((expression.alias or _output_name(expression, value, scope), value))
         if expression.alias:
             aliases[expression.alias] = value
@@ -57,6 +68,22 @@ def bind_select(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
         select.distinct_on = [_bind_sort_key(key, select, scope, "DISTINCT ON") for key in keys]
     select.distinct = bool(distinct) and not select.distinct_on
     bind_order_and_limit(node, select, scope)
+
+
+def _uses_aliases_last(node: exp.Expr) -> bool:
+    """Return whether aliases are used only where the rows and groups are settled: in the columns and their order."""
+    early = [node.args[key] for key in ("where", "having") if node.args.get(key)]
+    calls = (each for item in node.expressions for each in item.find_all(exp.Anonymous, exp.Filter, exp.Query))
+    early += (each for each in calls if not isinstance(each, exp.Anonymous) or function_name(each) not in SCALARS)
+    used = {column.name.casefold() for part in early for column in part.find_all(exp.Column)}
+    return used.isdisjoint(item.alias.casefold() for item in node.expressions)
+
+
+def _is_worth_a_stage(value: Expression, select: BoundSelect, *, is_grouped: bool) -> bool:
+    """Return whether an alias becomes a column, so that those that build on it stay small. No group's key does."""
+    if is_grouped and is_rowwise(value) and referenced_columns(value).isdisjoint(select.stages):
+        return False
+    return sum(1 for _ in walk(value)) > _LARGE_ALIAS or is_volatile(value)
 
 
 def bind_order_and_limit(node: exp.Expr, select: BoundSelect, scope: QueryScope) -> None:
@@ -131,7 +158,8 @@ def _expand_star(star: exp.Star, table: str, scope: QueryScope) -> list[tuple[st
 
 def _group_keys(group: exp.Expr, select: BoundSelect, scope: QueryScope) -> list[Expression] | None:
     if group.args.get("all"):
-        return [value for _, value in select.outputs if is_rowwise(value) and referenced_columns(value)] or None
+        used = ((value, referenced_columns(value)) for _, value in select.outputs if is_rowwise(value))
+        return [value for value, names in used if names and names.isdisjoint(select.stages)] or None
     nodes = [
         key
         for expression in group.expressions
@@ -177,7 +205,7 @@ def _row_count(node: exp.Expr, scope: QueryScope, clause: str) -> int | None:
             return None
         case Literal(value=int(rows)) if rows >= 0:
             return min(rows, _MAX_ROWS)
-    raise UsageError(f"{clause} takes a fixed whole number, 0 or more", clause.lower())
+    raise Unsupported(f"{clause} takes a fixed whole number, 0 or more", clause.lower())
 
 
 def _check_nesting(select: BoundSelect, scope: QueryScope) -> None:
@@ -190,4 +218,4 @@ def _check_nesting(select: BoundSelect, scope: QueryScope) -> None:
         if not all(map(is_rowwise, children(part))):
             raise UsageError("an aggregate cannot hold another, or a window; work that out in a WITH query first")
         if referenced_columns(part) and referenced_columns(part) <= correlated and not scope.lenient:
-            raise UsageError("an aggregate in a subquery needs a column of the subquery's own tables")
+            raise Unsupported("an aggregate in a subquery needs a column of the subquery's own tables")

@@ -1,16 +1,19 @@
 """Builds joins on any condition out of equi-joins and filters."""
 
 from collections.abc import Iterable, Sequence
+from typing import Literal
 
 from pipecfg.sql.query.bound_select import QueryState, find_all
 from pipecfg.sql.query.decorrelation import SubqueryCall, decorrelate
-from pipecfg.tables.columns import EMPTY, INTEGER
+from pipecfg.tables.columns import EMPTY, INTEGER, TEXT
 from pipecfg.tables.expr.functions import call, row_number_over
 from pipecfg.tables.expr.tree import Call, Expression, referenced_columns
-from pipecfg.tables.plan import Filter, How, Join, Plan, Select
+from pipecfg.tables.plan import Aggregate, Filter, How, Join, Plan, RangeJoin, Select
 from pipecfg.tables.unions import shared_type, stacked, widen
 
 KeyPair = tuple[Expression, Expression]
+
+_MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def conjuncts(condition: Expression) -> list[Expression]:
@@ -50,7 +53,12 @@ def inner_join(state: QueryState, sources: Sequence[Plan], conditions: Sequence[
         others.remove(other)
         keys = _equi_keys(remaining, plan, other)
         remaining[:] = [predicate for predicate in remaining if predicate not in keys]
-        plan = equi_join(state, plan, other, keys.values(), "inner" if keys else "cross")
+        ranges = [] if keys else [test for test in remaining if _comparison(test, plan, other)]
+        # One inequality alone keeps about half of all pairs, which are better streamed than held.
+        if len(ranges) > 1 and (joined := range_join(state, plan, other, ranges, "inner")):
+            plan, remaining[:] = joined, [test for test in remaining if test not in ranges]
+        else:
+            plan = equi_join(state, plan, other, keys.values(), "inner" if keys else "cross")
         plan = push_filters(plan) if others else plan
     return apply_filters(state, plan, remaining)
 
@@ -66,6 +74,8 @@ def outer_join(state: QueryState, left: Plan, right: Plan, conditions: Sequence[
     keys = _equi_keys(conditions, left, right)
     if keys and all(predicate in keys for predicate in conditions):
         return equi_join(state, left, right, keys.values(), how)
+    if (how == "semi" or how == "anti") and (joined := range_join(state, left, right, conditions, how)):
+        return joined
 
     # The pairs that match are found first; row numbers then tell which rows are in none.
     left, [left_row] = state.add_columns(left, [row_number_over(())])
@@ -92,6 +102,42 @@ def equi_join(state: QueryState, left: Plan, right: Plan, pairs: Iterable[KeyPai
     left = Select(left, left.kept() | {name: value for (name, _), value in zip(keys, left_keys, strict=True)})
     right = Select(right, right.kept() | {name: value for (_, name), value in zip(keys, right_keys, strict=True)})
     return Join(left, right, keys, how)
+
+
+def range_join(
+    state: QueryState, left: Plan, right: Plan, conditions: Sequence[Expression], how: Literal["inner", "semi", "anti"]
+) -> Plan | None:
+    """Join on the conditions if each compares the two sides. Return None if not, or if there are few pairs to try."""
+    found = [each for test in conditions if (each := _comparison(test, left, right))]
+    if not found or len(found) < len(conditions) or _has_one_row(left) or _has_one_row(right):
+        return None
+    left, ours = state.add_columns(left, [value for value, _, _ in found])
+    right, theirs = state.add_columns(right, [value for _, _, value in found])
+    tests = [(one.name, sign, other.name) for one, (_, sign, _), other in zip(ours, found, theirs, strict=True)]
+    return RangeJoin(left, right, tests, how)
+
+
+def is_inequality(condition: Expression) -> bool:
+    return isinstance(condition, Call) and condition.function in _MIRRORED and condition.function != "="
+
+
+def _comparison(condition: Expression, left: Plan, right: Plan) -> tuple[Expression, str, Expression] | None:
+    """Return the left value, the operator and the right value, if the condition compares plain values of both."""
+    if not isinstance(condition, Call) or condition.function not in _MIRRORED:
+        return None
+    one, other = condition.arguments
+    is_plain = one.type == other.type and (one.type.is_numeric() or one.type.is_temporal() or one.type == TEXT)
+    if is_plain and referenced_columns(one) and referenced_columns(other):
+        for ours, sign, theirs in ((one, condition.function, other), (other, _MIRRORED[condition.function], one)):
+            if _can_evaluate(ours, left) and _can_evaluate(theirs, right):
+                return ours, sign, theirs
+    return None
+
+
+def _has_one_row(plan: Plan) -> bool:
+    while isinstance(plan, Select | Filter):
+        plan = plan.parent
+    return isinstance(plan, Aggregate) and not plan.keys
 
 
 def _can_evaluate(value: Expression, plan: Plan) -> bool:

@@ -19,6 +19,7 @@ from pipecfg.sql.query.syntax import find_cte, has_star
 from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.literals import NULL
 from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
+from pipecfg.tables.expr.unsupported import UnknownSyntax
 from pipecfg.tables.plan import How, Plan, Select
 
 
@@ -67,7 +68,9 @@ class Planner:
         if isinstance(query, exp.Select):
             first = query.args.get("from_")
             rows = self._from(first.this, query.args.get("joins") or [], outer) if first else Relation([one_row()])
-            bind_select(query, select := BoundSelect(rows.sources, rows.conditions), self._scope(rows, outer))
+            bind_select(
+                query, select := BoundSelect(rows.sources, rows.conditions), self._scope(rows, outer), self.state
+            )
             return select
         if isinstance(query, exp.Subquery):
             if not any(query.args.get(part) for part in ("order", "limit", "offset")):
@@ -79,7 +82,7 @@ class Planner:
         elif isinstance(query, exp.Values):
             plan = values_table(query)
         else:
-            raise UsageError(f"expected a SELECT, but found: {query.sql('duckdb')}")
+            raise UnknownSyntax(f"expected a SELECT, but found: {query.sql('duckdb')}")
         rows = self._relation(plan, "", [])
         select = BoundSelect(rows.sources, outputs=[(field.name, field.value) for field in rows.fields])
         bind_order_and_limit(query, select, self._scope(rows, outer))
@@ -107,7 +110,7 @@ class Planner:
             return self._relation(self._table_plan(node), node.alias_or_name, node.alias_column_names)
         if isinstance(node, exp.Subquery) and (isinstance(node.this, exp.Table) or _has_joins(node.this)):
             if node.alias:
-                raise UsageError("a join in brackets takes no alias; write (select * from …) instead", node.alias)
+                raise UnknownSyntax("a join in brackets takes no alias; write (select * from …) instead", node.alias)
             return self._from(node.this, [], outer)
         return self._relation(self._plan_query(node, outer), node.alias, node.alias_column_names)
 
@@ -137,7 +140,7 @@ class Planner:
     def _join(self, left: Relation, right: Relation, join: exp.Join, outer: OuterQuery | None) -> Relation:
         how = cast(How, (join.kind if join.kind in ("SEMI", "ANTI") else join.side or "inner").lower())
         if join.kind in ("SEMI", "ANTI") and join.side not in ("", "LEFT"):
-            raise UsageError(f"{join.side} {join.kind} JOIN is not supported; swap the tables", join.kind.lower())
+            raise UnknownSyntax(f"{join.side} {join.kind} JOIN is not supported; swap the tables", join.kind.lower())
         both = left.cross_join(right)
         scope = self._scope(both, outer)
         shared = [column.name for column in join.args.get("using") or ()]
@@ -184,4 +187,4 @@ def _merge_using_column(
 def _reject_correlation(names: set[str], index: str) -> None:
     if names:
         name = strip_suffixes(min(names))
-        raise UsageError(f"'{name}' belongs to the outer query, so {index} cannot use it; move it to WHERE", name)
+        raise UnknownSyntax(f"'{name}' belongs to the outer query, so {index} cannot use it; move it to WHERE", name)

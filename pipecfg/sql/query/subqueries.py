@@ -10,14 +10,15 @@ from pipecfg.sql.bind import bind_node
 from pipecfg.sql.query.bound_select import BoundSelect, QueryState
 from pipecfg.sql.query.builder import build_plan
 from pipecfg.sql.query.decorrelation import Domain, SubqueryCall
-from pipecfg.sql.query.joins import equi_join
+from pipecfg.sql.query.joins import equi_join, inner_join, is_inequality, range_join
 from pipecfg.sql.query.scope import OuterQuery, QueryScope
 from pipecfg.tables.columns import BOOLEAN
 from pipecfg.tables.expr.coercion import coerce, unify
 from pipecfg.tables.expr.functions import aggregate_by_name, call, case, count_rows
 from pipecfg.tables.expr.literals import NULL, literal
-from pipecfg.tables.expr.tree import Column, Expression
-from pipecfg.tables.plan import Aggregate, Distinct, Filter, Plan, Select
+from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
+from pipecfg.tables.expr.unsupported import UnknownSyntax
+from pipecfg.tables.plan import Aggregate, Distinct, Filter, Join, Plan, Select, to_compute
 
 PlanAndValue = tuple[Plan, Expression]
 
@@ -48,7 +49,9 @@ def bind_subquery(
     if operator:
         subjects = node.this.expressions if isinstance(node.this, exp.Tuple) else [node.this]
     if len(subjects) > 1 and not (isinstance(node, exp.In) and _is_top_level_predicate(node)):
-        raise UsageError("several values can be compared with a subquery only by IN, right in WHERE; use EXISTS", "in")
+        raise UnknownSyntax(
+            "several values can be compared with a subquery only by IN, right in WHERE; use EXISTS", "in"
+        )
 
     select = bind_query(query, outer := OuterQuery(scope, state))
     correlated = tuple(column.name for column in outer.used.values())
@@ -94,8 +97,21 @@ def _join_aggregates(
 def _exists(
     state: QueryState, select: BoundSelect, plan: Plan, domain: Domain | None, _: Sequence[Column]
 ) -> PlanAndValue:
-    plan, [count] = _join_aggregates(state, plan, build_plan(state, select, domain)[0], domain, count_rows())
+    rows = (domain and _range_matches(state, select, domain)) or build_plan(state, select, domain)[0]
+    plan, [count] = _join_aggregates(state, plan, rows, domain, count_rows())
     return plan, call(">", call("coalesce", count, literal(0)), literal(0))
+
+
+def _range_matches(state: QueryState, select: BoundSelect, domain: Domain) -> Plan | None:
+    """Return the domain's rows for which the subquery has any, if a range join finds them without making the pairs."""
+    if select.keys is not None or select.qualify or select.limit == 0 or select.offset:
+        return None
+    correlated = [test for test in select.conditions if referenced_columns(test) & domain.plan.columns.keys()]
+    if not any(map(is_inequality, correlated)):
+        return None
+    rows = inner_join(state, select.sources, [test for test in select.conditions if test not in correlated])
+    is_joined = not any(isinstance(each, Join) and each.how == "cross" for each in to_compute(rows))
+    return range_join(state, domain.plan, rows, correlated, "semi") if is_joined else None
 
 
 def _scalar(

@@ -5,9 +5,10 @@ from sqlglot import exp
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.sql.parse import check_calls, parse_sql
+from pipecfg.tables.expr.unsupported import UnknownSyntax
 
 _COMMON_CLAUSES = "with_ order limit offset"
-# The parts that each node may have. Any other would be ignored, so it is refused.
+# The parts that each node may have. Any other would be ignored, so the query is left to DuckDB.
 _ALLOWED_ARGS: dict[type[exp.Expr], str] = {
     exp.Select: f"expressions from_ joins where group having windows qualify distinct {_COMMON_CLAUSES}",
     exp.Union: f"this expression distinct by_name {_COMMON_CLAUSES}",
@@ -27,21 +28,17 @@ _ALLOWED_ARGS: dict[type[exp.Expr], str] = {
     exp.Offset: "expression",
     exp.Star: "except_ replace rename",
 }
-_HINTS = {
-    "recursive": "",
-    "pivots": "; use the pivot or unpivot step",
-    "rollup": "; use UNION ALL of one query for each level",
-    "lateral": "; use a join or a subquery",
-    "unnest": "; use the explode step",
-    "asof": "; use the join step with `asof`",
-}
-_HINTS |= dict.fromkeys(["cube", "groupingsets"], _HINTS["rollup"])
+ONE_SELECT = "'sql' takes one SELECT, and no other statement"
+NO_FILES = (
+    "a query takes `input` and stored tables by their plain names, and no file, setting or ${}; "
+    "load a file with a read step in an earlier job"
+)
 
 
 def parse_query(sql: Sql) -> exp.Expr:
     query = parse_sql(sql)
     if not isinstance(query, exp.Query | exp.Values):
-        raise UsageError("'sql' takes one SELECT, and no other statement", next(iter(sql.pieces[0].split()), None))
+        raise UnknownSyntax(ONE_SELECT, next(iter(sql.pieces[0].split()), None))
     for node in query.walk():
         _check_supported(node)
     check_calls(query)
@@ -81,17 +78,17 @@ def has_star(query: exp.Expr) -> bool:
 
 
 def _unsupported(word: str) -> UsageError:
-    shown = {"pivots": "pivot", "groupingsets": "grouping sets"}.get(word, word.strip("_").replace("_", " "))
-    return UsageError(f"{shown.upper()} is not supported here{_HINTS.get(word, '')}", shown)
+    shown = word.strip("_").replace("_", " ")
+    return UnknownSyntax(f"{shown.upper()} is not supported here", shown)
 
 
 def _check_supported(node: exp.Expr) -> None:
     if isinstance(node, exp.Table) and (not isinstance(node.this, exp.Identifier) or node.db):
-        word = node.this.name if node.this else None
-        message = "a query takes `input` and stored tables by their plain names, and no file, function or ${}"
-        raise UsageError(f"{message}; load a file with a read step in an earlier job", word)
-    if isinstance(node, exp.Lateral | exp.Unnest | exp.Rollup | exp.Cube | exp.GroupingSets | exp.Pivot):
+        raise UnknownSyntax(NO_FILES, node.this.name if node.this else None)
+    if isinstance(node, exp.Lateral | exp.Unnest | exp.Rollup | exp.Cube | exp.GroupingSets | exp.Pivot | exp.Collate):
         raise _unsupported(node.key)
+    if isinstance(node, exp.Anonymous) and any(isinstance(argument, exp.Select) for argument in node.expressions):
+        raise _unsupported(node.name)  # as in array(select …)
     for part, value in node.args.items() if type(node) in _ALLOWED_ARGS else ():
         if value and part not in _ALLOWED_ARGS[type(node)].split():
             raise _unsupported(part)

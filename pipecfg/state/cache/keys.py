@@ -23,7 +23,8 @@ from pipecfg.state.cache.paths import file_digests, is_remote
 
 MAX_TRIED = 1_000  # of more texts than this in the data, only those that look like paths are taken for one
 _AROUND_THE_CACHE = {"description", "needs", "when", "store", "on_failure", "cache"}
-_NOW = re.compile(r"\bnow\s*\(|current_time|transaction_time|localtime", re.IGNORECASE)
+_NOW = re.compile(r"\b(now|ago|age)\s*\(|current_time|transaction_time|localtime", re.IGNORECASE)
+_RANDOM = re.compile(r"(random|uuid(v\d)?)\s*\(|(using\s+|table)sample\b", re.IGNORECASE)
 _TODAY = re.compile(r"\btoday\s*\(|current_date", re.IGNORECASE)
 
 
@@ -169,6 +170,8 @@ class StepKey:
             raise Uncacheable("a read of a database or a URL always runs")
         if any(map(_NOW.search, texts)):
             raise Uncacheable(f"'{strategy.name}' uses the present time")
+        if any(map(_RANDOM.search, texts)):
+            raise Uncacheable(f"'{strategy.name}' draws random values")
         if any(map(_TODAY.search, texts)):
             self._add_part("the date", date.today().isoformat())
         self._paths |= {each.local_text for each in locations}

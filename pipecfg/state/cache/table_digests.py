@@ -12,6 +12,7 @@ from pipecfg.bind.values import frame_of
 from pipecfg.io.files import DiskFile, File
 from pipecfg.state.cache import digests
 from pipecfg.state.cache.digests import Uncacheable, digest
+from pipecfg.tables.expr.tree import Volatile
 from pipecfg.tables.plan import InMemory, Plan, Scan, ancestry
 from pipecfg.tables.table import LazyTable, PandasTable, to_table
 
@@ -56,6 +57,8 @@ def _field_digest(part: Any, seen: dict[int, str]) -> str:
     """Return a digest of a plan's field. `seen` has the expressions so far, since one may be shared many times."""
     if isinstance(part, Plan):
         return _PLAN_DIGESTS[part]
+    if isinstance(part, Volatile):
+        raise Uncacheable("it draws random values, or uses the present time")
     if is_dataclass(part):
         if id(part) not in seen:
             seen[id(part)] = digest(

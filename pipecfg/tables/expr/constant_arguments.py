@@ -11,6 +11,7 @@ from pipecfg.errors import UsageError
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.signatures import ALIASES, DATE_PARTS
 from pipecfg.tables.expr.tree import Expression, Literal
+from pipecfg.tables.expr.unsupported import Unsupported
 
 UNITS = DATE_PARTS[: DATE_PARTS.index("decade")]
 _PART_ABBREVIATIONS = {"y": "year", "yr": "year", "mon": "month", "w": "week", "d": "day", "h": "hour", "hr": "hour"}
@@ -29,21 +30,21 @@ def date_part(word: str, allowed: Collection[str] = (*DATE_PARTS, "epoch")) -> s
     for name in (word.lower(), word.lower().removesuffix("s")):
         if (part := _PART_ABBREVIATIONS.get(name, ALIASES.get(name, name))) in allowed:
             return part
-    raise UsageError(f"unknown date part '{word}' (there are: {', '.join(allowed)})", word, allowed)
+    raise Unsupported(f"unknown date part '{word}' (there are: {', '.join(allowed)})", word, allowed)
 
 
 def _check_format(text: str, codes: str) -> str:
     for code in re.findall(r"%(-?.?)", text):
         if code not in codes.split():
             listed = " ".join(f"%{code}" for code in codes.split())
-            raise UsageError(f"the date format '{text}' has an unsupported code, %{code} (there are: {listed})", text)
+            raise Unsupported(f"the date format '{text}' has an unsupported code, %{code} (there are: {listed})", text)
     return text
 
 
 def _check_parse_format(text: str) -> str:
     codes = set(re.findall(r"%-?(.)", _check_format(text, _PARSE_CODES)))
     if ("I" in codes) != ("p" in codes):
-        raise UsageError(f"in the date format '{text}', %I and %p go together", text)
+        raise Unsupported(f"in the date format '{text}', %I and %p go together", text)
     return text
 
 
@@ -52,13 +53,13 @@ def _check_pattern(text: str) -> str:
         pl.Series([""]).str.contains(text)  # the same family of expressions as DuckDB's, unlike Python's
     except pl.exceptions.PolarsError as error:
         reason = re.search(r"^error: (.*)", str(error), re.MULTILINE)
-        raise UsageError(f"broken regular expression '{text}'" + (f": {reason[1]}" if reason else ""), text) from None
+        raise Unsupported(f"broken regular expression '{text}'" + (f": {reason[1]}" if reason else ""), text) from None
     return text
 
 
 def _check_options(text: str, allowed: str = "cis") -> str:
     if set(text) - set(allowed):
-        raise UsageError(f"unsupported regexp options '{text}' (there are: {', '.join(allowed)})", text)
+        raise Unsupported(f"unsupported regexp options '{text}' (there are: {', '.join(allowed)})", text)
     return text
 
 
@@ -92,7 +93,6 @@ _CHECKS: dict[str, dict[int, Callable[[Any], object]]] = {
     "regexp_matches": {1: _check_pattern, 2: _check_options},
     "regexp_full_match": {1: _check_pattern, 2: _check_options},
     "regexp_extract": {1: _check_pattern, 2: _GROUP, 3: _check_options},
-    "regexp_extract_all": {1: _check_pattern, 2: _GROUP, 3: _check_options},
     "regexp_replace": {1: _check_pattern, 2: _check_replacement, 3: partial(_check_options, allowed="cisg")},
     "like": {2: _ESCAPE},
     "ilike": {2: _ESCAPE},
@@ -121,9 +121,5 @@ def _check_combination(function: str, settings: list[object]) -> None:
             groups = len(pl.Series([""]).str.extract_groups(f"({pattern})").struct.fields) - 1
             if any(escaped.isdigit() and int(escaped) > groups for escaped in re.findall(r"\\(.)", replacement)):
                 raise UsageError(f"the replacement '{replacement}' names a group that '{pattern}' lacks", replacement)
-        case "regexp_extract_all", [str(pattern), *_] if pl.Series([""]).str.contains(pattern).item():
-            raise UsageError(f"regexp_extract_all needs a pattern that cannot match '', unlike '{pattern}'", pattern)
-        case "regexp_extract_all", [str(pattern), int(group), *_] if group and re.search(r"\\[bB]", pattern):
-            raise UsageError("regexp_extract_all cannot pick a group from a pattern with \\b", pattern)
         case "like" | "ilike", [str(pattern), str(escape)] if (len(pattern) - len(pattern.rstrip(escape))) % 2:
             raise UsageError(f"the pattern '{pattern}' ends with its escape character", pattern)

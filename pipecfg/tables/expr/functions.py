@@ -7,7 +7,7 @@ from datetime import date, datetime, time
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name, zone_of
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, TIMESTAMP, type_name, zone_of
 from pipecfg.tables.expr.by_value import for_cast
 from pipecfg.tables.expr.coercion import (
     cast,
@@ -26,6 +26,7 @@ from pipecfg.tables.expr.overloads import check_arity, resolve_overload
 from pipecfg.tables.expr.signatures import AGGREGATES, ALIASES
 from pipecfg.tables.expr.time_zones import call_in_zone
 from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, Window, can_cast
+from pipecfg.tables.expr.unsupported import NoOverload
 
 __all__ = [
     "aggregate_by_name",
@@ -133,7 +134,9 @@ def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
 def explicit_cast(expression: Expression, target: pl.DataType, function: str = "cast") -> Expression:
     if not can_cast(expression.type, target):
         detail = f"{describe(expression)} is {type_name(expression.type)}"
-        raise ColumnTypeError(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
+        is_plain = can_cast(expression.type, TEXT) and can_cast(target, TEXT)
+        error = ColumnTypeError if is_plain else NoOverload
+        raise error(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
     expression = for_cast(expression, target, function)
     return expression if zone_of(expression.type) and zone_of(target) else cast(expression, target, function)
 
@@ -149,9 +152,7 @@ def _require_orderable(display_name: str, arguments: Sequence[Expression]) -> No
     for argument in arguments:
         if argument.type.is_nested():
             detail = f"{describe(argument)} is {type_name(argument.type)}"
-            raise ColumnTypeError(
-                f"{display_name} needs values that have an order, but {detail}", search_word(argument)
-            )
+            raise NoOverload(f"{display_name} needs values that have an order, but {detail}", search_word(argument))
 
 
 def _match_constant_type(constant: Expression, other: Expression) -> Expression:
@@ -187,8 +188,6 @@ def _simplify(node: Call) -> Expression:
             return replace(node, function="list_contains")
         case "list_value", items if all(isinstance(item, Literal) for item in items):
             return Literal(node.type, tuple(item.value for item in items if isinstance(item, Literal)))
-        case "list_sum", _ if isinstance(node.type, pl.Decimal):
-            return replace(node, type=pl.Decimal(MAX_DIGITS, node.type.scale))
         case "floor" | "ceil", (whole,) if whole.type == INTEGER:
             return coerce(whole, node.type)
         case "date_part", (Literal(value=str(part)), timestamp):

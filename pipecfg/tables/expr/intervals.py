@@ -10,6 +10,7 @@ from pipecfg.tables.columns import INTEGER, TIMESTAMP
 from pipecfg.tables.expr.constant_arguments import UNITS, date_part
 from pipecfg.tables.expr.literals import INTERVAL, literal
 from pipecfg.tables.expr.tree import Call, Expression, Literal, walk
+from pipecfg.tables.expr.unsupported import Unsupported
 
 _MONTHS = {"year": 12, "quarter": 3, "month": 1}
 _TERM = r"\s*([+-]?\d{1,15}(?:\.\d+)?)\s*([a-zA-Z]+)\s*"
@@ -34,12 +35,12 @@ def parse_interval(text: str) -> Expression:
     datetime.timedelta(days=1, seconds=43200)
     """
     if not re.fullmatch(f"(?:{_TERM})+", text):
-        raise UsageError(f"cannot read the interval '{text}'; write it like '3 days' or '1 hour 30 minutes'", text)
+        raise Unsupported(f"cannot read the interval '{text}'; write it like '3 days' or '1 hour 30 minutes'", text)
     terms = []
     for count, word in re.findall(_TERM, text):
         unit = date_part(word, UNITS)
         if "." in count and unit in _MONTHS:
-            raise UsageError(f"an interval needs a whole number of {unit}s, not {count}", text)
+            raise Unsupported(f"an interval needs a whole number of {unit}s, not {count}", text)
         terms.append(_duration(float(count), unit) if "." in count else interval_of(literal(int(count)), unit))
     return reduce(lambda left, right: Call(INTERVAL, "+", (left, right)), terms)
 

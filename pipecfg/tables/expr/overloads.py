@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from pipecfg.errors import ColumnTypeError, UsageError
+from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
 from pipecfg.tables.expr.by_value import by_value, for_ordering
 from pipecfg.tables.expr.categories import as_category, shared_categories
@@ -21,6 +21,7 @@ from pipecfg.tables.expr.coercion import (
 from pipecfg.tables.expr.literals import INTERVAL, fold_cast
 from pipecfg.tables.expr.signatures import Signature, signatures_of
 from pipecfg.tables.expr.tree import Expression, Literal, can_cast
+from pipecfg.tables.expr.unsupported import NoOverload, Unsupported
 
 _TYPES: dict[str, pl.DataType] = {
     "integer": INTEGER,
@@ -39,12 +40,11 @@ _KIND_DESCRIPTIONS = {
     **dict.fromkeys(["date", "timestamp", "moment"], "a date"),
     **dict.fromkeys(["text", "printable"], "text"),
     **dict.fromkeys(["[T]", "[printable]"], "a list"),
-    "[N]": "a list of numbers",
     "integer": "an integer",
     "boolean": "a condition",
     "interval": "an interval",
 }
-_GENERIC = ("T", "N", "[T]", "[N]")
+_GENERIC = ("T", "N", "[T]")
 _ORDERING = ("<", "<=", ">", ">=", "greatest", "least", "min", "max", "quantile_disc", "arg_min", "arg_max")
 
 
@@ -59,7 +59,7 @@ def check_arity(function: str, count: int, display_name: str) -> None:
             if maximum > minimum
             else f"{minimum}"
         )
-        raise UsageError(
+        raise Unsupported(
             f"{display_name} takes {allowed} argument{'' if (maximum or minimum) == 1 else 's'}, not {count}",
             display_name,
         )
@@ -132,9 +132,7 @@ def _coerce_arguments(
         pairs = [("any", as_category(each, categories)) if kind == "T" else (kind, each) for kind, each in pairs]
         shared: pl.DataType | None = categories
     else:
-        shared = common_supertype(
-            single, [item_type(argument.type) for kind, argument in pairs if kind in ("[T]", "[N]")]
-        )
+        shared = common_supertype(single, [item_type(argument.type) for kind, argument in pairs if kind == "[T]"])
     if shared is None:
         raise type_mismatch(display_name, [argument for kind, argument in pairs if kind in _GENERIC])
     if shared == EMPTY and any("N" in kind for kind, _ in pairs):
@@ -142,7 +140,7 @@ def _coerce_arguments(
     coerced = tuple(coerce(argument, _target_type(kind, argument, shared)) for kind, argument in pairs)
     for index, (parameter, argument) in enumerate(zip(signature.parameters, coerced, strict=False), 1):
         if "!" in parameter and not (isinstance(argument, Literal) and argument.value is not None):
-            raise UsageError(f"argument {index} of {display_name} must be a constant, and not null", display_name)
+            raise Unsupported(f"argument {index} of {display_name} must be a constant, and not null", display_name)
     match signature.result:
         case "decimal":
             return coerced, _decimal_result(function, coerced)
@@ -182,7 +180,7 @@ def _decimal_result(function: str, arguments: Sequence[Expression]) -> pl.DataTy
 
 def _no_overload_error(
     candidates: Sequence[Signature], arguments: Sequence[Expression], display_name: str
-) -> ColumnTypeError:
+) -> NoOverload:
     """Build the error for the first argument that no signature accepts after the ones before it."""
     rows = [signature.kinds(len(arguments)) for signature in candidates]
     for index, argument in enumerate(arguments):
@@ -196,8 +194,8 @@ def _no_overload_error(
     if not display_name.isidentifier() and len(arguments) == 2:
         detail = " and ".join(f"{describe(argument)} is {type_name(argument.type)}" for argument in arguments)
         hint = "; text is joined with ||" if display_name == "+" and argument.type == TEXT else ""
-        return ColumnTypeError(
+        return NoOverload(
             f"{display_name} needs {' or '.join(expected)} here, but {detail}{hint}", search_word(argument)
         )
     detail = f"{describe(argument)} is {type_name(argument.type)}"
-    return ColumnTypeError(f"{display_name} needs {expected[0]}, but {detail}", search_word(argument) or display_name)
+    return NoOverload(f"{display_name} needs {expected[0]}, but {detail}", search_word(argument) or display_name)

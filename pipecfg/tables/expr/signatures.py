@@ -70,11 +70,9 @@ SCALARS = {
     "length": "text -> integer; [T] -> integer",
     **dict.fromkeys(["trim", "ltrim", "rtrim"], "text, text? -> text"),
     "substr": "text, integer, integer? -> text",
-    **dict.fromkeys(["left", "right", "repeat"], "text, integer -> text"),
+    **dict.fromkeys(["left", "right"], "text, integer -> text"),
     **dict.fromkeys(["lpad", "rpad"], "text, integer, text! -> text"),
-    "reverse": "text -> text",
     "replace": "text, text, text -> text",
-    "translate": "text, text!, text! -> text",
     "concat": "printable* -> text",
     "concat_ws": "text!, printable* -> text",
     "contains": "text, text -> boolean; [T], T -> boolean",
@@ -85,7 +83,6 @@ SCALARS = {
     # Regular expressions
     **dict.fromkeys(["regexp_matches", "regexp_full_match"], "text, text!, text!? -> boolean"),
     "regexp_extract": "text, text!, integer!?, text!? -> text",
-    "regexp_extract_all": "text, text!, integer!?, text!? -> [text]",
     "regexp_replace": "text, text!, text!, text!? -> text",
     # Dates
     **dict.fromkeys(DATE_PARTS, "moment -> integer"),
@@ -111,12 +108,8 @@ SCALARS = {
     "list_extract": "[T], integer -> T",
     "list_slice": "[T], integer, integer -> [T]",
     "list_contains": "[T], T -> boolean",
-    "list_has_any": "[T], [T] -> boolean",
     "list_concat": "[T], [T] -> [T]",
     **dict.fromkeys(["list_sort", "list_reverse", "list_distinct"], "[T] -> [T]"),
-    **dict.fromkeys(["list_min", "list_max"], "[T] -> T"),
-    "list_sum": "[N] -> T",
-    "list_avg": "[N] -> float",
     "array_to_string": "[printable], text! -> text",
 }
 
@@ -132,7 +125,6 @@ AGGREGATES = {
     "quantile_cont": "integer, float! -> float; decimal, float! -> same; float, float! -> float",
     "quantile_disc": "T, float! -> T",
     **dict.fromkeys(["stddev_samp", "stddev_pop", "var_samp", "var_pop"], "float -> float"),
-    **dict.fromkeys(["corr", "covar_samp", "covar_pop"], "float, float -> float"),
     **dict.fromkeys(["bool_and", "bool_or"], "boolean -> boolean"),
     "string_agg": "printable, text!? -> text",
     "list": "T -> [T]",

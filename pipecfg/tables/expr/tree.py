@@ -1,7 +1,7 @@
 """The typed expression tree that every engine computes."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
@@ -11,6 +11,10 @@ class Expression:
     """A typed expression. If its type is `pl.Null`, it is null in every row, whatever its operands are."""
 
     type: pl.DataType
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leave out the remembered hash, which another process would compute differently."""
+        return {name: value for name, value in vars(self).items() if name != "_hash"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +76,61 @@ class Window(Expression):
     ignore_nulls: bool = False
 
 
+class Volatile:
+    """Marks SQL that gives other values each time, as `random()` does. No two marks are equal, and none is cached."""
+
+
+@dataclass(frozen=True)
+class DuckSql:
+    """SQL for DuckDB. A number among its `parts` stands for the operand at that index."""
+
+    parts: tuple[str | int, ...]
+    zone: str = "UTC"
+    real_type: str | None = None  # DuckDB's, if the expression's own type only stands in for it
+    volatile: Volatile | None = None
+
+    def render(self, operands: Sequence[str]) -> str:
+        return "".join(part if isinstance(part, str) else operands[part] for part in self.parts)
+
+
+@dataclass(frozen=True)
+class DuckCall(Call):
+    """A function of one row that DuckDB computes. `function` only names it in messages."""
+
+    sql: DuckSql
+
+
+@dataclass(frozen=True)
+class DuckAggregate(AggregateCall):
+    """An aggregate that DuckDB computes. Its FILTER and ORDER BY are part of `sql`."""
+
+    sql: DuckSql = field(kw_only=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DuckWindow(Window):
+    """A window that DuckDB computes. `frame_sql` takes the place of `frame`, and has the function's operands."""
+
+    function: DuckCall = field(kw_only=False)
+    frame_sql: DuckSql
+    breaks_ties: bool  # by the rows' order
+
+
+def _hash_once(kind: type[Expression]) -> None:
+    """Make a node remember its hash. Aliases share nodes, so that a tree of n nodes may have 2**n paths."""
+    compute = kind.__hash__
+
+    def remembered(node: Expression) -> int:
+        if "_hash" not in vars(node):
+            vars(node)["_hash"] = compute(node)
+        return int(vars(node)["_hash"])
+
+    kind.__hash__ = remembered  # type: ignore[assignment,method-assign]
+
+
+for _kind in (Call, DuckCall):
+    _hash_once(_kind)
+
 _ORDERED_AGGREGATES = {"first", "last", "any_value", "list", "string_agg", "arg_min", "arg_max", "mode"}
 _TIE_INSENSITIVE = {"rank", "dense_rank", "percent_rank", "cume_dist"}
 
@@ -127,6 +186,11 @@ def is_rowwise(expression: Expression) -> bool:
     return not any(isinstance(node, AggregateCall | Window) for node in walk(expression))
 
 
+def is_volatile(expression: Expression) -> bool:
+    calls = (node.function if isinstance(node, Window) else node for node in walk(expression))
+    return any(isinstance(call, DuckCall | DuckAggregate) and call.sql.volatile for call in calls)
+
+
 def depends_on_order(expression: Expression) -> bool:
     """Return whether another row order could change the result, if only by how ties are broken."""
     return any(map(_is_order_sensitive, walk(expression)))
@@ -134,6 +198,8 @@ def depends_on_order(expression: Expression) -> bool:
 
 def _is_order_sensitive(node: Expression) -> bool:
     match node:
+        case DuckAggregate() | DuckWindow():
+            return True
         case AggregateCall(function=function):
             return function in _ORDERED_AGGREGATES
         case Window(function=AggregateCall() as function, frame=frame):

@@ -12,7 +12,7 @@ from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import find_column
-from pipecfg.tables.plan import Assumed
+from pipecfg.tables.plan import Assumed, Query
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.views.labels import Mask, as_written, one_line
 from pipecfg.views.lineage.tracer import UNREAD, PlanColumn, SourceColumn, Tracer, expression_of
@@ -81,7 +81,7 @@ def _step_lines(tracer: Tracer, target: PlanColumn) -> Iterator[Line]:
             is_inner = part.plan.origin is column.plan.origin and part.plan.parents and part not in named
             inputs[column] |= inputs[part] if is_inner else {part.name: None}
             changed |= {column} if is_inner and part in changed else set()
-        changed |= {column} if expression else set()
+        changed |= {column} if expression or isinstance(column.plan, Query) else set()
         if not (bound := tracer.step_of(column.plan)):
             continue
         step, name = bound.spec, column.name

@@ -20,6 +20,8 @@ from pipecfg.tables.plan import (
     Join,
     Limit,
     Plan,
+    Query,
+    RangeJoin,
     Scan,
     Select,
     Sort,
@@ -176,6 +178,8 @@ def expression_of(column: PlanColumn) -> tree.Expression | None:
 
 def _direct_inputs(column: PlanColumn) -> list[PlanColumn]:
     """Return the columns of the node's parents that this column is computed from."""
+    if isinstance(column.plan, Query):
+        return [PlanColumn(column.plan.tables[table], name) for table, name in column.plan.sources[column.name]]
     expression = expression_of(column)
     if expression is None:
         parents = column.plan.parents
@@ -203,6 +207,10 @@ def _node_keys(plan: Plan, *, include_order: bool) -> list[PlanColumn]:
         case Join():
             pairs = [*plan.keys, *([plan.asof] if plan.asof else [])]
             return [PlanColumn(*side) for pair in pairs for side in zip(plan.parents, pair, strict=True)]
+        case RangeJoin():
+            return [PlanColumn(*side) for test in plan.tests for side in zip(plan.parents, test[::2], strict=True)]
+        case Query():
+            return [PlanColumn(plan.tables[table], name) for table, name in plan.selectors]
     return []
 
 

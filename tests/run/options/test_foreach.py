@@ -53,3 +53,19 @@ def test_text_is_no_list(project):
 
 def test_the_first_failing_item_fails_the_step(project):
     assert "item 1: no" in str(project.failure("- fail: no\n  foreach: [1, 2, 3]\n  parallel: 2"))
+
+
+def test_items_share_a_large_argument_only_while_none_changes_it(project):
+    seen = []
+
+    def look(*, item, names):
+        seen.append(names)
+        size = len(names["k0"])
+        if item == 2:
+            names["k0"].append(1)
+        return size
+
+    names = {f"k{n}": [n] for n in range(300)}
+    config = "environment: {names: {}}\npipeline:\n- look: {item: '${item}', names: '${names}'}\n  foreach: ${range(5)}"
+    assert project.result(config, look, environment={"names": names}) == [1] * 5
+    assert seen[1] is seen[2] is not seen[3] is seen[4]

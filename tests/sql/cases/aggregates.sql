@@ -86,3 +86,17 @@ max(d) - min(d)
 coalesce(sum(i) filter (where b), 0) + 1
 case when count(*) > 999 then cast(min(s) as bigint) end
 len(list(i))
+-- What DuckDB computes
+bit_xor(i)
+regr_count(f, g) + 1
+entropy(s) filter (where b)
+max(i, 2)
+min(l)
+quantile_cont(f, [0.25, 0.75])
+mode() within group (order by id)
+percentile_disc(0.5) within group (order by f desc)
+json_object('all', json_group_array(i))
+histogram(k)[1]
+md5(string_agg(s, ',' order by id))
+max(age(d, e)::text)
+list(i order by id)[2]

@@ -420,3 +420,58 @@ rec.inner.y
 rec['x']
 "Unit Price" * `Unit Price` => "Unit Price" * "Unit Price"
 item.sku => "item.sku"
+-- What DuckDB computes
+md5(s)
+md5(upper(s) || 'it''s') || sha1(t)
+s.trim().md5()
+chr(abs(j) + 65) => chr(abs(j)::int + 65)
+hash(i) % 10
+i & 6 | ~j
+printf('%05d %s', i, s)
+format('{:.1f}', f * 2)
+levenshtein(s, t) + 1
+s glob 'a*'
+s collate nocase = 'ABC'
+strftime(d, '%c')
+regexp_extract_all(s, 'a*')
+regexp_matches(s, t || 'b')
+date_trunc('century', d)
+extract(century from d)
+d + interval '1 day 02:00'
+d + interval (j) decade
+time_bucket(interval 1 month, d)
+time_bucket(interval 15 minute, ts)
+year(age(d, e)) * 12 + month(age(d, e))
+cast(interval 1 month as text) || s
+(ts - d) / 2
+ts::time
+hour(ts::time)
+d + time '10:30'
+utc at time zone 'Asia/Tokyo'
+cast(ts at time zone 'Europe/Rome' as date)
+try(cast(numeral as double))
+case when json_valid(numeral) then json_type(numeral) end
+json_object('a', i, 'b', to_json(l))
+to_json(rec) -> 'inner' ->> 'y'
+upper(to_json(rec) -> 'inner')
+coalesce(to_json(l) -> 0, to_json(words) -> 0)
+(to_json(rec) -> 'x')::bigint + 1
+list_transform(l, x -> x * i) => list_transform(l, lambda x: x * i)
+list_filter(words, lambda word: word <> t)
+list_reduce(list_append(l, 1), (a, x) -> a + x) => list_reduce(list_append(l, 1), lambda a, x: a + x)
+[x + j for x in l if x > 1]
+l[1:3:2]
+l < [2]
+l::text
+j = any(l)
+(i, j) < (2, 1)
+{'a': i, 'b': [s]}
+struct_pack(i, z := s)
+struct_insert(rec, z := t).z
+map {'a': i, 'b': j}['b']
+t::blob
+octet_length(t::blob)
+s::varchar(3)
+f::numeric
+map(['a'], [i])['a']
+overlay(s placing t from 2)

@@ -78,3 +78,17 @@ list(i) over (partition by j order by id desc rows between unbounded preceding a
 list(i order by id) over ()
 i - avg(i) over (partition by b) + rank() over (order by j)
 case when b then sum(i) over (order by j) end
+-- What DuckDB computes
+sum(i) over (order by d range between interval 6 day preceding and current row)
+avg(f) over (partition by c order by j desc range between 1 preceding and 2 following)
+sum(i) over (order by j groups 1 preceding exclude ties)
+count(*) filter (where b) over (order by k rows 1 preceding exclude current row) => count(*) filter (where b) over (order by k, id rows 1 preceding exclude current row)
+sum(i) over (order by id rows abs(coalesce(k, 0)) preceding)
+lag(s, abs(j) ignore nulls) over (order by k) => lag(s, abs(j) ignore nulls) over (order by k, id)
+bit_or(i) over (partition by c)
+fill(f) over (order by id)
+md5(lag(s) over (order by id))
+count(distinct s) over (partition by c order by d)
+arg_max(s, id % 97) over (order by k rows between 70 preceding and 1 preceding) => arg_max(s, id % 97) over (order by k, id rows between 70 preceding and 1 preceding)
+median(f) filter (where b) over (order by d range between current row and unbounded following)
+row_number(order by i, id) over ()

@@ -10,7 +10,7 @@ import pytest
 from pipecfg.protocols import Sql
 from pipecfg.sql.query.planner import Planner
 from pipecfg.sql.query.syntax import parse_query
-from pipecfg.tables.plan import InMemory, Join, to_compute
+from pipecfg.tables.plan import InMemory, Join, RangeJoin, to_compute
 
 T = {"id": [1, 2, 3, 4, 5, 6], "k": [1, 1, 2, None, 3, None], "v": [10, 20, 20, 5, None, 30], "s": [*"aabbc", None]}
 SMALL = {"t": pl.DataFrame(T), "u": pl.DataFrame({"k": [1, 1, 2, None, 4], "w": [5, 20, None, 7, 30]})}
@@ -77,6 +77,13 @@ def test_answers_as_duckdb_does(query, engine, project):
     compare(project, query, SMALL, engine)
 
 
+@pytest.mark.parametrize("query", queries("duckdb.sql"))
+def test_queries_that_duckdb_computes(query, project):
+    compare(project, query, SMALL)
+    with project.context(config(query, dict.fromkeys(SMALL, "later")), later) as pc:
+        pc.check()
+
+
 @pytest.mark.parametrize("empty", ["t", "u"])
 @pytest.mark.parametrize("query", queries("answers.sql"))
 def test_answers_with_an_empty_table(query, empty, project):
@@ -116,7 +123,7 @@ def later():
         ("select * from 't'", "no file"),
         ("drop table t", "one SELECT"),
         ("select 1; select 2", "one expression or query"),
-        ("select 1 into x", "INTO is not supported"),
+        ("select 1 into x", "broken SQL"),
         ("select * from tt", "Did you mean 't'"),
         ("select idd from t", "Did you mean 'id'"),
         ("select u.id from t, u", "unknown column 'id' in 'u'"),
@@ -129,21 +136,51 @@ def later():
         ("select k from t order by 2", "from 1 to 1"),
         ("select k from t order by 'k'", "a constant"),
         ("select k from t limit -1", "whole number"),
-        ("select k from t limit 10%", "PERCENT"),
-        ("select k from t group by rollup (k)", "ROLLUP"),
-        ("select k from t using sample 2", "SAMPLE"),
-        ("select 1 from t asof join u on v > w", "ASOF"),
-        ("with recursive r as (select 1) from r", "RECURSIVE"),
         ("select k, v from t union select k from u", "not 2 and 1"),
         ("select (select k, w from u)", "must give 1 column"),
-        ("select 1 from t where (k, v) not in (from u)", "use EXISTS"),
-        ("select (select max(w) from (from u where w > v)) from t", "'v' belongs to the outer query"),
+        ("select k, sum(vv) from t group by rollup (k)", "unknown column 'vv'"),
+        ("select t.vv from t asof join u on v > w", "unknown column 'vv'"),
+        ("select s + 1 from t group by cube (s)", "+(VARCHAR, INTEGER_LITERAL)"),
+        ("select k from t where v <> null group by cube (k)", "is not null"),
+        ("pivot t on s using sum(v)", "must be known before the run"),
+        ("select shaa1(s) from t, range(2)", "Did you mean 'sha1'"),
         ("select sum(v) over w from t", "unknown window 'w'"),
     ],
 )
 def test_errors_are_found_before_the_run(query, says, project):
     [(_, message)] = project.faults(config(query, saved(project, SMALL)))
     assert says in message
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select id, w from t join u on v between w and w + 10",
+        "select id, w from t left join u on w <= v and v < w * 2",
+        "select id from t anti join u on t.k = u.k and v < w",
+        "select id from t where exists (from u where w > v)",
+        "select id from t where not exists (from u where u.k = t.k and w < v and w > 1)",
+        "select id, (select sum(w) from u where w between v - 5 and v) as near from t",
+    ],
+)
+def test_a_join_on_ranges_tries_no_pair_that_cannot_match(query, engine, project):
+    compare(project, f"{query} order by all -- ordered", SMALL, engine)
+    tables = {name: InMemory(frame) for name, frame in SMALL.items()}
+    plans = to_compute(Planner(tables, lenient=False).plan(parse_query(Sql((query,)))))
+    assert any(isinstance(each, RangeJoin) for each in plans)
+    assert not any(isinstance(each, Join) and each.how == "cross" for each in plans)
+
+
+def test_a_join_on_ranges_follows_the_left_table(project):
+    rows = project.json(config("select id, w from t join u on v between w and w + 10", saved(project, SMALL)))
+    assert [tuple(row.values()) for row in rows] == [(1, 5), (1, 7), (2, 20), (3, 20), (4, 5), (6, 20), (6, 30)]
+
+
+@pytest.mark.parametrize(("first", "rest"), [("v", "where id = 1"), ("max(v)", "where id = 1 group by all")])
+def test_aliases_may_build_on_one_another(first, rest, project):
+    chain = ", ".join(f"(a{n} + a{n}) % 1000 as a{n + 1}" for n in range(60))
+    [row] = project.json(config(f"select k, {first} as a0, {chain} from t {rest}", saved(project, SMALL)))
+    assert row["a60"] == 10 * 2**60 % 1000
 
 
 @pytest.mark.parametrize("subquery", ["select w from u", "select w from u where u.k = t.k"])

@@ -138,3 +138,23 @@
   steps: "- fill: {d: 2024-01-01 10:00:00}"
   fails: check
   says: "'d' is date, so it cannot be filled"
+- name: derive refuses one column in two letter cases
+  input: {Amount: [1]}
+  steps: "- derive: {amount: Amount * 2}"
+  fails: check
+  says: spell one column in two ways
+- name: one value fills every column that it fits
+  input: {n: [1, null], f: [0.5, null], s: [a, null], b: [true, null]}
+  steps: "- fill: 0"
+  expect: {n: [1, 0], f: [0.5, 0.0], s: [a, null], b: [true, null]}
+- name: a fraction fits no integer column, and text no number
+  input: {n: [1, null], f: [0.5, null], s: [a, null]}
+  steps: "- fill: 0.5\n- fill: '7'"
+  expect: {n: [1, null], f: [0.5, 0.5], s: [a, "7"]}
+- name: a long case computes each branch for its own rows only
+  input: {n: [0, 29, 3, null, 40], s: ["1", "2", x, x, x]}
+  steps: |
+    - derive:
+        x: case when n <> 3 then case n when 0 then s::int + 0 when 1 then s::int + 1 when 2 then s::int + 2 when 3 then s::int + 3 when 4 then s::int + 4 when 5 then s::int + 5 when 6 then s::int + 6 when 7 then s::int + 7 when 8 then s::int + 8 when 9 then s::int + 9 when 10 then s::int + 10 when 11 then s::int + 11 when 12 then s::int + 12 when 13 then s::int + 13 when 14 then s::int + 14 when 15 then s::int + 15 when 16 then s::int + 16 when 17 then s::int + 17 when 18 then s::int + 18 when 19 then s::int + 19 when 20 then s::int + 20 when 21 then s::int + 21 when 22 then s::int + 22 when 23 then s::int + 23 when 24 then s::int + 24 when 25 then s::int + 25 when 26 then s::int + 26 when 27 then s::int + 27 when 28 then s::int + 28 when 29 then s::int + 29 else -1 end end
+    - select: x
+  expect: {x: [1, 31, null, null, -1]}

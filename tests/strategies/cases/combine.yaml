@@ -160,3 +160,24 @@
   input: {"a::int[2]": [[1, 2]]}
   steps: "- union: [[{a: [3]}]]"
   expect: {a: [[1, 2], [3]]}
+- name: an as-of row that is too old is no match in a left join
+  input: {t: [10, 13, 1, null]}
+  other: {t: [8], w: [x]}
+  steps: '- join: {table: "context:other", asof: t, within: 2, how: left}'
+  expect: {t: [10, 13, 1, null], t_right: [8, null, null, null], w: [x, null, null, null]}
+- name: an as-of row that is too old is no match in an inner join
+  input: {t: [10, 13, 1, null]}
+  other: {t: [8], w: [x]}
+  steps: '- join: {table: "context:other", asof: t, within: 2, how: inner}'
+  expect: {t: [10], t_right: [8], w: [x]}
+- name: an as-of row that is too old is no match in an anti join
+  input: {t: [10, 13, 1, null]}
+  other: {t: [8], w: [x]}
+  steps: '- join: {table: "context:other", asof: t, within: 2, how: anti}'
+  expect: {t: [13, 1, null]}
+- name: within needs a unit for timestamps
+  input: {"t::timestamp": ["2024-01-01 10:00"]}
+  other: {"t::timestamp": ["2024-01-01 09:00"]}
+  steps: '- join: {table: "context:other", asof: t, within: 2}'
+  fails: check
+  says: takes an interval such as '2 hours'

@@ -85,3 +85,27 @@
   steps: "- pivot: {columns: k, values: n}"
   fails: run
   says: nanoseconds
+- name: aggregate by expressions, one named like its column
+  input: {k: [a, a, b], n: [1, 12, 15]}
+  steps: "- aggregate: {by: [k, {n: n // 10 * 10}], total: sum(n), above: total - n}"
+  expect: {k: [a, a, b], n: [0, 10, 10], total: [1, 12, 15], above: [1, 2, 5]}
+- name: aggregate by a misspelt expression
+  input: {amount: [1]}
+  steps: "- aggregate: {by: {big: amuont > 1}, n: count(*)}"
+  fails: check
+  says: Did you mean 'amount'
+- name: pivot several values, and fill what fits
+  input: {s: [x, x, y], k: [a, b, a], n: [1, 2, 3], t: [p, q, r]}
+  steps: "- pivot: {columns: k, values: [n, t], fill: 0}"
+  expect: {s: [x, y], n_a: [1, 3], n_b: [2, 0], t_a: [p, r], t_b: [q, null]}
+- name: describe
+  input: {k: [b, a, a], n: [1, null, 5], l: [[1], [1], null], none: [null, null, null]}
+  steps: "- describe"
+  expect:
+    column: [k, n, l, none]
+    type: [text, integer, list of integer, empty]
+    nulls: [0, 1, 1, 3]
+    distinct: [2, 2, 1, 0]
+    min: [a, "1", null, null]
+    max: [b, "5", null, null]
+    mean: [null, 3.0, null, null]

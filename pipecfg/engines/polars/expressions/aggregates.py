@@ -105,19 +105,6 @@ def _arg_extreme(descending: bool) -> Implementation:
     return pick
 
 
-def _bivariate(function: str) -> Implementation:
-    def measure(site: CallSite, x: pl.Expr, y: pl.Expr) -> pl.Expr:
-        x, y = pl.when(y.is_not_null()).then(x), pl.when(x.is_not_null()).then(y)
-        count = site.share(x.count()).cast(FLOAT)
-        co_moment = site.share(((x - x.mean()) * (y - y.mean())).sum())
-        if function == "corr":
-            return co_moment / count / (site.share(x.std(ddof=0)) * site.share(y.std(ddof=0)))
-        count = count - 1 if function == "covar_samp" else count
-        return pl.when(count > 0).then(co_moment / count)
-
-    return measure
-
-
 def _list(site: CallSite, value: pl.Expr) -> pl.Expr:
     items = site.share(value.implode())
     return pl.when(items.list.len() > 0).then(items)
@@ -155,7 +142,6 @@ AGGREGATES: dict[str, Implementation] = {
     "stddev_pop": _reduction(lambda value: value.std(ddof=0)),
     "var_samp": _reduction(pl.Expr.var),
     "var_pop": _reduction(lambda value: value.var(ddof=0)),
-    **{function: _bivariate(function) for function in ("corr", "covar_samp", "covar_pop")},
     "bool_and": _nullable_reduction(pl.Expr.all),
     "bool_or": _nullable_reduction(pl.Expr.any),
     "string_agg": lambda site, value, *_: _null_if_empty(site, value, value.str.join(site.constant(1, ","))),

@@ -5,13 +5,30 @@ from functools import reduce
 from typing import NamedTuple
 
 import polars as pl
+from toolz import partition_all
 
+from pipecfg.engines.duckdb import expressions as duck
 from pipecfg.engines.polars.expressions import by_value, casts, dates, lists, logic, numbers, regex, text
 from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate
 from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
 from pipecfg.engines.polars.expressions.windows import compile_window
 from pipecfg.tables.columns import BOOLEAN, EMPTY, zone_of
-from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, SortKey, Window, walk
+from pipecfg.tables.expr.tree import (
+    AggregateCall,
+    Call,
+    Column,
+    DuckAggregate,
+    DuckCall,
+    DuckWindow,
+    Expression,
+    Literal,
+    SortKey,
+    Window,
+    children,
+    is_rowwise,
+    referenced_columns,
+    walk,
+)
 
 FUNCTIONS = {
     name: implementation
@@ -20,7 +37,8 @@ FUNCTIONS = {
 }
 # These mention each argument once, so it needs no temporary column.
 _SINGLE_USE = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
-_CAN_OVERFLOW = {"+", "-", "*", "//", "negate", "abs", "round", "trunc", "list_sum"}
+_MAX_BRANCHES = 24  # of a CASE in one query: each may add a stage of columns, which takes quadratic time to plan
+_CAN_OVERFLOW = {"+", "-", "*", "//", "negate", "abs", "round", "trunc"}
 _FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp", "read_text"}
 
 
@@ -28,6 +46,8 @@ def can_fail(node: Expression) -> bool:
     """Return whether the node itself raises an error for some values."""
     if not isinstance(node, Call):
         return False
+    if isinstance(node, DuckCall):
+        return True
     if node.function == "cast":
         return not casts.is_safe_cast(node.arguments[0].type, node.type)
     return node.function in _FALLIBLE or (node.function in _CAN_OVERFLOW and not node.type.is_float())
@@ -88,8 +108,12 @@ class ExpressionCompiler:
                 return ~self.condition(node.arguments[0], guard)
             case "and" | "or" | "coalesce":
                 return self._short_circuit(node, guard)
+            case "case" if len(node.arguments) > 2 * _MAX_BRANCHES + 1 and is_rowwise(node):
+                return _long_case(node, self._wanted(guard))
             case "case":
                 return self._case(node, guard)
+        if isinstance(node, DuckCall):
+            return duck.scalar(node, [self._column(each, guard) for each in node.arguments], self._wanted(guard))
         values = [self.compile(argument, guard) for argument in node.arguments]
         varying = [index for index, argument in enumerate(node.arguments) if not isinstance(argument, Literal)]
         if guard is not None and can_fail(node):
@@ -137,6 +161,10 @@ class ExpressionCompiler:
             lambda rest, branch: pl.when(branch[0]).then(branch[1]).otherwise(rest), branches[::-1], otherwise
         )
 
+    def _wanted(self, guard: pl.Expr | None) -> pl.Expr:
+        """Return a column that is true in the rows that a value is needed for."""
+        return self._column(Literal(BOOLEAN, True)) if guard is None else guard
+
     def _narrow_guard(self, guard: pl.Expr | None, test: pl.Expr) -> pl.Expr:
         narrow = self.temp_columns.share(test if guard is None else guard & test)
         self._guards[id(narrow)] = (narrow, guard)
@@ -150,6 +178,9 @@ class ExpressionCompiler:
 
     def _aggregate(self, node: AggregateCall) -> pl.Expr:
         assert self._rows is not None, "an aggregate needs groups"
+        if isinstance(node, DuckAggregate):
+            values = [*map(self._rows._column, node.arguments), self._rows._wanted(None)]
+            return self.temp_columns.share(duck.aggregate(node, values, self._reduction))
         return compile_aggregate(self._reduction, node, self._rows._inputs(node))
 
     def _reduction(self, value: pl.Expr) -> pl.Expr:
@@ -176,11 +207,49 @@ class ExpressionCompiler:
         return [SortColumn(self._column(key.expression, guard), key.descending, key.nulls_last) for key in known]
 
     def _window(self, node: Window) -> pl.Expr:
+        if isinstance(node, DuckWindow):
+            values = [*map(self._column, children(node)), self._wanted(None)]
+            return self.temp_columns.share(
+                duck.window(duck.window_sql(node), values, node.type, node.function.sql.zone)
+            )
         partition = [self._column(key) for key in node.partition if key.type != EMPTY]
         value = compile_window(
             node, self._inputs(node.function), partition, self._keys(node.order), self.temp_columns.share
         )
         return self.temp_columns.share(value.cast(node.type))
+
+
+def _long_case(node: Call, wanted: pl.Expr) -> pl.Expr:
+    """Compute a CASE a few branches at a time, each time for the rows that are still undecided."""
+    *pairs, otherwise = node.arguments
+    names = sorted(referenced_columns(node))
+    row, value, is_decided = (f"__pipecfg_case_{part}" for part in ("row", "value", "decided"))
+
+    def stage(branches: Sequence[Expression]) -> tuple[ExpressionCompiler, list[pl.Expr]]:
+        compiler = ExpressionCompiler(TempColumns("branch"))
+        result = Call(node.type, "case", (*branches, Literal(node.type, None)))
+        decided = Call(BOOLEAN, "or", (*branches[::2], Literal(BOOLEAN, False)))
+        return compiler, [compiler.compile(result).alias(value), compiler.condition(decided).alias(is_decided)]
+
+    stages = [*map(stage, partition_all(2 * _MAX_BRANCHES, pairs)), stage((Literal(BOOLEAN, True), otherwise))]
+
+    def compute(batch: pl.Series) -> pl.Series:
+        rows = batch.struct.unnest().with_row_index(row)
+        found = [
+            rows.filter(pl.col(is_decided).ne_missing(True))
+            .select(row)
+            .with_columns(pl.lit(None, node.type).alias(value))
+        ]
+        rows = rows.filter(is_decided)
+        for compiler, values in stages:
+            if rows.height:
+                tested = compiler.temp_columns.add_to(rows.lazy()).with_columns(values).select(row, value, is_decided)
+                results = tested.collect(engine="in-memory")
+                found.append(results.filter(is_decided).drop(is_decided))
+                rows = rows.filter(results[is_decided].ne_missing(True))
+        return pl.concat(found).sort(row)[value]
+
+    return pl.struct(*map(column, names), wanted.alias(is_decided)).map_batches(compute, node.type, is_elementwise=True)
 
 
 def _last_that_can_fail(arguments: Sequence[Expression]) -> int:

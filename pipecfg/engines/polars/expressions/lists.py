@@ -24,24 +24,9 @@ def _contains(site: CallSite, items: pl.Expr, item: pl.Expr) -> pl.Expr:
     return pl.when(item.is_not_null() | (items.list.len() == 0)).then(items.list.contains(item))
 
 
-def _has_any(site: CallSite, left: pl.Expr, right: pl.Expr) -> pl.Expr:
-    if site.source == pl.List(pl.Null):
-        return pl.when(left.is_not_null() & right.is_not_null()).then(False)
-    return left.list.drop_nulls().list.set_intersection(site.share(right)).list.len() > 0
-
-
-def _sum(site: CallSite, items: pl.Expr) -> pl.Expr:
-    wide = items.cast(pl.List(pl.Int128)) if site.type == INTEGER else items
-    return pl.when(items.list.drop_nulls().list.len() > 0).then(wide.list.sum())
-
-
 def _join(_: CallSite, items: pl.Expr, separator: pl.Expr) -> pl.Expr:
     non_null = items.list.drop_nulls()
     return pl.when((non_null.list.len() > 0) | (items.list.len() == 0)).then(non_null.list.join(separator))
-
-
-def _max(site: CallSite, items: pl.Expr) -> pl.Expr:
-    return items.list.agg(pl.element().nan_max()) if site.type.is_float() else items.list.max()
 
 
 FUNCTIONS: dict[str, Implementation] = {
@@ -49,14 +34,9 @@ FUNCTIONS: dict[str, Implementation] = {
     "list_extract": lambda _, items, position: item_at(items, position),
     "list_slice": _slice,
     "list_contains": _contains,
-    "list_has_any": _has_any,
     "list_concat": lambda site, *lists: pl.concat_list(items.fill_null(pl.lit([], site.type)) for items in lists),
     "list_sort": lambda _, items: items.list.sort(nulls_last=True),
     "list_reverse": method("list.reverse"),
     "list_distinct": lambda _, items: items.list.drop_nulls().list.unique(maintain_order=True),
-    "list_min": method("list.min"),
-    "list_max": _max,
-    "list_sum": _sum,
-    "list_avg": method("list.mean"),
     "array_to_string": _join,
 }

@@ -61,11 +61,6 @@ def _extract(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     return pl.when(text.is_not_null()).then(text.str.extract(_regex(site, 3), site.constant(2, 0)).fill_null(""))
 
 
-def _extract_all(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    matches, group = text.str.extract_all(_regex(site, 3)), site.constant(2, 0)
-    return matches.list.eval(pl.element().str.extract(_regex(site, 3, "^{}$"), group)) if group else matches
-
-
 def _replace(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     def translated(found: re.Match[str]) -> str:
         return {"$": "$$", "\\\\": "\\"}.get(found[0]) or f"${{{found[0][1]}}}"
@@ -81,6 +76,5 @@ FUNCTIONS: dict[str, Implementation] = {
     "regexp_matches": lambda site, text, *_: text.str.contains(_regex(site, 2)),
     "regexp_full_match": lambda site, text, *_: text.str.contains(_regex(site, 2, "^{}$")),
     "regexp_extract": _extract,
-    "regexp_extract_all": _extract_all,
     "regexp_replace": _replace,
 }

@@ -83,12 +83,6 @@ def _replace(site: CallSite, text: pl.Expr, old: pl.Expr, new: pl.Expr) -> pl.Ex
     return pl.when((old == "") & new.is_not_null()).then(text).otherwise(replaced)
 
 
-def _translate(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
-    old, new = site.constant(1), site.constant(2)
-    replacements = {letter: new[index : index + 1] for index, letter in reversed(list(enumerate(old)))}
-    return text.str.replace_many(replacements) if replacements else text
-
-
 def _split(_: CallSite, text: pl.Expr, separator: pl.Expr) -> pl.Expr:
     whole = pl.when(text.is_not_null()).then(pl.list(text))
     return pl.when((text == "") | separator.is_null()).then(whole).otherwise(text.str.split(separator))
@@ -127,12 +121,9 @@ FUNCTIONS: dict[str, Implementation] = {
     "substr": _substr,
     "left": method("str.head"),
     "right": method("str.tail"),
-    "repeat": _repeat,
     "lpad": _pad(on_left=True),
     "rpad": _pad(on_left=False),
-    "reverse": method("str.reverse"),
     "replace": _replace,
-    "translate": _translate,
     "contains": _contains,
     "starts_with": method("str.starts_with"),
     "ends_with": method("str.ends_with"),

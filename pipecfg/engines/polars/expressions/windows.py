@@ -5,13 +5,16 @@ from functools import cached_property
 
 import polars as pl
 
+from pipecfg.engines.duckdb import expressions as duck
+from pipecfg.engines.duckdb.types import literal_sql
 from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate, widen_for_sum
 from pipecfg.engines.polars.expressions.base import CallSite, Share
 from pipecfg.engines.polars.expressions.numbers import float_divide
 from pipecfg.tables.columns import FLOAT, INTEGER
-from pipecfg.tables.expr.tree import AggregateCall, Window, WindowFrame, depends_on_order
+from pipecfg.tables.expr.tree import AggregateCall, Literal, Window, WindowFrame, depends_on_order
 
 _MAX_ROWS = 2**32
+_NARROW_FRAME = 64  # rows
 
 
 def compile_window(
@@ -138,16 +141,45 @@ def _frame_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateInp
         return compile_aggregate(lambda value: rows.share(value.over(rows.start)), node, inputs)
     if not node.distinct and (running := _running_aggregate(rows, node, inputs)) is not None:
         return running
+    if frame.start is None or frame.end is None or frame.peers or frame.end - frame.start > _NARROW_FRAME:
+        return _wide_frame_aggregate(rows, node, inputs)
     # Any other aggregate is computed for each frame. A gap in the index keeps frames inside their partition.
     index = rows.share(rows.position + rows.starts_partition.cum_sum().cast(INTEGER) * 2 * _MAX_ROWS)
-    start, end = -_MAX_ROWS if frame.start is None else frame.start, _MAX_ROWS if frame.end is None else frame.end
-    if frame.peers:
-        index = rows.share(index.gather(rows.first_peer))
+    start, end = frame.start, frame.end
 
     def in_frame(value: pl.Expr) -> pl.Expr:
         return rows.share(value.rolling(index, period=f"{end - start + 1}i", offset=f"{start - 1}i", closed="right"))
 
     return compile_aggregate(in_frame, node, inputs)
+
+
+def _wide_frame_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr:
+    """Have DuckDB compute the aggregate, since it shares the work among frames that overlap."""
+    columns: list[pl.Expr] = []
+
+    def operand(value: pl.Expr) -> str:
+        known = next((index for index, each in enumerate(columns) if each.meta.eq(value)), len(columns))
+        columns[known : known + 1] = [value]
+        return duck.operand_names(known + 1)[-1]
+
+    def edge(offset: int | None, peer: pl.Expr, side: str) -> str:
+        if offset is None:
+            return f"unbounded {side}"
+        if rows.frame.peers:
+            return f"{operand(rows.share((peer - rows.position).abs()))} {side}"
+        return f"{abs(offset)} {'preceding' if offset < 0 else 'following'}"
+
+    arguments = [
+        literal_sql(argument.value) if index and isinstance(argument, Literal) else operand(value)
+        for index, (argument, value) in enumerate(zip(node.arguments, inputs.values, strict=True))
+    ]
+    keys = duck.order_sql([operand(key.value) for key in inputs.order], inputs.order) if depends_on_order(node) else []
+    order = f" order by {', '.join([*keys, *([] if node.distinct else [duck.ROW])])}" if keys else ""
+    where = "" if inputs.where is None else f" filter (where {operand(inputs.where)})"
+    start, end = edge(rows.frame.start, rows.first_peer, "preceding"), edge(rows.frame.end, rows.last_peer, "following")
+    over = f"partition by {operand(rows.start)} order by {duck.ROW} rows between {start} and {end}"
+    sql = f"{node.function}({'distinct ' * node.distinct}{', '.join(arguments)}{order}){where} over ({over})"
+    return duck.window(sql, columns, node.type)
 
 
 def _running_aggregate(rows: SortedRows, node: AggregateCall, inputs: AggregateInputs) -> pl.Expr | None:

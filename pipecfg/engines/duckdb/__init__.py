@@ -1,0 +1,1 @@
+"""Computes with DuckDB what pipecfg's own compiler lacks. The library is imported at first use."""

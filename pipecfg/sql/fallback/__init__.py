@@ -1,0 +1,1 @@
+"""Hands to DuckDB the expressions and queries that the compiler here lacks."""
