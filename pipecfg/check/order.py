@@ -1,4 +1,4 @@
-"""Puts jobs in the order in which they run: that of the files, as far as the results that they name allow."""
+"""Puts jobs in the order in which they run: that of the files, as far as what they need allows."""
 
 import heapq
 from collections.abc import Iterator, Mapping
@@ -28,9 +28,10 @@ def in_running_order(jobs: Mapping[str, BoundJob], run: Run) -> dict[str, BoundJ
     """Raises `Cycle` if there is no such order."""
     places, producers = {name: place for place, name in enumerate(jobs)}, _producers(jobs)
     before = {name: set(_named_jobs(job, producers, places, run)) for name, job in jobs.items()}
-    if all(places[each] < places[name] for name in jobs for each in before[name]):
+    is_one_file = len({job.spec.file for job in jobs.values()}) == 1
+    if is_one_file and all(places[each] < places[name] for name in jobs for each in before[name]):
         return dict(jobs)
-    _keep_file_order_at_locations(jobs, before, run)
+    _order_at_locations(jobs, before, places, run)
     return {name: jobs[name] for name in _sorted(before, places)}
 
 
@@ -90,18 +91,28 @@ def _queried(step: BoundStep, producers: Mapping[str, list[str]]) -> Iterator[st
             )
 
 
-def _keep_file_order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, run: Run) -> None:
-    """Order the jobs that touch one location, one of them writing, unless the earlier one names the later one."""
-    touched = {name: [each for step in job.steps for each in _locations(step, run)] for name, job in jobs.items()}
-    writes = {name: [each for each in found if each.writes] for name, found in touched.items()}
-    names = [name for name in jobs if touched[name]]
-    for place, name in enumerate(names):
-        for earlier in names[:place]:
-            pairs = ((writes[name], touched[earlier]), (writes[earlier], touched[name]))
-            if any(one.overlaps(other) for ours, theirs in pairs for one in ours for other in theirs) and not _needs(
-                earlier, name, before
-            ):
-                before[name].add(earlier)
+def _order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, places: Mapping[str, int], run: Run) -> None:
+    """Order the jobs that touch one location, one of them writing, as far as that makes no cycle.
+
+    Within a file they keep their order, since a job may be meant to read what the last run left. The order of files
+    says no such thing, so a reader waits for another file's writer.
+    """
+    touched = [(name, each) for name, job in jobs.items() for step in job.steps for each in _locations(step, run)]
+    writes = [(name, each) for name, each in touched if each.writes]
+    wishes = set[tuple[int, int, int]]()  # how weak each is, and the places of the job that waits and of the other
+    for name, location in touched:
+        for writer, target in writes:
+            if writer == name or not target.overlaps(location):
+                continue
+            is_sure = jobs[name].spec.file != jobs[writer].spec.file and "*" not in (location.identity, target.identity)
+            earlier, later = sorted((places[name], places[writer]))
+            wishes.add((2, later, earlier))
+            if not location.writes and (is_sure or places[writer] == earlier):
+                wishes.add((places[writer] == later, places[name], places[writer]))
+    names = list(jobs)
+    for _, waits, other in sorted(wishes):
+        if names[other] not in before[names[waits]] and not _needs(names[other], names[waits], before):
+            before[names[waits]].add(names[other])
 
 
 def _locations(step: BoundStep, run: Run) -> list[Location]:

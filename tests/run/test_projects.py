@@ -37,6 +37,18 @@ def test_a_named_result_outweighs_the_order_at_a_location(project):
     assert order(project, "- a: [read: x.csv, union: [context:b]]\n- b: [use: [{n: 1}], write: x.csv]") == ["b", "a"]
 
 
+@pytest.mark.parametrize("place", ["x.csv", "{database: 'sqlite:///shop.db', table: x}"])
+@pytest.mark.parametrize(("needs", "expected"), [("[]", ["stage", "mart"]), ("[mart]", ["mart", "stage"])])
+def test_a_reader_waits_for_the_writer_in_another_file_unless_that_needs_it(project, place, needs, expected):
+    project.write("marts.yaml", f"pipeline: [mart: [read: {place}]]")
+    project.write("staging.yaml", f"pipeline: [{{stage: [use: [{{n: 1}}], write: {place}], needs: {needs}}}]")
+    assert order(project, "include: [marts.yaml, staging.yaml]") == expected
+
+
+def test_within_a_file_a_job_reads_what_the_last_run_left(project):
+    assert order(project, "- old: [read: x.csv]\n- new: [use: [{n: 1}], write: x.csv]") == ["old", "new"]
+
+
 def test_an_environment_value_is_not_taken_for_a_later_job(project):
     config = "environment: {b: 1}\npipeline: [a: [use: context:b], b: [use: 2]]"
     assert dict(project.context(config).execute()) == {"a": 1, "b": 2}
@@ -142,7 +154,8 @@ def random_project(random):
     jobs, spots = {}, []
     for n in range(random.randint(3, 6)):
         sources = [f"context:job{each}" for each in random.sample(range(n), min(n, random.randint(0, 2)))]
-        steps = [{"union": sources} if sources else {"read": "in.csv"}, {"derive": {"n": f"n * 2 + {n}"}}]
+        source = f"out/{random.randrange(n)}.csv" if n else "in.csv"
+        steps = [{"union": sources} if sources else {"read": source}, {"derive": {"n": f"n * 2 + {n}"}}]
         table = {"database": "sqlite:///shop.db", "table": f"t{n}", "mode": "append"}
         rest = [{"write": table}, {"write": f"out/{n}.csv"}, *([{"notify": f"job{n}"}] * (not random.randrange(2)))]
         for place, step in enumerate(random.sample(rest, len(rest))):

@@ -24,6 +24,19 @@ def jobs(count):
     return lines
 
 
+def project(count):
+    """Five jobs to a file, in reverse order. Each reads a file or another's result, and writes a file."""
+    Path("jobs").mkdir(exist_ok=True)
+    for first in range(0, count, 5):
+        lines = ["pipeline:"]
+        for n in range(first, first + 5):
+            start = f"use: context:job{n - 1}" if n % 10 else "read: data/lineitem.csv"
+            lines += [f"  - job{n}:", f"      - {start}", "      - derive: {l_quantity: l_quantity + 1}"]
+            lines += ["      - filter: l_quantity > 0", f"      - write: out/{n}.parquet"]
+        Path(f"jobs/{count - first:04}.yaml").write_text("\n".join(lines) + "\n")
+    return ["include: jobs/*.yaml"]
+
+
 def columns(count):
     with open("wide.csv", "w") as file:
         print(*(f"c{n}" for n in range(count)), sep=",", file=file)
@@ -33,5 +46,5 @@ def columns(count):
     return ["pipeline:", "  - read: wide.csv", "  - derive:", *derived, "  - write: out/wide.parquet"]
 
 
-kind = {kind.__name__: kind for kind in (steps, pypyr, table_steps, jobs, columns)}[sys.argv[1]]
+kind = {kind.__name__: kind for kind in (steps, pypyr, table_steps, jobs, project, columns)}[sys.argv[1]]
 Path("pipeline.yaml").write_text("\n".join(kind(int(sys.argv[2]))) + "\n")
