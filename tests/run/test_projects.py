@@ -105,6 +105,11 @@ def test_dates_in_templates(project):
     assert project.json(config) == ["2024-02-29", ["2024-03-01", "2024-03-02"], "x2024-04-01"]
 
 
+def test_the_environment_may_use_the_names_of_the_run(project):
+    config = "environment: {days: 7, run: {id: 1}}\npipeline: [use: '${days + run.id}']"
+    assert project.context(config).execute()["main"] == 8
+
+
 def test_one_nested_value_is_set(project):
     config = "environment: {a: {b: {c: 1, d: 2}}, x.y: 1}\npipeline: [use: {value: ['${a}', 'context:x.y']}]"
     assert project.json(config, "--set", "a.b.c=5", "--set", "x.y=6") == [{"b": {"c": 5, "d": 2}}, 6]
