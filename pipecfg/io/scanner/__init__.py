@@ -46,6 +46,7 @@ class Scanned(NamedTuple):
     used: int  # bytes; any further ones are a row whose quote is still open
     lines: int  # in those bytes
     rows: int
+    wrapped_separators: int  # the most on a line that begins within quotes
     columns: "list[pl.Series | None]"  # None where a cell is not plainly of the kind asked for
 
 
@@ -62,10 +63,10 @@ class Scanner:
 
         if native is None or (found := native.scan(block, *self._arguments, WINDOW_BYTES)) is None:
             return None
-        used, lines, rows, columns = found
+        used, lines, rows, wrapped, columns = found
         if block.find(b'\\"', used) >= 0:  # the parser may take that for an escape, and so close the cell
             return None
-        return Scanned(used, lines, rows, [each and pl.Series(_ArrowArray(each)) for each in columns])
+        return Scanned(used, lines, rows, wrapped, [each and pl.Series(_ArrowArray(each)) for each in columns])
 
 
 class _ArrowArray:

@@ -74,19 +74,25 @@ static void pack_bits(uint8_t *values, size_t count) {
 static PyObject *export_column(Column *column, size_t rows) {
     if (column->gave_up) return Py_NewRef(Py_None);
     if (column->kind == BOOLEAN) pack_bits(column->values, rows);
-    if ((!rows && !resize(&column->values, 0)) || (!column->text_size && !resize(&column->text, 0))) return PyErr_NoMemory();
+    if ((!rows && !resize(&column->values, 0)) || (!column->text_size && !resize(&column->text, 0)))
+        return PyErr_NoMemory();
     PyObject *schema = new_capsule(sizeof(ArrowSchema), "arrow_schema", drop_schema), *pair = NULL;
     PyObject *array = schema ? new_capsule(sizeof(ArrowArray), "arrow_array", drop_array) : NULL;
     Exported *owned = array ? malloc(sizeof *owned) : NULL;
     if (owned) {
-        *owned = (Exported){*column,
-                            {column->null_count ? column->validity : NULL, column->values, column->text, &owned->text_size},
-                            column->text_size};
+        *owned =
+            (Exported){*column,
+                       {column->null_count ? column->validity : NULL, column->values, column->text, &owned->text_size},
+                       column->text_size};
         *(ArrowSchema *)PyCapsule_GetPointer(schema, "arrow_schema") = (ArrowSchema){
             .format = ARROW_FORMATS[column->kind], .name = "", .flags = ARROW_NULLABLE, .release = release_schema};
-        *(ArrowArray *)PyCapsule_GetPointer(array, "arrow_array") = (ArrowArray){
-            .length = rows, .null_count = column->null_count, .n_buffers = column->kind == TEXT ? 4 : 2,
-            .buffers = owned->buffers, .release = release_array, .private_data = owned};
+        *(ArrowArray *)PyCapsule_GetPointer(array, "arrow_array") =
+            (ArrowArray){.length = rows,
+                         .null_count = column->null_count,
+                         .n_buffers = column->kind == TEXT ? 4 : 2,
+                         .buffers = owned->buffers,
+                         .release = release_array,
+                         .private_data = owned};
         *column = (Column){0};
         pair = PyTuple_Pack(2, schema, array);
     } else if (array) {
@@ -117,7 +123,8 @@ static PyObject *scan_result(Scan *scan) {
         if (!column || PyList_SetItem(columns, index, column)) Py_CLEAR(columns);
     }
     if (!columns) return NULL;
-    return Py_BuildValue("nnnN", (Py_ssize_t)scan->used, (Py_ssize_t)scan->lines, (Py_ssize_t)scan->rows, columns);
+    return Py_BuildValue("iiiiN", (int)scan->used, (int)scan->lines, (int)scan->rows, (int)scan->wrapped_separators,
+                         columns);
 }
 
 static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -125,7 +132,8 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_ssize_t size, window;
     int separator, spaced, width;
     PyObject *requests, *result = NULL;
-    if (!PyArg_ParseTuple(args, "y#CpiO!n", &block, &size, &separator, &spaced, &width, &PyTuple_Type, &requests, &window))
+    if (!PyArg_ParseTuple(args, "y#CpiO!n", &block, &size, &separator, &spaced, &width, &PyTuple_Type, &requests,
+                          &window))
         return NULL;
     if (separator > 127 || strchr("\" \r\n", separator)) Py_RETURN_NONE; /* `strchr` finds a 0 too */
     if (width < 0 || window <= 0 || window % 64 || window > MAX_BLOCK_BYTES)
@@ -133,7 +141,8 @@ static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
     Scan scan = {separator, spaced, width, window, .column_count = PyTuple_Size(requests)};
     if (!(scan.columns = calloc(scan.column_count + 1, sizeof(Column)))) return PyErr_NoMemory();
     size_t parsed = 0;
-    while (parsed < scan.column_count && parse_column(PyTuple_GetItem(requests, parsed), &scan.columns[parsed])) parsed++;
+    while (parsed < scan.column_count && parse_column(PyTuple_GetItem(requests, parsed), &scan.columns[parsed]))
+        parsed++;
     if (parsed == scan.column_count) {
         Outcome outcome;
         Py_BEGIN_ALLOW_THREADS

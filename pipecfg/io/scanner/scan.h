@@ -81,6 +81,7 @@ typedef struct {
 
     size_t used, lines; /* up to the row whose quote is still open, if there is one */
     size_t rows, capacity;
+    size_t wrapped_separators; /* the most on a line that begins within quotes */
 } Scan;
 
 typedef struct {
@@ -89,7 +90,7 @@ typedef struct {
 
 typedef struct {
     Text data;
-    size_t size, line_feeds;
+    size_t size, line_feeds, wrapped_separators;
     bool has_returns;
     Edges *edges;
     uint32_t *starts; /* of each cell; it ends one byte before the next one starts */
@@ -103,6 +104,19 @@ INLINE bool resize(void *pointer, size_t size) {
     if (!(moved = realloc(old, size ? size : 1))) return false;
     memcpy(pointer, &moved, sizeof moved);
     return true;
+}
+
+static size_t count_bytes(Text at, Text end, uint8_t byte) {
+    uint32_t count = 0;
+    for (; at < end; at++) count += *at == byte;
+    return count;
+}
+
+/* Notes how many separators there are on a line that begins within quotes. */
+static __attribute__((noinline)) void note_wrapped_line(Window *window, size_t start, uint8_t separator) {
+    Text at = window->data + start, end = memchr(at, '\n', window->size - start);
+    size_t count = end ? count_bytes(at, end, separator) : 0;
+    if (count > window->wrapped_separators) window->wrapped_separators = count;
 }
 
 /* Returns the bits from each odd set bit to just before the next. */
@@ -140,7 +154,8 @@ static bool find_edges(Window *window, uint8_t separator, bool spaced) {
             }
             if (RARELY(after_closings & ~(edges | returns | quotes))) return false;
             in_quotes = -(inside >> 63), after_edge = edges >> 63, after_closing = closing >> 63;
-            if (RARELY(feeds & inside)) line_feeds += __builtin_popcountll(feeds & inside);
+            for (uint64_t wraps = feeds & inside; RARELY(wraps); wraps &= wraps - 1, line_feeds++)
+                note_wrapped_line(window, base + 1 + __builtin_ctzll(wraps), separator);
             edges &= ~inside, feeds &= ~inside;
         }
         *found++ = (Edges){edges, feeds};
@@ -182,7 +197,8 @@ INLINE bool cell_at(const Window *window, uint32_t index, bool spaced, Text *at,
         ++*at, --*end;
         return true;
     }
-    if (RARELY(spaced)) while (skip(at, *end, ' ')) {}
+    if (RARELY(spaced))
+        while (skip(at, *end, ' ')) {}
     return false;
 }
 
@@ -192,11 +208,13 @@ static bool are_blank(const Window *window, uint32_t first, uint32_t stop) {
         for (cell_at(window, first, false, &at, &end); at < end;) {
             uint32_t code = *at++;
             if (code > 0xe3) return false;
-            if (code >= 0xe0) code = (code & 15) << 12 | (at[0] & 63) << 6 | (at[1] & 63), at += 2;
-            else if (code >= 0x80) code = (code & 31) << 6 | (*at++ & 63);
+            if (code >= 0xe0)
+                code = (code & 15) << 12 | (at[0] & 63) << 6 | (at[1] & 63), at += 2;
+            else if (code >= 0x80)
+                code = (code & 31) << 6 | (*at++ & 63);
             if (code > ' ' && code < 0x85) return false;
-            if (!(code - 9 < 5 || code - 0x1c < 5 || code == 0x85 || code == 0xa0 || code == 0x1680 || code - 0x2000 < 11 ||
-                  code - 0x2028 < 2 || code == 0x202f || code == 0x205f || code == 0x3000))
+            if (!(code - 9 < 5 || code - 0x1c < 5 || code == 0x85 || code == 0xa0 || code == 0x1680 ||
+                  code - 0x2000 < 11 || code - 0x2028 < 2 || code == 0x202f || code == 0x205f || code == 0x3000))
                 return false;
         }
     }
@@ -269,7 +287,8 @@ INLINE bool write_value(Kind kind, uint8_t convention, Text at, Text end, void *
 INLINE void fill_as(Kind kind, const Scan *scan, Window window, Column *shared) {
     Column column = *shared; /* a copy can stay in registers */
     bool spaced = scan->spaced, may_start_null[256] = {0};
-    for (size_t word = 0; word < column.nulls_size; word += 1 + column.nulls[word]) may_start_null[column.nulls[word + 1]] = 1;
+    for (size_t word = 0; word < column.nulls_size; word += 1 + column.nulls[word])
+        may_start_null[column.nulls[word + 1]] = 1;
     may_start_null[' '] |= kind != TEXT;
     size_t index = scan->rows;
     for (const Row *row = window.rows; row < window.rows + window.row_count; row++, index++) {
@@ -277,7 +296,8 @@ INLINE void fill_as(Kind kind, const Scan *scan, Window window, Column *shared) 
         Text at = window.data, end = at;
         bool quoted = column.position < row->count && cell_at(&window, row->first + column.position, spaced, &at, &end);
         if (RARELY(may_start_null[*at]) && !(kind == TEXT && quoted)) {
-            if (kind != TEXT) while (skip(&at, end, ' ')) {}
+            if (kind != TEXT)
+                while (skip(&at, end, ' ')) {}
             if (is_null_word(shared, at, end)) at = end;
         }
         if (RARELY(at == end)) {
@@ -330,12 +350,6 @@ static bool reserve_rows(Scan *scan, size_t more, size_t block_size) {
     return true;
 }
 
-static size_t count_line_feeds(Text at, Text end) {
-    size_t count = 0;
-    for (; at < end; at++) count += *at == '\n';
-    return count;
-}
-
 static void free_column(Column *column) { free(column->values), free(column->validity), free(column->text); }
 
 /* Scans a block of UTF-8 that starts with a row. Whatever the outcome, the caller frees the columns. */
@@ -366,7 +380,7 @@ static Outcome scan_block(Scan *scan, Text block, size_t size) {
         if (window.row_count) {
             size_t whole = window.starts[window.rows[window.row_count - 1].first];
             bool used_added_end = whole > left;
-            scan->lines += window.line_feeds - count_line_feeds(window.data + whole, window.data + window.size);
+            scan->lines += window.line_feeds - count_bytes(window.data + whole, window.data + window.size, '\n');
             scan->lines -= used_added_end && block[size - 1] != '\r';
             scan->used += whole - used_added_end;
             if (!find_rows(&window, scan->separator, scan->width)) goto give_up;
@@ -378,6 +392,7 @@ static Outcome scan_block(Scan *scan, Text block, size_t size) {
         if (is_last) break;
         if (window.size == wanted && block + scan->used == window.data) wanted *= 2; /* a row is longer than that */
     }
+    scan->wrapped_separators = window.wrapped_separators;
     outcome = DONE;
     goto end;
 give_up:
@@ -415,7 +430,8 @@ static bool is_utf8(Text text, size_t size) {
         stop = size - start > 4096 ? start + 4096 : size;
         uint8_t highest = highest_byte(text + start - 3, stop - start + 3);
         if (highest >= 0xe0)
-            for (size_t at = start; at < stop; at++) faults |= misplaced(text[at - 3], text[at - 2], text[at - 1], text[at]);
+            for (size_t at = start; at < stop; at++)
+                faults |= misplaced(text[at - 3], text[at - 2], text[at - 1], text[at]);
         else if (highest >= 0x80)
             for (size_t at = start; at < stop; at++)
                 faults |= ((text[at - 1] >= 0xc0) ^ ((text[at] & 0xc0) == 0x80)) | ((text[at] | 1) == 0xc1);

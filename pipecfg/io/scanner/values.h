@@ -113,7 +113,8 @@ static bool nearest_float(uint64_t digits, int power, double *value) {
     return printed[0] == given[0] && !memcmp(strrchr(printed, 'e') - (count - 1), given + 1, count - 1);
 }
 
-/* Reads one to eight bytes that are digits, with at most a mark between two of them. It takes the mark out of the word. */
+/* Reads one to eight bytes that are digits, with at most a mark between two of them. It takes the mark out of the word.
+ */
 INLINE bool read_short_float(Text at, Text end, uint8_t mark, double *value) {
     int unused = 64 - 8 * (end - at);
     if (RARELY(at == end)) return false;
@@ -189,7 +190,8 @@ INLINE bool skip(Text *at, Text end, uint8_t byte) { return *at < end && **at ==
 /* Moves past `least` to `most` digits. */
 INLINE bool take_part(Text *at, Text end, int least, int most, uint32_t *part) {
     int count = 0;
-    for (*part = 0; count < most && *at < end && (uint8_t)(**at - '0') < 10; count++) *part = *part * 10 + *(*at)++ - '0';
+    for (*part = 0; count < most && *at < end && (uint8_t)(**at - '0') < 10; count++)
+        *part = *part * 10 + *(*at)++ - '0';
     return count >= least;
 }
 
@@ -254,7 +256,8 @@ INLINE bool read_timestamp(Text at, Text end, uint8_t order, bool zoned, int64_t
             uint32_t hours, minutes = 0;
             bool behind = skip(&at, end, '-');
             if (!(behind || skip(&at, end, '+')) || !take_part(&at, end, 2, 2, &hours) || hours > 23) return false;
-            if ((skip(&at, end, ':') || at < end) && (!take_part(&at, end, 2, 2, &minutes) || minutes > 59)) return false;
+            if ((skip(&at, end, ':') || at < end) && (!take_part(&at, end, 2, 2, &minutes) || minutes > 59))
+                return false;
             offset = (behind ? -1 : 1) * (int32_t)(hours * 60 + minutes);
         }
     } else if (is_word(at, end, " AM") || is_word(at, end, " PM")) {

@@ -46,7 +46,7 @@ static uint64_t digest_of(Text input, size_t size, size_t window) {
     }
     Scan scan = {",;\t|"[input[0] % 4], input[1] % 8 == 7, 4 + input[2] % 2, window, columns, COLUMNS};
     Outcome outcome = scan_block(&scan, input + HEAD, size - HEAD);
-    uint64_t digest = 1, counts[] = {scan.used, scan.lines, scan.rows};
+    uint64_t digest = 1, counts[] = {scan.used, scan.lines, scan.rows, scan.wrapped_separators};
     assert(outcome != NO_MEMORY && scan.used <= size - HEAD);
     if (outcome == DONE) digest = mix(digest, counts, sizeof counts);
     for (int index = 0; index < COLUMNS; index++) {

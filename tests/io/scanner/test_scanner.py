@@ -142,6 +142,11 @@ def test_usual_oddities_stay_in_the_scanner_at_every_place_in_a_chunk(row, monke
             assert assert_agrees(text, Dialect(","), 2, [(0, CellFormat()), (1, CellFormat())])
 
 
+@pytest.mark.parametrize(("text", "most"), [('1,"a,b",c\n', 0), ('1,"a\nb,c",d\n2,"\ne",f', 2), ('"\n,,,"', 3)])
+def test_separators_are_counted_on_lines_that_begin_within_quotes(text, most):
+    assert Scanner(",", False, 3, []).scan(text.encode()).wrapped_separators == most
+
+
 def test_blank_is_what_python_strips():
     text = "".join(f'"{chr(code)}"\n' for code in range(0x3100) if chr(code) not in '"\r') + "\ufeff\n😀\n"
     assert assert_agrees(text, Dialect(","), 1, [(0, CellFormat())])

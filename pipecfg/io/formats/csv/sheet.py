@@ -265,7 +265,7 @@ class CsvSheet(Sheet):
         return replace(split, cells=cells.with_columns(nulled))
 
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
-        may_join = split.lines > split.cells.height or not block.endswith(b"\n")
+        may_join = split.may_join and (split.lines > split.cells.height or not block.endswith(b"\n"))
         if may_join and not self._joined and (found := joined_rows(block, self._layout.dialect, len(self.names))):
             first, last = (line + each + 1 for each in found)
             self._joined = [

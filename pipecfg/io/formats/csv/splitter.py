@@ -19,6 +19,7 @@ class Split:
     rest: bytes = b""  # the start of a row whose quote is still open
     too_long: list[tuple[int, CsvRecord]] = field(default_factory=list)  # each with the number of good rows before it
     unclosed: int | None = None  # the number of lines before a quote that cannot be closed
+    may_join: bool = True  # a line that begins within quotes may be as wide as a row
 
 
 class Splitter:
@@ -42,7 +43,8 @@ class Splitter:
             assert texts
             columns |= zip(untyped, texts.columns, strict=True)
         named = [cells.alias(str(position)) for position, cells in columns.items() if cells is not None]
-        return Split(make_frame(named, found.rows), found.lines, block[found.used :])
+        may_join = found.wrapped_separators >= self._count - 1
+        return Split(make_frame(named, found.rows), found.lines, block[found.used :], may_join=may_join)
 
     def split_strict(self, block: bytes) -> tuple[Split, list[int]]:
         """Split the block with the strict parser. Also return the number of lines before each row."""
