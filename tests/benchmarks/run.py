@@ -164,8 +164,10 @@ def main():
                 print(f"{name}: {failure}", file=sys.stderr)
                 failed.append(name)
                 continue
-            table += rows(name, next(iter(workloads[name]["contestants"])), racers, runs)
-            summary[workloads[name].get("title")] = runs
+            if options.summary:
+                summary[workloads[name]["title"]] = runs
+            else:
+                table += rows(name, next(iter(workloads[name]["contestants"])), racers, runs)
     if options.summary:
         print_summary(summary)
     else:
