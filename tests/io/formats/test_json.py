@@ -197,3 +197,20 @@ def test_a_table_is_the_same_when_read_back(read, seed, tmp_path, monkeypatch):
     table = pl.LazyFrame(rows, infer_schema_length=None)
     (writer.save_lines if seed % 2 else writer.save_array)(table, tmp_path / "out", WriteOptions(), None)
     assert read((tmp_path / "out").read_bytes()).to_dicts() == rows
+
+
+def test_a_large_object_is_read_as_a_small_one_is(project, monkeypatch):
+    items = [{"id": n, "day": "2024-01-31", "tags": ["a"] * (n % 3)} for n in range(6000)]
+    items[-2:] = [None, {"late": 1.5, "id": 0.5}]
+    whole = {"total": 2, "data": {"items": items, "none": {}, "few": [1]}, "ids": list(range(100)), "end": []}
+    project.write("a.json", json.dumps(whole, indent=1))
+    config = "- read: a.json\n- derive: {ids: 'ids[-1]'}\n- unnest: data\n- explode: data.items"
+    taken_apart = project.json(config)
+    assert taken_apart[-1]["data.items"] == {"id": 0.5, "day": None, "tags": None, "late": 1.5}
+    monkeypatch.setattr("pipecfg.io.formats.json.blocks.LARGE_BYTES", 1 << 30)
+    assert project.json(config) == taken_apart
+
+
+def test_a_key_twice_deep_in_a_large_object_is_refused(project):
+    project.write("a.json", '{"items": [' + '{"a": 1, "b": 2},' * 20_000 + '{"a": 1, "a": 2}]}')
+    assert "appears twice" in project.command("run", "- read: a.json").stderr

@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice, pairwise
 
 import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
+from pipecfg.io.formats.json.large_objects import END_FINDER, LARGE_BYTES, LargeObject, take_apart
 from pipecfg.io.formats.json.parser import TOO_DEEP, describe_syntax_error
 from pipecfg.io.formats.registry import JSON, format_of
 from pipecfg.io.inference import lines
@@ -20,7 +22,6 @@ HEAD_BYTES = 1 << 20  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which the checker takes the columns of a large file
 BLOCK_BYTES = 4 << 20
 
-_END_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)  # only finds where a value ends
 _SPACE = re.compile(r"[ \t\r\n]*")
 
 
@@ -34,6 +35,12 @@ class JsonBlock:
         """Return the `text` and the `index` of each line that is not blank."""
         texts = pl.Series("text", [self.text.decode()]).str.split("\n").explode(empty_as_null=False)
         return texts.to_frame().with_row_index().filter(pl.col("text").str.contains(r"[^ \t\r]"))
+
+    @cached_property
+    def large_object(self) -> LargeObject | None:
+        """Return the parts of the block, if it is one large object."""
+        is_one = len(self.text) >= LARGE_BYTES and self.text.find(b"\n") in (-1, len(self.text) - 1)
+        return take_apart(self.text.decode()) if is_one else None
 
     def locate(self, index: int) -> str:
         return f"{self.file.label}, line {self.numbers[index]}"
@@ -98,7 +105,7 @@ def _is_by_line(head: list[bytes]) -> bool:
 
 def _is_whole(line: bytes) -> bool:
     try:
-        _END_FINDER.decode(line.decode())
+        END_FINDER.decode(line.decode())
     except (ValueError, RecursionError):
         return False
     return True
@@ -131,7 +138,7 @@ class _DocumentReader:
         self._peek()
         while True:
             try:
-                end = _END_FINDER.raw_decode(self._text, self._at)[1]
+                end = END_FINDER.raw_decode(self._text, self._at)[1]
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
@@ -160,9 +167,14 @@ class _DocumentReader:
         self._at = to
 
     def _read_more(self) -> bool:
-        if (piece := next(self._pieces, None)) is not None:
-            self._text, self._at = self._text[self._at :] + piece.decode(), 0
-        return piece is not None
+        """Read at least as much again as is left, since a value that is cut off is parsed anew."""
+        pieces, missing = [], len(self._text) - self._at
+        while (not pieces or missing > 0) and (piece := next(self._pieces, None)) is not None:
+            pieces.append(piece.decode())
+            missing -= len(piece)
+        if pieces:
+            self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+        return bool(pieces)
 
     def _check_size(self, end: int) -> None:
         if end - self._at > lines.MAX_ROW_BYTES:

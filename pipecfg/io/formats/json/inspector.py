@@ -60,6 +60,7 @@ class JsonInspector:
         self._renames = dict(options.rename) if isinstance(options.rename, tuple) else {}
         self.keys: dict[str, set[str]] = {}  # of each file, if there are several
         self._pattern: str | None = None
+        self._held: list[JsonBlock] = []  # the only block, if it is a large object, which is costly to find again
         self._summaries: list[BlockSummary] | None = self._summarize()
         self._unsupported_numbers = self.shape.has_unsupported_numbers()
 
@@ -76,14 +77,18 @@ class JsonInspector:
         for position, file in enumerate(self._files):
             for span in file.spans(size):
                 inspector = copy(self)
-                inspector._files, inspector._summaries = [span], None
+                inspector._files, inspector._summaries, inspector._held = [span], None, []
                 yield position, inspector
 
     def _summarize(self) -> list[BlockSummary]:
-        return [self._inspect(*prefiltered) for prefiltered in map_ahead(self._prefilter, self._blocks())]
+        summaries = []
+        for block, count, unmatched in map_ahead(self._prefilter, self._blocks()):
+            summaries.append(self._inspect(block, count, unmatched))
+            self._held = [block] if len(summaries) == 1 and block.large_object else []
+        return summaries
 
     def _blocks(self) -> Iterator[JsonBlock]:
-        return (block for file in self._files for block in file.blocks())
+        return iter(self._held) if self._held else (block for file in self._files for block in file.blocks())
 
     def _prefilter(self, block: JsonBlock) -> tuple[JsonBlock, int, pl.DataFrame]:
         """Return the block, its number of lines, and the lines that do not match the known shape."""
@@ -116,12 +121,15 @@ class JsonInspector:
     def _learn(self, block: JsonBlock, found: pl.DataFrame, summary: BlockSummary) -> None:
         for index, text in found.iter_rows():
             try:
-                value = parse(text)
+                large = block.large_object
+                value = parse(large.skeleton if large else text)
                 rows = rows_of(value)
                 for row in rows:
                     if renames := {old: new for old, new in self._renames.items() if old in row}:
                         summary.renames = {**summary.renames, **renames}
                     self.shape.learn(_renamed(row, renames))
+                for (name, *keys), items in large.lists.items() if large else ():
+                    _learn_items(self.shape, [self._renames.get(name, name), *keys], items)
             except (InvalidJson, DataError) as error:
                 problem = f"{block.locate(index)}: {error}"
                 if not (self._rejects and isinstance(error, InvalidJson)):
@@ -146,9 +154,23 @@ class JsonInspector:
             columns = [shapes[n].normalize([row.get(n) for row in rows], self.decimals.get(n, ".")) for n in names]
             normalized = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
             text = "\n".join(map(json.dumps, normalized)).encode()
+        elif large := part.block.large_object:
+            return ParsedBlock(*inspected, large.read(schema))
         return ParsedBlock(
             *inspected, {column.name: column.alias("") for column in pl.read_ndjson(text, schema=schema)}
         )
+
+
+def _learn_items(shape: JsonShape, keys: list[str], items: pl.Series) -> None:
+    """Learn the items of the list that the keys lead to. As with rows, most only have to match a pattern."""
+    for key in keys:
+        shape = shape.fields[key]
+    assert shape.item
+    for text in items.head(FIRST_LINES):
+        shape.item.learn(parse(text))
+    pattern, others = f"^{shape.item.pattern()}$", items.slice(FIRST_LINES)
+    for text in others.filter(~others.str.contains(pattern)) if len(pattern) < MAX_PATTERN else others:
+        shape.item.learn(parse(text))
 
 
 def _renamed(row: dict[str, object], renames: Mapping[str, str]) -> dict[str, object]:
