@@ -168,7 +168,8 @@ class _DocumentReader:
 
     def _read_more(self) -> bool:
         """Read at least as much again as is left, since a value that is cut off is parsed anew."""
-        pieces, missing = [], len(self._text) - self._at
+        pieces: list[str] = []
+        missing = len(self._text) - self._at
         while (not pieces or missing > 0) and (piece := next(self._pieces, None)) is not None:
             pieces.append(piece.decode())
             missing -= len(piece)
