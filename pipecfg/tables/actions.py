@@ -159,6 +159,7 @@ def execute(actions: Sequence[PendingAction], settings: EngineSettings, memory: 
         if origin := actions[0].origin:
             origin.report_pass(perf_counter() - start, not isinstance(outcome, Exception), lambda: _steps(actions))
         if not isinstance(outcome, Exception):
+            _note_sources(actions)
             for action, result in zip(actions, outcome, strict=True):
                 _complete(action, result)
             return
@@ -190,6 +191,13 @@ def _compute(
         for action in actions:
             if action.sink:
                 action.sink.discard()
+
+
+def _note_sources(actions: Sequence[PendingAction]) -> None:
+    """Report what only showed far down a large file, such as its footer."""
+    for plan in to_compute(*(action.table.plan for action in actions)):
+        if isinstance(plan, Scan) and plan.origin and (note := plan.source.note()):
+            plan.origin.note(note)
 
 
 def _complete(action: PendingAction, result: QueryResult) -> None:

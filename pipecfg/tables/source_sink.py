@@ -70,6 +70,10 @@ class Source(ABC):
         """Say which value made a column text, and where it stands, if most of its values are something else."""
         return None
 
+    def note(self) -> str | None:
+        """Say in one line what has been left out or assumed so far, if anything."""
+        return None
+
     def rejected(self) -> "Source":
         """Return the rows that `rejects` keeps out of `scan`, as they came, as text, with an `_error` column."""
         return _NoRejects(self)

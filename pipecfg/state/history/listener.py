@@ -29,6 +29,7 @@ class StepStats:
         self.seconds: float | None = None  # its own, without the plans that it waited for
         self.rows: int | None = None
         self.rejected: int | None = None
+        self.note: str | None = None
         self.input: str | None = None
         self.output: str | None = None
         self.cache: tuple[bool, str] | None = None
@@ -144,6 +145,11 @@ class StatsListener:
             steps = sorted({stats.index for stats in computed if stats.lazy and stats.index < MAX_ENTRIES["steps"]})
             times = {"start": round(self.now() - event.seconds, 6), "seconds": round(event.seconds, 6)}
             self._add("plans", times | {"steps": steps[:100], "failed": not event.succeeded})
+
+    def on_note(self, event: Event) -> None:
+        if stats := self.stats.get(event.spec.id):
+            with self.lock:
+                stats.note = event.target
 
     def after_read(self, event: Event) -> None:
         self._add_file("read", event)

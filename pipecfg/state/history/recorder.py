@@ -152,7 +152,7 @@ def _step_record(stats: StepStats, mask: HistoryMask, partial: bool, file: str) 
         "cache": stats.cache and {"hit": stats.cache[0], "reason": "" if partial else mask(stats.cache[1] or "")},
         "input": None if partial or stats.input is None else mask.with_credentials(stats.input),
         "output": None if partial or stats.output is None else mask.with_credentials(stats.output),
-    }
+    } | ({"note": mask(stats.note, 1000)} if stats.note and not partial else {})
 
 
 @contextmanager

@@ -30,9 +30,9 @@ def test_a_run_says_it_once_and_not_what_the_user_has_set(project, caplog):
     assert caplog.messages == ["bank.csv: left out lines 1 to 2 above the header"]
 
 
-def test_check_says_it_too(project):
+def test_check_and_history_say_it_too(project):
     project.write("sums.csv", "k,n\na,1\nTotal,1\n")
-    for command in (["check"], ["run"]):
+    for command in (["check"], ["run"], ["show", "last"]):
         assert "left out the total in line 3" in project.command(command[0], "- read: sums.csv", *command[1:]).output
 
 
