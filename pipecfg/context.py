@@ -19,7 +19,7 @@ from pipecfg.bind.user_modules import UserModules
 from pipecfg.bind.values import View, from_user
 from pipecfg.check.compiler import compile_pipeline
 from pipecfg.errors import PipelineError
-from pipecfg.protocols import EngineName, EngineSettings, Function
+from pipecfg.protocols import EngineName, EngineSettings, Function, Table
 from pipecfg.run.resources import Factory, Wait
 from pipecfg.run.runner import Keep, Runner
 from pipecfg.run.setup import load_modules, new_run
@@ -112,6 +112,11 @@ class PipelineContext:
     def last_result(self) -> object:
         """The last finished job's result, not converted to pandas."""
         return self._latest.store.last_result
+
+    @property
+    def rejected(self) -> list[Table]:
+        """The tables that the latest run has set aside, without those of attempts that failed."""
+        return [each.table for each in self._latest.store.rejected]
 
     @property
     def environment(self) -> View:

@@ -14,6 +14,7 @@ from pipecfg.errors import NotFound, UsageError
 from pipecfg.protocols import Table, UnknownUntilRun
 from pipecfg.security.redaction import SECRETS, Secrets, getenv
 from pipecfg.spec import budget
+from pipecfg.spec.document import yaml_value
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import ComparableDate, as_text
 from pipecfg.spec.templates import RESOURCES, placeholders, resolve
@@ -88,11 +89,21 @@ def days(first: date | str, last: date | str) -> list[date]:
     return list(map(ComparableDate.fromordinal, range(start, end + 1)))
 
 
+def _like(declared: object, new: object, name: str) -> object:
+    """Return the new value. Text such as `[a, b]` is read as YAML, unless it is set in place of a single value."""
+    if not (isinstance(declared, list | dict | None) and isinstance(new, str) and new.lstrip().startswith(("[", "{"))):
+        return new
+    try:
+        return yaml_value(new)
+    except UsageError as error:
+        raise UsageError(f"the value that is set for '{name}' cannot be read: {error}") from None
+
+
 def _override(values: dict[Any, object], path: str, new: object) -> bool:
     """Set a declared value, or by `a.b` one within a mapping, and return whether there is one."""
     for key in values:
         if as_text(key) == path:
-            values[key] = new
+            values[key] = _like(values[key], new, path)
             return True
     for key, value in values.items():
         if isinstance(value, dict) and path.startswith(prefix := f"{as_text(key)}."):
@@ -107,9 +118,14 @@ class Environment(Mapping[str, Any]):
 
     def __init__(self, declared: Mapping[str, object], overrides: Mapping[str, object], secrets: Secrets) -> None:
         self.secrets, self.overrides, self.declared = secrets, overrides, dict(declared)
-        self.undeclared = [name for name, value in overrides.items() if not _override(self.declared, name, value)]
+        self.undeclared: list[str] = []
         self._values: dict[str, Any] = {}
         self._errors: dict[str, UsageError] = {}
+        for name, value in overrides.items():
+            try:
+                self.undeclared += [] if _override(self.declared, name, value) else [name]
+            except UsageError as error:
+                self._errors |= {key: error for key in self.declared if f"{name}.".startswith(f"{key}.")}
         self._resolving: list[str] = []
         self._run: dict[str, object] = {}
         self._functions: dict[str, object] = {

@@ -52,6 +52,8 @@ def dry_run(
                 break
             call = rebound(call, replace(call.spec, name=name))
             guessed.discard(None)
+        elif isinstance(error, NotFound):  # a file with a similar name may well have other columns
+            break
         elif error.suggestion and (spec := with_suggestion(call.spec, error)) != call.spec:
             call = rebound(call, spec)
         elif isinstance(error, UnknownColumn) and (table := attempt.input_with(str(error.near))) is not None:

@@ -61,6 +61,7 @@ def _execute(run: Run, step: RunningStep, input: object) -> object:
     # Tables and errors cross between the two runs, so they count their calls and their replans together.
     run.store.next_number, run.pending.schema_changes = outer.store.next_number, outer.pending.schema_changes
     run.listeners.append(SimpleNamespace(**{name: partial(outer.listeners.emit, name) for name in _PASSED_ON}))
+    run.listeners.append(SimpleNamespace(after_step=partial(outer.listeners.emit, "after_inner_step")))
     pipeline = compile_pipeline(run, input)
     pipeline.raise_faults(*pipeline.missing)
     if outer.journal:

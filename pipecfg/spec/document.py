@@ -9,7 +9,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.reader import ReaderError
 
-from pipecfg.errors import ConfigError, Fault
+from pipecfg.errors import ConfigError, Fault, UsageError
 from pipecfg.security.redaction import without_passwords
 from pipecfg.spec.scalars import parse_scalar
 from pipecfg.spec.yaml_hints import explain_syntax_error, quoting_fix
@@ -94,6 +94,17 @@ def parse_yaml(text: str, file: str) -> tuple[Document, object, list[Fault]]:
             raise fatal
         else:
             return document, value, builder.faults
+
+
+def yaml_value(text: str) -> object:
+    """Return the value of YAML that is no config, such as a typed list. Raise `UsageError` if it has a fault."""
+    try:
+        _, value, faults = parse_yaml(text, "")
+    except ConfigError as error:
+        value, faults = None, error.faults
+    if faults:
+        raise UsageError(faults[0].message)
+    return value
 
 
 class _UndefinedAnchor(Exception):

@@ -92,9 +92,31 @@ def explain_syntax_error(error: MarkedYAMLError, lines: list[str]) -> tuple[int,
     if "flow" in (error.context or "") and error.context_mark.line + 1 < number:
         return error.context_mark.line + 1, "a { or [ is opened here, and what follows does not fit; is it closed?"
     if "mapping values are not allowed" in error.problem or "<block" in error.problem:
+        if first := _misplaced_first_line(lines, number):
+            return first, "the indent of this line does not fit the lines below it, which belong to the same block"
         rule = "an option lines up with the name of its step or job, and an argument is indented under it"
         return number, f"the indent of this line does not fit the lines above, or one of them lacks a colon: {rule}"
     return number, f"this is not valid YAML: {error.problem}"
+
+
+def _misplaced_first_line(lines: list[str], number: int) -> int | None:
+    """Return the number of the line above, if it starts a block and is itself the one that is out of line.
+
+    YAML takes a block's indent from its first line, and so finds fault with the second.
+    """
+    found = ((n, re.match(r"( *)(- )?[^\s#]", line)) for n, line in enumerate(lines, 1))
+    entries = [(n, len(match[1]), bool(match[2])) for n, match in found if match]
+    above = [each for each in entries if each[0] < number]
+    if len(above) < 2 or len(above) == len(entries):
+        return None
+    (opener, outer, _), (first, indent, is_item) = above[-2:]
+    (_, second, is_second_item), *below = entries[len(above) :]
+    opens_block = re.sub(r"\s+#.*", "", lines[opener - 1]).rstrip().endswith(":")
+    if not opens_block or is_item != is_second_item or indent == second or min(indent, second) <= outer:
+        return None
+    third = next((each for _, each, _ in below if each in (indent, second) or each <= outer), outer)
+    is_odd_one = third == second or (third != indent and (indent - outer) % 2 > (second - outer) % 2)
+    return first if is_odd_one else None
 
 
 def yaml_hint(error: UsageError, line: str, options: Container[str]) -> str | None:

@@ -88,4 +88,4 @@ class LimitedRejects(Rejects):
             earlier = f", after {before:,} before" if before else ""
             raise DataError(f"{counts} were rejected{earlier}, but max_rejects is {limit}\n{table.preview(5)}", table)
         (step.log.warning if rejected else step.log.info)(f"{step.step} rejected {counts}, stored as '{self._name}'")
-        step.run.listeners.emit("after_reject", Event(step.spec, target=self._name, rows=rejected))
+        step.run.listeners.emit("after_reject", Event(step.spec, table, target=self._name, rows=rejected))
