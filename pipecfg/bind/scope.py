@@ -119,13 +119,14 @@ class Environment(Mapping[str, Any]):
     def __init__(self, declared: Mapping[str, object], overrides: Mapping[str, object], secrets: Secrets) -> None:
         self.secrets, self.overrides, self.declared = secrets, overrides, dict(declared)
         self.undeclared: list[str] = []
-        self._values: dict[str, Any] = {}
-        self._errors: dict[str, UsageError] = {}
+        self.unreadable: list[UsageError] = []
         for name, value in overrides.items():
             try:
                 self.undeclared += [] if _override(self.declared, name, value) else [name]
             except UsageError as error:
-                self._errors |= {key: error for key in self.declared if f"{name}.".startswith(f"{key}.")}
+                self.unreadable.append(error)
+        self._values: dict[str, Any] = {}
+        self._errors: dict[str, UsageError] = {}
         self._resolving: list[str] = []
         self._run: dict[str, object] = {}
         self._functions: dict[str, object] = {

@@ -87,6 +87,7 @@ class _Compiler:
         for name in environment.undeclared if config.jobs else ():
             error = UsageError(f"the environment has no '{name}' to set", name, environment.paths())
             self.pipeline.faults.append(config.document.fault(None, str(error)))
+        self.pipeline.faults += (config.document.fault(None, str(each)) for each in environment.unreadable)
         for name, value in environment.declared.items():
             self._check_value(anywhere, value, scope, partial(environment.__getitem__, name))
         if not config.sections and not config.resources:
