@@ -1,7 +1,9 @@
-"""The options of `write` for files."""
+"""The options of `write`."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from pipecfg.io.conditions import Condition
 
 Mode = Literal["create", "append", "replace", "upsert", "replace_partitions"]
 
@@ -15,4 +17,7 @@ class WriteOptions:
     mode: Mode | None = None  # None replaces, but deletes no partition
     key: tuple[str, ...] = ()
     formulas: Literal["mark", "keep"] | None = None
+    new_columns: Literal["add", "fail"] | None = None
+    delete_when: Condition | None = None  # in an upsert: the new rows that stand for a deletion
+    where: Condition | None = None  # in a replace: the old rows that go; `write` tests that the new ones meet it
     marked: list[int] = field(default_factory=list, compare=False)  # the formulas marked in each batch so far

@@ -1,22 +1,23 @@
 """Strategies that read and write tables."""
 
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import Annotated, Any, Literal
 
-from pipecfg.errors import NotFound, UsageError
+from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.atomic.file_sink import FileSink
+from pipecfg.io.conditions import Condition
 from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.read import OpenSources, ReadOptions
 from pipecfg.io.write_options import Mode, WriteOptions
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
 from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
-from pipecfg.strategies.arguments import Names, TypeName, about, find_columns
-from pipecfg.tables.actions import Write
+from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
+from pipecfg.tables.actions import Count, Write
+from pipecfg.tables.expr.functions import call
 from pipecfg.tables.forks import refuse_if_forked
-from pipecfg.tables.plan import Plan, Scan, Select
+from pipecfg.tables.plan import Filter, Plan, Scan, Select
 from pipecfg.tables.rejects import set_aside
-from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable, unknown_table
 
 
@@ -80,7 +81,7 @@ def read(
     if database:
         from pipecfg.io.databases.read import read_database
 
-        opened = read_database(database.text, database.folder, table, query)
+        opened = read_database(database.text, database.folder, table, query, context.increment)
     else:
         assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
@@ -132,6 +133,9 @@ def write(
     mode: Mode | None = None,
     key: Names | None = None,
     formulas: Literal["mark", "keep"] | None = None,
+    new_columns: Literal["add", "fail"] | None = None,
+    delete_when: Formula | None = None,
+    where: Formula | None = None,
 ) -> LazyTable | None:
     """Write the table to a file or a `database`, all or nothing, and hand it on. Missing folders are made.
 
@@ -139,6 +143,8 @@ def write(
     for each name. `partition_by` writes a folder for each value. Unless `mode` is set, a file is replaced and a
     database table is created. `upsert` replaces the rows that have the same `key`, and `replace_partitions` the
     partitions that have rows. `formulas: keep` writes text such as `=1+1` into CSV without a `'` before it.
+    `new_columns: add` adds the columns that the target lacks, and widens its types. An upsert deletes the rows for
+    which `delete_when` is true. With `where`, `replace` replaces only the rows for which that is true.
 
     - write: out/orders.parquet
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
@@ -148,7 +154,15 @@ def write(
     if (mode == "upsert") != bool(key):
         message = "`mode: upsert` and `key`, the columns that identify a row, go together"
         raise UsageError(message, "key" if key else mode)
+    for name, condition, its_mode in (("delete_when", delete_when, "upsert"), ("where", where, "replace")):
+        if condition and mode != its_mode:
+            raise UsageError(f"'{name}' goes with `mode: {its_mode}`", name)
     options = WriteOptions(format, separator, sheet, mode=mode, formulas=formulas)
+    options = replace(options, new_columns=new_columns, delete_when=_condition(delete_when), where=_condition(where))
+    if options.where and input is not None:
+        _require_within(input, options.where)
+    if (new_columns or delete_when or where) and path:
+        raise UsageError("'new_columns', 'delete_when' and 'where' go with 'database'")
     if sheets and path:
         from pipecfg.io.atomic.workbooks import write_sheets
 
@@ -159,7 +173,7 @@ def write(
         if (mode == "replace_partitions") != bool(partition_by):
             message = "for a database table, `mode: replace_partitions` and `partition_by` go together"
             raise UsageError(message, "partition_by" if partition_by else mode)
-        Write(input, _database_sink(input, database, table, mode or "create", key or partition_by)).defer()
+        _write_to_database(input, database, table, key or partition_by, options)
     else:
         assert path
         with about("partition_by"):
@@ -171,17 +185,46 @@ def write(
     return input
 
 
-def _database_sink(rows: LazyTable, database: Location, table: str | None, mode: Any, key: Names | None) -> Sink:
+def _condition(sql: Sql | None) -> Condition | None:
+    if sql is None:
+        return None
+    from sqlglot import exp
+
+    from pipecfg.sql.bind import bind_condition
+    from pipecfg.sql.parse import parse
+
+    names = [each.parts[0].name for each in parse(sql).find_all(exp.Column)]
+    return Condition(str(sql), names, partial(bind_condition, sql))
+
+
+def _require_within(rows: LazyTable, where: Condition) -> None:
+    """Fail before the write if a new row is outside `where`, since the next such write would not replace it."""
+
+    def refuse(count: int) -> None:
+        if count:
+            raise DataError(f"'where' is not true for {count:,} of the new rows; filter them out, or widen it")
+
+    with about("where"):
+        Count(rows.then(lambda plan: Filter(plan, call("not", where.is_true(plan.columns)))), refuse).defer()
+
+
+def _write_to_database(
+    rows: LazyTable, database: Location, table: str | None, key: Names | None, options: WriteOptions
+) -> None:
     from pipecfg.io.databases.write import DatabaseSink
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")
-    if mode == "replace":
+    if options.mode == "replace":
         advice = "use `mode: append` or `mode: upsert`, or write once after the loop"
-        LoopItem().claim((database.identity, table.casefold()), f"table {database}", advice)
-    with about("key" if mode == "upsert" else "partition_by"):
+        place = (database.identity, table.casefold(), *([options.where.text] if options.where else []))
+        LoopItem().claim(place, f"table {database}", advice)
+    with about("key" if options.mode == "upsert" else "partition_by"):
         keys = _find_columns(rows, key)
-    return DatabaseSink(database.text, database.folder, table, mode, keys if rows.columns else (), lambda: rows.columns)
+    options = replace(options, mode=options.mode or "create", key=keys if rows.columns else ())
+    with about("delete_when"):
+        sink = DatabaseSink(database.text, database.folder, table, options, rows)
+    Write(sink.rows, sink).defer()
 
 
 def _find_columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:

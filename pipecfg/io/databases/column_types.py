@@ -1,13 +1,29 @@
 """A database's column types, and casts that change no value."""
 
+import json
 import re
 from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
 from fractions import Fraction
+from itertools import islice
 
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.columns import (
+    BOOLEAN,
+    DATE,
+    EMPTY,
+    FLOAT,
+    INTEGER,
+    MAX_DIGITS,
+    TEXT,
+    TIMESTAMP,
+    common_type,
+    type_name,
+)
+from pipecfg.tables.convert.records import series_from_values
 
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
 WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
@@ -27,6 +43,28 @@ class ColumnType:
     literals: str | None = None  # a pattern for values that the column holds and `dtype` does not, such as infinity
     has_default: bool = False  # the database fills it in a row that lacks it
     generated: bool = False  # the database computes it, and takes no value for it
+    item: "ColumnType | None" = None  # of an array
+
+    @property
+    def is_json(self) -> bool:
+        return self.name.lower() in ("json", "jsonb")
+
+
+def wider_types(old: ColumnType, new: pl.DataType) -> list[pl.DataType]:
+    """Return the types, narrowest first, that hold a column's values and may hold some of the type `new`."""
+    if old.dtype is None or old.name == "money":
+        return []
+    widest = canonical_type(old.dtype)
+    if isinstance(widest, pl.Decimal):
+        whole = widest.precision - widest.scale
+        scales = range(widest.scale, MAX_DIGITS - whole + 1)
+        return [pl.Decimal(MAX_DIGITS, scale) for scale in scales] if new.is_numeric() else []
+    if widest == INTEGER and new.is_numeric():
+        common = common_type(widest, canonical_type(new))
+        return [widest, *([common] if common else [])]
+    if widest == DATE:
+        return [TIMESTAMP] if canonical_type(new) in (TIMESTAMP, TEXT) else []
+    return [widest] if widest != TEXT or old.length is not None else []
 
 
 def type_parameters(name: str) -> list[int]:
@@ -76,6 +114,11 @@ def to_sql_text(values: pl.Series) -> pl.Series:
     if isinstance(values.dtype, pl.Datetime):
         return values.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + ("%:z" if values.dtype.time_zone else ""))
     return values.dt.to_string("%H:%M:%S%.f") if values.dtype == pl.Time else values.cast(TEXT)
+
+
+def day_near(moment: date, days: int) -> str:
+    """Return the ISO date that many days later. Two days off is a bound for any spelling of a time, in any zone."""
+    return date.fromordinal(min(max(moment.toordinal() + days, 1), date.max.toordinal())).isoformat()
 
 
 def _type_family(dtype: pl.DataType) -> object:
@@ -131,6 +174,10 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
     """Cast the values to a table column's type, or raise `DataError` if that would change one."""
     if values.dtype in (pl.Categorical, pl.Enum):
         values = values.cast(TEXT)
+    if values.dtype.is_nested() and column_type.is_json:
+        return pl.Series(values.name, [None if each is None else _json(name, each) for each in values.to_list()], TEXT)
+    if column_type.item and isinstance(values.dtype, pl.List | pl.Array):
+        return _cast_items(name, values.arr.to_list() if values.dtype == pl.Array else values, column_type.item)
     if column_type.literals and values.dtype == TEXT:
         is_literal = values.str.contains(column_type.literals).fill_null(False)
         if is_literal.any():
@@ -156,6 +203,29 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
             f"{type_name(values.dtype)} '{shown}' unchanged; convert the values first, or change the table"
         )
     return converted
+
+
+def _cast_items(name: str, lists: pl.Series, item: ColumnType, /) -> pl.Series:
+    """Cast each list's items to the type of an array's items."""
+    filled = lists.filter(lists.list.len() > 0).explode()
+    has_more_dimensions = isinstance(filled.dtype, pl.List) and not item.is_json
+    items = iter((_cast_items if has_more_dimensions else cast_for_column)(name, filled, item).to_list())
+    rows = [None if size is None else list(islice(items, size)) for size in lists.list.len()]
+    return series_from_values(lists.name, rows)
+
+
+def _json(name: str, value: object) -> str:
+    """Return a value as JSON, in which a decimal keeps all its digits."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{json.dumps(key)}: {_json(name, item)}' for key, item in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(_json(name, item) for item in value)}]"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
+    try:
+        return json.dumps(value.isoformat() if isinstance(value, date | time) else value, allow_nan=False)
+    except (TypeError, ValueError):
+        raise DataError(f"JSON cannot hold the value {value!r} in column '{name}'") from None
 
 
 def _changed_by_numeric_column(values: pl.Series, scale: int | None) -> pl.Series:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine, inspect
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.column_types import ColumnType, canonical_type
+from pipecfg.io.databases.column_types import ColumnType, canonical_type, day_near
 from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import type_name
@@ -55,6 +56,26 @@ class Database:
 
     def describe_query(self, query: Sql) -> Description | None:
         """Return a user's query's columns without running it, or None if the database has no way to."""
+        return None
+
+    def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
+        """Return the declared types of a SELECT that can be a subquery, without running it; None if unknown."""
+        return None
+
+    def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        """Return a condition that is true at least where pipecfg finds `column operator value` true; None if none is.
+
+        The column is quoted, and the operator is =, <, <=, > or >=. For = the value is a list, of which one must match.
+        A date or a time may be compared with text, which is then taken to be in ISO format.
+        """
+        if operator != ">=" or isinstance(value, str):
+            return None
+        if isinstance(value, date):  # the column's time zone is not known
+            value = date.fromisoformat(day_near(value, -2))
+        return Sql((f"{column} >= ", ""), (value,))
+
+    def row_order(self, table: str, *, filtered: bool) -> str | None:
+        """Return what to order by, to get rows as a scan of the whole table gives them, whichever index is used."""
         return None
 
     def describe_table(self, table: str) -> Description | None:
@@ -116,6 +137,14 @@ class Writable(Database, ABC):
     @abstractmethod
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
         """Give an empty table these columns, keeping what is attached to it. The `unchanged` ones fit already."""
+
+    def add_columns(self, table: str, types: Mapping[str, str]) -> None:
+        for name, sql_type in types.items():
+            self.execute(f"alter table {table} add column {self.quote(name)} {sql_type}")
+
+    def widen_columns(self, table: str, types: Mapping[str, str]) -> None:
+        """Give columns types that hold all their values. It is called within `replacing`."""
+        raise DataError(f"this kind of database cannot widen {self.quote_all(types)}; change the table first")
 
     def can_alter(self, table: str) -> bool:
         """Return whether `replace` may change the columns. A view's, for one, it may not."""

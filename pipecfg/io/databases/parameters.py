@@ -23,6 +23,12 @@ _TOKEN = rf"""
   | (?P<bare> {_VALUE} ) (?P<tested> (?=\s+is\s) )?
 """
 _PLACEHOLDERS = {"qmark": "?", "format": "%s", "pyformat": "%s", "numeric_dollar": "${}", "null": "null"}
+_BEFORE_TABLE = re.compile(
+    r"(\.|\b(?<!distinct )(from|join|into|update|table|view|schema|exists|truncate|references|index|rename\s+to)"
+    r"|\bindex\s[^;(]+\son)\s*\Z",
+    re.IGNORECASE,
+)
+_ROUTINE = re.compile(r"\s*create\s+(\w+\s+){0,2}(trigger|function|procedure)\b", re.IGNORECASE)
 _LONG_LIST = 1000  # a longer one is bound as one value, since a statement takes only so many
 
 
@@ -49,13 +55,35 @@ def bind_parameters(query: Sql, dialect: str, paramstyle: str) -> tuple[str, lis
         parameters.append(value if isinstance(value, _LongList) else _to_builtin(value, arrays=dialect == "postgresql"))
         return f"\ufdd0{len(parameters)}\ufdd1"
 
-    text = query.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(query.pieces[1:]))
     replace = partial(_replace_token, values=query.values, add_parameter=add_parameter, dialect=dialect)
-    text = re.sub(_TOKEN, replace, text, flags=re.I | re.S | re.X)
+    text = re.sub(_TOKEN, replace, _with_markers(query), flags=re.I | re.S | re.X)
     if parameters and "format" in paramstyle:
         text = text.replace("%", "%%")
     placeholder = _PLACEHOLDERS.get(paramstyle, ":{}")
     return re.sub(_MARKER, lambda marker: placeholder.format(marker["index"]), text), parameters
+
+
+def split_statements(sql: Sql) -> list[Sql]:
+    """Return each statement, without its comments.
+
+    >>> [str(each) for each in split_statements(Sql(("select ';'; -- ;\\n create trigger t begin select 1; end;",)))]
+    ["select ';'", 'create trigger t begin select 1; end']
+    """
+    statements, depth = [""], 0  # of the `begin` of a trigger or a function, and of `case`
+    for token in re.finditer(rf"{_TOKEN} | \w+ | .", _with_markers(sql), flags=re.I | re.S | re.X):
+        word = token[0].lower()
+        depth += word == "case" or (word == "begin" and bool(_ROUTINE.match(statements[-1])))
+        depth -= word == "end" and depth > 0
+        if word == ";" and not depth:
+            statements.append("")
+        else:
+            statements[-1] += " " if token["comment"] else token[0]
+    parts = (re.split(_MARKER, each.strip()) for each in statements if each.strip())
+    return [Sql(tuple(each[::2]), tuple(sql.values[int(index)] for index in each[1::2])) for each in parts]
+
+
+def _with_markers(sql: Sql) -> str:
+    return sql.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(sql.pieces[1:]))
 
 
 def _replace_token(
@@ -88,10 +116,21 @@ def _replace_token(
         return f"cast({add_parameter(value)} as text)" if untyped else add_parameter(value)
     quoted = token["text"] or token["name"]
     inner = quoted[1:-1].replace(quoted[0] * 2, quoted[0]) if quoted else token["dollars"]
-    placeholder = add_parameter(re.sub(_MARKER, lambda match: as_text(values[int(match["index"])]), inner))
+    inner = re.sub(_MARKER, lambda match: as_text(values[int(match["index"])]), inner)
+    if token["name"] and _names_a_table(token):
+        if re.search("[\0\ufdd0]", inner) or (dialect == "postgresql" and len(inner.encode()) > 63):
+            raise UsageError(f"{inner!r} cannot be a name in the database")
+        return quoted[0] + inner.replace(quoted[0], quoted[0] * 2) + quoted[0]
+    placeholder = add_parameter(inner)
     if not token["type"]:
         return f" {placeholder}" if token.string[token.start() - 1].isalnum() else placeholder
     return placeholder if dialect == "sqlite" else f"cast({placeholder} as {token['type']})"
+
+
+def _names_a_table(token: re.Match[str]) -> bool:
+    """Return whether a quoted name stands where no value can. Elsewhere SQLite would take it for a name or for text."""
+    before = token.string[max(token.start() - 200, 0) : token.start()]
+    return bool(_BEFORE_TABLE.search(before) or re.match(r"\s*\.", token.string[token.end() :]))
 
 
 def _of_one_type(items: list[object]) -> list[object]:

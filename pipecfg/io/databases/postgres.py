@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import date
+from decimal import Decimal
 from io import BytesIO
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,14 +15,15 @@ import psycopg
 from sqlalchemy import URL, Connection, CursorResult, NullPool, Row, create_engine
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.column_types import ColumnType, canonical_type
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless, day_near
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.io.databases.postgres_types import column_type, for_copy, register_loaders
 from pipecfg.protocols import Sql
-from pipecfg.tables.columns import TEXT
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
 _MAX_NAME_BYTES = 63
+_EXACT_TYPES = (pl.Int16, pl.Int32, INTEGER, FLOAT, BOOLEAN, DATE, TIMESTAMP, UTC_TIMESTAMP)  # ordered as in pipecfg
 _MAX_COLUMNS = 1600  # dropped ones count too
 # How values are spelled. They end with the transaction, since a pooler hands the session on to its next client.
 _SETTINGS = "set local datestyle = 'ISO'; set local intervalstyle = 'postgres'; set local extra_float_digits = 3"
@@ -121,7 +124,7 @@ class Postgres(Writable):
             return Writable.error_message(error)
         message = "; ".join(filter(None, [error.diag.message_primary, error.diag.message_detail]))
         if re.search(r'syntax error at or near "\$\d', message):
-            return f"{message}; a ${{}} is a value, and cannot stand for a name or for SQL"
+            return f'{message}; a ${{}} is a value, and cannot stand for a name or for SQL; put a table\'s in "…"'
         if isinstance(error, psycopg.errors.ForeignKeyViolation) and message.startswith("update or delete"):
             return f"{message} Use `mode: upsert`, which removes no rows"
         if isinstance(error, psycopg.errors.TooManyColumns):
@@ -141,12 +144,44 @@ class Postgres(Writable):
         return result, list(map(self._result_type, columns))
 
     def describe_query(self, query: Sql) -> Description | None:
+        self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
+        return [(name, _certain_dtype(declared)) for name, declared in self._planned_columns(query)]
+
+    def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
+        columns = self._planned_columns(query)
+        return dict(columns) if len(dict(columns)) == len(columns) else None
+
+    def _planned_columns(self, query: Sql) -> list[tuple[str, ColumnType]]:
         """Declare a cursor, as `select` does, but fetch nothing: the server plans the query and does not run it."""
         statement, values = bind_parameters(query, "postgresql", "format")
-        self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
         with _driver_connection(self.connection).cursor("pipecfg_describe") as cursor:
             cursor.execute(statement.encode(), values or None)
-            return [(column.name, _certain_dtype(self._result_type(column))) for column in cursor.description or ()]
+            return [(column.name, self._result_type(column)) for column in cursor.description or ()]
+
+    def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        base, test = declared.name.partition("(")[0], "in" if operator == "=" else operator
+        sample = value[0] if isinstance(value, list) else value
+        if base in ("text", "varchar", "character varying"):
+            if isinstance(value, date) and operator == ">=":
+                return Sql((f'{column} collate "C" >= ', f" or {column} !~ '^[0-9]{{4}}-'"), (day_near(value, -2),))
+            if not isinstance(sample, str) or "\\x00" in repr(value):
+                return None
+            if operator != "=" and self.execute("show server_encoding").scalar() != "UTF8":
+                return None
+            return Sql((f"""{column} {'collate "C" ' * (operator != "=")}{test} """, ""), (value,))
+        if base == "numeric" and isinstance(sample, int | Decimal):
+            return Sql((f"{column} {test} ", f" or {column} = 'NaN'"), (value,))
+        if base in ("money", "oid") or declared.dtype not in _EXACT_TYPES or declared.dtype is None:
+            return None
+        # In the column's own type, so that neither the session's time zone nor rounding has a say.
+        values = cast_lossless(pl.Series(value if isinstance(value, list) else [value]), canonical_type(declared.dtype))
+        if values.has_nulls():
+            return super().at_least_where(column, declared, operator, value) if isinstance(value, date) else None
+        return Sql((f"{column} {test} ", ""), (values.to_list() if operator == "=" else values[0],))
+
+    def row_order(self, table: str, *, filtered: bool) -> str | None:
+        relation = self._relation(table)
+        return "ctid" if filtered and relation.kind in ("r", "m") and not relation.has_heirs else None
 
     def _result_type(self, column: Any) -> ColumnType:
         name = column.type_display
@@ -187,11 +222,23 @@ class Postgres(Writable):
                 pl.DataFrame(columns).write_csv(csv, include_header=False, quote_style="non_numeric")  # a null is bare
                 copy.write(csv.getbuffer())
 
+    @contextmanager
+    def staging(
+        self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]], counter: str | None = None
+    ) -> Iterator[str]:
+        with super().staging(table, names, batches, counter) as staging:
+            self.execute(f"analyze {staging}")  # nothing else tells the planner a temporary table's size
+            yield staging
+
+    def sql_type(self, name: str, dtype: pl.DataType) -> str:
+        if isinstance(dtype, pl.List | pl.Array) and not dtype.inner.is_nested():
+            return f"{super().sql_type(name, dtype.inner)}[]"  # type: ignore[arg-type]
+        return "jsonb" if dtype.is_nested() else super().sql_type(name, dtype)
+
     def insert_from(self, table: str, names: Sequence[str], select: str) -> CursorResult[Any]:
         return super().insert_from(table, names, f"overriding system value {select}")
 
     def update_from(self, table: str, staging: str, names: Sequence[str], condition: str) -> int:
-        self.execute(f"analyze {staging}")  # nothing else tells the planner a temporary table's size
         if not self._relation(table).hides_rows:
             return super().update_from(table, staging, names, condition)
         matches = (
@@ -242,6 +289,15 @@ class Postgres(Writable):
                 changes.append(f"alter {self.quote(name)} type {types[name]} {collation} using null")
         if changes:
             self.execute(f"alter table {table} {', '.join(changes)}")
+
+    def widen_columns(self, table: str, types: Mapping[str, str]) -> None:
+        old = {row.name: row for row in self.execute(_COLUMNS, table)}
+        changes = []
+        for name, sql_type in types.items():
+            collation = f"collate {old[name].collation}" if old[name].collation else ""
+            by_digits = f"using {self.quote(name)}::text::{sql_type}" if old[name].base == "float4" else ""
+            changes.append(f"alter {self.quote(name)} type {sql_type} {collation} {by_digits}")
+        self.execute(f"alter table {table} {', '.join(changes)}")
 
     def _forget_dropped_columns(self, table: str) -> None:
         """Put a copy in the place of an empty table."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import islice
 from typing import Any
 
 import polars as pl
@@ -43,7 +44,7 @@ def column_type(base: str, name: str, money_scale: int) -> ColumnType:
     """Describe a type by its `base`, as in `pg_type`, and by its `name` with sizes, such as `numeric(6,2)`."""
     size = next(iter(type_parameters(name)), None)
     if name.endswith("[]"):
-        return ColumnType(name)
+        return ColumnType(name, item=column_type(base.removeprefix("_").removesuffix("[]"), name[:-2], money_scale))
     if base == "numeric":
         scale = size and [*type_parameters(name), 0][1]
         return ColumnType(name, decimal_type(name), scale=scale, literals="^NaN$")
@@ -103,9 +104,22 @@ class _IntervalOrTextLoader(IntervalLoader):
 
 def for_copy(name: str, values: pl.Series) -> pl.Series:
     """Return the values in a form that COPY reads from CSV."""
+    if isinstance(values.dtype, pl.List):
+        return _array_text(name, values)
     if values.dtype == TEXT and values.str.contains("\0", literal=True).any():
         raise DataError(f"PostgreSQL cannot hold the NUL character in column '{name}'")
     if values.dtype == pl.Duration:  # an `interval day` column drops all but the days
         days = values.dt.total_days()
         return days.cast(TEXT) + " days " + (values.dt.total_microseconds() - days * _DAY).cast(TEXT) + " microseconds"
     return ("\\x" + values.bin.encode("hex")).alias(values.name) if values.dtype == pl.Binary else values
+
+
+def _array_text(name: str, lists: pl.Series) -> pl.Series:
+    """Spell each list as an array, such as {"a",NULL}."""
+    values = lists.filter(lists.list.len() > 0).explode()
+    texts = for_copy(name, values).cast(TEXT)
+    if not isinstance(values.dtype, pl.List):
+        texts = '"' + texts.str.replace_all(r'["\\]', r"\$0") + '"'
+    items = iter(texts.fill_null("NULL").to_list())
+    arrays = [None if size is None else f"{{{','.join(islice(items, size))}}}" for size in lists.list.len()]
+    return pl.Series(lists.name, arrays, TEXT)

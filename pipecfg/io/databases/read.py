@@ -1,6 +1,6 @@
 """Reads a table or a query's result, and describes its columns before the run."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextvars import copy_context
 from datetime import date, datetime, time
@@ -17,25 +17,69 @@ from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_lossless, to_sql_text
 from pipecfg.io.databases.connection import check_url, database_class, database_label, parse_url, transaction
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description
+from pipecfg.io.databases.parameters import split_statements
+from pipecfg.io.databases.pushdown import from_mark, joined, restricted
 from pipecfg.io.spool import Spool, batch_rows
-from pipecfg.protocols import Sql
+from pipecfg.protocols import Increment, Sql
 from pipecfg.security.confinement import guard
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import EMPTY, TEXT, common_type
+from pipecfg.tables.columns import EMPTY, TEXT, Columns, common_type
 from pipecfg.tables.convert.records import series_from_values
+from pipecfg.tables.expr.tree import Expression
 from pipecfg.tables.source_sink import Source
 
+# Gets a table's columns. Returns those that are used, and conditions that each row which is used meets.
+Narrowing = Callable[[Columns], tuple[Container[str], Sequence[Expression]]]
 
-def read_database(url: str, folder: Path, table: str | None, query: Sql | None) -> Source:
-    """Fetch all rows of the `table` or the `query` once, so that every scan gives the same rows."""
+
+def read_database(
+    url: str,
+    folder: Path,
+    table: str | None,
+    query: Sql | None,
+    increment: Increment | None = None,
+    narrowing: Narrowing | None = None,
+) -> Source:
+    """Fetch the rows of the `table` or the `query` once, so that every scan gives the same rows.
+
+    Rows below the increment's mark may be left out, and so may the rows and values that `narrowing` has no use for.
+    """
     label = database_label(url) if table is None else f"table {table} in {database_label(url)}"
+    increment = increment if increment and increment.since is not None else None
     with transaction(url, folder, writes=False) as database:
-        result, types = database.select(query or Sql((f"select * from {_existing_table(database, str(table), url)}",)))
-        with result:
-            if not types:
-                raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
-            columns = dict(zip(_deduplicate(list(result.keys())), types, strict=True))
-            return _QueryResult(label, columns, result.partitions(batch_rows(len(types))))
+        if query:
+            return fetch(database, label, _query_from_mark(database, query, increment) if increment else query)
+        target = _existing_table(database, str(table), url)
+        select = whole = Sql((f"select * from {target}",))
+        types = database.result_types(whole) if increment or narrowing else None
+        if increment:
+            names = dict(database.describe_table(target) or ()) if types is None else ()
+            select = from_mark(database, whole, increment, types or dict.fromkeys(names, ColumnType()))
+        elif narrowing and types:
+            used, conditions = narrowing({name: canonical_type(each.dtype or TEXT) for name, each in types.items()})
+            columns = ", ".join(f"{'null as ' * (name not in used)}{database.quote(name)}" for name in types)
+            whole = Sql((f"select {columns} from {target}",))
+            select = restricted(database, whole, conditions, types)
+        if types and (order := database.row_order(target, filtered=select is not whole)):
+            select = joined(select, f" order by {order}")
+        return fetch(database, label, select, list((types or {}).values()))
+
+
+def fetch(database: Database, label: str, query: Sql, types: Sequence[ColumnType] = ()) -> Source:
+    result, found = database.select(query)
+    with result:
+        if not found:
+            raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
+        columns = dict(zip(_deduplicate(list(result.keys())), types or found, strict=True))
+        return _QueryResult(label, columns, result.partitions(batch_rows(len(found))))
+
+
+def _query_from_mark(database: Database, query: Sql, increment: Increment) -> Sql:
+    statements = split_statements(query)
+    if len(statements) != 1 or not (types := database.result_types(statements[0])):
+        return query
+    whole = joined("select * from (", statements[0], "\n) as pipecfg_rows")
+    return query if (select := from_mark(database, whole, increment, types)) is whole else select
 
 
 def describe(url: str, folder: Path, table: str | None, query: Sql | None) -> dict[str, pl.DataType | None] | None:

@@ -17,10 +17,10 @@ from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 from sqlalchemy.exc import OperationalError
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, to_sql_text
+from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, day_near, decimal_type, to_sql_text
 from pipecfg.io.databases.database import Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
-from pipecfg.io.databases.sqlite_ddl import edit_table, mentions
+from pipecfg.io.databases.sqlite_ddl import allowed_types, edit_table, mentions
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
@@ -29,6 +29,7 @@ _BUSY_TIMEOUT = "30"  # seconds to wait for another writer
 _MAX_DESCRIBE_INSTRUCTIONS = 100_000
 _SELECT = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*(select|with)\b", re.IGNORECASE | re.DOTALL)
 _TRAILING_LIMIT = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
+_NO_ROW_ID = re.compile(r"\bwithout\s+rowid\b|\b_rowid_\b", re.IGNORECASE)
 _NANOSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
     "int": INTEGER,
@@ -81,6 +82,7 @@ class Sqlite(Writable):
         options = {"mode": "rwc" if writes else "rw", "timeout": _BUSY_TIMEOUT, **url.query, "uri": "true"}
         url = url.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
         with guard().engine(create_engine(url, poolclass=NullPool)).connect() as connection:
+            connection.info["writes"] = writes
             if writes:
                 _begin_write(connection, foreign_keys=True)
             else:
@@ -92,8 +94,9 @@ class Sqlite(Writable):
 
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         statement, values = bind_parameters(query, "sqlite", "qmark")
-        types = self._query_types(query)
-        self.execute("pragma query_only = on")
+        types = list(self._query_types(query).values())
+        if not self.connection.info.get("writes"):
+            self.execute("pragma query_only = on")
         result = self.execute(statement, *map(_to_parameter, values))
         return result, types or [ColumnType()] * (len(result.keys()) if result.returns_rows else 0)
 
@@ -123,13 +126,44 @@ class Sqlite(Writable):
             for row in columns
         }
 
-    def _query_types(self, query: Sql) -> list[ColumnType]:
+    def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
+        types = self._query_types(query)
+        return types if types and not any(re.search(r":\d+$|^column\d+$", name) for name in types) else None
+
+    def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        """A value of another kind than the column's is let through, since it changes the type that is read."""
+        values: list[Any] = value if isinstance(value, list) else [value]
+        if isinstance(values[0], date):
+            bounds = {">=": day_near(min(values), -2), "<": day_near(max(values), 2)}
+            bounds = {test: day for test, day in bounds.items() if operator[0] in (test[0], "=")}
+            is_iso = f"{column} glob '[0-9][0-9][0-9][0-9]-[0-9][0-9]-*'"
+            return Sql(
+                (" and ".join(f"{column} {test} '{day}'" for test, day in bounds.items()) + f" or not {is_iso}",)
+            )
+        test = "in" if operator == "=" else f"{operator[0]}="  # a decimal is rounded to a float
+        if isinstance(values[0], str):
+            is_comparable = declared.dtype == TEXT and self.execute("select hex('a')").scalar() == "61"  # UTF-8
+            pieces = (f"{column} {'collate binary ' * (operator != '=')}{test} ", f" or {column} < ''")
+            return Sql(pieces, (value,)) if is_comparable else None
+        is_number = all(isinstance(each, int | float | Decimal) and abs(float(each)) < 2**63 for each in values)
+        if is_number and (declared.dtype is None or declared.dtype.is_numeric()):
+            return Sql((f"{column} {test} ", f" or {column} >= ''"), (value,))
+        return None
+
+    def row_order(self, table: str, *, filtered: bool) -> str | None:
+        has_row_id = self.can_alter(table) and not _NO_ROW_ID.search(self._definition(table))
+        return f"{'+' * filtered}_rowid_" if has_row_id else None  # `+` leaves the choice of index to the filter
+
+    def _query_types(self, query: Sql) -> dict[str, ColumnType]:
         """Return a valid SELECT's declared types, or else none. The driver does not tell them, but a view does."""
         statement, _ = bind_parameters(query, "sqlite", "null")  # a view takes no parameters
         with suppress(OperationalError):  # then the query itself will say what is wrong
             self.execute(f"create temp view pipecfg_query as {statement}")
-            return list(self.column_types("pipecfg_query").values())
-        return []
+            try:
+                return self.column_types("pipecfg_query")
+            finally:
+                self.execute("drop view temp.pipecfg_query")
+        return {}
 
     def _pragma(self, name: str, table: str) -> Sequence[Any]:
         return self.execute(f"""pragma {name}({table.removeprefix('"main".')})""").all()
@@ -230,8 +264,24 @@ class Sqlite(Writable):
     def can_alter(self, table: str) -> bool:
         return self._definition(table).upper().startswith("CREATE TABLE")
 
+    def add_columns(self, table: str, types: Mapping[str, str]) -> None:
+        super().add_columns(table, allowed_types(self._definition(table), types) if self.can_alter(table) else types)
+
+    def widen_columns(self, table: str, types: Mapping[str, str]) -> None:
+        old = self.column_types(table)
+        names = ["_rowid_"] if self.row_order(table, filtered=False) else []
+        columns = ", ".join([*names, *(self.quote(name) for name, each in old.items() if not each.generated)])
+        self.execute(f"create temp table pipecfg_old_rows as select {columns} from {table}")
+        refill = f"insert into {table} ({columns}) select * from pipecfg_old_rows"
+        unchanged = [name for name in old if name not in types]
+        self._create_anew(table, {name: types.get(name, each.name) for name, each in old.items()}, unchanged, refill)
+        self.execute("drop table pipecfg_old_rows")
+
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
-        """Create the table anew from its edited definition, since SQLite cannot change a column's type."""
+        self._create_anew(table, types, unchanged)
+
+    def _create_anew(self, table: str, types: Mapping[str, str], unchanged: Sequence[str], *refill: str) -> None:
+        """Create the table from its edited definition, since SQLite cannot change a column's type."""
         name, old = _unquote(table), list(self.column_types(table))
         dropped = [column for column in old if column not in types]
         changed = {column: sql_type for column, sql_type in types.items() if column not in unchanged}
@@ -245,9 +295,15 @@ class Sqlite(Writable):
             counter = self.execute("select * from sqlite_sequence where name = ? collate nocase", name).first()
         working = self._working_dependents()
         self.execute(f"drop table {table}")
-        for statement in (definition, *(index for index in indexes if not mentions(index, dropped)), *triggers):
+        for statement in (
+            definition,
+            *refill,
+            *(index for index in indexes if not mentions(index, dropped)),
+            *triggers,
+        ):
             self.execute(statement)
         if counter:
+            self.execute("delete from sqlite_sequence where name = ? collate nocase", name)
             self.execute("insert into sqlite_sequence values (?, ?)", *counter)
         for dependent in sorted(working - self._working_dependents()):
             raise DataError(f"{dependent} needs a column of '{name}' that the new rows lack")

@@ -23,8 +23,7 @@ def edit_table(sql: str, columns: Sequence[str], types: Mapping[str, str], dropp
     'create table t (a TEXT not null, "c" REAL)'
     """
     head, parts, tail = _split(sql)
-    if any(token[0].lower() == "strict" for token in _tokens(tail)):
-        types = {name: _STRICT_TYPES.get(sql_type.partition("(")[0], "TEXT") for name, sql_type in types.items()}
+    types = allowed_types(sql, types)
     definitions = []
     for name, part in zip(columns, parts, strict=False):
         if name in dropped:
@@ -35,6 +34,13 @@ def edit_table(sql: str, columns: Sequence[str], types: Mapping[str, str], dropp
     definitions += [' "{}" {}'.format(name.replace('"', '""'), types[name]) for name in types if name not in columns]
     constraints = [part for part in parts[len(columns) :] if not mentions(part, dropped)]
     return head + ",".join([*definitions, *constraints]) + tail
+
+
+def allowed_types(sql: str, types: Mapping[str, str]) -> Mapping[str, str]:
+    """Return the types as the table of this CREATE TABLE takes them. A strict one knows only a few."""
+    if not any(token[0].lower() == "strict" for token in _tokens(_split(sql)[2])):
+        return types
+    return {name: _STRICT_TYPES.get(sql_type.partition("(")[0], "TEXT") for name, sql_type in types.items()}
 
 
 def mentions(sql: str, columns: Collection[str]) -> bool:

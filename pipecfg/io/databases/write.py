@@ -1,35 +1,48 @@
 """Writes a table to a database, in one transaction."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from pipecfg.errors import DataError, UnknownColumn, UsageError
-from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_for_column
-from pipecfg.io.databases.connection import database_label, require_writable, transaction
+from pipecfg.io.conditions import Condition
+from pipecfg.io.databases import receipts
+from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_for_column, wider_types
+from pipecfg.io.databases.connection import database_label, require_writable
 from pipecfg.io.databases.database import Writable
+from pipecfg.io.databases.pushdown import restricted
+from pipecfg.io.databases.read import fetch
 from pipecfg.io.spool import Spool, batch_rows
-from pipecfg.tables.columns import TEXT, Columns, find_column
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.protocols import Receipt, Sql
+from pipecfg.tables.columns import EMPTY, FLOAT, INTEGER, TEXT, Columns, find_column
+from pipecfg.tables.expr.tree import referenced_columns
+from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.table import LazyTable
 from pipecfg.tables.written import respelt_cell
 
 Batches = Iterator[list[pl.Series]]
+_DELETED = " deleted"  # a last column, true in the rows that stand for a deletion
 
 
 class DatabaseSink(Sink):
-    """Stages the rows in a temporary file, and writes them to the table at `commit`."""
+    """Stages its `rows` in a temporary file, and writes them to the table at `commit`."""
 
-    def __init__(
-        self, url: str, folder: Path, table: str, mode: str, key: Sequence[str], planned: Callable[[], Columns] = dict
-    ) -> None:
+    gives_proof = True
+
+    def __init__(self, url: str, folder: Path, table: str, options: WriteOptions, rows: LazyTable) -> None:
         require_writable(url, "database")
         if not table or "\0" in table:
             raise UsageError("the table needs a name", "table")
-        self.url, self.folder, self.table, self.mode, self.key = url, folder, table, mode, key
+        self.url, self.folder, self.table, self.options = url, folder, table, options
         self.label = f"table {table} in {database_label(url)}"
-        self._planned = planned  # gives the types as the plan has them, which remember a file's spellings
+        self._input = self.rows = rows
+        if options.delete_when and (rows.columns or not rows.open):
+            self.rows = rows.then(partial(_flag_deletions, options.delete_when))
         self._spool: Spool | None = None
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
@@ -39,10 +52,17 @@ class DatabaseSink(Sink):
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._spool
         rows = pl.scan_ipc(self._spool.folder / "rows.arrow", glob=False)
-        with transaction(self.url, self.folder, writes=True) as database:
-            assert isinstance(database, Writable)
-            write_rows(database, rows, self.table, self.mode, self.key)
-            _refuse_respelling(database, self.table, self._planned())
+
+        def change(database: Writable) -> None:
+            written = write_rows(database, rows, self.table, self.options)
+            # The plan's types remember a file's spellings.
+            planned = {name: dtype for name, dtype in self._input.columns.items() if name in written}
+            _refuse_respelling(database, self.table, planned)
+
+        receipts.commit(self.url, self.folder, self.table, self.receipt, change)
+
+    def was_committed(self, receipt: Receipt) -> bool | None:
+        return receipts.was_committed(self.url, self.folder, self.table, receipt, receipt.earlier_proof or "")
 
     def discard(self) -> None:
         if self._spool:
@@ -50,37 +70,83 @@ class DatabaseSink(Sink):
         self._spool = None
 
 
-def write_rows(database: Writable, rows: pl.LazyFrame, table: str, mode: str, key: Sequence[str] = ()) -> None:
-    """Write the rows in the given `mode`, creating the table if needed. `rows` is scanned more than once.
+def _flag_deletions(condition: Condition, plan: Plan) -> Plan:
+    return Select(plan, plan.kept() | {_DELETED: condition.is_true(plan.columns)})
 
-    `key` is the columns that identify a row for `upsert`, or a partition for `replace_partitions`.
+
+def write_rows(database: Writable, rows: pl.LazyFrame, table: str, options: WriteOptions) -> list[str]:
+    """Write the rows, creating the table if needed, and return the columns that were written.
+
+    `options.key` is the columns that identify a row for `upsert`, or a partition for `replace_partitions`.
     """
-    columns = rows.collect_schema()
+    mode, columns = options.mode, {name: dtype for name, dtype in rows.collect_schema().items() if name != _DELETED}
     types = {name: database.sql_type(name, dtype) for name, dtype in columns.items()}
-    target, _ = database.find_table(table)
-    with database.replacing(target) if mode in ("replace", "replace_partitions") else nullcontext():
+    target, exists = database.find_table(table)
+    replaces_all = mode == "replace" and not options.where
+    grows = options.new_columns == "add" and not replaces_all
+    widens = grows and exists and bool(_wider_types(database, target, rows))
+    with database.replacing(target) if widens or mode in ("replace", "replace_partitions") else nullcontext():
         database.lock_table(target)
         target, exists = database.find_table(table)
         if exists and mode == "create":
             raise DataError(f"the table '{table}' exists already; set `mode` to append, replace or upsert")
         if not columns and not exists:
             raise DataError(f"the table '{table}' cannot be created from rows that have no columns")
+        existing = database.column_types(target) if exists else {}
+        lacking = [name for name in columns if not _column_for(name, existing)]
+        left_out = _left_out(columns, lacking, options) if grows or (exists and not replaces_all) else set()
+        types = {name: each for name, each in types.items() if name not in left_out}
+        rows = _only(rows, [*types, _DELETED])
         if not exists:
-            database.create_table(target, types, key if mode == "upsert" else ())
-        elif mode == "replace":
+            database.create_table(target, types, options.key if mode == "upsert" else ())
+        elif replaces_all:
             database.delete_rows(target)
             if columns and database.can_alter(target):
                 _fit_columns(database, target, rows, types)
-        if columns:
-            _add_rows(database, rows, table, target, mode, key)
+        if exists and grows:
+            database.add_columns(target, {name: types[name] for name in lacking if name in types})
+        if widens and (wider := _wider_types(database, target, rows)):
+            database.widen_columns(target, wider)
+        if exists and options.where:
+            _delete_where(database, target, options.where)
+        if types:
+            _add_rows(database, rows, table, target, options)
+    return list(types)
 
 
-def _add_rows(database: Writable, rows: pl.LazyFrame, table: str, target: str, mode: str, key: Sequence[str]) -> None:
-    """Put the rows into the table, in place of those that have their `key`."""
-    columns, existing = rows.collect_schema(), database.column_types(target)
+def _left_out(columns: Columns, lacking: Sequence[str], options: WriteOptions) -> set[str]:
+    """Return those of the columns that the table lacks, which it need not get."""
+    if options.new_columns == "add":  # until it has a value, a column's type is not known
+        empty = {name for name in lacking if columns[name] == EMPTY and name not in options.key}
+        return empty if len(empty) < len(columns) else set()
+    if options.delete_when and lacking:
+        return referenced_columns(options.delete_when.bind(columns)).intersection(lacking) - set(options.key)
+    return set()
+
+
+def _only(rows: pl.LazyFrame, names: Container[str]) -> pl.LazyFrame:
+    return rows.select(pl.nth(index) for index, name in enumerate(rows.collect_schema()) if name in names)
+
+
+def _column_for(name: str, existing: Mapping[str, ColumnType]) -> str | None:
+    with suppress(UsageError):
+        return find_column(name, existing)
+    return None
+
+
+def _add_rows(database: Writable, rows: pl.LazyFrame, table: str, target: str, options: WriteOptions) -> None:
+    """Put the rows into the table, in place of those that have their key."""
+    columns, existing = dict(rows.collect_schema()), database.column_types(target)
+    flag = "pipecfg_deleted" if columns.pop(_DELETED, None) else None
     matched = _match_columns(columns, existing, table)
-    names = list(matched.values())
-    batches = (list(map(cast_for_column, names, batch, map(existing.__getitem__, names))) for batch in _batches(rows))
+    names, key = list(matched.values()), [matched[name] for name in options.key]
+    batches = (
+        [
+            *map(cast_for_column, names, batch, map(existing.__getitem__, names)),
+            *(each.cast(INTEGER) for each in batch[len(names) :]),
+        ]
+        for batch in _batches(rows)
+    )
     dtypes = {column: columns[name] for name, column in matched.items()}
     dtypes |= {name: each.dtype for name, each in existing.items() if each.dtype and each.dtype.is_temporal()}
 
@@ -89,15 +155,18 @@ def _add_rows(database: Writable, rows: pl.LazyFrame, table: str, target: str, m
 
     unique_keys = [each for each in database.keys_unique_by_spelling(target) if set(each) <= set(names)]
     if key or unique_keys:
-        with database.staging(target, names, batches) as staging:
-            if mode == "upsert":
-                _update_matches(database, target, staging, names, with_functions(map(matched.__getitem__, key)))
-            elif mode == "replace_partitions":
-                _delete_partitions(database, target, staging, with_functions(map(matched.__getitem__, key)))
+        with database.staging(target, names, batches, flag) as staging:
+            if options.mode == "upsert":
+                _require_one_row_each(database, target, staging, key)
+                if flag:
+                    _delete_flagged(database, target, staging, flag, with_functions(key))
+                _update_matches(database, target, staging, names, with_functions(key))
+            elif options.mode == "replace_partitions":
+                _delete_partitions(database, target, staging, with_functions(key))
             for each in unique_keys:
                 if taken := database.execute(_matches(database, target, staging, with_functions(each))).first():
                     raise DataError(f"the table '{table}' has the unique key ({_show_key(each, taken)}) already")
-            database.insert_from(target, names, f"select * from {staging}")
+            database.insert_from(target, names, f"select {database.quote_all(names)} from {staging}")
     else:
         database.bulk_insert(target, names, batches)
     database.advance_sequences(target, names)
@@ -130,7 +199,7 @@ def _match_columns(columns: Columns, existing: Mapping[str, ColumnType], table: 
         try:
             target_name = find_column(name, existing)
         except UnknownColumn as error:
-            hint = f". Did you mean '{error.suggestion}'?" if error.suggestion else ""
+            hint = f". Did you mean '{error.suggestion}'?" if error.suggestion else ", or set `new_columns: add`"
             raise DataError(f"the table '{table}' has no column '{name}'; drop or rename it first{hint}") from None
         if existing[target_name].generated:
             raise DataError(f"the table '{table}' computes its column '{target_name}' itself; drop it first")
@@ -147,9 +216,8 @@ def _fit_columns(database: Writable, target: str, rows: pl.LazyFrame, types: Map
     existing = database.column_types(target)
     spelled = {name: name for name in types}
     for name in types:
-        with suppress(UnknownColumn, UsageError):
-            if (found := find_column(name, existing)) not in spelled.values():
-                spelled[name] = found
+        if (found := _column_for(name, existing)) and found not in spelled.values():
+            spelled[name] = found
     sources = {column: name for name, column in spelled.items()}
     kept = {name: old for name, old in existing.items() if name in sources or old.has_default or old.generated}
     unchanged = [
@@ -168,28 +236,76 @@ def _can_keep_column(column_type: ColumnType, rows: pl.LazyFrame, name: str) -> 
     columns = rows.collect_schema()
     new, old = canonical_type(columns[name]), column_type.dtype and canonical_type(column_type.dtype)
     if old is None:  # `numeric`, an array, or in SQLite no type at all
-        same_kind = new == TEXT or (new.is_numeric() and not column_type.name.endswith("[]"))
+        same_kind = new == TEXT or (isinstance(new, pl.List | pl.Array) if column_type.item else new.is_numeric())
     else:
         same_kind = (
             old in (new, *WIDER_TYPES.get(new, ()))
             or (old.is_numeric() and new.is_numeric())
+            or (new.is_nested() and column_type.is_json)
             or (new == TEXT and (old.is_temporal() or old.is_decimal()))
         )
+    has_values = _only(rows, [name]).select(pl.first().count().alias("count")).collect().item()
+    return (same_kind or not has_values) and _holds(column_type, rows, name)
+
+
+def _wider_types(database: Writable, target: str, rows: pl.LazyFrame) -> dict[str, str]:
+    """Return a new SQL type for each column that cannot hold its new values, if one holds the old and the new."""
+    existing, wider = database.column_types(target), {}
+    for name, dtype in rows.collect_schema().items():
+        if not (column := _column_for(name, existing)) or _holds(existing[column], rows, name):
+            continue
+        for candidate in wider_types(existing[column], dtype):
+            inexact = f"select 1 from {target} where {database.quote(column)} not between {-(2**53)} and {2**53}"
+            if _holds(ColumnType("", candidate), rows, name) and not (
+                candidate == FLOAT and existing[column].dtype == INTEGER and database.execute(inexact).first()
+            ):
+                wider[column] = database.sql_type(column, candidate)
+                break
+    return wider if wider and database.can_alter(target) else {}
+
+
+def _holds(column_type: ColumnType, rows: pl.LazyFrame, name: str) -> bool:
     try:
-        for (values,) in _batches(rows.select(pl.nth(columns.names().index(name)))):
-            if not same_kind and values.null_count() < len(values):
-                return False
+        for (values,) in _batches(_only(rows, [name])):
             cast_for_column(name, values, column_type)
     except DataError:
         return False
     return True
 
 
-def _update_matches(database: Writable, target: str, staging: str, names: list[str], key: Mapping[str, str]) -> None:
-    """Update the table's rows that have a staged row's key, and leave staged only the rows that are new.
+def _delete_where(database: Writable, target: str, where: Condition) -> None:
+    """Delete the rows for which a condition in pipecfg's SQL is true, by the values that they have in its columns."""
+    existing = database.column_types(target)
+    try:
+        names = list(dict.fromkeys(find_column(name, existing) for name in where.names))
+    except UnknownColumn as error:
+        raise DataError(f"'where' uses the column '{error.near}', which the table lacks") from None
+    names, conditions = names or list(existing)[:1], []
+    with suppress(UsageError):  # a column's type may follow from its values
+        declared = {name: canonical_type(existing[name].dtype or TEXT) for name in names}
+        conditions.append(where.bind(declared))
+    query = restricted(database, Sql((f"select {database.quote_all(names)} from {target}",)), conditions, existing)
+    values = fetch(database, target, query).scan().collect()
+    if not values.height or not (old := where.filter(values)).height:
+        return
+    batches = (
+        list(map(cast_for_column, names, batch, map(existing.__getitem__, names)))
+        for batch in _batches(old.unique().lazy())
+    )
+    key = {name: database.key_function(target, name, old.schema[name]) for name in names}
+    with database.staging(target, names, batches) as staging:
+        counts = (
+            f"select count(*) from {target} where {each}" for each in _partition_conditions(database, staging, key)
+        )
+        if sum(database.execute(each).scalar_one() for each in counts) != old.height:
+            raise DataError(
+                "the database compares the columns of 'where' in another way than pipecfg, as with a collation that "
+                "ignores case; make it true for all spellings, or delete the rows with `execute`"
+            )
+        _delete_partitions(database, target, staging, key)
 
-    `key` has each column's `key_function`. `on conflict` is not used, since it would need a unique index.
-    """
+
+def _require_one_row_each(database: Writable, target: str, staging: str, key: Sequence[str]) -> None:
     for name in key:
         if nulls := database.execute(f"select count(*) from {staging} where {database.quote(name)} is null").scalar():
             raise DataError(f"the key '{name}' is null in {nulls:,} of the new rows")
@@ -200,6 +316,25 @@ def _update_matches(database: Writable, target: str, staging: str, names: list[s
     if repeated := database.execute(duplicates).first():
         shown = _show_key(key, repeated)
         raise DataError(f"the key is repeated in the new rows ({shown}); keep one row for each, as `distinct` does")
+
+
+def _delete_flagged(database: Writable, target: str, staging: str, flag: str, key: Mapping[str, str]) -> None:
+    """Delete the table's rows that have the key of a flagged row, and then the flagged rows."""
+    present = ", ".join(f"present.{database.quote(name)}" for name in key)
+    pairs = f"{staging} as fresh join {target} as present on {database.match_keys(staging, key)}"
+    doomed = f"select {present} from {pairs} where fresh.{flag} = 1"
+    database.execute(f"delete from {target} where ({database.quote_all(key)}) in ({doomed})")
+    if kept := database.execute(doomed).first():
+        raise DataError(f"a trigger or a policy keeps the row ({_show_key(key, kept)}) from being deleted")
+    database.execute(f"delete from {staging} where {flag} = 1")
+
+
+def _update_matches(database: Writable, target: str, staging: str, names: list[str], key: Mapping[str, str]) -> None:
+    """Update the table's rows that have a staged row's key, and leave staged only the rows that are new.
+
+    `key` has each column's `key_function`. `on conflict` is not used, since it would need a unique index.
+    """
+    key_list = database.quote_all(key)
     if others := [name for name in names if name not in key]:
         database.update_from(target, staging, others, database.match_keys(staging, key))
     database.execute(f"delete from {staging} where ({key_list}) in ({_matches(database, target, staging, key)})")
@@ -216,11 +351,16 @@ def _show_key(names: Iterable[str], values: Iterable[object]) -> str:
 
 
 def _delete_partitions(database: Writable, target: str, staging: str, key: Mapping[str, str]) -> None:
-    """Delete the table's rows whose values of the `key` are those of a staged row. Null is a value too."""
+    for condition in _partition_conditions(database, staging, key):
+        database.delete_rows(target, condition)
+
+
+def _partition_conditions(database: Writable, staging: str, key: Mapping[str, str]) -> Iterator[str]:
+    """Yield conditions that together find the rows whose values of the `key` are a staged row's, null included."""
     values = [f"{function}({database.quote(name)})" for name, function in key.items()]
     null_tests = ", ".join(f"{value} is null" for value in values)
     for are_null in database.execute(f"select distinct {null_tests} from {staging}").all():
         nulls = [f"{value} is null" for value, is_null in zip(values, are_null, strict=True) if is_null]
         others = ", ".join(value for value, is_null in zip(values, are_null, strict=True) if not is_null)
         staged = f"select {others} from {staging} where {' and '.join(nulls) or '1 = 1'}"
-        database.delete_rows(target, " and ".join([*nulls, f"({others}) in ({staged})"] if others else nulls))
+        yield " and ".join([*nulls, f"({others}) in ({staged})"] if others else nulls)

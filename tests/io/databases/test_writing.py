@@ -53,7 +53,7 @@ def test_what_only_postgres_holds(postgres, sqlite, value):
 
 
 def test_what_postgres_cannot_hold(postgres):
-    for rows, message in [({"v": ["a\0"]}, "NUL"), ({"v" * 64: [1]}, "63 bytes"), ({"v": [[1]]}, "explode")]:
+    for rows, message in [({"v": ["a\0"]}, "NUL"), ({"v" * 64: [1]}, "63 bytes")]:
         with pytest.raises(StepError, match=message):
             postgres.write(rows)
 
