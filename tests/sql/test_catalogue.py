@@ -25,7 +25,7 @@ ROWS = pl.DataFrame(
         "x": [b"ab", b"c", b"d", None],
         "d": [date(2024, 2, 29), date(2023, 1, 1), date(2024, 12, 31), None],
         "ts": [datetime(2024, 2, 29, 10, 30), datetime(2023, 1, 1), datetime(2024, 12, 31, 23, 59, 59), None],
-        "t": [time(10, 30), time(0, 0), time(23, 59, 59), None],
+        "t": [time(10, 30), time(0, 0), time(23, 59, 57), None],
         "span": [timedelta(hours=2), timedelta(minutes=5), timedelta(seconds=3), None],
         "l": [[1, 2], [3, 1], [1, 1], None],
         "fl": [[0.5, 2.0], [2.0, 1.0], [1.0, 1.0], None],

@@ -1,5 +1,7 @@
 """What DuckDB computes keeps the rules of all other SQL here."""
 
+import signal
+import threading
 from datetime import datetime
 
 import polars as pl
@@ -198,3 +200,9 @@ def test_spark_runs_functions_and_refuses_a_whole_query(project):
     assert "cannot run on Spark" in message
     config = "- days: [sql: from range(2)]\n- rows: [read: in.csv, sql: 'select md5(k) as x from input, days']"
     assert project.result(config, engine="spark")["x"].tolist() == ["0cc175b9c0f1b6a831c399e269772661"] * 2
+
+
+def test_an_endless_query_can_be_interrupted():
+    threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        database.run("with recursive r(n) as (select 1 union all from r) select count(*) from r", {}, {"n": pl.Int64()})

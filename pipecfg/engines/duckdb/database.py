@@ -68,8 +68,8 @@ def session(zone: str = "UTC") -> Iterator["DuckDBPyConnection"]:
         except (duckdb.Error, RuntimeError) as error:
             if time.monotonic() >= deadline.get():
                 raise TimedOut from None
-            if not isinstance(error, duckdb.Error):  # which is how DuckDB passes on what a signal handler raises
-                raise (error.__cause__ or error) from None
+            if str(error) == "Query interrupted":  # which DuckDB raises in place of what a signal's handler did
+                raise KeyboardInterrupt from None
             raise DuckError(str(error)) from None
         finally:
             timer.cancel()

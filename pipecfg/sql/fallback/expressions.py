@@ -1,7 +1,7 @@
 """Binds one node of an expression as SQL for DuckDB. Its operands are bound as usual, and passed as columns."""
 
+import os
 import re
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -155,7 +155,7 @@ class _Template:
         self.operands: dict[Expression, int] = {}
         self._scope, self._bind = scope, bind
         self._fragments: list[list[str | int]] = []
-        self._marker = f"m{secrets.token_hex(8)}_"  # which no text in the SQL can be
+        self._marker = f"m{os.urandom(8).hex()}_"  # which no text in the SQL can be
         self._is_volatile = False
 
     def render(self, node: exp.Expr, *, whole: bool = False) -> DuckSql:

@@ -3,7 +3,6 @@
 from collections.abc import Container, Sequence
 from dataclasses import replace
 
-from pipecfg.errors import UsageError
 from pipecfg.sql.query.bound_select import BoundSelect, QueryState, find_all, strip_suffixes, transform
 from pipecfg.sql.query.decorrelation import Domain, decorrelate
 from pipecfg.sql.query.joins import apply_filters, inner_join
@@ -12,6 +11,7 @@ from pipecfg.tables.columns import EMPTY
 from pipecfg.tables.expr.functions import call, count_rows, row_number_over
 from pipecfg.tables.expr.literals import NULL, literal
 from pipecfg.tables.expr.tree import AggregateCall, Column, Expression, Literal, Window
+from pipecfg.tables.expr.unsupported import Unsupported
 from pipecfg.tables.plan import Distinct, Filter, Join, Limit, Order, Plan, Select
 from pipecfg.tables.sorting import sorted_by
 
@@ -105,7 +105,7 @@ def _group(
                 return NULL
             name = strip_suffixes(part.name)
             hint = f"add it to GROUP BY, or use an aggregate such as max({name})"
-            raise UsageError(f"'{name}' has many values in a group; {hint}", name)
+            raise Unsupported(f"'{name}' has many values in a group; {hint}", name)
         return replacements.get(part)
 
     return plan, [transform(value, change) for value in values]

@@ -6,11 +6,12 @@ from functools import reduce
 
 from sqlglot import exp
 
-from pipecfg.errors import UnknownColumn, UsageError
+from pipecfg.errors import UnknownColumn
 from pipecfg.sql.query.bound_select import QueryState
 from pipecfg.sql.scope import Scope, struct_field
 from pipecfg.tables.columns import EMPTY, find_column
 from pipecfg.tables.expr.tree import Column, Expression
+from pipecfg.tables.expr.unsupported import Unsupported
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class QueryScope(Scope):
             matches = [field for field in matches if field.name == spelling]
         if len(matches) > 1:
             options = " or ".join(f"{field.table or '(unnamed)'}.{field.name}" for field in matches)
-            raise UsageError(f"column '{name}' could be {options}; say which", name)
+            raise Unsupported(f"column '{name}' could be {options}; say which", name)
         return matches[0] if matches else None
 
     def _lookup_unqualified(self, name: str) -> Expression | None:
