@@ -6,7 +6,18 @@ from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin, get_type_hints, is_typeddict
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    NotRequired,
+    Required,
+    Union,
+    get_args,
+    get_origin,
+    get_type_hints,
+    is_typeddict,
+)
 
 from pipecfg.bind.values import Shared, as_frame, as_table, frame_of, is_lazy, is_one_shot, is_tabular, to_user
 from pipecfg.errors import UsageError
@@ -30,7 +41,7 @@ def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], convert:
         return value.resource
     origin, parts = get_origin(annotation), get_args(annotation)
     origin = {Sequence: list, Iterable: list, Mapping: dict}.get(origin, origin) if parts else None
-    if origin is NotRequired:
+    if origin in (NotRequired, Required):
         return coerce(value, parts[0], locate, convert)
     if origin is Annotated and isinstance(parts[1], Validator | Access):
         value = coerce(
@@ -114,6 +125,8 @@ def _union_member(value: object, alternatives: tuple[Any, ...]) -> Any:
     wanted = next((kind for kind in (list, dict, Table) if isinstance(value, kind)), None)
     wanted = Table if is_one_shot(value) else wanted
     alike = [each for each in others if shape(each) is wanted]
+    if wanted is list and not alike and is_tabular(value):  # records
+        wanted, alike = Table, [each for each in others if shape(each) is Table]
     if wanted is Table and alike:
         return alike[0]
     return alike[0] if len(alike) == 1 else others[0] if len(others) == 1 else None

@@ -1,7 +1,12 @@
 """The options of `write`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from pipecfg.io.formats.excel.sheet import Layout
+    from pipecfg.tables.columns import Columns
 
 from pipecfg.io.conditions import Condition
 
@@ -20,4 +25,5 @@ class WriteOptions:
     new_columns: Literal["add", "fail"] | None = None
     delete_when: Condition | None = None  # in an upsert: the new rows that stand for a deletion
     where: Condition | None = None  # in a replace: the old rows that go; `write` tests that the new ones meet it
+    layout: "Callable[[Columns], Layout] | None" = None  # of a sheet, once its columns are certain
     marked: list[int] = field(default_factory=list, compare=False)  # the formulas marked in each batch so far

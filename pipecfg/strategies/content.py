@@ -1,7 +1,10 @@
 """Strategies that load and save files as they are."""
 
+import io
+import json
 import os
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path, PureWindowsPath
@@ -11,6 +14,7 @@ from pipecfg.content import Content, Contents
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.targets import add_files, staged
 from pipecfg.io.discovery import list_files
+from pipecfg.io.json_values import json_default
 from pipecfg.io.locations import is_url
 from pipecfg.plugins import ReadPath, WritePath, strategy
 from pipecfg.protocols import StrategyContext, Table, Validator
@@ -58,6 +62,7 @@ def _content_of(name: str, file: Path) -> Content:
 def save(context: StrategyContext, *, input: Any = None, path: LocalOutput) -> Any:
     """Save a content object, text or bytes as a file, or a collection into a folder, and hand it on.
 
+    A mapping or a list is saved as `.json`, and a matplotlib figure as the picture that the suffix names.
     One object goes into a folder, under its own name, if the path is a folder or ends in `/`.
 
     - save: {input: Done, path: out/status.txt}
@@ -65,20 +70,42 @@ def save(context: StrategyContext, *, input: Any = None, path: LocalOutput) -> A
     label, target = path.text, path.path
     with _os_errors(f"cannot write {path}"):
         is_folder = label.endswith(("/", os.sep)) or target.is_dir()
-        if isinstance(input, list | tuple) and all(isinstance(each, Content) for each in input):
+        is_json = target.suffix.lower() == ".json" and not is_folder
+        is_collection = isinstance(input, list | tuple) and all(isinstance(each, Content) for each in input)
+        if is_collection and (input or not is_json):
             _save_into(label, input, context)
-        elif not isinstance(input, Content | str | bytes | bytearray):
-            kind = "a table, which `write` takes" if isinstance(input, Table) else type(input).__name__
-            raise UsageError(f"the input must be a content object, a list of them, text or bytes, not {kind}")
         elif not is_folder:
+            data = _to_bytes(input, target.suffix.lower())
             with staged(label, target) as temporary:
-                temporary.write_bytes((input if isinstance(input, Content) else Content(label, input)).data)
+                temporary.write_bytes(data)
             context.wrote(label)
         elif isinstance(input, Content):
             _save_into(label, [input], context)
         else:
-            raise UsageError(f"{path} is a folder, and text or bytes have no name; name a file in it")
+            raise UsageError(f"{path} is a folder, and the input has no name; name a file in it")
     return input
+
+
+def _to_bytes(value: Any, suffix: str) -> bytes:
+    if isinstance(value, Content | str | bytes | bytearray):
+        return (value if isinstance(value, Content) else Content("", value, "text/plain")).data
+    if isinstance(value, Mapping | list | tuple):
+        if suffix != ".json":
+            raise UsageError("a mapping or a list is saved in a file that ends in .json; `write` takes rows", "path")
+        try:
+            return (
+                f"{json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False, default=json_default)}\n".encode()
+            )
+        except (TypeError, ValueError) as error:
+            raise DataError(f"the input cannot be saved as JSON: {error}") from None
+    if (artists := sys.modules.get("matplotlib.artist")) and isinstance(value, artists.Artist):
+        figure = value.figure.figure  # pandas' `plot` returns the axes
+        if suffix[1:] not in figure.canvas.get_supported_filetypes():
+            raise UsageError("a figure is saved in a file that ends in .png, .svg, .pdf or the like", "path")
+        figure.savefig(picture := io.BytesIO(), format=suffix[1:], dpi=150, bbox_inches="tight")
+        return picture.getvalue()
+    kind = "a table, which `write` takes" if isinstance(value, Table) else type(value).__name__
+    raise UsageError(f"the input must be a content object, text, bytes, a mapping, a list or a figure, not {kind}")
 
 
 def _save_into(label: str, contents: Sequence[Content], context: StrategyContext) -> None:

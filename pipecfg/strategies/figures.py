@@ -2,73 +2,60 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from datetime import date
+from typing import Any
 
 import polars as pl
 
-from pipecfg.errors import DataError
+from pipecfg.io.charts import COLORS, NO_VALUE, Chart, bin_edges, check_readable, in_order, is_date_or_timestamp
+from pipecfg.io.formats.excel.display import show_date, show_number
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.preview import counting
 
-ChartKind = Literal["line", "bar", "scatter", "hist"]
-
-MAX_SERIES, MAX_BARS, MAX_LABEL, MAX_TICKS = 20, 200, 40, 25
+MAX_LABEL, MAX_TICKS = 40, 25
 _NO_MATH: dict[str, Any] = {"parse_math": False}  # or matplotlib reads text between two $ as a formula
-
-
-@dataclass(frozen=True)
-class Chart:
-    kind: ChartKind
-    x: str
-    y: tuple[str, ...]
-    color: str | None
-    title: str
-
-
-def is_date_or_timestamp(dtype: pl.DataType) -> bool:
-    return isinstance(dtype, pl.Date | pl.Datetime)
 
 
 def draw(chart: Chart, rows: pl.DataFrame, mask: Callable[[str], str]) -> tuple[Any, str]:
     """Return the figure, and a warning about the rows that it could not show, or ""."""
-    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
     def label(value: object) -> str:
-        text = "(no value)" if value is None else " ".join(mask(as_text(value)).split())
+        text = NO_VALUE if value is None else " ".join(mask(as_text(value)).split())
         return text if len(text) <= MAX_LABEL else f"{text[: MAX_LABEL // 2]}…{text[-MAX_LABEL // 2 :]}"
 
-    _check_readable(chart, rows)
+    check_readable(chart, rows)
+    rows = in_order(rows, chart.x)
     column, names = rows[chart.x], None
     if chart.kind == "bar" or not (
         column.dtype.is_numeric() or is_date_or_timestamp(column.dtype) or column.dtype == pl.Null
     ):
-        names = [label(item) for item in column.unique(maintain_order=True)]
+        names = [label(_formatted(item, chart.x_format)) for item in column.unique(maintain_order=True)]
     points = _points(chart, rows, by_name=names is not None)
     series = _series(chart, rows, points)
 
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
-    colors = colormaps["tab20"](range(MAX_SERIES)).tolist()
-    axes.set_prop_cycle(color=colors[::2] + colors[1::2])
+    axes.set_prop_cycle(color=COLORS)
     parts = [part for _, part in series]
-    horizontal = chart.kind == "bar" and len(names or ()) * max([6, *map(len, names or ())]) > 72
+    horizontal = chart.is_horizontal(names or [])
     if chart.kind == "bar":
-        artists = _bars(axes, parts, len(names or ()), horizontal=horizontal)
+        artists = _bars(axes, parts, len(names or ()), horizontal=horizontal, stacked=chart.stacked)
     else:
         artists = {"line": _lines, "scatter": _scatter, "hist": _histogram}[chart.kind](axes, parts)
 
     category_axis, value_axis = (axes.yaxis, axes.xaxis) if horizontal else (axes.xaxis, axes.yaxis)
-    category_axis.set_label_text(label(chart.x), **_NO_MATH)
-    value_axis.set_label_text(", ".join(map(label, chart.y)) or "rows", **_NO_MATH)
-    _number_ticks(value_axis, whole=all(rows[name].dtype.is_integer() for name in chart.y))
+    for axis, caption in zip((category_axis, value_axis), chart.axis_labels, strict=True):
+        axis.set_label_text(mask(caption), wrap=True, **_NO_MATH)
+    _number_ticks(value_axis, chart.y_format, whole=all(rows[name].dtype.is_integer() for name in chart.y))
     if names is not None:
         _name_ticks(category_axis, names, show_all=chart.kind == "bar")
     elif is_date_or_timestamp(column.dtype):
-        _date_ticks(category_axis, points["x"], whole_days=column.dtype == pl.Date)
+        _date_ticks(category_axis, points["x"], chart.x_format, whole_days=column.dtype == pl.Date)
     else:
-        _number_ticks(category_axis, whole=column.dtype.is_integer(), grouped=False)  # it may hold years
+        _number_ticks(
+            category_axis, chart.x_format, whole=column.dtype.is_integer(), grouped=False
+        )  # it may hold years
     value_axis.grid(color="0.9")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -87,20 +74,10 @@ def draw(chart: Chart, rows: pl.DataFrame, mask: Callable[[str], str]) -> tuple[
     return figure, omission if lost else ""
 
 
-def _check_readable(chart: Chart, rows: pl.DataFrame) -> None:
-    if chart.color and (count := rows[chart.color].n_unique()) > MAX_SERIES:
-        raise DataError(f"'{chart.color}' has {count:,} values, but only {MAX_SERIES} colours can be told apart")
-    if chart.kind in ("bar", "line"):
-        keys = pl.DataFrame({"x": rows[chart.x], "color": rows[chart.color or chart.x]})
-        keys = keys if chart.kind == "bar" else keys.drop_nulls("x")
-        if (repeated := keys.filter(keys.is_duplicated())).height:
-            raise DataError(
-                f"'{chart.x}' is {as_text(repeated.item(0, 0))} in several rows, which would hide one another in a "
-                f"{chart.kind} chart; `aggregate` them first, tell them apart by `color`, or use `kind: scatter`"
-            )
-    if chart.kind == "bar" and (count := rows[chart.x].n_unique()) > MAX_BARS:
-        hint = "`sort` and `limit` first, or use another `kind`"
-        raise DataError(f"'{chart.x}' has {count:,} values, but a bar chart holds {MAX_BARS}; {hint}")
+def _formatted(value: Any, code: str | None) -> object:
+    if code is None or value is None or isinstance(value, str):
+        return value
+    return show_date(value, code) if isinstance(value, date) else show_number(float(value), code)
 
 
 def _points(chart: Chart, rows: pl.DataFrame, *, by_name: bool) -> pl.DataFrame:
@@ -125,7 +102,9 @@ def _series(chart: Chart, rows: pl.DataFrame, points: pl.DataFrame) -> list[tupl
     points = points.select("x", y="0" if chart.y else "x")
     if not chart.color:
         return [(None, points)]
-    groups = points.with_columns(color=rows[chart.color]).partition_by("color", as_dict=True, include_key=False)
+    groups = in_order(points.with_columns(color=rows[chart.color]), "color").partition_by(
+        "color", as_dict=True, include_key=False
+    )
     return [(name, part) for (name,), part in groups.items()]
 
 
@@ -145,17 +124,24 @@ def _scatter(axes: Any, parts: list[pl.DataFrame]) -> list[Any]:
     return [axes.scatter(part["x"].to_numpy(), part["y"].to_numpy(), **style) for part in parts]
 
 
-def _bars(axes: Any, parts: list[pl.DataFrame], count: int, *, horizontal: bool) -> list[Any]:
+def _bars(axes: Any, parts: list[pl.DataFrame], count: int, *, horizontal: bool, stacked: bool) -> list[Any]:
+    import numpy as np
+
     # Series stand side by side only if they share a place, so colour alone does not make the bars thin.
-    lanes = len(parts) if sum(map(len, parts)) > count else 1
+    lanes = len(parts) if sum(map(len, parts)) > count and not stacked else 1
     width, bar = 0.8 / lanes, axes.barh if horizontal else axes.bar
     if horizontal:
         axes.figure.set_figheight(min(max(4.8, 1 + count * max(0.22, 0.1 * lanes)), 60))
         axes.set_ylim(count - 0.4, -0.6)
-    return [
-        bar(part["x"].to_numpy() + (index % lanes + 0.5) * width - 0.4, part["y"].to_numpy(), width)
-        for index, part in enumerate(parts)
-    ]
+    artists, ends = [], np.zeros((2, count))  # of the stacks above and below zero
+    for index, part in enumerate(parts):
+        places, values = part["x"].to_numpy().astype(int), part["y"].to_numpy()
+        sides = (values < 0).astype(int)
+        artists.append(bar(places + (index % lanes + 0.5) * width - 0.4, values, width, ends[sides, places]))
+        if stacked:
+            ends[sides, places] += np.nan_to_num(values)
+    axes.use_sticky_edges = not ends[1].any()  # or the foot of a bar could end the axis
+    return artists
 
 
 def _histogram(axes: Any, parts: list[pl.DataFrame]) -> list[Any]:
@@ -163,18 +149,15 @@ def _histogram(axes: Any, parts: list[pl.DataFrame]) -> list[Any]:
         return []
     values = [part["x"].drop_nulls() for part in parts]
     combined = pl.concat(values).to_numpy()
-    bins: Any = min(max(math.isqrt(len(combined)), 5), 50)
-    if (
-        len(combined) and (combined % 1 == 0).all() and abs(combined).max() < 2**50
-    ):  # each bin gets as many whole numbers
-        step = math.ceil((combined.max() - combined.min() + 1) / max(bins, 12))
-        bins = [edge - 0.5 for edge in range(int(combined.min()), int(combined.max()) + step + 1, step)]
+    bins = bin_edges(combined)
     axes.hist([value.to_numpy() for value in values], bins=bins, stacked=True, edgecolor="white", linewidth=0.5)
     return list(axes.containers)
 
 
-def _number_ticks(axis: Any, *, whole: bool, grouped: bool = True) -> None:
+def _number_ticks(axis: Any, code: str | None, *, whole: bool, grouped: bool = True) -> None:
     def text(value: float, _position: int) -> str:
+        if code:
+            return show_number(round(value, 14), code).replace("$", r"\$")
         return format(round(value, 14) + 0, ",.12g" if grouped or abs(value) >= 10_000 else ".12g")
 
     axis.get_major_locator().set_params(integer=whole)
@@ -188,7 +171,7 @@ def _name_ticks(axis: Any, names: list[str], *, show_all: bool) -> None:
     axis.set_ticks(range(0, len(names), step), names[::step], **slant, **_NO_MATH)
 
 
-def _date_ticks(axis: Any, days: pl.Series, *, whole_days: bool) -> None:
+def _date_ticks(axis: Any, days: pl.Series, code: str | None, *, whole_days: bool) -> None:
     from matplotlib import dates
 
     known = days.drop_nulls().to_numpy()
@@ -198,6 +181,10 @@ def _date_ticks(axis: Any, days: pl.Series, *, whole_days: bool) -> None:
     else:
         locator = dates.AutoDateLocator()  # type: ignore[no-untyped-call]
     axis.set_major_locator(locator)
+    if code:
+        axis.set_major_formatter(lambda day, _: show_date(dates.num2date(day), code).replace("$", r"\$"))  # type: ignore[no-untyped-call]
+        axis.set_tick_params(labelrotation=30 * (len(code) > 6))
+        return
     formatter = dates.ConciseDateFormatter(locator)  # type: ignore[no-untyped-call]
     formatter.formats[2] = formatter.zero_formats[2] = "%d %b"  # where the ticks are days
     formatter.offset_formats[2] = "%Y"

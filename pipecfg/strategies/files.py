@@ -13,6 +13,7 @@ from pipecfg.io.write_options import Mode, WriteOptions
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
 from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
+from pipecfg.strategies.specs import Charts, SheetSpec
 from pipecfg.tables.actions import Count, Write
 from pipecfg.tables.expr.functions import call
 from pipecfg.tables.forks import refuse_if_forked
@@ -125,7 +126,11 @@ def write(
     path: WritePath | None = None,
     format: str | None = None,
     sheet: str | None = None,
-    sheets: dict[str, LazyTable] | None = None,
+    sheets: dict[str, LazyTable | SheetSpec] | None = None,
+    title: str | None = None,
+    formats: dict[str, str] | None = None,
+    totals: Names | None = None,
+    chart: Charts | None = None,
     separator: str | None = None,
     partition_by: Names | None = None,
     database: WriteTable | None = None,
@@ -146,11 +151,16 @@ def write(
     `new_columns: add` adds the columns that the target lacks, and widens its types. An upsert deletes the rows for
     which `delete_when` is true. With `where`, `replace` replaces only the rows for which that is true.
 
+    A sheet takes a `title`, number `formats`, `totals` and a `chart` in the words of `plot`: beside `path`, or beside
+    its `table` under `sheets`. See [reports](workbooks.md#reports).
+
     - write: out/orders.parquet
+    - write: {path: out/orders.xlsx, title: Orders, formats: {amount: "$#,##0.00"}, totals: amount}
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
     for_files = _without_unset(format=format, sheet=sheet, sheets=sheets, separator=separator, formulas=formulas)
-    _require_one_location("write", path, for_files, database, _without_unset(table=table))
+    layout = _without_unset(title=title, formats=formats, totals=totals, chart=chart)
+    _require_one_location("write", path, for_files | layout, database, _without_unset(table=table))
     if (mode == "upsert") != bool(key):
         message = "`mode: upsert` and `key`, the columns that identify a row, go together"
         raise UsageError(message, "key" if key else mode)
@@ -165,8 +175,9 @@ def write(
         raise UsageError("'new_columns', 'delete_when' and 'where' go with 'database'")
     if sheets and path:
         from pipecfg.io.atomic.workbooks import write_sheets
+        from pipecfg.strategies.sheets import lay_out_all
 
-        write_sheets(context, path.text, sheets, options)
+        write_sheets(context, path.text, lay_out_all(sheets, layout), options)
     elif input is None:
         raise UsageError("the input must be a table, not None")
     elif database:
@@ -181,6 +192,10 @@ def write(
         with about("key"):
             options = replace(options, partition_by=keys, key=_find_columns(input, key))
         rows = reduce(LazyTable.assuming, (*keys, *options.key), input)  # a table without rows may lack them
+        if layout:
+            from pipecfg.strategies.sheets import lay_out_one
+
+            rows, options = lay_out_one(rows, layout, path.text, options)
         Write(rows, FileSink(path.text, path.folder, options)).defer()
     return input
 

@@ -4,7 +4,8 @@ from decimal import Decimal
 import polars as pl
 import pytest
 
-from pipecfg.strategies.figures import Chart, draw
+from pipecfg.io.charts import Chart
+from pipecfg.strategies.figures import draw
 
 SALES = "city,day,n,amount\nRome,2024-01-01,1,2.5\n$\\bad{$,2024-01-02,2,\n,2024-01-03,3,4\n"
 
@@ -68,3 +69,25 @@ def test_a_line_follows_the_dates():
 def test_a_histogram_counts_every_row():
     rows = pl.DataFrame({"n": range(1001)})
     assert sum(bar.get_height() for bar in draw(Chart("hist", "n", (), None, ""), rows, str)[0].axes[0].patches) == 1001
+
+
+@pytest.mark.parametrize("months", [[10, 2, 1], ["10", "2", "1"]])
+def test_numbers_are_in_their_own_order_on_the_axis_and_in_the_legend(months):
+    figure, _ = draw(Chart("bar", "m", ("n",), "c"), pl.DataFrame({"m": months, "c": months, "n": [1, 2, 3]}), str)
+    assert [text.get_text() for text in figure.axes[0].get_xticklabels()] == ["1", "2", "10"]
+    assert [text.get_text() for text in figure.legends[0].get_texts()] == ["1", "2", "10"]
+
+
+def test_stacked_bars_on_their_side_with_labels_and_formats():
+    rows = pl.DataFrame({"day": [date(2025, 3, 1)], "a": [1000], "b": [-500], "c": [2000]})
+    words = {"x_label": "Month", "y_label": "", "x_format": "mmm yy", "y_format": "$#,##0"}
+    (axes,) = draw(Chart("bar", "day", ("a", "b", "c"), stacked=True, horizontal=True, **words), rows, str)[0].axes
+    assert [(bar.get_x(), bar.get_width()) for bar in axes.patches] == [(0, 1000), (0, -500), (1000, 2000)]
+    assert (axes.get_ylabel(), axes.get_xlabel(), axes.get_yticklabels()[0].get_text()) == ("Month", "", "Mar 25")
+    assert axes.xaxis.get_major_formatter()(2000, 0) == r"\$2,000"
+
+
+def test_money_as_text_is_drawn_by_its_value(project):
+    project.write("a.csv", 'k,amount\na,"$1,200.50"\n')
+    assert project.json("- read: a.csv\n- plot: {path: c.svg, y: amount}") == [{"k": "a", "amount": "$1,200.50"}]
+    assert "1,200 -->" in project.read("c.svg")

@@ -1,8 +1,10 @@
 import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from pipecfg import Content
@@ -107,3 +109,25 @@ def test_no_table_library_is_loaded(project):
     project.context("- load: in\n- save: out")
     code = "import sys, pipecfg; pipecfg.PipelineContext(sys.argv[1]).execute(); assert 'polars' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, project.config], check=True)
+
+
+def test_a_mapping_or_a_list_is_saved_as_json(project):
+    def metrics():
+        return {"auc": np.float32(0.5), "counts": np.array([1, 2]), "é": None}
+
+    project.result("- metrics\n- save: m.json\n- use: {value: []}\n- save: none.json", metrics)
+    assert json.loads(project.read("m.json")) == {"auc": 0.5, "counts": [1, 2], "é": None}
+    assert json.loads(project.read("none.json")) == []
+    assert ".json" in str(project.failure("- metrics\n- save: m.txt", metrics))
+
+
+@pytest.mark.parametrize("part", ["figure", "axes"])
+def test_a_figure_is_saved_as_a_picture(project, part):
+    from matplotlib.figure import Figure
+
+    def draw():
+        return getattr(Figure().subplots(), part)
+
+    project.result("- draw\n- save: out/a.png", draw)
+    assert (project.folder / "out/a.png").read_bytes().startswith(b"\x89PNG")
+    assert ".png" in str(project.failure("- draw\n- save: out/a.txt", draw))

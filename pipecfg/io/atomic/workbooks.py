@@ -1,21 +1,25 @@
 """Writes several tables as the sheets of one workbook."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic.merging import exists_error
 from pipecfg.io.atomic.targets import LocalTarget
-from pipecfg.io.formats.excel.sheet_xml import check_columns
+from pipecfg.io.formats.excel.sheet import Layout, Sheet, check_columns
 from pipecfg.io.formats.excel.writer import check_target, save_sheets
 from pipecfg.io.formats.registry import EXCEL, format_of
 from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import StrategyContext
+from pipecfg.tables.columns import Columns
 from pipecfg.tables.table import LazyTable
 
 
 def write_sheets(
-    context: StrategyContext, location: str, sheets: Mapping[str, LazyTable], options: WriteOptions
+    context: StrategyContext,
+    location: str,
+    sheets: Mapping[str, tuple[LazyTable, Callable[[Columns], Layout]]],
+    options: WriteOptions,
 ) -> None:
     if format_of(location, options.format) is not EXCEL:
         raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
@@ -27,18 +31,19 @@ def write_sheets(
     if options.mode not in (None, "create", "replace"):
         raise UsageError("`sheets` writes a whole workbook, so `mode` is create or replace", options.mode)
     check_target(location, sheets)
-    for table in sheets.values():
+    for table, _ in sheets.values():
         check_columns(table.columns)
     if context.checking:
         return
-    for table in sheets.values():
+    for table, _ in sheets.values():
         table.schedule(None)
     context.pending.flush()
-    frames = {name: table.collect() for name, table in sheets.items()}
+    frames = {name: table.collect() for name, (table, _) in sheets.items()}
+    laid_out = [Sheet(name, frames[name], layout(frames[name].schema)) for name, (_, layout) in sheets.items()]
     place = LocalTarget(location, context.path(location))
     stage = place.stage(as_folder=False)
     try:
-        save_sheets({name: frame.lazy() for name, frame in frames.items()}, stage.path)
+        save_sheets(laid_out, stage.path)
         LoopItem().claim((place.identity, None), location)
         with place.turn(stage):
             if options.mode == "create" and place.exists():

@@ -4,13 +4,12 @@ import json
 import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
-from datetime import date, time
-from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote_plus, urlencode
 
 from pipecfg.content import Content
 from pipecfg.errors import UsageError
+from pipecfg.io.json_values import json_default
 from pipecfg.protocols import Table
 from pipecfg.spec.scalars import as_text
 
@@ -121,7 +120,7 @@ def _encode_body(data: object, body: object) -> Content | None:
         raise UsageError("'request' takes either 'json' or 'body'", "body")
     if data is not None:
         try:
-            return Content("", json.dumps(data, default=_json_default, allow_nan=False), "application/json")
+            return Content("", json.dumps(data, default=json_default, allow_nan=False), "application/json")
         except (TypeError, ValueError) as error:
             raise UsageError(f"'json' cannot be sent: {error}", "json") from None
     if isinstance(body, str | bytes):
@@ -131,19 +130,3 @@ def _encode_body(data: object, body: object) -> Content | None:
     if body:
         check_headers({"Content-Type": body.mime_type})
     return body
-
-
-def _json_default(value: object) -> object:
-    """Convert a value that `json.dumps` does not know, without changing it."""
-    match value:
-        case Table():
-            return value.to("records")
-        case date() | time():
-            return value.isoformat()
-        case Decimal() if value.is_finite() and value == int(value):
-            return int(value)
-        case Decimal() if Decimal(repr(float(value))) == value:
-            return float(value)
-        case Decimal():
-            raise ValueError(f"{value} would lose digits; cast it to text")
-    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

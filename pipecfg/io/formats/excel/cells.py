@@ -20,6 +20,9 @@ DAY = 86_400_000  # in milliseconds, which is as fine as a workbook's times go
 PLAIN, NUMBER, STRING, UNCALCULATED, STALE = range(5)
 CELL_SCHEMA = pl.Schema({"row": pl.Int32(), "column": pl.Int32(), "text": pl.String(), "kind": pl.Int8()})
 
+# A comment in a sheet that pipecfg wrote, which is gone once another program has saved the file.
+WRITTEN_MARK = re.compile(r"<!--pipecfg wrote rows (\d+) to (\d+), with default formats in ([A-Z ]*)-->")
+
 
 class MergedRange(NamedTuple):
     rows: range
@@ -31,6 +34,7 @@ class Cells:
     listed: pl.DataFrame  # as in CELL_SCHEMA; rows and columns count from 1
     merges: Sequence[MergedRange] = ()
     totals: Sequence[MergedRange] = ()  # the totals rows of the sheet's own tables
+    written: range | None = None  # the rows of the header and the body, if the sheet is as pipecfg wrote it
 
 
 class Workbook(ABC):
@@ -41,6 +45,10 @@ class Workbook(ABC):
 
     @abstractmethod
     def cells(self, name: str) -> Cells: ...
+
+
+def written_mark(header_row: int, last_row: int, defaults: Sequence[str]) -> str:
+    return f"<!--pipecfg wrote rows {header_row} to {last_row}, with default formats in {' '.join(defaults)}-->"
 
 
 def column_letters(column: int) -> str:

@@ -1,18 +1,25 @@
-"""Changes a workbook's lists and styles for a new sheet.
+"""Moves sheets that XlsxWriter has made into an existing workbook, which XlsxWriter cannot open.
 
-They are made with minidom, which keeps the prefixes of namespaces; Excel relies on them.
+The workbook's lists and styles are changed with minidom, which keeps the prefixes of namespaces; Excel relies on them.
 """
 
 import posixpath
+import re
+from functools import cache
 from itertools import count
 from typing import Any, NoReturn
 from xml.dom import minidom
+from xml.etree.ElementTree import Element
 
 from pipecfg.errors import DataError
+from pipecfg.io.formats.excel.cells import column_number
+from pipecfg.io.formats.excel.charts import CHART_NAME
 from pipecfg.io.formats.excel.package import XlsxPackage, links_part
-from pipecfg.io.formats.excel.sheet_xml import FORMATS, HEADER, MAIN
+from pipecfg.io.formats.excel.sheet import Sheet
+from pipecfg.io.formats.excel.sheet_xml import STYLED_CELL
 from pipecfg.io.formats.excel.stale import replacement_mark
 
+_MAIN = "http://schemas.openxmlformats.org/spreadsheetml/2006/main"
 _LINKS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 _SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.worksheet+xml"
 _TYPES = "[Content_Types].xml"
@@ -22,45 +29,102 @@ _FIRST_OWN_FORMAT = 164
 class WorkbookEditor:
     def __init__(self, label: str, package: XlsxPackage) -> None:
         self.label, self.package = label, package
-        self.changed: dict[str, minidom.Document] = {}
-        self.removed: set[str | None] = set()
-        if package.book.tag != f"{{{MAIN}}}workbook" or "styles" not in package.shared:
+        self._changed: dict[str, minidom.Document] = {}
+        self._replaced: dict[str, bytes | None] = {}
+        if package.book.tag != f"{{{_MAIN}}}workbook" or "styles" not in package.shared:
             self._refuse("it is not an ordinary xlsx workbook")
         if any(part.startswith("_xmlsignatures/") for part in package.parts):
             self._refuse("that would break its signature")
 
-    def prepare_sheet(self, name: str) -> str:
-        """Add or empty the sheet of this name, and return the part in which to write it."""
-        old = next((each for each in self.package.tabs if each.lower() == name.lower()), None)
-        part = self._add(name) if old is None else self._clear(old)
+    def take_sheet(self, sheet: Sheet, blank: XlsxPackage) -> tuple[str, str]:
+        """Add or empty the sheet of this name. Return the part in which to write it, and its blank XML."""
+        old = next((each for each in self.package.tabs if each.lower() == sheet.name.lower()), None)
+        part = self._add(sheet.name, sheet.hidden) if old is None else self._clear(old)
+        source = blank.tabs[sheet.name].link.part
+        self._take_links(blank, source, part)
+        self._take_names(blank, sheet.name)
         self._recalculate()
-        return part
+        xml = blank.archive.read(source).decode().replace(' tabSelected="1"', "", 1)
+        return part, self._restyle(xml, sheet, blank.tree(blank.shared["styles"]))
 
-    def styles(self) -> dict[str, int]:
-        """Return the numbers of the styles that sheets are written in. Those of an earlier write are reused."""
+    def changes(self) -> dict[str, bytes | None]:
+        """Return the content of each new or changed part, and None for each that is not to be copied."""
+        return self._replaced | {part: document.toxml("UTF-8") for part, document in self._changed.items()}
+
+    def _restyle(self, xml: str, sheet: Sheet, styles: Element) -> str:
+        """Give the cells this workbook's style numbers: those of the old columns, or copies of the blank's styles."""
+        columns = list(sheet.columns.values())
+
+        @cache
+        def take(style: int, base: int = 0) -> int:
+            return self._take_style(styles, styles.findall("{*}cellXfs/{*}xf")[style], base)
+
+        def restyled(cell: re.Match[str]) -> str:
+            row, style = int(cell[2]), int(cell[3])
+            if sheet.header_row <= row <= sheet.last_row:
+                column = columns[column_number(cell[1]) - 1]
+                if row == sheet.header_row:
+                    style = column.old.header_style or take(style)
+                else:
+                    style = column.old.style if column.format == column.old.format else take(style, column.old.style)
+            else:
+                style = take(style)
+            return f'<c r="{cell[1]}{row}" s="{style}"'
+
+        return STYLED_CELL.sub(restyled, xml)
+
+    def _take_style(self, styles: Element, style: Element, base: int) -> int:
+        """Return the number of a copy of the blank's style; or of this workbook's `base` with its number format."""
         root = self._root(self.package.shared["styles"])
-        fonts, styles = _children(root, "fonts")[0], _children(root, "cellXfs")[0]
-        if not _children(root, "numFmts"):
-            root.insertBefore(_new(root, "numFmts"), root.firstChild)
-        formats = _children(root, "numFmts")[0]
-        bold = _children(fonts, "font")[0].cloneNode(True)
-        if not _children(bold, "b"):
-            bold.insertBefore(_new(root, "b"), bold.firstChild)
-        plain = {"numFmtId": 0, "fontId": 0, "fillId": 0, "borderId": 0}
-        numbers = {HEADER: _index(styles, _new(root, "xf", **plain | {"fontId": _index(fonts, bold)}, applyFont=1))}
-        taken = [int(each.getAttribute("numFmtId")) for each in root.getElementsByTagNameNS("*", "numFmt")]
-        free = count(max([_FIRST_OWN_FORMAT - 1, *taken]) + 1)
-        known = {
-            each.getAttribute("formatCode"): each.getAttribute("numFmtId") for each in _children(formats, "numFmt")
-        }
-        for kind, code in FORMATS.items():
-            id = known.get(code) or next(free)
-            if code not in known:
-                _index(formats, _new(root, "numFmt", numFmtId=id, formatCode=code))
-            numbers[kind] = _index(styles, _new(root, "xf", **plain | {"numFmtId": id}, applyNumberFormat=1))
-        return numbers
+        own = _children(root, "cellXfs")[0]
+        copy = _children(own, "xf")[base].cloneNode(True) if base else _imported(root, style)
+        for kind in () if base else ("font", "fill", "border"):
+            if id := int(style.attrib[f"{kind}Id"]):
+                part = _imported(root, styles.findall(f"{{*}}{kind}s/*")[id])
+                copy.setAttribute(f"{kind}Id", str(_index(_children(root, f"{kind}s")[0], part)))
+        format = style.attrib["numFmtId"]
+        for defined in styles.iterfind(f"{{*}}numFmts/*[@numFmtId='{format}']"):
+            format = _format_id(root, defined.attrib["formatCode"])
+        copy.setAttribute("numFmtId", format)
+        copy.setAttribute("applyNumberFormat", "1")
+        return _index(own, copy)
 
-    def _add(self, name: str) -> str:
+    def _take_links(self, blank: XlsxPackage, source: str, part: str) -> None:
+        """Copy the parts that `source` links to, its drawing and charts, under free names, and link `part` to them."""
+        if not (links := blank.links(source)):
+            return
+        document = minidom.parseString(blank.archive.read(links_part(source)))
+        types, content_types = self._root(_TYPES), blank.tree(_TYPES)
+        for entry in document.getElementsByTagName("Relationship"):
+            linked = links[entry.getAttribute("Id")].part
+            names = (re.sub(r"\d+(?=\.xml$)", str(number), linked) for number in count(1))
+            name = next(each for each in names if self._is_free(each))
+            self._replaced[name] = blank.archive.read(linked)
+            entry.setAttribute("Target", posixpath.relpath(name, posixpath.dirname(part)))
+            for type in content_types.iterfind(f"*[@PartName='/{linked}']"):
+                types.appendChild(_new(types, "Override", **type.attrib | {"PartName": f"/{name}"}))
+            self._take_links(blank, linked, name)
+        self._replaced[links_part(part)] = document.toxml("UTF-8")
+
+    def _is_free(self, part: str) -> bool:
+        return self._replaced[part] is None if part in self._replaced else part.lower() not in self.package.parts
+
+    def _take_names(self, blank: XlsxPackage, sheet: str) -> None:
+        """Copy the names by which the sheet knows its filter and the row to print on each page."""
+        book = self._root(self.package.main)
+        tabs = [each.getAttribute("name").lower() for each in _children(_children(book, "sheets")[0], "sheet")]
+        place = str(tabs.index(sheet.lower()))
+        for name in blank.book.iterfind(f"{{*}}definedNames/*[@localSheetId='{list(blank.tabs).index(sheet)}']"):
+            if not _children(book, "definedNames"):
+                above = _children(book, "sheets", "functionGroups", "externalReferences")[-1]
+                book.insertBefore(_new(book, "definedNames"), above.nextSibling)
+            names = _children(book, "definedNames")[0]
+            for old in _children(names, "definedName"):
+                if (old.getAttribute("name"), old.getAttribute("localSheetId")) == (name.get("name"), place):
+                    names.removeChild(old)
+            names.appendChild(_imported(book, name)).setAttribute("localSheetId", place)
+
+    def _add(self, name: str, hidden: bool) -> str:
         sheets = _children(self._root(self.package.main), "sheets")[0]
         links, types = self._root(links_part(self.package.main)), self._root(_TYPES)
         ids = {each.getAttribute("Id") for each in _children(links, "Relationship")}
@@ -70,20 +134,24 @@ class WorkbookEditor:
             if id not in ids and not {part.lower(), links_part(part).lower()} & self.package.parts.keys():
                 break
         sheets.appendChild(_new(sheets, "sheet", name=name, sheetId=number, **{"xmlns:r": _LINKS, "r:id": id}))
+        if hidden:
+            sheets.lastChild.setAttribute("state", "hidden")
         links.appendChild(_new(links, "Relationship", Id=id, Type=f"{_LINKS}/worksheet", Target=target))
         types.appendChild(_new(types, "Override", PartName=f"/{part}", ContentType=_SHEET_TYPE))
         return part
 
     def _clear(self, name: str) -> str:
         kind, part = self.package.tabs[name].link
-        attached = {link.kind for link in self.package.links(part).values()} - {"hyperlink", "printerSettings"}
-        if attached or kind != "worksheet":
+        links = self.package.links(part).values()
+        attached = [link for link in links if link.kind not in ("hyperlink", "printerSettings")]
+        if kind != "worksheet" or not all(link.kind == "drawing" and self._is_ours(link.part) for link in attached):
             self._refuse(f"sheet '{name}' has a chart, picture, comment, Excel table or the like, which would be lost")
+        for link in attached:
+            self._remove_with_linked(link.part)
         book, mark = self._root(self.package.main), replacement_mark(name)
         if not any(child.nodeValue == mark for child in book.childNodes):
             book.appendChild(book.ownerDocument.createComment(mark))
         self._remove(part)
-        self._remove(links_part(part))
         # This lists the cells with formulas. Excel makes it anew if it is missing, but takes a stale one for damage.
         if chain := self.package.shared.pop("calcChain", None):
             self._remove(chain)
@@ -96,6 +164,20 @@ class WorkbookEditor:
                         root.removeChild(entry)
         return part
 
+    def _is_ours(self, drawing: str) -> bool:
+        """Return whether the drawing holds only charts that pipecfg made."""
+        shapes = self.package.tree(drawing).iterfind(".//{*}cNvPr")
+        return all(shape.get("name") == CHART_NAME for shape in shapes)
+
+    def _remove_with_linked(self, part: str) -> None:
+        self._remove(part)
+        for entry in _children(types := self._root(_TYPES), "Override"):
+            if entry.getAttribute("PartName").lower() == f"/{part.lower()}":
+                types.removeChild(entry)
+        for link in self.package.links(part).values():
+            if link.kind != "image":  # which other parts may use too
+                self._remove_with_linked(link.part)
+
     def _recalculate(self) -> None:
         """Ask Excel to recalculate on opening, since formulas on other sheets may depend on the new one."""
         book = self._root(self.package.main)
@@ -106,15 +188,32 @@ class WorkbookEditor:
 
     def _root(self, part: str) -> Any:
         stored = self.package.parts[part.lower()]
-        if stored not in self.changed:
-            self.changed[stored] = minidom.parseString(self.package.archive.read(stored))
-        return self.changed[stored].documentElement
+        if stored not in self._changed:
+            self._changed[stored] = minidom.parseString(self.package.archive.read(stored))
+        return self._changed[stored].documentElement
 
     def _remove(self, part: str) -> None:
-        self.removed.add(self.package.parts.get(part.lower()))
+        """Remove the part and its links."""
+        for name in (part, links_part(part)):
+            if stored := self.package.parts.get(name.lower()):
+                self._replaced[stored] = None
 
     def _refuse(self, reason: str) -> NoReturn:
         raise DataError(f"cannot write a sheet into {self.label}: {reason}. Write to another sheet or file")
+
+
+def _format_id(styles: Any, code: str) -> str:
+    """Return the id of a number format, adding it to the styles if it is not there."""
+    if not _children(styles, "numFmts"):
+        styles.insertBefore(_new(styles, "numFmts"), styles.firstChild)
+    formats = _children(styles, "numFmts")[0]
+    for known in _children(formats, "numFmt"):
+        if known.getAttribute("formatCode") == code:
+            return str(known.getAttribute("numFmtId"))
+    taken = [int(each.getAttribute("numFmtId")) for each in styles.getElementsByTagNameNS("*", "numFmt")]
+    id = max([_FIRST_OWN_FORMAT - 1, *taken]) + 1
+    _index(formats, _new(styles, "numFmt", numFmtId=id, formatCode=code))
+    return str(id)
 
 
 def _children(parent: Any, *names: str) -> list[Any]:
@@ -128,6 +227,16 @@ def _new(relative: Any, tag: str, /, **attributes: object) -> Any:
     for key, value in attributes.items():
         element.setAttribute(key, str(value))
     return element
+
+
+def _imported(relative: Any, element: Element) -> Any:
+    """Copy an element of the blank workbook into the namespace of `relative`."""
+    copy = _new(relative, element.tag.rpartition("}")[2], **element.attrib)
+    for child in element:
+        copy.appendChild(_imported(relative, child))
+    if element.text:
+        copy.appendChild(relative.ownerDocument.createTextNode(element.text))
+    return copy
 
 
 def _index(parent: Any, element: Any) -> int:

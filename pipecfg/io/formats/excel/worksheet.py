@@ -45,11 +45,17 @@ class Worksheet(Sheet):
             raise DataError(f"{self._location} is empty" + " below the rows of `skip`" * bool(options.skip))
         header_names: dict[int, str] = {}
         self._left_out: list[str] = []
-        if options.header in (None, True):
+        written = cells.written if options.skip is None and options.header in (None, True) else None
+        if written and not options.header_rows:  # nothing has to be inferred
+            header_names = dict(listed.filter(pl.col("row") == written[0]).select("column", "text").iter_rows())
+            listed = listed.filter(pl.col("row") > written[0])
+            self._left_out += ["the title in row 1"] * (written[0] > 1)
+        elif options.header in (None, True):
             header_names, listed = self._without_header(listed, cells.merges)
         if options.footer is None:
             listed = self._without_totals(listed, cells.totals)
-        listed = with_labels_filled(self._without_footer(listed, header_names), cells.merges)
+        if not written or options.footer:
+            listed = with_labels_filled(self._without_footer(listed, header_names), cells.merges)
         self._columns = sorted({*header_names, *listed["column"].unique()})
         if isinstance(options.header, tuple):
             first = min(self._columns, default=1)
@@ -60,6 +66,10 @@ class Worksheet(Sheet):
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
         strings = listed.filter(pl.col("kind") == STRING, ~pl.col("text").is_in(list(options.nulls)))
+        if written:  # a number that is too long for a cell was written as text
+            is_long = pl.col("text").str.contains(r"^-?(?:[0-9]\.?){16,}$")
+            has_numbers = pl.col("column").is_in(listed.filter(pl.col("kind") != STRING)["column"].unique().implode())
+            strings = strings.filter(~(is_long & has_numbers))
         with_digits = set(strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique())
         self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
         self._no_cells = listed.clear()

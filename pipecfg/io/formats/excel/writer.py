@@ -1,17 +1,22 @@
-"""Puts sheets into a workbook, new or old. Every part that need not change is copied byte for byte."""
+"""Writes workbooks. XlsxWriter makes blank sheets, which are filled and put into a new workbook or an old one."""
 
-import io
 import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path, PurePath
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import polars as pl
 
 from pipecfg.errors import UsageError
+from pipecfg.io.formats.excel.blank import blank_workbook
+from pipecfg.io.formats.excel.charts import SheetChart, data_sheet_prefix
 from pipecfg.io.formats.excel.editor import WorkbookEditor
+from pipecfg.io.formats.excel.old_columns import old_columns
 from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
+from pipecfg.io.formats.excel.sheet import Layout, Sheet, check_height
 from pipecfg.io.formats.excel.sheet_xml import sheet_xml
 from pipecfg.io.formats.registry import COMPRESSIONS
 from pipecfg.io.write_options import WriteOptions
@@ -27,7 +32,13 @@ def save(rows: pl.LazyFrame, path: Path, options: WriteOptions, old: Path | None
     name = "Sheet1" if options.sheet is None else options.sheet
     kept = None if options.sheet is None else old
     check_target(path.name, [name], adding=kept is not None)
-    save_sheets({name: rows}, path, kept)
+    layout = options.layout(rows.collect_schema()) if options.layout else Layout()
+    check_height(name, rows.select(pl.len()).collect().item(), layout)  # before they are all in memory
+    sheet = Sheet(name, rows.collect(), layout)
+    if kept:
+        add_sheet(sheet, path, kept)
+    else:
+        save_sheets([sheet], path)
 
 
 def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> None:
@@ -46,34 +57,67 @@ def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> 
         seen.add(name.lower())
 
 
-def save_sheets(sheets: Mapping[str, pl.LazyFrame], path: Path, old: Path | None = None) -> None:
-    with explain_damage(path.name):
-        archive = ZipFile(old or _blank(sheets))
-    with archive, ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3) as new:
+def save_sheets(sheets: Sequence[Sheet], path: Path) -> None:
+    """Write a new workbook."""
+    sheets, blank = _make_blank(sheets, from_1904=False)
+    parts = {blank.tabs[sheet.name].link.part: sheet for sheet in sheets}
+    with _create(path) as new:
+        _copy(blank.archive, new, without=parts)
+        for part, sheet in parts.items():
+            _fill(new, part, sheet, blank.archive.read(part).decode(), from_1904=False)
+
+
+def add_sheet(sheet: Sheet, path: Path, old: Path) -> None:
+    """Write a copy of `old` with this sheet added or replaced. Parts that need not change are copied byte for byte."""
+    with ExitStack() as files:
         with explain_damage(path.name):
-            editor = WorkbookEditor(path.name, XlsxPackage(archive))
-            parts = {name: editor.prepare_sheet(name) for name in sheets}
-            styles = editor.styles()
-            for part in dict.fromkeys(archive.namelist()):
-                if part in editor.changed:
-                    new.writestr(part, editor.changed[part].toxml("UTF-8"))
-                elif part not in editor.removed:
-                    with archive.open(part) as source, new.open(part, "w") as copy:
-                        shutil.copyfileobj(source, copy)
-        for name, rows in sheets.items():
-            try:
-                with new.open(parts[name], "w") as stream:
-                    for piece in sheet_xml(name, rows, styles, editor.package.from_1904):
-                        stream.write(piece.encode())
-            except RuntimeError as error:  # from zipfile; larger parts need a form of zip that few spreadsheets read
-                raise UsageError(f"sheet '{name}' would take more than 2 GB; write CSV or Parquet") from error
+            package = XlsxPackage(files.enter_context(ZipFile(old)))
+            editor = WorkbookEditor(path.name, package)
+            sheet = replace(sheet, old=old_columns(old, package, sheet.name, sheet.rows.columns))
+        earlier = [name for name in package.tabs if name.startswith(data_sheet_prefix(sheet.name))]
+        sheets, blank = _make_blank([sheet], package.from_1904, earlier)
+        new = files.enter_context(_create(path))
+        with explain_damage(path.name):
+            placed = [(each, *editor.take_sheet(each, blank)) for each in sheets]
+            changes = editor.changes()
+            _copy(package.archive, new, without=changes)
+        for part, content in changes.items():
+            if content is not None:
+                new.writestr(part, content)
+        for each, part, xml in placed:
+            _fill(new, part, each, xml, package.from_1904)
 
 
-def _blank(sheets: Iterable[str]) -> io.BytesIO:
-    import xlsxwriter  # type: ignore[import-untyped]
+def _make_blank(
+    sheets: Sequence[Sheet], from_1904: bool, earlier_data: Iterable[str] = ()
+) -> tuple[list[Sheet], XlsxPackage]:
+    """Return the sheets with those of their charts' data, and their blank workbook. Earlier such data is emptied."""
+    charts = [
+        SheetChart(sheet, number, from_1904)
+        for sheet in sheets
+        for number in range(len(sheet.layout.charts) if sheet.rows.height else 0)
+    ]
+    data = {name: Sheet(name, pl.DataFrame(), hidden=True) for name in earlier_data}
+    data |= {chart.data.name: chart.data for chart in charts if chart.data.hidden}
+    every = [*sheets, *data.values()]
+    return every, XlsxPackage(ZipFile(blank_workbook(every, charts)))
 
-    content = io.BytesIO()
-    with xlsxwriter.Workbook(content, {"in_memory": True}) as book:
-        for name in sheets:
-            book.add_worksheet(name)
-    return content
+
+def _create(path: Path) -> ZipFile:
+    return ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3)
+
+
+def _copy(old: ZipFile, new: ZipFile, without: Mapping[str, object]) -> None:
+    for part in dict.fromkeys(old.namelist()):
+        if part not in without:
+            with old.open(part) as source, new.open(part, "w") as copy:
+                shutil.copyfileobj(source, copy)
+
+
+def _fill(archive: ZipFile, part: str, sheet: Sheet, blank: str, from_1904: bool) -> None:
+    try:
+        with archive.open(part, "w") as stream:
+            for piece in sheet_xml(sheet, blank, from_1904):
+                stream.write(piece.encode())
+    except RuntimeError as error:  # from zipfile; larger parts need a form of zip that few spreadsheets read
+        raise UsageError(f"sheet '{sheet.name}' would take more than 2 GB; write CSV or Parquet") from error

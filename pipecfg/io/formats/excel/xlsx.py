@@ -13,6 +13,7 @@ from pipecfg.io.formats.excel.cells import (
     STALE,
     STRING,
     UNCALCULATED,
+    WRITTEN_MARK,
     Cells,
     MergedRange,
     cell_range,
@@ -57,7 +58,8 @@ class XlsxWorkbook(FastexcelWorkbook):
                 check_extent(place, *corner.row(0))
             areas = _find_all(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
             merges = [cell_range(area) for area in areas.to_series().drop_nulls()]
-            exact, totals = self._cells_from_xml(xml), self._totals(name)
+            exact, totals = self._cells_from_xml(xml), self._totals(name) or _subtotals(xml)
+            mark = WRITTEN_MARK.match(xml.str.extract(WRITTEN_MARK.pattern, 0).item() or "")
             strings = _find_all(xml, _STRING_CELL).select(_cell_position()).drop_nulls()
         if exact["row"].has_nulls():  # some programs leave out the addresses of cells
             if (exact["kind"] == UNCALCULATED).any():
@@ -69,7 +71,7 @@ class XlsxWorkbook(FastexcelWorkbook):
             places = pl.DataFrame(sorted(stale), strings.schema, orient="row")
             current = listed.join(places, on=["row", "column"], how="anti", maintain_order="left")
             listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(STALE, pl.Int8))])
-        return Cells(listed, merges, totals)
+        return Cells(listed, merges, totals, range(int(mark[1]), int(mark[2]) + 1) if mark else None)
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
         """Return the numbers that are long, fractional or specially formatted, and formulas without a value."""
@@ -128,6 +130,19 @@ class XlsxWorkbook(FastexcelWorkbook):
         return [
             MergedRange(rows[-1:], columns) for rows, columns in (cell_range(each.attrib["ref"]) for each in tables)
         ]
+
+
+def _subtotals(xml: pl.Series) -> list[MergedRange]:
+    """Return the row right below a filtered table, if its formulas sum all the rows of that table."""
+    area = xml.str.extract(r'<autoFilter ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"').item()
+    if area is None:
+        return []
+    rows, columns = cell_range(area)
+    formula = rf"SUBTOTAL\(109,[A-Z]+{rows[0] + 1}:[A-Z]+([0-9]+)\)"
+    end = xml.str.extract(rf"<f(?:\s[^>]*)?>{formula}</f>").item()
+    if end is None or not xml.str.contains(rf'<c r="[A-Z]+{int(end) + 1}"[^>]*><f(?:\s[^>]*)?>{formula}').item():
+        return []
+    return [MergedRange(range(int(end) + 1, int(end) + 2), columns)]
 
 
 def _with_kind(listed: pl.DataFrame, places: pl.DataFrame, kind: int) -> pl.DataFrame:

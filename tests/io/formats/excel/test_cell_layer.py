@@ -10,7 +10,8 @@ import pytest
 import xlsxwriter
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.writer import save_sheets
+from pipecfg.io.formats.excel.sheet import Sheet
+from pipecfg.io.formats.excel.writer import add_sheet
 from pipecfg.io.read import ReadOptions, open_files
 
 
@@ -174,11 +175,11 @@ def test_a_formula_that_pipecfg_made_stale_is_an_error(tmp_path, read):
         for column, formula in enumerate(FORMULAS.values()):
             summary.write_formula(1, column, formula, None, 5)
         summary.write("H2", 1)
-    rows = pl.LazyFrame({"n": [9]})
-    save_sheets({"New": rows}, tmp_path / "added.xlsx", tmp_path / "old.xlsx")
+    rows = pl.DataFrame({"n": [9]})
+    add_sheet(Sheet("New", rows), tmp_path / "added.xlsx", tmp_path / "old.xlsx")
     assert read("added.xlsx") == [(*[5] * len(FORMULAS), 1)]
-    save_sheets({"my data": rows}, tmp_path / "replaced.xlsx", tmp_path / "old.xlsx")
-    save_sheets({"New": rows}, tmp_path / "in.xlsx", tmp_path / "replaced.xlsx")
+    add_sheet(Sheet("my data", rows), tmp_path / "replaced.xlsx", tmp_path / "old.xlsx")
+    add_sheet(Sheet("New", rows), tmp_path / "in.xlsx", tmp_path / "replaced.xlsx")
     assert read("in.xlsx", ["own", "n"]) == [(5, 1)]
     for name in list(FORMULAS)[:-1]:
         with pytest.raises(DataError, match="before pipecfg replaced a sheet"):

@@ -1,0 +1,207 @@
+"""A workbook's own charts.
+
+A chart refers to the table's cells, and so follows them when they are edited. Where it needs them in another shape (in
+order, split by colour or counted in bins), it refers to a hidden sheet that holds them so.
+"""
+
+import re
+from datetime import date, datetime, timedelta
+from itertools import pairwise
+from typing import Any
+from zlib import crc32
+
+import polars as pl
+
+from pipecfg.io.charts import (
+    COLORS,
+    NO_VALUE,
+    Chart,
+    bin_edges,
+    check_readable,
+    in_order,
+    is_continuous,
+    is_date_or_timestamp,
+)
+from pipecfg.io.formats.excel.cells import DAY, epoch
+from pipecfg.io.formats.excel.display import show_date, show_number
+from pipecfg.io.formats.excel.sheet import Layout, Sheet
+from pipecfg.spec.scalars import as_text
+from pipecfg.tables.columns import FLOAT, TEXT
+
+CHART_NAME = "pipecfg chart"  # by which a later write knows that it may replace the chart
+_GREY = {"color": "#595959"}
+_NO_LINE = {"none": True}
+
+
+def data_sheet_prefix(sheet: str) -> str:
+    """Return how the names of the hidden sheets for this sheet's charts begin."""
+    return f"chart_{crc32(sheet.lower().encode()):08x}_"
+
+
+class SheetChart:
+    def __init__(self, sheet: Sheet, number: int, from_1904: bool) -> None:
+        self.sheet, self._from_1904 = sheet, from_1904
+        self._chart = chart = sheet.layout.charts[number]
+        rows = sheet.rows.select(pl.nth([sheet.rows.get_column_index(name) for name in chart.columns]))
+        check_readable(chart, rows)
+        self._x_format = chart.x_format or sheet.columns[chart.x].format
+        self._y_format = chart.y_format or _axis_format(sheet, chart)
+        table = self._table(rows)
+        self.data = sheet
+        if chart.color or not table.equals(rows):
+            formats = {table.columns[0]: self._x_format} if is_continuous(table.dtypes[0]) else {}
+            self.data = Sheet(f"{data_sheet_prefix(sheet.name)}{number + 1}", table, Layout("", formats), hidden=True)
+        self._x, *self._series = table.columns
+
+    def _table(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Return the positions, and then a column for each series."""
+        chart, x = self._chart, rows[self._chart.x]
+        if isinstance(x.dtype, pl.Datetime):  # a cell holds a clock's time, to the millisecond
+            rows = rows.with_columns(x.dt.replace_time_zone(None).dt.truncate("1ms"))
+        if chart.kind == "hist":
+            return self._histogram(rows)
+        rows = rows if chart.kind == "scatter" else in_order(rows, chart.x)
+        if not chart.color:
+            series = [rows[name] for name in chart.y]
+            return _frame(rows[chart.x], series)
+        series = [rows[chart.y[0]].set(~is_member, None).alias(name) for name, is_member in self._colors(rows)]
+        table = _frame(rows[chart.x], series)
+        if chart.kind == "scatter":
+            return table
+        return table.group_by(pl.nth(0), maintain_order=True).max()  # each series has at most one value there
+
+    def _colors(self, rows: pl.DataFrame) -> list[tuple[str, pl.Series]]:
+        """Return each series' name, and which rows belong to it."""
+        if not self._chart.color:
+            return [("rows", pl.repeat(True, rows.height, eager=True))]
+        colors = rows[self._chart.color]
+        values = in_order(colors.unique(maintain_order=True).to_frame(), colors.name).to_series()
+        names = [NO_VALUE if each is None else as_text(each) for each in values]
+        return [(name, colors.eq_missing(values.slice(index, 1))) for index, name in enumerate(names)]
+
+    def _histogram(self, rows: pl.DataFrame) -> pl.DataFrame:
+        import numpy as np
+
+        x = rows[self._chart.x]
+        numbers = self._numbers(x)
+        edges = bin_edges(numbers.filter(numbers.is_finite()).to_numpy())
+        is_whole = (numbers % 1 == 0).all()
+
+        def show(number: float) -> str:
+            if is_date_or_timestamp(x.dtype):
+                return show_date(epoch(self._from_1904) + timedelta(number), self._x_format)
+            return show_number(number, self._x_format)
+
+        spans = [(low + 0.5, high - 0.5) if is_whole else (low, high) for low, high in pairwise(edges)]
+        names = [show(low) if low == high else f"{show(low)} to {show(high)}" for low, high in spans]
+        counts = [
+            pl.Series(name, np.histogram(numbers.filter(is_member & numbers.is_finite()).to_numpy(), edges)[0])
+            for name, is_member in self._colors(rows)
+        ]
+        return _frame(pl.Series(x.name, names), counts)
+
+    def _numbers(self, values: pl.Series) -> pl.Series:
+        if not is_date_or_timestamp(values.dtype):
+            return values.cast(FLOAT)
+        return values.dt.epoch("ms") / DAY + (datetime(1970, 1, 1) - epoch(self._from_1904)).days
+
+    def draw(self, book: Any) -> Any:
+        """Return the chart as XlsxWriter takes it."""
+        chart, x = self._chart, self.data.rows[self._x]
+        names = [self._name(each) for each in x] if chart.kind == "bar" else []
+        is_horizontal = chart.is_horizontal(names)
+        options = {"type": chart.kind, "name": CHART_NAME}
+        if chart.kind in ("bar", "hist"):
+            options["type"] = "bar" if is_horizontal else "column"
+            options |= {"subtype": "stacked"} if chart.stacked or chart.kind == "hist" else {}
+        drawn = book.add_chart(options)
+        for index, name in enumerate(self._series):
+            drawn.add_series(self._references(name) | self._marks(COLORS[index % len(COLORS)]))
+        x_axis, y_axis = self._axes(is_horizontal)
+        drawn.set_x_axis(y_axis if is_horizontal else x_axis)
+        drawn.set_y_axis(x_axis if is_horizontal else y_axis)
+        font = {"size": 12, "bold": True} | _GREY
+        drawn.set_title({"name": _as_text(chart.title), "name_font": font} if chart.title else {"none": True})
+        drawn.set_legend({"font": _GREY} if chart.color or len(self._series) > 1 else {"none": True})
+        drawn.set_chartarea({"border": _NO_LINE})
+        lanes = 1 if chart.stacked else len(self._series)
+        drawn.set_size({"width": 640, "height": max(340, is_horizontal * (90 + len(names) * max(20, 9 * lanes)))})
+        return drawn
+
+    def _name(self, value: Any) -> str:
+        return show_date(value, self._x_format) if isinstance(value, date) else as_text(value)
+
+    def _references(self, series: str) -> dict[str, Any]:
+        """Return a series' cells, with a copy of their values for programs that do not calculate."""
+        data = self.data
+        x, y = map(data.rows.get_column_index, (self._x, series))
+        positions = data.rows[self._x]
+        positions = self._numbers(positions) if is_continuous(positions.dtype) else positions.cast(TEXT)
+        return {
+            "name": [data.name, data.header_row - 1, y],
+            "name_data": [series],
+            "categories": [data.name, data.header_row, x, data.last_row - 1, x],
+            "categories_data": positions.to_list(),
+            "values": [data.name, data.header_row, y, data.last_row - 1, y],
+            "values_data": data.rows[series].cast(FLOAT).to_list(),
+        }
+
+    def _marks(self, color: str) -> dict[str, Any]:
+        kind, count = self._chart.kind, self.data.rows.height
+        fill = {"fill": {"color": color}, "border": _NO_LINE}
+        if kind in ("bar", "hist"):
+            return fill | {"gap": 5 if kind == "hist" else 50}
+        dot = {"type": "circle", "size": 3 if count > 2_000 else 5} | fill
+        if kind == "scatter":
+            return {"marker": dot}
+        return {"line": {"color": color, "width": 2}, "marker": dot if count <= 60 else {"type": "none"}}
+
+    def _axes(self, is_horizontal: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        kind, dtype = self._chart.kind, self.data.rows[self._x].dtype
+        x, y = (
+            {"name": _as_text(label), "name_font": _GREY | {"bold": False}, "num_font": _GREY}
+            for label in self._chart.axis_labels
+        )
+        along: dict[str, Any] = {"label_position": "low", "line": {"color": "#BFBFBF"}, "reverse": is_horizontal}
+        along["major_gridlines"] = {"visible": False}
+        if is_continuous(dtype):
+            along |= {
+                "num_format": self._x_format,
+                "date_axis" if kind == "line" and dtype == pl.Date else "text_axis": True,
+            }
+        if is_horizontal:  # the names run downwards, which would put the numbers on top
+            along["crossing"] = "max"
+        grid = {"visible": True, "line": {"color": "#E5E5E5"}}
+        up: dict[str, Any] = {"num_format": self._y_format, "line": _NO_LINE, "major_gridlines": grid}
+        values = self.data.rows.select(pl.nth(range(1, self.data.rows.width))).cast(FLOAT)
+        if kind == "bar" and not any((each < 0).any() for each in values):
+            up["min"] = 0  # Excel would cut off the foot of bars that are alike
+        return x | along, y | up
+
+
+def _axis_format(sheet: Sheet, chart: Chart) -> str:
+    """Return the format of the first series, without decimals where the ticks need none."""
+    if not chart.y:
+        return "General"
+    column = sheet.columns[chart.y[0]]
+    values = column.values.cast(FLOAT).drop_nulls().to_list()
+    spread = max(values, default=0) - min(values, default=0)
+    if spread * (100 if "%" in column.format else 1) >= 20 and not re.search(r",(?![0#])|[eE][-+]", column.format):
+        return re.sub(r"(?<=0)\.[0#]+", "", column.format)
+    return "General" if column.is_default else column.format
+
+
+def _frame(x: pl.Series, series: list[pl.Series]) -> pl.DataFrame:
+    """Return the columns as a table, with spaces after a name that is taken."""
+    columns: dict[str, pl.Series] = {}
+    for values in (x, *series):
+        name = values.name
+        while name in columns:
+            name += " "
+        columns[name] = values
+    return pl.DataFrame(columns)
+
+
+def _as_text(text: str) -> str:
+    """Keep XlsxWriter from taking text such as `Sold!Q1` for a reference, by a space without width."""
+    return re.sub(r"!(?=\$?[A-Z])", "!\u200b", text)
