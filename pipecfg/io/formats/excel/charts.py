@@ -173,8 +173,7 @@ class SheetChart:
             along["crossing"] = "max"
         grid = {"visible": True, "line": {"color": "#E5E5E5"}}
         up: dict[str, Any] = {"num_format": self._y_format, "line": _NO_LINE, "major_gridlines": grid}
-        values = self.data.rows.select(pl.nth(range(1, self.data.rows.width))).cast(FLOAT)
-        if kind == "bar" and not any((each < 0).any() for each in values):
+        if kind == "bar" and not any((self.data.rows[name].cast(FLOAT) < 0).any() for name in self._series):
             up["min"] = 0  # Excel would cut off the foot of bars that are alike
         return x | along, y | up
 

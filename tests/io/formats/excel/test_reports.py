@@ -40,6 +40,11 @@ def test_a_report_has_its_parts_and_reads_back(project):
     assert project.json("- read: r.xlsx") == project.json("- read: in.csv")
 
 
+def test_bars_start_at_zero_whatever_else_the_table_holds(project):
+    project.write("in.csv", "k,note,n\na,x,100\nb,y,101\n")
+    assert write(project, "chart: {x: k}").active._charts[0].y_axis.scaling.min == 0
+
+
 @pytest.mark.parametrize(
     "columns",
     [
