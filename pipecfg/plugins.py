@@ -52,6 +52,7 @@ def strategy(
     effects: bool | None = None,
     cacheable: bool = True,
     repeatable: bool | Callable[[Mapping[str, Any]], bool] = False,
+    gives_proof: bool = False,
     check: Callable[..., object] | None = None,
     passes_on: bool = False,
     takes_input: bool = True,
@@ -65,6 +66,7 @@ def strategy(
     effects: it changes something outside the run, so tests leave it out. True by default, unless it is lazy.
     cacheable: its output follows from its input, its arguments and the local files that it reads.
     repeatable: its effect is the same if it is called twice; or a function of the arguments that tells.
+    gives_proof: where `context.receipt.must_prove`, it sees to it itself that its effect is not repeated.
     check: a function with the same parameters, which the checker calls in its place.
     passes_on: its output is its input.
     takes_input: whether a parameter gets the previous step's output.
@@ -78,6 +80,7 @@ def strategy(
         effects=not lazy if effects is None else effects,
         cacheable=cacheable,
         repeatable=repeatable,
+        gives_proof=gives_proof,
         check=check,
         passes_on=passes_on,
         takes_input=takes_input,

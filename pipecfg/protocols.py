@@ -152,6 +152,10 @@ class StrategyContext(StepContext):
         """Return the identities of the files and folders that later steps write, and no earlier one."""
 
     @abstractmethod
+    def next_calls(self) -> Iterator[tuple[Callable[..., Any], Callable[[Any], Any]]]:
+        """Yield the function of each next step, and what calls it on an input, while nothing else sees the outputs."""
+
+    @abstractmethod
     def wrote(self, target: str, rows: int | None = None) -> None:
         """Report an output."""
 
@@ -274,6 +278,7 @@ class Traits:
     effects: bool = True
     cacheable: bool = True
     repeatable: bool | Callable[[Mapping[str, Any]], bool] = False
+    gives_proof: bool = False
     check: Callable[..., object] | None = None
     passes_on: bool = False
     takes_input: bool = True

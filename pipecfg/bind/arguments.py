@@ -13,7 +13,7 @@ from pipecfg.bind.copies import Copies, is_large
 from pipecfg.bind.signature import Strategy, takes_named_sql, takes_sql, takes_table
 from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import UsageError
-from pipecfg.io.locations import Location
+from pipecfg.io.locations import SOME_VALUE, Location
 from pipecfg.protocols import StepContext, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import StepSpec
@@ -113,7 +113,7 @@ class Binding:
         access = self.strategy.locations[name]
         table, query = (self.arguments.get(each) if each else None for each in (access.table, access.query))
         table = None if table is None else _pattern(table, scope)
-        query = "0".join(query.pieces) if isinstance(query, Template) else query
+        query = SOME_VALUE.join(query.pieces) if isinstance(query, Template) else query
         query = query if isinstance(query, str) else None
         table = None if table and "*" in table else table
         return Location(text, folder, access.writes, access.kind, table, query, argument=name)

@@ -55,6 +55,8 @@ def log_to_stderr(pc: PipelineContext, *, verbose: bool = False) -> Iterator[Non
 class ProgressReporter:
     """Prints a line for each job that is known to have succeeded. On a terminal, it also shows the running step."""
 
+    reads_no_rows = True  # so a read may leave out what the next steps have no use for
+
     def __init__(self, *, verbose: bool) -> None:
         self.last_job = ""
         self.write_messages: list[str] = []

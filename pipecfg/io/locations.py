@@ -13,6 +13,7 @@ from pipecfg.errors import UsageError
 from pipecfg.security.confinement import guard
 
 Kind = Literal["path", "database", "config"]
+SOME_VALUE = "pipecfg_value"  # stands for each `${}` in a location's query
 
 # A password may hold any character, so the last @ before the path ends it. A bare ? may be a glob's.
 URL = re.compile(
@@ -154,7 +155,9 @@ class Location:
         except sqlglot.errors.SqlglotError:
             return None
         tables = [(each.db.casefold(), each.name.casefold()) for each in query.find_all(sqlglot.exp.Table)]
-        return tables if all(name for _, name in tables) else None  # a function may read any table
+        if not all(name and SOME_VALUE not in name for _, name in tables):  # a function may read any table
+            return None
+        return [("" if SOME_VALUE in schema else schema, name) for schema, name in tables]
 
     @cached_property
     def _glob(self) -> tuple[str, str] | None:

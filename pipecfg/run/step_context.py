@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from itertools import dropwhile, pairwise
 from pathlib import Path
 from typing import Any, Self
 
-from pipecfg.bind.pipeline import BoundJob
+from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import View, as_table, from_user, is_one_shot, is_tabular
@@ -95,6 +97,21 @@ class RunningStep(StrategyContext):
                 locations = step.locations or step.binding.foresee_locations(self.run.environment.scope({}), self)
                 found |= {each.identity for each in locations if each.writes and each.known and each.kind == "path"}
         return later - earlier
+
+    def next_calls(self) -> Iterator[tuple[Callable[..., Any], Callable[[Any], Any]]]:
+        if any(hasattr(each, "after_step") and not hasattr(each, "reads_no_rows") for each in self.run.listeners):
+            return
+        steps = [each for each in self.run.steps() if each.spec.job == self.job]
+        for before, step in dropwhile(lambda pair: pair[0] is not self.bound, pairwise(steps)):
+            has_options = {*before.options, *step.options} - {"description"}
+            if has_options or not step.binding or step.binding.input is not None:
+                return
+            yield step.strategy.function, partial(self._call_ahead, step)
+
+    def _call_ahead(self, step: BoundStep, input: object) -> Any:
+        assert step.binding
+        arguments = step.binding.resolve_arguments(self.call.of(step, Unknown()).scope, self)
+        return step.strategy.call(input, arguments, self)
 
     def wrote(self, target: str, rows: int | None = None) -> None:
         if self.receipt and self.bound.strategy.traits.lazy:

@@ -9,7 +9,7 @@ SUBJECTS = {
     "series": ("complete", "bin"),
     "queries": ("sql",),
     "checks": ("check",),
-    "databases": ("insert",),
+    "databases": ("insert", "execute"),
     "charts": ("plot",),
     "content": ("load", "save"),
     "web": ("request",),

@@ -1,4 +1,4 @@
-"""The resource type `database`, and saving rows by its models."""
+"""The resource type `database`, saving rows by its models, and running statements."""
 
 from collections.abc import Mapping
 from types import GeneratorType
@@ -7,10 +7,13 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io.databases.connection import require_writable
 from pipecfg.io.databases.models import ModelField
 from pipecfg.io.databases.resource import DatabaseResource
+from pipecfg.io.databases.statements import run_statements, statements_of
 from pipecfg.plugins import Access, Location, strategy
-from pipecfg.protocols import StrategyContext, Table, UnknownUntilRun, Validator
+from pipecfg.protocols import Sql, StrategyContext, Table, UnknownUntilRun, Validator
+from pipecfg.strategies.arguments import about
 from pipecfg.strategies.files import valid_url
 from pipecfg.tables.table import to_table
 
@@ -58,7 +61,7 @@ def _check_insert(context: StrategyContext, *, input: Any, database: Location, m
     raise UnknownUntilRun
 
 
-@strategy(check=_check_insert)
+@strategy(check=_check_insert, gives_proof=True)
 def insert(context: StrategyContext, *, input: Any = None, database: ModelTable, model: str) -> Any:
     """Validate and save a record or rows by a database resource's model, and hand them on with their `id`.
 
@@ -73,13 +76,39 @@ def insert(context: StrategyContext, *, input: Any = None, database: ModelTable,
     names = rows.columns if isinstance(rows, pl.DataFrame) else {name for row in rows for name in row}
     if "id" in names:
         raise DataError("the input has an 'id' of its own, which the new one would replace; rename or drop it first")
-    ids = resource.insert(model, rows)
+    ids = resource.insert(model, rows, context.receipt)
     if not isinstance(input, Mapping):  # under `per: record` that would be a report for each row
         context.wrote(f"table {model} in {resource.label}", len(ids))
     if isinstance(rows, pl.DataFrame):
         return to_table(rows.with_columns(pl.Series("id", ids, pl.Int64))) if rows.width else input
     saved = [{**row, "id": id} for row, id in zip(rows, ids, strict=True)]
     return saved[0] if isinstance(input, Mapping) else saved
+
+
+def _check_execute(context: StrategyContext, *, input: Any = None, database: Location, sql: Sql) -> Any:
+    require_writable(database.text, "database")
+    with about("sql"):
+        statements_of(sql)
+    return input
+
+
+@strategy(check=_check_execute, passes_on=True, gives_proof=True)
+def execute(context: StrategyContext, *, input: Any = None, database: DatabaseUrl, sql: Sql) -> Any:
+    """Run statements in the database's own SQL, all in one transaction, and hand the input on.
+
+    Each `${}` is a bound value, or a table's or a schema's name where it stands in double quotes in place of one.
+
+    - execute:
+        database: sqlite:///shop.db
+        sql: |
+          create table if not exists visits (day date, page text);
+          delete from visits where day < ${since}
+    """
+    require_writable(database.text, "database")
+    with about("sql"):
+        run_statements(database.text, database.folder, statements_of(sql), context.receipt)
+    context.wrote(f"statements in {database.database}")
+    return input
 
 
 def _resource(location: Location) -> DatabaseResource:

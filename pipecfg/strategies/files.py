@@ -81,8 +81,10 @@ def read(
         return _describe(context, database, table, query)
     if database:
         from pipecfg.io.databases.read import read_database
+        from pipecfg.strategies.look_ahead import needs_of_next_steps
 
-        opened = read_database(database.text, database.folder, table, query, context.increment)
+        narrowing = partial(needs_of_next_steps, context)
+        opened = read_database(database.text, database.folder, table, query, context.increment, narrowing)
     else:
         assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)

@@ -48,10 +48,15 @@ class Database:
         options = {"no_parameters": not values, "stream_results": stream}
         return self.connection.exec_driver_sql(statement, values or None, execution_options=options)
 
+    @staticmethod
+    def parameter(value: object) -> object:
+        """Return the value of a `${}` as the driver is to bind it."""
+        return value
+
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         """Start a query. Return its rows, yet to be fetched, and each column's type."""
         statement, values = bind_parameters(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
-        result = self.execute(statement, *values, stream=True)
+        result = self.execute(statement, *map(self.parameter, values), stream=True)
         return result, [ColumnType()] * len(result.keys()) if result.returns_rows else []
 
     def describe_query(self, query: Sql) -> Description | None:

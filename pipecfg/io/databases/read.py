@@ -57,6 +57,8 @@ def read_database(
             select = from_mark(database, whole, increment, types or dict.fromkeys(names, ColumnType()))
         elif narrowing and types:
             used, conditions = narrowing({name: canonical_type(each.dtype or TEXT) for name, each in types.items()})
+            # Without a declared type, a column's values decide what the steps may do with it.
+            used = {name for name, each in types.items() if name in used or each.dtype is None}
             columns = ", ".join(f"{'null as ' * (name not in used)}{database.quote(name)}" for name in types)
             whole = Sql((f"select {columns} from {target}",))
             select = restricted(database, whole, conditions, types)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,9 @@ from pipecfg.io.databases.column_types import ColumnType, cast_for_column
 from pipecfg.io.databases.connection import database_class, database_label, parse_url, require_writable, transaction
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.models import ModelField
+from pipecfg.io.databases.receipts import commit_once
 from pipecfg.io.spool import batch_rows
+from pipecfg.protocols import Receipt
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.convert.records import series_from_values
@@ -77,14 +80,14 @@ class DatabaseResource:
                     database.create_table(target, _column_definitions(database, self.models[name]))
                 self._checked_columns(database, target, name)
 
-    def insert(self, model: str, rows: Any) -> list[int]:
+    def insert(self, model: str, rows: Any, receipt: Receipt | None = None) -> list[int]:
         """Validate a record, a list of them or a table, and save all or none. Return the ids, in order."""
         rows = [rows] if isinstance(rows, Mapping) else rows if isinstance(rows, list) else to_table(rows).collect()
         values = {name: field.validate(name, _field_values(rows, name)) for name, field in self.model(model).items()}
         if not len(rows):
             return []
-        with transaction(self.url, self._folder, writes=True) as database:
-            assert isinstance(database, Writable)
+
+        def change(database: Writable) -> list[tuple[int, int]]:
             target, _ = database.find_table(model)
             existing = self._checked_columns(database, target, model)
             by_column = {find_column(name, existing): series for name, series in values.items()}
@@ -94,7 +97,10 @@ class DatabaseResource:
                 raise DataError(
                     f"the table '{model}' does not give each new row an integer 'id'; let the model create it"
                 )
-        return sorted(ids)
+            return _ranges(sorted(ids))
+
+        ranges = commit_once(self.url, self._folder, model, receipt, change)
+        return [id for first, last in ranges for id in range(first, last + 1)]
 
     def _checked_columns(self, database: Writable, target: str, model: str) -> dict[str, ColumnType]:
         """Return the table's column types, or raise `DataError` if it lacks a column that the model needs."""
@@ -106,6 +112,12 @@ class DatabaseResource:
                 "needs; add that to the table, or give the model another name"
             )
         return existing
+
+
+def _ranges(ids: list[int]) -> list[tuple[int, int]]:
+    """Return the first and the last of each run of consecutive ids, which is short enough for a journal."""
+    runs = ([id for _, id in run] for _, run in groupby(enumerate(ids), lambda pair: pair[1] - pair[0]))
+    return [(run[0], run[-1]) for run in runs]
 
 
 def _column_definitions(database: Writable, model: Mapping[str, ModelField]) -> dict[str, str]:

@@ -92,6 +92,10 @@ class Sqlite(Writable):
     def split_name(self, table: str) -> tuple[str | None, str]:
         return super().split_name(table) if table.startswith("main.") else (None, table)
 
+    @staticmethod
+    def parameter(value: object) -> object:
+        return _to_parameter(value)
+
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         statement, values = bind_parameters(query, "sqlite", "qmark")
         types = list(self._query_types(query).values())

@@ -50,6 +50,8 @@ class StepStats:
 class StatsListener:
     """A run listener that keeps the statistics of each step, and the run's plans, files and errors."""
 
+    reads_no_rows = True  # so a read may leave out what the next steps have no use for
+
     def __init__(self, jobs: Iterable[JobSpec], file: str) -> None:
         self.file = file  # of the config, the only one whose text is kept
         self.jobs = list(jobs)

@@ -157,23 +157,28 @@ class Journal:
         repeatable = strategy.is_repeatable(context.arguments)
         if earlier["kind"] == "done" and strategy.traits.passes_on:
             return context.input
-        if earlier["kind"] == "done" and ("output" in earlier or not (self.repeat or (self.is_load and repeatable))):
+        receipt = _Receipt(self, record, earlier.get("proof"), repeatable=repeatable)
+        receipt.must_prove &= "per" not in call.step.options  # its calls would share the receipt
+        proves = receipt.must_prove and strategy.traits.gives_proof
+        may_call_again = self.repeat or proves or (self.is_load and repeatable)
+        if earlier["kind"] == "done" and ("output" in earlier or not may_call_again):
             return self._restore(earlier, context)
-        context.receipt = receipt = _Receipt(self, record, earlier.get("proof"), repeatable=repeatable)
+        context.receipt = receipt
         if strategy.traits.lazy:  # its sink uses the receipt when it commits
             return invoke()
-        if receipt.earlier_proof is not None and not repeatable:
-            receipt.refuse_unless_repeated()
-        if not repeatable:
+        if not (repeatable or proves):
+            if receipt.earlier_proof is not None:
+                receipt.refuse_unless_repeated()
             receipt.begin()
         try:
             output = invoke()
         except Exception as error:
-            if not (getattr(error, "may_have_acted", False) or "per" in call.step.options):
+            if not (proves or getattr(error, "may_have_acted", False) or "per" in call.step.options):
                 receipt.failed()
             raise
         # A call that only fetches is no effect, but is not made again while its answer is known.
         fetched = {"fetched": True} if repeatable and not strategy.writes else {}
+        record |= {"proof": self._earlier.get(key, {}).get("proof")} if proves else {}
         self.add(
             record | {"kind": "done"} | fetched | ({} if strategy.traits.passes_on else self._keep(output, context)),
             durable=True,
