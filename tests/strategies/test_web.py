@@ -273,3 +273,16 @@ def test_the_systems_certificates_are_trusted(project, serve, monkeypatch, reque
     request.addfinalizer(client.ssl_context.cache_clear)
     client.ssl_context.cache_clear()
     assert [project.json(config) for config in configs] == [[{"n": 1}]] * 2
+
+
+@pytest.mark.parametrize(
+    "more", [{"meta": {"after": "x"}}, {"After": 7}, {"has_more": True}, {"_links": {"next": {"href": "/b"}}}]
+)
+def test_a_wrong_cursor_path_does_not_end_paging(project, serve, more):
+    config = step(serve(reply({"rows": [1], **more})), records="rows", next={"param": "c", "from": "paging.after"})
+    assert "shows that more follow" in str(project.failure(config))
+
+
+def test_an_only_page_may_lack_its_cursor(project, serve):
+    only = reply({"rows": [1], "nextSyncToken": "x", "has_more": False})
+    assert project.result(step(serve(only), records="rows", next={"param": "c", "from": "nextPageToken"})) == [1]

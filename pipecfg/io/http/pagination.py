@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from difflib import get_close_matches
 from hashlib import sha256
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 Pagination = TypedDict("Pagination", {"param": str, "from": str, "by": Literal["rows"]}, total=False)
 _MISSING = object()
+_MORE = r"has(more|next)(pages?)?|next(page)?(cursor|token|url|link|offset)?"  # keys that promise a page
 
 
 async def fetch_all_records(client: HttpClient, path: str, pagination: Pagination, max_pages: int) -> list[Any]:
@@ -51,6 +54,7 @@ async def fetch_all_records(client: HttpClient, path: str, pagination: Paginatio
             raise DataError(f"{response.label} has more than {max_pages:,} pages; 'max_pages' allows more")
         rows += page_rows
         if number == 1 and cursor_path and _get_path(page, cursor_path) is _MISSING:
+            _refuse_other_cursor(page, cursor_path, response)
             client.context.log.warning(f"the first page has no '{cursor_path}', so it is taken to be the only one")
         if counter:
             following = _advance(url, counter, len(page_rows) if by_rows else 1)
@@ -61,6 +65,29 @@ async def fetch_all_records(client: HttpClient, path: str, pagination: Paginatio
                 f"page {number} of {response.label} repeats an earlier link or cursor, so it would never end"
             )
     return rows
+
+
+def _refuse_other_cursor(page: Any, cursor_path: str, response: HttpResponse) -> None:
+    """Raise if a page without `cursor_path` shows in another way that more follow. A last page may just lack it."""
+    problem = f"the first page of {response.label} has no '{cursor_path}'"
+    if _next_link(response):
+        raise DataError(f"{problem}, but its Link header names a next page; leave 'next' out to follow that")
+    for path in _filled_paths(page):
+        if re.fullmatch(_MORE, key := _last_key(path)) or get_close_matches(key, [_last_key(cursor_path)], cutoff=0.8):
+            raise DataError(f"{problem}, but its '{path}' shows that more follow; check 'from' against the API")
+
+
+def _filled_paths(value: Any, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted path of each text, number or flag outside lists that is not empty, zero or false."""
+    for key, item in value.items() if isinstance(value, dict) else ():
+        if isinstance(item, dict):
+            yield from _filled_paths(item, f"{prefix}{key}.")
+        elif item and not isinstance(item, list):
+            yield f"{prefix}{key}"
+
+
+def _last_key(path: str) -> str:
+    return re.sub(r"[\W_]", "", path.removesuffix(".href").rpartition(".")[2].lower())
 
 
 def _page_rows(page: Any, path: str, response: HttpResponse, *, may_lack_path: bool) -> list[Any]:
