@@ -86,3 +86,13 @@ def test_sql(project, check):
         - write: out.csv
         """
     assert "CANARY" not in shown(project, config)
+
+
+@pytest.mark.parametrize(("sql", "text"), [("upper(substr({}, n, 6))", "CANARY"), ("reverse({})", "yranac")])
+def test_a_cell_that_sql_made(project, capsys, sql, text):
+    project.write("in.csv", "n\n4\n")
+    project.write("steps.py", "def broken(rows): raise ValueError(rows.k[0])")
+    steps = f"- read: in.csv\n- derive:\n    k: {sql}\n- show\n- broken".format("${secret('KEY')}")
+    assert text not in shown(project, f"strategies: [steps.py]\npipeline:\n{steps}")
+    printed = capsys.readouterr().err
+    assert "***" in printed and text not in printed

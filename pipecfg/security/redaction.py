@@ -73,11 +73,14 @@ class Secrets:
             escaped = repr(text)[1:-1], repr(os.fsencode(text))[2:-1], json.dumps(text)[1:-1]
             self._spellings |= {text, *escaped, quote(text), quote(text, safe=""), quote_plus(text)}
         for text in (*_fields(value), *_encoded(value)):
-            if (length := min(len(text), FRAGMENT_LENGTH)) >= MIN_DERIVED:
-                fragments = (text[start : start + length].lower() for start in range(len(text) - length + 1))
-                self._fragments.setdefault(length, set()).update(fragments)
+            self._add_fragments(text, FRAGMENT_LENGTH)
         self._added.add(value)
         return value
+
+    def _add_fragments(self, text: str, length: int) -> None:
+        if (length := min(len(text), length)) >= MIN_DERIVED:
+            fragments = (text[start : start + length].lower() for start in range(len(text) - length + 1))
+            self._fragments.setdefault(length, set()).update(fragments)
 
     def derive(self, result: object, operands: Iterable[object]) -> None:
         """Make an operation's result secret if one of its operands is."""
@@ -87,9 +90,12 @@ class Secrets:
                     self.add(text)
 
     def note_sql(self, values: Iterable[object]) -> None:
-        """Note whether any of the values that go into SQL is secret."""
-        if self._spellings and any(map(self._holds_one, _texts(list(values)))):
+        """Note which of the values that go into SQL are secret. Their shorter fragments then count too."""
+        for text in filter(self._holds_one, _texts(list(values))) if self._spellings else ():
             self.in_sql = True
+            for field in (field for secret in list(self._added) if secret in text for field in _fields(secret)):
+                self._add_fragments(field, MIN_DERIVED)
+                self._add_fragments(field[::-1], MIN_DERIVED)
 
     def mask(self, text: str) -> str:
         text = without_passwords(text)
