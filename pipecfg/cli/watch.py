@@ -14,7 +14,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError, StepError
 from pipecfg.run.events import Event
 from pipecfg.state.cache.digests import Uncacheable
-from pipecfg.state.cache.opened import WRITTEN, OpenedFiles
+from pipecfg.state.cache.opened import TESTED, WRITTEN, OpenedFiles
 from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
 
@@ -77,7 +77,7 @@ class WatchLoop:
             with opened:
                 run(pc)
         finally:
-            self._opened |= {Watched(path, self._folder, False) for kind, path in opened.uses if kind != WRITTEN}
+            self._opened |= {Watched(path, self._folder, False) for kind, path in opened.uses if kind not in (WRITTEN, TESTED)}
             self._inputs |= self._opened
 
     def _wait_for_change(self, states: FileStates) -> set[Path]:

@@ -18,6 +18,7 @@ from pipecfg.state.cache.paths import IGNORED_FOLDERS, file_digests, is_remote
 
 # How a path is used. A native reader takes a file, a folder with all that is in it, or a glob.
 READ, WRITTEN, LISTED, NATIVE = "read", "written", "listed", "native"
+TESTED, MEASURED = "tested", "measured"  # as by `exists`; and by `stat`, which tells the size and the time
 Use = tuple[str, str]  # one of those, and the path
 
 # Each of these libraries passes every path through one Python function before its native code opens it.
@@ -66,7 +67,8 @@ class OpenedFiles:
             self.uses[kind, path] = state_of(kind, path, self._home) if self._with_states and kind != WRITTEN else ""
 
     def _record(self, event: str, arguments: tuple[Any, ...], frame: FrameType | None) -> None:
-        if not self._counts(frame):
+        asked_by = _users_stat_call(frame) if event == "pipecfg.stat" else None
+        if asked_by == "" or not self._counts(frame):
             return
         if event in _PROCESS_EVENTS:
             raise Uncacheable("it starts a process, and the files that this reads cannot be seen")
@@ -80,7 +82,9 @@ class OpenedFiles:
         path = os.path.abspath(text)
         if not is_own_code(path) or path.startswith(("/proc/", "/sys/")) or path in (os.devnull, "/dev/urandom"):
             return
-        if event != "open":
+        if asked_by:
+            self.add(MEASURED if asked_by in ("stat", "getsize", "getmtime", "getctime") else TESTED, path)
+        elif event != "open":
             self.add(LISTED if event.startswith("os.") else NATIVE, path)
         elif arguments[2] & (os.O_TRUNC | os.O_EXCL):
             self.add(WRITTEN, path)
@@ -100,6 +104,15 @@ class OpenedFiles:
         return not is_ours
 
 
+def _users_stat_call(frame: FrameType | None) -> str:
+    """Return the name of the function by which the user's code came to `os.stat`, or "" if a library did."""
+    name = "stat"
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("genericpath", "pathlib"):
+        name, frame = frame.f_code.co_name, frame.f_back
+    file = frame.f_code.co_filename if frame else "<"
+    return name if not file.startswith("<") and is_own_code(file) else ""
+
+
 def state_of(kind: str, path: str, home: Path) -> str:
     """Return a digest of what a use of the path would find."""
     if kind == NATIVE:
@@ -107,8 +120,12 @@ def state_of(kind: str, path: str, home: Path) -> str:
     try:
         if kind == LISTED:
             return digest(*sorted(set(os.listdir(path)) - IGNORED_FOLDERS))
+        if kind == MEASURED:
+            return f"{os.path.getsize(path)} bytes at {os.stat(path).st_mtime_ns}"
         if os.path.isdir(path):
             return "a folder"
+        if kind == TESTED:
+            return "a file" if os.path.exists(path) else "missing"
         if os.path.exists(path) and not os.path.isfile(path):
             raise Uncacheable(f"{os.path.basename(path)} is not an ordinary file")
         return path_digest(Path(path))
@@ -144,6 +161,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _install() -> str:
     """Start listening, which cannot be undone. Return the reason if some files will not be seen."""
     sys.addaudithook(_audit)
+    _audit_stat()
     for module, name in _PATH_FUNCTIONS.items():
         library = module.partition(".")[0]
         if not (original := getattr(import_module(module), name, None)):
@@ -153,6 +171,23 @@ def _install() -> str:
             if vars(each).get(name) is original:
                 setattr(each, name, audited)
     return ""
+
+
+def _audit_stat() -> None:
+    """Report each call of `os.stat`, for which Python has no audit event."""
+    original = os.stat
+
+    @wraps(original)
+    def stat(path: Any, **named: Any) -> os.stat_result:
+        if _recordings:
+            record = partial(OpenedFiles._record, event="pipecfg.stat", arguments=(path,), frame=sys._getframe(1))
+            _each_recording(record)
+        return original(path, **named)
+
+    for functions in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):  # which shutil consults
+        if original in functions:
+            functions.add(stat)
+    os.stat = stat
 
 
 def _audited(function: Callable[..., str]) -> Callable[..., str]:

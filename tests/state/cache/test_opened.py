@@ -62,6 +62,8 @@ def test_a_file_that_is_read(project, run, read):
     "code",
     [
         "return len(os.listdir(p[:-2]))",
+        "return 1 + os.path.exists(p + 'new')",
+        "return 1 + Path(p + 'new').is_file()",
         "try: return len(Path(p + 'new').read_text()) + 1\n        except OSError: return 1",
     ],
 )
@@ -70,6 +72,17 @@ def test_a_file_that_appears(project, run, code):
     project.write("data/old", "")
     assert [(each.result, each.hits) for each in (run(CONFIG), run(CONFIG))] == [(1, []), (1, ["f"])]
     project.write("data/n.new", "x")
+    assert run(CONFIG).result == 2
+
+
+@pytest.mark.parametrize(
+    "size", ["os.path.getsize(p + 'txt')", "Path(p + 'txt').stat().st_size", "os.stat(p + 'txt')[6]"]
+)
+def test_a_file_that_is_measured(project, run, size):
+    project.write("steps.py", CODE.format(f"return {size}"))
+    project.write("data/n.txt", "x")
+    assert [(each.result, each.hits) for each in (run(CONFIG), run(CONFIG))] == [(1, []), (1, ["f"])]
+    project.write("data/n.txt", "xx")
     assert run(CONFIG).result == 2
 
 
