@@ -6,7 +6,10 @@ readers refuse the folder, and the next writer carries it out.
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path, PurePosixPath
+from stat import S_IMODE
 from typing import Any
 
 from pipecfg.errors import DataError
@@ -71,6 +74,26 @@ class JournaledFolder:
 def upload(file_system: Any, file: Path, target: str) -> None:
     _make_parent(file_system, target)
     file_system.put_file(str(file), target)
+
+
+def upload_whole(file_system: Any, file: Path, target: str) -> None:
+    """Upload a file so that the old one stays if that is cut off. An object store sees to this itself."""
+    if file_system.async_impl:
+        return upload(file_system, file, target)
+    folder, slash, name = target.rpartition("/")
+    draft = f"{folder}{slash}{WAITING}-{sha256(name.encode()).hexdigest()[:16]}"  # the next upload takes its place
+    _make_parent(file_system, target)
+    sftp: Any = getattr(file_system, "ftp", None)
+    if hasattr(sftp, "chmod") and file_system.exists(target):
+        file_system.touch(draft)
+        sftp.chmod(draft, S_IMODE(sftp.stat(target).st_mode))
+    file_system.put_file(str(file), draft)
+    try:
+        file_system.mv(draft, target)
+    except Exception:  # some servers rename nothing, or not onto a file
+        file_system.put_file(str(file), target)
+        with suppress(Exception):
+            file_system.rm_file(draft)
 
 
 def _make_parent(file_system: Any, path: str) -> None:

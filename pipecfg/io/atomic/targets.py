@@ -8,7 +8,7 @@ from pathlib import Path, PurePath, PurePosixPath
 from typing import Protocol
 
 from pipecfg.errors import DataError, PipelineError, UsageError
-from pipecfg.io.atomic.journal import JOURNAL, WAITING, JournaledFolder, upload
+from pipecfg.io.atomic.journal import JOURNAL, WAITING, JournaledFolder, upload_whole
 from pipecfg.io.atomic.staging import StagingFolder, copy_permissions, take_turn
 from pipecfg.io.files import protect
 from pipecfg.io.locations import Location, public_url
@@ -242,7 +242,7 @@ class RemoteTarget(RemotePath):
 
     def put_file(self, stage: StagingFolder) -> None:
         with self._wrap_errors():
-            upload(self._file_system, stage.path, self.path)
+            upload_whole(self._file_system, stage.path, self.path)
 
     def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
         stale = {path.as_posix() for path, is_folder in self.entries() if not is_folder}.difference(new, kept)

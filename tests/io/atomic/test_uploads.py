@@ -52,3 +52,26 @@ def test_a_failed_upload_shows_no_password(project, memory, monkeypatch):
     monkeypatch.setattr(MemoryFileSystem, "put_file", refuse)
     message = str(project.failure(f"{ROWS}- write: memory://ann:sesame@box/r.csv"))
     assert "cannot write memory://box/r.csv" in message and "sesame" not in message
+
+
+def test_an_upload_that_is_cut_off_keeps_the_old_file(project, memory, monkeypatch):
+    def cut_off(system, _, target):
+        system.pipe(target, b"k,")
+        raise ConnectionResetError
+
+    memory.pipe("box/r.csv", b"old")
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "put_file", cut_off)
+        project.failure(f"{ROWS}- write: memory://box/r.csv")
+    assert memory.cat("box/r.csv") == b"old"
+    project.result(f"{ROWS}- write: memory://box/r.csv")
+    assert memory.cat(memory.find("box")) == {"/box/r.csv": b"k,n\na,1\nb,2\n"}
+
+
+def test_a_server_that_renames_nothing(project, memory, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(MemoryFileSystem, "mv", refuse)
+    project.result(f"{ROWS}- write: memory://box/r.csv")
+    assert memory.cat(memory.find("box")) == {"/box/r.csv": b"k,n\na,1\nb,2\n"}
