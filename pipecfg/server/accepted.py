@@ -1,7 +1,9 @@
 """Keep each run that the server has accepted, with its input, so that it can start after a restart."""
 
+import json
 import logging
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from secrets import token_hex
@@ -26,7 +28,7 @@ class AcceptedRun:
 
 
 class AcceptedRuns:
-    """A record for each run that is queued, running or interrupted."""
+    """A record for each run that is queued, running or interrupted, or whose events are not yet delivered."""
 
     def __init__(self, folder: Path, uploads: Path, confinement: Confinement) -> None:
         self._folder, self._uploads, self._confinement = folder, uploads, confinement
@@ -48,8 +50,18 @@ class AcceptedRuns:
         }
         write_record(self._folder / f"{run.name}.json", fields, durable=run.resumes)
 
+    def events_file(self, run: AcceptedRun) -> Path:
+        return self._folder / f"{run.name}.events"
+
+    def events(self, run: AcceptedRun) -> list[list[str]]:
+        """Return the name and the JSON data of each event that the run has emitted."""
+        with suppress(FileNotFoundError, ValueError):
+            return list(map(json.loads, self.events_file(run).read_text().splitlines()))
+        return []
+
     def remove(self, run: AcceptedRun) -> None:
         (self._folder / f"{run.name}.json").unlink(missing_ok=True)
+        self.events_file(run).unlink(missing_ok=True)
         if run.task.confinement.uploads:
             shutil.rmtree(run.task.confinement.uploads, ignore_errors=True)
 

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
@@ -59,6 +60,7 @@ class Service:
         )
         self._accepted = AcceptedRuns(server_folder / "accepted", self.uploads, self.confinement)
         self._interrupted: dict[int, AcceptedRun] = {}
+        self._undelivered: list[AcceptedRun] = []
         self._left_queued = self._recover()
         self._active: dict[int, tuple[SubmittedRun, WorkItem]] = {}
         self._queue_lock = Lock()
@@ -82,6 +84,8 @@ class Service:
                 if status == "queued":
                     self.history.end(run.task.id, "interrupted", INTERRUPTED.error)
                 self._keep_interrupted(run)
+            elif status == "succeeded" and self._accepted.events(run):
+                self._undelivered.append(run)
             else:
                 self._accepted.remove(run)
         for id in (id for id, record in records.items() if record["status"] == "queued"):
@@ -89,10 +93,12 @@ class Service:
         return queued
 
     def resume(self) -> None:
-        """Queue the runs that the last server accepted and did not start. Call it once `on_event` is set."""
+        """Take up the runs and the events that the last server left. Call it once `on_event` is set."""
         with self._queue_lock:
             while self._left_queued:
                 self._enqueue(self._left_queued.pop(0))
+        while self._undelivered:
+            self._deliver_events(run := self._undelivered.pop(0), self._accepted.events(run))
 
     def close(self) -> None:
         """Stop the workers. Runs that are under way end as interrupted."""
@@ -166,18 +172,26 @@ class Service:
         def deliver(reply: Reply) -> None:
             del self._active[run.id]
             run.done.set_result(reply)
-            for name, payload in reply.get("events", ()):
-                try:
-                    self.on_event(name, json.loads(payload), accepted.depth)
-                except Exception as error:  # or the worker would lose its thread
-                    _log.error(f"the event '{name}' of run {run.id} is lost: {error}")
+            if reply.get("events"):
+                self._deliver_events(accepted, reply["events"])
 
         self.results.remove(run.id)  # numbers start again when history is deleted
-        task = replace(accepted.task, result=self.results.path(run.id))
+        (events := self._accepted.events_file(accepted)).unlink(missing_ok=True)  # those of an interrupted attempt
+        task = replace(accepted.task, result=self.results.path(run.id), events=events)
         item = WorkItem(task, self.settings.timeout, partial(self._settle, accepted), deliver, accepted.key)
         self._active[run.id] = run, item
         self._runners.add(item)
         return run
+
+    def _deliver_events(self, run: AcceptedRun, events: list[list[str]]) -> None:
+        """Accept the runs that the events start, and only then forget the run that emitted them."""
+        for name, payload in events:
+            try:
+                self.on_event(name, json.loads(payload), run.depth)
+            except Exception as error:  # or the worker would lose its thread
+                _log.error(f"the event '{name}' of run {run.task.id} is lost: {error}")
+        with suppress(OSError):
+            self._accepted.remove(run)
 
     def _settle(self, run: AcceptedRun, reply: Reply) -> Reply:
         """Record how a run ended. One that the server's stop kept from starting stays queued."""
@@ -188,6 +202,8 @@ class Service:
             reply = self._record_end(run.task.id, reply)
             if reply["status"] == "interrupted":
                 self._keep_interrupted(run)
+            elif reply["status"] == "succeeded" and (events := reply.get("events") or self._accepted.events(run)):
+                return reply | {"events": events}  # its record stays until they are delivered
             else:
                 self._accepted.remove(run)
         except (OSError, HistoryError) as error:  # the next server sorts it out

@@ -29,3 +29,4 @@ class Task:
     line: int = 0  # to preview
     id: int = 0  # in history
     result: Path | None = None  # the folder to keep it in
+    events: Path | None = None  # the file to add a line to for each event, in case the reply is lost

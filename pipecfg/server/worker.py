@@ -49,7 +49,14 @@ class _MaskedLog:
 
 def run(pc: PipelineContext, task: Task) -> Reply:
     emitted: list[tuple[str, object]] = []
-    pc.hook(SimpleNamespace(on_emit=lambda event: emitted.append((event.target, event.output))))
+
+    def on_emit(event: Any) -> None:
+        emitted.append((event.target, output := event.output))
+        assert task.events
+        with task.events.open("a") as file:
+            print(json.dumps([event.target, to_masked_json(output, pc.secrets)]), file=file)
+
+    pc.hook(SimpleNamespace(on_emit=on_emit))
     pc.keep, input = Keep(every_result=False, rows_of_last=MAX_RESULT_ROWS + 1), _input(task)
     with task_confinement(pc, task):
         pc.execute(input)

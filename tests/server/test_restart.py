@@ -70,3 +70,16 @@ def test_the_records_of_version_1(project, idle, serve, caplog):
     assert api.ended(1)["result"] == 9
     assert "newer pipecfg" in caplog.text and newer.exists()
     assert HandledFiles(idle.state_folder, api.service.configs.get("p"), 0).states["inbox/a.csv"].size == 4
+
+
+def test_events_outlast_a_server_that_dies_before_it_delivers_them(project, serve, monkeypatch):
+    project.write("p.yaml", "pipeline: [emit: {name: done, data: {n: 7}}]")
+    project.write("q.yaml", "triggers: [event: done]\npipeline: [use: '${previous.n}']")
+    with monkeypatch.context() as patch:
+        patch.setattr(Service, "_deliver_events", lambda *_: None)
+        api = serve()
+        assert api.service.submit("p", trigger="api", from_http=False).done.result()["status"] == "succeeded"
+        api.stop()
+    api = serve()
+    assert api.ended(2)["result"] == 7
+    assert not [*api.service.state_folder.glob("accepted/*")]
