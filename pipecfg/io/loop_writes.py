@@ -34,6 +34,10 @@ class LoopItem:
     def __init__(self) -> None:
         self._loops = _loops.get()
 
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self._loops)
+
     def claim(self, place: Hashable, label: str, advice: str = "put the item in its name") -> None:
         """Record that the item replaces a place. Raise if another item has."""
         for replaced, item in self._loops:

@@ -19,6 +19,7 @@ from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonic
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.io.databases.postgres_types import column_type, for_copy, register_loaders
+from pipecfg.io.notices import report
 from pipecfg.protocols import Sql
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
 
@@ -59,17 +60,25 @@ _CASCADES = """
     select conrelid::regclass::text as child, conrelid in (table reached) as is_own
     from pg_constraint where confrelid in (table reached) and confdeltype in ('c', 'n', 'd') order by 1
 """
-# The rising sequences that fill integer columns, where the user may move them.
+# The tables whose names differ from these at most in letter case.
+_NAMESAKES = """
+    select nspname, relname from pg_class join pg_namespace on pg_namespace.oid = relnamespace
+    where relkind in ('r', 'p', 'v', 'm', 'f') and lower(relname) = lower(%s)
+        and coalesce(lower(nspname) = lower(%s), pg_table_is_visible(pg_class.oid))
+    order by 1, 2
+"""
+# The rising sequences that fill integer columns.
 _SEQUENCES = """
-    select attname, seqrelid::regclass::text as sequence, seqmax
+    select attname, seqrelid::regclass::text as sequence, seqmax,
+        has_column_privilege(attrelid, attnum, 'select')
+        and has_sequence_privilege(seqrelid, 'select') and has_sequence_privilege(seqrelid, 'update') as may_move
     from pg_attribute join pg_sequence on seqincrement > 0 and seqrelid in (
         select pg_get_serial_sequence(attrelid::regclass::text, attname)::regclass::oid
         union all
         select refobjid from pg_attrdef join pg_depend on classid = 'pg_attrdef'::regclass and objid = oid
         where adrelid = attrelid and adnum = attnum and refclassid = 'pg_class'::regclass)
     where attrelid = %s::regclass and not attisdropped and (atthasdef or attidentity <> '')
-        and atttypid = any('{int2,int4,int8}'::regtype[]) and has_column_privilege(attrelid, attnum, 'select')
-        and has_sequence_privilege(seqrelid, 'select') and has_sequence_privilege(seqrelid, 'update')
+        and atttypid = any('{int2,int4,int8}'::regtype[])
 """
 # Whether `create table (like …)` would copy all that there is to the table.
 _IS_BARE = """
@@ -136,6 +145,17 @@ class Postgres(Writable):
         if len(name.encode()) > _MAX_NAME_BYTES:
             raise DataError(f"PostgreSQL would cut the name '{name}' to {_MAX_NAME_BYTES} bytes; use a shorter one")
         return super().quote(name)
+
+    def split_name(self, table: str) -> tuple[str | None, str]:
+        """Take a table that is spelt in another letter case, if none has the very name."""
+        schema, name = super().split_name(table)
+        found = [(schema and row.nspname, row.relname) for row in self.execute(_NAMESAKES, name, schema)]
+        if not found or (schema, name) in found:
+            return schema, name
+        if len(found) > 1:
+            choices = " or ".join(f"'{'.'.join(filter(None, each))}'" for each in found)
+            raise DataError(f"the table '{table}' may be {choices}; spell it as one of them")
+        return found[0]
 
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         statement, values = bind_parameters(query, "postgresql", "format")
@@ -309,7 +329,12 @@ class Postgres(Writable):
 
     def advance_sequences(self, table: str, names: Sequence[str]) -> None:
         for row in self.execute(_SEQUENCES, table).all():
-            if row.attname in names:
+            if row.attname in names and not row.may_move:
+                report(
+                    f"this role may not move the sequence {row.sequence}, so it may later hand out a value of "
+                    f"'{row.attname}' that was written now; that takes the rights `select` and `update`"
+                )
+            elif row.attname in names:
                 highest = f"(select max({self.quote(row.attname)}) as id from {table}) as highest"
                 self.execute(
                     f"select setval(counter.tableoid::regclass, id) from {row.sequence} as counter, {highest} "

@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from numbers import Number
 from pathlib import Path
 
 import polars as pl
@@ -15,6 +16,7 @@ from pipecfg.io.databases.connection import database_label, require_writable
 from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.pushdown import restricted
 from pipecfg.io.databases.read import fetch
+from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, Sql
@@ -41,6 +43,7 @@ class DatabaseSink(Sink):
         self.url, self.folder, self.table, self.options = url, folder, table, options
         self.label = f"table {table} in {database_label(url)}"
         self._input = self.rows = rows
+        self._item = LoopItem()
         if options.delete_when and (rows.columns or not rows.open):
             self.rows = rows.then(partial(_flag_deletions, options.delete_when))
         self._spool: Spool | None = None
@@ -54,12 +57,25 @@ class DatabaseSink(Sink):
         rows = pl.scan_ipc(self._spool.folder / "rows.arrow", glob=False)
 
         def change(database: Writable) -> None:
+            if self.options.mode == "replace_partitions" and self.options.key and self._item.is_in_loop:
+                self._claim_partitions(rows, database.find_table(self.table)[0])
             written = write_rows(database, rows, self.table, self.options)
             # The plan's types remember a file's spellings.
             planned = {name: dtype for name, dtype in self._input.columns.items() if name in written}
             _refuse_respelling(database, self.table, planned)
 
         receipts.commit(self.url, self.folder, self.table, self.receipt, change)
+
+    def _claim_partitions(self, rows: pl.LazyFrame, target: str) -> None:
+        """Raise if another item of the loop has replaced one of the rows' partitions."""
+        partitions = _only(rows, self.options.key).unique().collect()
+        for values in partitions.iter_rows():
+            partition = frozenset(zip(map(str.casefold, partitions.columns), map(_comparable, values), strict=True))
+            self._item.claim(
+                (self.folder, database_label(self.url), target.casefold(), partition),
+                f"the partition ({_show_key(partitions.columns, values)}) of {self.label}",
+                "use `mode: append`, or write once after the loop",
+            )
 
     def was_committed(self, receipt: Receipt) -> bool | None:
         return receipts.was_committed(self.url, self.folder, self.table, receipt, receipt.earlier_proof or "")
@@ -68,6 +84,11 @@ class DatabaseSink(Sink):
         if self._spool:
             self._spool.remove()
         self._spool = None
+
+
+def _comparable(value: object) -> object:
+    """Return a partition's value so that a date equals its text, as it does once they are in one column."""
+    return value if value is None or isinstance(value, Number) else str(value)
 
 
 def _flag_deletions(condition: Condition, plan: Plan) -> Plan:

@@ -302,3 +302,36 @@ def test_a_pooled_session_is_left_as_it_was(pooled):
     assert pooled.read().rows() == [(1, 1)]
     assert pooled.sql("select name from pg_prepared_statements") == []
     assert pooled.sql("show extra_float_digits") == [("1",)]
+
+
+def test_a_table_in_another_letter_case(db):
+    db.sql("create table orders (n int)")
+    db.write({"n": [1]}, "Orders", mode="append")
+    assert db.sql("select n from orders") == db.read("ORDERS").rows() == [(1,)]
+
+
+def test_the_very_name_comes_first(postgres):
+    postgres.sql("create table orders (n int)", 'create table "Orders" (n int)')
+    postgres.write({"n": [1]}, "public.orders", mode="append")
+    postgres.write({"n": [2]}, "Orders", mode="append")
+    assert postgres.sql('select * from orders, "Orders"') == [(1, 2)]
+    with pytest.raises(PipelineError, match="may be 'Orders' or 'orders'"):
+        postgres.write({"n": [3]}, "ORDERS", mode="replace")
+
+
+def test_a_sequence_that_cannot_be_moved_is_reported(postgres, clerk, caplog):
+    postgres.sql("create table t (id serial)", "grant all on t to public")
+    clerk.write({"id": [5]}, mode="append")
+    assert "may not move the sequence t_id_seq" in caplog.text
+
+
+def test_two_items_do_not_replace_one_partition(db):
+    def load(*days):
+        write = {"database": "${db}", "table": "t", "mode": "replace_partitions", "partition_by": "day"}
+        rows = [{"day": day, "n": n} for n, day in enumerate(days)]
+        db.run([{"write": {"input": ["${item}"], **write}, "foreach": rows}])
+
+    load("a", "b")
+    with pytest.raises(StepError, match=r"two items of the loop would replace the partition \(day = c\)"):
+        load("c", "c")
+    assert db.sql("select day, n from t order by day") == [("a", 0), ("b", 1), ("c", 0)]
