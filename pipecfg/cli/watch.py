@@ -77,7 +77,9 @@ class WatchLoop:
             with opened:
                 run(pc)
         finally:
-            self._opened |= {Watched(path, self._folder, False) for kind, path in opened.uses if kind not in (WRITTEN, TESTED)}
+            self._opened |= {
+                Watched(path, self._folder, False) for kind, path in opened.uses if kind not in (WRITTEN, TESTED)
+            }
             self._inputs |= self._opened
 
     def _wait_for_change(self, states: FileStates) -> set[Path]:
