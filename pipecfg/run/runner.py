@@ -87,9 +87,10 @@ class Runner:
         except BaseException as error:
             if isinstance(error, StepError):
                 store.roll_back(error.number)
-            for _, event, number in self._unconfirmed:
-                if _is_computed(event.raw) and (not isinstance(error, StepError) or number < error.number):
-                    self.run.listeners.emit("after_job", event)
+                # Only then: an interrupt may have cut any of the pending writes short.
+                for _, event, number in self._unconfirmed:
+                    if _is_computed(event.raw) and number < error.number:
+                        self.run.listeners.emit("after_job", event)
             raise
 
     def _run_in_order(self, input: object) -> None:

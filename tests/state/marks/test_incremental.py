@@ -1,0 +1,238 @@
+import os
+import shutil
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from pipecfg import PipelineError, StepError
+from pipecfg.io.databases import receipts
+from pipecfg.state.journal import journal
+
+READ = """
+- read: {database: "sqlite:///source.db", table: s}
+  incremental: %s
+"""
+APPEND = "- write: {database: 'sqlite:///shop.db', table: t, mode: append}\n"
+LOAD = READ % "at" + APPEND
+
+
+def sql(project, statement, name="shop.db"):
+    with closing(sqlite3.connect(project.folder / name)) as db, db:
+        return db.execute(statement).fetchall()
+
+
+def add(project, *rows):
+    sql(project, "create table if not exists s (id integer, at)", "source.db")
+    for row in rows:
+        sql(project, f"insert into s values {row}".replace("None", "null"), "source.db")
+
+
+def ids(project, table="t"):
+    return [id for (id,) in sql(project, f"select id from {table} order by id")]
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_ties_twins_and_nulls_are_loaded_once(project):
+    add(project, (1, 10), (2, 20), (3, None))
+    project.result(LOAD)
+    project.result(LOAD)
+    add(project, (2, 20), (4, 20), (5, None), (6, 30), (7, 19))
+    project.result(LOAD)
+    project.result(LOAD)
+    assert ids(project) == [1, 2, 2, 3, 4, 5, 6]
+
+
+def test_start_and_overlap(project):
+    config = READ % "{column: at, start: 2024-03-01, overlap: 2 hours}" + APPEND
+    add(project, (1, "2024-02-29T23:00:00"), (2, "2024-03-01T12:00:00"))
+    project.result(config)
+    add(project, (3, "2024-03-01 10:00"), (4, "2024-03-01T09:59:59"), (5, "2024-03-01T08:00:00-05:00"))
+    project.result(config)
+    project.result(config)
+    assert ids(project) == [2, 3, 5]
+
+
+def test_nothing_new_changes_nothing(project):
+    config = READ % "at" + "- derive: {twice: id * 2}\n" + APPEND.replace("append", "replace") + "- write: out.csv"
+    add(project)
+    project.result(config)
+    assert not {"shop.db", "out.csv"} & set(os.listdir(project.folder))
+    add(project, (1, 1))
+    project.result(config)
+    project.result(config)
+    assert (ids(project), project.read("out.csv")) == ([1], "id,at,twice\n1,1,2\n")
+
+
+def test_any_step_gets_the_mark(project):
+    asked = []
+
+    def api(since):
+        asked.append(since)
+        return [{"id": 1, "at": "2024-03-01T10:00:00Z"}] if len(asked) != 2 else []
+
+    config = "- api: {since: '${mark}'}\n  incremental: {column: at, start: '2024-01-01T00:00:00Z'}\n" + APPEND
+    for _ in range(3):
+        project.result(config, api)
+    assert asked == ["2024-01-01T00:00:00Z", "2024-03-01T10:00:00Z", "2024-03-01T10:00:00Z"]
+    assert ids(project) == [1]
+
+
+def test_check_and_test_move_no_mark(project):
+    add(project, (1, 1))
+    config = f"pipeline:{LOAD}tests:\n- name: all\n  expect: [{{id: 1, at: 1}}]"
+    for command in ("check", "test", "graph", "lineage"):
+        assert (done := project.command(command, config)).exit_code == 0, done.output
+    assert project.command("marks", config).stdout == "no marks\n"
+    project.result(config)
+    assert project.command("test", config).exit_code == 0
+    assert project.command("marks", config).stdout.startswith(
+        "main: at = 1\n  from   source.db: s\n  to     shop.db: t"
+    )
+    assert project.command("marks", config, "--reset").stdout == "cleared 1 mark\n"
+    project.result(config)
+    assert ids(project) == [1, 1]
+
+
+def test_a_trial_against_another_database_moves_no_real_mark(project):
+    add(project, (1, 1))
+    config = "environment: {db: shop}\npipeline:" + LOAD.replace("shop", "${db}")
+    project.result(config, environment={"db": "trial"})
+    project.result(config)
+    assert ids(project) == [1]
+
+
+@pytest.mark.parametrize("arguments", [[], ["--resume"]])
+def test_a_failed_load_is_finished_from_its_own_batch(project, arguments):
+    config = LOAD + "- fail: down\n  when: ${getenv('OK', 'no') == 'no'}\n" + APPEND.replace("table: t", "table: u")
+    add(project, (1, 1))
+    assert project.command("run", config).exit_code == 1
+    sql(project, "delete from s", "source.db")
+    add(project, (2, 2))
+    assert "unfinished" in project.command("marks", config).stdout
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OK", "yes")
+        assert project.command("run", config, *arguments).exit_code == 0
+        assert ids(project) == ids(project, "u") == ([1] if arguments else [1, 2])
+        project.command("run", config)
+    assert ids(project) == ids(project, "u") == [1, 2]
+
+
+def test_a_batch_that_had_no_effect_is_fetched_anew(project):
+    sql(project, "create table p (id integer primary key)")
+    sql(project, "create table t (id integer references p, at)")
+    add(project, (1, 1))
+    assert "FOREIGN KEY" in str(project.failure(LOAD))
+    sql(project, "insert into p values (2)")
+    sql(project, "update s set id = 2", "source.db")
+    project.result(LOAD)
+    assert ids(project) == [2]
+
+
+STEPS = {
+    "write": APPEND,
+    "insert": "- rename: {id: n}\n- insert: {database: 'resource:shop', model: t}\n- write: ids.csv",
+    "execute": "- execute: {database: 'sqlite:///shop.db', sql: 'insert into t (id) values (1)'}",
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_commit_in_doubt_takes_place_once(project, monkeypatch, step, committed):
+    add(project, (1, 1))
+    sql(project, "create table t (id integer primary key, at, n integer, created_at)")
+    config = "resources: {shop: {type: database, url: 'sqlite:///shop.db', models: {t: {n: integer}}}}\npipeline:"
+    config += READ % "at" + STEPS[step]
+    add_record = journal.Journal.add
+
+    def die(self, record, **options):
+        if record["kind"] != "done":
+            add_record(self, record, **options)
+        if record["kind"] == ("done" if committed else "begun"):
+            raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(journal.Journal, "add", die)
+        project.result(config)
+    assert len(ids(project)) == committed
+    project.result(config)
+    assert ids(project) == [1]
+    assert step != "insert" or project.read("ids.csv") == "n,at,id\n1,1,1\n"
+
+
+def test_old_receipts_are_cleared(project):
+    add(project, (1, 1))
+    project.result(LOAD)
+    sql(project, f"update {receipts.TABLE} set noted = noted - 31 * 86400")
+    add(project, (2, 2))
+    project.result(LOAD)
+    assert len(ids(project, receipts.TABLE)) == 1
+
+
+def test_a_load_that_cannot_note_its_batch_adds_nothing(project):
+    add(project, (1, 1))
+    sql(project, "create table t (id, at)")
+    sql(project, f"create table {receipts.TABLE} (other)")
+    assert f"in the table {receipts.TABLE}" in str(project.failure(LOAD))
+    assert ids(project) == []
+
+
+def test_a_forgiven_write_moves_no_mark(project):
+    add(project, (1, 1))
+    sql(project, "create table t (id)")
+    with pytest.raises(PipelineError, match="marks have not moved"):
+        project.result(LOAD + "  on_failure: continue")
+    sql(project, "alter table t add at")
+    project.result(LOAD)
+    assert ids(project) == [1]
+
+
+def test_a_column_without_an_order_is_refused(project):
+    add(project, (1, "A9"))
+    project.result(LOAD)
+    add(project, (2, "A10"))
+    with pytest.raises(StepError, match="order is not known"):
+        project.result(LOAD)
+
+
+def test_runs_at_once_take_turns(project):
+    add(project, (1, 1), (2, 2))
+    project.context(LOAD)
+    command = [sys.executable, "-m", "pipecfg", "run", project.config]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: subprocess.run(command, check=True, capture_output=True), range(2)))
+    assert ids(project) == [1, 2]
+
+
+@pytest.fixture
+def version_1(project):
+    """A project that loaded the ids 1 and 2, then appended 3 to `t` and died before it knew, or had appended to `u`."""
+    shutil.copytree(Path(__file__).with_name("version_1"), project.folder, dirs_exist_ok=True)
+    (project.folder / "home").rename(project.folder / ".pipecfg")
+    return project.read("p.yaml")
+
+
+def test_marks_and_a_journal_of_version_1_are_carried_on(project, version_1):
+    assert "main: at = 2024-03-02" in project.command("marks", version_1).stdout
+    sql(project, "delete from s where id = 3", "source.db")
+    add(project, (4, "2024-03-03 09:00:00"))
+    project.result(version_1)
+    assert ids(project) == ids(project, "u") == [1, 2, 3, 4]
+
+
+def test_the_rows_at_a_mark_of_version_1_are_known(project, version_1):
+    assert "given up" in project.command("marks", version_1, "--abandon").stdout
+    assert project.result(version_1)["id"].tolist() == [3]
+
+
+def test_marks_of_a_newer_version_are_refused(project, version_1):
+    sql(project, "pragma user_version = 99", ".pipecfg/marks.db")
+    with pytest.raises(PipelineError, match="newer pipecfg"):
+        project.result(version_1)
