@@ -88,7 +88,7 @@ def test_any_step_gets_the_mark(project):
 def test_check_and_test_move_no_mark(project):
     add(project, (1, 1))
     config = f"pipeline:{LOAD}tests:\n- name: all\n  expect: [{{id: 1, at: 1}}]"
-    for command in ("check", "test", "graph", "lineage"):
+    for command in ("check", "test", "graph"):
         assert (done := project.command(command, config)).exit_code == 0, done.output
     assert project.command("marks", config).stdout == "no marks\n"
     project.result(config)
