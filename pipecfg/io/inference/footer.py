@@ -17,6 +17,7 @@ from pipecfg.io.inference.spellings import trim
 from pipecfg.tables.columns import FLOAT
 
 LAST_ROWS = 100  # among which the footer is looked for
+SUMMARY_ROWS = 5  # among which a total is looked for, since a mean or a tax may follow it
 
 _TOTAL = re.compile(
     r"(?i)\W*(?:(?:grand|gran|overall|sub) ?)?(?:total(?:s|e|es|i|t)?|totaal|eindtotaal|sum|sum+[ae]|som+[ae]"
@@ -29,16 +30,15 @@ _NOTE = re.compile(
     r"|(?:(?:data )?sources?|(?:foot)?notes?|quelle|stand|fuente|fonte|bron|(?:generated|exported|created)[\w ]*) ?:"
 )
 
-Columns = Callable[
-    [Sequence[int]], Iterable[Iterable[pl.Series]]
-]  # gives the body's cells at some positions, in batches
+# Gives the cells at some positions, in batches, of all rows but so many at the end.
+Columns = Callable[[Sequence[int], int], Iterable[Iterable[pl.Series]]]
 
 
-def is_plain_row(row: Row, width: int) -> bool:
-    """Return whether a table that ends with this row has no footer, whatever stands above it."""
-    return (
-        len(row.cells) >= width and not is_total(row) and not _could_be_note(replace(row, after_gap=True), width, {0})
-    )
+def ends_plainly(row: Row, lines_above: Iterable[str], width: int) -> bool:
+    """Return whether a table that ends with this row, below these few lines, has no footer."""
+    if len(row.cells) < width or _is_total(row) or _is_unlabelled(row) or any(map(_TOTAL.match, lines_above)):
+        return False
+    return not _could_be_note(replace(row, after_gap=True), width, {0})
 
 
 def count_notes(rows: Sequence[Row], width: int) -> int:
@@ -71,7 +71,7 @@ def count_notes(rows: Sequence[Row], width: int) -> int:
 
 def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
     first, *others = row.filled.values()
-    if is_total(row):
+    if _is_total(row):
         return False
     if not others or (row.is_prose and 0 not in row.values):
         return True
@@ -82,18 +82,47 @@ def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
     return first.endswith(":") or is_numbered or 0 in row.words & columns or is_sparse
 
 
-def is_total(row: Row) -> bool:
+def has_total(rows: Sequence[Row], notes: int, width: int, columns: Columns, locate: Callable[[int], str]) -> bool:
+    """Return whether the last row above the notes is a total. A row that only may be one is an error.
+
+    `locate` says where a row is, given its number from the end.
+    """
+    for count in range(notes + 1, min(notes + SUMMARY_ROWS + 1, len(rows))):
+        row, above, is_last = rows[-count], rows[:-count], count == notes + 1
+        if row.extent > width:
+            continue
+        advice = f"set `footer: {count}` to leave it out{'' if is_last else ' with the rows below'}"
+        advice += f", or `footer: {notes}` to keep it"
+        if is_last and _is_total(row):
+            if _holds_sums(row, columns, count):
+                return True
+            problem = "is labelled as a total, but does not hold the sums of the rows above it"
+            raise DataError(f"{locate(count)} {problem}; {advice}")
+        lacks_label = is_last and len(above) > 2 and _is_unlabelled(row) and all(0 in each.filled for each in above)
+        if (lacks_label or (_is_total(row) and len(above) > 1)) and _holds_sums(row, columns, count):
+            raise DataError(f"{locate(count)} holds the sums of the rows above it; {advice}")
+    return False
+
+
+def _is_total(row: Row) -> bool:
     """Return whether the row is labelled as a total, and has a number."""
     return bool(_TOTAL.match(next(iter(row.filled.values()))) and _numbers(row))
 
 
-def check_total(row: Row, columns: Columns, notes: int, locate: Callable[[], str]) -> None:
-    """Refuse a total unless it holds sums of the rows above it, with at most some means beside them."""
+def _is_unlabelled(row: Row) -> bool:
+    """Return whether the row has only numbers, not all zero, after an empty first cell or pandas' label `All`."""
+    if row.filled.get(0, "All") != "All" or not row.words <= {0}:
+        return False
+    return any(re.search("[1-9]", row.filled[place]) for place in _numbers(row))
+
+
+def _holds_sums(row: Row, columns: Columns, count: int) -> bool:
+    """Return whether this row, the `count`th from the end, holds sums of those above, with at most some means."""
     places = _numbers(row)
     spellings = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in ".,"]
     sums = {(spelling, place): 0.0 for spelling in spellings for place in places}
     counts = dict.fromkeys(sums, 0)
-    for cells in columns(places):
+    for cells in columns(places, count):
         for place, column in zip(places, cells, strict=True):
             for spelling in spellings:
                 values = spelling.read(column.alias(""))[0]
@@ -106,13 +135,10 @@ def check_total(row: Row, columns: Columns, notes: int, locate: Callable[[], str
             for place, text in zip(places, stated, strict=True)
             if any(counts[each, place] for each in spellings)
         ]
-        others = [(text, total, count) for text, total, count in counted if not _agrees(text, total, count)]
-        if len(others) < len(counted) and all(_agrees(text, total / (count or 1), 0) for text, total, count in others):
-            return
-    raise DataError(
-        f"{locate()} is labelled as a total, but does not hold the sums of the rows above it; "
-        f"set `footer: {notes + 1}` to leave it out, or `footer: {notes}` to keep it"
-    )
+        others = [each for each in counted if not _agrees(*each)]
+        if len(others) < len(counted) and all(_agrees(text, total / (size or 1), 0) for text, total, size in others):
+            return True
+    return False
 
 
 def describe_footer(total: str | None, notes: int, unit: str) -> list[str]:

@@ -128,6 +128,11 @@
 - {name: a total with a mean, csv: "k;n;x\na;1;1,5\nb;2;2,5\nTotal;3;2,0\n", table: [[k, n, x], [a, 1, 1.5], [b, 2, 2.5]]}
 - {name: a total that is off, csv: "k,n\na,1\nb,2\nTotal,4\n\nSource: us\n", says: "line 4.*`footer: 2`.*`footer: 1`"}
 - {name: a footer as told, csv: "name,n\nJosé,1\nZoë,2\nAll,3\n\nx\n", options: {footer: 2}, table: *clean}
+- {name: a mean below a total, csv: "k,n\na,5\nb,7\nTotal,12\nAverage,6\n", says: "line 4 holds the sums.*`footer: 2`.*`footer: 0`"}
+- {name: a firm called Total, csv: "k,n\na,5\nb,7\nTotal,9\nc,6\n", table: [[k, n], [a, 5], [b, 7], [Total, 9], [c, 6]]}
+- {name: a total without a label, csv: "k,n\na,1\nb,2\nc,4\n,7\n", says: "line 5 holds the sums.*`footer: 1`.*`footer: 0`"}
+- {name: the margin of a pivot table, csv: "k,n\na,1\nb,2\nc,4\nAll,7\n", says: "line 5 holds the sums"}
+- {name: a last row without a label, csv: "k,n\na,1\nb,2\nc,4\n,8\n", table: [[k, n], [a, 1], [b, 2], [c, 4], [null, 8]]}
 - {name: no footer as told, csv: "k,n\na,1\nTotal,1\n", options: {footer: 0}, table: [[k, n], [a, 1], [Total, 1]]}
 - {name: a footer longer than the file, csv: "k,n\na,1\n", options: {footer: 2}, says: fewer rows}
 - {name: a last row with only a name, csv: "k,n\na,1\nAnn Lee,\n", table: [[k, n], [a, 1], [Ann Lee, null]]}

@@ -199,12 +199,11 @@ class CsvSheet(Sheet):
             blocks = self._body(BLOCK_BYTES, length(count))
             return self._layout.lines + sum(count_lines(block.decode()) for block in blocks)
 
-        def columns(places: Sequence[int]) -> Iterator[pl.DataFrame]:
+        def columns(places: Sequence[int], count: int) -> Iterator[pl.DataFrame]:
             return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, length(count)), {}, False))
 
-        if len(rows) > notes + 1 and footer.is_total(last := rows[-notes - 1]) and last.extent <= width:
+        if footer.has_total(rows, notes, width, columns, lambda count: self._locate(line_of(count))):
             count += 1
-            footer.check_total(last, columns, notes, lambda: self._locate(line_of(count)))
             total = f"line {line_of(count) + 1}"
         elif not notes and _is_cut_off(text, rows, width):
             raise DataError(
@@ -215,10 +214,10 @@ class CsvSheet(Sheet):
         return length(count)
 
     def _ends_plainly(self, text: str) -> bool:
-        """Look at the last line alone, which is all that most files need."""
-        line = text.rstrip("\r\n").rpartition("\n")[2]
+        """Parse the last line alone, which is all that most files need."""
+        *above, line = text.rstrip("\r\n").rsplit("\n", footer.SUMMARY_ROWS)[-footer.SUMMARY_ROWS :]
         rows = [row for _, row in filled_rows(line, self._layout.dialect)]
-        return len(rows) == 1 and line.count('"') % 2 == 0 and footer.is_plain_row(rows[0], len(self.names))
+        return len(rows) == 1 and line.count('"') % 2 == 0 and footer.ends_plainly(rows[0], above, len(self.names))
 
     def _below_header(self, size: int) -> Iterator[bytes]:
         above = self._layout.start

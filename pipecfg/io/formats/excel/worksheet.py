@@ -137,17 +137,15 @@ class Worksheet(Sheet):
             rows = _rows(_texts_by_row(body, numbers.tail(footer.LAST_ROWS)), columns, padded=True)
             count = notes = footer.count_notes(rows, len(columns))
             total = None
-            if len(rows) > notes + 1 and footer.is_total(rows[-notes - 1]):
-                count, total = notes + 1, f"row {numbers[-notes - 1]}"
+
+            def cells(places: Sequence[int], count: int) -> list[list[pl.Series]]:
                 above = body.filter(pl.col("row") < numbers[-count])
+                return [[above.filter(pl.col("column") == columns[place])["text"] for place in places]]
 
-                def cells(place: int) -> pl.Series:
-                    return above.filter(pl.col("column") == columns[place])["text"]
-
-                def batches(places: Sequence[int]) -> list[list[pl.Series]]:
-                    return [[cells(place) for place in places]]
-
-                footer.check_total(rows[-count], batches, notes, lambda: f"{self._location}, {total}")
+            if footer.has_total(
+                rows, notes, len(columns), cells, lambda count: f"{self._location}, row {numbers[-count]}"
+            ):
+                count, total = notes + 1, f"row {numbers[-notes - 1]}"
             self._left_out += footer.describe_footer(total, notes, "row")
         if count > len(numbers):
             raise DataError(f"{self._location} has fewer rows than the {count:,} of `footer`")
