@@ -132,12 +132,14 @@ def _continues_header(header: Row, below: Sequence[Row]) -> bool:
 
 
 def _describes_values(rows: Sequence[Row]) -> bool:
-    """Return whether the first of these rows holds units, or only words above values where the others have a label."""
+    """Return whether the first of these rows holds units, or lacks a label and has words above most values."""
     if _are_units(rows):
         return True
     body = [*rows[1:2], *takewhile(lambda row: not row.after_gap, rows[2:])]
-    is_unlabelled = bool(body) and 0 not in rows[0].filled and all(0 in row.filled for row in body)
-    return is_unlabelled and not rows[0].values and set() < rows[0].words <= value_columns(body)
+    if not body or 0 in rows[0].filled or not all(0 in row.filled for row in body):
+        return False
+    words, columns = rows[0].words, value_columns(body) - {0}
+    return not rows[0].values and words <= columns and len(words) * 2 > len(columns)
 
 
 def _are_units(rows: Sequence[Row]) -> bool:

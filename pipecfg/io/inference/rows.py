@@ -9,6 +9,8 @@ from functools import cached_property
 from pipecfg.io.inference.numbers import UNIT
 from pipecfg.io.inference.spellings import NULL_WORDS
 
+DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,(?:\d{1,2}|\d{4,})")  # a comma that cannot group thousands
+
 _DIGITS = r"[-+−]?[.,]?\d[\d.,:/'’ \u00a0\u202f-]*(?:[eE][-+]?\d+|T[\d:.+Z-]+| ?[AP]M)?"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _NAMED_DAY = rf"\d\d?[- ]{_MONTH}[- ]\d\d+|{_MONTH} \d\d?, \d{{4}}"

@@ -118,6 +118,7 @@
 - {name: words in a first row do not join the header, csv: "k,a,b\nx,low,high\ny,1,2\n", table: [[k, a, b], [x, low, high], [y, "1", "2"]]}
 - {name: header rows as told, csv: "k,Jan\n,plan\na,x\n", options: {header_rows: 2}, table: [[k, Jan plan], [a, x]]}
 - {name: one header row as told, csv: "k,n\n,kg\na,1\n", options: {header_rows: 1}, table: [[k, n], [null, kg], [a, "1"]]}
+- {name: a sparse first row is no units, csv: "id,n,x\n,pending,\n2,5,3\n3,6,4\n", table: [[id, n, x], [null, pending, null], [2, "5", 3], [3, "6", 4]]}
 - {name: units, csv: "t,rain\ns,mm\n1,2\n", table: [[t, rain], [1, 2]]}
 - {name: a code for a missing value is no unit, csv: "k,n\nAUS,m\nBEL,2\n", table: [[k, n], [AUS, m], [BEL, "2"]]}
 - {name: no header and a gap, csv: "1,ann,\n2,bo,5\n", says: "header: false"}

@@ -11,7 +11,7 @@ from pipecfg.errors import DataError
 from pipecfg.io.formats.csv.parser import LINE, CsvRecord, Dialect, count_lines, records
 from pipecfg.io.formats.csv.quotes import escapes_with_backslashes
 from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
-from pipecfg.io.inference.rows import Row
+from pipecfg.io.inference.rows import DECIMAL_COMMA, Row
 from pipecfg.io.inference.sheets import column_names
 from pipecfg.io.read_options import ReadOptions, parse_separator
 
@@ -19,7 +19,6 @@ _SEPARATORS = "\t;|,"  # on a tie, the one that is rarer in text wins
 _ROWS = 30  # that are looked at, besides comments and whatever may stand above a header
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?:\r*\n|\r)', re.IGNORECASE)
 _OPENING_QUOTE = re.compile(r'[\t;|,]"[^"]*$')
-_DECIMAL_COMMA = re.compile(r"-?[\d.]*\d,(?:\d{1,2}|\d{4,})")
 
 
 @dataclass(frozen=True)
@@ -180,7 +179,7 @@ def _header_cells(candidate: _Candidate, names: Sequence[str], body: Sequence[Ro
 def _ambiguous_marks(dialect: Dialect, body: Sequence[Row]) -> str:
     """Return the marks that may group thousands or begin decimals. Semicolons suggest decimal commas; commas do not."""
     if dialect.separator == ";" or any(
-        "," in cell and _DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row.cells
+        "," in cell and DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row.cells
     ):
         return ".,"
     return "" if dialect.separator == "," else ","

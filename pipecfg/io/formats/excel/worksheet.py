@@ -25,7 +25,7 @@ from pipecfg.io.formats.excel.cells import (
 from pipecfg.io.inference import footer
 from pipecfg.io.inference.guess import TypeGuess
 from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
-from pipecfg.io.inference.rows import Row
+from pipecfg.io.inference.rows import DECIMAL_COMMA, Row
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch, column_names, make_frame
 from pipecfg.io.read_options import ReadOptions
 
@@ -72,6 +72,8 @@ class Worksheet(Sheet):
             strings = strings.filter(~(is_long & has_numbers))
         with_digits = set(strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique())
         self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
+        if strings["text"].str.contains(f"^{DECIMAL_COMMA.pattern}$").any():
+            self.ambiguous_marks = ".,"
         self._no_cells = listed.clear()
         self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
 

@@ -10,6 +10,7 @@ from openpyxl.utils.datetime import CALENDAR_MAC_1904
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
 from pipecfg.io.read import ReadOptions, open_files
+from pipecfg.tables.written import reading_of
 
 
 def workbook(**sheets):
@@ -189,3 +190,14 @@ def test_a_cover_is_not_read_in_place_of_the_table(read, first):
     with pytest.raises(UsageError, match=r"cover or notes; set `sheet:`.*Data"):
         read(book)
     assert read(book, sheet="Data") == {"k": ["a"], "n": [1]}
+
+
+def test_decimal_commas_put_a_point_in_another_column_in_doubt(source):
+    columns = source([["price", "count", "weight"], ["3,25", "2.000", 1.234]]).columns
+    assert "decimal" in reading_of(columns["count"]).doubt
+    assert columns["weight"].is_float()
+
+
+def test_a_total_without_a_label(read):
+    with pytest.raises(DataError, match="row 5 holds the sums"):
+        read([["k", "n"], ["a", 1], ["b", 2], ["c", 4], [None, 7]])
