@@ -27,6 +27,7 @@ class ReadOptions:
     format: str | None = None
     sheet: str | None = None
     separator: str | None = None
+    multiline: bool | None = None  # whether a quoted cell may hold line breaks
     encoding: str | None = None
     skip: int | None = None  # lines above the header
     header: bool | tuple[str, ...] | None = None  # names are for a file that has none

@@ -42,6 +42,7 @@ def read(
     format: str | None = None,
     sheet: str | None = None,
     separator: str | None = None,
+    multiline: bool | None = None,
     encoding: str | None = None,
     skip: int | None = None,
     header: bool | list[str] | None = None,
@@ -68,6 +69,7 @@ def read(
     for_files = _without_unset(
         **{"source": source, "format": format, "sheet": sheet, "separator": separator, "encoding": encoding},
         **{"skip": skip, "header_rows": header_rows, "footer": footer, "decimal": decimal, "dates": dates},
+        multiline=multiline,
         header=tuple(header) if isinstance(header, list) else header,
         rename=tuple(rename.items()) if isinstance(rename, dict) else rename,
         types=tuple((types or {}).items()),
@@ -92,7 +94,7 @@ def read(
         opened = context.shared(OpenSources).open(
             location, path.folder, options, head_only=context.checking, outputs=context.later_outputs
         )
-    if note := getattr(opened, "note", str)():
+    if note := opened.note():
         context.note(note)
     rows = LazyTable(lambda: Scan(opened))
     if context.rejects:

@@ -28,7 +28,7 @@ def _lazy(module: str, function: str) -> Callable[..., Any]:
 
 
 _VALUE_OPTIONS = ("encoding", "types", "nulls", "decimal", "dates", "rename")
-_CSV_OPTIONS = ("separator", "skip", "header", "header_rows", "footer", *_VALUE_OPTIONS)
+_CSV_OPTIONS = ("separator", "multiline", "skip", "header", "header_rows", "footer", *_VALUE_OPTIONS)
 
 CSV = Format(
     "csv",

@@ -119,6 +119,10 @@
 - {name: header rows as told, csv: "k,Jan\n,plan\na,x\n", options: {header_rows: 2}, table: [[k, Jan plan], [a, x]]}
 - {name: one header row as told, csv: "k,n\n,kg\na,1\n", options: {header_rows: 1}, table: [[k, n], [null, kg], [a, "1"]]}
 - {name: a sparse first row is no units, csv: "id,n,x\n,pending,\n2,5,3\n3,6,4\n", table: [[id, n, x], [null, pending, null], [2, "5", 3], [3, "6", 4]]}
+- {name: ditto marks, csv: &ditto "k,v,n\na,x,1\nb,\",2\nc,\",3\n", says: "line 3: .*line 4.*`multiline: false`"}
+- {name: ditto marks as rows, csv: *ditto, options: {multiline: false}, table: [[k, v, n], [a, x, 1], [b, '"', 2], [c, '"', 3]]}
+- {name: ditto marks as one cell, csv: *ditto, options: {multiline: true}, table: [[k, v, n], [a, x, 1], [b, ",2\nc,", 3]]}
+- {name: a quote that stays open, csv: "k,n\n\"a,b\",1\n\"c,2", options: {multiline: false}, table: [[k, n], ["a,b", 1], ['"c', 2]]}
 - {name: units, csv: "t,rain\ns,mm\n1,2\n", table: [[t, rain], [1, 2]]}
 - {name: a code for a missing value is no unit, csv: "k,n\nAUS,m\nBEL,2\n", table: [[k, n], [AUS, m], [BEL, "2"]]}
 - {name: no header and a gap, csv: "1,ann,\n2,bo,5\n", says: "header: false"}

@@ -69,7 +69,8 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
     if options.skip:
         start = max(start, *(line.end() for line in islice(LINE.finditer(text), options.skip)))
     has_header = options.header in (None, True)
-    candidate = _best_candidate(text[start:], separator, suffix_separator, search=has_header and options.skip is None)
+    search, multiline = has_header and options.skip is None, options.multiline is not False
+    candidate = _best_candidate(text[start:], separator, suffix_separator, search, multiline)
     if candidate is None:
         if isinstance(options.header, tuple):
             return CsvLayout(Dialect(","), options.header, len(text.encode()), 0, "")
@@ -112,7 +113,9 @@ def filled_rows(text: str, dialect: Dialect) -> Iterator[tuple[CsvRecord, Row]]:
         gap = not is_filled
 
 
-def _best_candidate(text: str, separator: str | None, suffix_separator: str | None, search: bool) -> _Candidate | None:
+def _best_candidate(
+    text: str, separator: str | None, suffix_separator: str | None, search: bool, multiline: bool
+) -> _Candidate | None:
     first_line = re.split("[\r\n]", text.lstrip(), maxsplit=1)[0]
     if (
         suffix_separator not in (None, ",")
@@ -121,7 +124,7 @@ def _best_candidate(text: str, separator: str | None, suffix_separator: str | No
     ):
         separator = separator or suffix_separator  # a single column, whose values may hold anything
     marks = separator or [mark for mark in _SEPARATORS if mark in text or mark == ","]
-    dialects = [Dialect(mark, backslashes=escapes_with_backslashes(text, mark)) for mark in marks]
+    dialects = [Dialect(mark, backslashes=escapes_with_backslashes(text, mark), multiline=multiline) for mark in marks]
     candidates = [candidate for dialect in dialects if (candidate := _parse_with(text, dialect, search))]
     if len(candidates) < len(marks):  # nothing but separators
         return None
@@ -129,7 +132,7 @@ def _best_candidate(text: str, separator: str | None, suffix_separator: str | No
     tied = [candidate for candidate in candidates if candidate.score == top]
     best = max(tied, key=lambda candidate: candidate.typed_rows) if tied[1:] else tied[0]
     if best.score == 0 and separator is None:
-        aligned = _parse_with(text, Dialect(" "), search)
+        aligned = _parse_with(text, Dialect(" ", multiline=multiline), search)
         may_align = suffix_separator is None or "  " in text or text.startswith("#")
         return aligned if aligned and may_align and _is_aligned_numbers(aligned) else candidates[-1]
     if _is_spaced(text, best):

@@ -20,6 +20,7 @@ class Dialect:
     separator: str
     spaced: bool = False
     backslashes: bool = False  # within quotes, they escape a quote or a backslash
+    multiline: bool = True  # if not, a quote that does not close on its line is part of the cell
 
     def split(self, line: str) -> list[str]:
         """Split a line into cells, ignoring quotes."""
@@ -36,13 +37,14 @@ class Dialect:
         else:
             marks, before, after = re.escape(self.separator), " *+" if self.spaced else "", " *+"
             following = rf"(?:([{marks}])|(?=[\r\n]|\Z))"
-        quoted = rf'"((?:[^"]++|"")*+)"{after}'
-        escaped = rf'"((?:[^"\\]++|\\[\s\S])*+)"{after}'
+        ends, unquoted = ("", '(?!")') if self.multiline else (r"\r\n", "")
+        quoted = rf'"((?:[^"{ends}]++|"")*+)"{after}'
+        escaped = rf'"((?:[^"\\{ends}]++|\\[\s\S])*+)"{after}'
         # In a file that has shown no backslashes so far, they still explain a line that nothing else does.
         on_one_line = rf'"((?:[^"\\\r\n]++|\\.)*+)"{after}'
         forms = f"(?!)()|{escaped}" if self.backslashes else f"{quoted}|{on_one_line}"
         with_quotes = rf'(?:"[^"\r\n]*+"[^"{marks}\r\n]*+)++'  # such as "Big" Joe, which is kept as it stands
-        return re.compile(rf'{before}(?:{forms}|({with_quotes}|(?!")[^{marks}\r\n]*+)){following}')
+        return re.compile(rf"{before}(?:{forms}|({with_quotes}|{unquoted}[^{marks}\r\n]*+)){following}")
 
 
 class CsvRecord(NamedTuple):

@@ -1,10 +1,12 @@
 """Finds what quote marks mean in files that do not keep to the standard."""
 
 import re
+from itertools import takewhile
+from typing import NamedTuple
 
 import polars as pl
 
-from pipecfg.io.formats.csv.parser import Dialect
+from pipecfg.io.formats.csv.parser import Dialect, count_lines, records
 from pipecfg.io.inference.rows import Row
 
 
@@ -25,11 +27,19 @@ def escapes_with_backslashes(text: str, separator: str) -> bool:
     return sum(bool(escaped.fullmatch(line)) - bool(doubled.fullmatch(line)) for line in lines) > 0
 
 
-def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] | None:
-    r"""Return the first and last line, from 0, of a quoted cell whose lines could each be a row with a stray quote.
+class JoinedRows(NamedTuple):
+    """The lines, from 0, in which a quoted cell opens and closes."""
+
+    first: int
+    last: int
+    have_values: bool  # both have numbers or dates in the same columns, as the lines of an address would not
+
+
+def joined_rows(block: bytes, dialect: Dialect, width: int) -> JoinedRows | None:
+    r"""Return the likeliest quoted cell whose lines could each be a row with a stray quote.
 
     >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'1,"a\nb",6\n', Dialect(","), 3)
-    ((0, 1), None)
+    (JoinedRows(first=0, last=1, have_values=True), None)
     """
     if width < 2 or b'"' not in block:
         return None
@@ -39,8 +49,15 @@ def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] |
     unquoted = text.str.replace_all('"[^"]*"', "")
     odd = odd.with_columns(is_full=unquoted.str.count_matches(dialect.separator, literal=True) == width - 1)
     pairs = odd.select(number, "is_full", last=number.shift(-1), closes_full=pl.col("is_full").shift(-1))
-    for first, last in pairs.gather_every(2).filter("is_full", "closes_full").select(number, "last").head(100).rows():
+    found = []
+    for first, last in pairs.filter("is_full", "closes_full").select(number, "last").head(100).rows():
         one, other = (Row(dialect.split(lines["text"][each].replace('"', " "))) for each in (first, last))
         if one.values == other.values:
-            return first, last
-    return None
+            found.append(JoinedRows(first, last, bool(one.values)))
+    if not found:
+        return None
+    whole = block.decode()  # only the parser can tell a quote that opens a cell from one in `3" pipe`
+    above = takewhile(lambda record: record.line <= found[-1].first, records(whole, dialect))
+    spans = {(each.line, each.line + count_lines(whole[each.start : each.end].rstrip("\r\n"))) for each in above}
+    joined = (each for each in found if (each.first, each.last) in spans)
+    return max(joined, key=lambda each: each.have_values, default=None)

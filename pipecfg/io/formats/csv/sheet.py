@@ -177,7 +177,7 @@ class CsvSheet(Sheet):
 
     def _find_footer(self, tail: bytes, is_all: bool) -> int:
         """Return the length of the footer, given the end of the file."""
-        text = tail.decode() if is_all else _from_a_row(tail.decode(errors="ignore"))
+        text = tail.decode() if is_all else _from_a_row(tail.decode(errors="ignore"), self._layout.dialect.multiline)
         if self._footer_rows is None and self._ends_plainly(text):
             return 0
         found = list(filled_rows(text, self._layout.dialect))
@@ -265,15 +265,24 @@ class CsvSheet(Sheet):
 
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
         may_join = split.may_join and (split.lines > split.cells.height or not block.endswith(b"\n"))
-        if may_join and not self._joined and (found := joined_rows(block, self._layout.dialect, len(self.names))):
-            first, last = (line + each + 1 for each in found)
-            self._joined = [
-                f"took lines {first} to {last} for one row, since a quote opens in one and closes in the other"
-            ]
+        if may_join and self._options.multiline is None:
+            self._report_joined_rows(block, line)
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
         cells = unmark(split.cells) if b"'" in block else split.cells
         return TextBatch(cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
+
+    def _report_joined_rows(self, block: bytes, line: int) -> None:
+        if (found := joined_rows(block, self._layout.dialect, len(self.names))) is None:
+            return
+        first, last = line + found.first + 1, line + found.last + 1
+        if found.have_values:
+            raise DataError(
+                f"{self._locate(first - 1)}: a quote opens here and closes in line {last}, but each of the two lines "
+                "looks like a row; set `multiline: false` to read them as rows, or `multiline: true` for one row"
+            )
+        note = f"took lines {first} to {last} for one row, since a quote opens in one and closes in the other"
+        self._joined = self._joined or [note]
 
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
@@ -288,7 +297,8 @@ class CsvSheet(Sheet):
         )
 
     def _unclosed(self, line: int, problem: str) -> DataError:
-        return DataError(f'{self._locate(line)}: a quote opens and {problem}; within quotes, write a quote as ""')
+        advice = 'within quotes, write a quote as "", or set `multiline: false` to keep a lone one as text'
+        return DataError(f"{self._locate(line)}: a quote opens and {problem}; {advice}")
 
     def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"
@@ -303,11 +313,11 @@ def _is_cut_off(tail: str, rows: Sequence[Row], width: int) -> bool:
     return is_open and len(rows) > 1 and len(rows[-1].cells) < width <= min(len(row.cells) for row in rows[:-1])
 
 
-def _from_a_row(tail: str) -> str:
+def _from_a_row(tail: str, multiline: bool) -> str:
     """Return the end of a file from the first line that begins a row: one with an even number of quotes after it."""
     quotes, start = tail.count('"'), 0
     for line in LINE.finditer(tail):
         quotes, start = quotes - line[0].count('"'), line.end()
-        if quotes % 2 == 0:
+        if quotes % 2 == 0 or not multiline:
             break
     return tail[start:]

@@ -37,6 +37,10 @@ class Splitter:
             block = block.replace(b"\r", b"\n")
         if (found := self._scanner.scan(block)) is None:
             return None
+        if not self._dialect.multiline and (
+            found.lines > found.rows or found.used < len(block) or not block.endswith(b"\n")
+        ):
+            return None
         columns = dict(zip(self._columns, found.columns, strict=True))
         if untyped := [position for position, cells in columns.items() if cells is None]:
             texts = self._scanner_of(untyped, {}).scan(block)

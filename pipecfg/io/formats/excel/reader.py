@@ -45,7 +45,7 @@ def _sheets(file: File, options: ReadOptions, several: bool) -> Iterator[Sheet]:
         options.refuse(f"{file.label}, which holds CSV text", "sheet")
         yield CsvSheet(file, options, {})
         return
-    options.refuse("workbooks", "separator")
+    options.refuse("workbooks", "separator", "multiline")
     if isinstance(book, FastexcelWorkbook):
         options.refuse("workbooks other than xls", "encoding")
     found = False
