@@ -83,17 +83,40 @@ def upload_whole(file_system: Any, file: Path, target: str) -> None:
     folder, slash, name = target.rpartition("/")
     draft = f"{folder}{slash}{WAITING}-{sha256(name.encode()).hexdigest()[:16]}"  # the next upload takes its place
     _make_parent(file_system, target)
-    sftp: Any = getattr(file_system, "ftp", None)
-    if hasattr(sftp, "chmod") and file_system.exists(target):
-        file_system.touch(draft)
-        sftp.chmod(draft, S_IMODE(sftp.stat(target).st_mode))
+    if file_system.exists(target) and not _copy_mode(file_system, target, draft):
+        return _upload_in_place(file_system, file, target, draft)
     file_system.put_file(str(file), draft)
     try:
         file_system.mv(draft, target)
     except Exception:  # some servers rename nothing, or not onto a file
-        file_system.put_file(str(file), target)
-        with suppress(Exception):
-            file_system.rm_file(draft)
+        _upload_in_place(file_system, file, target, draft)
+
+
+def _upload_in_place(file_system: Any, file: Path, target: str, draft: str) -> None:
+    file_system.put_file(str(file), target)
+    with suppress(Exception):
+        file_system.rm_file(draft)
+
+
+def _copy_mode(file_system: Any, old: str, new: str) -> bool:
+    """Create `new`, empty, with the permissions of `old`, which fsspec has no call for. Return False if refused."""
+    client: Any = getattr(file_system, "ftp", None)
+    try:
+        file_system.touch(new)
+        if hasattr(client, "chmod"):  # SFTP
+            client.chmod(new, S_IMODE(client.stat(old).st_mode))
+        elif hasattr(client, "voidcmd"):
+            lines: list[str] = []
+            client.dir(old, lines.append)
+            client.dir(new, lines.append)
+            if lines[0].startswith("-") and lines[0][:10] != lines[-1][:10]:
+                mode = sum(0o400 >> place for place, letter in enumerate(lines[0][1:10]) if letter in "rwxst")
+                client.voidcmd(f"SITE CHMOD {mode:03o} {new}")
+    except (ConnectionError, TimeoutError, EOFError):
+        raise
+    except Exception:  # each back end has its own kinds
+        return False
+    return True
 
 
 def _make_parent(file_system: Any, path: str) -> None:
