@@ -5,11 +5,12 @@ The workbook's lists and styles are changed with minidom, which keeps the prefix
 
 import posixpath
 import re
+from collections.abc import Iterator
 from functools import cache
 from itertools import count
 from typing import Any, NoReturn
 from xml.dom import minidom
-from xml.etree.ElementTree import Element
+from xml.etree.ElementTree import Element, iterparse
 
 from pipecfg.errors import DataError
 from pipecfg.io.formats.excel.cells import column_number
@@ -24,6 +25,7 @@ _LINKS = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
 _SHEET_TYPE = "application/vnd.openxmlformats-officedocument.spreadsheetml.worksheet+xml"
 _TYPES = "[Content_Types].xml"
 _FIRST_OWN_FORMAT = 164
+_SHARED_TEXT = re.compile(rb"<(\w+:|)si\s*(?:/>|>.*?</\1si\s*>)", re.DOTALL)
 
 
 class WorkbookEditor:
@@ -31,6 +33,7 @@ class WorkbookEditor:
         self.label, self.package = label, package
         self._changed: dict[str, minidom.Document] = {}
         self._replaced: dict[str, bytes | None] = {}
+        self._cleared: set[str] = set()  # the parts of the sheets that are replaced
         if package.book.tag != f"{{{_MAIN}}}workbook" or "styles" not in package.shared:
             self._refuse("it is not an ordinary xlsx workbook")
         if any(part.startswith("_xmlsignatures/") for part in package.parts):
@@ -49,7 +52,29 @@ class WorkbookEditor:
 
     def changes(self) -> dict[str, bytes | None]:
         """Return the content of each new or changed part, and None for each that is not to be copied."""
-        return self._replaced | {part: document.toxml("UTF-8") for part, document in self._changed.items()}
+        changed = {part: document.toxml("UTF-8") for part, document in self._changed.items()}
+        return self._replaced | changed | self._without_old_texts()
+
+    def _without_old_texts(self) -> dict[str, bytes]:
+        """Empty the shared texts that only the replaced sheets had. The others keep their numbers."""
+        unused = {number for part in self._cleared for number in self._text_numbers(part)}
+        for part in {tab.link.part for tab in self.package.tabs.values()} - self._cleared if unused else ():
+            unused.difference_update(self._text_numbers(part))
+        if not unused:
+            return {}
+        stored, numbers = self.package.parts[self.package.shared["sharedStrings"].lower()], count()
+
+        def emptied(text: re.Match[bytes]) -> bytes:
+            return text.expand(rb"<\1si><\1t></\1t></\1si>") if next(numbers) in unused else text[0]
+
+        return {stored: _SHARED_TEXT.sub(emptied, self.package.archive.read(stored))}
+
+    def _text_numbers(self, part: str) -> Iterator[int]:
+        with self.package.open(part) as stream:
+            for _, element in iterparse(stream):
+                if element.tag.endswith("}row"):
+                    yield from (int(value.text) for value in element.iterfind("*[@t='s']/{*}v") if value.text)
+                    element.clear()
 
     def _restyle(self, xml: str, sheet: Sheet, styles: Element) -> str:
         """Give the cells this workbook's style numbers: those of the old columns, or copies of the blank's styles."""
@@ -152,6 +177,7 @@ class WorkbookEditor:
         if not any(child.nodeValue == mark for child in book.childNodes):
             book.appendChild(book.ownerDocument.createComment(mark))
         self._remove(part)
+        self._cleared.add(part)
         # This lists the cells with formulas. Excel makes it anew if it is missing, but takes a stale one for damage.
         if chain := self.package.shared.pop("calcChain", None):
             self._remove(chain)

@@ -140,3 +140,14 @@ def test_sheet_names_are_checked_before_the_run(project):
 def test_a_bad_target_is_refused_before_any_row(tmp_path, name, sheet, cause):
     with pytest.raises(UsageError, match=cause):
         FileSink(name, tmp_path, WriteOptions(sheet=sheet))
+
+
+def test_the_text_of_a_replaced_sheet_leaves_the_file(project):
+    with xlsxwriter.Workbook(project.folder / "r.xlsx") as book:
+        book.add_worksheet("one").write_column(0, 0, ["name", "private", "both"])
+        book.add_worksheet("two").write_column(0, 0, ["name", "both", "last"])
+    project.result("- use: {value: [{name: new}]}\n- write: {path: r.xlsx, sheet: one}")
+    with zipfile.ZipFile(project.folder / "r.xlsx") as archive:
+        assert not any(b"private" in archive.read(name) for name in archive.namelist())
+    assert list(project.result("- read: {path: r.xlsx, sheet: two}")["name"]) == ["both", "last"]
+    assert list(openpyxl.load_workbook(project.folder / "r.xlsx")["two"].values) == [("name",), ("both",), ("last",)]
