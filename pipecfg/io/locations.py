@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal
 from urllib.parse import unquote
 
@@ -125,6 +125,14 @@ class Location:
             return _real(self.folder / os.path.expanduser(rest[1:]))
         server, _, name = rest.partition("/")
         return f"database:{_DEFAULT_PORT.sub('', _LOOPBACK.sub('', server.lower()))}/{name}"
+
+    def takes_in(self, other: "Location") -> bool:
+        """Return whether reading this folder or glob would read the other too."""
+        if not self.known or self.kind != "path" or self.identity == other.identity:
+            return False
+        if self._glob is None or "**" in self.text:
+            return self._covers(other)
+        return PurePosixPath(other.identity).match(self.identity)
 
     def overlaps(self, other: "Location") -> bool:
         """Return whether the two may have a file or a table in common."""

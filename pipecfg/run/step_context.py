@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import dropwhile, pairwise
+from itertools import dropwhile, pairwise, takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,6 +17,7 @@ from pipecfg.protocols import NothingNew, Sql, Stop, StrategyContext, Table, Unk
 from pipecfg.run.call import StepCall
 from pipecfg.run.events import Event, PlanEvent
 from pipecfg.run.summary import summarize
+from pipecfg.spec.templates import Template
 from pipecfg.tables.pending import DryWork
 
 
@@ -117,6 +118,16 @@ class RunningStep(StrategyContext):
         if self.receipt and self.bound.strategy.traits.lazy:
             self.receipt.done()
         self.run.listeners.emit("after_write", Event(self.spec, target=self.mask(target), rows=rows))
+        for location in self.bound.locations:
+            name = self.spec.arguments.get(location.argument, self.spec.shorthand)
+            if location.writes and location.kind == "path" and isinstance(name, Template):
+                self._warn_if_read_back(Location(target, self.folder))
+
+    def _warn_if_read_back(self, output: Location) -> None:
+        """A glob leaves out an output only by the name that it has in this run, and only if that is known."""
+        for step in takewhile(lambda step: step is not self.bound, self.run.steps()):
+            for source in (each for each in step.locations if not each.writes and each.takes_in(output)):
+                self.note(f"this output is within {source}, so a later run may read it back and count its rows twice")
 
     def note(self, line: str) -> None:
         if line not in (logged := self.shared(_LoggedNotes)):

@@ -242,3 +242,18 @@ def test_a_closed_folder_is_not_passed_over(project, monkeypatch, pattern):
     monkeypatch.setattr("os.access", lambda path, _: not str(path).endswith("m/2"))  # root may open anything
     done = project.command("run", f"- read: {pattern}")
     assert done.exit_code and "m/2 cannot be read" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "warns"),
+    [
+        ("in/*.csv", "in/all-${today}.csv", True),
+        ("in", "in/done/${previous | length}.csv", True),
+        ("in/*.csv", "in/done/${today}.csv", False),
+        ("in/a.csv", "in/${'a'}.csv", False),
+    ],
+)
+def test_an_output_with_a_changing_name_that_would_be_read_back(project, caplog, source, output, warns):
+    project.write("in/a.csv", "n\n1\n")
+    project.result(f"- read: {source}\n- write: {output}")
+    assert ("count its rows twice" in caplog.text) == warns
