@@ -41,6 +41,7 @@ def shown(project, config):
         ("secret('KEY')[3:9]", "canary"),
         ("key[3:9] | upper | reverse", "YRANAC"),
         ("context.key.split('1')[0].replace('a', 'o')", "conory"),
+        ("key | list", "c, a, n"),
         ("key[9:] | int + 1", "123457"),
         ("('%s' % key[3:8]) | int", "canar"),
     ],

@@ -85,7 +85,10 @@ class Secrets:
     def derive(self, result: object, operands: Iterable[object]) -> None:
         """Make an operation's result secret if one of its operands is."""
         if self._spellings and any(map(self._holds_one, texts := set(_texts(list(operands))))):
-            for text in _texts(result):
+            results = list(_texts(result))
+            if any(len(text) < MIN_DERIVED for text in results):  # a list of its letters gives it away too
+                results.append(", ".join(results))
+            for text in results:
                 if len(text) >= MIN_DERIVED and text not in texts and not self._holds_one(text):
                     self.add(text)
 
