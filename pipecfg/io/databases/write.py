@@ -17,6 +17,7 @@ from pipecfg.io.databases.database import Writable
 from pipecfg.io.databases.pushdown import restricted
 from pipecfg.io.databases.read import fetch
 from pipecfg.io.loop_writes import LoopItem
+from pipecfg.io.notices import report
 from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, Sql
@@ -248,6 +249,8 @@ def _fit_columns(database: Writable, target: str, rows: pl.LazyFrame, types: Map
     ]
     new_types = {name: old.name for name, old in kept.items()}
     new_types |= {column: types[name] for column, name in sources.items() if column not in unchanged}
+    if dropped := [f"'{name}'" for name in existing if name not in kept]:
+        report(f"the new rows lack {', '.join(dropped)}, which {target} loses, with any index or constraint on it")
     if not len(unchanged) == len(new_types) == len(existing):
         database.alter_columns(target, new_types, unchanged)
 

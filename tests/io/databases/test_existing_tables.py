@@ -335,3 +335,9 @@ def test_two_items_do_not_replace_one_partition(db):
     with pytest.raises(StepError, match=r"two items of the loop would replace the partition \(day = c\)"):
         load("c", "c")
     assert db.sql("select day, n from t order by day") == [("a", 0), ("b", 1), ("c", 0)]
+
+
+def test_replace_names_the_columns_that_it_drops(db, caplog):
+    db.sql("create table t (a int, b int, c int default 1, unique (a, b))")
+    db.write({"a": [1]}, mode="replace")
+    assert "the new rows lack 'b', which" in caplog.text
