@@ -26,7 +26,7 @@ from pipecfg.io.formats.excel.cells import DAY, epoch
 from pipecfg.io.formats.excel.display import show_date, show_number
 from pipecfg.io.formats.excel.sheet import Layout, Sheet
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import FLOAT, TEXT
+from pipecfg.tables.columns import FLOAT
 
 CHART_NAME = "pipecfg chart"  # by which a later write knows that it may replace the chart
 _GREY = {"color": "#595959"}
@@ -74,8 +74,8 @@ class SheetChart:
         """Return each series' name, and which rows belong to it."""
         if not self._chart.color:
             return [("rows", pl.repeat(True, rows.height, eager=True))]
-        colors = rows[self._chart.color]
-        values = in_order(colors.unique(maintain_order=True).to_frame(), colors.name).to_series()
+        colors = rows[self._chart.color].alias("color")
+        values = in_order(colors.unique(maintain_order=True).to_frame(), "color").to_series()
         names = [NO_VALUE if each is None else as_text(each) for each in values]
         return [(name, colors.eq_missing(values.slice(index, 1))) for index, name in enumerate(names)]
 
@@ -129,6 +129,8 @@ class SheetChart:
         return drawn
 
     def _name(self, value: Any) -> str:
+        if value is None:
+            return ""
         return show_date(value, self._x_format) if isinstance(value, date) else as_text(value)
 
     def _references(self, series: str) -> dict[str, Any]:
@@ -136,12 +138,14 @@ class SheetChart:
         data = self.data
         x, y = map(data.rows.get_column_index, (self._x, series))
         positions = data.rows[self._x]
-        positions = self._numbers(positions) if is_continuous(positions.dtype) else positions.cast(TEXT)
+        names = (
+            self._numbers(positions).to_list() if is_continuous(positions.dtype) else list(map(self._name, positions))
+        )
         return {
             "name": [data.name, data.header_row - 1, y],
             "name_data": [series],
             "categories": [data.name, data.header_row, x, data.last_row - 1, x],
-            "categories_data": positions.to_list(),
+            "categories_data": names,
             "values": [data.name, data.header_row, y, data.last_row - 1, y],
             "values_data": data.rows[series].cast(FLOAT).to_list(),
         }

@@ -18,6 +18,7 @@ _IDENTIFIER = re.compile(
     r"|^(?:id|year)[\W_]|zip|postal|postcode|phone|(?-i:[a-z](?:Id|ID|No|Code|Key|Year)$)|(?:order|cust|part|supp)key$"
 )
 _TOKEN = re.compile(r'"[^"]*"|\[[^\]]*\]|[\\_*].|(?i:general)|[0#?.][0#?,.]*(?:[eE][-+]0+)?|[^"\[\\]')
+_PYTHON_FORMAT = re.compile(r"\{|\.\df|\.[1-9]%|%[A-Za-z]")
 _DATE_PART = re.compile(r'(?i)"[^"]*"|\\.|\[[^\]]*\]|(?<=h:)mm?|mm?(?=:s)|am/pm|y+|m+|d+|h+|s+')
 _STRFTIME = {"yy": "%y", "yyyy": "%Y", "m": "%-m", "mm": "%m", "mmm": "%b", "mmmm": "%B", "am/pm": "%p"}
 _STRFTIME |= {"d": "%-d", "dd": "%d", "ddd": "%a", "dddd": "%A", "h": "%-H", "hh": "%H", "s": "%-S", "ss": "%S"}
@@ -69,12 +70,8 @@ def suits(format: str, dtype: pl.DataType) -> bool:
 
 def check_format(format: str, column: str, dtype: pl.DataType) -> None:
     tokens = _TOKEN.findall(format)
-    if (
-        "".join(tokens) != format
-        or not 0 < len(format) < 256
-        or tokens.count(";") > 3
-        or re.search("[\0-\37{]", format)
-    ):
+    is_whole = "".join(tokens) == format and 0 < len(format) < 256 and tokens.count(";") < 4
+    if not is_whole or min(format) < " " or _PYTHON_FORMAT.search(re.sub('"[^"]*"', "", format)):
         raise UsageError(f'{format!r} is not a number format, such as "#,##0.00", "0.0%" or "d mmm yyyy"', format)
     if not suits(format, dtype):
         advice = "" if dtype.is_numeric() or dtype.is_temporal() else "; `cast` it first"

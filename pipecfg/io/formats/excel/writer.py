@@ -73,7 +73,7 @@ def add_sheet(sheet: Sheet, path: Path, old: Path) -> None:
         with explain_damage(path.name):
             package = XlsxPackage(files.enter_context(ZipFile(old)))
             editor = WorkbookEditor(path.name, package)
-            sheet = replace(sheet, old=old_columns(old, package, sheet.name, sheet.rows.columns))
+            sheet = replace(sheet, old=old_columns(package, sheet.name, sheet.rows.columns))
         earlier = [name for name in package.tabs if name.startswith(data_sheet_prefix(sheet.name))]
         sheets, blank = _make_blank([sheet], package.from_1904, earlier)
         new = files.enter_context(_create(path))

@@ -98,6 +98,7 @@ def test_money_as_text_is_summed_by_its_value(project):
         ("path: r.xlsx, formats: {actual: yyyy-mm-dd}", "does not suit"),
         ("path: r.xlsx, formats: {actual: '0.0\"'}", "not a number format"),
         ("path: r.xlsx, formats: {actual: '{:.2f}'}", "not a number format"),
+        ("path: r.xlsx, formats: {actual: ',.2f'}", "not a number format"),
         ("path: r.csv, title: Costs", "needs a workbook"),
         ("path: r.xlsx, title: Costs, sheets: {A: [{n: 1}]}", "beside a sheet's `table`"),
         ("path: r.xlsx, sheets: {A: {title: Costs}}", "needs the key 'table'"),
