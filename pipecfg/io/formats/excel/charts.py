@@ -137,7 +137,7 @@ class SheetChart:
         """Return a series' cells, with a copy of their values for programs that do not calculate."""
         data = self.data
         x, y = map(data.rows.get_column_index, (self._x, series))
-        positions = data.rows[self._x]
+        positions = data.columns[self._x].values
         names = (
             self._numbers(positions).to_list() if is_continuous(positions.dtype) else list(map(self._name, positions))
         )
@@ -147,7 +147,7 @@ class SheetChart:
             "categories": [data.name, data.header_row, x, data.last_row - 1, x],
             "categories_data": names,
             "values": [data.name, data.header_row, y, data.last_row - 1, y],
-            "values_data": data.rows[series].cast(FLOAT).to_list(),
+            "values_data": data.columns[series].values.cast(FLOAT).to_list(),
         }
 
     def _marks(self, color: str) -> dict[str, Any]:
@@ -177,7 +177,7 @@ class SheetChart:
             along["crossing"] = "max"
         grid = {"visible": True, "line": {"color": "#E5E5E5"}}
         up: dict[str, Any] = {"num_format": self._y_format, "line": _NO_LINE, "major_gridlines": grid}
-        if kind == "bar" and not any((self.data.rows[name].cast(FLOAT) < 0).any() for name in self._series):
+        if kind == "bar" and not any((self.data.columns[name].values.cast(FLOAT) < 0).any() for name in self._series):
             up["min"] = 0  # Excel would cut off the foot of bars that are alike
         return x | along, y | up
 

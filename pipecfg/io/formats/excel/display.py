@@ -24,10 +24,10 @@ _STRFTIME = {"yy": "%y", "yyyy": "%Y", "m": "%-m", "mm": "%m", "mmm": "%b", "mmm
 _STRFTIME |= {"d": "%-d", "dd": "%d", "ddd": "%a", "dddd": "%A", "h": "%-H", "hh": "%H", "s": "%-S", "ss": "%S"}
 
 
-def default_format(values: pl.Series) -> str:
+def default_format(name: str, values: pl.Series) -> str:
     """Return a format without noise, and with thousands marks unless the numbers are years or ids.
 
-    >>> [default_format(pl.Series(*each)) for each in (("n", [12000]), ("n", [2024]), ("share", [1 / 3]))]
+    >>> [default_format("n", pl.Series([value])) for value in (12000, 2024, 1 / 3)]
     ['#,##0', '0', '#,##0.000']
     """
     if values.dtype.is_temporal():
@@ -46,7 +46,7 @@ def default_format(values: pl.Series) -> str:
     if decimals:
         return f"#,##0.{'0' * decimals}"
     are_years = len(sizes) and sizes.is_between(1800, 2200).all()
-    return "0" if are_years or _IDENTIFIER.search(values.name) else "#,##0"
+    return "0" if are_years or _IDENTIFIER.search(name) else "#,##0"
 
 
 def _decimals(sizes: pl.Series) -> int:

@@ -75,18 +75,19 @@ class Sheet:
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        return {values.name: self._column(values) for values in self.rows}
+        # Polars would take a name such as ^a$ for a pattern.
+        return {values.name: self._column(values.name, values.alias("")) for values in self.rows}
 
-    def _column(self, values: pl.Series) -> Column:
-        old = self.old.get(values.name, OldColumn())
+    def _column(self, name: str, values: pl.Series) -> Column:
+        old = self.old.get(name, OldColumn())
         kept = old.format if old.format and suits(old.format, values.dtype) else None
-        chosen = self.layout.formats.get(values.name, kept)
-        format = chosen or default_format(values)
-        total = _total(values) if values.name in self.layout.totals else None
+        chosen = self.layout.formats.get(name, kept)
+        format = chosen or default_format(name, values)
+        total = _total(values) if name in self.layout.totals else None
         shown = _shown_width(values, format, total)
         width: float
         if old.width is None:
-            width = min(max(shown + 2, text_width(values.name) + 5, _MIN_WIDTH), _MAX_WIDTH)  # with the filter's button
+            width = min(max(shown + 2, text_width(name) + 5, _MIN_WIDTH), _MAX_WIDTH)  # with the filter's button
         else:  # a number or date without room would show as ####
             width = max(old.width, shown * (values.dtype.is_numeric() or values.dtype.is_temporal()))
         return Column(values, format, chosen is None, width, total, old)

@@ -65,6 +65,9 @@ class Worksheet(Sheet):
         too_long = _in_row_with(~pl.col("column").is_in(self._columns))
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
+        if written and not options.header_rows and not options.footer:  # rows without values count too
+            body = pl.int_range(written.start + 1, written.stop, dtype=pl.Int32, eager=True)
+            self._rows = pl.concat([self._rows, body.alias("row")]).unique().sort()
         strings = listed.filter(pl.col("kind") == STRING, ~pl.col("text").is_in(list(options.nulls)))
         if written:  # a number that is too long for a cell was written as text
             is_long = pl.col("text").str.contains(r"^-?(?:[0-9]\.?){16,}$")

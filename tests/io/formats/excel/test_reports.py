@@ -48,7 +48,7 @@ def test_bars_start_at_zero_whatever_else_the_table_holds(project):
 @pytest.mark.parametrize(
     "columns",
     [
-        {"n": [1, 2]},
+        {"n": [1, None, 2, None]},
         {"2024": [5, 6], "n": [1, 2]},
         {"k": ["a", "b", "Total"], "n": [1, 2, 3]},
         {"k": ["kg", "a", "Source: us"], "n": [None, 2, None]},
@@ -59,7 +59,6 @@ def test_bars_start_at_zero_whatever_else_the_table_holds(project):
 def test_what_was_written_is_not_inferred(project, columns, words):
     pl.DataFrame(columns, schema_overrides={"n": pl.Int64}).write_parquet(project.folder / "in.parquet")
     project.result(f"- read: in.parquet\n- write: {{path: r.xlsx, {words}}}")
-    assert project.result("- read: r.xlsx").to_dict("list").keys() == columns.keys()
     assert project.json("- read: r.xlsx") == pl.DataFrame(columns).to_dicts()
 
 
@@ -188,7 +187,7 @@ def test_a_default_format_follows_the_new_values(project):
     ],
 )
 def test_default_formats(name, values, format):
-    assert default_format(pl.Series(name, values)) == format
+    assert default_format(name, pl.Series(values)) == format
 
 
 @pytest.mark.parametrize(

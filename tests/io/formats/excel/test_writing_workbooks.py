@@ -51,6 +51,13 @@ def test_what_a_spreadsheet_sees(tmp_path):
     assert sheet["A1"].font.b and sheet.freeze_panes == "A2" and sheet.column_dimensions["G"].width > 19
 
 
+def test_a_name_is_not_taken_for_a_pattern(tmp_path):
+    assert list(openpyxl.load_workbook(write(tmp_path / "out.xlsx", {"^a$": [0.5]})).active.values) == [
+        ("^a$",),
+        (0.5,),
+    ]
+
+
 def test_a_table_without_rows_keeps_its_names(tmp_path, collect):
     write(tmp_path / "out.xlsx", {"a": [], "b": []})
     assert_frame_equal(collect(open_files("out.xlsx", tmp_path, ReadOptions())), pl.DataFrame({"a": [], "b": []}))
