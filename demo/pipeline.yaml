@@ -10,42 +10,48 @@ pipeline:
       - read: data/cafes.csv
       - check: {unique: id}
 
-  - coffees:
-      - read: data/coffees.csv
-
-  - orders:
-      - read: data/orders/*.csv
+  - invoices:
+      - read: data/invoices/*.csv         # each with a title, $ signs and a totals row
       - check:
-          unique: order_id
-          rules: kg > 0
-          references:
-            - {table: "context:cafes", on: {cafe_id: id}}
-            - {table: "context:coffees", on: coffee}
-      - filter: status = 'delivered' and ordered >= ${since}
-
-  - report:
-      - use: context:orders
-      - join: {table: "context:coffees", on: coffee, expect: many-to-one}
+          unique: invoice
+          references: {table: "context:cafes", on: {cafe_id: id}}
+      - filter: date >= ${since}
       - join: {table: "context:cafes", on: {cafe_id: id}}
-      - aggregate:
-          by: [cafe, city]
-          orders: count(*)
-          spent: sum(kg * price_per_kg)
+      - select: [invoice, date, cafe, city, coffee, kg, amount]
+
+  - summary:
+      - use: context:invoices
+      - aggregate: {by: [cafe, city], kg: sum(kg), spent: sum(amount)}
       - add_rebate:                       # from steps.py
-          bands: {500: 0.02, 1000: 0.05}
+          bands: {1500: 0.02, 3000: 0.05}
       - sort: spent desc
       - show
+      - derive: {share: spent / sum(spent) over ()}
       - write: out/report.csv
+
+  - report:
+      - write:
+          path: out/rebates.xlsx
+          sheets:
+            Summary:
+              table: context:summary
+              title: Sales and rebates by cafe
+              formats: {spent: "$#,##0.00", rebate: "$#,##0.00", share: "0.0%"}
+              totals: [kg, spent, rebate]
+              chart: {kind: bar, x: cafe, y: spent, x_label: "", y_label: Spent, horizontal: true}
+            Invoices:
+              table: context:invoices
+              formats: {amount: "$#,##0.00"}
+              totals: [kg, amount]
 
 tests:
   - name: each rate applies only within its band
+    job: summary
     given:
-      orders:
-        - {cafe_id: 1, coffee: Huila, kg: 30}
-        - {cafe_id: 1, coffee: Huila, kg: 30}
-        - {cafe_id: 2, coffee: Huila, kg: 5}
-      data/coffees.csv: [{coffee: Huila, price_per_kg: 20}]
-      cafes: [{id: 1, cafe: Large, city: Leeds}, {id: 2, cafe: Small, city: York}]
+      invoices:
+        - {cafe: Large, city: Leeds, kg: 100, amount: 2000}
+        - {cafe: Large, city: Leeds, kg: 100, amount: 2000}
+        - {cafe: Small, city: York, kg: 50, amount: 1000}
     expect:
-      - {cafe: Large, city: Leeds, orders: 2, spent: 1200, rebate: 20}
-      - {cafe: Small, city: York, orders: 1, spent: 100, rebate: 0}
+      - {cafe: Large, city: Leeds, kg: 200, spent: 4000, rebate: 80, share: 0.8}
+      - {cafe: Small, city: York, kg: 50, spent: 1000, rebate: 0, share: 0.2}

@@ -8,6 +8,7 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import openpyxl
 import polars as pl
 import pytest
 from click.testing import CliRunner
@@ -84,15 +85,18 @@ def test_the_demo_writes_its_report(copy):
     demo = copy("demo")
     done = run(demo / "pipeline.yaml")
     assert done.exit_code == 0, done.stderr
-    assert pl.read_csv(demo / "out/report.csv").rows() == [
-        ("Platform Two", "Leeds", 3, 1518, 35.9),
-        ("Early Bird", "Leeds", 4, 1185, 19.25),
-        ("The Daily Grind", "York", 3, 655, 3.1),
-        ("Harbour Lights", "Whitby", 2, 327, 0),
-        ("Inkwell", "York", 2, 297, 0),
+    book = openpyxl.load_workbook(demo / "out/rebates.xlsx", data_only=True)
+    assert [row[:5] for row in book["Summary"].values][3:] == [
+        ("Platform Two", "Leeds", 240, 4612.5, 110.62),
+        ("Early Bird", "Leeds", 152, 3356.5, 47.82),
+        ("The Daily Grind", "York", 99, 2195.5, 13.91),
+        ("Harbour Lights", "Whitby", 57, 1186.5, 0),
+        ("Inkwell", "York", 41, 958.5, 0),
+        ("Total", None, 589, 12309.5, pytest.approx(172.35)),
     ]
+    assert list(book["Invoices"].values)[-1] == ("Total", None, None, None, None, 589, 12309.5)
 
 
 def test_the_demo_runs_from_python(copy):
     done = subprocess.run([sys.executable, copy("demo") / "run.py"], capture_output=True, text=True)
-    assert done.stdout == "3 of 5 cafes earn a rebate, 58.25 in all.\n", done.stderr
+    assert done.stdout == "3 of 5 cafes earn a rebate, 172.35 in all.\n", done.stderr

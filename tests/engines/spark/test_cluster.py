@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from pipecfg import PipelineContext
@@ -56,11 +57,15 @@ pipeline:
 """
 
 
+def sheets(demo):
+    return [list(sheet.values) for sheet in openpyxl.load_workbook(demo / "out/rebates.xlsx", data_only=True)]
+
+
 @pytest.mark.spark
 def test_the_demo_files_and_records_on_separate_executors(project):
     demo = shutil.copytree(DEMO, project.folder / "demo", ignore=shutil.ignore_patterns("out", ".pipecfg"))
     PipelineContext(demo / "pipeline.yaml").execute()
-    expected = (demo / "out/report.csv").read_text()
+    expected = sheets(demo)
     shutil.rmtree(demo / "out")
     project.write("demo/pipeline.yaml", (demo / "pipeline.yaml").read_text() + EXECUTION)
     project.write("ids.csv", "id\n" + "".join(f"{i}\n" for i in range(50_000)))
@@ -69,7 +74,7 @@ def test_the_demo_files_and_records_on_separate_executors(project):
     program = project.write("program.py", PROGRAM)
     done = subprocess.run([sys.executable, program], cwd=project.folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
-    assert (demo / "out/report.csv").read_text() == expected
+    assert sheets(demo) == expected
     driver, where, refusal = json.loads(done.stdout.splitlines()[-1])
     assert sum(where["rows"]) == 50_000
     assert driver not in where["pid"]
