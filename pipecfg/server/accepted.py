@@ -14,7 +14,7 @@ from pipecfg.server.records import read_record, sync, write_record
 from pipecfg.server.tasks import Task
 from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scalar
 
-_PLAIN_FIELDS = ("id", "file", "text", "strategy", "module", "environment", "input_files", "from_http")
+_PLAIN_FIELDS = ("id", "file", "text", "strategy", "module", "environment", "input_files", "as_table", "from_http")
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pipecfg.server.catalogue import Catalogue
 from pipecfg.server.errors import ApiError
 from pipecfg.server.middleware import SecurityMiddleware
 from pipecfg.server.responses import error_response
-from pipecfg.server.routes import editor, pipelines, posted_config, runs, strategies
+from pipecfg.server.routes import editor, files, pipelines, posted_config, runs, strategies
 from pipecfg.server.service import Service
 from pipecfg.state.history.database import HistoryError
 
@@ -46,7 +46,7 @@ def create_app(service: Service) -> FastAPI:
     )
     app.state.service, app.state.catalogue = service, Catalogue(service)
     api = APIRouter(prefix="/api", responses={"4XX": {"model": Refusal, "description": "A fault or a refusal"}})
-    for module in (pipelines, posted_config, strategies, runs, editor):
+    for module in (pipelines, files, posted_config, strategies, runs, editor):
         api.include_router(module.router)
     for router in (api, triggers.router(service), workbench.router()):
         app.include_router(router)

@@ -20,8 +20,7 @@ class Catalogue:
 
     def faults(self, pipelines: list[Pipeline]) -> list[list[dict[str, Any]]]:
         """Return each pipeline's faults. A missing input file is not one, since it may arrive before the run."""
-        confinement = self._service.confinement
-        tasks = [Task("outline", each.path.name, confinement, each.text, each.trusted) for each in pipelines]
+        tasks = [self._service.outline_task(each) for each in pipelines]
         found = (reply.get("faults") for reply in self._service.inspect_all(tasks) or [{}] * len(tasks))
         return [
             faults

@@ -1,27 +1,35 @@
-"""The worker's actions for an editor: a config's faults and columns, its graph, and the rows after a step."""
+"""The worker's actions for an editor: a config's faults and columns, its graph, and the rows of a step or a file."""
 
 import json
 import re
 from dataclasses import asdict, replace
+from operator import itemgetter
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from toolz import keyfilter
+from toolz import keyfilter, unique
 
 from pipecfg.bind.registry import Registry
+from pipecfg.check.unchecked import unchecked_columns
 from pipecfg.context import PipelineContext
-from pipecfg.errors import ConfigError
+from pipecfg.errors import ConfigError, Fault
 from pipecfg.protocols import Table
+from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
+from pipecfg.security.redaction import Secrets
+from pipecfg.server.artifacts import Messages
 from pipecfg.server.masking import mask_frame, to_masked_json
 from pipecfg.server.result_files import TableHead, collect_head, column_types, json_page
 from pipecfg.server.settings import PREVIEW_ROWS
 from pipecfg.server.task_context import task_confinement
 from pipecfg.server.tasks import Task
-from pipecfg.spec.model import Config, TestSpec
+from pipecfg.spec.model import Config, JobSpec, StepSpec, TestSpec
 from pipecfg.testing.runner import PipelineTest
 from pipecfg.views.graph.builder import build_graph
 from pipecfg.views.graph.dot import draw
 from pipecfg.views.reference import describe_strategy
+from pipecfg.views.starter import starter_text
 
 
 def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
@@ -32,26 +40,44 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
             return None
         return {mask(name): kind for name, kind in value.type_names().items()}
 
-    file = pc.config.document.file
+    file, numbers = pc.config.document.file, _step_numbers(pc.config)
+
+    def describe(fault: Fault) -> dict[str, Any]:
+        fault = fault.seen_from(file)
+        return asdict(fault) | {"message": mask(fault.message), "text": mask(fault.text)}
+
     steps, results = [], dict[str, object]()
     with task_confinement(pc, task):
         pipeline = pc.compile(with_tests=True)
         for job in pipeline.all_jobs:
             before = None
-            for each in job.steps if job.spec.file == file else ():
-                step, after = each.spec, columns(each.output)
+            for each in job.steps:
+                step, after, is_here = each.spec, columns(each.output), job.spec.file == file
                 position = {
+                    "step": numbers[step.id],
                     "job": mask(step.job),
                     "name": mask(step.name),
-                    "line": step.line,
-                    "last_line": step.last_line,
+                    "line": step.line if is_here else None,
+                    "last_line": step.last_line if is_here else None,
                 }
                 steps.append(position | {"columns_in": before, "columns_out": after})
                 before = after
             results |= {mask(name): columns(value) for name, value in job.stores.items()}
-    found = [each.seen_from(file) for each in ConfigError([*pipeline.faults, *pipeline.missing]).faults]
-    faults = [asdict(each) | {"message": mask(each.message), "text": mask(each.text)} for each in found]
-    return {"faults": faults, "steps": steps, "results": results}
+    return {
+        "faults": [describe(each) for each in ConfigError([*pipeline.faults, *pipeline.missing]).faults],
+        "unchecked": [describe(note) for job in pipeline.all_jobs if (note := unchecked_columns(job))],
+        "steps": sorted(steps, key=itemgetter("step")),
+        "results": results,
+    }
+
+
+def _steps(config: Config) -> list[tuple[JobSpec, StepSpec]]:
+    return [(job, step) for job in filter(None, [*config.jobs, config.finally_]) for step in job.steps]
+
+
+def _step_numbers(config: Config) -> dict[str, int]:
+    """Return the number of each step by its id. A line would not do: steps may share one, or be in other files."""
+    return {step.id: number for number, (_, step) in enumerate(_steps(config))}
 
 
 def outline(pc: PipelineContext, task: Task) -> dict[str, Any]:
@@ -75,35 +101,91 @@ def strategies(pc: PipelineContext, task: Task) -> dict[str, Any]:
 def graph(pc: PipelineContext, task: Task) -> dict[str, Any]:
     with task_confinement(pc, task):
         model = build_graph(pc.outline(), pc.secrets.mask)
-    for row in (row for node in model.nodes for row in node.rows if row.step.file == pc.config.document.file):
-        row.link = f"line:{row.step.line}"
+    numbers = _step_numbers(pc.config)
+    for row in (row for node in model.nodes for row in node.rows if row.step.id in numbers):
+        is_here = row.step.file == pc.config.document.file
+        row.link = f"step:{numbers[row.step.id]}:{row.step.line if is_here else ''}"
     svg = draw(model, "svg").decode()
-    svg = re.sub(r'<a xlink:href="line:(\d+)"[^>]*>', r'<a data-line="\1">', svg[svg.index("<svg") :])
-    return {"svg": svg}
+    svg = re.sub(r'<a xlink:href="step:(\d+):(\d*)"[^>]*>', r'<a data-step="\1" data-line="\2">', svg)
+    return {"svg": svg[svg.index("<svg") :]}
 
 
 def preview(pc: PipelineContext, task: Task) -> dict[str, Any]:
-    config, job = _truncate_at(task.line, pc.config)
-    test = PipelineTest(config, TestSpec("preview", None, job, {}, {}, None, None, {}))
-    test.pc.host.secrets = pc.secrets
+    job, step = _chosen_step(pc.config, task)
+    options = keyfilter(("foreach", "per").__contains__, job.options)
+    truncated = replace(job, steps=job.steps[: job.steps.index(step) + 1], options=options)
+    messages = Messages()
+    with task_confinement(pc, task), messages.collecting():
+        compute = _after_finally if job is pc.config.finally_ else _after_job
+        found = compute(pc, task, truncated)
+    logged = list(unique(messages.masked(pc.secrets), itemgetter("text")))  # a preview checks more than once
+    if not found:
+        reason = "\n".join(["the run stops before it reaches this step", *(each["text"] for each in logged[-1:])])
+        raise ConfigError([pc.config.document_of(step).fault(step.line, reason)])
+    return _head_fields(found[-1], pc.secrets) | ({"messages": logged} if logged else {})
+
+
+def _chosen_step(config: Config, task: Task) -> tuple[JobSpec, StepSpec]:
+    steps, line = _steps(config), task.line
+    if task.step is not None:
+        found = steps[task.step : task.step + 1]
+    else:
+        here = [(job, step) for job, step in steps if job.file == config.document.file]
+        in_job = [(job, step) for job, step in here if (job.line or 0) <= line <= (job.last_line or job.line or 0)]
+        found = [(job, step) for job, step in in_job if (step.line or 0) <= line] or in_job
+    if not found:
+        place = f"is at line {line}" if task.step is None else f"has the number {task.step}"
+        raise ConfigError(config.faults or [config.document.fault(None, f"no step of the pipeline {place}")])
+    return found[-1]
+
+
+def _test_of(config: Config, job: str, task: Task, secrets: Secrets) -> PipelineTest:
+    test = PipelineTest(config, TestSpec("preview", None, job, {}, task.environment, task.input, None, {}))
+    test.pc.host.secrets = secrets
+    return test
+
+
+def _after_job(pc: PipelineContext, task: Task, job: JobSpec) -> list[object]:
+    """Return the head of the job's result in a list, which is empty if the run does not get there."""
+    config = replace(pc.config, jobs=tuple(job if each.id == job.id else each for each in pc.config.jobs))
+    test = _test_of(config, job.name, task, pc.secrets)
     test.pc.keep = Keep(every_result=bool(config.flow), rows_of_last=PREVIEW_ROWS + 1)
-    with task_confinement(pc, task), test.prepared():
+    with test.prepared():
         results = test.execute()
-        if job not in results:
-            raise ConfigError([config.document.fault(task.line, "the run stops before it reaches this step")])
-        result = collect_head(results[job], PREVIEW_ROWS)
+        return [collect_head(results[job.name], PREVIEW_ROWS)] if job.name in results else []
+
+
+def _after_finally(pc: PipelineContext, task: Task, job: JobSpec) -> list[object]:
+    """As `_after_job`. All jobs run first, and `finally` stores no result, so its last step is watched."""
+    if not pc.config.jobs:
+        raise ConfigError(pc.config.faults)
+    test, found = _test_of(pc.config, pc.config.jobs[-1].name, task, pc.secrets), []
+
+    def after_step(event: Event) -> None:
+        if event.spec.id == job.steps[-1].id:
+            found.append(collect_head(event.raw, PREVIEW_ROWS))
+
+    test.pc.keep = Keep(every_result=False, rows_of_last=0)
+    test.pc.hook(SimpleNamespace(after_step=after_step))
+    with test.prepared():
+        test.pc.config = replace(pc.config, finally_=job)
+        test.pc.execute(task.input)
+    return found
+
+
+def sample(pc: PipelineContext, task: Task) -> dict[str, Any]:
+    """Return the first rows of the file that the task reads, and a first pipeline for it."""
+    pc.keep, messages = Keep(every_result=False, rows_of_last=PREVIEW_ROWS + 1), Messages()
+    with task_confinement(pc, task), messages.collecting():
+        pc.execute()
+        fields = _head_fields(collect_head(pc.last_result, PREVIEW_ROWS), pc.secrets)
+    starter = starter_text(Path(str(task.arguments["path"])), fields["columns"])
+    return fields | {"messages": messages.masked(pc.secrets), "starter": starter}
+
+
+def _head_fields(result: object, secrets: Secrets) -> dict[str, Any]:
     if not isinstance(result, TableHead):
-        return {"value": to_masked_json(result, pc.secrets)}
-    frame = mask_frame(result.frame, pc.secrets)
+        return {"value": to_masked_json(result, secrets)}
+    frame = mask_frame(result.frame, secrets)
     rows, count = json_page(frame)
-    return {"columns": column_types(frame), "rows": rows, "truncated": count != result.total}
-
-
-def _truncate_at(line: int, config: Config) -> tuple[Config, str]:
-    """Return the config in which the step at this line ends its job, and that job's name."""
-    for job in config.jobs:
-        if job.file == config.document.file and job.line and job.line <= line <= (job.last_line or job.line):
-            steps = tuple(step for step in job.steps if (step.line or 0) <= line) or job.steps
-            truncated = replace(job, steps=steps, options=keyfilter(("foreach", "per").__contains__, job.options))
-            return replace(config, jobs=tuple(truncated if each is job else each for each in config.jobs)), job.name
-    raise ConfigError(config.faults or [config.document.fault(None, f"no step of the pipeline is at line {line}")])
+    return {"columns": column_types(frame), "names": frame.columns, "rows": rows, "truncated": count != result.total}

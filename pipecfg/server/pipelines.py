@@ -1,4 +1,4 @@
-"""List, read and save the configs in the served folder."""
+"""List, read, save, rename and delete the configs in the served folder."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from hashlib import sha256
 from pathlib import Path
 from secrets import token_hex
@@ -41,10 +42,14 @@ class PipelineStore:
         self._saving = RLock()
 
     def all(self) -> list[Pipeline]:
-        found = [self._read(path) for path in self._paths().values()]
+        found = [self._read(path, name) for name, path in self._paths().items()]
         self._loaded = {each.path: each for each in found}
         included = {file for each in found for file in each.config.included}
         return [each for each in found if each.path.name not in included or each.config.includes]
+
+    def names(self) -> dict[str, str]:
+        """Return each pipeline's name by that of its file."""
+        return {path.name: name for name, path in self._paths().items()}
 
     def path(self, name: str) -> Path:
         if name not in (paths := self._paths()):
@@ -52,49 +57,101 @@ class PipelineStore:
         return paths[name]
 
     def get(self, name: str) -> Pipeline:
-        return self._read(self.path(name))
+        return self._read(self.path(name), name)
 
     def save(self, name: str, text: str, version: str | None, *, only_new: bool) -> tuple[Pipeline, bool]:
         """Save a config, and return it with whether it is new. With a `version`, only that version is replaced."""
         with self._saving:
             existing = {each.name: each for each in self.all()}
+            name = name if name in existing else _without_suffix(name)
             if old := existing.get(name):
                 if only_new:
                     raise ApiError(412, f"'{name}' exists: choose another name")
                 if version not in (None, "*", old.version):
                     raise ApiError(412, f"'{name}' has changed since it was read: read it again")
-            elif not _NEW_NAME.fullmatch(name) or len(name.encode()) > 200:
-                raise ApiError(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
             elif version is not None:
                 raise ApiError(412, f"'{name}' is no longer there: leave If-Match out to create it")
-            path = old.path if old else self._folder / f"{name}.yaml"
+            path = old.path if old else self._new_path(name, ".yaml")
             if path.is_symlink() or (path.exists() and not (old and os.access(path, os.W_OK))):
                 raise ApiError(403, f"{path.name} is a link, is read-only or is no file, so it cannot be saved")
             with _atomic_write(path, text) as temporary:
-                config = self._read(temporary).config  # as a run will read it, which may differ from the text as sent
+                config = self._read(
+                    temporary, name
+                ).config  # as a run will read it, which may differ from the text as sent
                 # A copy of the operator's own text must not take the trust from its original.
                 trusted = (each.config.document.lines for each in existing.values() if each.trusted)
                 if config.document.lines and config.document.lines not in trusted:
                     self._saved.add(config)
-            return self._read(path), not old
+            return self._read(path, name), not old
+
+    def rename(self, name: str, new_name: str) -> Pipeline:
+        """Rename its file, which keeps its text and so its trust."""
+        with self._saving:
+            old, new_name = self._movable(name), _without_suffix(new_name)
+            if any("incremental" in step.options for job in old.config.jobs for step in job.steps):
+                message = "its `incremental` marks are kept under its name, so it would load everything again"
+                raise ApiError(409, f"'{name}' cannot be renamed here: {message}")
+            if new_name in self._paths() or os.path.lexists(path := self._new_path(new_name, old.path.suffix)):
+                raise ApiError(412, f"'{new_name}' exists: choose another name")
+            old.path.rename(path)
+            return self._read(path, new_name)
+
+    def delete(self, name: str, version: str | None) -> None:
+        with self._saving:
+            old = self._movable(name)
+            if version not in (None, "*", old.version):
+                raise ApiError(412, f"'{name}' has changed since it was read: read it again")
+            shared = {file for each in self.all() if each.name != name for file in each.config.included}
+            if parts := sorted({path.name for path in self._paths().values()} & old.config.included.keys() - shared):
+                raise ApiError(409, f"'{name}' includes {parts[0]}, which would become a pipeline of its own")
+            old.path.unlink()
+
+    def _movable(self, name: str) -> Pipeline:
+        pipeline = self.get(name)
+        self._refuse_if_included(pipeline.path, but=pipeline.path)
+        if pipeline.path.is_symlink() or not os.access(pipeline.path, os.W_OK):
+            raise ApiError(403, f"{pipeline.path.name} is a link or is read-only")
+        return pipeline
+
+    def _new_path(self, name: str, suffix: str) -> Path:
+        if not _NEW_NAME.fullmatch(name) or len(name.encode()) > 200:
+            raise ApiError(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
+        self._refuse_if_included(path := self._folder / f"{name}{suffix}")
+        return path
+
+    def _refuse_if_included(self, path: Path, but: Path | None = None) -> None:
+        """Refuse a file that another config includes, or would include if it were there."""
+        for other in self.all():
+            patterns = (each.removeprefix("**/").casefold() for each in other.config.includes)
+            file = path.name.casefold()
+            if other.path != but and any(file == each or fnmatchcase(file, each) for each in patterns):
+                raise ApiError(403, f"{path.name} would be or is a part of '{other.name}', by its `include`")
 
     def _paths(self) -> dict[str, Path]:
-        files = (path for suffix in ("yml", "yaml") for path in self._folder.glob(f"[!.]*.{suffix}"))
-        return dict(sorted({path.stem: path for path in files if path.is_file() and path.name.isprintable()}.items()))
+        """Return the files by their stems. One whose stem is taken goes by its whole name."""
+        found: dict[str, Path] = {}
+        for path in (path for suffix in ("yaml", "yml") for path in self._folder.glob(f"[!.]*.{suffix}")):
+            if path.is_file() and path.name.isprintable():
+                found[path.name if path.stem in found else path.stem] = path
+        return dict(sorted(found.items()))
 
-    def _read(self, path: Path) -> Pipeline:
+    def _read(self, path: Path, name: str) -> Pipeline:
         """Return the pipeline, parsing it again only if its text changed. An edit may keep a file's size and time."""
         try:
             text = read_text(path)
         except ConfigError as error:
             document = Document(path.name)
             faults = tuple(document.fault(None, each.message) for each in error.faults)
-            return Pipeline(path.stem, path, Config(document, self._folder, faults), "", trusted=False)
+            return Pipeline(name, path, Config(document, self._folder, faults), "", trusted=False)
         cached = self._loaded.get(path)
-        if not cached or cached.text != text or cached.config.includes:
+        if not cached or (cached.name, cached.text) != (name, text) or cached.config.includes:
             config = load_text(text, path.name, self._folder)
-            cached = self._loaded[path] = Pipeline(path.stem, path, config, text, config not in self._saved)
+            cached = self._loaded[path] = Pipeline(name, path, config, text, config not in self._saved)
         return cached
+
+
+def _without_suffix(name: str) -> str:
+    return re.sub(r"\.ya?ml$", "", name)
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Container, Mapping
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from starlette.exceptions import HTTPException
-from starlette.responses import Response
+from starlette.responses import FileResponse, Response
 
 _RUN_DEFAULTS = dict[str, Any](result="null", error=None, faults=[], rows=None, truncated=False, columns=None)
 
@@ -30,6 +31,13 @@ def inspection_error_response(reply: Mapping[str, Any]) -> Response:
     return json_response(fields, 403 if reply.get("code") == 403 else 422)
 
 
+def rows_response(reply: Mapping[str, Any]) -> Response:
+    """Return the response for the first rows of a step or a file."""
+    if reply["status"] != "succeeded":
+        return inspection_error_response(reply)
+    return json_response({key: value for key, value in reply.items() if key != "status"}, raw={"rows", "value"})
+
+
 def run_response(id: int, reply: Mapping[str, Any]) -> Response:
     fields = {"id": id, "status": reply["status"]} | {
         key: reply.get(key, value) for key, value in _RUN_DEFAULTS.items()
@@ -45,3 +53,8 @@ def file_response(id: int, data: bytes, name: str, mime_type: str) -> Response:
     kind = mime_type if re.fullmatch(r"[\w.+-]+/[\w.+-]+", mime_type, re.ASCII) else "application/octet-stream"
     headers = {"Content-Disposition": f"attachment; {disposition}", "Content-Type": kind, "X-Run-Id": str(id)}
     return Response(data, headers=headers)
+
+
+def data_response(path: Path) -> Response:
+    """Return a file of the user's as an attachment, with a type that no browser shows as a page or runs."""
+    return FileResponse(path, filename=path.name, media_type="application/octet-stream")

@@ -49,7 +49,7 @@ def json_page(frame: pl.DataFrame) -> tuple[str, int]:
 def save_result(result: object, secrets: Secrets, folder: Path) -> dict[str, Any]:
     """Save the result in the folder, and return the fields of the reply. Their `result` is JSON text."""
     try:
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         metadata, fields = _write_files(result, secrets, folder)
         (folder / METADATA_FILE).write_text(json.dumps(metadata))
     except (PipelineError, OSError, RecursionError, ValueError, pl.exceptions.PolarsError) as error:

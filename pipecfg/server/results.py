@@ -9,7 +9,7 @@ from typing import Any
 
 from pipecfg.server.errors import ApiError
 from pipecfg.server.settings import MAX_RESULT_BYTES, MAX_RESULTS
-from pipecfg.server.tasks import METADATA_FILE
+from pipecfg.server.tasks import ARTIFACTS_FILE, METADATA_FILE
 
 
 class ResultStore:
@@ -26,7 +26,9 @@ class ResultStore:
     def add(self, id: int) -> None:
         """Count a run's folder towards the limits, and remove the oldest results that no longer fit."""
         with self._lock, suppress(OSError):
-            self._sizes[id] = sum(each.stat().st_size for each in self.path(id).iterdir())
+            self._sizes[id] = sum(each.stat().st_size for each in self.path(id).rglob("*"))
+            if not self._sizes[id]:
+                del self._sizes[id]
             while len(self._sizes) > MAX_RESULTS or (
                 len(self._sizes) > 1 and sum(self._sizes.values()) > MAX_RESULT_BYTES
             ):
@@ -42,6 +44,12 @@ class ResultStore:
         except (OSError, ValueError):
             raise ApiError(404, f"no result of run {id} is kept") from None
         return metadata
+
+    def artifacts(self, id: int) -> dict[str, Any]:
+        """Return the lists of the run's messages, bad rows and outputs, which are empty if none are kept."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.path(id) / ARTIFACTS_FILE).read_text()))
+        return {"messages": [], "bad_rows": [], "outputs": []}
 
     def _remove(self, id: int) -> None:
         self._sizes.pop(id, None)

@@ -17,6 +17,7 @@ from typing import Any, Literal
 from pipecfg.errors import PipelineError
 from pipecfg.security.confinement import Confinement
 from pipecfg.server.accepted import AcceptedRun, AcceptedRuns
+from pipecfg.server.data_files import DataFiles
 from pipecfg.server.errors import ApiError, QueueFull
 from pipecfg.server.pipelines import Pipeline, PipelineStore
 from pipecfg.server.pool import CANCELLED, INTERRUPTED, Reply, WorkerPool, WorkItem
@@ -58,6 +59,7 @@ class Service:
         self.confinement = Confinement(
             self.folder, None, settings.variables, settings.urls, settings.databases, settings.code
         )
+        self.files = DataFiles(self.confinement)
         self._accepted = AcceptedRuns(server_folder / "accepted", self.uploads, self.confinement)
         self._interrupted: dict[int, AcceptedRun] = {}
         self._undelivered: list[AcceptedRun] = []
@@ -154,6 +156,9 @@ class Service:
             del self._interrupted[id]
         return run
 
+    def can_restart(self, id: int) -> bool:
+        return id in self._interrupted
+
     def _with_new_id(self, run: AcceptedRun) -> AcceptedRun:
         return replace(run, task=replace(run.task, id=self.history.queue(run.task.file, run.trigger)))
 
@@ -216,12 +221,24 @@ class Service:
         self._interrupted[run.task.id] = run
 
     def inspect(
-        self, action: Literal["check", "graph", "preview"], text: str, name: str | None, line: int = 0
+        self, action: Literal["check", "graph", "preview"], text: str, name: str | None, **fields: Any
     ) -> Future[Reply]:
         known = next((each for each in self.pipelines() if each.name == name), None) if name else None
         trusted = bool(known and known.trusted and _has_text(known, text))
-        task = Task(action, known.path.name if known else POSTED, self.confinement, text, trusted, line=line)
+        task = Task(action, known.path.name if known else POSTED, self.confinement, text, trusted, **fields)
         return self._queue_inspection(task)
+
+    def outline(self, pipeline: Pipeline) -> Future[Reply]:
+        """Look for the faults that only a worker can find, such as an unknown strategy."""
+        return self._queue_inspection(self.outline_task(pipeline))
+
+    def outline_task(self, pipeline: Pipeline) -> Task:
+        return Task("outline", pipeline.path.name, self.confinement, pipeline.text, pipeline.trusted)
+
+    def sample(self, name: str, folder: Path | None = None) -> Future[Reply]:
+        """Read the first rows of a file in the served folder, or in a folder of the server's own."""
+        confinement = replace(self.confinement, uploads=folder)
+        return self._queue_inspection(Task("sample", name, confinement, strategy="read", arguments={"path": name}))
 
     def inspect_all(self, tasks: list[Task]) -> list[Reply] | None:
         """Return the tasks' replies, or None if the worker crashed or timed out.
@@ -255,10 +272,9 @@ class Service:
         return _with_live_status(run, active)
 
     def _record_end(self, id: int, reply: Reply) -> Reply:
+        self.results.add(id)
         if reply["status"] == "succeeded":
-            self.results.add(id)
             return reply
-        self.results.remove(id)
         try:
             ended_here = self.history.end(id, reply["status"], reply["error"] and reply["error"].partition("\n")[0])
             if not ended_here and (run := self.history.run(id)) and run["status"] != reply["status"]:

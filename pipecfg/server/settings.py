@@ -15,6 +15,9 @@ PREVIEW_ROWS = 100
 MAX_RESULT_ROWS = 1_000_000  # of one result
 MAX_RESULTS = 200
 MAX_RESULT_BYTES = 1_000_000_000  # of all results together
+MAX_OUTPUT_BYTES = 200_000_000  # of the copies of one run's files
+MAX_ARTIFACTS = 200  # messages of one run, and as many of its files
+MAX_LISTED_FILES = 5000
 INSPECTION_TIMEOUT = 30  # seconds, for a check, a graph or a preview
 
 

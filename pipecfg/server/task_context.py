@@ -63,14 +63,20 @@ def task_confinement(pc: PipelineContext, task: Task) -> Iterator[None]:
 def _config_for_call(name: str, task: Task) -> Config:
     """Return a config that calls one strategy.
 
-    A posted file is read first, if the strategy is `read` or a standard one that takes a table.
+    A posted file is read first, if the strategy is `read` or a standard one that takes a table, or if the task asks
+    for a table.
     """
     steps = [StepSpec(name, "main", None, None, arguments=dict(list(task.arguments.items())))]
-    if len(task.input_files) == 1 and name in STANDARD:
+    if len(task.input_files) == 1:
         [file] = task.input_files
         if name == "read" and "database" not in task.arguments:
             steps = [replace(steps[0], arguments={"path": file, **steps[0].arguments})]
-        elif (input := Registry()[name].input) and any(map(is_lazy, get_args(input.annotation | None))):
+        elif task.as_table or _takes_table(name):
             steps.insert(0, StepSpec("read", "main", None, None, arguments={"path": file}))
     job, modules = JobSpec("main", "main", None, None).with_steps(steps), {task.module: None} if task.module else {}
     return Config(Document(task.file), task.confinement.folder, jobs=(job,), modules=modules)
+
+
+def _takes_table(name: str) -> bool:
+    input = Registry()[name].input if name in STANDARD else None
+    return bool(input and any(map(is_lazy, get_args(input.annotation | None))))

@@ -9,19 +9,23 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
+from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.content import Content, Contents
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, PipelineError, StepError
+from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
 from pipecfg.security.redaction import Secrets
 from pipecfg.server import inspection
+from pipecfg.server.artifacts import Artifacts
+from pipecfg.server.data_files import DataFiles
 from pipecfg.server.masking import to_masked_json
 from pipecfg.server.result_files import collect_head, save_result
 from pipecfg.server.settings import MAX_RESULT_ROWS
@@ -47,6 +51,26 @@ class _MaskedLog:
         return getattr(sys.__stderr__, name)
 
 
+class _Interrupt:
+    """The handler of SIGINT, and a run listener that raises again if a user's function has caught the interrupt."""
+
+    received = in_finally = False
+
+    @classmethod
+    def handle(cls, *_: object) -> None:
+        cls.received = True
+        raise KeyboardInterrupt
+
+    def before_step(self, event: Event) -> None:
+        self.in_finally = event.job == "finally"
+
+    def after_step(self, event: Event) -> None:
+        if self.received and not self.in_finally and event.job != "finally":
+            raise KeyboardInterrupt
+
+    after_inner_step = after_step
+
+
 def run(pc: PipelineContext, task: Task) -> Reply:
     emitted: list[tuple[str, object]] = []
 
@@ -58,20 +82,25 @@ def run(pc: PipelineContext, task: Task) -> Reply:
 
     pc.hook(SimpleNamespace(on_emit=on_emit))
     pc.keep, input = Keep(every_result=False, rows_of_last=MAX_RESULT_ROWS + 1), _input(task)
-    with task_confinement(pc, task):
-        pc.execute(input)
+    pc.hook(artifacts := Artifacts(pc, DataFiles(replace(task.confinement, uploads=None))))
+    pc.hook(_Interrupt())
+    assert task.result
+    with task_confinement(pc, task), artifacts.messages.collecting():
+        try:
+            pc.execute(input)
+        finally:
+            artifacts.save(task.result)
         try:
             result, error = collect_head(pc.last_result, MAX_RESULT_ROWS), None
         except PipelineError as failure:
             result, error = None, f"the result cannot be sent: {pc.secrets.mask(str(failure))}"
     events = [(name, to_masked_json(payload, pc.secrets)) for name, payload in emitted]
-    assert task.result
     return {"events": events} | ({"error": error} if error else save_result(result, pc.secrets, task.result))
 
 
 def _input(task: Task) -> object:
     if not (uploads := task.confinement.uploads) or not task.input_files:
-        return task.input
+        return as_table(task.input) if task.as_table and is_tabular(task.input) else task.input
     files = [Content(name, (uploads / name).read_bytes(), kind) for name, kind in task.input_files.items()]
     return files[0] if len(files) == 1 else Contents(files)
 
@@ -83,6 +112,7 @@ _ACTIONS: dict[str, Callable[[PipelineContext, Task], Reply]] = {
     "strategies": inspection.strategies,
     "graph": inspection.graph,
     "preview": inspection.preview,
+    "sample": inspection.sample,
 }
 
 
@@ -97,17 +127,17 @@ def handle_task(task: Task | list[Task], output: _MaskedLog) -> Reply:
             output.secrets = pc.secrets
             reply = {"status": "succeeded"} | _ACTIONS[task.action](pc, task)
     except BaseException as error:
-        reply = _failure_reply(error, output.secrets.mask)
+        reply = _failure_reply(error, task.file, output.secrets.mask)
     # A thread that outlives its step, as after a timeout, would go on during the next run.
     return reply | {"restart": bool(reply.get("restart") or UserCode.loaded or _has_stray_threads())}
 
 
-def _failure_reply(error: BaseException, mask: Callable[[str], str]) -> Reply:
+def _failure_reply(error: BaseException, file: str, mask: Callable[[str], str]) -> Reply:
     if not isinstance(error, ConfigError | StepError):
         is_unexpected = not isinstance(error, PipelineError)
         message = f"{type(error).__name__}: {error}" if is_unexpected else str(error)
         return {"status": "failed", "error": mask(message), "restart": is_unexpected}
-    faults = error.faults if isinstance(error, ConfigError) else [error.fault]
+    faults = [each.seen_from(file) for each in (error.faults if isinstance(error, ConfigError) else [error.fault])]
     return {
         "status": "failed",
         "error": mask(f"{error}\n{getattr(error, 'frames', '')}".rstrip()),
@@ -142,7 +172,7 @@ def main(connection: int, lifeline: int) -> None:
     for descriptor in (connection, lifeline):
         os.set_inheritable(descriptor, False)
     threading.Thread(target=_exit_with_server, args=(lifeline,), name="lifeline", daemon=True).start()
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a server in the background has it ignored
+    signal.signal(signal.SIGINT, _Interrupt.handle)
     output: Any = _MaskedLog()
     logging.basicConfig(stream=output, format="%(message)s")
     logging.getLogger("pipecfg").setLevel(logging.INFO)

@@ -23,7 +23,7 @@ def test_check_gives_columns_along_with_faults(api):
     found = api.post("check", json={"text": TEXT.replace("m > 4", "z > 4")}).json()
     both = {"n": "integer", "m": "integer"}
     assert [fault["line"] for fault in found["faults"]] == [8]
-    place = {"job": "first", "name": "derive", "line": 5, "last_line": 5}
+    place = {"step": 2, "job": "first", "name": "derive", "line": 5, "last_line": 5}
     assert found["steps"][2] == place | {"columns_in": {"n": "integer"}, "columns_out": both}
     assert found["steps"][4]["columns_in"] == found["results"]["first"] == both
 

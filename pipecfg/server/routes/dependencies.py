@@ -23,6 +23,7 @@ async def _catalogue(request: Request) -> Catalogue:
 CatalogueDep = Annotated[Catalogue, Depends(_catalogue)]
 ServiceDep = Annotated[Service, Depends(_service)]
 Wait = Annotated[bool, Query(description="With false, the answer is 202 and the run's id, at once.")]
+AsRows = Annotated[bool, Query(description="With true, the answer is the first rows, as `read` gives them.")]
 TEXT = {"type": "string"}
 BINARY = {"type": "string", "format": "binary"}
 

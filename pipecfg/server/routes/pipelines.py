@@ -1,7 +1,8 @@
-"""The folder's pipelines: listing, reading, saving and running."""
+"""The folder's pipelines: listing, reading, saving, renaming, deleting and running."""
 
 import re
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Request, Response
@@ -11,11 +12,14 @@ from starlette.concurrency import run_in_threadpool
 from pipecfg.run.to_json import to_json
 from pipecfg.security.redaction import CREDENTIAL, MASK, without_passwords
 from pipecfg.server import bodies
+from pipecfg.server.errors import ApiError
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.responses import json_response
 from pipecfg.server.routes.dependencies import TEXT, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
+from pipecfg.server.service import Service
 from pipecfg.spec.document import MAX_BYTES
 from pipecfg.spec.templates import placeholders
+from pipecfg.spec.triggers import Trigger
 from pipecfg.views.labels import as_written
 
 router = APIRouter(prefix="/pipelines", tags=["pipelines"])
@@ -26,32 +30,46 @@ PreconditionHeader = Annotated[str | None, Header()]
 class RunBody(BaseModel, extra="forbid", title="Values"):
     input: Any = None
     environment: dict[str, Any] | None = None
+    version: str | None = None
+
+
+class RenameBody(BaseModel, extra="forbid", title="Name"):
+    name: str
 
 
 @router.get("")
-def list_pipelines(service: ServiceDep, catalogue: CatalogueDep) -> list[dict[str, Any]]:
-    """Each with its faults, its triggers and its last run."""
+def list_pipelines(service: ServiceDep, catalogue: CatalogueDep, check: bool = True) -> list[dict[str, Any]]:
+    """Each with its faults, its triggers and its last run. Without `check`, which takes time, `faults` is null."""
     pipelines = service.pipelines()
+    found = catalogue.faults(pipelines) if check else [None] * len(pipelines)
     return [
         {
             "name": each.name,
+            "version": each.version,
             "description": each.config.description,
             "faults": faults,
-            "triggers": [{trigger.kind: trigger.value} for trigger in each.config.triggers],
+            "triggers": [_describe_trigger(trigger) for trigger in each.config.triggers],
             "trusted": each.trusted,
             "last_run": next(iter(service.runs(each.path.name, 1)), None),
         }
-        for each, faults in zip(pipelines, catalogue.faults(pipelines), strict=True)
+        for each, faults in zip(pipelines, found, strict=True)
     ]
 
 
-@router.get("/{name}")
+def _describe_trigger(trigger: Trigger) -> dict[str, str]:
+    if trigger.kind != "schedule":
+        return {trigger.kind: trigger.value}
+    due = trigger.next_after(datetime.now(UTC))
+    return {"schedule": trigger.value, "timezone": trigger.timezone, "next": due.isoformat()}
+
+
+@router.get("/{name:path}")
 def read_pipeline(service: ServiceDep, name: str) -> Response:
     """Its text, the version of that text, and the environment values that it declares."""
     return _pipeline_response(service.configs.get(name))
 
 
-@router.put("/{name}", openapi_extra=request_body({"application/yaml": TEXT, "text/plain": TEXT}))
+@router.put("/{name:path}", openapi_extra=request_body({"application/yaml": TEXT, "text/plain": TEXT}))
 async def save_pipeline(
     service: ServiceDep,
     request: Request,
@@ -61,17 +79,43 @@ async def save_pipeline(
 ) -> Response:
     """Create or replace it, and so confine it. `If-Match: VERSION` or `If-None-Match: *` spares another's work."""
     text = bodies.config_text(await bodies.read_body(request, MAX_BYTES))
-    version = None if if_match is None else if_match.removeprefix("W/").strip('"')
+    version = _version(if_match)
     saved, is_new = await run_in_threadpool(service.configs.save, name, text, version, only_new=if_none_match == "*")
     return _pipeline_response(saved, 201 if is_new else 200)
+
+
+@router.delete("/{name:path}", status_code=204)
+def delete_pipeline(service: ServiceDep, name: str, if_match: PreconditionHeader = None) -> None:
+    """Delete its file. With `If-Match: VERSION`, only that version."""
+    _refuse_if_active(service, name)
+    service.configs.delete(name, _version(if_match))
+
+
+@router.post("/{name}/rename", openapi_extra=request_body({"application/json": RenameBody.model_json_schema()}))
+async def rename_pipeline(service: ServiceDep, request: Request, name: str) -> Response:
+    """Its past runs keep the old name."""
+    body = await bodies.read_model(request, RenameBody)
+    _refuse_if_active(service, name)
+    return _pipeline_response(await run_in_threadpool(service.configs.rename, name, body.name))
+
+
+def _version(if_match: str | None) -> str | None:
+    return None if if_match is None else if_match.removeprefix("W/").strip('"')
+
+
+def _refuse_if_active(service: Service, name: str) -> None:
+    if service.is_active(name):
+        raise ApiError(409, f"'{name}' has a run under way: cancel it, or wait for its end")
 
 
 @router.post(
     "/{name}/run", openapi_extra=request_body({"application/json": RunBody.model_json_schema()}, required=False)
 )
 async def run_pipeline(service: ServiceDep, request: Request, name: str, wait: Wait = True) -> Response:
-    """Runs of one pipeline take turns."""
+    """Runs of one pipeline take turns. With a `version`, it starts only if the file still has that text."""
     values = await bodies.read_model(request, RunBody)
+    if values.version and values.version != (await run_in_threadpool(service.configs.get, name)).version:
+        raise ApiError(412, f"'{name}' has changed since it was read: read it again")
     run = await run_in_threadpool(
         service.submit,
         name,
@@ -92,7 +136,7 @@ def _pipeline_response(pipeline: Pipeline, status: int = 200) -> Response:
         "environment": to_json(
             {name: _display_value(name, value) for name, value in pipeline.config.environment.items()}
         ),
-        "faults": [asdict(fault) for fault in pipeline.config.faults],
+        "faults": [asdict(fault.seen_from(pipeline.path.name)) for fault in pipeline.config.faults],
         "trusted": pipeline.trusted,
     }
     return json_response(fields, status, raw={"environment"}, headers={"ETag": f'"{pipeline.version}"'})

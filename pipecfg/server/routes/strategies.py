@@ -1,5 +1,6 @@
 """The strategies, standard and the folder's own: their reference, their schema, and calling one."""
 
+import json
 from asyncio import wrap_future
 from dataclasses import replace
 from email.message import Message
@@ -11,10 +12,14 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from pipecfg.bind.registry import Registry
+from pipecfg.errors import UsageError
+from pipecfg.io.formats.registry import STANDARD_FORMATS
+from pipecfg.run.to_json import to_json
 from pipecfg.server import bodies, responses
 from pipecfg.server.errors import ApiError
 from pipecfg.server.routes.dependencies import BINARY, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.server.tasks import CALLED, CONTENT_FILE, Task
+from pipecfg.spec.document import yaml_value
 from pipecfg.spec.scalars import parse_scalar
 from pipecfg.strategies import STANDARD
 from pipecfg.views import reference
@@ -28,6 +33,7 @@ _BODY = {
     "application/octet-stream": BINARY,
 }
 _FORMS = ("multipart/form-data", "application/x-www-form-urlencoded")
+_ARGUMENTS, _INPUT_KIND = "arguments.yaml", "input.as"  # with a dot, which no parameter has in its name
 
 
 @router.get("/strategies")
@@ -39,7 +45,11 @@ def list_strategies(catalogue: CatalogueDep) -> list[dict[str, Any]]:
 @cache
 def _standard() -> list[dict[str, Any]]:
     registry = Registry()
-    return [reference.describe_strategy(registry[name]) for name in registry.names()]
+    formats = sorted({word for each in STANDARD_FORMATS for word in (each.name, *each.suffixes)})
+    return [
+        reference.describe_strategy(registry[name]) | {"formats": formats if name in ("read", "write") else []}
+        for name in registry.names()
+    ]
 
 
 @router.get("/schema")
@@ -67,7 +77,10 @@ async def call(
             arguments = await bodies.read_object(request)
         elif request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers:
             await uploads.add_stream(_file_name(request), kind, request.stream())
-        for key, text in texts:
+        for text in (text for key, text in texts if key == _ARGUMENTS):
+            arguments |= await run_in_threadpool(_from_yaml, text)
+        as_table = (_INPUT_KIND, "table") in texts
+        for key, text in (each for each in texts if each[0] not in (_ARGUMENTS, _INPUT_KIND)):
             if key in arguments:
                 raise ApiError(422, f"'{key[:100]}' is given twice")
             arguments[key] = parse_scalar(text)
@@ -77,13 +90,22 @@ async def call(
         task = Task(
             "run", CALLED, confinement, strategy=name, arguments=arguments, input=input, input_files=uploads.types
         )
-        run = await run_in_threadpool(
-            service.start, replace(task, module=user_strategy["module"] if user_strategy else None), "api", awaited=wait
-        )
+        task = replace(task, module=user_strategy["module"] if user_strategy else None, as_table=as_table)
+        run = await run_in_threadpool(service.start, task, f"call {name}", awaited=wait)
     if wait and (file := (await wrap_future(run.done)).get("file")):
         data = await run_in_threadpool((service.results.path(run.id) / CONTENT_FILE).read_bytes)
         return responses.file_response(run.id, data, **file)
     return await respond_to_run(run, wait)
+
+
+def _from_yaml(text: str) -> dict[str, Any]:
+    try:
+        value = yaml_value(text) or {}
+    except UsageError as error:
+        raise ApiError(422, f"the arguments cannot be read: {error}") from None
+    if not isinstance(value, dict):
+        raise ApiError(422, f"'{_ARGUMENTS}' must be a mapping")
+    return dict(json.loads(to_json(value)))  # as if they had come as JSON, which is how a queued run is stored
 
 
 def _file_name(request: Request) -> str:

@@ -51,3 +51,9 @@ def test_faults_and_a_full_queue_stop_nothing_else(project, bench, caplog):
     bench.poll(60)
     assert bench.started == [("b", None)]
     assert caplog.text.count("while it has faults") == caplog.text.count("the queue is full") == 1
+
+
+def test_an_unknown_strategy_starts_no_run(project, bench, caplog):
+    project.write("p.yaml", EVERY_MINUTE.replace("use", "sue"))
+    bench.poll(0, 60, 60)
+    assert bench.started == [] and "it has faults" in caplog.text

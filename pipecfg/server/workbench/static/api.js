@@ -9,12 +9,20 @@ export function takeTokenFromAddress() {
   const [, token] = location.hash.match(/^#token=(.*)/) ?? [];
   if (token === undefined) return;
   history.replaceState(null, "", "#/pipelines");
-  sessionStorage.setItem(KEY, decodeURIComponent(token));
+  sessionStorage.setItem(KEY, decoded(token));
+}
+
+function decoded(text) {
+  try {
+    return decodeURIComponent(text);
+  } catch {
+    return text; // it has a % of its own
+  }
 }
 
 function askForToken(refused) {
   return (asking ??= new Promise((resolve) => {
-    const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "[ -~]+" });
+    const input = h("input", { type: "password", required: true, autocomplete: "off" });
     const keep = () => (sessionStorage.setItem(KEY, input.value.trim()), box.close());
     const box = dialog("Sign in", form(keep,
       h("p.quiet", {}, "Enter the token that ", h("code", {}, "pipecfg serve"), " printed. Only this tab keeps it."),
@@ -28,40 +36,39 @@ function askForToken(refused) {
 export async function request(method, path, { body, headers } = {}) {
   while (!sessionStorage.getItem(KEY)) await askForToken(false);
   const token = sessionStorage.getItem(KEY);
-  const options = { method, body, cache: "no-store", headers: { ...headers, Authorization: `Bearer ${token}` } };
-  const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The server does not answer. Is pipecfg serve still running?");
-  });
-  if (response.ok) return response;
-  if (response.status === 401) {
+  const refused = async () => {
     if (sessionStorage.getItem(KEY) === token) {
       sessionStorage.removeItem(KEY);
       await askForToken(true);
     }
     return request(method, path, { body, headers });
-  }
+  };
+  if (/[^ -~]/.test(token)) return refused(); // no header can hold it
+  const options = { method, body, cache: "no-store", headers: { ...headers, Authorization: `Bearer ${token}` } };
+  const response = await fetch(`api/${path}`, options).catch(() => {
+    throw new Error("The server does not answer. Is pipecfg serve still running?");
+  });
+  if (response.ok) return response;
+  if (response.status === 401) return refused();
   const answer = await response.json().catch(() => ({}));
   const error = new Error(answer.error ?? `The server answered ${response.status} ${response.statusText}.`);
   throw Object.assign(error, { status: response.status, faults: answer.faults });
 }
 
-// JavaScript would round a 64-bit integer or a long decimal, so such a number is kept as it was written.
-function exact(_key, value, { source }) {
-  const rounded = typeof value === "number" && source.length > 15 && String(value) !== source;
-  return rounded ? JSON.rawJSON(source) : value;
-}
+// JavaScript would round a 64-bit integer and drop a decimal's zeros, so such a number is kept as it was written.
+const exact = (_key, value, { source }) => (typeof value === "number" && String(value) !== source ? JSON.rawJSON(source) : value);
 
 export const parse = (text) => JSON.parse(text, exact);
-const read = async (response) => parse(await response.text());
+export const read = async (response) => parse(await response.text());
 
 export const get = (path) => request("GET", path).then(read);
 
-export const send = (path, value = {}) =>
-  request("POST", path, { body: JSON.stringify(value), headers: { "Content-Type": "application/json" } });
-
-export const post = (path, value) => send(path, value).then(read);
+export const post = (path, value = {}) =>
+  request("POST", path, { body: JSON.stringify(value), headers: { "Content-Type": "application/json" } }).then(read);
 
 export const pipelinePath = (name) => `pipelines/${encodeURIComponent(name)}`;
+
+export const filePath = (path) => `files/${path.split("/").map(encodeURIComponent).join("/")}`;
 
 // Without a version this only creates, so that no file is replaced unseen.
 export function save(name, text, version) {

@@ -21,7 +21,9 @@ export function suggestions(lines, known) {
   const at = path.findLastIndex((each) => each.isItem && strategyOf(each.key));
   const strategy = strategyOf(path[at]?.key);
   const options = known.schema.definitions.job.properties;
-  const columns = columnsAt(lines.length, known.steps);
+  const argument = strategy && argumentAt(before, path, strategy);
+  if (argument?.name === "path" && /:\s+["']?[^\s,]*$/.test(before)) return paths(lines.at(-1), known.files);
+  const columns = /^\d/.test(lines.at(-1).slice(before.length)) ? [] : columnsAt(lines.length, known.steps, before, argument);
 
   if (/^\s*-\s+$/.test(before)) {
     const opensStep = above.length === 1 || (above.length === 2 && above[1].isItem);
@@ -66,14 +68,38 @@ function startsFlowKey(before) {
   return open.join("") === "{" && /[{,]\s*$/.test(before);
 }
 
-function columnsAt(line, steps) {
-  const step = steps.findLast((each) => each.line <= line);
+// The argument whose value the cursor is in. A strategy's own key stands for its first.
+function argumentAt(before, path, strategy) {
+  const key = [...before.matchAll(/([^\s{,"':]+)["']?:\s/g)].at(-1)?.[1] ?? path.at(-1).key;
+  const all = strategy.arguments;
+  return key === strategy.name ? all[0] : all.find((each) => each.name === key) ?? all.find((each) => each.name.includes(" "));
+}
+
+const isInQuotes = (before) => /(?:^\s*-\s+|:\s+|[[,]\s*)(?:"[^"]*|'[^']*)$/.test(before);
+const asScalar = (text) => (/^[\p{L}_][\p{L}\p{N}_ ./-]*(?<! )$/u.test(text) ? text : JSON.stringify(text));
+
+function paths(line, files) {
+  const replaces = /[^\s"']*$/;
+  const typed = line.match(replaces)[0].toLowerCase();
+  const folder = typed.slice(0, typed.lastIndexOf("/") + 1);
+  return files.filter((path) => path.toLowerCase().startsWith(folder))
+    .map((path) => ({ caption: path, value: isInQuotes(line) ? path : asScalar(path), meta: "file", replaces }));
+}
+
+function columnsAt(line, steps, before, argument) {
+  const step = steps.findLast((each) => each.line && each.line <= line);
   const columns = step && (line <= step.last_line ? step.columns_in : step.columns_out ?? step.columns_in);
-  return Object.entries(columns ?? {}).map(([name, type]) => ({
-    caption: name,
-    value: /^[\p{L}_][\p{L}\p{N}_]*$/u.test(name) ? name : `\`${name}\``,
-    meta: type ?? "column",
-  }));
+  return Object.entries(columns ?? {}).map(([name, type]) => ({ caption: name, meta: type ?? "column", ...spelling(name, before, argument) }));
+}
+
+// SQL needs backticks around an odd name, but YAML lets no value start with one, so that value is put in quotes.
+function spelling(name, before, argument) {
+  if (/^[\p{L}_][\p{L}\p{N}_]*$/u.test(name)) return { value: name };
+  const isKey = /^\s+$/.test(before) || startsFlowKey(before);
+  if (isKey || (argument && !argument.takes.includes("expression"))) return { value: isInQuotes(before) ? name : asScalar(name) };
+  const sql = `\`${name.replaceAll("`", "``")}\``;
+  const startsValue = /(?:^\s*-\s+|:\s+|:\s+\[(?:[^(]*,)?\s*)$/.test(before) && !isInQuotes(before);
+  return startsValue ? { value: JSON.stringify(sql), back: 1 } : { value: sql };
 }
 
 const named = (names, meta) => names.map((value) => ({ value, meta }));

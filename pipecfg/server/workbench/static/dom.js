@@ -37,8 +37,14 @@ export function grid(headings, rows) {
 
 export function problem(error) {
   const faults = (error.faults ?? []).map((fault) =>
-    h("pre", {}, fault.line ? `Line ${fault.line}: ` : "", fault.message));
-  return h("div.problem", { role: "alert" }, faults.length ? faults : h("pre", {}, error.message));
+    message(`${fault.line ? `Line ${fault.line}: ` : ""}${fault.message}`));
+  return h("div.problem", { role: "alert" }, faults.length ? faults : message(error.message));
+}
+
+// Only the first line wraps, since the others may be rows or code whose columns line up.
+export function message(text) {
+  const [first, ...rest] = text.split("\n");
+  return [h("pre", {}, first), rest.length > 0 && h("pre.aligned", { tabindex: 0 }, rest.join("\n"))];
 }
 
 const latest = new WeakMap();
@@ -51,6 +57,36 @@ export async function show(element, load, meanwhile) {
   if (latest.get(element) === load) fill(element, content);
 }
 
+// Calls `draw` with what `load` gives, and again whenever that changes, for as long as the element is on the page.
+// Returns a function that looks at once.
+export async function watch(element, load, draw, { every = 1500, until } = {}) {
+  const outdated = document.querySelector("#outdated");
+  let [shown, asked, absences] = [undefined, 0, 0];
+  let isDone = false;
+
+  async function refresh() {
+    const number = ++asked;
+    const value = await load();
+    if (number !== asked || JSON.stringify(value) === shown) return;
+    [shown, isDone] = [JSON.stringify(value), until?.(value)];
+    draw(value);
+  }
+
+  async function tick() {
+    // A view is put on the page some time after it starts to watch.
+    absences = element.isConnected ? Infinity : absences + every;
+    if (isDone || (!element.isConnected && absences > 30_000)) return;
+    if (element.isConnected && !document.hidden) {
+      await refresh().then(() => fill(outdated), (error) => fill(outdated, `Not up to date. ${error.message}`));
+    }
+    setTimeout(tick, every);
+  }
+
+  await refresh();
+  setTimeout(tick, every);
+  return refresh;
+}
+
 export function dialog(title, ...children) {
   const element = h("dialog", { "aria-label": title, onclose: () => element.remove() }, h("h2", {}, title), children);
   document.body.append(element);
@@ -58,8 +94,18 @@ export function dialog(title, ...children) {
   return element;
 }
 
+// Resolves to the label of the chosen button, or to nothing. The last is the main one.
+export function choose(title, content, ...labels) {
+  return new Promise((resolve) => {
+    const choices = labels.map((label, index) => button(label, () => box.close(label), index === labels.length - 1 ? "primary" : ""));
+    const box = dialog(title, content, h("div.actions", {}, button("Cancel", () => box.close()), choices));
+    box.addEventListener("close", () => resolve(box.returnValue || undefined));
+  });
+}
+
 export function download(name, blob) {
-  const url = URL.createObjectURL(blob);
+  // With its own type, a user's HTML or SVG could be opened as a page of this origin.
+  const url = URL.createObjectURL(new Blob([blob], { type: "application/octet-stream" }));
   h("a", { href: url, download: name }).click();
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
@@ -69,8 +115,14 @@ export function moment(iso) {
   return text && h("time", { datetime: iso, title: iso }, text);
 }
 
-export function duration(seconds) {
-  if (seconds == null) return "";
+export function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log10(bytes || 1) / 3));
+  return power ? `${(bytes / 1000 ** power).toFixed(1)} ${" kMG"[power]}B` : counted(bytes, "byte");
+}
+
+export function duration(value) {
+  if (value == null) return "";
+  const seconds = Number(value.rawJSON ?? value);
   if (seconds < 0.001) return "< 1 ms";
   if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
   return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;

@@ -6,11 +6,31 @@ ace.config.set("useStrictCSP", true);
 
 const Range = ace.require("ace/range").Range;
 
-export function createEditor(text, { complete, onGutter }) {
+const WORD = /[\p{L}\p{N}_]*$/u;
+
+function yamlMode() {
+  const mode = new (ace.require("ace/mode/yaml").Mode)();
+  const byBrackets = mode.getNextLineIndent.bind(mode);
+  mode.getNextLineIndent = (state, line, tab) => {
+    const [, lead] = line.match(/^(\s*(?:-\s+)*)[^\s#][^#]*:\s*(?:#.*)?$/) ?? [];
+    return lead === undefined ? byBrackets(state, line, tab) : " ".repeat(lead.length) + tab;
+  };
+  return mode;
+}
+
+// A suggestion may replace more than the word at the cursor, and leave the cursor `back` from its end.
+function insertMatch(editor, { value, replaces = WORD, back = 0 }) {
+  const { row, column } = editor.getCursorPosition();
+  const start = editor.session.getLine(row).slice(0, column).search(replaces);
+  const end = editor.session.replace(new Range(row, start, row, column), value);
+  editor.selection.moveTo(row, end.column - back);
+}
+
+export function createEditor(text, { complete, onGutter, onFocus }) {
   const editor = ace.edit(h("div.editor"), {
     value: text,
     useWorker: false,
-    mode: "ace/mode/yaml",
+    mode: yamlMode(),
     theme: { cssClass: "ace-pipecfg" },
     tabSize: 2,
     fontSize: 13,
@@ -25,10 +45,15 @@ export function createEditor(text, { complete, onGutter }) {
   editor.renderer.setScrollMargin(8, 8);
   editor.completers = [{
     identifierRegexps: [/[\p{L}\p{N}_]/u],
-    triggerCharacters: [":", "{"],
+    triggerCharacters: [":", "{", "/"],
     getCompletions: (_editor, session, { row, column }, _prefix, done) =>
-      done(null, complete([...session.getLines(0, row).slice(0, row), session.getLine(row).slice(0, column)])),
+      done(null, complete([...session.getLines(0, row).slice(0, row), session.getLine(row).slice(0, column)])
+        .map((each) => ({ ...each, completer: { insertMatch } }))),
   }];
+  // A list that opened by itself has nothing selected, so that Enter starts a new line.
+  const completer = ace.require("ace/autocomplete").Autocomplete.for(editor);
+  Object.defineProperty(completer, "autoSelect", { get: () => !completer.autoShown, set() {} });
+  editor.on("focus", onFocus);
   editor.on("guttermousedown", (event) => {
     event.stop();
     onGutter(event.getDocumentPosition().row + 1);
@@ -40,6 +65,7 @@ export function createEditor(text, { complete, onGutter }) {
   return {
     element: editor.container,
     text: () => editor.getValue(),
+    setText: (newer) => editor.setValue(newer, -1),
     line: () => editor.getCursorPosition().row + 1,
     onChange: (listener) => editor.on("change", listener),
     destroy: () => editor.destroy(),
@@ -51,7 +77,7 @@ export function createEditor(text, { complete, onGutter }) {
 
     markStep(step) {
       session.removeMarker(stepMark);
-      if (!step) return;
+      if (!step?.line) return;
       stepMark = session.addMarker(new Range(step.line - 1, 0, step.last_line - 1, Infinity), "step-mark", "fullLine");
       editor.renderer.scrollCursorIntoView({ row: step.line - 1, column: 0 }, 0.5);
     },

@@ -4,12 +4,12 @@ import { button, h } from "./dom.js";
 
 export function graph(source, onStep) {
   const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-  for (const step of svg.querySelectorAll("[data-line]")) {
-    const choose = () => onStep(Number(step.dataset.line));
+  for (const step of svg.querySelectorAll("[data-step]")) {
+    const choose = () => (step.focus(), onStep(Number(step.dataset.step)));
     step.setAttribute("tabindex", 0);
     step.setAttribute("role", "button");
     step.addEventListener("click", choose);
-    step.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && choose());
+    step.addEventListener("keydown", (event) => ["Enter", " "].includes(event.key) && (event.preventDefault(), choose()));
   }
   const frame = h("div.picture.fitted", {}, svg);
   const zoom = button("Full size", () => {

@@ -2,6 +2,7 @@
 
 import { takeTokenFromAddress } from "./api.js";
 import { empty, h, show } from "./dom.js";
+import { filesView, fileView } from "./files.js";
 import { pipelineView } from "./pipeline.js";
 import { pipelinesView } from "./pipelines.js";
 import { runsView, runView } from "./runs.js";
@@ -9,6 +10,7 @@ import { strategiesView } from "./strategies.js";
 
 const VIEWS = {
   pipelines: [pipelinesView, pipelineView],
+  files: [filesView, fileView],
   runs: [runsView, runView],
   strategies: [strategiesView, strategiesView],
 };
@@ -49,6 +51,10 @@ document.querySelector("#theme").addEventListener("click", () => {
   localStorage.setItem("pipecfg-theme", theme);
   setTheme(theme);
 });
+// A file that is dropped beside its target would take the place of the page.
+for (const kind of ["dragover", "drop"]) {
+  addEventListener(kind, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+}
 addEventListener("hashchange", route);
 addEventListener("beforeunload", (event) => current?.isUnsaved() && event.preventDefault());
 route();

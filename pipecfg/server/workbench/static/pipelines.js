@@ -1,7 +1,7 @@
 // The list of pipelines.
 
 import { get } from "./api.js";
-import { button, counted, dialog, empty, field, fill, grid, h, href, moment, pill } from "./dom.js";
+import { button, counted, dialog, empty, field, fill, grid, h, href, moment, pill, watch } from "./dom.js";
 import { createForm } from "./saving.js";
 
 const STARTERS = {
@@ -39,7 +39,7 @@ pipeline:
 };
 
 export async function pipelinesView() {
-  const pipelines = await get("pipelines");
+  let pipelines, checked;
   const list = h("div.card");
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter pipelines", oninput: draw });
 
@@ -48,10 +48,18 @@ export async function pipelinesView() {
     const found = pipelines.filter((each) => `${each.name} ${each.description ?? ""}`.toLowerCase().includes(wanted));
     if (found.length) fill(list, grid(["Pipeline", "Faults", "Triggers", "Last run"], found.map(row)));
     else if (pipelines.length) fill(list, empty("No pipeline matches", "Try fewer letters."));
-    else fill(list, empty("No pipelines yet", "Choose New pipeline, or put a YAML file in the served folder."));
+    else fill(list, empty("No pipelines yet", "Choose New pipeline, or start from ", h("a", { href: href("files") }, "a file of your own"), "."));
   }
 
-  draw();
+  // Finding the faults takes time, so it is done again only when a text has changed.
+  async function load() {
+    const now = await get("pipelines?check=false");
+    const checkOf = ({ name, version }) => checked?.find((each) => each.name === name && each.version === version);
+    if (!now.every(checkOf)) checked = await get("pipelines");
+    return now.map((each) => ({ ...each, faults: checkOf(each)?.faults ?? [] }));
+  }
+
+  await watch(list, load, (value) => ((pipelines = value), draw()));
   return h("div.page", {},
     h("div.heading", {}, h("h1", {}, "Pipelines"), search, button("New pipeline", create, "primary")), list);
 }
@@ -62,14 +70,22 @@ function row({ name, description, faults, triggers, last_run: run }) {
     faults.length
       ? [pill("failed", counted(faults.length, "fault")), h("p.quiet.clipped", {}, faults[0].message)]
       : h("span.quiet", {}, "–"),
-    triggers.length ? triggers.map((each) => h("code.tag", {}, inWords(each))) : h("span.quiet", {}, "–"),
+    triggers.length ? triggers.map(triggerView) : h("span.quiet", {}, "–"),
     run
       ? h("a.bare", { href: href("runs", run.id) }, pill(run.status), h("p.quiet", {}, moment(run.started)))
       : h("span.quiet", {}, "never"),
   ];
 }
 
-const inWords = (trigger) => Object.entries(trigger).map(([key, value]) => `${key}: ${value}`).join(", ");
+function triggerView({ timezone, next, ...trigger }) {
+  const [[kind, value]] = Object.entries(trigger);
+  const format = { dateStyle: "medium", timeStyle: "short", timeZone: timezone };
+  return [
+    h("code.tag", {}, `${kind}: ${value}`),
+    kind === "webhook" && h("p.quiet", {}, `POST /hooks/${value}`),
+    next && h("p.quiet", {}, "next ", h("time", { datetime: next }, new Date(next).toLocaleString(undefined, format)), ` (${timezone})`),
+  ];
+}
 
 function create() {
   const starter = h("select", { onchange: draw }, Object.keys(STARTERS).map((name) => h("option", {}, name)));

@@ -1,27 +1,47 @@
-// Tables and other values, and a run's result in pages.
+// Tables, files and other values: their first rows, or all of them in pages.
 
-import { parse, request } from "./api.js";
-import { button, counted, download, h, show } from "./dom.js";
+import { get, read, request } from "./api.js";
+import { button, counted, download, h, message, show } from "./dom.js";
 
 const PAGE = 50;
+const FORMATS = { CSV: "csv", Excel: "xlsx", Parquet: "parquet" };
+const PICTURES = { png: "image/png", jpg: "image/jpeg", jpeg: "image/jpeg", gif: "image/gif", svg: "image/svg+xml" };
 
 const isNumber = (value) => typeof value === "number" || JSON.isRawJSON(value);
 
 export const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value));
 
-export function valueView(value, columns) {
-  if (!columns) {
-    return h("pre.source", { tabindex: 0 }, typeof value === "string" ? value : JSON.stringify(value ?? null, null, 2));
-  }
-  const names = Object.keys(columns);
-  const look = (name) => (value.some((row) => isNumber(row[name])) ? "number" : null);
-  const head = names.map((name) => h("th", { scope: "col", class: look(name) }, name, h("small", {}, columns[name])));
-  const body = value.map((row) => h("tr", {}, names.map((name) => cell(row[name], look(name)))));
+const valueView = (value) =>
+  h("pre.source", { tabindex: 0 }, typeof value === "string" ? value : JSON.stringify(value ?? null, null, 2));
+
+// The order comes from `names`, since JavaScript moves keys such as "2024" to the front of an object.
+function tableView(rows, { names, columns }) {
+  const looks = names.map((name) => (rows.some((row) => isNumber(row[name])) ? "number" : null));
+  const head = names.map((name, at) => h("th", { scope: "col", class: looks[at] }, name, h("small", {}, columns[name])));
+  const body = rows.map((row) => h("tr", {}, names.map((name, at) => cell(row[name], columns[name], looks[at]))));
   return h("div.data", { tabindex: 0, role: "group", "aria-label": "Rows" },
     h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
 }
 
-const cell = (value, look) => h("td", { class: look }, value == null ? h("i.quiet", {}, "null") : asText(value));
+// A float shows its 15 reliable digits, as in the terminal.
+function cell(value, type, look) {
+  if (value == null) return h("td", { class: look }, h("i.quiet", {}, "null"));
+  const whole = asText(value);
+  const text = type === "float" && isNumber(value) ? String(Number(Number(whole).toPrecision(15))) : whole;
+  return h("td", { class: look, title: Number(text) !== Number(whole) && text !== whole && whole }, text);
+}
+
+export const messagesView = (messages) => messages?.length > 0 &&
+  h("section.messages", { "aria-label": "Messages" }, h("h2", {}, "Messages"),
+    messages.map(({ level, text }) => h("div", { "data-level": level }, message(text))));
+
+// The answer for the first rows of a step or a file.
+export const headView = (answer) => [
+  "value" in answer
+    ? valueView(answer.value)
+    : [tableView(answer.rows, answer), h("p.quiet", {}, answer.truncated && "The first ", counted(answer.rows.length, "row"))],
+  messagesView(answer.messages),
+];
 
 // The server's name for a file says, for one, whether it holds all the rows.
 function attachmentName(response) {
@@ -36,47 +56,57 @@ export function downloadButton(label, path, said, name) {
   }));
 }
 
-export async function fileOrValue(response, valueViewOf) {
-  const name = attachmentName(response);
-  if (!name) return valueViewOf(parse(await response.text()));
-  const blob = await response.blob();
-  return h("p", {}, button(`Download ${name}`, () => download(name, blob)));
+export const pictureType = (name) => new Map(Object.entries(PICTURES)).get(name.split(".").at(-1).toLowerCase());
+
+// In an image, and from a data URL, an SVG runs no script and has no origin.
+async function picture(name, response) {
+  const reader = new FileReader();
+  reader.readAsDataURL(new Blob([await response.blob()], { type: pictureType(name) }));
+  await new Promise((resolve) => reader.addEventListener("loadend", resolve));
+  return h("img.chart", { src: reader.result, alt: name });
 }
 
-export function resultView(id) {
-  const element = h("section.result", { "aria-label": "Result" });
-  const path = `runs/${id}/result`;
-  const title = h("h2", {}, "Result");
+export async function fileContent(name, path) {
+  return pictureType(name) ? picture(name, await request("GET", path)) : headView(await get(`${path}?rows=true`));
+}
+
+// A run's result or its bad rows.
+export function keptView(label, path) {
+  const element = h("section.result", { "aria-label": label });
+  const [title, said] = [h("h2", {}, label), h("div")];
 
   const turn = (offset) => show(element, async () => {
     try {
       const response = await request("GET", `${path}?offset=${offset}&limit=${PAGE}`);
-      const view = await fileOrValue(response, (page) => (page.columns ? pageView(page, offset) : valueView(page.result)));
-      return view.matches(".paged") ? view : [title, view];
+      const name = attachmentName(response);
+      if (name) return [title, pictureType(name) && (await picture(name, response)), downloadButton(`Download ${name}`, path, said), said];
+      const page = await read(response);
+      return page.columns ? pageView(page, offset) : [title, valueView(page.result)];
     } catch (error) {
       if (error.status !== 404) throw error;
-      return [title, h("p.quiet", {}, "This run's result is not kept.")];
+      return [title, h("p.quiet", {}, "It is not kept.")];
     }
   });
 
-  function pageView({ result, columns, rows, kept }, offset) {
+  function pageView(page, offset) {
+    const { result, rows, kept } = page;
     const end = offset + result.length;
-    const said = h("div");
     const size = kept === rows ? counted(rows, "row") : `only the first ${counted(kept, "row")} are kept`;
-    const step = (label, to, isPossible) =>
-      h("button", { type: "button", disabled: !isPossible, onclick: () => turn(to).then(() => refocus(label)) }, label);
-    return h("div.paged", {},
+    const step = (text, to, isPossible) =>
+      h("button", { type: "button", disabled: !isPossible, onclick: () => turn(to).then(() => refocus(text)) }, text);
+    return [
       h("div.heading", {}, title, h("span.quiet", {}, size), h("span.gap"),
-        downloadButton("CSV", `${path}?format=csv`, said), downloadButton("Parquet", `${path}?format=parquet`, said)),
+        h("span.group", {}, Object.entries(FORMATS).map(([text, format]) => downloadButton(text, `${path}?format=${format}`, said)))),
       said,
-      valueView(result, columns),
+      tableView(result, page),
       result.length < kept && h("div.actions", {}, h("span.quiet", {}, `Rows ${offset + 1} to ${end}`),
-        step("Previous", Math.max(0, offset - PAGE), offset > 0), step("Next", end, end < kept)));
+        step("Previous", Math.max(0, offset - PAGE), offset > 0), step("Next", end, end < kept)),
+    ];
   }
 
-  function refocus(label) {
+  function refocus(text) {
     const enabled = [...element.querySelectorAll(".actions button:enabled")];
-    (enabled.find((each) => each.textContent === label) ?? enabled[0])?.focus();
+    (enabled.find((each) => each.textContent === text) ?? enabled[0])?.focus();
   }
 
   turn(0);

@@ -1,11 +1,11 @@
-// Starting a run, with values for its environment and an input.
+// Values for a pipeline's environment and its input, and the panel that starts a run and follows it.
 
-import { parse, pipelinePath, post } from "./api.js";
-import { empty, field, fill, form, h, show } from "./dom.js";
+import { isConflict, parse, pipelinePath, post } from "./api.js";
+import { empty, field, fill, form, h, show, watch } from "./dom.js";
 import { asText } from "./result.js";
-import { liveRun } from "./runs.js";
+import { isActive, liveRun, runsOf } from "./runs.js";
 
-export function fromJson(text, what) {
+function fromJson(text, what) {
   try {
     return parse(text);
   } catch (error) {
@@ -13,8 +13,8 @@ export function fromJson(text, what) {
   }
 }
 
-// A number, a list or a mapping where the text is one in JSON; otherwise the text itself.
-export function typed(text) {
+// A number, a list or a mapping where the text is one in JSON; otherwise the text itself, which the run may read as YAML.
+function typed(text) {
   try {
     return parse(text);
   } catch {
@@ -22,10 +22,10 @@ export function typed(text) {
   }
 }
 
-export function runPanel(name, environment, { signal, start, goTo }) {
-  const values = h("div.fields");
+export function settingsForm(environment, { onSubmit, onChange }) {
+  const fields = h("div.fields");
   const input = h("textarea", { rows: 2, spellcheck: "false" });
-  const outcome = h("div", {}, empty("Not run yet", "Run starts the saved pipeline, and writes its files."));
+  const changed = h("span.quiet");
   let controls = new Map();
   let declared;
 
@@ -36,26 +36,65 @@ export function runPanel(name, environment, { signal, start, goTo }) {
       control.placeholder = asText(value);
       return [key, control];
     }));
-    fill(values, [...controls].map(([key, control]) => field(key, control)));
+    fill(fields, [...controls].map(([key, control]) => field(key, control)));
   }
 
+  const filled = () => [...controls].filter(([, control]) => control.value !== "");
+
   // Only what was filled in is sent, so that the rest stays as the file has it.
-  function settings() {
-    const given = [...controls].filter(([, control]) => control.value !== "")
-      .map(([key, { value }]) => [key, typeof declared[key] === "string" ? value : typed(value)]);
+  function values() {
+    const given = filled().map(([key, { value }]) => [key, typeof declared[key] === "string" ? value : typed(value)]);
     return {
       ...(given.length && { environment: Object.fromEntries(given) }),
       ...(input.value.trim() && { input: fromJson(input.value, "The input") }),
     };
   }
 
-  const run = () => show(outcome, async () => {
-    const { id } = await post(`${pipelinePath(name)}/run?wait=false`, settings());
-    return liveRun(id, { signal, goTo });
-  }, "Starting…");
+  function oninput() {
+    const names = [...filled().map(([key]) => key), ...(input.value.trim() ? ["input"] : [])];
+    fill(changed, names.length > 0 && ` set: ${names.join(", ")}`);
+    onChange();
+  }
 
   setEnvironment(environment);
-  const options = h("details.settings", {}, h("summary", {}, "Environment and input"),
-    form(start, values, field("Input", input, "JSON, for the first step"), h("button", {}, "Run with these")));
-  return { element: h("div", {}, options, outcome), run, setEnvironment };
+  const element = h("details.settings", { oninput }, h("summary", {}, "Environment and input", changed),
+    form(onSubmit, fields, field("Input", input, "JSON, for the first step"), h("button", {}, "Run with these")));
+  return { element, values, setEnvironment };
+}
+
+// Until a run is started here, it shows the pipeline's latest one, whoever started that.
+export function runPanel(name, { goTo, onBusy, onFound }) {
+  const element = h("div", {}, empty("Not run yet", "Run starts the saved pipeline, and writes its files."));
+  let shown;
+  let isOwn = false;
+
+  function follow(id) {
+    shown = id;
+    const onChange = (run) => shown === id && onBusy(isActive(run));
+    return liveRun(id, { goTo, onChange, onRestart: (next) => show(element, () => follow(next)) });
+  }
+
+  // Resolves to whether the file still had this version.
+  async function start(version, values) {
+    let isCurrent = true;
+    [isOwn, shown] = [true, undefined];
+    await show(element, async () => {
+      try {
+        return await follow((await post(`${pipelinePath(name)}/run?wait=false`, { ...values(), version })).id);
+      } catch (error) {
+        isCurrent = !isConflict(error);
+        onBusy(false);
+        throw error;
+      }
+    }, "Starting…");
+    return isCurrent;
+  }
+
+  watch(element, () => runsOf(name, 20), (runs) => {
+    const run = runs.findLast(isActive) ?? runs[0];
+    if (isOwn || !run || run.id === shown) return;
+    if (shown === undefined && isActive(run)) onFound();
+    show(element, () => follow(run.id));
+  }, { until: () => isOwn }).catch(() => {});
+  return { element, start };
 }

@@ -1,84 +1,112 @@
 // Past runs, and one run as it goes on.
 
 import { get, post } from "./api.js";
-import { button, counted, duration, empty, fill, grid, h, href, moment, pill, problem, show } from "./dom.js";
-import { downloadButton, resultView } from "./result.js";
+import { button, counted, duration, empty, fill, grid, h, href, message, moment, pill, problem, show, size, watch } from "./dom.js";
+import { downloadButton, fileContent, keptView, messagesView, pictureType } from "./result.js";
 
 const PAGE = 50;
-const POLL_EVERY = 300; // ms
+const MOST_LISTED = 1000;
+const MOST_CHARTS = 6; // that are shown unasked
 
-const isActive = (run) => ["queued", "running"].includes(run.status);
+export const isActive = (run) => ["queued", "running"].includes(run.status);
+
+const nameOf = (run) => (run.pipeline === "(call)" && run.trigger.startsWith("call ") ? run.trigger.slice(5) : run.pipeline);
+
+export const runsOf = (pipeline, limit) => get(`runs?${new URLSearchParams({ limit, ...(pipeline && { pipeline }) })}`);
 
 export async function runsView() {
   return h("div.page", {}, h("div.heading", {}, h("h1", {}, "Runs")), h("div.card", {}, await runList()));
 }
 
 export async function runList(pipeline) {
-  const element = h("div");
-  const runs = [];
+  const element = h("div.history");
+  let wanted = PAGE;
 
-  async function more() {
-    const before = runs.at(-1)?.id;
-    const query = new URLSearchParams({ limit: PAGE, ...(pipeline && { pipeline }), ...(before && { before }) });
-    const page = await get(`runs?${query}`);
-    runs.push(...page);
-    if (!runs.length) return empty("No runs yet", "Every run is listed here, whoever or whatever started it.");
-    return [
-      grid(["Run", "Status", "Started", "Took", "Trigger"], runs.map((run) => [
-        [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${run.pipeline} `, `#${run.id}`),
-          run.error && h("p.quiet.clipped", {}, run.error)],
-        pill(run.status), moment(run.started), duration(run.seconds), run.trigger,
-      ])),
-      page.length === PAGE && h("div.actions", {}, button("Older runs", () => show(element, () => more(), "Loading…"))),
-    ];
+  async function load() {
+    const runs = await runsOf(pipeline, Math.min(wanted, MOST_LISTED));
+    while (runs.length % MOST_LISTED === 0 && runs.length && runs.length < wanted) {
+      const query = { limit: Math.min(wanted - runs.length, MOST_LISTED), before: runs.at(-1).id, ...(pipeline && { pipeline }) };
+      const older = await get(`runs?${new URLSearchParams(query)}`);
+      if (!older.length) break;
+      runs.push(...older);
+    }
+    return { runs, hasOlder: runs.length >= wanted };
   }
 
-  return fill(element, await more());
+  function draw({ runs, hasOlder }) {
+    if (!runs.length) return fill(element, empty("No runs yet", "Every run is listed here, whoever or whatever started it."));
+    fill(element,
+      grid(["Run", "Status", "Started", "Took", "Trigger"], runs.map((run) => [
+        [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${nameOf(run)} `, `#${run.id}`),
+          run.error && h("p.quiet.clipped", { title: run.error }, run.error)],
+        pill(run.status), moment(run.started), duration(run.seconds), run.trigger,
+      ])),
+      hasOlder && h("div.actions", {}, button("Older runs", () => ((wanted += PAGE), refresh()))));
+  }
+
+  const refresh = await watch(element, load, draw);
+  return element;
 }
 
-export async function runView(id, { signal }) {
+export async function runView(id) {
   const path = `runs/${encodeURIComponent(id)}`;
-  const [run, pipelines] = await Promise.all([get(path), get("pipelines")]);
-  const said = h("div");
+  const [run, pipelines] = await Promise.all([get(`${path}?result=false`), get("pipelines?check=false")]);
+  const [said, config] = [h("div"), h("div")];
+  const onChange = (now) => now.config && !config.hasChildNodes() &&
+    fill(config, h("details.settings", {}, h("summary", {}, "The config's text at the time"), h("pre.source", {}, now.config)));
   return h("div.page", {},
-    h("div.heading", {}, h("h1", {}, run.pipeline),
+    h("div.heading", {}, h("h1", {}, nameOf(run)),
       pipelines.some((each) => each.name === run.pipeline) &&
         h("a.button", { href: href("pipelines", run.pipeline) }, "Open the pipeline"),
       downloadButton("Download the report", `${path}/report`, said, `run-${run.id}.html`)),
     said,
-    h("div.card.padded", {}, await liveRun(run.id, { signal })),
-    run.config && h("details.settings", {}, h("summary", {}, "The config, as it was run"),
-      h("pre.source", {}, run.config)));
+    h("div.card.padded", {}, await liveRun(run.id, { onChange })),
+    config);
 }
 
-export async function liveRun(id, { signal, goTo }) {
-  const [status, said, body] = [h("span", { role: "status" }), h("div"), h("div.run")];
-  const facts = h("span.quiet");
-  const cancel = button("Cancel", () => show(said, async () => void (await post(`runs/${id}/cancel`))));
+export async function liveRun(id, { goTo, onChange, onRestart = (next) => (location.hash = href("runs", next)) } = {}) {
+  const [status, facts, said, body] = [h("span", { role: "status" }), h("span.quiet"), h("div"), h("div.run")];
+  const action = (label, verb, then) => {
+    const control = button(label, async () => {
+      control.disabled = true;
+      await show(said, async () => void then(await post(`runs/${id}/${verb}`)));
+      control.disabled = false;
+    });
+    return control;
+  };
+  const cancel = action("Cancel", "cancel", () => {});
+  const restart = action("Start again", "restart?wait=false", (next) => onRestart(next.id));
 
   function draw(run) {
     if (status.textContent !== run.status) fill(status, pill(run.status));
     fill(facts, moment(run.started), [duration(run.seconds), run.trigger].map((each) => each && ` · ${each}`));
-    cancel.hidden = !isActive(run);
-    fill(body, errors(run, goTo), run.status === "succeeded" && resultView(id), steps(run), files(run));
-    if (isActive(run)) setTimeout(poll, POLL_EVERY);
+    [cancel.hidden, restart.hidden] = [!isActive(run), !run.can_restart];
+    const kept = !isActive(run) && [
+      run.status === "succeeded" && keptView("Result", `runs/${id}/result`),
+      outputs(run),
+      run.bad_rows.map(({ title }, number) => keptView(title, `runs/${id}/bad-rows/${number}`)),
+      messagesView(run.messages),
+    ];
+    fill(body, given(run), errors(run, goTo), kept, steps(run), otherFiles(run));
+    onChange?.(run);
   }
 
-  function poll() {
-    if (signal.aborted || !body.isConnected) return;
-    get(`runs/${id}`).then(draw, (error) => fill(said, problem(error), button("Try again", () => (fill(said), poll()))));
-  }
+  await watch(body, () => get(`runs/${id}?result=false`), draw, { every: 300, until: (run) => !isActive(run) });
+  return [h("div.heading", {}, h("h2", {}, `Run #${id}`), status, facts, h("span.gap"), restart, cancel), said, body];
+}
 
-  draw(await get(`runs/${id}`));
-  return [h("div.heading", {}, h("h2", {}, `Run #${id}`), status, facts, h("span.gap"), cancel), said, body];
+function given({ overrides, input }) {
+  const values = [...Object.entries(overrides), ...(input == null ? [] : [["input", input]])];
+  return values.length > 0 && h("section.given", { "aria-label": "Set for this run" },
+    h("span.quiet", {}, "Set for this run"), values.map(([name, value]) => h("code.tag", {}, `${name}: ${value}`)));
 }
 
 function errors(run, goTo) {
   if (!run.errors?.length) return run.error && problem({ message: run.error });
-  return run.errors.map(({ line, message, frames, retried }) => h("div.problem", { role: "alert" },
+  return run.errors.map(({ line, message: text, frames, retried }) => h("div.problem", { role: "alert" },
     line && (goTo ? button(`Line ${line}`, () => goTo(line), "plain") : h("b", {}, `Line ${line}`)),
     retried && " (tried again)",
-    h("pre", {}, message, frames && `\n${frames}`)));
+    message(frames ? `${text}\n${frames}` : text)));
 }
 
 function steps(run) {
@@ -87,7 +115,6 @@ function steps(run) {
   const remarks = (step) => [
     step.rows != null && counted(step.rows, "row"),
     step.rejected && `${step.rejected} rejected`,
-    step.note,
     step.attempts > 1 && counted(step.attempts, "attempt"),
   ].filter(Boolean).join(", ");
   return all.length > 0 && h("section.steps", { "aria-label": "Steps of the run" },
@@ -101,7 +128,26 @@ function steps(run) {
     ])));
 }
 
-function files(run) {
-  return run.files?.length > 0 && h("section.steps", {}, h("h2", {}, "Files"),
-    grid(["File", "Use", "Rows"], run.files.map((file) => [h("code", {}, file.target), file.verb, file.rows])));
+function outputs(run) {
+  const charts = run.outputs.filter((each) => each.kept && pictureType(each.name)).slice(0, MOST_CHARTS);
+  return run.outputs.length > 0 && h("section.outputs", { "aria-label": "Outputs" }, h("h2", {}, "Outputs"),
+    run.outputs.map((output, number) => {
+      const [path, content, said] = [`runs/${run.id}/outputs/${number}`, h("div"), h("div")];
+      const open = () => show(content, () => fileContent(output.name, path), "Reading…");
+      const rows = run.files.findLast((file) => file.verb === "wrote" && file.target === output.target)?.rows;
+      if (charts.includes(output)) open();
+      const actions = output.kept
+        ? [!output.is_folder && !charts.includes(output) && button("Open", open), downloadButton("Download", path, said)]
+        : h("span.quiet", {}, "Too large to keep with the run: see ", h("a", { href: href("files") }, "Files"));
+      return h("div", { role: "group", "aria-label": output.target },
+        h("div.heading", {}, h("code", {}, output.target),
+          h("span.quiet", {}, size(output.size), rows != null && `, ${counted(rows, "row")}`), h("span.gap"), h("span.group", {}, actions)),
+        said, content);
+    }));
+}
+
+function otherFiles(run) {
+  const files = run.files.filter((file) => file.verb !== "wrote" || !run.outputs.some((each) => each.target === file.target));
+  return files.length > 0 && h("section.steps", {}, h("h2", {}, "Sources and targets"),
+    grid(["Place", "Use", "Rows"], files.map((file) => [h("code", {}, file.target), file.verb, file.rows])));
 }

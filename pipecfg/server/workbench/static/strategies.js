@@ -1,9 +1,9 @@
 // The reference, with a form to try each strategy.
 
-import { get, send } from "./api.js";
+import { get, read, request } from "./api.js";
 import { empty, field, form, grid, h, href, show } from "./dom.js";
-import { asText, fileOrValue, valueView } from "./result.js";
-import { fromJson, typed } from "./running.js";
+import { asText } from "./result.js";
+import { liveRun } from "./runs.js";
 
 const SAMPLE = `[{"id": 1, "country": "DE", "amount": 120.5},
  {"id": 2, "country": "FR", "amount": 8},
@@ -17,7 +17,9 @@ export async function strategiesView(name) {
       each.name));
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter strategies" });
   search.addEventListener("input", () => {
-    for (const link of links) link.hidden = !`${link.text} ${link.title}`.toLowerCase().includes(search.value.toLowerCase());
+    strategies.forEach(({ name, description, formats = [] }, index) => {
+      links[index].hidden = ![name, description, ...formats].join(" ").toLowerCase().includes(search.value.trim().toLowerCase());
+    });
   });
   return h("div.reference", {},
     h("div.index", {}, search, h("nav", { "aria-label": "Strategies" }, links)),
@@ -41,33 +43,43 @@ function control({ choices, required }) {
   return h("select", { required }, ["", ...choices].map((choice) => h("option", {}, asText(choice))));
 }
 
-function trial({ name, arguments: all }) {
+// What is typed as YAML, where the argument takes more than text.
+function asYaml(text, takes) {
+  const isLiteral = /^\s*(?:[[{]|(?:-?[\d.]+|true|false|null|"[^"]*")\s*$)/.test(text);
+  return isLiteral && !["text", "expression"].includes(takes) ? text.replaceAll("\n", "\n  ") : JSON.stringify(text);
+}
+
+function trial({ name, module, arguments: all }) {
   const named = all.filter((each) => /^\w+$/.test(each.name)).map((each) => ({ ...each, control: control(each) }));
-  const others = h("textarea", { rows: 2, spellcheck: "false", placeholder: '{"total": "sum(amount)"}' });
+  const others = h("textarea", { rows: 2, spellcheck: "false", placeholder: "total: sum(amount)" });
   const input = h("textarea", { rows: 4, spellcheck: "false" }, SAMPLE);
-  const outcome = h("section", { "aria-label": "Result" });
+  const file = h("input", { type: "file", onchange: () => (input.disabled = file.files.length > 0) });
+  const asTable = h("input", { type: "checkbox", checked: true });
+  const outcome = h("div");
 
   const call = () => show(outcome, async () => {
     const given = named.filter(({ control }) => control.value !== "")
-      .map(({ name, takes, control }) => [name, takes === "text" ? control.value : typed(control.value)]);
-    const response = await send(`strategies/${encodeURIComponent(name)}/call`, {
-      ...(input.value.trim() && { input: fromJson(input.value, "The input") }),
-      ...Object.fromEntries(given),
-      ...(others.value.trim() && fromJson(others.value, "The mapping of other names")),
-    });
-    return fileOrValue(response, (answer) => [
-      valueView(answer.result, answer.columns),
-      answer.truncated && h("a", { href: href("runs", answer.id) }, "More rows"),
-    ]);
+      .map(({ name, takes, control }) => `${name}: ${asYaml(control.value, takes)}`);
+    if (!input.disabled && input.value.trim()) given.push(`input: ${asYaml(input.value)}`);
+    const more = others.value.trim();
+    const body = new FormData();
+    body.append("arguments.yaml", given.join("\n"));
+    if (more) body.append("arguments.yaml", more);
+    if (module && asTable.checked) body.append("input.as", "table");
+    if (input.disabled) body.append("file", file.files[0]);
+    const { id } = await request("POST", `strategies/${encodeURIComponent(name)}/call?wait=false`, { body }).then(read);
+    return liveRun(id);
   }, "Running…");
 
   return h("section.card.padded", { "aria-label": "Try it" },
     h("h2", {}, "Try it"),
-    h("p.quiet", {}, "This is a real run: a strategy that writes will write. Give lists and mappings as JSON."),
+    h("p.quiet", {}, "This is a real run: a strategy that writes will write. Give lists and mappings as in a config: [a, b]."),
     form(call,
       h("div.fields", {}, named.map((each) => field(each.name, each.control, each.required && "required"))),
-      named.length < all.length && field("Other names", others, "a JSON mapping"),
-      field("Input", input, "JSON"),
+      named.length < all.length && field("Other names", others, "one on each line"),
+      field("Input", input, "JSON or YAML"),
+      field("Or a file", file),
+      module && h("label", {}, asTable, " Hand rows or the file on as a table"),
       h("button.primary", {}, `Run ${name}`)),
     outcome);
 }

@@ -1,8 +1,8 @@
-// Panels of which one shows at a time.
+// Panels of which one shows at a time, below what they share.
 
 import { h } from "./dom.js";
 
-export function tabs(panels) {
+export function tabs(panels, shared) {
   const names = Object.keys(panels);
   const buttons = names.map((name) =>
     h("button", { type: "button", role: "tab", onclick: () => open(name), onkeydown: move }, name));
@@ -27,6 +27,6 @@ export function tabs(panels) {
   }
 
   open(names[0]);
-  const element = h("div.panels", {}, h("div", { role: "tablist" }, buttons), bodies);
+  const element = h("div.panels", {}, h("div", { role: "tablist" }, buttons), shared, bodies);
   return { element, open, isOpen: (name) => names[current] === name };
 }

@@ -1,85 +1,14 @@
-"""The workbench, in Chromium. Every test also fails on an error in the console or a request to another origin."""
+"""The workbench's everyday paths."""
 
 import json
-import os
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+from tests.server.workbench.conftest import SALES
+
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-ORDERS = "id,country,amount\n1,DE,120\n2,FR,8\n3,DE,45\n"
-SALES = """\
-# Kept   as typed.
-environment: {least: 10}
-pipeline:
-  - orders:
-      - read: orders.csv
-      - filter: amount >= ${least}
-  - largest:
-      - use: context:orders
-"""
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium")):
-        assert os.environ.get("CI") != "true", "CI needs chromium on PATH"
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-
-
-class Bench:
-    """A tab, and a pipeline that is named after the test."""
-
-    def __init__(self, page, api, name):
-        self.page, self.api, self.name, self.file = page, api, name, api.folder / f"{name}.yaml"
-        self.refusals = []  # the statuses that the test provokes, which Chromium logs
-        self.faults = page.get_by_role("region", name="Faults")
-        self.result = page.get_by_role("region", name="Result")
-        self.offered = page.locator(".ace_autocomplete")
-        (api.folder / "orders.csv").write_text(ORDERS)
-
-    def visit(self, place):
-        self.page.goto(f"{self.api.url}/#token={self.api.token}")
-        expect(self.page.get_by_role("heading", name="Pipelines")).to_be_visible()
-        self.page.goto(f"{self.api.url}/#/{place}")
-
-    def open(self, text):
-        self.file.write_bytes(text.encode())
-        self.visit(f"pipelines/{self.name}")
-        expect(self.faults).to_contain_text("fault")
-
-    def append(self, text):
-        self.page.locator(".editor .ace_scroller").click()
-        self.page.keyboard.press("Control+End")
-        self.page.keyboard.insert_text(text)
-
-    def click(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
-    def complete(self, word):
-        self.page.keyboard.press("Control+Space")
-        expect(self.offered.locator(".ace_selected")).to_contain_text(word)
-        self.page.keyboard.press("Enter")
-
-
-@pytest.fixture
-def bench(browser, api, request):
-    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
-        page, errors, urls = context.new_page(), [], []
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        context.on("request", lambda sent: urls.append(sent.url))
-        bench = Bench(page, api, request.function.__name__[5:45].strip("_"))
-        yield bench
-    assert [each for each in errors if not any(f"status of {code}" in each for code in bench.refusals)] == []
-    assert [url for url in urls if not url.startswith(f"{api.url}/") or api.token in url.partition("#")[0]] == []
 
 
 def test_a_fault_is_fixed_by_completion_and_the_result_is_read(bench):
@@ -155,7 +84,7 @@ def test_a_preview_writes_nothing(bench):
     expect(rows).to_have_count(2)
     bench.page.get_by_role("tab", name="Graph").click()
     bench.page.locator('.picture [data-line="5"]').first.click()
-    expect(rows).to_have_count(3)
+    expect(bench.page.get_by_role("tabpanel", name="Graph").locator("tbody tr")).to_have_count(3)
     assert not (bench.api.folder / "previewed.csv").exists()
     assert bench.api.get("runs", params={"pipeline": bench.name}).json() == []
 

@@ -1,0 +1,82 @@
+import pytest
+
+
+def test_an_upload_is_listed_read_and_never_replaced_unasked(api):
+    assert api.put("files/in/a [1].csv", content="n\n1\n").status_code == 201
+    assert api.put("files/in/a [1].csv", content="n\n2\n").status_code == 409
+    head = api.get("files/in/a [1].csv?rows=true").json()
+    assert (head["rows"], head["columns"]) == ([{"n": 1}], {"n": "integer"})
+    assert api.run(head["starter"]).json()["result"] == [{"rows": 1, "total": 1}]
+    assert api.put("files/in/a [1].csv?replace=true", content="n\n2\n").status_code == 200
+    assert api.get("files/in/a [1].csv").text == "n\n2\n"
+    assert "in/a [1].csv" in [each["path"] for each in api.get("files").json()["files"]]
+    assert [each.name for each in (api.folder / "in").iterdir()] == ["a [1].csv"]
+
+
+def test_a_page_comes_back_only_as_an_attachment(api):
+    api.put("files/page.html", content="<p>hello</p>")
+    headers = api.get("files/page.html").headers
+    assert headers["content-type"] == "application/octet-stream"
+    assert "attachment" in headers["content-disposition"] and "sandbox" in headers["content-security-policy"]
+
+
+@pytest.mark.parametrize(
+    "name", ["m.py", "q.sql", "p.yaml", "p.YML/a.csv", ".pipecfg/a.csv", "..%2Fa.csv", "%2Fa.csv", "out/a.csv", "m.csv"]
+)
+def test_only_data_in_the_folder_is_reached(api, tmp_path_factory, name):
+    if not (api.folder / "m.py").exists():
+        (outside := tmp_path_factory.mktemp("outside")).joinpath("a.csv").write_text("kept")
+        (api.folder / "m.py").write_text("kept")
+        (api.folder / "out").symlink_to(outside)
+        (api.folder / "m.csv").symlink_to("m.py")
+    assert api.put(f"files/{name}?replace=true", content="new").status_code == 403
+    assert api.get(f"files/{name}").status_code in (403, 404)
+    assert name not in [each["path"] for each in api.get("files").json()["files"]]
+    assert (api.folder / "m.py").read_text() == (api.folder / "out/a.csv").read_text() == "kept"
+
+
+def test_a_run_keeps_no_copy_of_what_it_wrote_outside(api):
+    (api.folder / "far.yaml").write_text("pipeline:\n- use: {value: [a: 1]}\n- write: ../far.csv\n- write: near.csv\n")
+    run = api.ended(api.post("pipelines/far/run").json()["id"])
+    assert [each["target"] for each in run["outputs"]] == ["near.csv"]
+
+
+def test_rejected_rows_are_kept_before_their_source_is_replaced(api):
+    (api.folder / "self.csv").write_text("n\n1\n2\n")
+    steps = "- read: self.csv\n- check: n > 1\n  rejects: low\n- write: self.csv\n"
+    id = api.run(f"pipeline:\n{steps}").json()["id"]
+    assert api.get(f"runs/{id}/bad-rows/0").json()["result"] == [{"n": 1, "_error": "n > 1 is false"}]
+    assert api.get(f"runs/{id}/bad-rows/1").status_code == 404
+
+
+def test_an_included_file_is_not_changed_or_shadowed(api):
+    (api.folder / "whole.yaml").write_text("include: [part-*.yaml]\npipeline: [a: [now]]\n")
+    (api.folder / "part-1.yaml").write_text("pipeline:\n- b:\n  - use: context:x\n")
+    (api.folder / "loose.yaml").write_text("pipeline: [c: [now]]\n")
+    assert [fault["line"] for fault in api.post("pipelines/whole/run").json()["faults"]] == [None]
+    assert api.delete("pipelines/part-1").status_code == 403
+    assert api.post("pipelines/part-1/rename", json={"name": "free"}).status_code == 403
+    assert api.post("pipelines/loose/rename", json={"name": "part-2"}).status_code == 403
+    assert api.post("pipelines/loose/rename", json={"name": "part-1"}).status_code == 412
+    assert api.put("pipelines/part-2", content="pipeline: [now]").status_code == 403
+    assert api.delete("pipelines/whole").status_code == 409
+    assert [each.name for each in api.folder.glob("part-*")] == ["part-1.yaml"]
+
+
+def test_a_renamed_pipeline_gains_no_trust(api):
+    (api.folder / "theirs.yaml").write_text("pipeline: [use: theirs]\n")
+    api.put("pipelines/mine", content="pipeline: [read: ../far.csv]\n")
+    assert api.delete("pipelines/theirs", headers={"If-Match": "older"}).status_code == 412
+    assert api.delete("pipelines/theirs").status_code == 204
+    assert api.post("pipelines/mine/rename", json={"name": "theirs"}).json()["trusted"] is False
+    assert api.post("pipelines/theirs/run").status_code == 403
+    assert api.post("pipelines/theirs/run", json={"version": "older"}).status_code == 412
+
+
+def test_neither_a_preview_nor_a_new_name_moves_a_mark(api):
+    (api.folder / "rising.csv").write_text("n\n1\n2\n")
+    (api.folder / "load.yaml").write_text(text := "pipeline:\n- read: rising.csv\n  incremental: n\nfinally: [now]\n")
+    for step in (0, 1):
+        assert api.post("preview", json={"text": text, "name": "load", "step": step}).status_code == 200
+    assert api.post("pipelines/load/run").json()["rows"] == 2
+    assert api.post("pipelines/load/rename", json={"name": "other"}).status_code == 409
