@@ -111,7 +111,7 @@ def download_files(url: str, format: str | None, outputs: Outputs = tuple) -> li
     if any(PurePosixPath(path).name == JOURNAL for path in listing[1]):
         raise half_written_error(remote.label)
     paths = _without_outputs(remote.label, paths, Path(), partial(_remote_identity, remote), outputs)
-    if not (paths := _without_strays(remote.label, _tables_among(paths, format), format)):
+    if not (paths := _without_strays(remote.label, _tables_among(remote.label, paths, format), format)):
         raise DataError(f"no file to read was found at {remote.label}")
     files = remote.download(root, [path.as_posix() for path in paths])
     if len(files) > 1:
@@ -187,7 +187,7 @@ def _find_tables(location: str, expansion: _Expansion, format: str | None, outpu
     for top in folders:
         below = _walk(top, base, skip=_is_bookkeeping, follow_links=True)
         _refuse_broken_links(base, [path for path in below if not path.suffix])  # it may have led to a folder
-        files = files + _tables_among(below, format)
+        files = files + _tables_among(location, below, format)
     files = _without_outputs(location, files, root, partial(_identity, base), outputs)
     parents = _real_folders(base, {*folders, *(path.parent for path in files)})
     _refuse_table_formats(location, parents, _local_names)
@@ -242,13 +242,24 @@ def _refuse_broken_links(base: Path, paths: Iterable[Path]) -> None:
             raise DataError(f"{path.as_posix()} cannot be read: {error.strerror}") from error
 
 
-def _tables_among(paths: list[Path], format: str | None) -> list[Path]:
+def _tables_among(label: str, paths: list[Path], format: str | None) -> list[Path]:
     tables = [path for path in paths if _is_table(path.name, format) or path.suffix.lower() == ".zip"]
+    names = sorted(path.name for path in {*paths} - {*tables} if not _is_readme(path.name))
+    if tables and names and not format:
+        report(f"{label}: left out {_listed(names)}, of no known format")
     return sorted(tables or [path for path in paths if format and not format_by_suffix(path.name)])
 
 
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+def _is_readme(name: str) -> bool:
+    return Path(name).stem.lower() in ("readme", "license", "licence")
+
+
 def _is_table(name: str, format: str | None) -> bool:
-    if Path(name).stem.lower() in ("readme", "license", "licence"):
+    if _is_readme(name):
         return False
     found = format_by_suffix(name)
     return found is not None and (format is None or found.name == format_of(name, format).name)
@@ -269,8 +280,7 @@ def _without_strays(label: str, files: list[Named], format: str | None) -> list[
     if not (strays and has_tables):
         return files
     names = [PurePath(file.name).name for file in strays]
-    listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-    suffix = suffix_of(names[0])
+    listed, suffix = _listed(names), suffix_of(names[0])
     report(f"{label}: left out {listed}, since a .{suffix} file may not be a table; `format: {suffix}` takes it in")
     left_out = set(strays)
     return [file for file in files if file not in left_out]

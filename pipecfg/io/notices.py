@@ -1,27 +1,8 @@
-"""Tells the user what a `read` has left out, through the log of the current step."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+"""Tells the user what a `read` has left out or assumed, as a note of the current step."""
 
 from pipecfg.protocols import current_step
 
-_reported: ContextVar[set[str]] = ContextVar("reported")
 
-
-def report(message: str, *, warn: bool = True) -> None:
-    """Log a warning, or else a debug message."""
-    reported = _reported.get(set())
-    if (step := current_step.get()) and message not in reported:
-        reported.add(message)
-        (step.log.warning if warn else step.log.debug)(message)
-
-
-@contextmanager
-def without_repeats(reported: set[str]) -> Iterator[None]:
-    """Skip the messages that are in `reported`, and add the new ones. The checker and the run open the same files."""
-    token = _reported.set(reported)
-    try:
-        yield
-    finally:
-        _reported.reset(token)
+def report(message: str) -> None:
+    if step := current_step.get():
+        step.note(message)

@@ -12,7 +12,6 @@ from weakref import WeakValueDictionary
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io import notices
 from pipecfg.io.discovery import LocalFile, Outputs, download_files, find_local_files, hold_files, unpack_files
 from pipecfg.io.files import File, PreviewFile
 from pipecfg.io.formats.registry import format_of
@@ -46,7 +45,6 @@ class OpenSources:
         # These may hold their files' bytes, so they last only as long as a table uses them.
         self._in_use: WeakValueDictionary[Hashable, Source] = WeakValueDictionary()
         self._devices: dict[Hashable, list[File]] = {}  # such as /dev/stdin, which gives its bytes only once
-        self._reported: set[str] = set()
 
     def open(
         self, location: str, folder: Path, options: ReadOptions, *, head_only: bool, outputs: Outputs = tuple
@@ -60,20 +58,19 @@ class OpenSources:
             if head_only:
                 raise UnknownUntilRun
             return open_files(location, folder, options, outputs)
-        with notices.without_repeats(self._reported):
-            found = find_local_files(location, folder, options.format, outputs)
-            statuses = _statuses(found)
-            state = _state_of(found, statuses)
-            key = None if state is None else (location, options, state)
-            if head_only:
-                if not all(map(_is_regular, statuses)):
-                    raise UnknownUntilRun
-                return self._preview(location, found, options, key)
-            source = self._snapshot(location, found, options, key)
-            if len(found) > 1 and _inodes(statuses) != _inodes(_statuses(found)):
-                # The folder was swapped, so old and new files may be mixed.
-                raise DataError(f"{location} has changed while it was being read; run the pipeline again")
-            return source
+        found = find_local_files(location, folder, options.format, outputs)
+        statuses = _statuses(found)
+        state = _state_of(found, statuses)
+        key = None if state is None else (location, options, state)
+        if head_only:
+            if not all(map(_is_regular, statuses)):
+                raise UnknownUntilRun
+            return self._preview(location, found, options, key)
+        source = self._snapshot(location, found, options, key)
+        if len(found) > 1 and _inodes(statuses) != _inodes(_statuses(found)):
+            # The folder was swapped, so old and new files may be mixed.
+            raise DataError(f"{location} has changed while it was being read; run the pipeline again")
+        return source
 
     def _preview(self, location: str, found: Sequence[LocalFile], options: ReadOptions, key: Hashable) -> Source:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import io
 
+import pandas as pd
 import polars as pl
 import pytest
 
@@ -65,3 +66,14 @@ def test_a_column_that_seems_renamed(opened, collect, suffix):
 def test_one_file_is_no_evidence_for_another(opened, collect, one, other, says):
     with pytest.raises(DataError, match=says):
         collect(opened({"m/1.csv": one, "m/2.csv": other}, "m"))
+
+
+def test_history_has_the_files_and_the_index_that_were_left_out(project):
+    for name in ("jan.csv", "feb.csv.part", "README.md"):
+        project.write(f"in/{name}", "k,n\na,1\n")
+    pd.DataFrame({"n": [1, 2, 3]}, [101, 205, 207]).to_parquet(project.write("a.parquet", ""))
+    steps = "- read: in\n- read: a.parquet"
+    project.command("run", steps)
+    shown = project.command("show", steps, "last").output
+    assert "left out feb.csv.part, of no known format" in shown
+    assert "a.parquet: left out pandas' index" in shown

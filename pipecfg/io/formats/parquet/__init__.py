@@ -122,7 +122,7 @@ class _ParquetFile:
     def scan(self) -> pl.LazyFrame:
         rows = with_keys(self.arrow.scan() if self.arrow else _polars_scan(self.file), self.file, self._metadata)
         try:
-            return restore(rows, json.loads(self._metadata["pandas"]), self.height, self._categories)
+            return restore(self.file.label, rows, json.loads(self._metadata["pandas"]), self.height, self._categories)
         except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
             return rows
 

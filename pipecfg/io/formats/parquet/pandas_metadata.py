@@ -9,11 +9,12 @@ from typing import Any
 import polars as pl
 
 from pipecfg.io.inference.sheets import column_names
+from pipecfg.io.notices import report
 from pipecfg.tables.columns import INTEGER, TEXT, usual_zone, zone_of
 
 
 def restore(
-    rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int, categories: Callable[[str], list[str]]
+    label: str, rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int, categories: Callable[[str], list[str]]
 ) -> pl.LazyFrame:
     """Return the rows with their index as the first columns. An index of unnamed integers only numbers the rows."""
     schema = rows.collect_schema()
@@ -37,6 +38,8 @@ def restore(
                 index.append((str(name), value))
             elif levels[1:] or not schema[level].is_integer() or described[level]["numpy_type"].startswith("period"):
                 index.append((f"level_{number}" if levels[1:] else "index", value))
+            else:
+                report(f"{label}: left out pandas' index, which has no name and holds integers")
     has_levels = len(metadata.get("column_indexes", ())) > 1
     names = [f"{name}_index" if name in values else name for name, _ in index]
     names += [_joined_levels(name) if has_levels else name for name in values]
