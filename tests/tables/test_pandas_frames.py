@@ -99,7 +99,7 @@ RETURNED = {
     "query": (lambda df: df.query("d >= '2024-02-01' and k == 'a'")[["i"]], {"i": [3]}),
     "text methods": (lambda df: df.s.str.upper(), {"s": ["X", None, "Y"]}),
     "date methods": (lambda df: df.d.dt.strftime("%m"), {"d": ["01", None, "03"]}),
-    "a day later": (lambda df: df.d.tail(1) + pd.Timedelta(days=1), {"d": [datetime(2024, 3, 2)]}),
+    "a day later": (lambda df: df.d.tail(1) + pd.Timedelta(days=1), {"d": [date(2024, 3, 2)]}),
     "an hour later": (lambda df: df.d.tail(1) + pd.Timedelta(hours=1), {"d": [datetime(2024, 3, 1, 1)]}),
     "arithmetic": (lambda df: df.n * 2 + df.f, {"value": [2.5, None, 7.5]}),
     "decimals": (lambda df: df.groupby("k").m.sum().head(1), {"k": ["a"], "m": [Decimal("0.30")]}),

@@ -205,3 +205,28 @@ def test_a_standard_step_gets_every_value(name, sales):
 def cells(frame):
     rows = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
     return [[str(cell) if isinstance(cell, pd.Period | pd.Interval) else cell for cell in row] for row in rows]
+
+
+def written(tmp_path, content, function):
+    (tmp_path / "in.csv").write_text(content)
+    as_steps(tmp_path / "in.csv", function, {"write": str(tmp_path / "out.csv")})
+    return (tmp_path / "out.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t: t.assign(day=t.day + pd.Timedelta(days=1), due=t.day + pd.Timedelta(days=30)),
+        lambda t: t.assign(noon=t.day + pd.Timedelta(hours=12)),
+        lambda t: t.assign(wait=t.day - pd.Timestamp("2024-02-01 01:30")),
+    ],
+)
+def test_dates_and_intervals_are_written_as_pandas_writes_them(tmp_path, function):
+    ours = written(tmp_path, "k,day\na,2024-01-31\nb,\nc,2024-03-01\n", function)
+    assert ours == function(pd.read_csv(tmp_path / "in.csv", parse_dates=["day"])).to_csv(index=False)
+
+
+def test_timestamps_at_midnight_stay_timestamps(tmp_path):
+    content = "day,at\n2024-01-31,2024-01-31 00:00:00\n"
+    ours = written(tmp_path, content, lambda t: t.rename(columns={"at": "sent"}))
+    assert ours == content.replace("at", "sent")

@@ -45,7 +45,15 @@ class Inputs:
     def about(self, names: list[Any]) -> "Inputs":
         """Return the part that bears on a result with these columns."""
         found = {name: self.columns[name] for name in names if name in self.columns}
-        return Inputs(self.rows, {name: each for name, each in found.items() if _loses_its_type(each)})
+        days = {name: each for name, each in self.columns.items() if each.dtype in (pl.Date, pl.Datetime)}
+        return Inputs(self.rows, days | {name: each for name, each in found.items() if _loses_its_type(each)})
+
+    def suggests_dates(self, name: str) -> bool:
+        """Return whether midnights under this name were made from dates, as by adding a `Timedelta`."""
+        if name in self.columns and self.columns[name].dtype in (pl.Date, pl.Datetime):
+            return self.columns[name].dtype == pl.Date
+        dtypes = {each.dtype.base_type() for each in self.columns.values()}
+        return pl.Date in dtypes and pl.Datetime not in dtypes
 
     def to_json(self) -> list[Any]:
         frames = (each.to_frame(name).write_ipc(None) for name, each in self.columns.items())
@@ -222,7 +230,15 @@ def from_pandas(frame: pd.DataFrame, inputs: Inputs) -> pl.DataFrame:
     columns = (_column_from_pandas(name, frame.iloc[:, place]) for place, name in enumerate(names))
     given = inputs.columns
     restored = [_restored(each, given[each.name]) if each.name in given else each for each in columns]
+    restored = [_as_dates(each) if inputs.suggests_dates(each.name) else each for each in restored]
     return without_categories(pl.DataFrame(restored))
+
+
+def _as_dates(column: pl.Series) -> pl.Series:
+    if not isinstance(column.dtype, pl.Datetime) or column.dtype.time_zone:
+        return column
+    dates = column.cast(pl.Date)
+    return dates if dates.cast(column.dtype).equals(column) else column
 
 
 def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:

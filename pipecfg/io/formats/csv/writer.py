@@ -62,7 +62,12 @@ def sink(
         rows = mark(rows, options.marked)
     quoting = _quoting(schema.names(), separator)
     zoned = pl.selectors.datetime(time_zone="*").dt.to_string(f"{_TIMESTAMP}%:z")
-    return rows.with_columns(zoned).sink_csv(
+    intervals = [
+        _format_interval(pl.nth(place), dtype.time_unit).alias(name)
+        for place, (name, dtype) in enumerate(schema.items())
+        if isinstance(dtype, pl.Duration)
+    ]
+    return rows.with_columns(zoned, *intervals).sink_csv(
         path,
         include_header=header,
         line_terminator=line_end,
@@ -76,9 +81,18 @@ def sink(
     )
 
 
+def _format_interval(value: pl.Expr, unit: str) -> pl.Expr:
+    """Spell an interval as pandas does: `2 days 03:00:00`, or `-1 days +23:00:00` for minus an hour."""
+    nanoseconds = {"ms": 10**6, "us": 10**3, "ns": 1}[unit]
+    ticks, ticks_a_day = value.to_physical(), 86_400 * 10**9 // nanoseconds
+    clock = (ticks % ticks_a_day * nanoseconds).cast(pl.Time).dt.to_string(_TIME)
+    sign = pl.when(ticks < 0).then(pl.lit("+")).otherwise(pl.lit(""))
+    return pl.format("{} days {}{}", ticks // ticks_a_day, sign, clock)
+
+
 def _check_types(schema: pl.Schema) -> None:
     for name, dtype in schema.items():
-        if dtype.is_nested() or dtype in (pl.Duration, pl.Binary, pl.Object):
+        if dtype.is_nested() or dtype in (pl.Binary, pl.Object):
             advice = "drop or convert the column, or write Parquet"
             raise DataError(f"CSV cannot hold '{name}', which is {type_name(dtype)}; {advice}")
 
