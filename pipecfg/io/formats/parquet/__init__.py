@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections.abc import Container, Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ import polars as pl
 from pipecfg.errors import DataError
 from pipecfg.io.files import DiskFile, File, head_only
 from pipecfg.io.formats.frames import StackedSchema
-from pipecfg.io.formats.parquet.pandas_metadata import restore
+from pipecfg.io.formats.parquet.pandas_metadata import drops_index, restore
 from pipecfg.io.formats.partition_keys import with_keys
 from pipecfg.io.formats.widening import has_wide_integers, parts_of, usual_schema, usual_type
 from pipecfg.io.read_options import ReadOptions
@@ -75,6 +75,11 @@ class ParquetSource(Source):
         except DataError as error:
             raise SourceError(self, str(error)) from error
 
+    def note(self) -> str | None:
+        if any(each.drops_index for each in self._files):
+            return f"{self.label}: left out pandas' index, which has no name and holds integers"
+        return None
+
     def recover(self, error: BaseException) -> bool:
         scanned = [each for each in self._files if each.arrow is None]
         if not isinstance(error, pl.exceptions.PanicException) and "parquet:" not in str(error):
@@ -122,11 +127,18 @@ class _ParquetFile:
     def scan(self) -> pl.LazyFrame:
         rows = with_keys(self.arrow.scan() if self.arrow else _polars_scan(self.file), self.file, self._metadata)
         try:
-            return restore(self.file.label, rows, json.loads(self._metadata["pandas"]), self.height, self._categories)
+            return restore(rows, json.loads(self._metadata["pandas"]), self.height, self.categories)
         except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
             return rows
 
-    def _categories(self, name: str) -> list[str]:
+    @cached_property
+    def drops_index(self) -> bool:
+        try:
+            return drops_index(json.loads(self._metadata["pandas"]))
+        except (LookupError, TypeError, ValueError):
+            return False
+
+    def categories(self, name: str) -> list[str]:
         if name not in self._known_categories:
             self._known_categories[name] = (self.arrow or _arrow_reader(self.file)).categories(name)
         return self._known_categories[name]

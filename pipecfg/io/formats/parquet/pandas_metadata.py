@@ -9,12 +9,11 @@ from typing import Any
 import polars as pl
 
 from pipecfg.io.inference.sheets import column_names
-from pipecfg.io.notices import report
 from pipecfg.tables.columns import INTEGER, TEXT, usual_zone, zone_of
 
 
 def restore(
-    label: str, rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int, categories: Callable[[str], list[str]]
+    rows: pl.LazyFrame, metadata: Mapping[str, Any], height: int, categories: Callable[[str], list[str]]
 ) -> pl.LazyFrame:
     """Return the rows with their index as the first columns. An index of unnamed integers only numbers the rows."""
     schema = rows.collect_schema()
@@ -33,18 +32,30 @@ def restore(
             if level["name"] is not None and len(labels) == height:  # another program may have dropped rows since
                 index.append((str(level["name"]), pl.int_range(pl.len(), dtype=INTEGER) * labels.step + labels.start))
         elif level in values:
-            name, value = described[level]["name"], values.pop(level)
-            if name is not None and not re.fullmatch(r"__index_level_\d+__", str(name)):
-                index.append((str(name), value))
-            elif levels[1:] or not schema[level].is_integer() or described[level]["numpy_type"].startswith("period"):
+            value = values.pop(level)
+            if _is_named(described[level]):
+                index.append((str(described[level]["name"]), value))
+            elif not drops_index(metadata):
                 index.append((f"level_{number}" if levels[1:] else "index", value))
-            else:
-                report(f"{label}: left out pandas' index, which has no name and holds integers")
     has_levels = len(metadata.get("column_indexes", ())) > 1
     names = [f"{name}_index" if name in values else name for name, _ in index]
     names += [_joined_levels(name) if has_levels else name for name in values]
     columns = zip(distinct_names(names), [*(value for _, value in index), *values.values()], strict=True)
     return rows.select(value.alias(name) for name, value in columns) if names else pl.DataFrame(height=height).lazy()
+
+
+def drops_index(metadata: Mapping[str, Any]) -> bool:
+    """Return whether the file stores an index of unnamed integers, such as a filter leaves."""
+    stored = (
+        each for each in metadata["columns"] if [each.get("field_name", each["name"])] == metadata["index_columns"]
+    )
+    return any(
+        not _is_named(each) and re.fullmatch(r"(?i)u?int\d+(\[pyarrow\])?", each["numpy_type"]) for each in stored
+    )
+
+
+def _is_named(described: Mapping[str, Any]) -> bool:
+    return described["name"] is not None and not re.fullmatch(r"__index_level_\d+__", str(described["name"]))
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
