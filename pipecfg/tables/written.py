@@ -5,7 +5,7 @@ that is computed has none. The type is equal to the plain one, and engines see n
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,6 +71,22 @@ class _Stacked(Written):
 
     def spellings(self) -> pl.DataFrame:
         return pl.concat(part.spellings() for part in self.parts)
+
+
+@dataclass(frozen=True)
+class Categories(Written):
+    """Text that its files hold as unordered categories. Only pandas gets it as such."""
+
+    by_file: Sequence[Callable[[], list[str]]]
+
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(label for labels in self.by_file for label in labels()))
+
+    def reading(self) -> None:
+        return None
+
+    def spellings(self) -> pl.DataFrame:
+        return pl.DataFrame()
 
 
 def stacked_type(dtypes: Sequence[pl.DataType]) -> pl.DataType:

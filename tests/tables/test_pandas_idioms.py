@@ -230,3 +230,10 @@ def test_timestamps_at_midnight_stay_timestamps(tmp_path):
     content = "day,at\n2024-01-31,2024-01-31 00:00:00\n"
     ours = written(tmp_path, content, lambda t: t.rename(columns={"at": "sent"}))
     assert ours == content.replace("at", "sent")
+
+
+@pytest.mark.parametrize("between", [[], [{"filter": "n > 0"}]])
+def test_categories_arrive_as_from_read_parquet(tmp_path, between):
+    sizes = pd.Categorical(["large", "small", None], ["small", "medium", "large"])
+    pd.DataFrame({"size": sizes, "n": [1, 2, 3]}).to_parquet(path := tmp_path / "in.parquet")
+    assert_frame_equal(as_steps(path, *between), pd.read_parquet(path))

@@ -22,6 +22,7 @@ from pipecfg.protocols import current_step
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.convert.records import require_unique_names, series_from_values, without_categories, zone_name
 from pipecfg.tables.plan import Plan
+from pipecfg.tables.written import Categories, written_of
 
 MAX_EXACT = 2**53  # up to which a float holds every integer
 _SECONDS_A_DAY, _NAT = 86_400, -(2**63)
@@ -88,6 +89,10 @@ def to_pandas(plan: Plan) -> pd.DataFrame:
         column = plan.materialized.to_series(place)
         has_nan = column.dtype.is_float() and column.is_nan().any()
         known[name] = column if has_nan else column.clear()
+        if isinstance(written := written_of(plan.columns.get(name, column.dtype)), Categories):
+            labels = dict.fromkeys([*written.labels(), *column.drop_nulls().unique(maintain_order=True)])
+            converted[name] = _column_to_pandas(column.cast(pl.Enum(list(labels)))).cat.as_unordered()
+            continue
         if is_large and column.dtype == pl.String:
             converted[name], column = _shared_text(column)
         elif is_large and column.dtype in (pl.Int64, pl.Float64) and not column.has_nulls():

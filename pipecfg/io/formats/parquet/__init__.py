@@ -20,8 +20,9 @@ from pipecfg.io.formats.widening import has_wide_integers, parts_of, usual_schem
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
-from pipecfg.tables.columns import MAX_DIGITS
+from pipecfg.tables.columns import MAX_DIGITS, TEXT
 from pipecfg.tables.source_sink import Piece, Source, SourceError
+from pipecfg.tables.written import Categories, remembering
 
 if TYPE_CHECKING:
     from pipecfg.io.formats.parquet.arrow_reader import ArrowReader
@@ -43,7 +44,11 @@ class ParquetSource(Source):
     def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
         self.label, self._files = label, [_ParquetFile(file) for file in files]
         self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options)
-        self.columns = self._stacked.columns
+        self.columns = dict(self._stacked.columns)
+        for name in set.intersection(*(each.categorical for each in self._files)):
+            if self.columns.get(name) == TEXT:
+                labels = [partial(each.categories, name) for each in self._files]
+                self.columns[name] = remembering(TEXT, Categories(labels))
 
     def scan(self) -> pl.LazyFrame:
         self.finish()
@@ -115,6 +120,7 @@ class _ParquetFile:
         self._metadata: dict[str, str] = {}
         self._known_categories: dict[str, list[str]] = {}
         schema, self.height = self._polars_footer()
+        self.categorical = {name for name, dtype in (schema or {}).items() if dtype == pl.Categorical}
         if schema is None or not self.height or "" in schema or any(map(_is_doubtful, schema.values())):
             arrow = _arrow_reader(file)
             if (
