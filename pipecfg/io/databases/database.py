@@ -1,7 +1,7 @@
 """The base classes for a kind of database. Whatever differs between kinds is a method or an attribute here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
@@ -21,6 +21,7 @@ _STAGING = "pipecfg_new_rows"
 
 # Each column's name, which may repeat, and its type if no value can change that.
 Description = list[tuple[str, pl.DataType | None]]
+FetchedColumn = pl.Series | Sequence[Any]
 
 
 class Database:
@@ -58,6 +59,12 @@ class Database:
         statement, values = bind_parameters(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
         result = self.execute(statement, *map(self.parameter, values), stream=True)
         return result, [ColumnType()] * len(result.keys()) if result.returns_rows else []
+
+    def bulk_select(
+        self, query: Sql, types: Sequence[ColumnType]
+    ) -> Generator[Sequence[FetchedColumn], None, None] | None:
+        """Return the columns of each batch of a table's SELECT, if there is a quicker way than `select`."""
+        return None
 
     def describe_query(self, query: Sql) -> Description | None:
         """Return a user's query's columns without running it, or None if the database has no way to."""

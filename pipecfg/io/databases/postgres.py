@@ -1,7 +1,7 @@
 """PostgreSQL, through psycopg."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
@@ -16,8 +16,9 @@ from sqlalchemy import URL, Connection, CursorResult, NullPool, Row, create_engi
 
 from pipecfg.errors import DataError
 from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless, day_near
-from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, Writable
+from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, FetchedColumn, Writable
 from pipecfg.io.databases.parameters import bind_parameters
+from pipecfg.io.databases.postgres_copy import copy_out
 from pipecfg.io.databases.postgres_types import column_type, for_copy, register_loaders
 from pipecfg.io.notices import report
 from pipecfg.protocols import Sql
@@ -162,6 +163,15 @@ class Postgres(Writable):
         result = self.execute(statement, *values, stream=True)
         columns = result.cursor.description
         return result, list(map(self._result_type, columns))
+
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Generator[Sequence[FetchedColumn], None, None]:
+        try:
+            yield from copy_out(
+                _driver_connection(self.connection), *bind_parameters(query, "postgresql", "format"), types
+            )
+        except BaseException:
+            self.connection.invalidate()  # in the middle of a COPY it cannot roll back
+            raise
 
     def describe_query(self, query: Sql) -> Description | None:
         self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")

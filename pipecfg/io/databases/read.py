@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from contextvars import copy_context
 from datetime import date, datetime, time
 from decimal import Decimal
@@ -16,7 +17,7 @@ import polars as pl
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_lossless, to_sql_text
 from pipecfg.io.databases.connection import check_url, database_class, database_label, parse_url, transaction
-from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description
+from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Database, Description, FetchedColumn
 from pipecfg.io.databases.parameters import split_statements
 from pipecfg.io.databases.pushdown import from_mark, joined, restricted
 from pipecfg.io.spool import Spool, batch_rows
@@ -52,9 +53,11 @@ def read_database(
         target = _existing_table(database, str(table), url)
         select = whole = Sql((f"select * from {target}",))
         types = database.result_types(whole) if increment or narrowing else None
-        if increment:
-            names = dict(database.describe_table(target) or ()) if types is None else ()
-            select = from_mark(database, whole, increment, types or dict.fromkeys(names, ColumnType()))
+        if increment and types:
+            select = from_mark(database, whole, increment, types)
+        elif increment and type(database) is Database and not isinstance(increment.since, str):
+            names = dict(database.describe_table(target) or ())  # the mark's own type stands for the column's
+            select = from_mark(database, whole, increment, dict.fromkeys(names, ColumnType()))
         elif narrowing and types:
             used, conditions = narrowing({name: canonical_type(each.dtype or TEXT) for name, each in types.items()})
             # Without a declared type, a column's values decide what the steps may do with it.
@@ -64,16 +67,21 @@ def read_database(
             select = restricted(database, whole, conditions, types)
         if types and (order := database.row_order(target, filtered=select is not whole)):
             select = joined(select, f" order by {order}")
-        return fetch(database, label, select, list((types or {}).values()))
+        return fetch(database, label, select, types)
 
 
-def fetch(database: Database, label: str, query: Sql, types: Sequence[ColumnType] = ()) -> Source:
+def fetch(database: Database, label: str, query: Sql, types: dict[str, ColumnType] | None = None) -> Source:
+    """Fetch all rows. `types` are given for the SELECT of a table."""
+    if types and (batches := database.bulk_select(query, list(types.values()))):
+        with closing(batches):
+            return _QueryResult(label, types, batches)
     result, found = database.select(query)
     with result:
         if not found:
             raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
-        columns = dict(zip(_deduplicate(list(result.keys())), types or found, strict=True))
-        return _QueryResult(label, columns, result.partitions(batch_rows(len(found))))
+        columns = types or dict(zip(_deduplicate(list(result.keys())), found, strict=True))
+        parts = result.partitions(batch_rows(len(found)))
+        return _QueryResult(label, columns, (list(zip(*rows, strict=True)) for rows in parts))
 
 
 def _query_from_mark(database: Database, query: Sql, increment: Increment) -> Sql:
@@ -146,8 +154,11 @@ class _FetchedBatch:
     The columns are named by position, since Polars takes a name such as `*` for a pattern.
     """
 
-    def __init__(self, names: Iterable[str], rows: Sequence[Sequence[Any]]) -> None:
-        typed = [_to_series(name, list(values)) for name, values in zip(names, zip(*rows, strict=True), strict=True)]
+    def __init__(self, names: Iterable[str], columns: Sequence[FetchedColumn]) -> None:
+        typed = [
+            (values, values.dtype) if isinstance(values, pl.Series) else _to_series(name, list(values))
+            for name, values in zip(names, columns, strict=True)
+        ]
         self.dtypes = [dtype for _, dtype in typed]
         self.rows = pl.LazyFrame({str(index): values for index, (values, _) in enumerate(typed)})
 
@@ -169,12 +180,12 @@ class _FetchedBatch:
 class _QueryResult(Source):
     """All rows of a query. Batches after the first are kept in temporary files."""
 
-    def __init__(self, label: str, declared: dict[str, ColumnType], fetched: Iterator[Sequence[Any]]) -> None:
+    def __init__(self, label: str, declared: dict[str, ColumnType], fetched: Iterator[Sequence[FetchedColumn]]) -> None:
         self.label = label
         self._spool: Spool | None = None
         self._batches: list[_FetchedBatch] = []
-        for rows in fetched:
-            self._batches.append(_FetchedBatch(declared, rows))
+        for columns in fetched:
+            self._batches.append(_FetchedBatch(declared, columns))
             if len(self._batches) > 1:  # the first stays in memory, so a small result needs no folder
                 self._spool = self._spool or Spool()
                 self._batches[-1].spill(self._spool.folder / f"{len(self._batches)}.arrow")

@@ -132,7 +132,7 @@ class Sqlite(Writable):
 
     def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
         types = self._query_types(query)
-        return types if types and not any(re.search(r":\d+$|^column\d+$", name) for name in types) else None
+        return types if types and not any(re.search(r":\d+$", name) for name in types) else None
 
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
         """A value of another kind than the column's is let through, since it changes the type that is read."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from numbers import Number
 from pathlib import Path
@@ -131,6 +132,8 @@ def write_rows(database: Writable, rows: pl.LazyFrame, table: str, options: Writ
             database.widen_columns(target, wider)
         if exists and options.where:
             _delete_where(database, target, options.where)
+        if not exists and mode == "upsert" and _DELETED not in rows.collect_schema() and _has_keys(rows, options.key):
+            options = replace(options, key=())  # there is nothing to match
         if types:
             _add_rows(database, rows, table, target, options)
     return list(types)
@@ -144,6 +147,12 @@ def _left_out(columns: Columns, lacking: Sequence[str], options: WriteOptions) -
     if options.delete_when and lacking:
         return referenced_columns(options.delete_when.bind(columns)).intersection(lacking) - set(options.key)
     return set()
+
+
+def _has_keys(rows: pl.LazyFrame, key: Sequence[str]) -> bool:
+    """Return whether each row has a key of its own."""
+    keys = _only(rows, key).collect()
+    return not any(each.has_nulls() for each in keys) and not keys.is_duplicated().any()
 
 
 def _only(rows: pl.LazyFrame, names: Container[str]) -> pl.LazyFrame:
@@ -178,7 +187,7 @@ def _add_rows(database: Writable, rows: pl.LazyFrame, table: str, target: str, o
     unique_keys = [each for each in database.keys_unique_by_spelling(target) if set(each) <= set(names)]
     if key or unique_keys:
         with database.staging(target, names, batches, flag) as staging:
-            if options.mode == "upsert":
+            if key and options.mode == "upsert":
                 _require_one_row_each(database, target, staging, key)
                 if flag:
                     _delete_flagged(database, target, staging, flag, with_functions(key))

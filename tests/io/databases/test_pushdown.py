@@ -2,7 +2,9 @@ from datetime import UTC, date, datetime
 from types import SimpleNamespace
 
 import pytest
+from polars.testing import assert_frame_equal
 
+from pipecfg import StepError
 from pipecfg.io.databases import read
 
 READ = {"read": {"database": "${db}", "table": "t"}}
@@ -88,3 +90,40 @@ def test_a_database_is_asked_from_the_mark(db, fetched, source, value):
     db.write({"id": [21, 22, 23], "at": [value(20), value(21), None]}, mode="append")
     assert db.run(steps)["id"].to_list() == [21, 22, 23]
     assert fetched[-1].height <= 6
+
+
+def test_a_table_reads_as_its_query_does(postgres):
+    columns = {
+        "int8": ["-9223372036854775808"],
+        "float8": ["NaN", "-Infinity", "1e-320", "0.30000000000000004"],
+        "float4": ["0.1"],
+        "numeric(6,2)": ["-1.5"],
+        "numeric(7,2)": ["NaN", "1"],
+        "numeric": ["1.50", "1e50"],
+        "money": ["-1234.5"],
+        "bool": ["t", "f"],
+        "text": ["", 'a "b",\r\n c\r', "\\.", "\ufeff#", " NULL "],
+        "date": ["0001-01-01", "2024-02-29"],
+        "timestamp": ["2024-01-01 01:02:03.000004", "9999-12-31 23:59:59"],
+        "timestamp(3)": ["infinity", "0044-03-15 BC", "2024-01-01"],
+        "timestamptz": ["2024-07-01 12:00:00.5+02"],
+        "timestamptz(0)": ["1800-01-01 00:00+00"],
+        "time": ["01:02:03"],
+        "interval": ["1 day"],
+        "bytea": ["\\x00ff"],
+        "int4[]": ["{1,NULL}"],
+        "jsonb": ['{"a": 1}'],
+    }
+    definitions = ", ".join(f'"{name}" {name}' for name in columns)
+    inserts = [f"""insert into t ("{name}") values ('{each}')""" for name in columns for each in columns[name]]
+    postgres.sql(f"create table t ({definitions})", *inserts, "create view one as select text from t")
+    for zone in ("UTC", "Asia/Kolkata"):
+        postgres.sql(f"alter database {postgres.url.rpartition('/')[2]} set timezone = '{zone}'")
+        for name in ("t", "one"):
+            assert_frame_equal(postgres.read(name), postgres.query(f"select * from {name}"), check_exact=True)
+
+
+def test_an_error_among_the_rows_fails_the_read(postgres):
+    postgres.sql("create view t as select 1 / (1000 - n) from generate_series(1, 2000) as n")
+    with pytest.raises(StepError, match="division by zero"):
+        postgres.read()
