@@ -1,6 +1,6 @@
 """Fail unless two contestants gave one answer: `python compare.py FOLDER FOLDER same|any-order`.
 
-The answer is the Parquet and CSV files in out/, or else the JSON that was printed.
+The answer is the Parquet, CSV and Excel files in out/, or else the JSON that was printed.
 """
 
 import json
@@ -10,7 +10,7 @@ from pathlib import Path
 import polars as pl
 from polars.testing import assert_frame_equal
 
-READERS = {".parquet": pl.read_parquet, ".csv": pl.read_csv}
+READERS = {".parquet": pl.read_parquet, ".csv": pl.read_csv, ".xlsx": pl.read_excel}
 
 
 def answer(folder):

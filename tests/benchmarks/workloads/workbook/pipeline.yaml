@@ -1,0 +1,3 @@
+pipeline:
+  - read: rows.parquet
+  - write: out/rows.xlsx
