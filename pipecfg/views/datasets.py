@@ -37,4 +37,6 @@ def _dataset(step: BoundStep, location: Location, is_only: bool, mask: Mask) -> 
     parameter = step.strategy.locations[location.argument].table
     table = location.table if location.table and is_only else as_written(arguments.get(parameter) or "")
     database = Location(mask(text), location.folder, kind="database").database
-    return Dataset("database", (identity, table), mask(table or "a query"), database)
+    return Dataset(
+        "database", (identity, table), mask(table or ("any table" if location.writes else "a query")), database
+    )

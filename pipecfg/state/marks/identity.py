@@ -1,5 +1,6 @@
 """Whom a mark belongs to: a job, with the source of its step and the targets that its rows go to."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,9 +15,10 @@ from pipecfg.run.call import StepCall
 from pipecfg.run.options.when import is_true
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
+from pipecfg.security.redaction import CREDENTIAL
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import resolve
-from pipecfg.state.journal.definitions import place_of
+from pipecfg.spec.templates import Template, placeholders, resolve
+from pipecfg.state.journal.definitions import digest, place_of
 from pipecfg.state.marks.store import Mark, MarkStore
 
 
@@ -33,6 +35,7 @@ def new_mark(run: Run, pipeline: CompiledPipeline, step: BoundStep, names: Mappi
     job = pipeline.jobs[step.spec.job]
     ordinal = [each for each in job.steps if each.is_incremental].index(step)
     source = ", ".join(place_of(each) for each in _locations(run, step, names)) or step.spec.name
+    source += f" with {', '.join(values)}" if (values := list(_settings_used(run, step))) else ""
     source += f" #{ordinal + 1}" if ordinal else ""
     source += f" for {as_text(item)}" if not isinstance(item := names.get("item", Unknown()), Unknown) else ""
     targets, appends = set[str](), set[str]()
@@ -90,6 +93,31 @@ def _locations(run: Run, step: BoundStep, names: Mapping[str, object]) -> list[L
     assert step.binding
     scope = run.environment.timeless().scope({}, run.resources, **{"item": Unknown(), **names, "mark": Unknown()})
     return step.binding.foresee_locations(scope, RunningStep(StepCall(run, step, None)))
+
+
+def _settings_used(run: Run, step: BoundStep) -> Iterator[str]:
+    """Yield the values that choose the step's rows besides its locations, such as a query's schema or an API's account.
+
+    Credentials choose none, and the values that differ from run to run cannot be told.
+    """
+    assert step.binding
+    arguments, locations = step.binding.arguments, step.strategy.locations
+    wanted = {"params", *(each.query for each in locations.values())} if locations else arguments.keys()
+    scope = run.environment.timeless().scope({}, {}, item=Unknown(), mark=Unknown())
+    for each in placeholders(_without_credentials({name: arguments[name] for name in arguments if name in wanted})):
+        for expression in each.expressions if isinstance(each, Template) else ():
+            with suppress(UsageError, UnknownUntilRun):
+                text = as_text(expression(scope))
+                if run.environment.secrets.mask(text) == text and not re.search(CREDENTIAL, expression.text, re.I):
+                    yield text if len(text) <= 60 and "://" not in text else digest(text)
+
+
+def _without_credentials(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {
+        name: _without_credentials(each) for name, each in value.items() if not re.search(CREDENTIAL, str(name), re.I)
+    }
 
 
 def _may_run(run: Run, step: BoundStep) -> bool:

@@ -109,6 +109,25 @@ def test_a_trial_against_another_database_moves_no_real_mark(project):
     assert ids(project) == [1]
 
 
+def test_each_setting_of_a_query_has_its_own_mark(project):
+    add(project, (1, 20), (2, 10))
+    config = "environment: {id: 1}\npipeline:" + LOAD.replace("table: s", "query: 'select * from s where id = ${id}'")
+    for id in (1, 2, 1, 2):
+        project.result(config, environment={"id": id})
+    assert ids(project) == [1, 2]
+
+
+def test_a_new_credential_or_day_keeps_the_mark(project, monkeypatch):
+    def api(api_key, login, until):
+        return [{"id": 1, "at": 1}]
+
+    config = """- api: {api_key: "${getenv('KEY')}", login: "${secret('KEY')}", until: "${run.started}"}\n"""
+    for key in ("first-value", "second-value"):
+        monkeypatch.setenv("KEY", key)
+        project.result(f"{config}  incremental: at\n{APPEND}", api)
+    assert ids(project) == [1]
+
+
 @pytest.mark.parametrize("arguments", [[], ["--resume"]])
 def test_a_failed_load_is_finished_from_its_own_batch(project, arguments):
     config = LOAD + "- fail: down\n  when: ${getenv('OK', 'no') == 'no'}\n" + APPEND.replace("table: t", "table: u")
