@@ -27,7 +27,6 @@ pipeline:
       - sort: spent desc
       - show
       - derive: {share: spent / sum(spent) over ()}
-      - write: out/report.csv
 
   - report:
       - write:
