@@ -186,11 +186,17 @@ def _compute(
         except (Exception, pl.exceptions.PanicException) as cause:
             plans = to_compute(*(plan for plan, _ in targets))
             if not [plan for plan in plans if isinstance(plan, Scan) and plan.source.recover(cause)]:
-                error = cause if isinstance(cause, Exception) else DataError(str(cause))
+                error = cause if isinstance(cause, Exception) else _panic_error(str(cause))
                 return actions[0].sink.explain(error) if len(actions) == 1 and actions[0].sink else error
         for action in actions:
             if action.sink:
                 action.sink.discard()
+
+
+def _panic_error(message: str) -> DataError:
+    if "out-of-range date" in message:
+        message = "a date lies beyond the year 262,000, which only Parquet can hold; filter it out or replace it"
+    return DataError(message)
 
 
 def _note_sources(actions: Sequence[PendingAction]) -> None:

@@ -202,3 +202,8 @@ def test_an_ordinary_file_is_read_without_pyarrow(project, held):
     code = f"import sys, pipecfg.io.files; pipecfg.io.files.MAX_HELD_BYTES = {held}\n"
     code += "pipecfg.PipelineContext(sys.argv[1]).execute(); sys.exit('pyarrow' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, project.config]).returncode == 0
+
+
+def test_an_endless_date_is_explained_when_written_as_text(project):
+    pq.write_table(pa.table({"until": pa.array([2**31 - 1], pa.date32())}), project.write("a.parquet", ""))
+    assert "beyond the year 262,000" in str(project.failure("- read: a.parquet\n- write: a.csv"))
