@@ -120,6 +120,18 @@ def test_the_main_path_in_firefox(api, tmp_path):
     assert download.read_text().split() == ["shop,rows,total", "Leeds,1,9007199254740993"]
 
 
+def test_a_file_that_needs_an_option_still_starts_a_pipeline(bench):
+    bench.refusals = [422]
+    (bench.api.folder / "days.csv").write_text("day\n01/02/2024\n")
+    bench.visit("files/days.csv")
+    expect(bench.page.get_by_role("alert")).to_contain_text("dates: day-first")
+    bench.click("Start a pipeline")
+    bench.click("Create")
+    bench.append("          dates: day-first")
+    bench.click("Save and run")
+    expect(bench.result.locator("td")).to_have_text(["2024-02-01"])
+
+
 def test_a_drop_asks_before_it_replaces_and_takes_no_code(bench):
     def drop(name, text):
         script = """([name, text]) => {

@@ -69,13 +69,24 @@ export async function fileView(path) {
   const [content, said, start] = [h("section.card.padded", { "aria-label": "Content" }), h("div"), h("span")];
   show(content, async () => {
     if (pictureType(path)) return fileContent(path, filePath(path));
-    const answer = await get(`${filePath(path)}?rows=true`);
-    fill(start, button("Start a pipeline", () => startFrom(path, answer.starter), "primary"));
+    const offer = (text) => fill(start, button("Start a pipeline", () => startFrom(path, text), "primary"));
+    const answer = await get(`${filePath(path)}?rows=true`).catch((error) => {
+      if (error.status === 422) offer(plainRead(path));
+      throw error;
+    });
+    offer(answer.starter);
     return headView(answer);
   }, "Reading…");
   return h("div.page", {},
     h("div.heading", {}, h("h1", {}, path), downloadButton("Download", filePath(path), said), start), said, content);
 }
+
+// For a file that needs an option of `read`, such as the order of its dates, which the error names.
+const plainRead = (path) => `pipeline:
+  - data:
+      - read:
+          path: ${JSON.stringify(`./${path}`.replaceAll("${", () => "$${"))}
+`;
 
 function startFrom(path, text) {
   const name = path.split("/").at(-1).split(".")[0].replace(/[^\p{L}\p{N}_]+/gu, " ").slice(0, 60).trim();

@@ -146,6 +146,8 @@ export async function pipelineView(name, visit) {
     timer = setTimeout(() => (panels.isOpen("Graph") ? drawGraph() : check()), CHECK_AFTER);
   });
   addEventListener("keydown", onKey, { capture: true, signal: visit.signal });
+  // While the user was elsewhere, they may have changed a file that the config uses.
+  addEventListener("focus", () => ((checked = undefined), check()), { signal: visit.signal });
   visit.signal.addEventListener("abort", () => (clearTimeout(timer), editor.destroy()));
   drawState();
   fill(faults, h("p.waiting", {}, "Checking…"));

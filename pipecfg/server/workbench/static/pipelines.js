@@ -38,7 +38,7 @@ pipeline:
 `,
 };
 
-export async function pipelinesView() {
+export async function pipelinesView(_name, { signal }) {
   let pipelines, checked;
   const list = h("div.card");
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter pipelines", oninput: draw });
@@ -51,7 +51,7 @@ export async function pipelinesView() {
     else fill(list, empty("No pipelines yet", "Choose New pipeline, or start from ", h("a", { href: href("files") }, "a file of your own"), "."));
   }
 
-  // Finding the faults takes time, so it is done again only when a text has changed.
+  // Finding the faults takes time, so it is done again only when a text has changed, or the user has been elsewhere.
   async function load() {
     const now = await get("pipelines?check=false");
     const checkOf = ({ name, version }) => checked?.find((each) => each.name === name && each.version === version);
@@ -59,6 +59,7 @@ export async function pipelinesView() {
     return now.map((each) => ({ ...each, faults: checkOf(each)?.faults ?? [] }));
   }
 
+  addEventListener("focus", () => (checked = undefined), { signal });
   await watch(list, load, (value) => ((pipelines = value), draw()));
   return h("div.page", {},
     h("div.heading", {}, h("h1", {}, "Pipelines"), search, button("New pipeline", create, "primary")), list);
