@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from operator import itemgetter
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from toolz import keyfilter, unique
 
@@ -14,9 +14,13 @@ from pipecfg.bind.registry import Registry
 from pipecfg.check.unchecked import unchecked_columns
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Fault
+from pipecfg.io.discovery import find_local_files, hold_files, unpack_files
+from pipecfg.io.formats.excel.reader import open_workbook
+from pipecfg.io.formats.registry import EXCEL, format_by_suffix
 from pipecfg.protocols import Table
 from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
+from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import Secrets
 from pipecfg.server.artifacts import Messages
 from pipecfg.server.masking import mask_frame, to_masked_json
@@ -174,13 +178,22 @@ def _after_finally(pc: PipelineContext, task: Task, job: JobSpec) -> list[object
 
 
 def sample(pc: PipelineContext, task: Task) -> dict[str, Any]:
-    """Return the first rows of the file that the task reads, and a first pipeline for it."""
+    """Return the first rows of the file that the task reads, its sheets, and a first pipeline for it."""
     pc.keep, messages = Keep(every_result=False, rows_of_last=PREVIEW_ROWS + 1), Messages()
     with task_confinement(pc, task), messages.collecting():
         pc.execute()
         fields = _head_fields(collect_head(pc.last_result, PREVIEW_ROWS), pc.secrets)
-    starter = starter_text(Path(str(task.arguments["path"])), fields["columns"])
-    return fields | {"messages": messages.masked(pc.secrets), "starter": starter}
+        sheets = _sheet_names(task.file, pc.config.folder)
+    starter = starter_text(Path(task.file), fields["columns"], cast(str | None, task.arguments["sheet"]))
+    return fields | {"messages": messages.masked(pc.secrets), "sheets": sheets, "starter": starter}
+
+
+def _sheet_names(name: str, folder: Path) -> list[str]:
+    if format_by_suffix(name) is not EXCEL:
+        return []
+    files = hold_files(find_local_files(name, guard().read(name, folder), None))
+    book = open_workbook(unpack_files(name, files, None)[0])
+    return list(book.names) if book else []
 
 
 def _head_fields(result: object, secrets: Secrets) -> dict[str, Any]:

@@ -235,10 +235,11 @@ class Service:
     def outline_task(self, pipeline: Pipeline) -> Task:
         return Task("outline", pipeline.path.name, self.confinement, pipeline.text, pipeline.trusted)
 
-    def sample(self, name: str, folder: Path | None = None) -> Future[Reply]:
+    def sample(self, name: str, sheet: str | None, folder: Path | None = None) -> Future[Reply]:
         """Read the first rows of a file in the served folder, or in a folder of the server's own."""
         confinement = replace(self.confinement, uploads=folder)
-        return self._queue_inspection(Task("sample", name, confinement, strategy="read", arguments={"path": name}))
+        arguments = {"path": name, "sheet": sheet}
+        return self._queue_inspection(Task("sample", name, confinement, strategy="read", arguments=arguments))
 
     def inspect_all(self, tasks: list[Task]) -> list[Reply] | None:
         """Return the tasks' replies, or None if the worker crashed or timed out.

@@ -11,7 +11,7 @@ _PIPELINE = """\
 pipeline:
   # A job is a name with a list of steps. Each step gets the output of the one before.
   - data:
-      - read: {path}
+      - read: {source}
       # Its columns:
 {columns}
 
@@ -24,11 +24,14 @@ pipeline:
 """
 
 
-def starter_text(path: Path, types: dict[str, str]) -> str:
+def starter_text(path: Path, types: dict[str, str], sheet: str | None = None) -> str:
     """Return a config that reads the file, whose columns have these types, and sums it up."""
     columns = "\n".join(f"      #   {_yaml_scalar(name)}: {kind}" for name, kind in types.items())
     summary = "\n".join(f"          {line}" for line in _summary_lines(types))
-    return _PIPELINE.format(path=_yaml_scalar(escape_path(path)), columns=columns, summary=summary)
+    source = _yaml_scalar(escape_path(path))
+    if sheet is not None:
+        source = f"{{path: {source}, sheet: {_yaml_scalar(sheet.replace('${', '$${'))}}}"
+    return _PIPELINE.format(source=source, columns=columns, summary=summary)
 
 
 def _summary_lines(types: dict[str, str]) -> list[str]:

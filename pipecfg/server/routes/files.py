@@ -29,10 +29,10 @@ def list_files(service: ServiceDep) -> dict[str, Any]:
 
 
 @router.get("/{path:path}")
-async def read_file(service: ServiceDep, path: str, rows: AsRows = False) -> Response:
+async def read_file(service: ServiceDep, path: str, rows: AsRows = False, sheet: str | None = None) -> Response:
     """The file; or its first rows, with a first pipeline for it as `starter`."""
     file = await run_in_threadpool(service.files.find, path)
-    return rows_response(await wrap_future(service.sample(path))) if rows else data_response(file)
+    return rows_response(await wrap_future(service.sample(path, sheet))) if rows else data_response(file)
 
 
 @router.put("/{path:path}", openapi_extra=request_body({"application/octet-stream": BINARY}))

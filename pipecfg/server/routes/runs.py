@@ -102,11 +102,15 @@ def read_bad_rows(
 
 
 @router.get("/{id}/outputs/{number}")
-async def read_output(service: ServiceDep, id: Id, number: Number, rows: AsRows = False) -> Response:
+async def read_output(
+    service: ServiceDep, id: Id, number: Number, rows: AsRows = False, sheet: str | None = None
+) -> Response:
     """One of its `outputs`, as this run left it."""
     name = (await run_in_threadpool(_artifact, service, id, "outputs", number))["name"]
     folder = service.results.path(id) / output_folder(number)
-    return rows_response(await wrap_future(service.sample(name, folder))) if rows else data_response(folder / name)
+    return (
+        rows_response(await wrap_future(service.sample(name, sheet, folder))) if rows else data_response(folder / name)
+    )
 
 
 def _artifact(service: Service, id: int, kind: str, number: int) -> dict[str, Any]:

@@ -17,6 +17,8 @@ import pytest
 from playwright.sync_api import expect
 
 from pipecfg.server.pool import INTERRUPTED
+from pipecfg.server.triggers.launcher import Launcher
+from pipecfg.server.triggers.schedules import ScheduleTrigger
 from tests.server.conftest import Client
 from tests.server.workbench import firefox
 from tests.server.workbench.conftest import SALES
@@ -35,8 +37,8 @@ def scaled(rows, by: dict[str, int]):
     return rows.assign(qty=rows["qty"] * by["qty"])
 
 def stubborn(rows):
-    open("started.txt", "w").close()
     try:
+        open("started.txt", "w").close()
         time.sleep(600)
     except:
         pass
@@ -130,6 +132,21 @@ def test_a_file_that_needs_an_option_still_starts_a_pipeline(bench):
     bench.append("          dates: day-first")
     bench.click("Save and run")
     expect(bench.result.locator("td")).to_have_text(["2024-02-01"])
+
+
+def test_each_sheet_of_a_workbook_opens(bench):
+    bench.open("pipeline:\n  - write: {path: out/two.xlsx, sheets: {Jan: [n: 1], Feb 25: [n: 2]}}\n")
+    bench.click("Run")
+    bench.click("Open")
+    bench.click("Feb 25")
+    expect(bench.page.get_by_role("region", name="Outputs").locator("td")).to_have_text(["2"])
+    bench.visit("files/out%2Ftwo.xlsx")
+    bench.click("Feb 25")
+    expect(bench.page.locator("td")).to_have_text(["2"])
+    bench.click("Start a pipeline")
+    bench.click("Create")
+    bench.click("Run")
+    expect(bench.result.locator("td")).to_have_text(["1", "2"])
 
 
 def test_a_drop_asks_before_it_replaces_and_takes_no_code(bench):
@@ -409,6 +426,28 @@ def test_a_pipeline_in_several_files(bench):
     part.unlink()
 
 
+def test_a_fault_in_a_sql_file_marks_no_line_of_the_config(bench):
+    (bench.api.folder / "query.sql").write_text("select\n  missing\nfrom input\n")
+    bench.open(f"{READ_STOCK}      - sql: {{file: query.sql}}\n")
+    expect(bench.faults).to_contain_text("query.sql:2: ")
+    expect(bench.page.locator(".fault-mark")).to_have_count(0)
+    bench.click("Run")
+    expect(bench.page.get_by_role("alert")).to_contain_text(re.compile(r"^query.sql:2: "))
+
+
+def test_a_cancel_that_an_inner_config_swallows_still_ends_the_run(api):
+    (api.folder / "inner.yaml").write_text(
+        "strategies: [own.py]\npipeline: [read: stock.csv, stubborn, write: never.csv]\n"
+    )
+    (started := api.folder / "started.txt").unlink(missing_ok=True)
+    outer = "pipeline: [run_pipeline: inner.yaml]\nfinally: [read: stock.csv, write: last.csv]\n"
+    id = api.run(outer, params={"wait": False}).json()["id"]
+    api.eventually(started.exists)
+    assert api.post(f"runs/{id}/cancel").json()["status"] == "cancelled"
+    assert [(api.folder / name).exists() for name in ("never.csv", "last.csv")] == [False, True]
+    (api.folder / "inner.yaml").unlink()
+
+
 def test_the_panels_fit_and_the_graph_keeps_the_focus(bench):
     bench.page.set_viewport_size({"width": 900, "height": 800})
     bench.open(f"{READ_STOCK}      - fail: {'a long reason ' * 20}\n")
@@ -446,6 +485,15 @@ def test_names_of_new_pipelines(bench):
     (bench.api.folder / "report.yml").write_text("pipeline: [now]\n")
     bench.visit("pipelines")
     expect(bench.page.get_by_role("link", name=re.compile("^report"))).to_have_text(["report", "report.yml"])
+
+
+def test_a_schedule_does_not_start_an_unknown_strategy(bench, caplog):
+    bench.file.write_text("triggers: [schedule: 0 0 29 2 *]\npipeline: [raed: stock.csv]\n")
+    pipeline = bench.api.service.configs.get(bench.name)
+    schedule = ScheduleTrigger(Launcher(bench.api.service), pipeline.config.triggers[0], now=0)
+    bench.api.eventually(lambda: schedule.poll(pipeline, now=1e9) or "it has faults" in caplog.text)
+    bench.visit("pipelines")
+    expect(bench.page.get_by_role("row", name=bench.name)).to_contain_text(re.compile("unknown strategy.*never"))
 
 
 def test_a_new_line_is_indented(bench):

@@ -2,7 +2,7 @@
 
 import { filePath, get, request } from "./api.js";
 import { button, choose, counted, dialog, empty, fill, grid, h, href, moment, problem, show, size, waiting, watch } from "./dom.js";
-import { downloadButton, fileContent, headView, pictureType } from "./result.js";
+import { downloadButton, fileContent } from "./result.js";
 import { createForm } from "./saving.js";
 
 const MOST_SHOWN = 500;
@@ -67,16 +67,11 @@ async function store(path, file) {
 
 export async function fileView(path) {
   const [content, said, start] = [h("section.card.padded", { "aria-label": "Content" }), h("div"), h("span")];
-  show(content, async () => {
-    if (pictureType(path)) return fileContent(path, filePath(path));
-    const offer = (text) => fill(start, button("Start a pipeline", () => startFrom(path, text), "primary"));
-    const answer = await get(`${filePath(path)}?rows=true`).catch((error) => {
-      if (error.status === 422) offer(plainRead(path));
-      throw error;
-    });
-    offer(answer.starter);
-    return headView(answer);
-  }, "Reading…");
+  const offer = (text) => fill(start, button("Start a pipeline", () => startFrom(path, text), "primary"));
+  show(content, () => fileContent(path, filePath(path), (answer) => offer(answer.starter)).catch((error) => {
+    if (error.status === 422) offer(plainRead(path));
+    throw error;
+  }), "Reading…");
   return h("div.page", {},
     h("div.heading", {}, h("h1", {}, path), downloadButton("Download", filePath(path), said), start), said, content);
 }

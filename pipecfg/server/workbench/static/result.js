@@ -66,8 +66,20 @@ async function picture(name, response) {
   return h("img.chart", { src: reader.result, alt: name });
 }
 
-export async function fileContent(name, path) {
-  return pictureType(name) ? picture(name, await request("GET", path)) : headView(await get(`${path}?rows=true`));
+// A picture, or a table's first rows. `onRead` gets the server's answer for those.
+export async function fileContent(name, path, onRead) {
+  if (pictureType(name)) return picture(name, await request("GET", path));
+  const load = async (query) => {
+    const answer = await get(`${path}?${new URLSearchParams({ rows: true, ...query })}`);
+    onRead?.(answer);
+    return answer;
+  };
+  const first = await load();
+  const rows = h("div", {}, headView(first));
+  const turn = (sheet) => show(rows, async () => [h("h3.hint", {}, sheet), headView(await load({ sheet }))], "Reading…");
+  const sheets = first.sheets.length > 1 &&
+    h("div.heading", {}, h("span.quiet", {}, "Sheets"), first.sheets.map((sheet) => button(sheet, () => turn(sheet))));
+  return [sheets, rows];
 }
 
 // A run's result or its bad rows.
