@@ -169,6 +169,12 @@ class Refused(UsageError):
     refused = True
 
 
+class CannotResume(PipelineError):
+    """Finishing a failed run might repeat an effect or mix two versions. No option of a step handles it."""
+
+    final = True
+
+
 class DataError(PipelineError):
     """The data breaks a rule, or a file cannot be read or written. `rows` is a table of offending rows."""
 

@@ -66,6 +66,6 @@ def _execute(run: Run, step: RunningStep, input: object) -> object:
     pipeline.raise_faults(*pipeline.missing)
     if outer.journal:
         run.path = (outer.journal.key_of(step.call),)
-        outer.journal.attach(run, pipeline)
+        outer.journal.attach(run, pipeline, step.call)
     Runner(run, pipeline, Keep(every_result=False), muted=step.call.muted).execute(input)
     return run.store.last_result

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pipecfg.bind.values import tables_in
-from pipecfg.errors import StepError
+from pipecfg.errors import CannotResume, StepError
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.step_context import RunningStep, replayable
 from pipecfg.run.threads import Unstoppable
@@ -32,4 +32,4 @@ def run_eagerly(action: Action, call: StepCall) -> Any:
 
 def is_recoverable(error: StepError, call: StepCall) -> bool:
     """Return whether this call's `retry` or `on_failure` may handle the error, which may be an earlier step's."""
-    return error.number >= call.number and not isinstance(error.__cause__, Unstoppable)
+    return error.number >= call.number and not isinstance(error.__cause__, Unstoppable | CannotResume)

@@ -212,7 +212,7 @@ def to_table(value: Any) -> LazyTable:
         frame = frame_from_records(value)
     rows = InMemory(without_categories(frame))
     table = LazyTable(lambda: rows)
-    table.computed, table.origin, table.open = True, None, frame.shape == (0, 0)
+    table.computed, table.origin, table.open, table.counted_rows = True, None, frame.shape == (0, 0), len(frame)
     return table
 
 

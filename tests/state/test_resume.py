@@ -144,6 +144,101 @@ def test_a_function_whose_output_was_not_kept_is_repeated_only_when_asked(projec
     assert rows(project) == [1, 2] and run.calls == [1, 1]
 
 
+FLOW = (
+    "pipeline: [a: [read: in.csv, filter: n > 0], c: [use: 1], b: [STEPS]]\n"
+    "flow: {paths: [{from: a, to: b, condition: {type: expression, when: 'true'}}, {from: a, to: c}, {from: c, to: b},"
+    " {from: b, to: end_with_success}]}"
+)
+STEMS_FROM_THE_FILE = [
+    "- z: [read: in.csv]\n- a: [read: in.csv, filter: n > 0, STEPS]",
+    "- a: [read: in.csv, filter: n > 0, run_pipeline: child.yaml]",
+    FLOW,
+]
+
+
+def change(project, config, what):
+    """Change the input or the config so that only the row 2 is left, and return the config."""
+    if what == "input":
+        project.write("in.csv", "n\n2\n")
+    return config if what == "input" else config.replace("n > 0", "n > 1")
+
+
+@pytest.mark.parametrize("what", ["input", "config"])
+@pytest.mark.parametrize("config", STEMS_FROM_THE_FILE)
+def test_a_kept_output_goes_when_what_it_stems_from_changes(project, run, config, what):
+    project.write("child.yaml", f"pipeline: [{(steps := f'note, flaky, {APPEND}')}]")
+    run.fail(config := config.replace("STEPS", steps))
+    run(change(project, config, what), resume=True)
+    assert rows(project) == [2]
+
+
+@pytest.mark.parametrize("what", ["input", "config"])
+@pytest.mark.parametrize("config", STEMS_FROM_THE_FILE)
+def test_a_change_is_seen_however_it_reaches_an_effect(project, run, config, what):
+    project.write("child.yaml", f"pipeline: [{(steps := f'{APPEND}, flaky, {APPEND}')}]")
+    run.fail(config := config.replace("STEPS", steps))
+    with pytest.raises(PipelineError, match="mix two versions"):
+        run(change(project, config, what), resume=True)
+    assert rows(project) == [1, 2]
+
+
+def test_a_run_whose_input_was_mended_can_be_resumed_again(project, run, monkeypatch):
+    config = f"- a: [read: in.csv, note, flaky, {APPEND}, {{fail: down, when: \"getenv('UP', '') == ''\"}}]"
+    run.fail(config)
+    run.fail(change(project, config, "input"), resume=True)
+    monkeypatch.setenv("UP", "1")
+    run(config, resume=True)
+    assert rows(project) == [2] and run.calls == [1, 1]
+
+
+def test_another_item_is_not_taken_for_one_that_is_done(project, run, monkeypatch):
+    config = f"- a: [use: [{{n: '${{item}}'}}], {APPEND}, flaky]\n  foreach: ${{getenv('ITEMS').split()}}"
+    monkeypatch.setenv("ITEMS", "1 2")
+    run.fail(config)
+    monkeypatch.setenv("ITEMS", "2")
+    with pytest.raises(StepError, match="for another item"):
+        run(config, resume=True)
+
+
+def test_a_fetch_that_was_mended_is_made_again(run):
+    @strategy(repeatable=True)
+    def fetch(*, day):
+        return day
+
+    run.fail("- a: [fetch: {day: 1}, flaky]", fetch)
+    assert run("- a: [fetch: {day: 2}, flaky]", fetch, resume=True)["a"] == 2
+
+
+def test_on_failure_does_not_hide_a_refusal(project, run, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_KEPT_CELLS", 1)
+    run.fail(config := f"- a: [read: in.csv, {{note: , on_failure: skip}}, flaky, {APPEND}]")
+    with pytest.raises(StepError, match="--repeat"):
+        run(config, resume=True)
+
+
+def test_records_are_sent_again_only_when_asked(run):
+    run.fail(config := "- a: [read: in.csv, {flaky: , per: record}]")
+    with pytest.raises(StepError, match="some of its records"):
+        run(config, resume=True)
+    assert len(run(config, resume="repeat")["a"]) == 2
+
+
+@pytest.mark.parametrize("steps", ["{note: , per: record}, flaky]", "check: n > 0, note, flaky]\n  rejects: bad"])
+def test_a_small_table_is_kept(run, steps):
+    run.fail(config := f"- a: [read: in.csv, {steps}")
+    run.calls.clear()
+    assert list(run(config, resume=True)["a"].n) == [1, 2] and not run.calls
+
+
+def test_repeat_leaves_out_the_functions_before_the_first_that_needs_it(run):
+    def connect():
+        return object()
+
+    run.fail(config := "- a: [use: 1, note, connect, use: 2, note, flaky]", connect)
+    run(config, connect, resume="repeat")
+    assert len(run.calls) == 3
+
+
 def test_credentials_are_not_kept(project, run):
     def login():
         return {"access_token": "tulip-42"}

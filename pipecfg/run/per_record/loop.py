@@ -9,7 +9,7 @@ from pipecfg.bind.declared_columns import Declared, as_declared
 from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.values import as_table, from_user
 from pipecfg.engines import AddRecords, Records
-from pipecfg.errors import DataError, StepError
+from pipecfg.errors import CannotResume, DataError, StepError
 from pipecfg.protocols import Stop, Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.options.foreach import run_in_parallel
@@ -131,7 +131,7 @@ class RecordLoop:
             raise error
         inner = error if isinstance(error, StepError) else None
         cause = error.__cause__ or error if inner else error
-        if self.rejects_failures and not isinstance(cause, Unstoppable | NotARecord):
+        if self.rejects_failures and not isinstance(cause, Unstoppable | NotARecord | CannotResume):
             self.failures[position] = inner.reason if inner else self.context.mask(str(cause) or type(cause).__name__)
             return
         own = self.call.step

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from pipecfg.bind.pipeline import CompiledPipeline, Selection
 from pipecfg.bind.scope import RunIdentity
-from pipecfg.errors import ConfigError
+from pipecfg.errors import CannotResume, ConfigError
 from pipecfg.run.state import Run
 from pipecfg.security.redaction import Secrets
 from pipecfg.spec.model import Config
 from pipecfg.state.home import home_of
 from pipecfg.state.journal.definitions import digest
 from pipecfg.state.journal.files import JournalFile, Record, dead_journals
-from pipecfg.state.journal.journal import CannotResume, Journal, serialized
+from pipecfg.state.journal.journal import Journal, serialized
 
 log = logging.getLogger("pipecfg")
 

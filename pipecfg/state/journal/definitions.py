@@ -4,6 +4,9 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Mapping
+from datetime import date
+from numbers import Number
+from pathlib import PurePath
 from types import CodeType
 from typing import NamedTuple
 
@@ -22,7 +25,9 @@ class Definition(NamedTuple):
 
 
 class Definitions:
-    def __init__(self, pipeline: CompiledPipeline, environment: Mapping[str, object]) -> None:
+    def __init__(self, pipeline: CompiledPipeline, environment: Mapping[str, object], outer: str = "") -> None:
+        """`outer` is a digest of the call that runs the config as a step."""
+        self._outer, self._flow = outer, pipeline.config.flow if pipeline.follows_flow else None
         self._jobs, self._environment = {job.name: job for job in pipeline.all_jobs}, environment
         self._found: dict[str, Definition] = {}  # by the id of a step or a job
         self._code: dict[str, str] = {}
@@ -38,7 +43,9 @@ class Definitions:
 
     def _add(self, job: BoundJob) -> None:
         upstream = (self._found.get(self._jobs[name].spec.id) for name in sorted(job.depends_on) if name in self._jobs)
-        running, seen = digest(repr([*upstream, self._spell_step(job)])), Counter[str]()
+        before = [step for name in self._leading_to(job) for step in (self._jobs[name], *self._jobs[name].steps)]
+        running = digest(repr([self._outer, *upstream, *map(self._spell_step, [*before, job])]))
+        seen = Counter[str]()
         for step in job.steps:
             assert step.binding
             places = [
@@ -51,6 +58,15 @@ class Definitions:
             running = digest(f"{running} {self._spell_step(step)} {self._code_of(step)}")
             self._found[step.spec.id] = Definition(f"{name}#{seen[name]}", running)
         self._found[job.spec.id] = Definition(job.name, running)
+
+    def _leading_to(self, job: BoundJob) -> list[str]:
+        """Return the jobs that a flow may pass through before it first comes to this one."""
+        if not self._flow:
+            return []
+        paths = [(each.start, each.end) for each in self._flow.paths if each.start != job.name]
+        reached = _reachable(self._flow.start_at, paths)
+        leading = _reachable(job.name, [(end, start) for start, end in paths])
+        return sorted(reached & leading & self._jobs.keys() - {job.name})
 
     def _spell_step(self, step: BoundStep) -> str:
         spec = step.spec
@@ -73,6 +89,22 @@ class Definitions:
             code = None if strategy.traits.declared else getattr(inspect.unwrap(strategy.function), "__code__", None)
             self._code[strategy.name] = digest(_spell(code))
         return self._code[strategy.name]
+
+
+def _reachable(start: str, paths: list[tuple[str, str]]) -> set[str]:
+    found = {start}
+    while new := {end for each, end in paths if each in found} - found:
+        found |= new
+    return found
+
+
+def plain(value: object) -> object:
+    """Return a value with each object replaced by its type's name, so that its `repr` is the same in every run."""
+    if isinstance(value, dict):
+        return [(plain(key), plain(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    return str(value) if isinstance(value, str | Number | date | PurePath) else type(value).__name__
 
 
 def digest(text: str) -> str:

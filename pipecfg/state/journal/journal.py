@@ -7,7 +7,7 @@ from typing import Any
 
 from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
 from pipecfg.bind.values import tables_in
-from pipecfg.errors import PipelineError
+from pipecfg.errors import CannotResume, PipelineError
 from pipecfg.io.locations import Location
 from pipecfg.protocols import Receipt
 from pipecfg.run.call import StepCall
@@ -15,7 +15,7 @@ from pipecfg.run.events import Event
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.security.redaction import CREDENTIAL, Secrets
-from pipecfg.state.journal.definitions import Definitions, digest, place_of
+from pipecfg.state.journal.definitions import Definitions, digest, place_of, plain
 from pipecfg.state.journal.files import JournalFile, Record
 
 MAX_KEPT_CELLS = 200_000  # of a table that a call returns; keeping more would slow every run for the few that fail
@@ -23,17 +23,14 @@ REPEAT = "if it may be repeated, add --repeat"
 RUN_AGAIN = "so finishing would mix two versions. Undo the change, or run without --resume"
 
 
-class CannotResume(PipelineError):
-    final = True
-
-
 class Journal:
     """Each record has a `kind`.
 
     begun    an effect is about to take place, with the `proof` by which its target can tell whether it did
-    failed   it did not
+    failed   it did not; or what a call returned is out of date
     done     it did, or a function has returned; with the `output`, if that can be kept
-    read     the `version` of an input
+    read     the `version` of an input that a job has read
+    changed  an input has changed without harm, so its earlier versions no longer count
     job      a job has succeeded
     start    digests of the run's input and of the values that it was given
     batch    what an incremental step has handed on; see `state.marks`
@@ -45,7 +42,13 @@ class Journal:
         self._earlier = {each["key"]: each for each in records if each["kind"] in ("begun", "failed", "done")}
         if self.is_load and not self.has_acted:
             self._earlier.clear()  # its batches are fetched anew, and may have been mended
-        self._reads = {each["place"]: each for each in reversed(records) if each["kind"] == "read"}
+        self._reads: dict[str, dict[str, int]] = {}  # by place and job: where in `records` it was first read
+        for index, each in enumerate(records):
+            if each["kind"] == "read":
+                self._reads.setdefault(each["place"], {}).setdefault(each["job"], index)
+            elif each["kind"] == "changed":
+                self._reads.get(each["place"], {}).pop(each["job"], None)
+        self._calls_again = False  # a function has been repeated, so what later ones returned may be out of date
         self._definitions: dict[tuple[object, ...], Definitions] = {}  # by the call that runs each config
         self._upstream: dict[str, set[str]] = {}
 
@@ -66,15 +69,21 @@ class Journal:
         name = self._definitions[()].of(step).name
         return any(each["kind"] == "done" and each.get("step") == name for each in _effects(self.records))
 
-    def attach(self, run: Run, pipeline: CompiledPipeline) -> None:
-        """Start to follow a run, or a config that is a step of it."""
+    def attach(self, run: Run, pipeline: CompiledPipeline, outer: StepCall | None = None) -> None:
+        """Start to follow a run, or a config that the `outer` call runs as a step of it."""
         run.journal = self
-        self._definitions[run.path] = Definitions(pipeline, run.environment.declared)
+        around = f"{self._definitions[outer.run.path].of(outer.step).digest} {self._item(outer)}" if outer else ""
+        self._definitions[run.path] = Definitions(pipeline, run.environment.declared, around)
         if not run.path:
             run.listeners.append(self)
             self._jobs = pipeline.jobs
             for job in pipeline.jobs.values():
-                self._upstream[job.name] = {job.name}.union(*(self._upstream.get(each, ()) for each in job.depends_on))
+                earlier = (self._upstream.get(each, ()) for each in job.depends_on)
+                self._upstream[job.name] = set(pipeline.jobs) if pipeline.follows_flow else {job.name}.union(*earlier)
+
+    def _item(self, call: StepCall) -> str | None:
+        """Return a digest of a loop's item. A call's key has only its place in the list, which may have changed."""
+        return digest(repr([self.header["token"], plain(call.names["item"])])) if "item" in call.names else None
 
     def _job_digest(self, name: str) -> str:
         return self._definitions[()].of(self._jobs[name]).digest
@@ -110,8 +119,9 @@ class Journal:
     def verify_files(self, pipeline: CompiledPipeline) -> None:
         """Compare the local files that these jobs read with what the run saw, before anything more takes effect."""
         reads = [each for step in pipeline.steps() for each in step.locations if not each.writes and each.is_local]
-        for place, record in list(self._reads.items()):
-            if record["local"] and any(map((then := Location(place, pipeline.config.folder)).overlaps, reads)):
+        for place, jobs in list(self._reads.items()):
+            is_local = any(self.records[index]["local"] for index in jobs.values())
+            if is_local and any(map((then := Location(place, pipeline.config.folder)).overlaps, reads)):
                 self._compare(place, _file_version(then))
 
     def note_read(self, call: StepCall, location: Location, output: object) -> None:
@@ -126,15 +136,17 @@ class Journal:
 
     def _compare(self, place: str, version: str | None) -> None:
         """If an input has changed, refuse where it led to an effect, and else forget the calls that it led to."""
-        read = self._reads.pop(place, None)
-        if read is None or (version is not None and version == read["version"]) or self.is_load:
-            return
-        later = self.records[self.records.index(read) :]
-        later = [each for each in later if read["job"] in self._upstream.get(each["job"], [read["job"]])]
-        for effect in _effects(later):
-            raise CannotResume(f"{place} has changed since job '{effect['job']}' took effect, {RUN_AGAIN}")
-        for each in later:
-            self._earlier.pop(each.get("key", ""), None)
+        for job, index in self._reads.pop(place, {}).items():
+            if (version is not None and version == self.records[index]["version"]) or self.is_load:
+                continue
+            later = [each for each in self.records[index:] if job in self._upstream.get(each["job"], [job])]
+            for effect in _effects(later):
+                raise CannotResume(f"{place} has changed since job '{effect['job']}' took effect, {RUN_AGAIN}")
+            for each in later:
+                if each["kind"] == "done" and self._earlier.get(each["key"]) is each:
+                    del self._earlier[each["key"]]
+                    self.file.append({"kind": "failed", "key": each["key"], "job": each["job"]})
+            self.file.append({"kind": "changed", "place": place, "job": job})
 
     def around(self, context: RunningStep, invoke: Callable[[], object]) -> object:
         """Call a step that has or may have effects, unless it has been called with success before."""
@@ -142,13 +154,19 @@ class Journal:
         key, definition = self.key_of(call), self._definitions[call.run.path].of(call.step)
         record: Record = {"key": key, "job": call.run.outer_job or call.spec.job, "digest": definition.digest}
         earlier = self._earlier.get(key, {"kind": None})
+        record["item"] = self._item(call)
+        is_same = all(earlier.get(part) == record[part] for part in ("digest", "item"))
         if not strategy.traits.declared:
-            is_same = earlier["kind"] == "done" and earlier["digest"] == definition.digest and not self.repeat
-            if is_same and ("output" in earlier or not self.is_load):
-                return self._restore(earlier, context)
-            output = invoke()
-            self.file.append(record | {"kind": "done"} | self._keep(output, context))
-            return output
+            return self._call_function(context, invoke, record, earlier, is_same=is_same)
+        if "fetched" in earlier and not (is_same or self.is_load):
+            earlier = {"kind": None}
+        if earlier["kind"] in ("begun", "done") and not (is_same or self.is_load):
+            what = (
+                "it or a step before it has been changed"
+                if earlier.get("item") == record["item"]
+                else "for another item"
+            )
+            raise CannotResume(f"it took effect, but {what}, {RUN_AGAIN}")
 
         targets = sorted(place_of(each) for each in context.arguments.values() if isinstance(each, Location))
         record |= {"effect": digest(repr(targets))} | ({} if call.run.path else {"step": definition.name})
@@ -185,10 +203,26 @@ class Journal:
         )
         return output
 
+    def _call_function(
+        self, context: RunningStep, invoke: Callable[[], object], record: Record, earlier: Record, *, is_same: bool
+    ) -> object:
+        if earlier["kind"] == "done" and is_same and not self._calls_again:
+            if "output" in earlier or not (self.is_load or self.repeat):
+                return self._restore(earlier, context)
+            self._calls_again = self.repeat
+        if "per" in context.call.step.options:
+            if earlier["kind"] == "begun" and not (self.is_load or self.repeat):
+                raise CannotResume(f"it has run for some of its records, and would start from the first; {REPEAT}")
+            self.file.append(record | {"kind": "begun"})
+        output = invoke()
+        self.file.append(record | {"kind": "done"} | self._keep(output, context))
+        return output
+
     def _keep(self, output: object, context: RunningStep) -> Record:
         if output is None or type(output) is bool or (type(output) is int and abs(output) < 1000):
             return {"output": output}  # the commonest outputs need no import
-        kept = None if context.rejects else serialized(output, context.run.environment.secrets)
+        may_have_rejected = context.rejects and "per" in context.call.step.options
+        kept = None if may_have_rejected else serialized(output, context.run.environment.secrets)
         if kept is None or has_credentials(output):
             return {}
         return {"output": kept[0], "tables": list(map(self.file.save, kept[1]))}
