@@ -1,3 +1,5 @@
+import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -77,6 +79,33 @@ def test_a_later_run_takes_the_failed_ones_place(project, run):
     run("- a: [use: 1]")
     with pytest.raises(ConfigError, match="no failed run"):
         run("- a: [use: 1]", resume=True)
+
+
+def test_the_journal_of_a_run_that_nobody_finishes_goes_in_time(project, run):
+    run.fail("- renamed: [flaky]")
+    run("- a: [use: 1]")
+    (path,) = project.folder.glob(".pipecfg/unfinished/*/journal")
+    os.utime(path, (0, 0))
+    run("- a: [use: 1]")
+    assert not path.parent.exists()
+
+
+@pytest.mark.parametrize("damage", [b"\0\0", b"\0\0\n", None])
+def test_a_journal_that_cannot_be_read_stops_no_new_run(project, run, damage):
+    run.fail("- a: [flaky]")
+    (path,) = project.folder.glob(".pipecfg/unfinished/*/journal")
+    path.unlink()
+    path.write_bytes(damage) if damage else path.mkdir()
+    assert run("- a: [use: 1]")["a"] == 1
+
+
+def test_a_run_goes_on_when_its_journal_cannot_be_written(project, run, caplog):
+    def tidy(table):
+        shutil.rmtree(project.folder / ".pipecfg/unfinished")
+        return table
+
+    run(f"- a: [read: in.csv, tidy, {APPEND}]", tidy)
+    assert rows(project) == [1, 2] and "cannot be resumed" in caplog.text
 
 
 def test_the_selection_is_that_of_the_failed_run_and_so_must_the_input_be(project, run):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import date, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -50,7 +50,8 @@ class Attempts(NamedTuple):
 
             loads = loads_of(run, pipeline)
         with self._loads_lock(needed=bool(loads)):
-            with self._dead_journals() as journals:
+            # Only a load depends on earlier journals; these may be another user's, read-only or damaged.
+            with nullcontext() if loads else suppress(OSError, ValueError), self._dead_journals() as journals:
                 for journal in journals:
                     self._settle(journal, pipeline, loads, input)
             identity, shares_home = run.environment.identity, bool(os.environ.get("PIPECFG_HOME"))

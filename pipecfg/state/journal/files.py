@@ -5,12 +5,13 @@ The folder is removed when its run succeeds. A lock on the file shows that the r
 
 import fcntl
 import json
+import logging
 import os
 import shutil
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from pipecfg.errors import PipelineError
 from pipecfg.state.home import create_home
 
 VERSION = 1
+KEPT_DAYS = 30  # after which a failed run is given up, unless it is a load
 Record = dict[str, Any]
 
 
@@ -25,6 +27,8 @@ class JournalFile:
     def __init__(self, folder: Path, *, new: bool = False) -> None:
         """Raises `BlockingIOError` if a living run has it."""
         self.folder, self._lock = folder, threading.Lock()
+        self.is_optional = False  # the run goes on without it if it cannot be written
+        self._given_up = False
         self._descriptor = os.open(folder / "journal", os.O_RDWR | os.O_APPEND | (os.O_CREAT if new else 0), 0o600)
         try:
             fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -53,8 +57,8 @@ class JournalFile:
     def append(self, record: Record, *, durable: bool = False) -> None:
         """A record outlasts `kill -9` in any case. A `durable` one also outlasts a power cut."""
         line = f"{json.dumps(record)}\n".encode()
-        with self._lock:
-            if os.write(self._descriptor, line) < len(line):
+        with self._lock, self._writing():
+            if not self._given_up and os.write(self._descriptor, line) < len(line):
                 raise OSError(f"{self.folder} is on a full disk")
         if durable:
             os.fsync(self._descriptor)
@@ -63,8 +67,22 @@ class JournalFile:
         return self.folder / os.urandom(8).hex()
 
     def save(self, content: bytes) -> str:
-        (path := self.new_path()).write_bytes(content)
+        path = self.new_path()
+        with self._writing():
+            if not self._given_up:
+                path.write_bytes(content)
         return path.name
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self.is_optional:
+                raise
+            self._given_up = True
+            self.remove()  # with a gap, it would have an effect repeated
+            logging.getLogger("pipecfg").warning(f"this run cannot be resumed if it fails: {error}")
 
     def close(self) -> None:
         if self._descriptor >= 0:
@@ -72,19 +90,27 @@ class JournalFile:
             self._descriptor = -1
 
     def remove(self) -> None:
-        (self.folder / "journal").unlink(missing_ok=True)  # first, so that half a folder is no journal
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (self.folder / "journal").unlink()  # first, so that half a folder is no journal
         shutil.rmtree(self.folder, ignore_errors=True)
         self.close()
 
 
 def dead_journals(home: Path, config: str) -> Iterator[tuple[JournalFile, list[Record]]]:
-    """Yield the journals of a config's runs that ended unfinished, newest first. The caller closes each."""
+    """Yield the journals of a config's runs that ended unfinished, newest first. The caller closes each.
+
+    Old ones of any config are removed, since that config may never run again.
+    """
     names = os.listdir(parent) if (parent := home / "unfinished").is_dir() else []
     for name in sorted((name for name in names if not name.startswith(".")), reverse=True):
-        with suppress(BlockingIOError, FileNotFoundError):
+        with suppress(BlockingIOError, FileNotFoundError, NotADirectoryError):
             # Before locking, which would hide the journal from the runs of its own config.
             with (parent / name / "journal").open("rb") as file:
-                header = json.loads(file.readline() or "{}")
+                line, age = file.readline(), time.time() - os.fstat(file.fileno()).st_mtime
+            header = json.loads(line) if line.endswith(b"\n") else {}  # a power cut may leave it without one
+            if age > KEPT_DAYS * 86_400 and not header.get("loads"):
+                JournalFile(parent / name).remove()
+                continue
             if header.get("config") != config:
                 continue
             if header["version"] > VERSION:

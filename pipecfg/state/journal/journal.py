@@ -38,6 +38,7 @@ class Journal:
 
     def __init__(self, file: JournalFile, header: Record, records: list[Record], *, repeat: bool = False) -> None:
         self.file, self.header, self.repeat = file, header, repeat
+        file.is_optional = not self.is_load
         self.records = records  # of the runs before this one, and then its own effects and batches
         self._earlier = {each["key"]: each for each in records if each["kind"] in ("begun", "failed", "done")}
         if self.is_load and not self.has_acted:
