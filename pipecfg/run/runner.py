@@ -107,13 +107,15 @@ class Runner:
         try:
             output = replayable(action(call), call)
         except Stop as stop:
-            self._store(call.step, stop.output, last=True)
+            self._store(call.step, stop.output, last=True, stops=True)
             raise
         self._store(call.step, output, last=last)
         return output
 
-    def _store(self, job: BoundStep, output: object, *, last: bool) -> None:
+    def _store(self, job: BoundStep, output: object, *, last: bool, stops: bool = False) -> None:
         store, name = self.run.store, job.spec.name
+        if self.run.journal and not self.run.path:
+            self.run.journal.stopped_by = name if stops else None
         store.put(name, output)
         store.last_job = name
         if last or not (self.pipeline.follows_flow or name in self._used):
@@ -171,9 +173,10 @@ class Runner:
             status = "succeeded" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
             reason = environment.secrets.mask(str(error)).partition("\n")[0] if status == "failed" else None
             try:
-                # It runs again after a run that is resumed, so its calls are not journalled.
+                # It runs again after a resumed run, unless it is part of a step that has succeeded.
+                run = self.run if self.run.path and error is None else replace(self.run, journal=None)
                 with environment.after_run(status, reason):
-                    run_eagerly(run_step, StepCall(replace(self.run, journal=None), job, input, muted=self.muted))
+                    run_eagerly(run_step, StepCall(run, job, input, muted=self.muted))
             except Stop:
                 self.run.pending.flush()
 

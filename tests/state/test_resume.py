@@ -268,6 +268,45 @@ def test_repeat_leaves_out_the_functions_before_the_first_that_needs_it(run):
     assert len(run.calls) == 3
 
 
+def test_a_run_that_was_stopped_stays_stopped(project, run):
+    run.fail(config := f"pipeline: [a: [read: in.csv, {APPEND}, stop], b: [read: in.csv, {APPEND}]]\nfinally: [flaky]")
+    run(config, resume=True)
+    assert rows(project) == [1, 2]
+
+
+def test_the_finally_of_a_nested_config_that_succeeded_is_not_repeated(project, run):
+    project.write("child.yaml", f"pipeline: [use: 1]\nfinally: [read: in.csv, {APPEND}]")
+    run.fail(config := "- a: [run_pipeline: child.yaml, flaky]")
+    run(config, resume=True)
+    assert rows(project) == [1, 2]
+
+
+@pytest.mark.parametrize(("between", "written"), [(f"{APPEND}, ", [1, 2, 1, 2]), ("", [11, 12])])
+def test_a_step_stays_skipped_once_that_has_led_to_an_effect(project, run, between, written):
+    def add(table):
+        run.calls.append(1)
+        assert len(run.calls) > 1
+        return table + 10
+
+    run.fail(config := f"- a: [read: in.csv, {{add: , on_failure: skip}}, {between}flaky, {APPEND}]", add)
+    run(config, add, resume=True)
+    assert rows(project) == written
+
+
+def test_properties_are_not_silently_reset(run):
+    def count(*, shared):
+        shared.set("n", shared.get("n", 0) + 1)
+        return shared.get("n")
+
+    step = "count: {shared: 'resource:shared'}"
+    run.fail(
+        config := f"resources: {{shared: {{type: properties}}}}\npipeline: [a: [{step}], b: [flaky, {step}]]", count
+    )
+    with pytest.raises(StepError, match="--repeat"):
+        run(config, count, resume=True)
+    assert run(config, count, resume="repeat")["b"] == 2
+
+
 def test_credentials_are_not_kept(project, run):
     def login():
         return {"access_token": "tulip-42"}

@@ -17,12 +17,18 @@ def run(action: Action, call: StepCall, *, on_failure: OnFailure) -> Any:
     if on_failure == "stop":
         return action(call)
     call = replace(call, previous=replayable(call.previous, call))
+    journal = call.run.journal if on_failure == "skip" else None
+    if journal and journal.stays_skipped(call):
+        RunningStep(call).log.warning(f"'{call.spec.name}' is skipped, as it was in the failed run")
+        return call.previous
     try:
         return run_eagerly(action, call)
     except StepError as error:
         if not is_recoverable(error, call):
             raise
         call.run.listeners.emit_error(error)
+        if journal:
+            journal.note_skip(call)
         RunningStep(call).log.warning(f"{error.headline}; {'skipped' if on_failure == 'skip' else 'going on'}")
         return call.previous if on_failure == "skip" else as_output(error)
 

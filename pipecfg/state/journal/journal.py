@@ -15,6 +15,8 @@ from pipecfg.run.events import Event
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.security.redaction import CREDENTIAL, Secrets
+from pipecfg.spec.model import Config
+from pipecfg.spec.templates import ResourceReference
 from pipecfg.state.journal.definitions import Definitions, digest, place_of, plain
 from pipecfg.state.journal.files import JournalFile, Record
 
@@ -31,7 +33,8 @@ class Journal:
     done     it did, or a function has returned; with the `output`, if that can be kept
     read     the `version` of an input that a job has read
     changed  an input has changed without harm, so its earlier versions no longer count
-    job      a job has succeeded
+    skipped  a step has failed under `on_failure: skip`
+    job      a job has succeeded; with `stops` if it has ended the run
     start    digests of the run's input and of the values that it was given
     batch    what an incremental step has handed on; see `state.marks`
     """
@@ -49,6 +52,8 @@ class Journal:
                 self._reads.setdefault(each["place"], {}).setdefault(each["job"], index)
             elif each["kind"] == "changed":
                 self._reads.get(each["place"], {}).pop(each["job"], None)
+        self._skipped = {each["key"]: index for index, each in enumerate(records) if each["kind"] == "skipped"}
+        self.stopped_by: str | None = None  # the job that has ended the run early
         self._calls_again = False  # a function has been repeated, so what later ones returned may be out of date
         self._definitions: dict[tuple[object, ...], Definitions] = {}  # by the call that runs each config
         self._upstream: dict[str, set[str]] = {}
@@ -102,7 +107,34 @@ class Journal:
 
     def after_job(self, event: Event) -> None:
         if event.job in self._upstream:
-            self.file.append({"kind": "job", "job": event.job, "digest": self._job_digest(event.job)})
+            stops = event.job == self.stopped_by
+            self.file.append({"kind": "job", "job": event.job, "digest": self._job_digest(event.job), "stops": stops})
+
+    def note_skip(self, call: StepCall) -> None:
+        self.file.append(self._record_of(call) | {"kind": "skipped"})
+
+    def stays_skipped(self, call: StepCall) -> bool:
+        """Return whether an earlier attempt skipped the step, and later calls have built on that."""
+        if not self._skipped or self.is_load or (index := self._skipped.get(self.key_of(call))) is None:
+            return False
+        skipped = self.records[index]
+        return self._record_of(call).items() <= skipped.items() and any(
+            each["kind"] in ("begun", "done") and self._earlier.get(each["key"]) is each
+            for each in self._stemming_from(skipped["job"], index)
+        )
+
+    def _stemming_from(self, job: str, index: int) -> Iterator[Record]:
+        """Yield the records from this place on that are of the job, or of one that depends on it."""
+        later = (self.records[each] for each in range(index, len(self.records)))
+        return (each for each in later if job in self._upstream.get(each["job"], [job]))
+
+    def _record_of(self, call: StepCall) -> Record:
+        return {
+            "key": self.key_of(call),
+            "job": call.run.outer_job or call.spec.job,
+            "digest": self._definitions[call.run.path].of(call.step).digest,
+            "item": self._item(call),
+        }
 
     def unfinished_jobs(self, pipeline: CompiledPipeline) -> list[str]:
         """Return the jobs that are left to do. Raises if a step that took effect has been changed."""
@@ -113,9 +145,16 @@ class Journal:
                 raise CannotResume(
                     f"job '{effect['job']}' took effect, and it or a job before it has been changed, {RUN_AGAIN}"
                 )
-        done = {each["job"]: each["digest"] for each in self.records if each["kind"] == "job"}
+        done = {each["job"]: each for each in self.records if each["kind"] == "job"}
         done = {} if self.is_load and not self.has_acted else done
-        return [name for name in pipeline.jobs if done.get(name) != self._job_digest(name)]
+        unfinished = []
+        for name, job in pipeline.jobs.items():
+            is_lost = not self.is_load and any(_has_properties(step, pipeline.config) for step in job.steps)
+            if is_lost or done.get(name, {}).get("digest") != self._job_digest(name):
+                unfinished.append(name)
+            elif done[name].get("stops"):
+                break
+        return unfinished
 
     def verify_files(self, pipeline: CompiledPipeline) -> None:
         """Compare the local files that these jobs read with what the run saw, before anything more takes effect."""
@@ -140,7 +179,7 @@ class Journal:
         for job, index in self._reads.pop(place, {}).items():
             if (version is not None and version == self.records[index]["version"]) or self.is_load:
                 continue
-            later = [each for each in self.records[index:] if job in self._upstream.get(each["job"], [job])]
+            later = list(self._stemming_from(job, index))
             for effect in _effects(later):
                 raise CannotResume(f"{place} has changed since job '{effect['job']}' took effect, {RUN_AGAIN}")
             for each in later:
@@ -152,10 +191,9 @@ class Journal:
     def around(self, context: RunningStep, invoke: Callable[[], object]) -> object:
         """Call a step that has or may have effects, unless it has been called with success before."""
         call, strategy = context.call, context.call.step.strategy
-        key, definition = self.key_of(call), self._definitions[call.run.path].of(call.step)
-        record: Record = {"key": key, "job": call.run.outer_job or call.spec.job, "digest": definition.digest}
+        record, definition = self._record_of(call), self._definitions[call.run.path].of(call.step)
+        key = record["key"]
         earlier = self._earlier.get(key, {"kind": None})
-        record["item"] = self._item(call)
         is_same = all(earlier.get(part) == record[part] for part in ("digest", "item"))
         if not strategy.traits.declared:
             return self._call_function(context, invoke, record, earlier, is_same=is_same)
@@ -220,6 +258,8 @@ class Journal:
         return output
 
     def _keep(self, output: object, context: RunningStep) -> Record:
+        if not self.is_load and _has_properties(context.call.step, context.run.config):
+            return {}  # what it has set in them goes with the run
         if output is None or type(output) is bool or (type(output) is int and abs(output) < 1000):
             return {"output": output}  # the commonest outputs need no import
         may_have_rejected = context.rejects and "per" in context.call.step.options
@@ -287,6 +327,14 @@ def _effects(records: list[Record]) -> Iterator[Record]:
     """Yield the latest record of each declared effect that has or may have taken place."""
     latest = {each["key"]: each for each in records if "effect" in each}
     return (each for each in latest.values() if each["kind"] != "failed" and "fetched" not in each)
+
+
+def _has_properties(step: BoundStep, config: Config) -> bool:
+    """Return whether the step is given a resource of the type `properties`."""
+    names = (each.path for each in step.spec.placeholders() if isinstance(each, ResourceReference))
+    return bool(config.resources) and any(
+        name in config.resources and config.resources[name].name == "properties" for name in names
+    )
 
 
 def _from_top(location: Location, run: Run) -> Location:
