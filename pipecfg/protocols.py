@@ -196,6 +196,7 @@ class Increment(NamedTuple):
     since: Any = None  # the least value that is wanted, besides null; None if all are
     # Gets a file's name, a text that changes whenever the file may have, and what returns a digest of its bytes.
     is_new_file: Callable[[str, str, Callable[[], str]], bool] | None = None
+    texts: tuple[str, ...] = ()  # the columns in which earlier files had text
 
 
 class Receipt(ABC):

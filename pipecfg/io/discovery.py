@@ -2,32 +2,28 @@
 
 import glob
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Sequence
-from copy import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
+from uuid import uuid4
 
-from pipecfg.errors import DataError, NotFound, UsageError
+from pipecfg.errors import DataError, NotFound
 from pipecfg.io.archives import unpack
 from pipecfg.io.atomic.journal import JOURNAL, half_written_error
 from pipecfg.io.files import File, snapshot
-from pipecfg.io.formats.registry import format_by_suffix, format_of, suffix_of
-from pipecfg.io.locations import is_url
+from pipecfg.io.formats.registry import COMPRESSIONS, DELTA, PARQUET, format_by_suffix, format_of, suffix_of
+from pipecfg.io.locations import Location, is_url
+from pipecfg.io.new_files import NewFiles
 from pipecfg.io.notices import report
-from pipecfg.io.urls import RemotePath
+from pipecfg.io.table_folders import InDeltaTable, local_names, refuse_reading, remote_names
+from pipecfg.io.urls import RemoteFile, RemotePath
 from pipecfg.security.confinement import guard
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-# Table formats whose folders also hold deleted rows: the subfolder that marks each, and what a file in it is called.
-_TABLE_FORMATS = {
-    "a Delta Lake table": ("_delta_log", re.compile("")),
-    "an Iceberg table": ("metadata", re.compile(r"v?\d+\b.*\.metadata\.json|version-hint\.text")),
-}
 
 Named = TypeVar("Named", Path, File)
 Outputs = Callable[[], Collection[str]]  # gives the identities of the files and folders that the run is yet to write
@@ -78,7 +74,8 @@ def list_files(location: str, folder: Path, outputs: Outputs = tuple) -> dict[st
 def require_files(location: str, folder: Path, format: str | None = None) -> None:
     """Raise `MissingFile` if `read` would find nothing at a local location. No file is opened, and no URL is tried."""
     if not is_url(location):
-        _find_tables(location, _expand(location, folder), format, tuple)
+        with suppress(InDeltaTable):
+            _find_tables(location, _expand(location, folder), format, tuple)
 
 
 def find_local_files(location: str, folder: Path, format: str | None, outputs: Outputs = tuple) -> list[LocalFile]:
@@ -89,6 +86,21 @@ def find_local_files(location: str, folder: Path, format: str | None, outputs: O
     return [LocalFile(path.as_posix(), base / path, values_in(path.parts[depth:-1])) for path in paths]
 
 
+def find_delta_tables(location: str, folder: Path, remote: RemotePath | None) -> list[str]:
+    """Return the tables that a folder or a glob takes in, if it takes in their logs, and no table's file besides."""
+    if remote:
+        names, label_of = list((remote.list_files() or ("", {}))[1]), remote.label_of
+    else:
+        names, root = list(list_files(location, folder)), _expand(location, folder).root
+        label_of = lambda path: (root / path).as_posix()  # noqa: E731
+    paths = list(map(Path, names))
+    tables = {Path(*path.parts[: path.parts.index(DELTA.marker)]) for path in paths if DELTA.marker in path.parts}
+    others = (path for path in paths if tables.isdisjoint(path.parents) and not _is_in_bookkeeping(path))
+    if any(_is_table(path.name, None) for path in others):
+        return []
+    return [label_of("/".join(table.parts)) for table in sorted(tables)]
+
+
 def hold_files(found: Sequence[LocalFile]) -> list[File]:
     """Open the files so that their bytes stay as they are now."""
     files = snapshot([(each.label, each.path) for each in found])
@@ -97,14 +109,23 @@ def hold_files(found: Sequence[LocalFile]) -> list[File]:
     return files
 
 
-def download_files(url: str, format: str | None, outputs: Outputs = tuple) -> list[File]:
-    """Download the files for `read`, in name order. `format` picks among those of a folder."""
-    remote = RemotePath(url)
+def download_files(
+    remote: RemotePath, format: str | None, outputs: Outputs = tuple, new: NewFiles | None = None
+) -> list[File]:
+    """Download the files for `read`, or only the `new` ones, in name order. `format` picks among those of a folder.
+
+    Parquet files in an object store are left there, to be fetched in parts, unless the run is going to change them.
+    """
+    place = Location(remote.label, Path())
+    may_stay = remote.has_ranges and not new and not any(place.overlaps(Location(each, Path())) for each in outputs())
     if (listing := remote.list_files()) is None:
-        return remote.download()
+        if may_stay and _is_parquet(remote.label, format):
+            return [RemoteFile(remote, remote.label, remote.path, remote.version_of(remote.path))]
+        [file] = remote.download()
+        return [file] if new is None or new.wants(file.label, uuid4().hex, lambda: file) else []
     root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
     folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
-    _refuse_table_formats(remote.label, folders, partial(_remote_names, remote))
+    refuse_reading(remote.label, folders, partial(remote_names, remote))
     # Each look is a request, so partitions are not asked: a journal is above them, or else in the listing.
     tops = {PurePosixPath(root), *(_above_partitions(each) for each in folders)}
     _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
@@ -112,11 +133,19 @@ def download_files(url: str, format: str | None, outputs: Outputs = tuple) -> li
         raise half_written_error(remote.label)
     paths = _without_outputs(remote.label, paths, Path(), partial(_remote_identity, remote), outputs)
     if not (paths := _without_strays(remote.label, _tables_among(remote.label, paths, format), format)):
+        if new:
+            return []
         raise DataError(f"no file to read was found at {remote.label}")
-    files = remote.download(root, [path.as_posix() for path in paths])
+    if new:
+        paths, files = _download_new(remote, root, {path: listing[1][path.as_posix()] for path in paths}, new)
+    elif may_stay and all(_is_parquet(path.name, format) for path in paths):
+        names = [path.as_posix() for path in paths]
+        files = [RemoteFile(remote, remote.label_of(name), f"{root}/{name}", listing[1][name]) for name in names]
+    else:
+        files = remote.download(root, [path.as_posix() for path in paths])
     if len(files) > 1:
         _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
-        _, versions = RemotePath(url).list_files() or ("", {})
+        _, versions = remote.list_files() or ("", {})
         if any(versions.get(path.as_posix()) != listing[1][path.as_posix()] for path in paths):
             raise DataError(f"{remote.label} has changed while it was being read; run the pipeline again")
     for file, path in zip(files, paths, strict=True):
@@ -124,14 +153,38 @@ def download_files(url: str, format: str | None, outputs: Outputs = tuple) -> li
     return files
 
 
+def _is_parquet(name: str, format: str | None) -> bool:
+    found = format_of(name, format) if format else format_by_suffix(name)
+    return found is PARQUET and not name.lower().endswith(COMPRESSIONS)
+
+
+def _download_new(
+    remote: RemotePath, root: str, versions: Mapping[Path, object], new: NewFiles
+) -> tuple[list[Path], list[File]]:
+    """Return the paths and the copies of the new files. One whose version the run knows is not downloaded."""
+    copies: dict[Path, File] = {}
+
+    def fetch(path: Path) -> File:
+        if path not in copies:
+            [copies[path]] = remote.download(root, [path.as_posix()], held_bytes=1 << 16)
+        return copies[path]
+
+    paths = [
+        path
+        for path, version in versions.items()
+        if new.wants(remote.label_of(path.as_posix()), str(version), partial(fetch, path))
+    ]
+    return paths, list(map(fetch, paths))
+
+
 def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[File]:
     """Replace each archive by the tables in it. `format` picks among an archive's members."""
     tables: list[File] = []
     for file in files:
-        members = unpack(file)
+        members = [file] if isinstance(file, RemoteFile) else unpack(file)
         if len(members) > 1:
             paths = [PurePosixPath(member.label.removeprefix(f"{file.label}/")) for member in members]
-            _refuse_table_formats(label, {path.parent for path in paths}, partial(_member_names, paths))
+            refuse_reading(label, {path.parent for path in paths}, partial(_member_names, paths))
         tables += [member for member in members if _is_table(member.name, format)] or members
     return _without_strays(label, tables, format)
 
@@ -190,7 +243,7 @@ def _find_tables(location: str, expansion: _Expansion, format: str | None, outpu
         files = files + _tables_among(location, below, format)
     files = _without_outputs(location, files, root, partial(_identity, base), outputs)
     parents = _real_folders(base, {*folders, *(path.parent for path in files)})
-    _refuse_table_formats(location, parents, _local_names)
+    refuse_reading(location, parents, local_names)
     _refuse_half_written(location, parents, os.path.exists)
     if not files:
         raise _missing(location, base)
@@ -284,40 +337,6 @@ def _without_strays(label: str, files: list[Named], format: str | None) -> list[
     report(f"{label}: left out {listed}, since a .{suffix} file may not be a table; `format: {suffix}` takes it in")
     left_out = set(strays)
     return [file for file in files if file not in left_out]
-
-
-def _refuse_table_formats(
-    label: str, folders: Iterable[PurePath], names_in: Callable[[PurePath], Iterable[str]]
-) -> None:
-    """Raise if any of the folders is in a Delta Lake or Iceberg table. `names_in` lists the files of a folder."""
-    for folder in sorted({each for inner in folders for each in (inner, *inner.parents)}):
-        for kind, (marker, pattern) in _TABLE_FORMATS.items():
-            if any(map(pattern.match, names_in(folder / marker))):
-                raise UsageError(
-                    f"'{label}' takes in files of {kind} ({PurePosixPath(folder.name, marker)}), which cannot be read: "
-                    "its files also hold deleted and replaced rows. Export the table to Parquet first",
-                    label,
-                )
-
-
-def _local_names(folder: PurePath) -> list[str]:
-    """Return the names in a folder. One that exists has at least ".", so that an empty marker counts too."""
-    try:
-        return [".", *os.listdir(folder)]
-    except OSError:
-        return ["."] if os.path.isdir(folder) else []
-
-
-def _remote_names(remote: RemotePath, folder: PurePath) -> list[str]:
-    if not folder.parent.name or "=" in folder.parent.name:  # no table starts there, and each look is a request
-        return []
-    probe = copy(remote)
-    probe.path = folder.as_posix()
-    try:
-        listing = probe.list_files()
-    except DataError:  # credentials may not reach above the location
-        return []
-    return list(listing[1]) if listing else []
 
 
 def _member_names(members: Sequence[PurePath], folder: PurePath) -> list[str]:

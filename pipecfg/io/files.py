@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from stat import S_ISREG
@@ -226,14 +227,11 @@ def _line_chunks(read: Callable[[int, int], bytes], size: int, total: int) -> It
         start += len(chunk)
 
 
-class _DescriptorStream(io.RawIOBase):
-    """A stream over a shared descriptor that keeps its own position."""
+class RangeStream(io.RawIOBase):
+    """A stream with its own position, over a function that returns a count of bytes from a start."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor, self._size, self._position = descriptor, size, 0
-
-    def fileno(self) -> int:
-        return self._descriptor
+    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
 
     def readable(self) -> bool:
         return True
@@ -246,6 +244,23 @@ class _DescriptorStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        data = self._read(len(buffer), self._position)
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+class _DescriptorStream(RangeStream):
+    """A stream over a shared descriptor, which is read straight into the caller's buffer."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        super().__init__(partial(os.pread, descriptor), size)
+        self._descriptor = descriptor
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         count = os.preadv(self._descriptor, [buffer], self._position)
         self._position += count
         return count
@@ -254,10 +269,13 @@ class _DescriptorStream(io.RawIOBase):
 _DISK_FILES: weakref.WeakSet[DiskFile] = weakref.WeakSet()
 
 
-def snapshot(paths: Sequence[tuple[str, Path]]) -> list[File]:
-    """Open the labelled paths, and read them into memory as far as `MAX_HELD_BYTES` allows."""
+def snapshot(paths: Sequence[tuple[str, Path]], held_bytes: int | None = None) -> list[File]:
+    """Open the labelled paths, and read them into memory as far as `MAX_HELD_BYTES` allows.
+
+    A caller that opens many files one by one sets `held_bytes` instead, and then none is kept open.
+    """
     files: list[File] = []
-    bytes_left, descriptors = MAX_HELD_BYTES, MAX_KEPT_OPEN
+    bytes_left, descriptors = (MAX_HELD_BYTES, MAX_KEPT_OPEN) if held_bytes is None else (held_bytes, 0)
     for label, path in paths:
         with _reading(label):
             status = os.stat(path)

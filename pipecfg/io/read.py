@@ -4,23 +4,40 @@ import os
 import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from stat import S_ISREG
+from typing import cast
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
 import polars as pl
+from xxhash import xxh3_64_hexdigest
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.discovery import LocalFile, Outputs, download_files, find_local_files, hold_files, unpack_files
+from pipecfg.io.discovery import (
+    LocalFile,
+    MissingFile,
+    Outputs,
+    download_files,
+    find_delta_tables,
+    find_local_files,
+    hold_files,
+    unpack_files,
+)
 from pipecfg.io.files import File, PreviewFile
-from pipecfg.io.formats.registry import format_of
-from pipecfg.io.locations import is_url, public_url
+from pipecfg.io.formats.registry import DELTA, format_of
+from pipecfg.io.locations import Location, is_url, public_url
+from pipecfg.io.new_files import NewFiles
 from pipecfg.io.read_options import ReadOptions
-from pipecfg.protocols import UnknownUntilRun
+from pipecfg.io.table_folders import InDeltaTable, is_table_folder
+from pipecfg.io.urls import RemoteFile, RemotePath
+from pipecfg.protocols import Increment, NothingNew, UnknownUntilRun
+from pipecfg.tables.columns import TEXT
 from pipecfg.tables.source_sink import Source
 
-__all__ = ["OpenSources", "ReadOptions", "open_files"]
+__all__ = ["OpenSources", "ReadOptions", "open_files", "open_new_files"]
 
 # Two changes within one tick of a file system's clock get the same timestamp. These are safely above the usual ticks.
 FINE_TICK_NS = 50_000_000
@@ -30,9 +47,78 @@ COARSE_TICK_NS = 2_100_000_000  # where timestamps are whole seconds
 def open_files(location: str, folder: Path, options: ReadOptions, outputs: Outputs = tuple) -> Source:
     """Return the rows of a file, folder, glob or URL as they are now. A relative path starts at `folder`."""
     options.check()
+    return _open_tables(location, folder, options, partial(_open_plain, location, folder, options, outputs))
+
+
+def _open_plain(location: str, folder: Path, options: ReadOptions, outputs: Outputs) -> Source:
     if is_url(location):
-        return _open(public_url(location), download_files(location, options.format, outputs), options)
+        return _open(
+            public_url(location),
+            download_files(RemotePath(location, options.storage), options.format, outputs),
+            options,
+        )
     return _open(location, hold_files(find_local_files(location, folder, options.format, outputs)), options)
+
+
+def _open_tables(location: str, folder: Path, options: ReadOptions, open_plain: Callable[[], Source]) -> Source:
+    """Open the folders of a format such as Delta Lake, if that is what the location has, and else its plain files."""
+    remote = RemotePath(location, options.storage) if is_url(location) else None
+    named = format_of(location, options.format) if options.format else None
+    format, tables = named if named and named.open_tables else DELTA, [location]
+    if not (is_table_folder(Location(location, folder), format, remote) or (format is named and format is not DELTA)):
+        try:
+            if format is not named:
+                return open_plain()
+            error: UsageError = MissingFile(f"no Delta Lake table was found at {public_url(location)}", location)
+        except InDeltaTable as found:
+            error = found
+        if not (tables := find_delta_tables(location, folder, remote)):
+            raise error
+    if named not in (None, format):
+        raise UsageError(f"{public_url(location)} is a Delta Lake table; leave `format` out", "format")
+    options.check_format(format.title or format.name, format.read_options)
+    assert format.open_tables
+    return format.open_tables(public_url(location), [Location(each, folder) for each in tables], options)
+
+
+def open_new_files(location: str, folder: Path, options: ReadOptions, increment: Increment, outputs: Outputs) -> Source:
+    """As `open_files`, for the files that no successful run has had. Raise `NothingNew` if there is none."""
+    options.check()
+    assert increment.is_new_file
+    new = NewFiles(increment.is_new_file)
+    try:
+        if is_url(location):
+            files = download_files(RemotePath(location, options.storage), options.format, outputs, new)
+        else:
+            found = find_local_files(location, folder, options.format, outputs)
+            files = hold_files(
+                [each for each in found if new.wants(each.label, _stamp(each), partial(_hold_one, each))]
+            )
+    except MissingFile:
+        raise NothingNew from None
+    except InDeltaTable:
+        raise UsageError("a Delta Lake table is no inbox of files; give `incremental` a column", location) from None
+    files = new.verified(files)
+    source = _open(public_url(location), files, options)
+    # What an earlier batch had as text stays text, though these files may show no reason: 123 after 007.
+    declared = {name.casefold() for name, _ in options.types}
+    texts = [name for name in increment.texts if source.columns.get(name, TEXT) != TEXT]
+    if not (types := tuple((name, "text") for name in texts if name.casefold() not in declared)):
+        return source
+    try:
+        return _open(source.label, files, replace(options, types=options.types + types))
+    except UsageError:  # the format has its own types
+        return source
+
+
+def _stamp(file: LocalFile) -> str:
+    """Return a text that any change to the file alters. One that was changed just now gets a new text each time."""
+    state = _state_of([file], _statuses([file]))
+    return uuid4().hex if state is None else xxh3_64_hexdigest(ascii(state).encode())
+
+
+def _hold_one(file: LocalFile) -> File:
+    return hold_files([file])[0]
 
 
 class OpenSources:
@@ -58,6 +144,13 @@ class OpenSources:
             if head_only:
                 raise UnknownUntilRun
             return open_files(location, folder, options, outputs)
+        return _open_tables(
+            location, folder, options, partial(self._open_local, location, folder, options, head_only, outputs)
+        )
+
+    def _open_local(
+        self, location: str, folder: Path, options: ReadOptions, head_only: bool, outputs: Outputs
+    ) -> Source:
         found = find_local_files(location, folder, options.format, outputs)
         statuses = _statuses(found)
         state = _state_of(found, statuses)
@@ -142,6 +235,10 @@ def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
         raise UsageError(message, label)
     [format] = formats.values()
     options.check_format(format.title or format.name, format.read_options)
+    if isinstance(files[0], RemoteFile):
+        from pipecfg.io.formats.parquet.remote import RemoteParquetSource
+
+        return RemoteParquetSource(label, cast(list[RemoteFile], files), options)
     if format.open:
         source = format.open(label, files, options)
     elif format.read:

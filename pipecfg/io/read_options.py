@@ -1,7 +1,9 @@
 """The options of `read`."""
 
 import codecs
-from dataclasses import dataclass, fields
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
 
 from pipecfg.errors import UsageError
 from pipecfg.tables.columns import parse_type
@@ -39,6 +41,8 @@ class ReadOptions:
     decimal: str | None = None
     dates: str | None = None
     rejects: bool = False
+    version: int | None = None
+    storage: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
 
     def check(self) -> None:
         """Refuse values that suit no file."""
@@ -67,7 +71,7 @@ class ReadOptions:
 
     def check_format(self, title: str, accepted: tuple[str, ...]) -> None:
         """Refuse the options that a format does not accept."""
-        taken = ("source", "format", "rejects", *accepted)
+        taken = ("source", "format", "rejects", "storage", *accepted)
         self.refuse(title, *(each.name for each in fields(self) if each.name not in (*taken, "types")))
         if self.types and "types" not in taken:
             raise UsageError(f"`types` does not apply to {title}, which has its own; use a `cast` step", "types")

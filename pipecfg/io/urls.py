@@ -4,26 +4,29 @@ import os
 import re
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
 
 from pipecfg.errors import DataError, Refused, UsageError
-from pipecfg.io.files import DiskFile, File, snapshot
+from pipecfg.io.files import DiskFile, File, RangeStream, snapshot
 from pipecfg.io.locations import URL, is_web, public_url
 from pipecfg.security.confinement import guard
+from pipecfg.security.redaction import CREDENTIAL
 
 TIMEOUT = 60  # seconds without an answer
+TAIL_BYTES = 64 << 10  # as many as pyarrow asks for to find a footer
 _VERSION = ("size", "ETag", "etag", "mtime", "modify")  # what stores tell of a file that changes when it does
 
 
 class RemotePath:
     """The file, folder or glob at a URL. `label` is the URL without its secrets; `path` is fsspec's name for it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, storage: Mapping[str, Any] | None = None) -> None:
         guard().url(url)
+        self.storage = dict(storage or {})
         self.label, self._url = public_url(url), url
         if is_web(url):
             self.path = url
@@ -44,14 +47,17 @@ class RemotePath:
         # fsspec keeps a file system and its listings for as long as the process lives. FTP cannot do without them.
         fresh = {"use_listings_cache": False} if getattr(kind, "async_impl", False) else {}
         with self._wrap_errors():
-            system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme), **fresh)
+            system, path = fsspec.url_to_fs(self._url, **_timeout_options(scheme) | fresh | self.storage)
             system.invalidate_cache()
         return system, path
 
-    def list_files(self) -> tuple[str, dict[str, object]] | None:
+    def list_files(self) -> tuple[str, dict[str, list[Any]]] | None:
         """Return the root of a folder or a glob and its files' versions by relative path, or None for a single file."""
+        if is_web(self._url):
+            return None
         with self._wrap_errors():
-            if is_web(self._url) or self._file_system.isfile(self.path):
+            self._file_system.invalidate_cache()
+            if self._file_system.isfile(self.path):
                 return None
             pattern = self.path if re.search(r"[*?\[]", self.path) else f"{self.path.rstrip('/')}/**"
             root = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
@@ -62,6 +68,24 @@ class RemotePath:
             files = sorted(path for path, info in found.items() if info["type"] != "directory")
             return root, {path[len(root) + 1 :]: [found[path].get(each) for each in _VERSION] for path in files}
 
+    @property
+    def has_ranges(self) -> bool:
+        """Whether it is in an object store, which gives any part of a file."""
+        return not is_web(self._url) and bool(self._file_system.async_impl)
+
+    def version_of(self, path: str) -> list[Any]:
+        """Return what `list_files` would tell of a file, its size first."""
+        with self._wrap_errors():
+            return list(map(self._file_system.info(path).get, _VERSION))
+
+    def fetch(self, path: str, start: int, end: int) -> bytes:
+        with self._wrap_errors():
+            return bytes(self._file_system.cat_file(path, start=start, end=end))
+
+    def has_folder(self, path: str) -> bool:
+        with self._wrap_errors():
+            return not is_web(self._url) and bool(self._file_system.isdir(path))
+
     def has_file(self, path: str) -> bool:
         """Return whether the store has a file at this path, as far as the credentials let one see."""
         return bool(self._file_system.isfile(path))
@@ -70,7 +94,7 @@ class RemotePath:
         """Return the label of a file that `list_files` has found."""
         return re.sub(r"[^/]*[*?\[].*", "", self.label).rstrip("/") + f"/{path}"
 
-    def download(self, root: str | None = None, paths: Sequence[str] = ()) -> list[File]:
+    def download(self, root: str | None = None, paths: Sequence[str] = (), held_bytes: int | None = None) -> list[File]:
         """Download the single file, or else the files at the relative `paths` below the `root` of a `listing`."""
         remote_paths = {self.label: self.path} if root is None else {self.label_of(p): f"{root}/{p}" for p in paths}
         folder = tempfile.TemporaryDirectory(prefix="pipecfg-")
@@ -78,7 +102,7 @@ class RemotePath:
         try:
             with self._wrap_errors():
                 charsets = [self._copy(remote_paths[label], copy) for label, copy in copies]
-            files = snapshot(copies)
+            files = snapshot(copies, held_bytes)
             for file, charset in zip(files, charsets, strict=True):
                 file.charset = charset
         except BaseException:
@@ -109,9 +133,9 @@ class RemotePath:
             raise
         except Exception as error:  # each back end has its own kinds
             # The cause would show the whole URL.
-            raise DataError(f"{self.label} cannot be read: {self._error_message(error)}") from None
+            raise DataError(f"{self.label} cannot be read: {self.error_message(error)}") from None
 
-    def _error_message(self, error: Exception) -> str:
+    def error_message(self, error: Exception) -> str:
         """Return what went wrong, without URLs and without the user, password and query of this one."""
         if isinstance(error, FileNotFoundError):
             return "it was not found"
@@ -122,7 +146,36 @@ class RemotePath:
         assert parts
         for secret in re.split("[:@?&=]", f"{parts['user'] or ''}{parts['query'] or ''}"):
             text = text.replace(secret, "…").replace(unquote(secret), "…") if len(secret) > 3 else text
+        for secret in sorted(_secrets_in(self.storage), key=len, reverse=True):
+            text = text.replace(secret, "…")
         return text
+
+
+class RemoteFile(File):
+    """A file that stays in its store. Each read is a request, but for its last bytes, which are kept."""
+
+    def __init__(self, remote: RemotePath, label: str, path: str, version: list[Any]) -> None:
+        self.remote, self.label, self.name, self.path = remote, label, label, path
+        self.version, self.size = version, version[0]
+        self._tail = b""
+
+    def open(self) -> BinaryIO:
+        return cast(BinaryIO, RangeStream(self._read, self.size))
+
+    def _read(self, count: int, start: int) -> bytes:
+        if not self._tail and self.size:
+            self._tail = self.remote.fetch(self.path, max(self.size - TAIL_BYTES, 0), self.size)
+        if (offset := start - self.size + len(self._tail)) >= 0:
+            return self._tail[offset : offset + count]
+        return self.remote.fetch(self.path, start, min(start + count, self.size))
+
+
+def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _secrets_in(value)
+        elif re.search(f"{CREDENTIAL}|key", name, re.IGNORECASE) and len(str(value)) > 3:
+            yield str(value)
 
 
 def _timeout_options(scheme: str) -> dict[str, float]:

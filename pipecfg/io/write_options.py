@@ -1,8 +1,8 @@
 """The options of `write`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from pipecfg.io.formats.excel.sheet import Layout
@@ -26,4 +26,5 @@ class WriteOptions:
     delete_when: Condition | None = None  # in an upsert: the new rows that stand for a deletion
     where: Condition | None = None  # in a replace: the old rows that go; `write` tests that the new ones meet it
     layout: "Callable[[Columns], Layout] | None" = None  # of a sheet, once its columns are certain
+    storage: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     marked: list[int] = field(default_factory=list, compare=False)  # the formulas marked in each batch so far

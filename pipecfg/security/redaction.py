@@ -17,7 +17,9 @@ MIN_DERIVED = 4  # characters; a shorter value would be found everywhere
 FRAGMENT_LENGTH = 8  # this many characters in a row give a secret away
 _QUOTED = r"""(?<!\w)(['"])(.+?)\1(?!\w)"""
 _REQUIRED = object()
-CREDENTIAL = r"password|passwd|pwd|secret|token|api.?key|authorization|credential"  # in the name of a key
+# In the name of a key.
+CREDENTIAL = r"password|passwd|pwd|secret|token|(?:api|access|account).?key|authorization|credential|connection.?string"
+CREDENTIAL_ENTRY = rf"""(?i)((?:{CREDENTIAL})[\w-]*["']?: +)(?![^,}}\n]*\$\{{|[\[{{])("[^"\n]*"|'[^'\n]*'|[^,}}\n]+)"""
 _PASSWORDS = (
     r"""(?i)(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"""
     r"""|([?&;](?:[\w-]*(?:password|passwd|pwd|secret|token|signature|api_?key)|sig)=)(?!\$\{)[^\s&;'"]+"""
@@ -25,11 +27,15 @@ _PASSWORDS = (
 
 
 def without_passwords(text: str) -> str:
-    """Mask the passwords and tokens in the URLs of a text.
+    """Mask the passwords and tokens in the URLs of a text, and among the options of a `storage`.
 
     >>> without_passwords("read: postgresql://ann:p@ss@db/shop?sslpassword=x&a=1")
     'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
+    >>> without_passwords("read: {storage: {secret: a, anon: false}}")
+    'read: {storage: {secret: ***, anon: false}}'
     """
+    before, storage, options = text.partition("storage:")
+    text = before + storage + re.sub(CREDENTIAL_ENTRY, rf"\1{MASK}", options) if storage else text
     return re.sub(_PASSWORDS, lambda found: f"{found[1] or found[2]}***", text) if "://" in text else text
 
 

@@ -5,13 +5,15 @@ from functools import partial, reduce
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.atomic.file_sink import FileSink
+from pipecfg.io.atomic.file_sink import sink_for
 from pipecfg.io.conditions import Condition
+from pipecfg.io.locations import is_web
 from pipecfg.io.loop_writes import LoopItem
-from pipecfg.io.read import OpenSources, ReadOptions
+from pipecfg.io.read import OpenSources, ReadOptions, open_new_files
 from pipecfg.io.write_options import Mode, WriteOptions
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
 from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
+from pipecfg.security.confinement import guard
 from pipecfg.strategies.arguments import Formula, Names, TypeName, about, find_columns
 from pipecfg.strategies.specs import Charts, SheetSpec
 from pipecfg.tables.actions import Count, Write
@@ -30,6 +32,7 @@ def _check_url(url: str) -> None:
 
 valid_url = Validator(_check_url)
 ReadTable = Annotated[Location, Access(writes=False, kind="database", table="table", query="query"), valid_url]
+Storage = Annotated[dict[str, Any], Validator(lambda options: guard().storage(options))]
 WriteTable = Annotated[Location, Access(writes=True, kind="database", table="table"), valid_url]
 
 
@@ -53,6 +56,8 @@ def read(
     nulls: str | list[str | None] | None = None,
     decimal: Literal[".", ","] | None = None,
     dates: str | None = None,
+    version: int | None = None,
+    storage: Storage | None = None,
     database: ReadTable | None = None,
     table: str | None = None,
     query: Sql | None = None,
@@ -61,6 +66,7 @@ def read(
 
     Several files are stacked by column name, in name order, and `source` names a column for each row's file or
     sheet. The layout and the types are found in the file; the other options settle what is ambiguous.
+    `version` is that of a Delta Lake table, and `storage` has an object store's options.
     In a `query`, each `${}` is a bound value.
 
     - read: orders.csv
@@ -70,6 +76,7 @@ def read(
         **{"source": source, "format": format, "sheet": sheet, "separator": separator, "encoding": encoding},
         **{"skip": skip, "header_rows": header_rows, "footer": footer, "decimal": decimal, "dates": dates},
         multiline=multiline,
+        **{"version": version, "storage": _store_options(path, storage)},
         header=tuple(header) if isinstance(header, list) else header,
         rename=tuple(rename.items()) if isinstance(rename, dict) else rename,
         types=tuple((types or {}).items()),
@@ -91,9 +98,12 @@ def read(
         assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
         location = path.local_text if path.is_local else path.text
-        opened = context.shared(OpenSources).open(
-            location, path.folder, options, head_only=context.checking, outputs=context.later_outputs
-        )
+        if context.increment and context.increment.is_new_file:
+            opened = open_new_files(location, path.folder, options, context.increment, context.later_outputs)
+        else:
+            opened = context.shared(OpenSources).open(
+                location, path.folder, options, head_only=context.checking, outputs=context.later_outputs
+            )
     if note := opened.note():
         context.note(note)
     rows = LazyTable(lambda: Scan(opened))
@@ -102,6 +112,14 @@ def read(
         rejected.made_of = opened.made_of and (opened.made_of[0], (opened.made_of[1], "rejected"))
         return set_aside(context, LazyTable(lambda: Scan(rejected)), rows)
     return rows
+
+
+def _store_options(path: Location | None, storage: dict[str, Any] | None) -> dict[str, Any] | None:
+    if storage is not None and (path is None or is_web(path.text)):
+        raise UsageError("'storage' goes with a 'path' in a store, such as s3://", "storage")
+    if storage:
+        guard().storage(storage)
+    return storage  # which a local path, standing in for the store's, does not use
 
 
 def _null_words(words: list[str | None]) -> tuple[str, ...]:
@@ -145,6 +163,7 @@ def write(
     new_columns: Literal["add", "fail"] | None = None,
     delete_when: Formula | None = None,
     where: Formula | None = None,
+    storage: Storage | None = None,
 ) -> LazyTable | None:
     """Write the table to a file or a `database`, all or nothing, and hand it on. Missing folders are made.
 
@@ -154,6 +173,7 @@ def write(
     partitions that have rows. `formulas: keep` writes text such as `=1+1` into CSV without a `'` before it.
     `new_columns: add` adds the columns that the target lacks, and widens its types. An upsert deletes the rows for
     which `delete_when` is true. With `where`, `replace` replaces only the rows for which that is true.
+    `storage` has an object store's options.
 
     A sheet takes a `title`, number `formats`, `totals` and a `chart` in the words of `plot`: beside `path`, or beside
     its `table` under `sheets`. See [reports](workbooks.md#reports).
@@ -173,10 +193,9 @@ def write(
             raise UsageError(f"'{name}' goes with `mode: {its_mode}`", name)
     options = WriteOptions(format, separator, sheet, mode=mode, formulas=formulas)
     options = replace(options, new_columns=new_columns, delete_when=_condition(delete_when), where=_condition(where))
+    options = replace(options, storage=_store_options(path, storage))
     if options.where and input is not None:
         _require_within(input, options.where)
-    if (new_columns or delete_when or where) and path:
-        raise UsageError("'new_columns', 'delete_when' and 'where' go with 'database'")
     if sheets and path:
         from pipecfg.io.atomic.workbooks import write_sheets
         from pipecfg.strategies.sheets import lay_out_all
@@ -200,7 +219,11 @@ def write(
             from pipecfg.strategies.sheets import lay_out_one
 
             rows, options = lay_out_one(rows, layout, path.text, options)
-        Write(rows, FileSink(path.text, path.folder, options)).defer()
+        if (deletions := options.delete_when) and (rows.columns or not rows.open):
+            with about("delete_when", delete_when):
+                rows.then(lambda plan: Filter(plan, deletions.is_true(plan.columns)))  # for its faults
+        if sink := sink_for(path, options, checking=context.checking):
+            Write(rows, sink).defer()
     return input
 
 

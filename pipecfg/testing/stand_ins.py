@@ -50,6 +50,7 @@ class StandIns:
         self.unused = case.given.keys() - {job.name for job in config.jobs}
         self.read: list[str | None] = []  # the names of what steps have read
         self._files: dict[str, dict[str | None, Any]] = {}  # what would have been written: by path, then by sheet
+        # A file of which only some rows were written has no sheets there.
         self._tables: dict[Location, Any] = {}  # likewise; None if rows were only added
         self._databases: dict[str, str] = {}  # the URL that stands in for each resource's
 
@@ -81,8 +82,10 @@ class StandIns:
         if context.checking or (targets and all(each.text in self._databases.values() for each in targets)):
             return real.call(input, arguments, context)  # for its faults, or into the test's own database
         for target in targets:
-            if target.kind == "database":
-                replaces = "model" not in arguments and arguments.get("mode") not in ("append", "upsert")
+            if target.kind != "database" and _keeps_rows(arguments):
+                self._files[target.identity] = {}
+            elif target.kind == "database":
+                replaces = "model" not in arguments and not _keeps_rows(arguments)
                 self._tables[target] = input if replaces else None
             else:
                 sheet = arguments.get("sheet")
@@ -118,6 +121,8 @@ class StandIns:
     def _written_file(self, real: Strategy, path: str, source: Location, arguments: Arguments) -> list[Any]:
         """Return what a step would get of a file that an earlier one would have written: a table for each sheet."""
         sheets, sheet = self._files[path], arguments.get("sheet")
+        if not sheets:
+            raise UsageError(f"a test changes no file, so this would miss some rows: give {source}, or the job")
         first = next(iter(sheets.values()))
         if source.identity.startswith(f"{path}/") or real.traits.lazy != is_tabular(first):
             raise UsageError(
@@ -138,6 +143,11 @@ class StandIns:
             message = "a test changes no database, so this would miss what was written: give its table or its job"
             raise UsageError(message)
         return changed[-1] if changed else None
+
+
+def _keeps_rows(arguments: Arguments) -> bool:
+    """Return whether a write leaves some of its target's rows as they are."""
+    return arguments.get("mode") in ("append", "upsert", "replace_partitions") or bool(arguments.get("where"))
 
 
 def _locations(arguments: Arguments) -> list[Location]:

@@ -172,11 +172,17 @@ ICEBERG = {"lake/t/metadata/00001-9c12.metadata.json": "{}", "lake/t/data/a.parq
 
 
 @pytest.mark.parametrize("as_url", [False, True])
-@pytest.mark.parametrize("location", ["lake", "lake/t", "lake/t/{}", "lake/*", "lake/*/*/*.parquet", "**/*.parquet"])
-@pytest.mark.parametrize(("content", "inner", "kind"), [(DELTA, "k=1", "Delta Lake"), (ICEBERG, "data", "Iceberg")])
-def test_table_formats_are_refused(opened, tmp_path, content, inner, kind, location, as_url):
+@pytest.mark.parametrize(
+    ("content", "kind", "location"),
+    [
+        *((ICEBERG, "Iceberg", each) for each in ("lake", "lake/t", "lake/t/data", "lake/*", "**/*.parquet")),
+        *((DELTA, "Delta Lake", each) for each in ("lake/t/k=1", "lake/*/*/*.parquet", "**/*.parquet")),
+        (DELTA | {"lake/other.parquet": parquet({"n": [1]})}, "Delta Lake", "lake"),
+    ],
+)
+def test_the_files_of_table_formats_are_refused(opened, tmp_path, content, kind, location, as_url):
     with pytest.raises(UsageError, match=kind):
-        opened(content, f"file://{tmp_path}/" * as_url + location.format(inner))
+        opened(content, f"file://{tmp_path}/" * as_url + location)
 
 
 def test_a_zipped_table_is_refused_but_one_named_file_is_read(opened, collect):

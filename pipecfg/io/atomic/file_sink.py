@@ -13,7 +13,7 @@ import polars as pl
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io.archives import compress, unpack
-from pipecfg.io.atomic import merging, partitions
+from pipecfg.io.atomic import changes, merging, partitions, proofs
 from pipecfg.io.atomic.parts import Part, PartWriter
 from pipecfg.io.atomic.staging import StagingFolder, copy_permissions
 from pipecfg.io.atomic.targets import LocalTarget, RemoteTarget, WriteTarget
@@ -22,23 +22,45 @@ from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.registry import (
     COMPRESSIONS,
     DEFAULT_FOLDER_FORMAT,
+    DELTA,
     PARQUET,
     STANDARD_FORMATS,
     format_by_suffix,
     format_of,
 )
-from pipecfg.io.locations import is_url
+from pipecfg.io.locations import Location, is_url, is_web
 from pipecfg.io.loop_writes import LoopItem
+from pipecfg.io.table_folders import is_table_folder
+from pipecfg.io.urls import RemotePath
 from pipecfg.io.write_options import WriteOptions
-from pipecfg.protocols import current_step
+from pipecfg.protocols import Receipt, current_step
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.preview import counting
 from pipecfg.tables.source_sink import Sink
 
 
+def sink_for(location: Location, options: WriteOptions, *, checking: bool) -> Sink | None:
+    """Return the sink for a file, a folder, or a table of a format such as Delta Lake.
+
+    A check asks no store, so it gets None for a URL that can only be such a table.
+    """
+    format = format_of(str(location), options.format) if options.format else None
+    if format is None and location.is_local:
+        format = DELTA if is_table_folder(location, DELTA, None) else None
+    elif format is None and not is_web(location.text):
+        remote = RemotePath(location.text, options.storage)
+        if not checking:
+            format = DELTA if is_table_folder(location, DELTA, remote) else None
+        elif not (format_by_suffix(str(location)) or options.partition_by or location.text.endswith("/")):
+            return None
+    if format and format.table_sink:
+        return format.table_sink(location, options)
+    return FileSink(location.text, location.folder, options)
+
+
 class FileSink(Sink):
     def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
-        self._target = _target(location, folder)
+        self._target = _target(location, folder, options)
         self.label, self._keys = self._target.label, options.partition_by
         self._is_folder = bool(self._keys) or location.endswith("/")
         name = PurePath(self._target.name)
@@ -61,7 +83,8 @@ class FileSink(Sink):
         _check_mode(format, options, self._is_folder)
         self._format, self._item = format, LoopItem()
         self._options = format.check_write(self._uncompressed_name, options) if format.check_write else options
-        self._adds_rows = options.mode in ("append", "upsert")  # to a file, so they wait until its writer's turn
+        self._adds_rows = options.mode in ("append", "upsert") or bool(options.where)  # so they wait for their turn
+        self.gives_proof = options.mode == "append"
         self._stream = None if self._is_folder or self._adds_rows else format.sink
         self._joined = False  # from parts
         self._stage: StagingFolder | None = None
@@ -76,7 +99,7 @@ class FileSink(Sink):
     def stage_parts(self, columns: Columns) -> PartWriter | None:
         """Return a writer for other processes, if they can write this output. Call `join` with their parts."""
         can_merge = self._is_folder or (self._format.merge and not self._adds_rows)
-        if not (self._target.is_shared and can_merge) or self._options.mode == "upsert":
+        if not (self._target.is_shared and can_merge) or self._options.key or self._options.where:
             return None
         with self._explain_errors():
             self._prepare(pl.Schema(columns))
@@ -106,18 +129,32 @@ class FileSink(Sink):
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._stage
         with self._explain_errors():
+            rows, removal = self._spooled(), None
+            if self._options.key or self._options.where:
+                rows, removal = changes.split_change(rows, self._options)
             if self._is_folder and not self._joined:
-                self._write_partitions()
-            keys = merging.keys_of(self._spooled(), self._options.key) if self._options.key else None
+                self._write_partitions(rows)
             with self._target.turn(self._stage):
-                (self._commit_folder if self._is_folder else self._commit_file)(self._stage, keys)
+                if self._is_folder:
+                    self._commit_folder(self._stage, removal)
+                else:
+                    self._commit_file(self._stage, rows, removal)
         if (marked := sum(self._options.marked)) and (step := current_step.get()):
             step.log.warning(
                 f"{self.label}: put a ' before {counting(marked, 'cell')} that a spreadsheet would run as a formula; "
                 "`formulas: keep` writes them bare"
             )
 
-    def _commit_folder(self, stage: StagingFolder, keys: pl.DataFrame | None) -> None:
+    def was_committed(self, receipt: Receipt) -> bool | None:
+        assert self._stage
+        if not receipt.earlier_proof or self._stage.is_device:
+            return None
+        with self._explain_errors(), self._target.turn(self._stage):
+            if self._is_folder:
+                return proofs.folder_shows(receipt.earlier_proof, self._target, self._scratch, receipt.id)
+            return proofs.file_shows(receipt.earlier_proof, self._existing())
+
+    def _commit_folder(self, stage: StagingFolder, removal: changes.Removal | None) -> None:
         entries = list(self._target.entries())
         partitions.check_replaceable(self.label, entries)  # it may have changed meanwhile
         merge = merging.FolderMerge(self._target, self._output, self._format, self._options, self._columns)
@@ -125,15 +162,22 @@ class FileSink(Sink):
             for partition, name in merge.replaced().items():
                 advice = "use `mode: append`, or write once after the loop"
                 self._item.claim((self._target.identity, partition), f"{name} in {self.label}", advice)
+        elif self._options.where:
+            self._item.claim((self._target.identity, self._options.where.text), f"the same rows of {self.label}")
         elif not self._adds_rows:
             advice = "use `mode: replace_partitions` or `mode: append`, or write once after the loop"
             self._item.claim((self._target.identity, None), self.label, advice)
-        change = merge.change([path for path, is_folder in entries if not is_folder], keys)
-        if change.new or not change.kept:
+        existing = [path for path, is_folder in entries if not is_folder]
+        change = merge.change(existing, removal, self.receipt.id if self.receipt and self.receipt.must_prove else "")
+        if change.new or len(change.kept) < len(existing):
+            if self.receipt:
+                self.receipt.begin(proofs.folder_proof(*next(reversed(change.new.items()))))
             self._target.put_folder(stage, *change)
 
-    def _commit_file(self, stage: StagingFolder, keys: pl.DataFrame | None) -> None:
-        sheet = self._options.sheet
+    def _commit_file(self, stage: StagingFolder, rows: pl.LazyFrame, removal: changes.Removal | None) -> None:
+        sheet, old = self._options.sheet, None
+        if self._options.where:
+            self._item.claim((self._target.identity, self._options.where.text), f"the same rows of {self.label}")
         if not (self._adds_rows or stage.is_device):
             label = self.label if sheet is None else f"sheet '{sheet}' of {self.label}"
             advice = "put the item in its name, or write once after the loop"
@@ -142,15 +186,13 @@ class FileSink(Sink):
         if self._options.mode == "create":
             self._refuse_existing()
         if not (self._stream or self._joined):
-            old = self._target.existing_file(self._scratch)
+            old = self._existing() if self._adds_rows else self._target.existing_file(self._scratch)
             if not (old and self._adds_rows and old.stat().st_size):
-                self._format.write_file(self._spooled(), self._output, self._options, old)
-            elif self._spooled().head(1).collect().is_empty():
+                self._format.write_file(rows, self._output, self._options, old)
+            elif not self._merge(old, rows, removal):
                 return
-            elif keys is None:
-                self._append(old)
-            else:
-                self._upsert(old, keys)
+        if self.receipt:
+            self.receipt.begin(proofs.file_proof(old, self._output))
         if self._compression:
             compress(self._output, stage.path, self._compression)
         else:
@@ -167,20 +209,38 @@ class FileSink(Sink):
             if sheet.lower() in map(str.lower, fastexcel.read_excel(old).sheet_names):
                 raise merging.exists_error(f"sheet '{sheet}' of {self.label}")
 
-    def _append(self, old: Path) -> None:
-        assert self._format.append
-        members = unpack(DiskFile(self.label, old, keep_open=False))
+    def _existing(self) -> Path | None:
+        """Return the file that is there, unpacked."""
+        if (old := self._target.existing_file(self._scratch)) is None or not old.stat().st_size:
+            return old
+        members = unpack(stored := DiskFile(self.label, old, keep_open=False))
         if len(members) != 1:
             raise DataError(f"cannot append to {self.label}, which holds {len(members)} files")
-        with members[0].open() as source, self._output.open("wb") as copy:
+        if members[0] is stored:
+            return old
+        plain = Path(tempfile.mkdtemp(dir=self._scratch), self._uncompressed_name)
+        with members[0].open() as source, plain.open("wb") as copy:
             shutil.copyfileobj(source, copy, 8 << 20)
-        self._format.append(self._spooled(), self._output, self._options)
+        return plain
 
-    def _upsert(self, old: Path, keys: pl.DataFrame) -> None:
-        rows = merging.scan(old)
-        new = merging.conform(self.label, self._spooled(), rows.collect_schema(), self._options)
-        merged = pl.concat([merging.without_matches(self.label, rows, keys), new], how="vertical_relaxed")
-        self._format.write_file(merged, self._output, self._options)
+    def _merge(self, old: Path, rows: pl.LazyFrame, removal: changes.Removal | None) -> bool:
+        """Write the old rows that stay, and then the new ones. Return False if that would change nothing."""
+        rest, options = self._scratch / "rest", self._options
+        if removal and merging.remove_rows(self.label, self._format, old, rest, options, removal).any():
+            old = rest
+        elif changes.is_empty(rows):
+            return False
+        if self._format.append:
+            shutil.copyfile(old, self._output)
+            self._format.append(rows, self._output, options)
+            return True
+        kept = merging.scan(old)
+        if not changes.is_empty(rows):
+            rows = changes.without_markers(rows, kept.collect_schema().names(), options)
+            columns = changes.merged_columns(self.label, rows.collect_schema(), kept.collect_schema(), options)
+            kept = pl.concat([changes.conform(kept, columns), changes.conform(rows, columns)])
+        self._format.write_file(kept, self._output, options)
+        return True
 
     def discard(self) -> None:
         if self._stage:
@@ -206,9 +266,9 @@ class FileSink(Sink):
     def _spooled(self) -> pl.LazyFrame:
         return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
 
-    def _write_partitions(self) -> None:
+    def _write_partitions(self, table: pl.LazyFrame) -> None:
         writer = PartWriter(self._scratch, self._format, self._options, {})
-        for folder, rows in partitions.split(self._spooled(), self._keys, self._spool.stat().st_size):
+        for folder, rows in partitions.split(table, self._keys, self._spool.stat().st_size):
             path = self._output / folder / f"{partitions.FIRST_PART}.{self._format.suffix}"
             path.parent.mkdir(parents=True, exist_ok=True)
             writer.save(rows, path, in_partition=bool(folder.parts))
@@ -234,13 +294,14 @@ def _check_mode(format: Format, options: WriteOptions, is_folder: bool) -> None:
     if options.mode == "append" and not (is_folder or format.append):
         message = f"`mode: append` takes a CSV file, a JSON Lines file or a folder (a path that ends in /), not {title}"
         raise UsageError(message, options.mode)
-    if options.mode == "upsert" and format is not PARQUET:
-        raise UsageError(f"`mode: upsert` takes Parquet or a database, which keep types, not {title}", options.mode)
+    if (options.key or options.where) and not (format is PARQUET or format.drop_rows):
+        what, near = ("`where`", "where") if options.where else ("`mode: upsert`", "upsert")
+        raise UsageError(f"{what} takes Parquet, CSV, JSON Lines, Delta Lake or a database, not {format.name}", near)
 
 
-def _target(location: str, folder: Path) -> WriteTarget:
+def _target(location: str, folder: Path, options: WriteOptions) -> WriteTarget:
     if location.lower().startswith("file://"):
         return LocalTarget(location, folder / unquote(location[len("file://") :].removeprefix("localhost")))
     if is_url(location):
-        return RemoteTarget(location)
+        return RemoteTarget(location, options.storage)
     return LocalTarget(location, folder / os.path.expanduser(location))

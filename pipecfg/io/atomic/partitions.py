@@ -118,5 +118,5 @@ def _is_part(path: PurePath) -> bool:
     if format is None:
         return bool(_BOOKKEEPING.fullmatch(path.name))
     if len(path.parts) == 1:
-        return bool(re.fullmatch(r"part-a?\d+", path.stem))
+        return bool(re.fullmatch(r"part-a?\d+|part-a\d{8}-[\w-]+", path.stem))
     return format is DEFAULT_FOLDER_FORMAT or bool(re.match(r"part-a?\d", path.name))  # other tools name theirs freely

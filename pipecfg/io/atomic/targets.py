@@ -4,8 +4,9 @@ import os
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
-from typing import Protocol
+from typing import Any, Protocol
 
 from pipecfg.errors import DataError, PipelineError, UsageError
 from pipecfg.io.atomic.journal import JOURNAL, WAITING, JournaledFolder, upload_whole
@@ -13,6 +14,7 @@ from pipecfg.io.atomic.staging import StagingFolder, copy_permissions, take_turn
 from pipecfg.io.files import protect
 from pipecfg.io.locations import Location, public_url
 from pipecfg.io.loop_writes import LoopItem
+from pipecfg.io.table_folders import local_names, refuse_writing, remote_names
 from pipecfg.io.urls import RemotePath
 from pipecfg.protocols import current_step
 from pipecfg.security.confinement import guard
@@ -63,6 +65,7 @@ class LocalTarget:
 
     def stage(self, as_folder: bool) -> StagingFolder:
         guard().write(self._path)
+        refuse_writing(self.label, Path(self.identity), local_names)
         stage = StagingFolder(self._path, self.label)
         if stage.target.exists() and stage.target.is_dir() != as_folder:
             stage.remove()
@@ -112,6 +115,7 @@ class LocalTarget:
 
 def add_files(label: str, folder: Path, files: Mapping[Path, bytes]) -> None:
     """Write files into a folder, which keeps its others. The paths are real ones, inside it."""
+    refuse_writing(label, folder, local_names)
     item = LoopItem()
     for target in files:
         item.claim((str(target), None), Path(label, target.relative_to(folder)).as_posix(), "give each its own name")
@@ -194,12 +198,12 @@ class RemoteTarget(RemotePath):
 
     is_shared = False
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, storage: Mapping[str, Any] | None = None) -> None:
         if url.lower().startswith(("http://", "https://")):
             raise UsageError(
                 f"cannot write {public_url(url)}: HTTP is only for reading; use a file or a store such as s3://"
             )
-        super().__init__(url)
+        super().__init__(url, storage)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")
         self.identity = self.label.rstrip("/")
 
@@ -208,6 +212,8 @@ class RemoteTarget(RemotePath):
         with self._wrap_errors():
             if self._file_system.isfile(self.path) if as_folder else self._file_system.isdir(self.path):
                 raise _wrong_kind_error(self.label, as_folder)
+        top = PurePosixPath(self.path)
+        refuse_writing(self.label, top if as_folder else top.parent, partial(remote_names, self))
         return StagingFolder(Path(tempfile.gettempdir(), "pipecfg-upload"), self.label)
 
     def entries(self) -> list[tuple[PurePath, bool]]:
@@ -259,4 +265,4 @@ class RemoteTarget(RemotePath):
             top = self.path.lstrip("/").partition("/")[0]
             raise DataError(f"cannot write {self.label}: the bucket or folder '{top}' was not found") from None
         except Exception as error:  # each back end has its own kinds, which may show the whole URL
-            raise DataError(f"cannot write {self.label}: {self._error_message(error)}") from None
+            raise DataError(f"cannot write {self.label}: {self.error_message(error)}") from None

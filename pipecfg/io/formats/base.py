@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     import polars as pl
 
     from pipecfg.io.files import File
+    from pipecfg.io.locations import Location
     from pipecfg.io.read_options import ReadOptions
     from pipecfg.io.write_options import WriteOptions
-    from pipecfg.tables.source_sink import Source
+    from pipecfg.tables.source_sink import Sink, Source
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,17 @@ class Format:
     save: Callable[[pl.LazyFrame, Path, WriteOptions, Path | None], object] | None = None
     # Adds rows to the end of a file, which is a copy of the target. Without it, only a folder has `mode: append`.
     append: Callable[[pl.LazyFrame, Path, WriteOptions], object] | None = None
+    # Copies a file of text without the rows for which the series is true, and leaves the others' text as it is.
+    drop_rows: Callable[[Path, Path, pl.Series, WriteOptions], object] | None = None
     # Checks a file's name and options before the run, and returns the options with their defaults filled in.
     check_write: Callable[[str, WriteOptions], WriteOptions] | None = None
     # Merges files that Spark's workers wrote into the given file, which so far holds the table without rows.
     merge: Callable[[Sequence[Path], Path], object] | None = None
+
+    # A format whose table is a folder with its own commits sets these in place of all the functions above.
+    open_tables: Callable[[str, Sequence[Location], ReadOptions], Source] | None = None
+    table_sink: Callable[[Location, WriteOptions], Sink] | None = None
+    marker: str = ""  # the subfolder that such a table has
 
     read_options: tuple[str, ...] = ("types", "decimal", "dates")  # besides `format` and `source`
     write_options: tuple[str, ...] = ()  # besides `format` and `partition_by`

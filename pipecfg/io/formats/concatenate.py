@@ -1,9 +1,12 @@
-"""Merges text files that have a row on each line."""
+"""Merges and thins out text files that have a row on each line."""
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import AnyStr
+
+from pipecfg.errors import DataError
 
 
 def append_rows(parts: Sequence[Path], path: Path) -> None:
@@ -15,6 +18,19 @@ def append_rows(parts: Sequence[Path], path: Path) -> None:
                 rows.seek(header_size)
                 shutil.copyfileobj(rows, merged, 8 << 20)
             part.unlink()
+
+
+def kept_records(records: Iterable[tuple[AnyStr, bool]], goes: Iterable[bool], name: str) -> Iterator[AnyStr]:
+    """Yield the records that stay. Each comes with whether it is a row, and `goes` has an answer for each row."""
+    answers = iter(goes)
+    problem = f"cannot replace rows of {name}, whose lines are not its rows one for one; write it anew"
+    for record, is_row in records:
+        if (answer := next(answers, None) if is_row else False) is None:
+            raise DataError(problem)
+        if not answer:
+            yield record
+    if next(answers, None) is not None:
+        raise DataError(problem)
 
 
 def end_line(path: Path, line_end: str = "\n") -> None:

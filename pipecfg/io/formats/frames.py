@@ -38,12 +38,12 @@ class StackedSchema:
                     kinds = f"{type_name(dtype)}, but {type_name(columns[name])} in the files before it"
                     raise DataError(f"{file.label}: column '{name}' is {kinds}")
                 columns[name] = common
-        self._constants = _partition_values(files)  # a value for each file
+        self.constants = _partition_values(files)  # a value for each file
         if source_column is not None:
-            if source_column in columns or source_column in self._constants:
+            if source_column in columns or source_column in self.constants:
                 raise UsageError(f"{label} has a column '{source_column}'; give `source` another name", source_column)
-            self._constants[source_column] = pl.Series([file.label for file in files])
-        self.columns = columns | {name: each.dtype for name, each in self._constants.items() if name not in columns}
+            self.constants[source_column] = pl.Series([file.label for file in files])
+        self.columns = columns | {name: each.dtype for name, each in self.constants.items() if name not in columns}
 
     def refuse_renamed(self, source: Source, used: Container[str]) -> None:
         """Refuse to use a column that seems to have another name in some of the files."""
@@ -52,7 +52,7 @@ class StackedSchema:
 
     def conform(self, index: int, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Return the rows of the file at `index` with all the stacked columns, in their common types."""
-        values = {name: pl.lit(each.slice(index, 1)).first() for name, each in self._constants.items()}
+        values = {name: pl.lit(each.slice(index, 1)).first() for name, each in self.constants.items()}
         values = {name: value.cast(self.columns[name]) for name, value in values.items()}
         for position, (name, dtype) in enumerate(zip(self._names[index], rows.collect_schema().dtypes(), strict=True)):
             values[name] = widened(

@@ -41,6 +41,7 @@ CSV = Format(
     check_write=_lazy("csv.writer", "check_write"),
     merge=_lazy("concatenate", "append_rows"),
     append=_lazy("csv.writer", "append"),
+    drop_rows=_lazy("csv.writer", "drop_rows"),
     write_options=("separator", "formulas"),
 )
 PARQUET = Format(
@@ -82,9 +83,18 @@ JSON_LINES = Format(
     read_options=_VALUE_OPTIONS,
     save=_lazy("json.writer", "save_lines"),
     append=_lazy("json.writer", "append_lines"),
+    drop_rows=_lazy("json.writer", "drop_lines"),
     merge=_lazy("concatenate", "append_rows"),
 )
-STANDARD_FORMATS = (CSV, PARQUET, EXCEL, JSON, JSON_LINES)
+DELTA = Format(
+    "delta",
+    title="Delta Lake",
+    open_tables=_lazy("delta", "DeltaSource"),
+    table_sink=_lazy("delta", "DeltaSink"),
+    marker="_delta_log",
+    read_options=("version", "rename"),
+)
+STANDARD_FORMATS = (CSV, PARQUET, EXCEL, JSON, JSON_LINES, DELTA)
 DEFAULT_FOLDER_FORMAT = PARQUET
 
 _STANDARD = {word: format for format in STANDARD_FORMATS for word in (format.name, *format.suffixes)}
@@ -98,7 +108,8 @@ def suffix_of(name: str) -> str:
 
 def format_by_suffix(name: str) -> Format | None:
     """Return the format that a file's suffix stands for, if any."""
-    return _lookup(suffix) if (suffix := suffix_of(name)) else None
+    found = _lookup(suffix) if (suffix := suffix_of(name)) else None
+    return None if found and found.marker else found
 
 
 def format_of(location: str, format: str | None = None) -> Format:

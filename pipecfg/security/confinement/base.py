@@ -1,6 +1,6 @@
 """What a confined run may use, and the guard that is asked about each use."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,6 +48,9 @@ class Guard:
 
     def url(self, url: str) -> None:
         """Check a URL."""
+
+    def storage(self, options: Mapping[str, object]) -> None:
+        """Check a store's options, which can name another server, a local file or the machine's own credentials."""
 
     def database(self, url: str, folder: Path) -> Path:
         """Check a database URL. Return the folder at which a SQLite file's name starts."""

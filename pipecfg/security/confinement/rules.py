@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass
 from datetime import date, time, timedelta
+from hashlib import sha256
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from numbers import Number
@@ -66,6 +67,9 @@ class ConfinedGuard(Guard):
             scheme, _, rest = url.partition("://")
             shown = re.split("[?#]", rest.rpartition("@")[2])[0]
             self.refuse("url", url, f"{scheme}://{shown} cannot be used: {_NOT_ALLOWED}")
+
+    def storage(self, options: Mapping[str, object]) -> None:
+        self.refuse("storage", sha256(ascii(options).encode()).hexdigest(), f"'storage' cannot be used: {_NOT_ALLOWED}")
 
     def database(self, url: str, folder: Path) -> Path:
         from sqlalchemy import make_url

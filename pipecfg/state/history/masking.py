@@ -6,11 +6,10 @@ from contextlib import suppress
 from copy import deepcopy
 
 from pipecfg.errors import UsageError
-from pipecfg.security.redaction import CREDENTIAL, MASK, Secrets
+from pipecfg.security.redaction import CREDENTIAL, CREDENTIAL_ENTRY, MASK, Secrets
 from pipecfg.spec.scalars import as_text
 
 _TRUNCATED_URL = r"(://[^\s:/@]*:)[^\s@]*…"  # before the @ by which its password would be known
-_CREDENTIAL_ENTRY = rf"""(?i)((?:{CREDENTIAL})[\w-]*["']?: +)(?![^,}}\n]*\$\{{|[\[{{])("[^"\n]*"|'[^'\n]*'|[^,}}\n]+)"""
 
 
 class HistoryMask:
@@ -38,5 +37,6 @@ class HistoryMask:
     def with_credentials(self, text: str, limit: int = 300) -> str:
         """Mask a config or a summary of a value, including the values of keys such as `password`."""
         masked = self(text, limit)
-        may_hold = any(word in masked.lower() for word in ("pass", "pwd", "secret", "token", "key", "auth", "cred"))
-        return re.sub(_CREDENTIAL_ENTRY, rf"\1{MASK}", masked) if may_hold else masked  # compiling it takes 1 ms
+        words = ("pass", "pwd", "secret", "token", "key", "auth", "cred", "conn")
+        may_hold = any(word in masked.lower() for word in words)
+        return re.sub(CREDENTIAL_ENTRY, rf"\1{MASK}", masked) if may_hold else masked  # compiling it takes 1 ms

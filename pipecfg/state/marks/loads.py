@@ -135,11 +135,15 @@ class Loads:
                 files[name] = [stamp, digest()]
             return name not in before or before[name][1] != files[name][1]  # a file that was only touched is not new
 
+        texts = tuple(mark.state.get("texts", ()))
         try:
-            count = _save(action(with_mark(call, None, Increment(is_new_file=is_new))), path)
+            count = _save(action(with_mark(call, None, Increment(is_new_file=is_new, texts=texts))), path)
         except NothingNew:
             count = 0
-        mark.state = {"files": files} if files else {}
+        if count:
+            filled = pl.scan_ipc(path, glob=False).select(pl.selectors.string().count()).collect()
+            texts = tuple(sorted({*texts, *(each.name for each in filled if each.item())}))
+        mark.state = {"files": files, "texts": list(texts)} if files else {}
         return count
 
 

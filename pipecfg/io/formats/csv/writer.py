@@ -1,14 +1,19 @@
 """Writes a table as CSV."""
 
 import csv
+import io
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Literal
 
 import polars as pl
+from toolz import do
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.formats.concatenate import end_line
+from pipecfg.io.atomic.changes import without_markers
+from pipecfg.io.formats.concatenate import end_line, kept_records
 from pipecfg.io.formats.csv.formulas import mark, unmark_name
 from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, parse_separator
@@ -40,17 +45,59 @@ def append(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
     except (UnicodeDecodeError, csv.Error):
         raise DataError(f"cannot append to {path.name}, which is not CSV in UTF-8") from None
     _check_types(rows.collect_schema())
+    rows = without_markers(rows, header, options)
     names = rows.collect_schema().names()
+    for name in (name for name in header if name not in names and options.mode == "upsert"):
+        raise DataError(f"{path.name} has a column '{name}' that the table lacks; an upsert replaces whole rows")
+    known = {name.casefold() for name in header}
+    added = [name for name in names if name.casefold() not in known] if options.new_columns == "add" else []
+    if added and len(added) < len(names):  # or the file has another separator, or is another table
+        _add_columns(path, added, options)
+        header += added
     for name in (name for name in names if header.count(name) != 1):
         raise DataError(
             f"cannot append to {path.name}: its first line has no single column '{name}' "
-            f"(it has: {', '.join(map(repr, header))}); drop or rename the column, or set `separator`"
+            f"(it has: {', '.join(map(repr, header))}); drop or rename the column, "
+            "or set `separator` or `new_columns: add`"
         )
     columns = (pl.nth(names.index(name)) if name in names else pl.lit(None) for name in header)
     ordered = rows.select(column.alias(str(place)) for place, column in enumerate(columns))
     end_line(path, line_end)
     with path.open("ab") as file:
         sink(ordered, file, options, header=False, line_end=line_end).collect()
+
+
+def drop_rows(path: Path, rest: Path, goes: pl.Series, options: WriteOptions) -> None:
+    records = _records(path, options)
+    with rest.open("w", encoding="utf-8", newline="") as text:
+        text.write(next(records)[0])
+        text.writelines(kept_records(((record, any(cells)) for record, cells in records), goes, path.name))
+
+
+def _add_columns(path: Path, names: list[str], options: WriteOptions) -> None:
+    """Add names to the end of a file's header, and an empty cell for each to its other lines."""
+    separator, header = options.separator or ",", io.BytesIO()
+    sink(pl.LazyFrame(schema=dict.fromkeys(names, pl.String)), header, options).collect()
+    wider = path.with_name(f"{path.name}.wider")
+    with wider.open("w", encoding="utf-8", newline="") as text:
+        for number, (record, cells) in enumerate(_records(path, options)):
+            line = record.rstrip("\r\n")
+            more = separator * len(names) if number else separator + header.getvalue().decode().removesuffix("\n")
+            text.write(line + more + record[len(line) :] if cells else record)
+    wider.replace(path)
+
+
+def _records(path: Path, options: WriteOptions) -> Iterator[tuple[str, list[str]]]:
+    """Yield each record as it is written, with its cells."""
+    lines: list[str] = []
+    csv.field_size_limit(2**31 - 1)
+    try:
+        with path.open(encoding="utf-8", newline="") as text:
+            for cells in csv.reader(map(partial(do, lines.append), text), delimiter=options.separator or ","):
+                yield "".join(lines), cells
+                lines.clear()
+    except (UnicodeDecodeError, csv.Error):
+        raise DataError(f"cannot change {path.name}, which is not CSV in UTF-8") from None
 
 
 def sink(

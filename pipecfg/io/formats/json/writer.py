@@ -8,7 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.concatenate import end_line
+from pipecfg.io.formats.concatenate import end_line, kept_records
 from pipecfg.io.formats.json.nested import fields_of, with_items
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, type_name
@@ -34,6 +34,11 @@ def append_lines(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
     with path.open("ab") as file:
         for text in _encode_rows(rows, "\n"):
             file.writelines((text, b"\n"))
+
+
+def drop_lines(path: Path, rest: Path, goes: pl.Series, options: WriteOptions) -> None:
+    with path.open("rb") as lines, rest.open("wb") as file:
+        file.writelines(kept_records(((line, bool(line.strip())) for line in lines), goes, path.name))
 
 
 def _encode_rows(rows: pl.LazyFrame, separator: str) -> Iterator[bytes]:

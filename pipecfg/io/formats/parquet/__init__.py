@@ -18,6 +18,7 @@ from pipecfg.io.formats.parquet.pandas_metadata import drops_index, restore
 from pipecfg.io.formats.partition_keys import with_keys
 from pipecfg.io.formats.widening import has_wide_integers, parts_of, usual_schema, usual_type
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.urls import RemoteFile
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.columns import MAX_DIGITS, TEXT
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 # Zones in a stored Arrow schema at which Polars would panic, and say so on standard error.
 _ODD_ZONE = re.compile(rb"\0(?:(?!\+00:00)(?:UTC|GMT)?[-+][0-9:]{1,8}\0|Z\0|dateutil/|tz\w+\(|pytz\.)")
+_NO_ROWS = b"\x16\x00\x19"  # in a footer: a count of 0, before the list of row groups
 _POLARS_ERRORS = (pl.exceptions.PolarsError, pl.exceptions.PanicException)
 
 
@@ -42,7 +44,7 @@ def merge(parts: Sequence[Path], path: Path) -> None:
 
 class ParquetSource(Source):
     def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
-        self.label, self._files = label, [_ParquetFile(file) for file in files]
+        self.label, self._files = label, [ParquetFile(file) for file in files]
         self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options)
         self.columns = dict(self._stacked.columns)
         for name in set.intersection(*(each.categorical for each in self._files)):
@@ -96,7 +98,7 @@ class ParquetSource(Source):
     def _rows(self, index: int) -> pl.LazyFrame:
         return self._stacked.conform(index, self._files[index].scan())
 
-    def _schema(self, each: "_ParquetFile") -> dict[str, pl.DataType]:
+    def _schema(self, each: "ParquetFile") -> dict[str, pl.DataType]:
         rows = each.scan()
         stored = rows.collect_schema()
         only_values_tell = any(map(has_wide_integers, stored.values())) or (each.arrow and each.arrow.has_int96)
@@ -109,7 +111,7 @@ class ParquetSource(Source):
             return usual_schema(each.scan())
 
 
-class _ParquetFile:
+class ParquetFile:
     """One file, and which library reads it. Importing pyarrow takes longer than many runs, so it waits for a doubt."""
 
     def __init__(self, file: File) -> None:
@@ -119,9 +121,10 @@ class _ParquetFile:
         self.arrow: ArrowReader | None = None
         self._metadata: dict[str, str] = {}
         self._known_categories: dict[str, list[str]] = {}
-        schema, self.height = self._polars_footer()
+        schema, may_be_empty = (None, False) if isinstance(file, RemoteFile) else self._polars_footer()
         self.categorical = {name for name, dtype in (schema or {}).items() if dtype == pl.Categorical}
-        if schema is None or not self.height or "" in schema or any(map(_is_doubtful, schema.values())):
+        is_doubtful = schema is None or "" in schema or any(map(_is_doubtful, schema.values()))
+        if is_doubtful or (may_be_empty and not self.height):
             arrow = _arrow_reader(file)
             if (
                 schema is None
@@ -130,8 +133,20 @@ class _ParquetFile:
             ):
                 self.arrow, self.height, self._metadata = arrow, arrow.height, arrow.metadata
 
+    @cached_property
+    def height(self) -> int:
+        """The number of rows. Counting them takes longer than all else in opening a file."""
+        try:
+            return int(_polars_scan(self.file).select(pl.len()).collect().item())
+        except (*_POLARS_ERRORS, OSError, ValueError):
+            return _arrow_reader(self.file).height
+
     def scan(self) -> pl.LazyFrame:
-        rows = with_keys(self.arrow.scan() if self.arrow else _polars_scan(self.file), self.file, self._metadata)
+        return self.completed(self.arrow.scan() if self.arrow else _polars_scan(self.file))
+
+    def completed(self, stored: pl.LazyFrame) -> pl.LazyFrame:
+        """Return stored rows with what only the file's metadata and folders hold."""
+        rows = with_keys(stored, self.file, self._metadata)
         try:
             return restore(rows, json.loads(self._metadata["pandas"]), self.height, self.categories)
         except (LookupError, TypeError, ValueError):  # there is none, or not as pandas writes it
@@ -149,16 +164,16 @@ class _ParquetFile:
             self._known_categories[name] = (self.arrow or _arrow_reader(self.file)).categories(name)
         return self._known_categories[name]
 
-    def _polars_footer(self) -> tuple[pl.Schema | None, int]:
+    def _polars_footer(self) -> tuple[pl.Schema | None, bool]:
+        """Return the columns, if Polars can read them, and whether the footer may claim that there are no rows."""
         try:
-            self._metadata = pl.read_parquet_metadata(_footer(self.file))
+            self._metadata = pl.read_parquet_metadata(footer := _footer(self.file))
             if _ODD_ZONE.search(base64.b64decode(self._metadata.get("ARROW:schema", ""))):
-                return None, 0
-            rows = _polars_scan(self.file)
-            schema = rows.collect_schema()
-            return schema if all(map(_is_valid, schema.values())) else None, rows.select(pl.len()).collect().item()
+                return None, False
+            schema = _polars_scan(self.file).collect_schema()
+            return schema if all(map(_is_valid, schema.values())) else None, _NO_ROWS in footer.getvalue()
         except (*_POLARS_ERRORS, OSError, ValueError):
-            return None, 0
+            return None, False
 
 
 def _is_valid(dtype: pl.DataType) -> bool:

@@ -1,6 +1,6 @@
 """Reads a Parquet file with pyarrow, and hands Polars only the kinds of array that it takes unchanged."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from uuid import UUID
@@ -15,6 +15,7 @@ from pipecfg.errors import DataError
 from pipecfg.io.files import DiskFile, File, head_only
 from pipecfg.io.formats.parquet.pandas_metadata import distinct_names
 from pipecfg.io.notices import report
+from pipecfg.io.urls import RemoteFile
 from pipecfg.tables.columns import MAX_DIGITS, usual_zone
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
@@ -24,8 +25,9 @@ _SPARK_KEY = "org.apache.spark.sql.parquet.row.metadata"
 class ArrowReader:
     def __init__(self, file: File) -> None:
         self._file, self._int96_unit = file, "us"
+        self.footer: Any = None
         with self._open() as parquet:
-            footer = parquet.metadata
+            self.footer = footer = parquet.metadata
             self.height = sum(footer.row_group(index).num_rows for index in range(footer.num_row_groups))
             pairs = (footer.metadata or {}).items()
             self.metadata = {key.decode(errors="replace"): value.decode(errors="replace") for key, value in pairs}
@@ -43,6 +45,21 @@ class ArrowReader:
         if not self.schema:
             return pl.DataFrame(height=self.height).lazy()
         return register_io_source(self._batches, schema=self.schema, is_pure=True)
+
+    def read_groups(self, groups: Sequence[int], unused: Container[str]) -> pl.DataFrame:
+        """Return some row groups. The `unused` columns may be all null, and are then not read."""
+        names = self.schema.names()
+        by_name = names == self._stored_names and not any("." in name for name in names)
+        wanted = [name for name in names if name not in unused] if by_name else names
+        frames = []
+        with self._open() as parquet:
+            for group in groups:
+                height = self.footer.row_group(group).num_rows
+                arrays = parquet.read_row_group(group, wanted if by_name else None).columns if wanted else []
+                own = {name: _to_polars(each.combine_chunks()) for name, each in zip(wanted, arrays, strict=True)}
+                nulls = {name: pl.Series(dtype=dtype).clear(height) for name, dtype in self.schema.items()}
+                frames.append(pl.DataFrame(nulls | own))
+        return pl.concat(frames)
 
     def categories(self, name: str) -> list[str]:
         """Return the values of a dictionary column in the dictionary's order, used or not."""
@@ -86,11 +103,15 @@ class ArrowReader:
         try:
             with (
                 file.stored.open()
-                if isinstance(file.stored, DiskFile)
+                if isinstance(file.stored, DiskFile | RemoteFile)
                 else pa.BufferReader(file.stored.content()) as stream
             ):
                 yield pq.ParquetFile(
-                    stream, coerce_int96_timestamp_unit=int96_unit or self._int96_unit, arrow_extensions_enabled=True
+                    stream,
+                    metadata=self.footer if isinstance(file, RemoteFile) else None,
+                    pre_buffer=isinstance(file, RemoteFile),
+                    coerce_int96_timestamp_unit=int96_unit or self._int96_unit,
+                    arrow_extensions_enabled=True,
                 )
         except (pa.ArrowException, OSError, UnicodeError) as error:
             cause = str(error).partition("\n")[0]

@@ -1,0 +1,139 @@
+"""What a write changes of an existing table in a file, a folder or Delta Lake: its columns, and which rows go."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from pipecfg.errors import DataError
+from pipecfg.io.conditions import Condition
+from pipecfg.io.formats.widening import usual_type, widened
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.tables.columns import EMPTY, Columns, common_type, find_column, type_name
+from pipecfg.tables.plan import spare_name
+
+ADD_ADVICE = "set `new_columns: add`, or write all rows anew with `mode: replace`"
+
+
+@dataclass(frozen=True)
+class Removal:
+    """The old rows that go: those with the keys of an upsert, or else those for which `where` is true."""
+
+    columns: Columns  # that tell, with their types in the new rows
+    keys: pl.DataFrame | None
+    where: Condition | None
+
+    def mask(self, label: str, old: pl.DataFrame) -> pl.Series:
+        """Return for each old row whether it goes."""
+        if self.keys is not None:
+            return has_match(label, old, self.keys)
+        assert self.where
+        return _is_true(old, self.where)
+
+
+def split_change(rows: pl.LazyFrame, options: WriteOptions) -> tuple[pl.LazyFrame, Removal | None]:
+    """Return the rows that a write adds, and the old ones that it removes if those are not whole partitions."""
+    schema = rows.collect_schema()
+    if options.where:
+        return rows, Removal(_used(options.where, schema), None, options.where)
+    if not options.key:
+        return rows, None
+    keys = keys_of(rows, options.key)
+    if options.delete_when and keys.height:
+        used = _used(options.delete_when, schema) or keys.schema
+        rows = rows.filter(pl.lit(~_is_true(only(rows, list(used)).collect(), options.delete_when)))
+    return rows, Removal(keys.schema, keys, None)
+
+
+def only(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
+    """Select columns by names that may look like patterns."""
+    own = rows.collect_schema().names()
+    return rows.select(pl.nth(own.index(name)) for name in names)
+
+
+def without_markers(rows: pl.LazyFrame, old: Sequence[str], options: WriteOptions) -> pl.LazyFrame:
+    """Leave out the columns that `delete_when` uses and the target lacks, unless it is to gain columns."""
+    if not options.delete_when or options.new_columns == "add":
+        return rows
+    schema = rows.collect_schema()
+    markers = _used(options.delete_when, schema).keys() - {*old, *options.key, *options.partition_by}
+    return only(rows, [name for name in schema if name not in markers])
+
+
+def merged_columns(label: str, own: Columns, old: Columns, options: WriteOptions) -> dict[str, pl.DataType]:
+    """Return the columns that a target needs for its old rows and the new ones. Raise if it may not get them."""
+    adds, columns = options.new_columns == "add", dict(old)
+    for name in (name for name in old if name not in own and options.mode == "upsert"):
+        raise DataError(f"{label} has a column '{name}' that the table lacks; an upsert replaces whole rows")
+    for name, new in own.items():
+        if name not in old:
+            if not adds:
+                raise DataError(f"{label} has no column '{name}'; drop it, {ADD_ADVICE}")
+            for alike in (each for each in old if each.casefold() == name.casefold() and each not in own):
+                raise DataError(f"{label} spells the column '{name}' as '{alike}'; rename it")
+            if new != EMPTY:  # until it has a value, its type is not known
+                columns[name] = usual_type(new)
+            continue
+        common = new if old[name] == EMPTY else common_type(old[name], usual_type(new))
+        if common is None or not (adds or old[name] in (EMPTY, common)):
+            advice = "or write all rows anew with `mode: replace`" if common is None else ADD_ADVICE
+            raise DataError(f"'{name}' is {type_name(new)}, but {type_name(old[name])} in {label}; cast it, {advice}")
+        columns[name] = common
+    return columns
+
+
+def conform(rows: pl.LazyFrame, columns: Mapping[str, pl.DataType]) -> pl.LazyFrame:
+    """Return the rows with these columns and types. Computing them fails if a value would change."""
+    own = rows.collect_schema()
+    places = {name: place for place, name in enumerate(own)}
+    return rows.select(
+        widened(pl.nth(places[name]), own[name], dtype, f"column '{name}'").alias(name)
+        if name in own
+        else pl.repeat(None, pl.len(), dtype=dtype).alias(name)
+        for name, dtype in columns.items()
+    )
+
+
+def keys_of(rows: pl.LazyFrame, key: Sequence[str]) -> pl.DataFrame:
+    """Return the keys of an upsert's rows. Raise unless each row has one of its own."""
+    keys = only(rows, key).collect()
+    for column in keys:
+        if column.has_nulls():
+            raise DataError(f"the key '{column.name}' is null in some rows, so an upsert cannot match them")
+    if (repeated := keys.filter(keys.is_duplicated())).height:
+        shown = ", ".join(f"{name} = {value}" for name, value in repeated.row(0, named=True).items())
+        raise DataError(f"the key is repeated ({shown}), so an upsert cannot tell which row to keep")
+    return keys
+
+
+def has_match(label: str, old: pl.DataFrame, keys: pl.DataFrame) -> pl.Series:
+    """Return for each old row whether it has one of these keys, compared by value."""
+    schema, left, right = old.schema, [], []
+    for place, (name, dtype) in enumerate(keys.schema.items()):
+        if name not in schema or (common := common_type(schema[name], usual_type(dtype))) is None:
+            raise DataError(f"{label} has no column '{name}' that is {type_name(dtype)}, as the key is")
+        ours = widened(pl.nth(schema.names().index(name)), schema[name], common, f"{label}: the key '{name}'")
+        left.append(ours.alias(str(place)))
+        right.append(widened(pl.nth(place), dtype, common, f"the key '{name}'").alias(str(place)))
+    wanted = keys.select(right)
+    found = old.select(left).with_row_index().join(wanted, on=wanted.columns, how="semi")
+    return _mask(old.height, found["index"])
+
+
+def is_empty(rows: pl.LazyFrame) -> bool:
+    return rows.head(1).collect().is_empty()
+
+
+def _used(condition: Condition, columns: Columns) -> dict[str, pl.DataType]:
+    known = {name.casefold() for name in columns}
+    names = (find_column(name, columns) for name in condition.names if name.casefold() in known)
+    return {name: columns[name] for name in names}
+
+
+def _is_true(rows: pl.DataFrame, condition: Condition) -> pl.Series:
+    index = spare_name("index", rows.columns)
+    return _mask(rows.height, condition.filter(rows.with_row_index(index))[index])
+
+
+def _mask(height: int, places: pl.Series) -> pl.Series:
+    return pl.repeat(False, height, eager=True).scatter(places, True)

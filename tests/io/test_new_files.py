@@ -1,0 +1,86 @@
+"""An inbox is loaded into files once, however its runs end."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from pipecfg.errors import DataError
+from pipecfg.io.files import MemoryFile
+from pipecfg.io.new_files import NewFiles
+
+LOAD = "- read: {inbox}\n  incremental: files\n- write: {{{target}, mode: append}}\n"
+
+# Runs the command line, and kills it right before or after the call that makes an append visible.
+KILLED = """
+import os, sys
+from importlib import import_module
+from pipecfg.cli import main
+
+module, owner, name, when = sys.argv.pop(1).split(":")
+owner = getattr(import_module(module), owner) if owner else import_module(module)
+real = getattr(owner, name)
+
+def die(*arguments, **options):
+    if when == "after":
+        real(*arguments, **options)
+    os.kill(os.getpid(), 9)
+
+setattr(owner, name, die)
+main()
+"""
+STAGE, TARGETS = "pipecfg.io.atomic.staging:StagingFolder:commit", "pipecfg.io.atomic.targets"
+
+
+def run(project, config, *arguments):
+    done = project.command("run", config, *arguments)
+    assert done.exit_code == 0, done.stderr
+
+
+@pytest.mark.parametrize("place", ["disk", "s3"])
+@pytest.mark.parametrize("inbox", ["inbox", "inbox/*.csv"])
+def test_only_new_and_changed_files_are_read(project, request, place, inbox):
+    store = project if place == "disk" else request.getfixturevalue("s3")
+    config = LOAD.format(inbox=inbox if place == "disk" else f"{store.url}/{inbox}", target="path: t/")
+    run(project, config)
+    for name, text in [("a", "zip\n007\n"), ("b", ""), ("a", "zip\n007\n"), ("b", "zip\n123\n"), ("a", "zip\n008\n")]:
+        store.write(f"inbox/{name}.csv", text)
+        run(project, config)
+    assert [row["zip"] for row in project.json("- read: t")] == ["007", "123", "008"]
+
+
+def test_a_file_is_not_read_with_other_bytes_than_were_noted():
+    new = NewFiles(lambda name, stamp, digest: bool(digest()))
+    assert new.wants("a.csv", "", lambda: MemoryFile("a.csv", b"n\n1\n2\n"))
+    with pytest.raises(DataError, match="has changed"):
+        new.verified([MemoryFile("a.csv", b"n\n1\n")])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="has no kill -9")
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize(
+    ("path", "options", "moment", "resumes"),
+    [
+        ("t.csv.gz", "", STAGE, False),
+        ("t.jsonl", "", STAGE, True),
+        ("t", ", partition_by: k", STAGE, False),
+        ("t/", "", STAGE, True),
+        ("t", ", format: delta", "deltalake::write_deltalake", False),
+        ("S3/t.csv", "", f"{TARGETS}:RemoteTarget:put_file", False),
+        ("S3/t", ", partition_by: k", "pipecfg.io.atomic.journal:JournaledFolder:_move", False),
+        ("S3/t", ", format: delta", "deltalake::write_deltalake", True),
+    ],
+)
+def test_a_killed_append_is_neither_lost_nor_repeated(project, s3, path, options, moment, resumes, when):
+    path = path.replace("S3", s3.url)
+    config = LOAD.format(inbox="inbox", target=f"path: {path}{options}")
+    config = config.replace("  incremental: files\n", "") if resumes else config
+    project.write("inbox/a.csv", "k,n\na,1\nb,2\n")
+    run(project, config)
+    project.write("inbox/a.csv", "k,n\na,3\nc,4\n")
+    killed = subprocess.run([sys.executable, "-c", KILLED, f"{moment}:{when}", "run", project.config], check=False)
+    assert killed.returncode == -9
+    run(project, config, *["--resume"] * resumes)
+    assert [row["n"] for row in project.json(f"- read: {path}\n- sort: n")] == [1, 2, 3, 4]
