@@ -1,6 +1,6 @@
 """The files that a pipeline may read, for `--watch`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +36,9 @@ def _data(pipeline: CompiledPipeline) -> Iterator[Watched]:
             yield Watched(location.text, location.folder)
         if step.spec.sql_file:
             yield Watched(step.spec.sql_file[1].file, Path.cwd())
+        for each in (step.spec.arguments, *step.spec.arguments.values()):  # a SQL file that could not be read
+            if not step.spec.sql_file and isinstance(each, Mapping) and str(each.get("file")).lower().endswith(".sql"):
+                yield Watched(each["file"], pipeline.config.folder)
         for nested in step.nested:
             yield from (Watched(pattern, nested.config.folder) for pattern in nested.config.includes)
             yield from _code(UserModules(nested.config.folder, list(nested.config.modules)), nested.config)

@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 from pipecfg import ConfigError
 from pipecfg.cli import main
+from pipecfg.cli.watched_files import watched_files
 from pipecfg.security.confinement import Confinement, confined
 
 TOP = """
@@ -120,6 +121,11 @@ def test_check_and_test_take_a_folder_without_its_included_files(project):
     project.write("other.yaml", "pipeline: [fliter: 1]")
     done = CliRunner().invoke(main, ["check", str(project.folder / "other.yaml"), str(project.config)])
     assert done.exit_code == 2 and "p.yaml: no faults" in done.stderr and "'filter'?" in done.stderr
+
+
+def test_a_sql_file_is_watched_before_it_exists(project):
+    pc = project.context(TOP.replace("totals.sql", "later.sql"))
+    assert "models/later.sql" in [each.text for each in watched_files(pc)]
 
 
 def test_the_schema_takes_includes_and_sql_files(project):
