@@ -214,7 +214,8 @@ def write(
             keys = _find_columns(input, partition_by)
         with about("key"):
             options = replace(options, partition_by=keys, key=_find_columns(input, key))
-        rows = reduce(LazyTable.assuming, (*keys, *options.key), input)  # a table without rows may lack them
+        needed = (*keys, *options.key, *(options.where.names if options.where and not input.columns else ()))
+        rows = reduce(LazyTable.assuming, needed, input)  # a table without rows may lack them
         if layout:
             from pipecfg.strategies.sheets import lay_out_one
 

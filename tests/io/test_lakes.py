@@ -179,6 +179,15 @@ def test_delta_refuses_what_it_would_change(project, values, message):
     assert not (project.folder / "t").exists()
 
 
+@pytest.mark.parametrize("target", [TARGETS[name] for name in ("csv", "parquet", "partitions", "delta partitions")])
+def test_a_list_without_records_adds_nothing(project, target):
+    for rows in ([], pl.DataFrame(OLD), []):
+        project.result(f"- write: {{{target}, mode: upsert, key: id, delete_when: v < 0}}", input=rows)
+    assert rows_of(project, target) == pl.DataFrame(OLD).to_dicts()
+    project.result(f"- write: {{{target}, mode: replace, where: v > 10}}", input=[])
+    assert [row["id"] for row in rows_of(project, target)] == [1]
+
+
 def test_a_delta_column_gets_its_type_with_its_first_value(project):
     write(project, "path: t, format: delta", {"id": [1], "v": [None]})
     write(project, "path: t, mode: append", {"id": [2], "v": [5]})

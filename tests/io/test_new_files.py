@@ -50,6 +50,19 @@ def test_only_new_and_changed_files_are_read(project, request, place, inbox):
     assert [row["zip"] for row in project.json("- read: t")] == ["007", "123", "008"]
 
 
+@pytest.mark.parametrize("mode", ["append", "upsert, key: id, delete_when: n < 0"])
+@pytest.mark.parametrize("target", ["t.csv", "t/", "t, partition_by: k", "t, partition_by: k, format: delta"])
+@pytest.mark.slow
+def test_a_run_with_nothing_new_changes_nothing(project, target, mode):
+    config = LOAD.format(inbox="inbox", target=f"path: {target}").replace("append", mode)
+    for id in (1, 2):
+        run(project, config)
+        project.write(f"inbox/{id}.csv", f"id,k,n\n{id},a,5\n")
+        run(project, config)
+    rows = project.json(f"- read: {target.split(',')[0]}\n- sort: id")
+    assert rows == [{"id": 1, "k": "a", "n": 5}, {"id": 2, "k": "a", "n": 5}]
+
+
 def test_a_file_is_not_read_with_other_bytes_than_were_noted():
     new = NewFiles(lambda name, stamp, digest: bool(digest()))
     assert new.wants("a.csv", "", lambda: MemoryFile("a.csv", b"n\n1\n2\n"))

@@ -120,6 +120,12 @@ def has_match(label: str, old: pl.DataFrame, keys: pl.DataFrame) -> pl.Series:
     return _mask(old.height, found["index"])
 
 
+def says_nothing(rows: pl.LazyFrame, options: WriteOptions) -> bool:
+    """Return whether a write that only adds has neither rows nor types. A table made of it would lack columns."""
+    adds = options.mode in ("append", "upsert", "replace_partitions")
+    return adds and all(dtype == EMPTY for dtype in rows.collect_schema().dtypes()) and is_empty(rows)
+
+
 def is_empty(rows: pl.LazyFrame) -> bool:
     return rows.head(1).collect().is_empty()
 

@@ -130,6 +130,8 @@ class FileSink(Sink):
         assert self._stage
         with self._explain_errors():
             rows, removal = self._spooled(), None
+            if not self._joined and changes.says_nothing(rows, self._options):
+                return
             if self._options.key or self._options.where:
                 rows, removal = changes.split_change(rows, self._options)
             if self._is_folder and not self._joined:
@@ -232,7 +234,8 @@ class FileSink(Sink):
             return False
         if self._format.append:
             shutil.copyfile(old, self._output)
-            self._format.append(rows, self._output, options)
+            if not changes.is_empty(rows):
+                self._format.append(rows, self._output, options)
             return True
         kept = merging.scan(old)
         if not changes.is_empty(rows):

@@ -177,9 +177,9 @@ class DeltaSink(Sink):
     def commit(self, staged: pl.DataFrame) -> None:
         assert self._spool
         place, rows = self._place, _scan(self._spool.folder / "rows")
-        if not rows.collect_schema():  # a batch without rows has not even columns
-            if self._options.mode in ("append", "upsert", "replace_partitions"):
-                return
+        if changes.says_nothing(rows, self._options):
+            return
+        if not rows.collect_schema():
             raise DataError(f"cannot write {self.label}: a Delta Lake table needs a column, and the table has none")
         for name, dtype in rows.collect_schema().items():
             if zone_of(dtype) not in (None, "UTC") and (step := current_step.get()):
