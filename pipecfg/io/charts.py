@@ -63,7 +63,7 @@ def in_order(rows: pl.DataFrame, column: str) -> pl.DataFrame:
     >>> in_order(pl.DataFrame({"month": ["1", "10", "2"]}), "month")["month"].to_list()
     ['1', '2', '10']
     """
-    key = rows[column]
+    key = rows[column].alias("")
     if key.dtype == pl.String:
         readings = (key.cast(pl.Float64, strict=False), key.str.to_date("%Y-%m-%d", strict=False))
         key = next((each for each in readings if each.null_count() == key.null_count()), key)
@@ -74,7 +74,7 @@ def in_order(rows: pl.DataFrame, column: str) -> pl.DataFrame:
 
 def check_readable(chart: Chart, rows: pl.DataFrame) -> None:
     """Refuse rows that would hide one another, and more colours or bars than can be told apart."""
-    if chart.color and (count := rows[chart.color].n_unique()) > MAX_SERIES:
+    if chart.color and (count := rows[chart.color].alias("").n_unique()) > MAX_SERIES:
         raise DataError(f"'{chart.color}' has {count:,} values, but only {MAX_SERIES} colours can be told apart")
     if chart.kind in ("bar", "line"):
         keys = pl.DataFrame({"x": rows[chart.x], "color": rows[chart.color or chart.x]})
@@ -84,7 +84,7 @@ def check_readable(chart: Chart, rows: pl.DataFrame) -> None:
                 f"'{chart.x}' is {as_text(repeated.item(0, 0))} in several rows, which would hide one another in a "
                 f"{chart.kind} chart; `aggregate` them first, tell them apart by `color`, or use `kind: scatter`"
             )
-    if chart.kind == "bar" and (count := rows[chart.x].n_unique()) > MAX_BARS:
+    if chart.kind == "bar" and (count := rows[chart.x].alias("").n_unique()) > MAX_BARS:
         hint = "`sort` and `limit` first, or use another `kind`"
         raise DataError(f"'{chart.x}' has {count:,} values, but a bar chart holds {MAX_BARS}; {hint}")
 

@@ -26,7 +26,7 @@ def draw(chart: Chart, rows: pl.DataFrame, mask: Callable[[str], str]) -> tuple[
 
     check_readable(chart, rows)
     rows = in_order(rows, chart.x)
-    column, names = rows[chart.x], None
+    column, names = rows[chart.x].alias(""), None
     if chart.kind == "bar" or not (
         column.dtype.is_numeric() or is_date_or_timestamp(column.dtype) or column.dtype == pl.Null
     ):
@@ -84,7 +84,7 @@ def _points(chart: Chart, rows: pl.DataFrame, *, by_name: bool) -> pl.DataFrame:
     """Return the coordinates as floats in the columns x, 0, 1 and so on. A missing or infinite one is null."""
     from matplotlib.dates import date2num
 
-    x = rows[chart.x]
+    x = rows[chart.x].alias("")
     if by_name:
         positions = {value: position for position, value in enumerate(dict.fromkeys(map(repr, x)))}
         x = pl.Series([positions[repr(value)] for value in x])

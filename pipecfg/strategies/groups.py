@@ -143,7 +143,7 @@ def pivot(
 
 def _spread(cells: pl.DataFrame, keys: list[str], label: str, prefixes: dict[str, str]) -> pl.DataFrame:
     """Put each cell in its row and column, in time that does not depend on how many columns there are."""
-    found = cells[label].unique(maintain_order=True)
+    found = cells[label].alias("").unique(maintain_order=True)  # Polars would take ^a$ for a pattern
     labels = found.to_list()
     if not found.equals(pl.Series(labels, dtype=found.dtype)):
         raise DataError(f"'{label}' holds nanoseconds, which a column's name cannot; round them first")
@@ -162,7 +162,7 @@ def _spread(cells: pl.DataFrame, keys: list[str], label: str, prefixes: dict[str
     height, starts = row.n_unique(), row.is_first_distinct()
     positions = pl.repeat(None, height * len(labels), dtype=pl.UInt32, eager=True)
     positions.scatter(column * height + row, pl.int_range(cells.height, dtype=pl.UInt32, eager=True))
-    wide = {name: cells[name].filter(starts) for name in keys}
+    wide = {name: cells[name].alias("").filter(starts) for name in keys}
     for cell, prefix in prefixes.items():
         stacked = cells[cell].gather(positions)
         for number, text in enumerate(map(as_text, labels)):

@@ -57,6 +57,16 @@ def through(project, value, *functions):
     return seen[0]
 
 
+@pytest.mark.parametrize("name", ["^a$", "*"])
+def test_a_name_is_no_pattern(name, project):
+    def same(input):
+        return input
+
+    for kind, column in COLUMNS.items():
+        given = pl.DataFrame({name: column.extend_constant(None, 1)}).with_row_index("a")
+        assert repr(through(project, given, same).to_dicts()) == repr(given.to_dicts()), kind
+
+
 @pytest.mark.parametrize("kind", [pd.DataFrame, pl.DataFrame, pl.LazyFrame, pa.Table])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_an_identity_function_changes_nothing(kind, shape, project):

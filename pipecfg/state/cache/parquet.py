@@ -107,6 +107,7 @@ def _check_no_secrets(frame: pl.DataFrame, secrets: Secrets, other_text: str = "
 
 
 def _contains_any(column: pl.Series, texts: Collection[str]) -> bool:
+    column = column.alias("")  # Polars would take a name such as ^a$ for a pattern
     if column.dtype == pl.Struct:
         return any(_contains_any(field, texts) for field in column.struct.unnest())
     if column.dtype.is_nested():

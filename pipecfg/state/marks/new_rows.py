@@ -191,15 +191,13 @@ def _as_text(rows: pl.DataFrame) -> pl.DataFrame:
 
     def spell(values: pl.Series) -> pl.Series:
         if values.dtype.is_nested() or values.dtype in (pl.Binary, pl.Duration):
-            return pl.Series(
-                values.name, [None if each is None else repr(_plain(each)) for each in values.to_list()], pl.String
-            )
+            return pl.Series("", [None if each is None else repr(_plain(each)) for each in values.to_list()], pl.String)
         if isinstance(values.dtype, pl.Datetime):
             return values.dt.convert_time_zone("UTC").dt.to_string("%F %T%.f").str.strip_suffix(" 00:00:00")
         text = values.cast(pl.String)
         return text.str.replace(r"^(-?\d+)(?:\.0*|(\.\d*[1-9])0*)$", "$1$2")
 
-    return pl.DataFrame([spell(each) for each in rows])
+    return pl.DataFrame({each.name: spell(each.alias("")) for each in rows})
 
 
 def _plain(value: object) -> object:

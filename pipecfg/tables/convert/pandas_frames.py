@@ -2,6 +2,8 @@
 
 Dates are `datetime64[s]` and timestamps `datetime64[us]`, which is how a date is known when it comes back. What pandas'
 types cannot tell, such as that a `float64` column with gaps holds integers, is kept in the function's `Inputs`.
+
+Columns are handled without their names, since a Series' methods take a name such as `^a$` for a pattern.
 """
 
 import ctypes
@@ -63,7 +65,7 @@ class Inputs:
     @classmethod
     def from_json(cls, saved: list[Any]) -> "Inputs":
         columns = (pl.read_ipc(b64decode(each)).to_series() for each in saved[1:])
-        return cls(saved[0], {each.name: each for each in columns})
+        return cls(saved[0], {each.name: each.alias("") for each in columns})
 
 
 _INPUTS: WeakKeyDictionary[object, Inputs] = WeakKeyDictionary()
@@ -86,7 +88,7 @@ def to_pandas(plan: Plan) -> pd.DataFrame:
     assert plan.materialized is not None
     known, converted, is_large = {}, {}, plan.materialized.height >= MANY_ROWS
     for place, name in enumerate(plan.materialized.columns):
-        column = plan.materialized.to_series(place)
+        column = plan.materialized.to_series(place).alias("")
         has_nan = column.dtype.is_float() and column.is_nan().any()
         known[name] = column if has_nan else column.clear()
         if isinstance(written := written_of(plan.columns.get(name, column.dtype)), Categories):
@@ -100,7 +102,7 @@ def to_pandas(plan: Plan) -> pd.DataFrame:
         else:
             converted[name] = _column_to_pandas(column)
             continue
-        plan.materialized = plan.materialized.clone().replace_column(place, column)
+        plan.materialized = plan.materialized.clone().replace_column(place, column.alias(name))
         _return_freed_memory()
     step_inputs().add(Inputs(plan.materialized.height, known))
     return pd.DataFrame(converted, copy=False)
@@ -112,7 +114,7 @@ def _shared_text(column: pl.Series) -> tuple[Any, pl.Series]:
     series: Any = pd.Series(pd.array(pa.chunked_array(chunks), dtype="str"), copy=False)
     text = series.array.__arrow_array__()
     if (column.str.len_bytes() > _INLINE_BYTES).any():
-        column = _text_from_arrow(column.name, text)
+        column = _text_from_arrow(text)
     _TEXT_SOURCES[id(text)] = column
     finalize(text, _TEXT_SOURCES.pop, id(text))
     return series, column
@@ -124,7 +126,7 @@ def _shared_numbers(column: pl.Series) -> tuple[Any, pl.Series]:
     series = pd.Series(numbers, copy=False)
     memory = pa.foreign_buffer(numbers.ctypes.data, numbers.nbytes, base=series)
     array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, memory])
-    return series, pl.Series(column.name, array)
+    return series, pl.Series("", array)
 
 
 def _return_freed_memory() -> None:
@@ -133,10 +135,10 @@ def _return_freed_memory() -> None:
         trim(0)
 
 
-def _text_from_arrow(name: str, text: Any) -> pl.Series:
+def _text_from_arrow(text: Any) -> pl.Series:
     if (unchanged := _TEXT_SOURCES.get(id(text))) is not None:
-        return unchanged.alias(name)
-    return pl.concat([pl.Series(name, chunk) for chunk in text.chunks or [text]], rechunk=False)
+        return unchanged.clone()
+    return pl.concat([pl.Series("", chunk) for chunk in text.chunks or [text]], rechunk=False)
 
 
 def _column_to_pandas(column: pl.Series) -> Any:
@@ -232,11 +234,12 @@ def for_store(frame: pd.DataFrame, inputs: Inputs) -> pd.DataFrame:
 def from_pandas(frame: pd.DataFrame, inputs: Inputs) -> pl.DataFrame:
     """Convert a flattened frame."""
     names = require_unique_names(str(_joined(name)) for name in frame.columns)
-    columns = (_column_from_pandas(name, frame.iloc[:, place]) for place, name in enumerate(names))
-    given = inputs.columns
-    restored = [_restored(each, given[each.name]) if each.name in given else each for each in columns]
-    restored = [_as_dates(each) if inputs.suggests_dates(each.name) else each for each in restored]
-    return without_categories(pl.DataFrame(restored))
+    columns = {}
+    for place, name in enumerate(names):
+        column = _column_from_pandas(name, frame.iloc[:, place])
+        column = _restored(column, inputs.columns[name]) if name in inputs.columns else column
+        columns[name] = _as_dates(column) if inputs.suggests_dates(name) else column
+    return without_categories(pl.DataFrame(columns))
 
 
 def _as_dates(column: pl.Series) -> pl.Series:
@@ -253,20 +256,20 @@ def _column_from_pandas(name: str, column: "pd.Series[Any]") -> pl.Series:
             str(each) if isinstance(each, pd.Interval | pd.Period) else as_text(each) for each in dtype.categories
         ]
         codes = pl.Series(column.cat.codes.to_numpy()).cast(pl.Int64).replace(-1, None)
-        return pl.Series(name, labels, pl.Enum(list(dict.fromkeys(labels)))).gather(codes)
+        return pl.Series("", labels, pl.Enum(list(dict.fromkeys(labels)))).gather(codes)
     if dtype.kind == "c" or pd.api.types.is_object_dtype(dtype) or isinstance(dtype, _PANDAS_ONLY):
         values = column.astype(object)
-        return series_from_values(name, values.where(values.notna(), None).tolist())
+        return series_from_values(name, values.where(values.notna(), None).tolist()).alias("")
     if str(dtype) == "datetime64[s]":
         array = pa.array(column)
         dates = array.cast(pa.date32())
-        return pl.Series(name, dates if dates.cast(array.type).equals(array) else array.cast(pa.timestamp("us")))
+        return pl.Series("", dates if dates.cast(array.type).equals(array) else array.cast(pa.timestamp("us")))
     if isinstance(column.array, pd.arrays.ArrowStringArray):
-        return _text_from_arrow(name, column.array.__arrow_array__())
+        return _text_from_arrow(column.array.__arrow_array__())
     array = pa.array(column)
     if getattr(array.type, "tz", None):
         array = array.cast(pa.timestamp("ns" if array.type.unit == "ns" else "us", zone_name(column.dt.tz)))
-    return pl.Series(name, array)
+    return pl.Series("", array)
 
 
 def _sorts_itself(categories: "pd.Index[Any]") -> bool:
@@ -278,9 +281,9 @@ def _restored(column: pl.Series, given: pl.Series) -> pl.Series:
     """Return the column with the type that it went in with, if that changes no value."""
     dtype, wanted = column.dtype, given.dtype
     if wanted.is_float():  # pandas cannot tell NaN from null, so only an unchanged column keeps both
-        return given.alias(column.name) if given.fill_nan(None).equals(column, check_dtypes=True) else column
+        return given if given.fill_nan(None).equals(column, check_dtypes=True) else column
     if column.null_count() == len(column) and (dtype == pl.Null or (wanted == pl.Null and dtype.is_float())):
-        return pl.Series(column.name, dtype=wanted).clear(len(column))
+        return pl.Series(dtype=wanted).clear(len(column))
     if wanted.is_integer() and dtype.is_float():
         is_whole = ((column == column.floor()) & (column.abs() <= MAX_EXACT)).all()
         column = column.cast(pl.Int64) if is_whole else column

@@ -59,7 +59,7 @@ def frame_to_records(frame: pl.DataFrame) -> list[dict[str, Any]]:
     records = list(map(dict.copy, repeat(dict.fromkeys(frame.columns), frame.height)))
     for column in frame:
         name = column.name
-        for record, value in zip(records, series_to_values(column), strict=True):
+        for record, value in zip(records, series_to_values(column.alias("")), strict=True):
             record[name] = value
     return records
 

@@ -37,6 +37,10 @@
   input: {s: [1, 1, 1], k: ["*", "^s$", k], n: [1, 2, 3]}
   steps: "- pivot: {index: s, columns: k, values: n}"
   expect: {s: [1], "*": [1], "^s$": [2], k: [3]}
+- name: pivot by columns named like patterns
+  input: {"^s$": [1, 1], "^k$": [a, b], "^n$": [1, 2]}
+  steps: "- pivot: {index: '^s$', columns: '^k$', values: '^n$'}"
+  expect: {"^s$": [1], a: [1], b: [2]}
 - name: pivot loses no repeated cell
   input: {s: [null, null], k: [a, a], n: [1, 2]}
   steps: "- pivot: {index: s, columns: k, values: n}"

@@ -55,16 +55,17 @@ class SheetChart:
 
     def _table(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Return the positions, and then a column for each series."""
-        chart, x = self._chart, rows[self._chart.x]
+        chart, x = self._chart, rows[self._chart.x].alias("")  # Polars would take ^a$ for a pattern
         if isinstance(x.dtype, pl.Datetime):  # a cell holds a clock's time, to the millisecond
-            rows = rows.with_columns(x.dt.replace_time_zone(None).dt.truncate("1ms"))
+            rows = rows.with_columns(x.dt.replace_time_zone(None).dt.truncate("1ms").alias(chart.x))
         if chart.kind == "hist":
             return self._histogram(rows)
         rows = rows if chart.kind == "scatter" else in_order(rows, chart.x)
         if not chart.color:
             series = [rows[name] for name in chart.y]
             return _frame(rows[chart.x], series)
-        series = [rows[chart.y[0]].set(~is_member, None).alias(name) for name, is_member in self._colors(rows)]
+        y = rows[chart.y[0]].alias("")
+        series = [y.set(~is_member, None).alias(name) for name, is_member in self._colors(rows)]
         table = _frame(rows[chart.x], series)
         if chart.kind == "scatter":
             return table
@@ -83,7 +84,7 @@ class SheetChart:
         import numpy as np
 
         x = rows[self._chart.x]
-        numbers = self._numbers(x)
+        numbers = self._numbers(x.alias(""))
         edges = bin_edges(numbers.filter(numbers.is_finite()).to_numpy())
         is_whole = (numbers % 1 == 0).all()
 

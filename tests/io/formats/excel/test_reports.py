@@ -204,3 +204,21 @@ def test_default_formats(name, values, format):
 )
 def test_what_a_format_shows(value, format, shown):
     assert (show_date if isinstance(value, date) else show_number)(value, format) == shown
+
+
+def drawn(project):
+    """The names and the values of each series of the first chart."""
+    series = re.findall("<c:ser>.*?</c:ser>", parts(project, r"xl/charts/chart1\.xml")[0])
+    return [
+        [re.findall("<c:v>(.*?)<", part) for part in re.split("<c:cat>|<c:val>|<c:[xy]Val>", each)[1:]]
+        for each in series
+    ]
+
+
+@pytest.mark.parametrize("x", ["2", "2025-01-01 10:00:00", "b"])
+def test_a_name_is_no_pattern(project, x):
+    project.write("in.csv", f"^x$,^y$,*\n{x},1.5,^c$\n")
+    for chart in ("x: '^x$', y: '^y$', color: '*'", "x: '*', y: '^y$', color: '^x$'", "x: '^y$', kind: hist"):
+        project.result(f"- read: in.csv\n- plot: {{path: r.svg, {chart}}}")
+        write(project, f"chart: {{{chart}}}")
+        assert sum(map(float, drawn(project)[0][1])) == (1 if "hist" in chart else 1.5)
