@@ -1,7 +1,7 @@
 """A workbook's own charts.
 
 A chart refers to the table's cells, and so follows them when they are edited. Where it needs them in another shape (in
-order, split by colour or counted in bins), it refers to a hidden sheet that holds them so.
+order, split by colour, counted in bins or without gaps), it refers to a hidden sheet that holds them so.
 """
 
 import re
@@ -25,8 +25,10 @@ from pipecfg.io.charts import (
 from pipecfg.io.formats.excel.cells import DAY, epoch
 from pipecfg.io.formats.excel.display import show_date, show_number
 from pipecfg.io.formats.excel.sheet import Layout, Sheet
+from pipecfg.io.formats.excel.sheet_xml import has_few_digits
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import FLOAT
+from pipecfg.tables.columns import FLOAT, TEXT
+from pipecfg.tables.preview import counting
 
 CHART_NAME = "pipecfg chart"  # by which a later write knows that it may replace the chart
 _GREY = {"color": "#595959"}
@@ -46,9 +48,18 @@ class SheetChart:
         check_readable(chart, rows)
         self._x_format = chart.x_format or sheet.columns[chart.x].format
         self._y_format = chart.y_format or _axis_format(sheet, chart)
-        table = self._table(rows)
+        self._by_name = chart.kind == "bar" or not is_continuous(rows[chart.x].dtype)
+        placed = [*chart.y, *([] if self._by_name else [chart.x])]
+        self._missing = (
+            pl.DataFrame([rows[name].alias(str(n)) for n, name in enumerate(placed)])
+            .select(pl.any_horizontal(pl.all().is_null()).sum())
+            .item()
+        )
+        table = self._without_null_positions(
+            self._table(rows.with_columns(_as_numbers(rows[name]) for name in set(placed)))
+        )
         self.data = sheet
-        if chart.color or not table.equals(rows):
+        if chart.color or table.schema != rows.schema or not table.equals(rows):
             formats = {table.columns[0]: self._x_format} if is_continuous(table.dtypes[0]) else {}
             self.data = Sheet(f"{data_sheet_prefix(sheet.name)}{number + 1}", table, Layout("", formats), hidden=True)
         self._x, *self._series = table.columns
@@ -70,6 +81,13 @@ class SheetChart:
         if chart.kind == "scatter":
             return table
         return table.group_by(pl.nth(0), maintain_order=True).max()  # each series has at most one value there
+
+    def _without_null_positions(self, table: pl.DataFrame) -> pl.DataFrame:
+        """Give a null among names a name. Leave out one among numbers or dates, which a spreadsheet may draw at 0."""
+        x = table.to_series()
+        if self._by_name and x.has_nulls():
+            return table.with_columns(pl.Series(x.name, list(map(self._name, x)), TEXT))
+        return table.filter(pl.nth(0).is_not_null()) if x.count() else table
 
     def _colors(self, rows: pl.DataFrame) -> list[tuple[str, pl.Series]]:
         """Return each series' name, and which rows belong to it."""
@@ -117,7 +135,9 @@ class SheetChart:
             options |= {"subtype": "stacked"} if chart.stacked or chart.kind == "hist" else {}
         drawn = book.add_chart(options)
         for index, name in enumerate(self._series):
-            drawn.add_series(self._references(name) | self._marks(COLORS[index % len(COLORS)]))
+            drawn.add_series(self._references(name) | self._marks(name, COLORS[index % len(COLORS)]))
+        if chart.color:  # a series has no cell where only another has a row
+            drawn.show_blanks_as("span" if chart.kind == "line" else "gap")
         x_axis, y_axis = self._axes(is_horizontal)
         drawn.set_x_axis(y_axis if is_horizontal else x_axis)
         drawn.set_y_axis(x_axis if is_horizontal else y_axis)
@@ -131,7 +151,7 @@ class SheetChart:
 
     def _name(self, value: Any) -> str:
         if value is None:
-            return ""
+            return NO_VALUE
         return show_date(value, self._x_format) if isinstance(value, date) else as_text(value)
 
     def _references(self, series: str) -> dict[str, Any]:
@@ -151,7 +171,7 @@ class SheetChart:
             "values_data": data.columns[series].values.cast(FLOAT).to_list(),
         }
 
-    def _marks(self, color: str) -> dict[str, Any]:
+    def _marks(self, series: str, color: str) -> dict[str, Any]:
         kind, count = self._chart.kind, self.data.rows.height
         fill = {"fill": {"color": color}, "border": _NO_LINE}
         if kind in ("bar", "hist"):
@@ -159,13 +179,19 @@ class SheetChart:
         dot = {"type": "circle", "size": 3 if count > 2_000 else 5} | fill
         if kind == "scatter":
             return {"marker": dot}
-        return {"line": {"color": color, "width": 2}, "marker": dot if count <= 60 else {"type": "none"}}
+        values = self.data.columns[series].values
+        is_alone = values.is_not_null() & values.shift(1).is_null() & values.shift(-1).is_null()  # no line reaches it
+        is_dotted = values.count() <= 60 or (not self._chart.color and is_alone.any())
+        return {"line": {"color": color, "width": 2}, "marker": dot if is_dotted else {"type": "none"}}
 
     def _axes(self, is_horizontal: bool) -> tuple[dict[str, Any], dict[str, Any]]:
         kind, dtype = self._chart.kind, self.data.rows[self._x].dtype
+        x_label, y_label = self._chart.axis_labels
+        if self._missing:
+            x_label += f" ({self._missing:,} of {counting(self.sheet.rows.height, 'row')} not drawn in full: a value is missing)"
         x, y = (
             {"name": _as_text(label), "name_font": _GREY | {"bold": False}, "num_font": _GREY}
-            for label in self._chart.axis_labels
+            for label in (x_label, y_label)
         )
         along: dict[str, Any] = {"label_position": "low", "line": {"color": "#BFBFBF"}, "reverse": is_horizontal}
         along["major_gridlines"] = {"visible": False}
@@ -193,6 +219,13 @@ def _axis_format(sheet: Sheet, chart: Chart) -> str:
     if spread * (100 if "%" in column.format else 1) >= 20 and not re.search(r",(?![0#])|[eE][-+]", column.format):
         return re.sub(r"(?<=0)\.[0#]+", "", column.format)
     return "General" if column.is_default else column.format
+
+
+def _as_numbers(values: pl.Series) -> pl.Series:
+    """Return floats if some numbers are so long that their cells hold text, which a chart draws as 0."""
+    if values.dtype.is_integer() or values.dtype.is_decimal():
+        return values if pl.select(has_few_digits(pl.lit(values.alias(""))).all()).item() else values.cast(FLOAT)
+    return values
 
 
 def _frame(x: pl.Series, series: list[pl.Series]) -> pl.DataFrame:

@@ -76,7 +76,7 @@ def _check_values(sheet: Sheet, rows: pl.DataFrame, columns: Mapping[str, str]) 
             length = values.str.len_chars() + values.str.count_matches("[\U00010000-\U0010ffff]")  # these count twice
             unfit, problem = length > MAX_CHARACTERS, f"more than {MAX_CHARACTERS:,} characters; write CSV or Parquet"
         elif name in sheet.layout.totals:
-            unfit = ~rows.select(_has_few_digits(pl.col(letter))).to_series()
+            unfit = ~rows.select(has_few_digits(pl.col(letter))).to_series()
             problem = f"more than {_DIGITS} digits of a number that is to be summed; round it, or `cast` it to float"
         else:
             continue
@@ -93,7 +93,7 @@ def _cell(value: pl.Expr, dtype: pl.DataType, from_1904: bool) -> pl.Expr:
         return pl.format("><v>{}</v></c>", value)
     if dtype.is_numeric():
         number = text = value.cast(TEXT)
-        fits = _has_few_digits(value)
+        fits = has_few_digits(value)
     elif dtype in (pl.Date, pl.Datetime):
         ticks = value.dt.epoch("ms") + (datetime(1970, 1, 1) - epoch(from_1904)).days * DAY
         number, text = ticks.cast(FLOAT) / DAY, value.dt.to_string("iso")
@@ -110,7 +110,7 @@ def _cell(value: pl.Expr, dtype: pl.DataType, from_1904: bool) -> pl.Expr:
     return pl.when(fits).then(pl.format("><v>{}</v></c>", number)).otherwise(_inline(text))
 
 
-def _has_few_digits(number: pl.Expr) -> pl.Expr:
+def has_few_digits(number: pl.Expr) -> pl.Expr:
     digits = number.cast(TEXT).str.replace(r"(\.[0-9]*?)0*$", "${1}").str.replace_all("[-.]", "")
     return digits.str.strip_chars_start("0").str.len_bytes() <= _DIGITS
 

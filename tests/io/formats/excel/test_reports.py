@@ -222,3 +222,30 @@ def test_a_name_is_no_pattern(project, x):
         project.result(f"- read: in.csv\n- plot: {{path: r.svg, {chart}}}")
         write(project, f"chart: {{{chart}}}")
         assert sum(map(float, drawn(project)[0][1])) == (1 if "hist" in chart else 1.5)
+
+
+def test_a_number_that_is_too_long_for_a_cell_has_its_bar(project):
+    rows = pl.DataFrame({"k": ["a", "b"], "n": [Decimal("1234.567890123456789"), Decimal(900)]})
+    rows.write_parquet(project.folder / "in.parquet")
+    project.result("- read: in.parquet\n- write: {path: r.xlsx, chart: {x: k, y: n}}")
+    sheet, data = openpyxl.load_workbook(project.folder / "r.xlsx")
+    assert sheet["B2"].value == "1234.567890123456789"
+    assert sheet._charts[0].series[0].val.numRef.f == f"{data.title}!$B$2:$B$3"
+    assert data["B2"].value == pytest.approx(1234.567890123457)
+
+
+def test_a_line_joins_its_own_rows(project):
+    project.write("in.csv", "x,k,n\n" + "".join(f"{n},{'ab'[n % 2]},{n}\n" for n in range(200)) + "200,c,1\n")
+    chart = write(project, "chart: {kind: line, x: x, y: n, color: k}").active._charts[0]
+    assert '<c:dispBlanksAs val="span"/>' in parts(project, r"xl/charts/chart1\.xml")[0]
+    assert [each.marker.symbol for each in chart.series] == [None, None, "circle"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "names", "values"), [("bar", ["1", "2", "(no value)"], [5, 4, 7]), ("line", ["1.0", "2.0"], [5, 4])]
+)
+def test_a_null_position_is_named_or_counted(project, kind, names, values):
+    project.write("in.csv", "x,n\n2,4\n,7\n1,5\n")
+    write(project, f"chart: {{kind: {kind}, x: x, y: n}}")
+    assert drawn(project) == [[names, [f"{each}.0" for each in values]]]
+    assert ("1 of 3 rows not drawn" in parts(project, r"xl/charts/chart1\.xml")[0]) == (kind == "line")
