@@ -11,6 +11,7 @@ from pipecfg.spec.scalars import as_text
 
 MAX_SERIES, MAX_BARS = 20, 200
 NO_VALUE = "(no value)"
+_MONTHS = ("%Y-%m", "%m/%Y", "%b %Y", "%B %Y")
 COLORS = (
     *("#1F77B4", "#FF7F0E", "#2CA02C", "#D62728", "#9467BD", "#8C564B", "#E377C2", "#7F7F7F", "#BCBD22", "#17BECF"),
     *("#AEC7E8", "#FFBB78", "#98DF8A", "#FF9896", "#C5B0D5", "#C49C94", "#F7B6D2", "#C7C7C7", "#DBDB8D", "#9EDAE5"),
@@ -65,7 +66,8 @@ def in_order(rows: pl.DataFrame, column: str) -> pl.DataFrame:
     """
     key = rows[column].alias("")
     if key.dtype == pl.String:
-        readings = (key.cast(pl.Float64, strict=False), key.str.to_date("%Y-%m-%d", strict=False))
+        readings = [key.cast(pl.Float64, strict=False), key.str.to_date("%Y-%m-%d", strict=False)]
+        readings += [("1 " + key).str.to_date(f"%d {month}", strict=False) for month in _MONTHS]
         key = next((each for each in readings if each.null_count() == key.null_count()), key)
     if not (key.dtype.is_numeric() or key.dtype.is_temporal() or key.dtype == pl.Enum):
         return rows

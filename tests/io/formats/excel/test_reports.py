@@ -249,3 +249,13 @@ def test_a_null_position_is_named_or_counted(project, kind, names, values):
     write(project, f"chart: {{kind: {kind}, x: x, y: n}}")
     assert drawn(project) == [[names, [f"{each}.0" for each in values]]]
     assert ("1 of 3 rows not drawn" in parts(project, r"xl/charts/chart1\.xml")[0]) == (kind == "line")
+
+
+@pytest.mark.parametrize(
+    "months",
+    [["2024-12", "2025-02", "2025-10"], ["Dec 2024", "Feb 2025", "Oct 2025"], ["12/2024", "02/2025", "10/2025"]],
+)
+def test_months_are_in_order(project, months):
+    pl.DataFrame({"month": months[::-1], "n": [3, 2, 1]}).write_parquet(project.folder / "in.parquet")
+    project.result("- read: in.parquet\n- write: {path: r.xlsx, chart: {x: month, y: n}}")
+    assert drawn(project) == [[months, ["1.0", "2.0", "3.0"]]]
