@@ -40,7 +40,7 @@ def blank_workbook(sheets: Sequence[Sheet], charts: Sequence[SheetChart]) -> io.
 def _add_table(page: Any, sheet: Sheet, style: Any) -> None:
     header, last = sheet.header_row - 1, sheet.last_row - 1  # XlsxWriter counts from 0
     for index, column in enumerate(sheet.columns.values()):
-        page.set_column_pixels(index, index, round(column.width * 7))
+        page.set_column_pixels(index, index, round(column.width * 7), None, {"hidden": column.old.hidden})
         is_right = column.values.dtype.is_numeric() or column.values.dtype.is_temporal()
         # The indents keep a name from under the filter's button, and text from the number to its left.
         follows_number = index and not is_right and not sheet.rows.dtypes[index - 1].is_(column.values.dtype)

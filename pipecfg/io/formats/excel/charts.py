@@ -136,6 +136,8 @@ class SheetChart:
         drawn = book.add_chart(options)
         for index, name in enumerate(self._series):
             drawn.add_series(self._references(name) | self._marks(name, COLORS[index % len(COLORS)]))
+        if any(self.sheet.columns[name].old.hidden for name in chart.columns):
+            drawn.show_hidden_data()
         if chart.color:  # a series has no cell where only another has a row
             drawn.show_blanks_as("span" if chart.kind == "line" else "gap")
         x_axis, y_axis = self._axes(is_horizontal)

@@ -135,18 +135,24 @@ class WorkbookEditor:
         return self._replaced[part] is None if part in self._replaced else part.lower() not in self.package.parts
 
     def _take_names(self, blank: XlsxPackage, sheet: str) -> None:
-        """Copy the names by which the sheet knows its filter and the row to print on each page."""
+        """Copy the names by which the sheet knows its filter and the row to print on each page.
+
+        Its old print area goes too, since it would leave the new rows unprinted.
+        """
         book = self._root(self.package.main)
         tabs = [each.getAttribute("name").lower() for each in _children(_children(book, "sheets")[0], "sheet")]
         place = str(tabs.index(sheet.lower()))
+        for names in _children(book, "definedNames"):
+            for old in _children(names, "definedName"):
+                if old.getAttribute("name").startswith("_xlnm.") and old.getAttribute("localSheetId") == place:
+                    names.removeChild(old)
+            if not _children(names, "definedName"):
+                book.removeChild(names)
         for name in blank.book.iterfind(f"{{*}}definedNames/*[@localSheetId='{list(blank.tabs).index(sheet)}']"):
             if not _children(book, "definedNames"):
                 above = _children(book, "sheets", "functionGroups", "externalReferences")[-1]
                 book.insertBefore(_new(book, "definedNames"), above.nextSibling)
             names = _children(book, "definedNames")[0]
-            for old in _children(names, "definedName"):
-                if (old.getAttribute("name"), old.getAttribute("localSheetId")) == (name.get("name"), place):
-                    names.removeChild(old)
             names.appendChild(_imported(book, name)).setAttribute("localSheetId", place)
 
     def _add(self, name: str, hidden: bool) -> str:

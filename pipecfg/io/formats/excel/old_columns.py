@@ -37,7 +37,8 @@ def old_columns(package: XlsxPackage, sheet: str, names: Sequence[str]) -> dict[
             style = next(filter(None, below), int(setting.get("style", 0)))
             width = float(setting["width"]) if "width" in setting else None
             format = None if column_letters(place) in head.defaults else formats[style]
-            columns[name] = OldColumn(width, format, style, head.styles.get((header, place), 0))
+            hidden = place in old_names and setting.get("hidden") in ("1", "true")
+            columns[name] = OldColumn(width, format, style, head.styles.get((header, place), 0), hidden)
     return columns
 
 

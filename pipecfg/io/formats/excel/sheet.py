@@ -36,6 +36,7 @@ class OldColumn(NamedTuple):
     format: str | None = None
     style: int = 0
     header_style: int = 0
+    hidden: bool = False
 
 
 class Column(NamedTuple):

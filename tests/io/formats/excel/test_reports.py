@@ -259,3 +259,16 @@ def test_months_are_in_order(project, months):
     pl.DataFrame({"month": months[::-1], "n": [3, 2, 1]}).write_parquet(project.folder / "in.parquet")
     project.result("- read: in.parquet\n- write: {path: r.xlsx, chart: {x: month, y: n}}")
     assert drawn(project) == [[months, ["1.0", "2.0", "3.0"]]]
+
+
+def test_a_replaced_sheet_prints_all_rows_and_shows_no_hidden_column(project):
+    book = openpyxl.Workbook()
+    book.active.append(["department", "actual"])
+    book.active.print_area = book.create_sheet("Other").print_area = "A1:B2"
+    book.active.column_dimensions["B"].hidden = book.active.column_dimensions["D"].hidden = True
+    book.save(project.folder / "r.xlsx")
+    sheet, other = write(project, "sheet: Sheet, chart: {x: department, y: actual}")
+    assert (sheet.print_area, other.print_area) == ("", "'Other'!$A$1:$B$2")
+    assert [letter for letter, column in sheet.column_dimensions.items() if column.hidden] == ["C"]
+    assert "plotVisOnly" not in parts(project, r"xl/charts/chart1\.xml")[0]
+    assert project.json("- read: r.xlsx") == project.json("- read: in.csv")
