@@ -6,6 +6,7 @@ order, split by colour, counted in bins or without gaps), it refers to a hidden 
 
 import re
 from datetime import date, datetime, timedelta
+from decimal import Decimal
 from itertools import pairwise
 from typing import Any
 from zlib import crc32
@@ -50,14 +51,9 @@ class SheetChart:
         self._y_format = chart.y_format or _axis_format(sheet, chart)
         self._by_name = chart.kind == "bar" or not is_continuous(rows[chart.x].dtype)
         placed = [*chart.y, *([] if self._by_name else [chart.x])]
-        self._missing = (
-            pl.DataFrame([rows[name].alias(str(n)) for n, name in enumerate(placed)])
-            .select(pl.any_horizontal(pl.all().is_null()).sum())
-            .item()
-        )
-        table = self._without_null_positions(
-            self._table(rows.with_columns(_as_numbers(rows[name]) for name in set(placed)))
-        )
+        self._missing = rows.height - pl.DataFrame([rows[name] for name in set(placed)]).drop_nulls().height
+        table = self._table(rows.with_columns(_as_numbers(rows[name]) for name in set(placed)))
+        table = self._without_null_positions(table)
         self.data = sheet
         if chart.color or table.schema != rows.schema or not table.equals(rows):
             formats = {table.columns[0]: self._x_format} if is_continuous(table.dtypes[0]) else {}
@@ -154,6 +150,8 @@ class SheetChart:
     def _name(self, value: Any) -> str:
         if value is None:
             return NO_VALUE
+        if isinstance(value, int | float | Decimal) and not isinstance(value, bool):
+            return show_number(float(value), self._x_format)
         return show_date(value, self._x_format) if isinstance(value, date) else as_text(value)
 
     def _references(self, series: str) -> dict[str, Any]:
@@ -190,7 +188,8 @@ class SheetChart:
         kind, dtype = self._chart.kind, self.data.rows[self._x].dtype
         x_label, y_label = self._chart.axis_labels
         if self._missing:
-            x_label += f" ({self._missing:,} of {counting(self.sheet.rows.height, 'row')} not drawn in full: a value is missing)"
+            rows = counting(self.sheet.rows.height, "row")
+            x_label += f" ({self._missing:,} of {rows} not drawn in full: a value is missing)"
         x, y = (
             {"name": _as_text(label), "name_font": _GREY | {"bold": False}, "num_font": _GREY}
             for label in (x_label, y_label)
