@@ -261,7 +261,7 @@ class Postgres(Writable):
             yield staging
 
     def sql_type(self, name: str, dtype: pl.DataType) -> str:
-        if isinstance(dtype, pl.List | pl.Array) and not dtype.inner.is_nested():
+        if isinstance(dtype, pl.List | pl.Array) and not (dtype.inner.is_nested() or dtype.inner == pl.Null):
             return f"{super().sql_type(name, dtype.inner)}[]"  # type: ignore[arg-type]
         return "jsonb" if dtype.is_nested() else super().sql_type(name, dtype)
 

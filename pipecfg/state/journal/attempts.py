@@ -74,7 +74,8 @@ class Attempts(NamedTuple):
                 self.execute(run, pipeline, input)  # as without history, which has the same folder and says so
                 return
             journal = Journal(file, header, [])
-            journal.add({"kind": "start", "job": None, **_given(run, journal, input)})
+            kept = journal.keep(input, run.environment.secrets) if loads else {}
+            journal.add({"kind": "start", "job": None, **_given(run, journal, input), **kept})
             journal.attach(run, whole)
             self._execute(journal, run, pipeline, input)
 
@@ -97,13 +98,15 @@ class Attempts(NamedTuple):
         id, started, today = journal.header["identity"]
         identity = RunIdentity(id, datetime.fromisoformat(started), date.fromisoformat(today))
         selection = _selection(journal)
+        start = next((each for each in journal.records if each["kind"] == "start"), {})
+        has_own_input = "output" in start and not same_settings  # the new run's, as from a trigger, is not for this one
+        input = journal.restore(start) if has_own_input else input
         run, whole = self.prepare(input, selection, identity)
-        for start in (each for each in journal.records if same_settings and each["kind"] == "start"):
-            given = _given(run, journal, input)
-            if start["settings"] != given["settings"]:
-                raise CannotResume("the failed run had another environment; give the same --set and --env-file")
-            if start["input"] != given["input"]:
-                raise CannotResume("the failed run had another input; give the same one")
+        given = _given(run, journal, input)
+        if start and same_settings and start["settings"] != given["settings"]:
+            raise CannotResume("the failed run had another environment; give the same --set and --env-file")
+        if start and not has_own_input and start["input"] != given["input"]:
+            raise CannotResume("the failed run had another input; give the same one")
         selected = whole.select(selection)
         selected.raise_faults()
         journal.attach(run, whole)

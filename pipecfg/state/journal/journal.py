@@ -35,7 +35,7 @@ class Journal:
     changed  an input has changed without harm, so its earlier versions no longer count
     skipped  a step has failed under `on_failure: skip`
     job      a job has succeeded; with `stops` if it has ended the run
-    start    digests of the run's input and of the values that it was given
+    start    digests of the run's input and of the values that it was given; in a load, the input as `output`
     batch    what an incremental step has handed on; see `state.marks`
     """
 
@@ -219,7 +219,7 @@ class Journal:
         proves = receipt.must_prove and strategy.traits.gives_proof
         may_call_again = self.repeat or proves or (self.is_load and repeatable)
         if earlier["kind"] == "done" and ("output" in earlier or not may_call_again):
-            return self._restore(earlier, context)
+            return self.restore(earlier)
         context.receipt = receipt
         if strategy.traits.lazy:  # its sink uses the receipt when it commits
             return invoke()
@@ -247,7 +247,7 @@ class Journal:
     ) -> object:
         if earlier["kind"] == "done" and is_same and not self._calls_again:
             if "output" in earlier or not (self.is_load or self.repeat):
-                return self._restore(earlier, context)
+                return self.restore(earlier)
             self._calls_again = self.repeat
         if "per" in context.call.step.options:
             if earlier["kind"] == "begun" and not (self.is_load or self.repeat):
@@ -260,15 +260,19 @@ class Journal:
     def _keep(self, output: object, context: RunningStep) -> Record:
         if not self.is_load and _has_properties(context.call.step, context.run.config):
             return {}  # what it has set in them goes with the run
+        may_have_rejected = context.rejects and "per" in context.call.step.options
+        return {} if may_have_rejected and output is not None else self.keep(output, context.run.environment.secrets)
+
+    def keep(self, output: object, secrets: Secrets) -> Record:
+        """Return the fields of a record from which `restore` gives the value; none if it cannot be kept."""
         if output is None or type(output) is bool or (type(output) is int and abs(output) < 1000):
             return {"output": output}  # the commonest outputs need no import
-        may_have_rejected = context.rejects and "per" in context.call.step.options
-        kept = None if may_have_rejected else serialized(output, context.run.environment.secrets)
+        kept = serialized(output, secrets)
         if kept is None or has_credentials(output):
             return {}
         return {"output": kept[0], "tables": list(map(self.file.save, kept[1]))}
 
-    def _restore(self, record: Record, context: RunningStep) -> object:
+    def restore(self, record: Record) -> object:
         if "output" not in record:
             raise CannotResume(f"it has run, but its output could not be kept; {REPEAT}")
         from pipecfg.state.cache.serialize import deserialize

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from pipecfg import ConfigError, StepError
+from pipecfg.security.confinement import Confinement, confined
 
 UPSERT = {"mode": "upsert", "key": "id"}
 
@@ -178,3 +179,36 @@ def test_a_query_of_a_named_table_comes_after_its_writer(project):
           - show: [read: {database: "sqlite:///shop.db", query: 'select * from "${name}"'}]
     """
     assert project.json(config, "--job", "show") == [{"n": 1}]
+
+
+def test_confined_statements_reach_no_other_file(sqlite, tmp_path):
+    with confined(Confinement(sqlite.project.folder)):
+        execute(sqlite, "create table t (n integer); insert into t values (1)")
+        sqlite.write({"n": [0.5]}, mode="append", new_columns="add")
+        with pytest.raises(StepError, match="may not ATTACH"):
+            execute(sqlite, "attach ${file} as other", file=str(tmp_path / "other.db"))
+        with pytest.raises(ConfigError, match=r"other\.db"):
+            sqlite.run([{"execute": {"database": f"sqlite:///{tmp_path}/other.db", "sql": "create table t (n)"}}])
+    assert sqlite.sql("select n from t") == [(1,), (0.5,)] and not (tmp_path / "other.db").exists()
+
+
+def test_a_load_says_what_a_role_needs(postgres, clerk):
+    postgres.sql("create table t (id int)", "grant all on t to public", "revoke create on schema public from public")
+    steps = [
+        {"use": [{"id": 1}], "incremental": "id"},
+        {"write": {"database": "${db}", "table": "t", "mode": "append"}},
+    ]
+    with pytest.raises(StepError, match=r"pipecfg_loads.*permission denied"):
+        clerk.run(steps)
+    postgres.sql(
+        "create table pipecfg_loads (noted bigint, id varchar(64), primary key (noted, id))",
+        "grant select, insert, delete on pipecfg_loads to public",
+    )
+    clerk.run(steps)
+    assert postgres.sql("select * from t") == [(1,)]
+
+
+def test_a_list_without_items_has_no_type_yet(postgres):
+    for tags in ([], [1]):
+        postgres.write({"id": [1], "tags": [tags]}, **UPSERT, new_columns="add")
+    assert postgres.sql("select tags from t") == [([1],)]

@@ -144,6 +144,31 @@ def test_a_failed_load_is_finished_from_its_own_batch(project, arguments):
     assert ids(project) == ids(project, "u") == [1, 2]
 
 
+def test_a_failed_load_is_finished_with_its_own_input(project, monkeypatch):
+    """A trigger gives each run another."""
+    config = f"""
+        - load: [{{read: {{database: "sqlite:///source.db", table: s}}, incremental: at}}, {APPEND[2:-1]}]
+        - gate: [{{fail: down, when: "${{getenv('OK', 'no') == 'no'}}"}}]
+        - note: [{APPEND[2:-1].replace("table: t", "table: u")}]
+    """
+    add(project, (1, 1))
+    with pytest.raises(StepError, match="down"):
+        project.result(config, input=[{"id": 7}])
+    monkeypatch.setenv("OK", "yes")
+    project.result(config, input=[{"id": 8}])
+    assert (ids(project), ids(project, "u")) == ([1], [7, 8])
+
+
+def test_each_item_has_its_own_mark(project):
+    read = "{read: {database: 'sqlite:///source.db', query: 'select * from s where id = ${item}'}, incremental: at}"
+    config = f"- each: [{read}, {APPEND[2:-1]}]\n  foreach: [1, 2]"
+    add(project, (1, 20), (2, 10))
+    project.result(config)
+    add(project, (2, 11))
+    project.result(config)
+    assert ids(project) == [1, 2, 2]
+
+
 def test_a_batch_that_had_no_effect_is_fetched_anew(project):
     sql(project, "create table p (id integer primary key)")
     sql(project, "create table t (id integer references p, at)")
