@@ -1,4 +1,4 @@
-"""Arrow batches and CSV files for COPY, which is several times as quick as dlt's defaults."""
+"""The same load with dlt, set up for speed: Arrow batches, and CSV files for COPY."""
 
 import os
 
