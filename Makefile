@@ -11,6 +11,7 @@ SCANNER := $(wildcard pipecfg/io/scanner/*.[ch]) setup.py
 demo: $(CORE_INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
 	$(BIN)/python demo/run.py
+	$(BIN)/python demo/daily/run.py
 
 test: $(INSTALLED)
 	$(BIN)/pytest -q -n auto -m "not spark and not slow"
