@@ -111,6 +111,13 @@ def test_floats_that_users_compare_are_equal_to_the_last_bit(text, engine, table
     assert ours.to_list() == ask(oracle, f"select {text} as x from input order by id").to_list()
 
 
+@pytest.mark.parametrize("text", ["round(x, 2)", "round(x * 1.19, 2)", "round(x, (id % 4)::int)", "trunc(x, 2)"])
+def test_floats_near_a_half_round_as_in_duckdb(text, engine, oracle):
+    rows = oracle.sql("select i as id, i / 200 as x from range(-2500, 2500) r(i)")
+    ours = computed(engine, rows.pl(), {"x": bind(Sql((text,)), rows.pl().schema)})["x"]
+    assert ours.to_list() == rows.select(text).pl().to_series().to_list()
+
+
 @pytest.mark.parametrize("text", [case.id for case in ROWS + WINDOWS + AGGREGATES])
 def test_a_column_without_values_fits_everywhere(text, table):
     is_aggregate = any(text == case.id for case in AGGREGATES)

@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from decimal import Decimal
-from functools import reduce
+from functools import partial, reduce
 
 import polars as pl
 
@@ -75,7 +75,7 @@ def _remainder(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
 
 
 def _float_remainder(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
-    """Compute `a - floor(a / b) * b`, carrying the product's rounding error along (Dekker's method)."""
+    """Compute `a - floor(a / b) * b`, carrying the product's rounding error along."""
     divisor = site.share(divisor)
     times = site.share(float_divide(dividend, divisor).floor())
     times = site.share(
@@ -83,10 +83,14 @@ def _float_remainder(site: CallSite, dividend: pl.Expr, divisor: pl.Expr) -> pl.
             pl.when((times < 2.0**53) | ~dividend.is_finite() | times.is_nan()).then(times), times, "remainder"
         )
     )
-    (a, b), (c, d) = (_split_float(site, factor) for factor in (times, divisor))
-    product = times * divisor
-    rest = site.share((dividend - product) - ((a * c - product) + a * d + b * c + b * d))
+    rest = site.share((dividend - times * divisor) - _product_error(site, times, divisor))
     return pl.when(times == 0).then(dividend).when(rest < 0).then(rest + divisor).otherwise(rest)
+
+
+def _product_error(site: CallSite, one: pl.Expr, other: pl.Expr) -> pl.Expr:
+    """Return the exact product minus the one that floats give (Dekker's method)."""
+    (a, b), (c, d) = (_split_float(site, factor) for factor in (one, other))
+    return (a * c - one * other) + a * d + b * c + b * d
 
 
 def _split_float(site: CallSite, value: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
@@ -95,13 +99,16 @@ def _split_float(site: CallSite, value: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
     return high, value - high
 
 
+def _cut(to_nearest: bool, value: pl.Expr, places: int = 0) -> pl.Expr:
+    return value.round(places, "half_away_from_zero") if to_nearest else value.truncate(places)
+
+
 def _rounding(to_nearest: bool) -> Implementation:
-    def whole(value: pl.Expr, places: int = 0) -> pl.Expr:
-        return value.round(places, "half_away_from_zero") if to_nearest else value.truncate(places)
+    whole = partial(_cut, to_nearest)
 
     def rounded(site: CallSite, value: pl.Expr, places: pl.Expr | None = None) -> pl.Expr:
         if site.type.is_float():
-            return whole(value) if places is None else _round_float(site, value, places, whole)
+            return whole(value) if places is None else _round_float(site, value, places, to_nearest)
         count, scale = site.constant(1, 0), getattr(site.source, "scale", 0)
         if count >= 0:
             return whole(value, count) if count < scale else value
@@ -114,13 +121,19 @@ def _rounding(to_nearest: bool) -> Implementation:
     return rounded
 
 
-def _round_float(site: CallSite, value: pl.Expr, places: pl.Expr, whole: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
+def _round_float(site: CallSite, value: pl.Expr, places: pl.Expr, to_nearest: bool) -> pl.Expr:
     factor = pl.lit(10.0).pow(places.cast(FLOAT).abs())
-    fine = site.share(float_divide(site.share(whole(value * factor)), factor))
+    value = site.share(value)
+    scaled = site.share(value * factor)
+    units = _cut(to_nearest, scaled)
+    if to_nearest:  # the float 0.475 is just below that half, though 0.475 * 100 gives 47.5
+        is_below_half = ((scaled - scaled.floor()) == 0.5) & (_product_error(site, value, factor) * scaled < 0)
+        units = pl.when(is_below_half).then(scaled.truncate()).otherwise(units)
+    fine = site.share(float_divide(site.share(units), factor))
     fine = pl.when(fine.is_finite().not_()).then(value).otherwise(fine)
     if site.constant(1, -1) is not None and site.constant(1, -1) >= 0:
         return fine
-    coarse = site.share(whole(float_divide(value, factor)) * factor)
+    coarse = site.share(_cut(to_nearest, float_divide(value, factor)) * factor)
     return pl.when(places < 0).then(pl.when(coarse.is_finite().not_()).then(0.0).otherwise(coarse)).otherwise(fine)
 
 
