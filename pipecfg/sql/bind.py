@@ -106,7 +106,7 @@ def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:
         raise Unsupported(_MONTHS, "interval")
     if stands_in(expression) and expression.type.base_type() in (pl.String, pl.List, pl.Struct) and _is_inner(node):
         raise UnknownSyntax("only DuckDB can hand JSON or a map from one part of a query to the next")
-    return float_unless_asked(expression, node, scope.aliases.values())
+    return expression if scope.keeps_decimals else float_unless_asked(expression, node, scope.aliases.values())
 
 
 def _is_inner(node: exp.Expr) -> bool:

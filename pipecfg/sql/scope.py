@@ -25,6 +25,7 @@ class Scope:
     keys: tuple[str, ...] | None = None
     aliases: Mapping[str, Expression] = field(default_factory=dict)
     inside: str | None = None
+    keeps_decimals: bool = False  # since the query turns them all into floats at its end
     # By the id of each node that has been bound: the node, which keeps that id taken, and its value or error.
     bound: dict[int, tuple[exp.Expr, Expression | UsageError]] = field(default_factory=dict, init=False, compare=False)
 

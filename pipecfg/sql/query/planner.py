@@ -8,6 +8,7 @@ from typing import cast
 from sqlglot import exp
 
 from pipecfg.errors import UsageError
+from pipecfg.sql.decimals import asks_for_decimals, with_floats
 from pipecfg.sql.query.bound_select import BoundSelect, QueryState, strip_suffixes
 from pipecfg.sql.query.builder import build_plan
 from pipecfg.sql.query.clauses import bind_order_and_limit, bind_predicates, bind_select
@@ -16,6 +17,7 @@ from pipecfg.sql.query.scope import OuterQuery, QueryColumn, QueryScope, dedupli
 from pipecfg.sql.query.set_operations import one_row, set_operation, values_table
 from pipecfg.sql.query.subqueries import bind_subquery
 from pipecfg.sql.query.syntax import find_cte, has_star
+from pipecfg.tables.expr import coercion
 from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.literals import NULL
 from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
@@ -44,15 +46,22 @@ class Planner:
         """`lenient` means that a table is open: it may have columns that are not known yet."""
         self.tables, self.lenient, self.state = tables, lenient, QueryState(lenient=lenient)
         self._cte_plans: dict[int, Plan] = {}  # by the id of a CTE
+        self._keeps_decimals = False
 
     def plan(self, query: exp.Expr) -> Plan:
+        dtypes = (dtype for table in self.tables.values() for dtype in table.columns.values())
+        self._keeps_decimals = not asks_for_decimals(query, dtypes)
         try:
-            return self._plan_query(query, None)
+            plan = self._plan_query(query, None)
         except RecursionError:
             raise UsageError("the query is nested too deeply; split it into several steps") from None
         except UsageError as error:
             error.args, error.near = (strip_suffixes(str(error)),), error.near and strip_suffixes(error.near)
             raise
+        floats = {name: with_floats(dtype) for name, dtype in plan.columns.items()}
+        if not self._keeps_decimals or floats == dict(plan.columns):
+            return plan
+        return Select(plan, {name: coercion.cast(plan.column(name), dtype) for name, dtype in floats.items()})
 
     def _plan_query(self, query: exp.Expr, outer: OuterQuery | None) -> Plan:
         """Plan a self-contained query, with the column names that users see."""
@@ -91,7 +100,14 @@ class Planner:
     def _scope(self, rows: Relation, outer: OuterQuery | None) -> QueryScope:
         nested = partial(bind_subquery, self.state, self._bind_query)
         return QueryScope(
-            {}, (), fields=rows.fields, tables=rows.tables, outer=outer, lenient=self.lenient, nested=nested
+            {},
+            (),
+            fields=rows.fields,
+            tables=rows.tables,
+            outer=outer,
+            lenient=self.lenient,
+            nested=nested,
+            keeps_decimals=self._keeps_decimals,
         )
 
     def _from(self, first: exp.Expr, joins: list[exp.Join], outer: OuterQuery | None) -> Relation:

@@ -93,3 +93,4 @@ select sum((select max(w) from u where u.k = t.k)) as x from t
 select (select max(w) from u) in (select v from t) as x
 select id from t order by (select count(*) from u where w > v), id -- ordered
 select null as a, id from t group by all order by a, id -- ordered
+with c as (select id, id * 1.25 as a, id * 1.195 as b, id * 0.1 as f from t) select a::int as x, round(b, 2) as y, f + 0.2 = 0.3 as z, f from c
