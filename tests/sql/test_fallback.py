@@ -139,6 +139,14 @@ def test_an_endless_query_times_out(project):
     assert "timed out" in str(project.failure(f"- sql: {query}\n  timeout: 0.2\n"))
 
 
+@pytest.mark.parametrize("test", ["band >= 'mid'", "'mid' < band", "band between 'low' and 'high'"])
+def test_categories_are_never_compared_by_their_letters(test, project):
+    bands = f"{ROWS}- bin: {{column: n, edges: [0, 1, 2, 3], labels: [low, mid, high], into: band}}\n"
+    [(_, message)] = project.faults(f"{bands}- sql: select k from input, range(1) where {test}")
+    assert "compare 'band' by its letters" in message
+    assert project.json(f"{bands}- sql: select k from input, range(1) where band in ('high')") == [{"k": "b"}]
+
+
 def test_zones_and_categories_are_kept(project):
     rows = pl.DataFrame({"t": [datetime(2024, 3, 1, 0, 30)] * 2, "size": ["large", "small"]}).with_columns(
         pl.col("t").dt.replace_time_zone("Europe/Rome"), pl.col("size").cast(pl.Enum(["small", "large"]))

@@ -121,7 +121,10 @@ class ColumnUses:
         return shown | self.copied_from(items) | (set(names) if is_direct else set())
 
     def used_as(self, use: str) -> set[str]:
-        """Return the names that the query uses as a `key`, for an `order`, as `text` or as a `value`."""
+        """Return the names that the query uses as a `key`, for an `order`, as `text` or as a `value`.
+
+        Those with a `bound` are compared by order with text in quotes.
+        """
         found = (each for node in self._query.nodes() for kind, nodes in _uses(node) if kind == use for each in nodes)
         return self.copied_from(found)
 
@@ -147,6 +150,8 @@ def _uses(node: Node) -> Iterator[tuple[str, list[Node]]]:
         has_number = any(each.get("literal", {}).get("kind") in ("INTEGER", "NUMERIC") for each in operands)
         is_order = any(word in kind for word in _INEQUALITIES)
         yield "value" if has_number else "order" if is_order else "key", operands
+        if is_order and any(each.get("literal", {}).get("kind") == "STRING" for each in operands):
+            yield "bound", operands
     elif node.get("class") == "CAST":
         yield "text" if node.get("type_expr", {}).get("type_name") == "VARCHAR" else "value", [node["child"]]
     elif name in catalogue.BY_ORDER:

@@ -76,12 +76,15 @@ def _input(plan: Plan, uses: ColumnUses) -> Plan:
     for name in names:
         if (other := spellings.setdefault(name.casefold(), name)) != name:
             raise UsageError(f"this query cannot tell the columns '{other}' and '{name}' apart; rename one first", name)
-    keys, ordered, calculated = (uses.used_as(use) for use in ("key", "order", "value"))
+    keys, ordered, calculated, bounded = (uses.used_as(use) for use in ("key", "order", "value", "bound"))
     written = uses.used_as("text") | uses.shown(spellings)
     plan.require_keys(name for name in names if name.casefold() in keys)
     outputs = plan.kept(names)
     for name, column in outputs.items():
         folded = name.casefold()
+        if folded in bounded and isinstance(column.type, pl.Enum) and not column.type.categories.is_sorted():
+            advice = "list the labels with `in`, or compare in an earlier step"
+            raise ColumnTypeError(f"this query would compare '{name}' by its letters, not in its order; {advice}", name)
         value = for_ordering(column) if folded in ordered else by_value(column) if folded in calculated else column
         if value is column or folded not in written:
             outputs[name] = value
