@@ -40,12 +40,13 @@ class Worksheet(Sheet):
         self.label, self.partition, self._options = label, file.partition, options
         self._location = f"{file.label}, sheet '{name}'"
         listed = cells.listed.filter(pl.col("row") > (options.skip or 0))
-        listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
+        written = cells.written if options.skip is None and options.header in (None, True) else None
+        if not written:
+            listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
         if listed.is_empty() and not isinstance(options.header, tuple):
             raise DataError(f"{self._location} is empty" + " below the rows of `skip`" * bool(options.skip))
         header_names: dict[int, str] = {}
         self._left_out: list[str] = []
-        written = cells.written if options.skip is None and options.header in (None, True) else None
         if written and not options.header_rows:  # nothing has to be inferred
             header_names = dict(listed.filter(pl.col("row") == written[0]).select("column", "text").iter_rows())
             listed = listed.filter(pl.col("row") > written[0])
@@ -73,7 +74,8 @@ class Worksheet(Sheet):
             is_long = pl.col("text").str.contains(r"^-?(?:[0-9]\.?){16,}$")
             has_numbers = pl.col("column").is_in(listed.filter(pl.col("kind") != STRING)["column"].unique().implode())
             strings = strings.filter(~(is_long & has_numbers))
-        with_digits = set(strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique())
+        like_number = pl.col("text").str.contains("(?i)[0-9]|^[-+]?inf(inity)?$" if written else "[0-9]")
+        with_digits = set(strings.filter(like_number)["column"].unique())
         self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
         if strings["text"].str.contains(f"^{DECIMAL_COMMA.pattern}$").any():
             self.ambiguous_marks = ".,"

@@ -52,6 +52,8 @@ def test_bars_start_at_zero_whatever_else_the_table_holds(project):
         {"2024": [5, 6], "n": [1, 2]},
         {"k": ["a", "b", "Total"], "n": [1, 2, 3]},
         {"k": ["kg", "a", "Source: us"], "n": [None, 2, None]},
+        {"k": [" ", "a"], "n": [None, 2]},
+        {"k": ["inf", "NaN"], "n": [1, 2]},
         {"k": [], "n": []},
     ],
 )
