@@ -122,7 +122,7 @@ class PipelineStore:
     def _refuse_if_included(self, path: Path, but: Path | None = None) -> None:
         """Refuse a file that another config includes, or would include if it were there."""
         for other in self.all():
-            patterns = (each.removeprefix("**/").casefold() for each in other.config.includes)
+            patterns = (Path(each).as_posix().removeprefix("**/").casefold() for each in other.config.includes)
             file = path.name.casefold()
             if other.path != but and any(file == each or fnmatchcase(file, each) for each in patterns):
                 raise ApiError(403, f"{path.name} would be or is a part of '{other.name}', by its `include`")

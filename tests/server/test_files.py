@@ -50,7 +50,7 @@ def test_rejected_rows_are_kept_before_their_source_is_replaced(api):
 
 
 def test_an_included_file_is_not_changed_or_shadowed(api):
-    (api.folder / "whole.yaml").write_text("include: [part-*.yaml]\npipeline: [a: [now]]\n")
+    (api.folder / "whole.yaml").write_text("include: [./part-*.yaml]\npipeline: [a: [now]]\n")
     (api.folder / "part-1.yaml").write_text("pipeline:\n- b:\n  - use: context:x\n")
     (api.folder / "loose.yaml").write_text("pipeline: [c: [now]]\n")
     assert [fault["line"] for fault in api.post("pipelines/whole/run").json()["faults"]] == [None]
