@@ -91,6 +91,9 @@ class Artifacts:
     def _add_rows(self, step: StepSpec, table: object, *, is_rejected: bool) -> None:
         if not isinstance(table, Table) or any(each.table is table for each in self._bad_rows):
             return
+        if self._pc.secrets.in_sql:  # any value may be made from the secret, and so escape the mask
+            _log.warning(f"the bad rows of '{step.name}' are not kept, since the run puts a secret into SQL")
+            return
         try:
             head = collect_head(table, MAX_RESULT_ROWS)
         except PipelineError as error:

@@ -80,3 +80,14 @@ def test_neither_a_preview_nor_a_new_name_moves_a_mark(api):
         assert api.post("preview", json={"text": text, "name": "load", "step": step}).status_code == 200
     assert api.post("pipelines/load/run").json()["rows"] == 2
     assert api.post("pipelines/load/rename", json={"name": "other"}).status_code == 409
+
+
+def test_bad_rows_show_nothing_that_sql_made_from_a_secret(project, serve, monkeypatch):
+    monkeypatch.setenv("KEY", "k3y-0f-mine")
+    project.write("a.csv", "n\n1\n")
+    steps = "- read: a.csv\n- derive:\n    key: upper(${secret('KEY')})\n- check: n > 1\n"
+    project.write("p.yaml", f"pipeline:\n{steps}")
+    api = serve()
+    run = api.ended(api.post("pipelines/p/run").json()["id"])
+    assert "n > 1 is false" in run["error"] and run["bad_rows"] == []
+    assert "are not kept" in run["messages"][0]["text"]
