@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from typing import Any
 from zipfile import ZipFile
 
@@ -16,6 +17,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table, current_step
 from pipecfg.run.events import Event
+from pipecfg.security.confinement.paths import real_path
 from pipecfg.security.redaction import Secrets
 from pipecfg.server.data_files import DataFiles
 from pipecfg.server.masking import mask_frame
@@ -72,12 +74,13 @@ class Artifacts:
     def __init__(self, pc: PipelineContext, files: DataFiles) -> None:
         self._pc, self._files, self.messages = pc, files, Messages()
         self._bad_rows: list[_BadRows] = []
-        self._written: dict[Path, str] = {}  # with the name that history has for each
+        self._written: dict[Path, tuple[str, object]] = {}  # with the name in history and the version of each
 
     def after_write(self, event: Event) -> None:
         step = current_step.get()
         assert event.target is not None
-        self._written[(step.folder if step else self._files.root) / event.target] = event.target
+        path = real_path((step.folder if step else self._files.root) / event.target)
+        self._written[path] = event.target, _version(path)
 
     def after_reject(self, event: Event) -> None:
         if event.rows:
@@ -132,18 +135,29 @@ class Artifacts:
             yield {"title": title, "rows": rows, "kept": frame.height, "columns": column_types(frame)}
 
     def _save_outputs(self, folder: Path) -> Iterator[dict[str, Any]]:
-        """Copy each file, since a later run may replace it. A folder becomes a ZIP archive."""
+        """Copy each file, unless something has changed it since it was written. A folder becomes a ZIP archive."""
         room = MAX_OUTPUT_BYTES
         written = [each for each in self._written.items() if self._files.allows(each[0]) and each[0].exists()]
-        for number, (path, target) in enumerate(written[:MAX_ARTIFACTS]):
+        for number, (path, (target, version)) in enumerate(written[:MAX_ARTIFACTS]):
             members = list(self._files.walk(path)) if path.is_dir() else [path]
             size = sum(each.stat().st_size for each in members)
-            name = f"{path.resolve().name}.zip" if path.is_dir() else path.name
+            name = f"{path.name}.zip" if path.is_dir() else path.name
             if kept := size <= room:
                 room -= size
                 (copy := folder / output_folder(number) / name).parent.mkdir(parents=True)
                 _zip(members, path, copy) if path.is_dir() else shutil.copyfile(path, copy)
-            yield {"target": target, "name": name, "size": size, "kept": kept, "is_folder": path.is_dir()}
+            if changed := _version(path) != version:  # asked last, so that it covers the time of the copy
+                shutil.rmtree(folder / output_folder(number), ignore_errors=True)
+            found = {"target": target, "name": name, "size": size, "is_folder": path.is_dir()}
+            yield found | {"kept": kept and not changed, "changed": changed}
+
+
+def _version(path: Path) -> object:
+    """Return a value that differs once the file is changed or replaced, or None for what is no file."""
+    with suppress(OSError):
+        if S_ISREG((status := path.stat()).st_mode):
+            return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def _zip(members: list[Path], top: Path, target: Path) -> None:

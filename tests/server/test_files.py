@@ -91,3 +91,21 @@ def test_bad_rows_show_nothing_that_sql_made_from_a_secret(project, serve, monke
     run = api.ended(api.post("pipelines/p/run").json()["id"])
     assert "n > 1 is false" in run["error"] and run["bad_rows"] == []
     assert "are not kept" in run["messages"][0]["text"]
+
+
+def test_a_file_that_another_run_replaces_meanwhile_is_not_offered(api):
+    (api.folder / "pause.py").write_text(
+        "import os, time\ndef pause():\n    while not os.path.exists('go'):\n        time.sleep(0.01)\n"
+    )
+    writes = "pipeline:\n- use: {value: [n: %d]}\n- write: both.csv\n"
+    slow = (
+        f"strategies: [pause.py]\n{writes % 1}- write: mine.csv\n- write: {{path: mine.csv, mode: append}}\n- pause\n"
+    )
+    first = api.run(slow, params={"wait": False}).json()["id"]
+    api.eventually((api.folder / "mine.csv").exists)
+    second = api.run(writes % 2).json()["id"]
+    (api.folder / "go").touch()
+    assert [(each["kept"], each["changed"]) for each in api.ended(first)["outputs"]] == [(False, True), (True, False)]
+    assert api.get(f"runs/{first}/outputs/0").status_code == 404
+    assert api.get(f"runs/{first}/outputs/1").text.split() == ["n", "1", "1"]
+    assert api.get(f"runs/{second}/outputs/0").text.split() == ["n", "2"]

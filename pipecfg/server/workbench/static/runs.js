@@ -138,7 +138,8 @@ function outputs(run) {
       if (charts.includes(output)) open();
       const actions = output.kept
         ? [!output.is_folder && !charts.includes(output) && button("Open", open), downloadButton("Download", path, said)]
-        : h("span.quiet", {}, "Too large to keep with the run: see ", h("a", { href: href("files") }, "Files"));
+        : h("span.quiet", {}, output.changed ? "Changed after its step wrote it" : "Too large to keep with the run",
+          ": see ", h("a", { href: href("files") }, "Files"));
       return h("div", { role: "group", "aria-label": output.target },
         h("div.heading", {}, h("code", {}, output.target),
           h("span.quiet", {}, size(output.size), rows != null && `, ${counted(rows, "row")}`), h("span.gap"), h("span.group", {}, actions)),
