@@ -91,6 +91,9 @@ class PipelineStore:
             if any("incremental" in step.options for job in old.config.jobs for step in job.steps):
                 message = "its `incremental` marks are kept under its name, so it would load everything again"
                 raise ApiError(409, f"'{name}' cannot be renamed here: {message}")
+            if any(trigger.kind == "file" for trigger in old.config.triggers):
+                message = "the files that it has handled are kept under its name, so some could be missed or repeated"
+                raise ApiError(409, f"'{name}' cannot be renamed here: {message}")
             if new_name in self._paths() or os.path.lexists(path := self._new_path(new_name, old.path.suffix)):
                 raise ApiError(412, f"'{new_name}' exists: choose another name")
             old.path.rename(path)

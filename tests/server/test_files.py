@@ -109,3 +109,9 @@ def test_a_file_that_another_run_replaces_meanwhile_is_not_offered(api):
     assert api.get(f"runs/{first}/outputs/0").status_code == 404
     assert api.get(f"runs/{first}/outputs/1").text.split() == ["n", "1", "1"]
     assert api.get(f"runs/{second}/outputs/0").text.split() == ["n", "2"]
+
+
+def test_a_pipeline_that_watches_files_keeps_its_name(api):
+    (api.folder / "watcher.yaml").write_text("triggers: [file: inbox/*.csv]\npipeline: [now]\n")
+    answer = api.post("pipelines/watcher/rename", json={"name": "other"})
+    assert answer.status_code == 409 and "files that it has handled" in answer.text
