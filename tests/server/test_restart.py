@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from pipecfg.server.accepted import AcceptedRuns
 from pipecfg.server.service import Service
 from pipecfg.server.settings import Settings
+from pipecfg.server.tasks import CALLED, Task
 from pipecfg.server.triggers.files import HandledFiles
 
 VERSION_1 = Path(__file__).with_name("version_1")
@@ -83,3 +85,9 @@ def test_events_outlast_a_server_that_dies_before_it_delivers_them(project, serv
     api = serve()
     assert api.ended(2)["result"] == 7
     assert not [*api.service.state_folder.glob("accepted/*")]
+
+
+def test_a_stored_call_still_takes_its_input_as_a_table(idle):
+    idle.start(Task("run", CALLED, idle.confinement, strategy="use", input=[{"n": 1}], as_table=True), "call use")
+    [run] = AcceptedRuns(idle.state_folder / "accepted", idle.uploads, idle.confinement).load()
+    assert (run.task.input, run.task.as_table) == ([{"n": 1}], True)
