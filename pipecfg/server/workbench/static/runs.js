@@ -123,7 +123,7 @@ function steps(run) {
     grid(["Step", "Status", "Took", "Rows"], all.map((step) => [
       [h("span.quiet", {}, `${step.job} › `), step.step],
       pill(step.status),
-      step.in_plan ? h("span.quiet", { title: "Table steps are computed together" }, "in plan") : duration(step.seconds),
+      step.in_plan ? h("span.quiet", { title: "Table steps are computed together" }, "in\u00a0plan") : duration(step.seconds),
       remarks(step),
     ])));
 }
