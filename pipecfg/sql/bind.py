@@ -1,6 +1,6 @@
 """Binds a parsed SQL expression: resolves its column names and builds the typed expression tree."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,19 +9,19 @@ from sqlglot import exp
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
+from pipecfg.sql.aggregates import bind_aggregate_call, bind_window, call_modifiers
 from pipecfg.sql.decimals import float_unless_asked
 from pipecfg.sql.fallback.expressions import delegate, stands_in
-from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse
+from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse, unsupported
 from pipecfg.sql.scope import Scope, struct_field
 from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
-from pipecfg.tables.expr.by_value import for_ordering
 from pipecfg.tables.expr.coercion import coerce, is_text_literal, widened_type
 from pipecfg.tables.expr.constant_arguments import UNITS, date_part
-from pipecfg.tables.expr.functions import aggregate_call, as_condition, call, case, explicit_cast, is_in, window_call
+from pipecfg.tables.expr.functions import as_condition, call, case, explicit_cast, is_in
 from pipecfg.tables.expr.intervals import has_months, parse_interval
 from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, literal, parameter, parse_number
-from pipecfg.tables.expr.signatures import AGGREGATES, FUNCTION_NAMES, PERCENTILES, WINDOWS
-from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, SortKey, Window, WindowFrame, children
+from pipecfg.tables.expr.signatures import AGGREGATES, FUNCTION_NAMES, WINDOWS
+from pipecfg.tables.expr.tree import Call, Expression, Literal, children
 from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
 
 MAX_DEPTH = 100  # engines, hashing and comparing all recurse
@@ -68,9 +68,6 @@ _TYPES: dict[str, pl.DataType] = {
     "BOOLEAN": BOOLEAN,
     "DATE": DATE,
 }
-
-_WINDOW_ALIASES = {"first": "first_value", "last": "last_value"}
-_MAX_OFFSET = 2**31
 
 
 def bind(sql: Sql, columns: Columns) -> Expression:
@@ -145,16 +142,11 @@ def _bind_here(node: exp.Expr, scope: Scope) -> Expression:
     if type(node) in _CALLS:
         function, *keys = _CALLS[type(node)].split()
         if any(isinstance(value, exp.Expr) for key, value in node.args.items() if key not in keys):
-            raise _unsupported(node)
+            raise unsupported(node)
         return call(function, *(bind_node(node.args[key], scope) for key in keys if node.args.get(key)))
     if type(node) not in _BINDERS:
-        raise _unsupported(node)
+        raise unsupported(node)
     return _BINDERS[type(node)](node, scope)
-
-
-def _unsupported(node: exp.Expr) -> UsageError:
-    word = "*" if isinstance(node, exp.Star) else node.key
-    return UnknownSyntax(f"{word} is not supported here", word)
 
 
 def _operator_chain(node: exp.Expr, scope: Scope) -> Expression:
@@ -185,13 +177,13 @@ def _flatten(link: Expression) -> Expression:
 def _column(node: exp.Column, scope: Scope) -> Expression:
     parts = [node.args[key] for key in ("catalog", "db", "table", "this") if node.args.get(key)]
     if not all(isinstance(part, exp.Identifier) for part in parts):
-        raise _unsupported(node)
+        raise unsupported(node)
     return scope.find([part.name for part in parts], quoted=len(parts) == 1 and parts[0].quoted)
 
 
 def _dot(node: exp.Dot, scope: Scope) -> Expression:
     if not isinstance(node.expression, exp.Identifier):
-        raise _unsupported(node)
+        raise unsupported(node)
     return struct_field(bind_node(node.this, scope), node.expression.name)
 
 
@@ -211,13 +203,13 @@ def _negative(node: exp.Neg, scope: Scope) -> Expression:
 
 def _function_call(node: exp.Anonymous, scope: Scope) -> Expression:
     if node.name.lower() not in FUNCTION_NAMES:
-        raise _unsupported(node)
+        raise unsupported(node)
     function = function_name(node)
     if function in AGGREGATES:
-        return _bind_aggregate_call(node, scope)
+        return bind_aggregate_call(node, scope, bind_node)
     if function in WINDOWS:
         raise UsageError(f"{node.name} needs a window, such as {node.name}(…) over (order by …)", node.name)
-    if _call_modifiers(node):
+    if call_modifiers(node):
         raise UsageError(f"{node.name} is no aggregate, so it takes no DISTINCT, ORDER BY or IGNORE NULLS", node.name)
     return call(function, *(bind_node(argument, scope) for argument in call_arguments(node)), display_name=node.name)
 
@@ -227,7 +219,7 @@ def _is(node: exp.Is, scope: Scope) -> Expression:
     if isinstance(node.expression, exp.Null):
         return _negate_if_marked(node, call("is_null", value))
     if not isinstance(node.expression, exp.Boolean | exp.Placeholder):
-        raise _unsupported(node)
+        raise unsupported(node)
     return _negate_if_marked(node, call("is_not_distinct", value, bind_node(node.expression, scope), display_name="is"))
 
 
@@ -237,14 +229,14 @@ def _negate_if_marked(node: exp.Expr, test: Expression) -> Expression:
 
 def _between(node: exp.Between, scope: Scope) -> Expression:
     if node.args.get("symmetric"):
-        raise _unsupported(node)
+        raise unsupported(node)
     value, low, high = (bind_node(node.args[key], scope) for key in ("this", "low", "high"))
     return call("and", call(">=", value, low, display_name="between"), call("<=", value, high, display_name="between"))
 
 
 def _in(node: exp.In, scope: Scope) -> Expression:
     if node.args.get("query") or node.args.get("unnest"):
-        raise _unsupported(node)
+        raise unsupported(node)
     value, unbracketed = bind_node(node.this, scope), node.args.get("field")
     if unbracketed and not isinstance(unbracketed, exp.Placeholder):
         return call("contains", bind_node(unbracketed, scope), value, display_name="in")
@@ -259,7 +251,7 @@ def _like(node: exp.Expr, scope: Scope) -> Expression:
     escape = [node.expression] if isinstance(node, exp.Escape) else []
     node = node.this if escape else node
     if not isinstance(node, exp.Like | exp.ILike):
-        raise _unsupported(node)
+        raise unsupported(node)
     return _negate_if_marked(
         node, call(node.key, *(bind_node(operand, scope) for operand in (node.this, node.expression, *escape)))
     )
@@ -282,7 +274,7 @@ def _if(node: exp.If, scope: Scope) -> Expression:
 
 def _cast(node: exp.Cast, scope: Scope) -> Expression:
     if node.args.get("format") or node.args.get("default"):
-        raise _unsupported(node)
+        raise unsupported(node)
     value = bind_node(node.this, scope)
     if node.to.is_type("interval") and isinstance(value, Literal) and isinstance(value.value, str):
         return parse_interval(value.value)
@@ -321,7 +313,7 @@ def _trim(node: exp.Trim, scope: Scope) -> Expression:
 
 def _bracket(node: exp.Bracket, scope: Scope) -> Expression:
     if len(node.expressions) != 1 or node.expressions[0].args.get("step"):
-        raise _unsupported(node)
+        raise unsupported(node)
     value, index = bind_node(node.this, scope), node.expressions[0]
     if isinstance(index, exp.Slice):
         ends = zip((index.this, index.expression), (1, -1), strict=True)
@@ -355,9 +347,9 @@ _BINDERS: dict[type[exp.Expr], Callable[[Any, Scope], Expression]] = {
     ),
     exp.Neg: _negative,
     exp.Anonymous: _function_call,
-    exp.Filter: lambda node, scope: _bind_aggregate_call(node, scope),
-    exp.WithinGroup: lambda node, scope: _bind_aggregate_call(node, scope),
-    exp.Window: lambda node, scope: _bind_window(node, scope),
+    exp.Filter: lambda node, scope: bind_aggregate_call(node, scope, bind_node),
+    exp.WithinGroup: lambda node, scope: bind_aggregate_call(node, scope, bind_node),
+    exp.Window: lambda node, scope: bind_window(node, scope, bind_node),
     exp.Is: _is,
     exp.NullSafeNEQ: _distinct_from,
     exp.Between: _between,
@@ -374,114 +366,3 @@ _BINDERS: dict[type[exp.Expr], Callable[[Any, Scope], Expression]] = {
     exp.Trim: _trim,
     exp.Bracket: _bracket,
 }
-
-
-def _call_modifiers(node: exp.Expr) -> dict[type[exp.Expr], exp.Expr]:
-    """Return the DISTINCT, ORDER BY and IGNORE NULLS nodes among a call's arguments."""
-    found: dict[type[exp.Expr], exp.Expr] = {}
-    for argument in node.expressions:
-        while isinstance(argument, exp.Order | exp.IgnoreNulls | exp.RespectNulls | exp.Distinct):
-            found[type(argument)] = argument
-            argument = argument.this
-    return found
-
-
-def _bind_aggregate_call(node: exp.Expr, scope: Scope) -> Expression:
-    return _bind_aggregate(node, scope.for_aggregate(_unwrap_call(node).name))
-
-
-def _bind_window(node: exp.Window, scope: Scope) -> Expression:
-    inner = node.this.this if isinstance(node.this, exp.IgnoreNulls | exp.RespectNulls) else node.this
-    called = _unwrap_call(inner)
-    name, modifiers = called.name, _call_modifiers(called)
-    scope = scope.for_window(name)
-    if node.args.get("alias"):
-        raise UsageError("named windows are not supported; write the window in brackets after `over`", node.alias)
-    ignore_nulls = exp.IgnoreNulls in modifiers or isinstance(node.this, exp.IgnoreNulls)
-    is_plain = inner is called and not modifiers.keys() & {exp.Distinct, exp.Order}
-    function = _WINDOW_ALIASES.get(function_name(called), function_name(called)) if is_plain else function_name(called)
-    bound_call: AggregateCall | Call
-    if function in WINDOWS and is_plain:
-        bound_call = window_call(function, [bind_node(argument, scope) for argument in call_arguments(called)], name)
-    else:
-        bound_call = _bind_aggregate(inner, scope)
-    partition = tuple(bind_node(key, scope) for key in node.args.get("partition_by") or ())
-    order = _sort_keys(node.args["order"].expressions if node.args.get("order") else (), scope)
-    return Window(
-        bound_call.type, bound_call, partition, order, _window_frame(node.args.get("spec"), scope), ignore_nulls
-    )
-
-
-def _unwrap_call(node: exp.Expr) -> exp.Anonymous:
-    while isinstance(node, exp.Filter | exp.WithinGroup):
-        node = node.this
-    if not isinstance(node, exp.Anonymous):
-        raise UsageError(f"FILTER and OVER go right after an aggregate, not after {node.sql('duckdb')}")
-    return node
-
-
-def _bind_aggregate(node: exp.Expr, scope: Scope) -> AggregateCall:
-    called = _unwrap_call(node)
-    name, function, modifiers = called.name, function_name(called), _call_modifiers(called)
-    if name.lower() not in FUNCTION_NAMES:
-        raise _unsupported(node)
-    if function not in AGGREGATES:
-        raise Unsupported(f"{name} is no aggregate, so it takes no OVER, FILTER, DISTINCT or ORDER BY here", name)
-    if exp.IgnoreNulls in modifiers:
-        raise UsageError(f"IGNORE NULLS is for windows such as lag; use {name}(x) filter (where x is not null)", name)
-    operands = call_arguments(called)
-    if isinstance(called.parent, exp.WithinGroup) or name.lower() in PERCENTILES:
-        operands = [_within_group_key(called), *operands]
-    if function == "count" and operands and isinstance(operands[0], exp.Star) and not modifiers:
-        operands = []
-    bound_call = aggregate_call(function, [bind_node(operand, scope) for operand in operands], name)
-    is_distinct = exp.Distinct in modifiers
-    if is_distinct and (
-        not operands or not all(isinstance(argument, Literal) for argument in bound_call.arguments[1:])
-    ):
-        raise Unsupported(f"DISTINCT in {name} works on one column only", name)
-    where = as_condition(bind_node(node.expression.this, scope), "filter") if isinstance(node, exp.Filter) else None
-    order = _sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope)
-    return replace(bound_call, where=where, distinct=is_distinct, order=order)
-
-
-def _within_group_key(called: exp.Anonymous) -> exp.Expr:
-    keys = called.parent.expression.expressions if isinstance(called.parent, exp.WithinGroup) else []
-    if called.name.lower() not in PERCENTILES or len(keys) != 1 or keys[0].args.get("desc"):
-        raise UnknownSyntax("WITHIN GROUP goes as in: percentile_cont(0.5) within group (order by x)", called.name)
-    operand: exp.Expr = keys[0].this
-    return operand
-
-
-def _sort_keys(keys: Iterable[exp.Expr], scope: Scope) -> tuple[SortKey, ...]:
-    return tuple(
-        SortKey(for_ordering(bind_node(key.this, scope)), bool(key.args.get("desc")), not key.args.get("nulls_first"))
-        for key in keys
-    )
-
-
-def _window_frame(spec: exp.Expr | None, scope: Scope) -> WindowFrame:
-    if spec is None:
-        return WindowFrame()
-    kind = spec.text("kind").lower()
-    start, end = (_frame_offset(spec, edge, scope) for edge in ("start", "end"))
-    is_known = kind == "rows" or (kind == "range" and not start and not end)
-    if spec.args.get("exclude") or not spec.args.get("start") or not is_known:
-        raise _unsupported(spec)
-    if start is not None and end is not None and start > end:
-        raise UsageError("this window frame ends before it starts", kind)
-    return WindowFrame(start, end, peers=kind == "range")
-
-
-def _frame_offset(spec: exp.Expr, edge: str, scope: Scope) -> int | None:
-    bound, is_before = spec.args.get(edge), spec.text(f"{edge}_side").lower() == "preceding"
-    if bound is None or bound == "CURRENT ROW":
-        return 0
-    if bound == "UNBOUNDED":
-        if is_before != (edge == "start"):
-            raise UsageError("this window frame ends before it starts", "unbounded")
-        return None
-    rows = bind_node(bound, scope)
-    if not (isinstance(rows, Literal) and type(rows.value) is int and rows.value >= 0):
-        raise _unsupported(spec)
-    return min(rows.value, _MAX_OFFSET) * (-1 if is_before else 1)

@@ -18,7 +18,7 @@ from pipecfg.protocols import Sql
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.overloads import check_arity
 from pipecfg.tables.expr.signatures import ALIASES, FUNCTION_NAMES, PERCENTILES
-from pipecfg.tables.expr.unsupported import Unsupported
+from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
 
 TOO_DEEP = "the expression is nested too deeply; split it into several columns"
 
@@ -300,3 +300,8 @@ def _syntax_hint(tokens: Sequence[Token]) -> str:
 def _excerpt(text: str) -> str:
     text = " ".join(_PARAMETER_MARKER.sub("${…}", text).split())
     return text if len(text) <= 200 else f"{text[:200]}…"
+
+
+def unsupported(node: exp.Expr) -> UsageError:
+    word = "*" if isinstance(node, exp.Star) else node.key
+    return UnknownSyntax(f"{word} is not supported here", word)
