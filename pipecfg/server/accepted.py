@@ -10,9 +10,10 @@ from secrets import token_hex
 
 from pipecfg.errors import PipelineError
 from pipecfg.security.confinement import Confinement
-from pipecfg.server.records import read_record, sync, write_record
+from pipecfg.server.records import read_record, write_record
 from pipecfg.server.tasks import Task
 from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scalar
+from pipecfg.state.home import sync
 
 _PLAIN_FIELDS = ("id", "file", "text", "strategy", "module", "environment", "input_files", "as_table", "from_http")
 

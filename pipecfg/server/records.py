@@ -1,11 +1,11 @@
 """The JSON files in which the server keeps what must outlast it."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from pipecfg.errors import PipelineError
+from pipecfg.state.home import sync
 
 # A change to the fields of a record, in `accepted.py` or `triggers/files.py`, takes a new version and a new fixture.
 VERSION = 1
@@ -33,12 +33,3 @@ def read_record(path: Path) -> dict[str, Any]:
     if is_newer:
         raise PipelineError(f"{path} was written by a newer pipecfg: upgrade, or delete it")
     return fields
-
-
-def sync(path: Path) -> None:
-    """Wait until the file or folder is on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

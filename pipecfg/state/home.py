@@ -1,4 +1,4 @@
-"""The folder that holds history and the cache."""
+"""The folder that holds history, the cache, marks and journals."""
 
 import os
 from contextlib import suppress
@@ -20,3 +20,12 @@ def create_home(home: Path) -> Path:
         with suppress(FileExistsError), (home / ".gitignore").open("x") as ignored:
             ignored.write("*\n")
     return home
+
+
+def sync(path: Path) -> None:
+    """Make a file, or the entries of a folder, outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

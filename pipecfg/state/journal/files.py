@@ -117,12 +117,3 @@ def dead_journals(home: Path, config: str) -> Iterator[tuple[JournalFile, list[R
                 raise PipelineError(f"{parent / name} is from a newer pipecfg; finish that run with it")
             journal = JournalFile(parent / name)
             yield journal, journal.read()
-
-
-def sync(path: Path) -> None:
-    """Make a file, or the entries of a folder, outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -20,8 +20,8 @@ from pipecfg.run.events import Event
 from pipecfg.run.options.incremental import Settings, with_mark
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
-from pipecfg.state.home import home_of
-from pipecfg.state.journal.files import Record, sync
+from pipecfg.state.home import home_of, sync
+from pipecfg.state.journal.files import Record
 from pipecfg.state.journal.journal import Journal
 from pipecfg.state.marks.identity import current_mark, new_mark, writers_after
 from pipecfg.state.marks.new_rows import Progress, new_rows
