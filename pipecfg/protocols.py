@@ -197,6 +197,8 @@ class Increment(NamedTuple):
     # Gets a file's name, a text that changes whenever the file may have, and what returns a digest of its bytes.
     is_new_file: Callable[[str, str, Callable[[], str]], bool] | None = None
     texts: tuple[str, ...] = ()  # the columns in which earlier files had text
+    appended: Mapping[str, str] = {}  # the digests of the earlier files, if a target appends their rows
+    replaces_parts: bool = False  # a target replaces partitions or a `where`, so it needs each file whole
 
 
 class Receipt(ABC):

@@ -1,13 +1,18 @@
 """Picks the files that an incremental `read` has not had yet."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 
+import polars as pl
 from xxhash import xxh3_128
 
-from pipecfg.errors import DataError
-from pipecfg.io.files import File
-from pipecfg.protocols import NothingNew
+from pipecfg.errors import DataError, UsageError
+from pipecfg.io.files import File, MemoryFile
+from pipecfg.io.notices import report
+from pipecfg.io.scan_cancellation import stop_readers_on_exit
+from pipecfg.protocols import Increment, NothingNew
+from pipecfg.tables.source_sink import SchemaChanged, Source
 
 IsNewFile = Callable[[str, str, Callable[[], str]], bool]  # as in `Increment`
 
@@ -37,8 +42,67 @@ class NewFiles:
         return self._digests[label]
 
 
+def without_appended(files: Sequence[File], increment: Increment, open_file: Callable[[File], Source]) -> list[File]:
+    """Return the files, but of one that has only grown since its rows were appended, just its header and new lines."""
+    wanted = []
+    for file in files:
+        digest = increment.appended.get(file.label, "")
+        if not (size := int(digest.partition(":")[2] or 0)):
+            wanted.append(file)
+        elif size > file.size or _digest(_with_content(file, old := file.content()[:size])) != digest:
+            report(f"{file.label} has been rewritten, so all its rows are appended, even any that it had before")
+            wanted.append(file)
+        elif (added := file.content()[size:]).strip():
+            if increment.replaces_parts:
+                raise DataError(
+                    f"{file.label} has grown. One target appends and needs only its new rows, and another replaces "
+                    "rows and needs them all; give each target a `read` of its own, in its own job"
+                )
+            wanted.append(_new_lines(file, old, added, open_file))
+    if not wanted:
+        raise NothingNew
+    return wanted
+
+
+def _new_lines(file: File, old: bytes, added: bytes, open_file: Callable[[File], Source]) -> File:
+    """Return the added lines under the lines that make them read as they do in the whole file."""
+    if old.endswith((b"\n", b"\r")) or added.startswith((b"\n", b"\r")):
+        names, total = _shape(open_file(file))
+        had = _shape(open_file(_with_content(file, old)))[1]
+        lines = old.splitlines(keepends=True)
+        for count in dict.fromkeys((max(len(lines) - had, 0), 1)):  # a row may have several lines
+            head = b"".join(lines[:count])
+            rest = _with_content(file, head + (added if head == old else added.lstrip(b"\r\n")))
+            with suppress(DataError, UsageError):
+                own, rows = _shape(open_file(rest))
+                if rows == total - had and set(own) <= set(names):
+                    return rest
+    raise DataError(
+        f"{file.label} has grown, but its new rows cannot be told from those that were appended before, as when its "
+        "last line was cut off. Move it away, and put the rows that are missing into a file with a new name"
+    )
+
+
+def _with_content(file: File, content: bytes) -> File:
+    other = MemoryFile(file.label, content)
+    other.name, other.partition, other.charset = file.name, file.partition, file.charset
+    return other
+
+
+def _shape(source: Source) -> tuple[list[str], int]:
+    """Return the names of the columns, and the number of rows."""
+    while True:
+        try:
+            with stop_readers_on_exit():
+                count = source.scan().select(pl.len()).collect(engine="streaming").item()
+            source.finish()
+            return list(source.columns), count
+        except SchemaChanged:
+            source.abandon()
+
+
 def _digest(file: File) -> str:
     digest = xxh3_128()
     for chunk in file.chunks(8 << 20):
         digest.update(chunk)
-    return digest.hexdigest()
+    return f"{digest.hexdigest()}:{file.size}"

@@ -29,7 +29,7 @@ from pipecfg.io.discovery import (
 from pipecfg.io.files import File, PreviewFile
 from pipecfg.io.formats.registry import DELTA, format_of
 from pipecfg.io.locations import Location, is_url, public_url
-from pipecfg.io.new_files import NewFiles
+from pipecfg.io.new_files import NewFiles, without_appended
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.table_folders import InDeltaTable, is_table_folder
 from pipecfg.io.urls import RemoteFile, RemotePath
@@ -98,7 +98,7 @@ def open_new_files(location: str, folder: Path, options: ReadOptions, increment:
         raise NothingNew from None
     except InDeltaTable:
         raise UsageError("a Delta Lake table is no inbox of files; give `incremental` a column", location) from None
-    files = new.verified(files)
+    files = without_appended(new.verified(files), increment, lambda file: _open(file.label, [file], options))
     source = _open(public_url(location), files, options)
     # What an earlier batch had as text stays text, though these files may show no reason: 123 after 007.
     declared = {name.casefold() for name, _ in options.types}

@@ -97,3 +97,41 @@ def test_a_killed_append_is_neither_lost_nor_repeated(project, s3, path, options
     assert killed.returncode == -9
     run(project, config, *["--resume"] * resumes)
     assert [row["n"] for row in project.json(f"- read: {path}\n- sort: n")] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "added"),
+    [
+        ("a.csv", "n,k\n1,x\n2,x\n", "2,x\n3,x\n"),
+        ("a.csv", "n,k\r\n1,x\r\n2,x", "\r\n2,x\r\n3,x"),
+        ("a.csv", 'n,k\n1,"x\ny"\n2,x\n', "2,x\n3,x\n"),
+        ("a.csv", "Orders of May\n\nn,k\n1,x\n2,x\n", "2,x\n3,x\n"),
+        ("a.csv", "n,k\n", "1,x\n2,x\n2,x\n3,x\n"),
+        ("a.jsonl", '{"n": 1}\n{"n": 2}\n', '{"n": 2}\n{"n": 3}\n'),
+    ],
+)
+def test_a_file_that_has_grown_appends_only_its_new_rows(project, name, old, added):
+    for text in (old, old + added, old + added + "\n"):
+        project.write(f"inbox/{name}", "").write_bytes(text.encode())
+        run(project, LOAD.format(inbox="inbox", target="path: t.jsonl"))
+    assert [row["n"] for row in project.json("- read: t.jsonl")] == [1, 2, 2, 3]
+
+
+def test_a_file_that_has_grown_is_whole_for_a_target_that_replaces(project):
+    config = "- read: inbox\n  incremental: files\n- write: {path: t, partition_by: k, mode: replace_partitions}\n"
+    for text in ("n,k\n1,x\n", "n,k\n1,x\n2,x\n"):
+        project.write("inbox/a.csv", text)
+        run(project, config)
+    assert [row["n"] for row in project.json("- read: t")] == [1, 2]
+    run(project, config := config + "- write: {path: log.csv, mode: append}")
+    project.write("inbox/a.csv", "n,k\n1,x\n2,x\n3,x\n")
+    assert "needs them all" in project.command("run", config).stderr
+
+
+def test_a_line_that_was_appended_in_part_is_an_error(project):
+    config = LOAD.format(inbox="inbox", target="path: t.csv")
+    project.write("inbox/a.csv", "n\n1\n2")
+    run(project, config)
+    project.write("inbox/a.csv", "n\n1\n25\n3\n")
+    assert "cannot be told" in project.command("run", config).stderr
+    assert project.read("t.csv") == "n\n1\n2\n"

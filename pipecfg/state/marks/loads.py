@@ -136,8 +136,17 @@ class Loads:
             return name not in before or before[name][1] != files[name][1]  # a file that was only touched is not new
 
         texts = tuple(mark.state.get("texts", ()))
+        increment = Increment(
+            is_new_file=is_new,
+            texts=texts,
+            appended={name: digest for name, (_, digest) in before.items() if mark.appends},
+            replaces_parts=any(
+                each.arguments.get("mode") == "replace_partitions" or each.arguments.get("where")
+                for each in writers_after(self._pipeline, call.step)
+            ),
+        )
         try:
-            count = _save(action(with_mark(call, None, Increment(is_new_file=is_new, texts=texts))), path)
+            count = _save(action(with_mark(call, None, increment)), path)
         except NothingNew:
             count = 0
         if count:
