@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pipecfg.errors import UsageError
 
 Call = TypeVar("Call")
 Output = TypeVar("Output")
+Value = TypeVar("Value")
 
 # For each loop around the current step: which item has replaced each place, and the current item.
-_loops: ContextVar[tuple[tuple[dict[Hashable, object], object], ...]] = ContextVar("loops", default=())
+_loops: ContextVar[tuple[tuple[dict[Hashable, Any], object], ...]] = ContextVar("loops", default=())
 
 
 def as_loop(action: Callable[[Call], Output]) -> Callable[[Call], Output]:
     """Return the action as the body of a loop, so that each call of it is one item."""
     outer = _loops.get()
-    replaced: dict[Hashable, object] = {}
+    replaced: dict[Hashable, Any] = {}
 
     def run_item(call: Call) -> Output:
         token = _loops.set((*outer, (replaced, object())))
@@ -43,3 +44,12 @@ class LoopItem:
         for replaced, item in self._loops:
             if replaced.setdefault(place, item) is not item:
                 raise UsageError(f"two items of the loop would replace {label}, and only the last be kept; {advice}")
+
+    def share(self, place: Hashable, value: Value) -> list[Value]:
+        """Record a value for a place, and return those that other items have recorded for it."""
+        others: list[Value] = []
+        for replaced, item in self._loops:
+            shared = replaced.setdefault(("shared", place), [])
+            shared.append((item, value))
+            others += (each for owner, each in shared if owner is not item)
+        return others

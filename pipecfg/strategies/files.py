@@ -5,7 +5,7 @@ from functools import partial, reduce
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.atomic.file_sink import sink_for
+from pipecfg.io.atomic.file_sink import TableFormats, sink_for
 from pipecfg.io.conditions import Condition
 from pipecfg.io.locations import is_web
 from pipecfg.io.loop_writes import LoopItem
@@ -223,7 +223,7 @@ def write(
         if (deletions := options.delete_when) and (rows.columns or not rows.open):
             with about("delete_when", delete_when):
                 rows.then(lambda plan: Filter(plan, deletions.is_true(plan.columns)))  # for its faults
-        if sink := sink_for(path, options, checking=context.checking):
+        if sink := sink_for(path, options, context.shared(TableFormats), checking=context.checking):
             Write(rows, sink).defer()
     return input
 

@@ -1,7 +1,10 @@
 """Every way to change a table, in files, folders and Delta Lake, on a disk and in a store."""
 
 import io
+import json
 import random
+import struct
+import zlib
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -332,3 +335,74 @@ def test_storage_reaches_the_store_and_shows_nowhere(project, s3, s3_server, mon
     assert failed.exit_code == 1 and "hush" not in failed.output
     kept = [path for path in project.folder.parent.rglob("*") if path.is_file() and path.suffix != ".yaml"]
     assert not [path for path in kept if b"hush" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "target", ["path: t.csv", "path: t/", "path: t, format: delta", "database: 'sqlite:///t', table: t"]
+)
+def test_a_loop_item_does_not_replace_the_rows_of_another(project, target):
+    project.write("in.csv", "n\n1\n2\n3\n4\n")
+    config = f"""
+        - each:
+            - read: in.csv
+            - filter: n = ${{item}} + 1
+            - write: {{{target}, mode: replace, where: "n between ${{item}} and ${{item}} + 1"}}
+          foreach: ITEMS
+    """
+    stored = f"- read: {{{target}}}\n- sort: n"
+    assert "the same rows" in project.command("run", config.replace("ITEMS", "[1, 2]")).stderr
+    assert {"n": 3} not in project.json(stored)
+    project.result(config.replace("ITEMS", "[1, 3]"))
+    assert project.json(stored) == [{"n": 2}, {"n": 4}]
+
+
+@pytest.mark.parametrize("target", [TARGETS[name] for name in ("csv", "jsonl", "csv partitions")])
+def test_text_files_gain_no_column_that_only_marks_deletions(project, target):
+    write(project, target, OLD)
+    rows = OLD | {"gone": [True, False, False]}
+    write(project, f"{target}, mode: upsert, key: id, delete_when: gone or v < 0", rows)
+    assert rows_of(project, target) == [{"id": 2, "k": "b", "v": 20}, {"id": 3, "k": "b", "v": 30}]
+
+
+def test_a_marker_that_only_a_late_line_has_is_kept(project):
+    project.write("t.jsonl", '{"id": 1}\n' * 200_000 + '{"id": 2, "state": "new"}\n')
+    write(project, "path: t.jsonl, mode: upsert, key: id, delete_when: state = 'gone'", {"id": [2], "state": ["paid"]})
+    assert project.read("t.jsonl").endswith('{"id":2,"state":"paid"}\n')
+
+
+def test_a_run_knows_the_delta_table_that_it_has_created(project):
+    project.result("- write: {path: t, format: delta}\n- write: {path: ./t/, mode: append}", input=pl.DataFrame(OLD))
+    assert sorted(pl.read_delta(project.folder / "t")["id"]) == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("change", "ids"),
+    [
+        ("mode: append", [0, 2, 3, 5, 5]),
+        ("mode: upsert, key: id", [0, 2, 3, 5]),
+        ("mode: replace, where: id > 2", [0, 2, 5]),
+    ],
+)
+def test_rows_in_a_deletion_vector_stay_deleted(project, change, ids):
+    """`deltalake` writes no vectors, so this one is made by hand: a roaring bitmap of the rows 1 and 4."""
+    table = project.folder / "t"
+    deltalake.write_deltalake(table, pa.table({"id": range(6)}), configuration={"delta.enableDeletionVectors": "true"})
+    bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 4)
+    (table / "deletion_vector_00000000-0000-0000-0000-000000000000.bin").write_bytes(
+        struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
+    )
+    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "sizeInBytes": len(bitmap), "cardinality": 2}
+    actions = map(json.loads, project.read(f"t/_delta_log/{0:020}.json").splitlines())
+    [file] = (each["add"] for each in actions if "add" in each)
+    commit = [{"remove": {"path": file["path"], "dataChange": True}}, {"add": file | {"deletionVector": vector}}]
+    project.write(f"t/_delta_log/{1:020}.json", "\n".join(map(json.dumps, commit)))
+
+    def found(steps=""):
+        return sorted(row["id"] for row in project.json(f"- read: t\n{steps}"))
+
+    assert found() == [0, 2, 3, 5]
+    assert found("- filter: id > 2") == [3, 5]
+    assert found("- limit: 2") == [0, 2]
+    assert found("- aggregate: {id: count(*)}") == [4]
+    write(project, f"path: t, {change}", {"id": [5]})
+    assert found() == ids

@@ -1,13 +1,14 @@
 """What a write changes of an existing table in a file, a folder or Delta Lake: its columns, and which rows go."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
-from pipecfg.errors import DataError
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.conditions import Condition
 from pipecfg.io.formats.widening import usual_type, widened
+from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import EMPTY, Columns, common_type, find_column, type_name
 from pipecfg.tables.plan import spare_name
@@ -45,6 +46,24 @@ def split_change(rows: pl.LazyFrame, options: WriteOptions) -> tuple[pl.LazyFram
     return rows, Removal(keys.schema, keys, None)
 
 
+def claim_rows(item: LoopItem, place: Hashable, label: str, rows: pl.LazyFrame, where: Condition) -> None:
+    """Record the rows that a loop's item writes. Raise if its `where` would remove those of another item."""
+    if not item.is_in_loop:
+        return
+    advice = "give each item a `where` that no other item's rows meet, or write once after the loop"
+    item.claim((place, where.text), f"the same rows of {label}", advice)
+    schema = rows.collect_schema()
+    own = only(rows, list(_used(where, schema)) or schema.names()[:1]).unique().collect()
+    by_columns: dict[Hashable, list[pl.DataFrame]] = {}
+    for values in item.share(place, own):
+        by_columns.setdefault(tuple(values.schema.items()), []).append(values)
+    for values in map(pl.concat, by_columns.values()):
+        can_tell = _used(where, schema).keys() <= set(values.columns)
+        if values.height and (not can_tell or where.filter(values).height):
+            verb = "would" if can_tell else "might"
+            raise UsageError(f"two items of the loop {verb} replace the same rows of {label}; {advice}")
+
+
 def only(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
     """Select columns by names that may look like patterns."""
     own = rows.collect_schema().names()
@@ -53,11 +72,17 @@ def only(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
 
 def without_markers(rows: pl.LazyFrame, old: Sequence[str], options: WriteOptions) -> pl.LazyFrame:
     """Leave out the columns that `delete_when` uses and the target lacks, unless it is to gain columns."""
-    if not options.delete_when or options.new_columns == "add":
-        return rows
     schema = rows.collect_schema()
-    markers = _used(options.delete_when, schema).keys() - {*old, *options.key, *options.partition_by}
-    return only(rows, [name for name in schema if name not in markers])
+    lacking = markers(schema, options).keys() - set(old)
+    return only(rows, [name for name in schema if name not in lacking]) if lacking else rows
+
+
+def markers(columns: Columns, options: WriteOptions) -> Columns:
+    """Return the columns that are written only if the target has them."""
+    if not options.delete_when or options.new_columns == "add":
+        return {}
+    used = _used(options.delete_when, columns)
+    return {name: dtype for name, dtype in used.items() if name not in (*options.key, *options.partition_by)}
 
 
 def merged_columns(label: str, own: Columns, old: Columns, options: WriteOptions) -> dict[str, pl.DataType]:

@@ -39,12 +39,17 @@ from pipecfg.tables.preview import counting
 from pipecfg.tables.source_sink import Sink
 
 
-def sink_for(location: Location, options: WriteOptions, *, checking: bool) -> Sink | None:
+class TableFormats(dict[str, Format]):
+    """The formats of the tables that a run writes, by their locations. Such a table may not exist yet."""
+
+
+def sink_for(location: Location, options: WriteOptions, tables: TableFormats, *, checking: bool) -> Sink | None:
     """Return the sink for a file, a folder, or a table of a format such as Delta Lake.
 
     A check asks no store, so it gets None for a URL that can only be such a table.
     """
-    format = format_of(str(location), options.format) if options.format else None
+    place = location.identity.rstrip("/")
+    format = format_of(str(location), options.format) if options.format else tables.get(place)
     if format is None and location.is_local:
         format = DELTA if is_table_folder(location, DELTA, None) else None
     elif format is None and not is_web(location.text):
@@ -54,6 +59,7 @@ def sink_for(location: Location, options: WriteOptions, *, checking: bool) -> Si
         elif not (format_by_suffix(str(location)) or options.partition_by or location.text.endswith("/")):
             return None
     if format and format.table_sink:
+        tables[place] = format
         return format.table_sink(location, options)
     return FileSink(location.text, location.folder, options)
 
@@ -134,9 +140,16 @@ class FileSink(Sink):
                 return
             if self._options.key or self._options.where:
                 rows, removal = changes.split_change(rows, self._options)
+            if self._options.delete_when and self._format is not PARQUET:
+                with self._target.turn(self._stage):
+                    rows = merging.without_text_markers(
+                        self.label, self._format, self._old_files(), rows, self._options
+                    )
             if self._is_folder and not self._joined:
                 self._write_partitions(rows)
             with self._target.turn(self._stage):
+                if self._options.where:
+                    changes.claim_rows(self._item, self._target.identity, self.label, rows, self._options.where)
                 if self._is_folder:
                     self._commit_folder(self._stage, removal)
                 else:
@@ -164,8 +177,6 @@ class FileSink(Sink):
             for partition, name in merge.replaced().items():
                 advice = "use `mode: append`, or write once after the loop"
                 self._item.claim((self._target.identity, partition), f"{name} in {self.label}", advice)
-        elif self._options.where:
-            self._item.claim((self._target.identity, self._options.where.text), f"the same rows of {self.label}")
         elif not self._adds_rows:
             advice = "use `mode: replace_partitions` or `mode: append`, or write once after the loop"
             self._item.claim((self._target.identity, None), self.label, advice)
@@ -178,8 +189,6 @@ class FileSink(Sink):
 
     def _commit_file(self, stage: StagingFolder, rows: pl.LazyFrame, removal: changes.Removal | None) -> None:
         sheet, old = self._options.sheet, None
-        if self._options.where:
-            self._item.claim((self._target.identity, self._options.where.text), f"the same rows of {self.label}")
         if not (self._adds_rows or stage.is_device):
             label = self.label if sheet is None else f"sheet '{sheet}' of {self.label}"
             advice = "put the item in its name, or write once after the loop"
@@ -224,6 +233,15 @@ class FileSink(Sink):
         with members[0].open() as source, plain.open("wb") as copy:
             shutil.copyfileobj(source, copy, 8 << 20)
         return plain
+
+    def _old_files(self) -> Iterator[Path]:
+        """Yield the target's files that are not empty, each fetched only when it is asked for."""
+        if self._is_folder:
+            names = [
+                path.as_posix() for path, _ in self._target.entries() if format_by_suffix(path.name) == self._format
+            ]
+            files = (self._target.existing_file(self._scratch, name) for name in names)
+        yield from (file for file in (files if self._is_folder else [self._existing()]) if file and file.stat().st_size)
 
     def _merge(self, old: Path, rows: pl.LazyFrame, removal: changes.Removal | None) -> bool:
         """Write the old rows that stay, and then the new ones. Return False if that would change nothing."""

@@ -1,7 +1,7 @@
 """Works out what each `mode` keeps of a folder, and of the files that lose rows."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from pathlib import Path, PurePath
@@ -11,7 +11,16 @@ from uuid import uuid4
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.atomic.changes import Removal, conform, has_match, is_empty, merged_columns, only, without_markers
+from pipecfg.io.atomic.changes import (
+    Removal,
+    conform,
+    has_match,
+    is_empty,
+    markers,
+    merged_columns,
+    only,
+    without_markers,
+)
 from pipecfg.io.atomic.targets import WriteTarget
 from pipecfg.io.discovery import values_in
 from pipecfg.io.files import DiskFile
@@ -195,6 +204,18 @@ def remove_rows(
         else:
             _save_like(old, rows.filter(pl.lit(~goes)), rest)
     return goes
+
+
+def without_text_markers(
+    label: str, format: Format, files: Iterable[Path], rows: pl.LazyFrame, options: WriteOptions
+) -> pl.LazyFrame:
+    """As `without_markers`, for a target that has these text files. One without any takes all columns."""
+    wanted, found = markers(rows.collect_schema(), options), set[str]()
+    for file in files if wanted else ():
+        found.update(_scan_text(label, format, file, options, wanted).collect_schema())
+        if found.issuperset(wanted):
+            break
+    return without_markers(rows, list(found), options) if found else rows
 
 
 def _scan_text(label: str, format: Format, file: Path, options: WriteOptions, wanted: Columns) -> pl.LazyFrame:

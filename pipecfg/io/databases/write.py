@@ -10,6 +10,7 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.errors import DataError, UnknownColumn, UsageError
+from pipecfg.io.atomic.changes import claim_rows
 from pipecfg.io.conditions import Condition
 from pipecfg.io.databases import receipts
 from pipecfg.io.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_for_column, wider_types
@@ -61,6 +62,9 @@ class DatabaseSink(Sink):
         def change(database: Writable) -> None:
             if self.options.mode == "replace_partitions" and self.options.key and self._item.is_in_loop:
                 self._claim_partitions(rows, database.find_table(self.table)[0])
+            if self.options.where:
+                place = (self.folder, database_label(self.url), database.find_table(self.table)[0].casefold())
+                claim_rows(self._item, place, self.label, rows, self.options.where)
             written = write_rows(database, rows, self.table, self.options)
             # The plan's types remember a file's spellings.
             planned = {name: dtype for name, dtype in self._input.columns.items() if name in written}

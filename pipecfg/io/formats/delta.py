@@ -229,8 +229,10 @@ class DeltaSink(Sink):
         options, places = self._options, list[object]()
         if options.mode == "replace_partitions":
             places = list(changes.only(rows, keys).unique().collect().rows())
+        elif options.where:
+            changes.claim_rows(self._item, self._place.uri, self.label, rows, options.where)
         elif options.mode not in ("append", "upsert"):
-            places = [options.where and options.where.text]
+            places = [None]
         for each in places:
             self._item.claim((self._place.uri, each), self.label, "use `mode: append`, or write once after the loop")
 

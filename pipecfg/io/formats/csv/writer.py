@@ -12,7 +12,6 @@ import polars as pl
 from toolz import do
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic.changes import without_markers
 from pipecfg.io.formats.concatenate import end_line, kept_records
 from pipecfg.io.formats.csv.formulas import mark, unmark_name
 from pipecfg.io.formats.registry import suffix_of
@@ -45,7 +44,6 @@ def append(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
     except (UnicodeDecodeError, csv.Error):
         raise DataError(f"cannot append to {path.name}, which is not CSV in UTF-8") from None
     _check_types(rows.collect_schema())
-    rows = without_markers(rows, header, options)
     names = rows.collect_schema().names()
     for name in (name for name in header if name not in names and options.mode == "upsert"):
         raise DataError(f"{path.name} has a column '{name}' that the table lacks; an upsert replaces whole rows")
