@@ -80,6 +80,7 @@ class CompiledPipeline:
     left_out: Mapping[str, str] = field(
         default_factory=dict
     )  # the results of jobs that were not selected, with each job
+    whole: "CompiledPipeline | None" = None  # before jobs were selected
 
     @property
     def all_jobs(self) -> list[BoundJob]:
@@ -111,7 +112,7 @@ class CompiledPipeline:
         left_out = {result: name for name, job in self.jobs.items() if name not in jobs for result in job.stores}
         muted = jobs.keys() - wanted if selection.only else set()
         faults += (fault for name in muted for fault in self._needed_effects(jobs[name]))
-        return replace(self, faults=[*faults, *self.faults], jobs=jobs, left_out=left_out, muted=muted)
+        return replace(self, faults=[*faults, *self.faults], jobs=jobs, left_out=left_out, muted=muted, whole=self)
 
     def remaining(self, names: Iterable[str]) -> "CompiledPipeline":
         """Return the pipeline with these jobs, and with those whose results they may look at."""

@@ -79,13 +79,25 @@ def current_mark(store: MarkStore, new: Mark, pipeline: CompiledPipeline) -> tup
     if not sharing:
         return new, None
     latest = sharing[-1]
-    if own and latest is not own and latest.state != own.state:
+    if own and not _is_level(own, latest):
         both = min({*latest.appends} & {*new.appends})
         raise DataError(
             f"a run with other targets ({', '.join(latest.targets)}) has appended to {both} since the last one with "
             "these, so rows would be repeated or missed. Go on with those targets, or see `pipecfg marks`"
         )
+    last_to = {target: each for each in sharing for target in each.appends if target in new.appends}
+    for target in (target for target, each in last_to.items() if not _is_level(each, latest)):
+        raise DataError(
+            f"separate runs have loaded {target} and {', '.join(latest.targets)} up to different marks, so rows would "
+            "be repeated or missed. Bring each up to date as before, and then run them together"
+        )
     return replace(new, state=latest.state, seen=latest.seen), None if own else latest
+
+
+def _is_level(one: Mark, other: Mark) -> bool:
+    """Return whether two marks have had the same rows. Ties may differ though the highest value is the same."""
+    files = ({name: digest for name, (_, digest) in each.state.get("files", {}).items()} for each in (one, other))
+    return next(files) == next(files) and (one.state.get("mark"), one.seen) == (other.state.get("mark"), other.seen)
 
 
 def _locations(run: Run, step: BoundStep, names: Mapping[str, object]) -> list[Location]:

@@ -77,8 +77,16 @@ class Loads:
                 self._store, new_mark(call.run, self._pipeline, call.step, call.names), self._pipeline
             )
             if taken_from:
+                self._refuse_leaving_behind(call, mark, taken_from)
+                added = ", ".join(each for each in mark.targets if each not in taken_from.targets)
                 context.log.warning(
                     f"its targets have changed; it goes on from the mark for {', '.join(taken_from.targets)}"
+                    + (added and f", so {added} gets no earlier rows")
+                )
+            elif not mark.state and "item" not in call.names and (other := self._other_source(mark)):
+                context.log.warning(
+                    f"this job has appended rows of {other.source} before. {mark.source} has a mark of its own, "
+                    "so all its rows are appended, even any that are the same"
                 )
             if mark.state and mark.state.get("column") != settings.column:
                 raise DataError(
@@ -105,6 +113,21 @@ class Loads:
             "rows": path.name if count else None,
             "moves": moves,
         }
+
+    def _refuse_leaving_behind(self, call: StepCall, mark: Mark, shared: Mark) -> None:
+        """Refuse a run of some jobs that would move the mark past rows which the other jobs' targets have not had."""
+        if whole := self._pipeline.whole:
+            behind = {*new_mark(call.run, whole, call.step, call.names).targets} & {*shared.targets} - {*mark.targets}
+            if behind:
+                raise DataError(
+                    f"{', '.join(sorted(behind))} would miss the rows that are appended to {', '.join(mark.appends)} "
+                    "now; select the jobs that write there too"
+                )
+
+    def _other_source(self, mark: Mark) -> Mark | None:
+        """Return a mark with which the job has appended to one of the same targets."""
+        others = (each for each in self._store.all() if each.job == mark.job and each.source != mark.source)
+        return next((each for each in others if not set(each.appends).isdisjoint(mark.appends)), None)
 
     def _new_rows(self, action: Action, call: StepCall, settings: Settings, mark: Mark, path: Path) -> int:
         assert settings.column

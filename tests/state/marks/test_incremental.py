@@ -280,3 +280,41 @@ def test_marks_of_a_newer_version_are_refused(project, version_1):
     sql(project, "pragma user_version = 99", ".pipecfg/marks.db")
     with pytest.raises(PipelineError, match="newer pipecfg"):
         project.result(version_1)
+
+
+TWO_JOBS = """
+- source:
+    - read: {database: "sqlite:///source.db", table: s}
+      incremental: at
+- a:
+    - write: {input: "context:source", database: "sqlite:///shop.db", table: a, mode: append}
+- b:
+    - write: {input: "context:source", database: "sqlite:///shop.db", table: b, mode: append}
+"""
+
+
+@pytest.mark.parametrize("option", ["--job", "--only"])
+def test_a_run_of_some_jobs_leaves_no_target_behind(project, option):
+    add(project, (1, 10))
+    project.result(TWO_JOBS)
+    add(project, (2, 20))
+    assert "shop.db: b would miss the rows" in project.command("run", TWO_JOBS, option, "a").stderr
+    project.result(TWO_JOBS)
+    assert ids(project, "a") == ids(project, "b") == [1, 2]
+
+
+def test_jobs_that_ran_apart_run_together_only_from_the_same_mark(project):
+    for id, job in enumerate("ab", 1):
+        add(project, (id, id))
+        assert project.command("run", TWO_JOBS, "--job", job).exit_code == 0
+    assert "different marks" in project.command("run", TWO_JOBS).stderr
+    assert project.command("run", TWO_JOBS, "--job", "a").exit_code == 0
+    add(project, (3, 3))
+    project.result(TWO_JOBS)
+    assert ids(project, "a") == ids(project, "b") == [1, 2, 3]
+
+
+def test_another_source_for_an_appended_target_is_warned_of(project):
+    add(project, (1, 10))
+    assert "has appended" not in project.command("run", LOAD).stderr
+    assert "has appended" in project.command("run", LOAD.replace("table: s}", "query: select * from s}")).stderr
