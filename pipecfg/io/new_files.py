@@ -70,7 +70,7 @@ def _new_lines(file: File, old: bytes, added: bytes, open_file: Callable[[File],
         names, total = _shape(open_file(file))
         had = _shape(open_file(_with_content(file, old)))[1]
         lines = old.splitlines(keepends=True)
-        for count in dict.fromkeys((max(len(lines) - had, 0), 1)):  # a row may have several lines
+        for count in dict.fromkeys((1, max(len(lines) - had, 0), 0)):  # the lines above the first row
             head = b"".join(lines[:count])
             rest = _with_content(file, head + (added if head == old else added.lstrip(b"\r\n")))
             with suppress(DataError, UsageError):

@@ -107,6 +107,7 @@ def test_a_killed_append_is_neither_lost_nor_repeated(project, s3, path, options
         ("a.csv", 'n,k\n1,"x\ny"\n2,x\n', "2,x\n3,x\n"),
         ("a.csv", "Orders of May\n\nn,k\n1,x\n2,x\n", "2,x\n3,x\n"),
         ("a.csv", "n,k\n", "1,x\n2,x\n2,x\n3,x\n"),
+        ("a.jsonl", '{"n": 1}\n\n{"n": 2}\n', '{"n": 2}\n{"n": 3}\n'),
         ("a.jsonl", '{"n": 1}\n{"n": 2}\n', '{"n": 2}\n{"n": 3}\n'),
     ],
 )
