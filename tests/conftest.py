@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import uuid
 from pathlib import Path
 from textwrap import dedent
@@ -10,6 +11,9 @@ from click.testing import CliRunner
 from pipecfg import ConfigError, PipelineContext, StepError
 from pipecfg.cli import main
 from pipecfg.engines import to_install
+
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class Project:

@@ -2,6 +2,8 @@
 
 import signal
 import threading
+import time
+from contextvars import copy_context
 from datetime import datetime
 
 import polars as pl
@@ -9,6 +11,7 @@ import pytest
 
 from pipecfg.engines.duckdb import database
 from pipecfg.engines.duckdb.database import DuckError
+from pipecfg.protocols import TimedOut, deadline
 
 ROWS = "- use: {value: [{k: a, n: 1}, {k: b, n: 2}]}\n"
 OUT_OF_REACH = [
@@ -208,6 +211,17 @@ def test_spark_runs_functions_and_refuses_a_whole_query(project):
     assert "cannot run on Spark" in message
     config = "- days: [sql: from range(2)]\n- rows: [read: in.csv, sql: 'select md5(k) as x from input, days']"
     assert project.result(config, engine="spark")["x"].tolist() == ["0cc175b9c0f1b6a831c399e269772661"] * 2
+
+
+def test_a_deadline_that_passes_between_two_statements_stops_the_second():
+    def late():
+        deadline.set(time.monotonic())
+        with database.session() as connection:
+            time.sleep(0.1)
+            connection.execute("with recursive r(n) as (select 1 union all from r) select count(*) from r").fetchall()
+
+    with pytest.raises(TimedOut):
+        copy_context().run(late)
 
 
 def test_an_endless_query_can_be_interrupted():

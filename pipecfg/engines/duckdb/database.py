@@ -60,7 +60,14 @@ def session(zone: str = "UTC") -> Iterator["DuckDBPyConnection"]:
     import duckdb
 
     with _database(zone, os.getpid()).cursor() as connection:
-        timer = threading.Timer(deadline.get() - time.monotonic(), connection.interrupt)
+        ended = threading.Event()
+
+        def interrupt_after(seconds: float) -> None:
+            while not ended.wait(seconds):  # again and again, since one that falls between two statements is lost
+                connection.interrupt()
+                seconds = 0.05
+
+        timer = threading.Thread(target=interrupt_after, args=[deadline.get() - time.monotonic()])
         if deadline.get() < math.inf:
             timer.start()
         try:
@@ -72,7 +79,9 @@ def session(zone: str = "UTC") -> Iterator["DuckDBPyConnection"]:
                 raise KeyboardInterrupt from None
             raise DuckError(str(error)) from None
         finally:
-            timer.cancel()
+            ended.set()
+            if timer.ident:
+                timer.join()
 
 
 class _ArrowStream:
