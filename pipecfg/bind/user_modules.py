@@ -309,7 +309,8 @@ class _Projects:
         with self._lock:
             self._take_back()
             self._running.append(project)
-            if len(self._running) == 2:
+            # A run on another thread may get company in the middle of an import, so it is guarded from its start.
+            if not self._plain and (len(self._running) > 1 or threading.current_thread() != threading.main_thread()):
                 self._plain = [getattr(holder, name) for holder, name in _IMPORTERS]
                 for (holder, name), plain in zip(_IMPORTERS, self._plain, strict=True):
                     setattr(holder, name, partial(self._import, plain))
@@ -329,10 +330,11 @@ class _Projects:
                 if self not in sys.meta_path:
                     sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
             self._running.remove(project)
-            if len(self._running) == 1:
+            self._switch_to(self._running[-1] if self._running else None)
+            if self._plain and not self._running:
                 for (holder, name), plain in zip(_IMPORTERS, self._plain, strict=True):
                     setattr(holder, name, plain)
-            self._switch_to(self._running[-1] if self._running else None)
+                self._plain = []
 
     @contextmanager
     def in_front(self, project: UserModules) -> Iterator[None]:

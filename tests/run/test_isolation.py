@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from textwrap import dedent
 from types import SimpleNamespace
 
@@ -47,6 +49,22 @@ def test_concurrent_projects_have_their_own_modules(project):
 
     assert [store["main"] for store in asyncio.run(main())] == [["aaa"], ["bbb"], ["ccc"]]
     assert __import__ is before and "helpers" not in sys.modules
+
+
+def test_a_run_that_starts_during_anothers_import_changes_nothing(project):
+    first, second = (PipelineContext(write_project(project, name, name)) for name in "ab")
+    project.write("a/parts/__init__.py", "import time; open(__file__ + '.begun', 'w').close(); time.sleep(0.2)")
+    project.write("a/parts/inner.py", "from helpers import NAME")
+
+    def run_second():
+        while not (project.folder / "a/parts/__init__.py.begun").exists():
+            time.sleep(0.01)
+        return second.execute()
+
+    project.write("b/parts/__init__.py", "import time; time.sleep(0.3)")
+    with ThreadPoolExecutor() as pool:
+        runs = [pool.submit(first.execute), pool.submit(run_second)]
+    assert [run.result()["main"] for run in runs] == [["aaa"], ["bbb"]]
 
 
 def test_overlapping_runs_of_one_project_share_its_classes(project):
