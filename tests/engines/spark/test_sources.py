@@ -60,7 +60,7 @@ def test_sound_files_never_pass_through_the_driver(project, reads_here):
     found = same(
         project,
         """
-        - csv: [read: {path: in, source: file}]
+        - csv: [read: {path: in, source: file, rename: false}]
         - lines: [read: {path: a.jsonl, source: file}]
         - parquet: [read: {path: a.parquet, source: file}]
         - counted: [read: a.parquet, aggregate: {n: count(*)}]

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property
@@ -143,7 +144,9 @@ class CsvSheet(Sheet):
         last = sheets[-1]
         last._footer_bytes = self._footer_bytes
         if size and self.size <= 2 * size * len(sheets):  # a short way, and only this process can report a footer
-            deque(last._body(BLOCK_BYTES), maxlen=0)
+            # A range can fail where the file would not, as by its encoding. Its reader fails too, and finds the cause.
+            with suppress(DataError):
+                deque(last._body(BLOCK_BYTES), maxlen=0)
         return sheets
 
     def _head(self, skip: int) -> str:
