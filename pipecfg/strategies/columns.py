@@ -142,7 +142,8 @@ def _require_one_spelling(formulas: Mapping[str, Sql], plan: Plan) -> None:
 def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
     """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
 
-    Text may be spelled in any way that `read` knows, such as `$1,200.50` or `25 Mar 2024`.
+    Text may be spelled in any way that `read` knows, such as `$1,200.50` or `25 Mar 2024`. In text from a database
+    or from Parquet, the decimal mark is a point.
 
     - cast: {id: text, amount: "decimal(10,2)"}
     """
