@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import unquote
 from uuid import uuid4
 
@@ -17,11 +17,13 @@ from pipecfg.io.atomic.journal import JOURNAL, half_written_error
 from pipecfg.io.files import File, snapshot
 from pipecfg.io.formats.registry import COMPRESSIONS, DELTA, PARQUET, format_by_suffix, format_of, suffix_of
 from pipecfg.io.locations import Location, is_url
-from pipecfg.io.new_files import NewFiles
 from pipecfg.io.notices import report
 from pipecfg.io.table_folders import InDeltaTable, local_names, refuse_reading, remote_names
 from pipecfg.io.urls import RemoteFile, RemotePath
 from pipecfg.security.confinement import guard
+
+if TYPE_CHECKING:
+    from pipecfg.io.new_files import NewFiles
 
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
@@ -110,7 +112,7 @@ def hold_files(found: Sequence[LocalFile]) -> list[File]:
 
 
 def download_files(
-    remote: RemotePath, format: str | None, outputs: Outputs = tuple, new: NewFiles | None = None
+    remote: RemotePath, format: str | None, outputs: Outputs = tuple, new: "NewFiles | None" = None
 ) -> list[File]:
     """Download the files for `read`, or only the `new` ones, in name order. `format` picks among those of a folder.
 
@@ -159,7 +161,7 @@ def _is_parquet(name: str, format: str | None) -> bool:
 
 
 def _download_new(
-    remote: RemotePath, root: str, versions: Mapping[Path, object], new: NewFiles
+    remote: RemotePath, root: str, versions: Mapping[Path, object], new: "NewFiles"
 ) -> tuple[list[Path], list[File]]:
     """Return the paths and the copies of the new files. One whose version the run knows is not downloaded."""
     copies: dict[Path, File] = {}
