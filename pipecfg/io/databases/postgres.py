@@ -258,6 +258,8 @@ class Postgres(Writable):
     ) -> Iterator[str]:
         with super().staging(table, names, batches, counter) as staging:
             self.execute(f"analyze {staging}")  # nothing else tells the planner a temporary table's size
+            # By the default, which is for spinning disks, a table is scanned whole to match 1% of its rows.
+            self.execute("set local random_page_cost = 1.1")
             yield staging
 
     def sql_type(self, name: str, dtype: pl.DataType) -> str:
