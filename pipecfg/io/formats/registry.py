@@ -89,8 +89,8 @@ JSON_LINES = Format(
 DELTA = Format(
     "delta",
     title="Delta Lake",
-    open_tables=_lazy("delta", "DeltaSource"),
-    table_sink=_lazy("delta", "DeltaSink"),
+    open_tables=_lazy("delta.source", "DeltaSource"),
+    table_sink=_lazy("delta.sink", "DeltaSink"),
     marker="_delta_log",
     read_options=("version", "rename"),
 )

@@ -1,147 +1,32 @@
-"""Delta Lake tables. `deltalake` knows the protocol and commits; Polars reads the files that it names."""
+"""Writes a Delta Lake table, in one commit."""
 
-import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import polars as pl
 
-from pipecfg.errors import DataError, PipelineError, UsageError
+from pipecfg.errors import DataError, UsageError
 from pipecfg.io.atomic import changes
 from pipecfg.io.atomic.merging import exists_error, lost_partitions_error
 from pipecfg.io.atomic.staging import take_turn
 from pipecfg.io.atomic.targets import RemoteTarget
-from pipecfg.io.files import MemoryFile
-from pipecfg.io.formats.frames import StackedSchema
+from pipecfg.io.formats.delta.place import Place
 from pipecfg.io.formats.registry import DELTA, format_by_suffix
 from pipecfg.io.formats.widening import parts_of, usual_schema, usual_type, widen
-from pipecfg.io.locations import Location, is_web
+from pipecfg.io.locations import Location
 from pipecfg.io.loop_writes import LoopItem
-from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.spool import Spool
-from pipecfg.io.urls import RemotePath
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, current_step
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, Columns, type_name, zone_of
 from pipecfg.tables.plan import spare_name
-from pipecfg.tables.source_sink import Sink, Source
+from pipecfg.tables.source_sink import Sink
 
-# What deltalake calls the options that s3fs has too. Any other option is passed on as it is.
-_S3_OPTIONS = {
-    "key": "aws_access_key_id",
-    "secret": "aws_secret_access_key",
-    "token": "aws_session_token",
-    "endpoint_url": "aws_endpoint_url",
-    "region_name": "aws_region",
-    "anon": "aws_skip_signature",
-}
 _OWN_PART = re.compile(r"part-\d{5}-[0-9a-f-]{36}-c\d{3}\..*parquet(#\d+)?")
-
-
-class _Place:
-    """Where a table is, or is to be."""
-
-    def __init__(self, location: Location, storage: Mapping[str, Any] | None) -> None:
-        self.label, self.location = str(location), location
-        if find_spec("deltalake") is None:
-            raise UsageError(f"{self.label} is a Delta Lake table, which needs: pip install 'pipecfg[delta]'")
-        if is_web(location.text):
-            raise UsageError(f"{self.label}: a Delta Lake table is on a disk or in an object store, not at a web URL")
-        self.remote = None if location.is_local else RemotePath(location.text, storage)
-        self.uri = location.text.rstrip("/") if self.remote else location.identity
-        self.storage = _store_options(self.uri, storage or {}) if self.remote else None
-
-    def open(self, version: int | None = None) -> Any:
-        """Return the `DeltaTable`, or None if there is none."""
-        from deltalake import DeltaTable
-        from deltalake.exceptions import TableNotFoundError
-
-        if not self.remote:
-            if not os.path.isdir(os.path.join(self.uri, DELTA.marker)):
-                return None
-            guard().read(self.location.local_text, self.location.folder)
-        try:
-            table = DeltaTable(self.uri, storage_options=self.storage)
-        except TableNotFoundError:
-            return None
-        if version is not None:
-            if not 0 <= version <= table.version():
-                raise UsageError(f"{self.label} has no version {version}; its latest is {table.version()}", "version")
-            table.load_as_version(version)
-        if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-            raise DataError(f"{self.label} uses Delta's column mapping, which is not supported")
-        if guard().confines:  # a log may name any file
-            for path in map(unquote, pl.DataFrame(table.get_add_actions())["path"]):
-                if re.match(r"[/\\]|[\w+.-]+:", path) or ".." in re.split(r"[/\\]", unquote(path)):
-                    raise DataError(f"{self.label} has files outside its folder, which a confined run cannot use")
-        return table
-
-    def scan(self, table: Any) -> pl.LazyFrame:
-        return pl.scan_delta(table, storage_options=self.storage, credential_provider=None if self.keyed else "auto")
-
-    @property
-    def keyed(self) -> bool:
-        """Whether `storage` says who is asking, so that no credentials are to be looked for."""
-        return bool({"aws_access_key_id", "aws_skip_signature"}.intersection(self.storage or ()))
-
-    @contextmanager
-    def explaining(self, verb: str) -> Iterator[None]:
-        try:
-            yield
-        except PipelineError:
-            raise
-        except Exception as error:  # the library has many kinds, which may show a store's URL
-            text = self.remote.error_message(error) if self.remote else str(error)
-            text = " ".join(re.sub(r"\x1b\[[\d;]*m|↳", "", text).split())
-            raise DataError(f"cannot {verb} {self.label}: {text}") from None
-
-
-def _store_options(uri: str, storage: Mapping[str, Any]) -> dict[str, str]:
-    flat = {**storage.get("client_kwargs", {}), **storage}
-    names = _S3_OPTIONS if uri.lower().startswith("s3") else {}
-    options = {
-        names.get(name, name.lower()): str(value).lower() if isinstance(value, bool) else str(value)
-        for name, value in flat.items()
-        if not isinstance(value, Mapping | None)
-    }
-    endpoint = options.get("aws_endpoint_url") or os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL")
-    if names and endpoint:
-        options = {"aws_endpoint_url": endpoint, "aws_allow_http": str(endpoint.startswith("http:")).lower()} | options
-    return options
-
-
-class DeltaSource(Source):
-    """Tables stacked by column name, each at the version that it had when it was opened."""
-
-    def __init__(self, label: str, locations: Sequence[Location], options: ReadOptions) -> None:
-        self.label, self._scans, self._versions = label, [], []
-        for location in locations:
-            with (place := _Place(location, options.storage)).explaining("read"):
-                if (table := place.open(options.version)) is None:
-                    raise DataError(f"no Delta Lake table was found at {place.label}")
-                self._scans.append(place.scan(table))
-                self._scans[-1].explain()  # which refuses the features that Polars cannot read
-                self._versions.append(f"{table.metadata().id}@{table.version()}")
-        named = [MemoryFile(str(location), b"") for location in locations]
-        self._stacked = StackedSchema(label, named, list(map(usual_schema, self._scans)), options)
-        self.columns = self._stacked.columns
-
-    def scan(self) -> pl.LazyFrame:
-        return pl.concat(self._stacked.conform(index, rows) for index, rows in enumerate(self._scans))
-
-    def scan_of(self, used: Any) -> pl.LazyFrame:
-        self._stacked.refuse_renamed(self, used)
-        return self.scan()
-
-    def version(self) -> str:
-        return " ".join(self._versions)
 
 
 class DeltaSink(Sink):
@@ -152,7 +37,7 @@ class DeltaSink(Sink):
     def __init__(self, location: Location, options: WriteOptions) -> None:
         for name in (name for name in ("separator", "sheet", "formulas") if getattr(options, name)):
             raise UsageError(f"`{name}` does not apply to Delta Lake", name)
-        self._place, self._options = _Place(location, options.storage), options
+        self._place, self._options = Place(location, options.storage), options
         self.label, self._item = self._place.label, LoopItem()
         self._spool: Spool | None = None
 
