@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 from pipecfg.errors import DataError, Refused, UsageError
 from pipecfg.io.files import DiskFile, File, RangeStream, snapshot
 from pipecfg.io.locations import URL, is_web, public_url
+from pipecfg.io.store_credentials import portable_storage
 from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import CREDENTIAL
 
@@ -32,6 +34,22 @@ class RemotePath:
             self.path = url
         else:
             self._file_system, self.path = self._open_file_system()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what another machine needs to reach the store as this one does."""
+        if is_web(self._url):
+            return vars(self)
+        return vars(self) | {"storage": self._portable_storage, "_file_system": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not is_web(self._url):
+            self._file_system, _ = self._open_file_system()
+
+    @cached_property
+    def _portable_storage(self) -> dict[str, Any]:
+        with self._wrap_errors():
+            return portable_storage(self._file_system, self.storage)
 
     def _open_file_system(self) -> tuple[Any, str]:
         import fsspec

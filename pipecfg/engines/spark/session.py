@@ -37,6 +37,7 @@ _DEFAULT_SETTINGS = {
 _LAUNCH_SETTING = re.compile(
     r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
 )
+_USUAL_PARALLELISM = 8
 _lock = threading.Lock()
 _own_sessions: dict[SparkSession, EngineSettings] = {}  # and what it was started for
 
@@ -54,6 +55,13 @@ def spark() -> SparkSession:
         session = session or _start(requested or EngineSettings("spark"))
         session.sparkContext.environment[errors.MARK_VARIABLE] = errors.MARK
         return session
+
+
+def parallelism() -> int:
+    """Return how many tasks the cluster can run at once. Only a plan tells that to a session of either kind."""
+    with errors.translate_errors():
+        plan = spark().sql("explain select * from range(1)").collect()[0][0]
+    return int(found[1]) if (found := re.search(r"splits=(\d+)", plan)) else _USUAL_PARALLELISM
 
 
 def _active() -> SparkSession | None:
