@@ -101,7 +101,7 @@ class PipelineContext:
     def _repr_html_(self) -> str:
         from pipecfg.views.notebook import context_html
 
-        return context_html(self.config, self.outline, self._latest.store.results, self.secrets.mask)
+        return context_html(self.outline, self._latest.store.results, self.secrets.mask)
 
     @property
     def store(self) -> View:

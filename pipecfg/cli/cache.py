@@ -5,10 +5,10 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.errors import printable
 from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.store import CacheStore
 from pipecfg.state.home import home_of
+from pipecfg.text import escape_unprintable
 
 
 @click.command()
@@ -37,7 +37,7 @@ def cache(file: Path | None, clear: bool) -> None:
         entry = store.peek(key)
         description = f"{entry['config']}  {entry['step']}" if entry else "damaged"
         click.echo(
-            printable(
+            escape_unprintable(
                 f"{datetime.fromtimestamp(each.last_used):%Y-%m-%d %H:%M}  {_format_size(each.size):>9}  {description}"
             )
         )

@@ -9,6 +9,7 @@ import click
 
 from pipecfg.bind.tracebacks import user_traceback
 from pipecfg.errors import ConfigError, PipelineError, StepError
+from pipecfg.text import escape_unprintable
 
 
 class ErrorHandlingGroup(click.Group):
@@ -67,9 +68,4 @@ def _print_error(message: str, **place: object) -> None:
         write_record("error", message, **place)
         return
     for line in message.split("\n"):
-        click.secho(printable(line), err=True, fg=None if line.startswith(" ") else "red")
-
-
-def printable(line: str) -> str:
-    """Escape the characters that a terminal would not print as text."""
-    return "".join(each if each.isprintable() or each == "\t" else repr(each)[1:-1] for each in line)
+        click.secho(escape_unprintable(line), err=True, fg=None if line.startswith(" ") else "red")

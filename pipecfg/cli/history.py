@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.errors import printable
 from pipecfg.state.history.runs import History
+from pipecfg.text import escape_unprintable
 from pipecfg.views.report import text
 
 _format = click.option("--format", type=click.Choice(["json"]), help="Print it like this.")
@@ -51,4 +51,4 @@ def show(file: Path, run: str, format: str | None, html: bool) -> None:
     elif format:
         click.echo(json.dumps(record, indent=2))
     else:
-        click.echo("\n".join(map(printable, text.render_run(record).split("\n"))))
+        click.echo("\n".join(map(escape_unprintable, text.render_run(record).split("\n"))))

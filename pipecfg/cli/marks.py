@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.errors import printable
 from pipecfg.spec.load import load
 from pipecfg.state.home import home_of
 from pipecfg.state.journal.files import dead_journals
 from pipecfg.state.marks.store import Mark, MarkStore, taking_turns
+from pipecfg.text import counting, escape_unprintable
 
 
 @click.command()
@@ -32,17 +32,16 @@ def marks(file: Path, reset: bool, job: str | None, abandon: bool) -> None:
             journal.close()
         if reset:
             count = store.reset(job)
-            click.echo(f"cleared {count} mark{'s' * (count != 1)}")
+            click.echo(f"cleared {counting(count, 'mark')}")
             return
     found = [each for each in store.all() if job in (None, each.job)]
     for line in [line for each in found for line in _describe(each)] or ["no marks"]:
-        click.echo(printable(line))
+        click.echo(escape_unprintable(line))
 
 
 def _describe(mark: Mark) -> list[str]:
     if "files" in mark.state:
-        count = len(mark.state["files"])
-        state = f"{count:,} file{'s' * (count != 1)}"
+        state = counting(len(mark.state["files"]), "file")
     else:
         state = f"{mark.state['column']} = {mark.state['mark'][1] if mark.state['mark'] else 'null'}"
     lines = [f"{mark.job}: {state}", f"  from   {mark.source}", *(f"  to     {each}" for each in mark.targets)]

@@ -13,6 +13,7 @@ from pipecfg.protocols import Table
 from pipecfg.run.events import NOT_CACHED, Event
 from pipecfg.run.summary import summarize
 from pipecfg.spec.model import JobSpec
+from pipecfg.text import counting
 
 
 @contextmanager
@@ -118,19 +119,14 @@ class ProgressReporter:
             print(line, file=sys.stderr)
 
     def after_write(self, event: Event) -> None:
-        self.write_messages.append(
-            f"wrote {event.target} ({_format_rows(event.rows)})" if event.rows is not None else f"wrote {event.target}"
-        )
+        rows = "" if event.rows is None else f" ({counting(event.rows, 'row')})"
+        self.write_messages.append(f"wrote {event.target}{rows}")
 
     def after_job(self, event: Event) -> None:
         self.last_job = event.job
         rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
-        line = f"ok  {event.job}" + ("" if rows is None else f" ({_format_rows(rows)})")
+        line = f"ok  {event.job}" + ("" if rows is None else f" ({counting(rows, 'row')})")
         if write_record := getattr(sys.stderr, "write_record", None):
             write_record("info", line, job=event.job, status="succeeded", rows=rows)
         else:
             print(line, file=sys.stderr)
-
-
-def _format_rows(count: int) -> str:
-    return f"{count:,} row{'' if count == 1 else 's'}"

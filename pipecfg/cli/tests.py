@@ -4,11 +4,11 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.errors import printable
 from pipecfg.cli.options import config_files
 from pipecfg.cli.progress import log_to_stderr
 from pipecfg.errors import ConfigError
 from pipecfg.testing.runner import load_tests
+from pipecfg.text import escape_unprintable
 
 
 @click.command()
@@ -36,10 +36,11 @@ def test(ctx: click.Context, paths: tuple[Path, ...]) -> None:
             statuses.append(2)
         location = f" ({each.case.file}:{each.case.line})" if lines else ""
         click.secho(
-            f"{'FAIL' if lines else 'ok':4}  {printable(each.case.name)}{location}", fg="red" if lines else None
+            f"{'FAIL' if lines else 'ok':4}  {escape_unprintable(each.case.name)}{location}",
+            fg="red" if lines else None,
         )
         for line in lines:
-            click.echo(f"      {printable(each.pc.secrets.mask(line))}")
+            click.echo(f"      {escape_unprintable(each.pc.secrets.mask(line))}")
     passed = statuses.count(0)
     click.echo(f"{passed} passed, {len(statuses) - passed} failed")
     ctx.exit(max(statuses))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import click
 
-from pipecfg.cli.errors import printable
 from pipecfg.cli.watched_files import Watched, watched_files
 from pipecfg.context import PipelineContext
 from pipecfg.errors import PipelineError, StepError
@@ -17,6 +16,7 @@ from pipecfg.state.cache.digests import Uncacheable
 from pipecfg.state.cache.opened import TESTED, WRITTEN, OpenedFiles
 from pipecfg.state.cache.paths import expand_path
 from pipecfg.state.home import home_of
+from pipecfg.text import escape_unprintable
 
 POLL_INTERVAL = 0.2  # seconds
 FileStates = dict[Path, tuple[int, ...]]
@@ -49,7 +49,7 @@ class WatchLoop:
                 if not edited:
                     click.echo("Watching for changes; Ctrl-C ends it.", err=True)
                     edited = self._wait_for_change(after)
-                click.echo(printable(f"\n{os.path.relpath(min(edited))} changed"), err=True)
+                click.echo(escape_unprintable(f"\n{os.path.relpath(min(edited))} changed"), err=True)
         except KeyboardInterrupt:
             click.echo("Stopped watching.", err=True)
 
@@ -68,7 +68,7 @@ class WatchLoop:
             self._run_and_record(run, pc)
         except PipelineError as error:
             message = f"{error}\n{error.frames}".rstrip() if isinstance(error, StepError) else str(error)
-            click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+            click.echo("\n".join(map(escape_unprintable, message.split("\n"))), err=True)
         return before
 
     def _run_and_record(self, run: Callable[[PipelineContext], None], pc: PipelineContext) -> None:

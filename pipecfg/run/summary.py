@@ -7,6 +7,7 @@ from itertools import islice
 from pipecfg.bind.values import Shared
 from pipecfg.protocols import Table
 from pipecfg.spec.scalars import as_text
+from pipecfg.text import truncate
 
 WIDTH, ITEMS = 120, 5
 
@@ -30,7 +31,7 @@ def summarize(value: object, depth: int = 2) -> str:
         return f"[{_first_few((summarize(each, depth - 1) for each in value), len(value))}]"
     if value is None or isinstance(value, str | int | float | date):
         text = as_text(value[: WIDTH + 1] if isinstance(value, str) else value)
-        return (text if len(text) <= WIDTH else f"{text[:WIDTH]}…").replace("\n", "\\n")
+        return truncate(text, WIDTH).replace("\n", "\\n")
     return f"a {type(value.resource if isinstance(value, Shared) else value).__name__}"
 
 

@@ -13,6 +13,7 @@ from pipecfg.errors import ConfigError, Fault, UsageError
 from pipecfg.security.redaction import without_passwords
 from pipecfg.spec.scalars import parse_scalar
 from pipecfg.spec.yaml_hints import explain_syntax_error, quoting_fix
+from pipecfg.text import truncate
 
 MAX_BYTES = 2_000_000
 MAX_DEPTH = 50
@@ -43,7 +44,7 @@ class Document:
 
     def fault(self, line: int | None, message: str) -> Fault:
         text = without_passwords(self.lines[line - 1].strip()) if line and line <= len(self.lines) else ""
-        return Fault(self.file, line, without_passwords(message), text if len(text) <= 200 else f"{text[:200]}…")
+        return Fault(self.file, line, without_passwords(message), truncate(text, 200))
 
 
 def read_text(path: Path) -> str:

@@ -19,6 +19,7 @@ from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.overloads import check_arity
 from pipecfg.tables.expr.signatures import ALIASES, FUNCTION_NAMES, PERCENTILES
 from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
+from pipecfg.text import truncate
 
 TOO_DEEP = "the expression is nested too deeply; split it into several columns"
 
@@ -298,8 +299,7 @@ def _syntax_hint(tokens: Sequence[Token]) -> str:
 
 
 def _excerpt(text: str) -> str:
-    text = " ".join(_PARAMETER_MARKER.sub("${…}", text).split())
-    return text if len(text) <= 200 else f"{text[:200]}…"
+    return truncate(" ".join(_PARAMETER_MARKER.sub("${…}", text).split()), 200)
 
 
 def unsupported(node: exp.Expr) -> UsageError:

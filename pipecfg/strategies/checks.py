@@ -11,10 +11,10 @@ from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.tree import Literal, referenced_columns
 from pipecfg.tables.joins import joined
 from pipecfg.tables.plan import Distinct, Plan, Select, spare_name
-from pipecfg.tables.preview import counting
 from pipecfg.tables.rules import Rule, enforce, quoted
 from pipecfg.tables.rules import unique as uniqueness
 from pipecfg.tables.table import LazyTable
+from pipecfg.text import counting
 
 
 class Reference(TypedDict):

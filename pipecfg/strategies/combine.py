@@ -14,10 +14,11 @@ from pipecfg.tables.expr.tree import Call
 from pipecfg.tables.expr.tree import Literal as Constant
 from pipecfg.tables.joins import Pair, joined
 from pipecfg.tables.plan import Aggregate, Filter, How, Plan, Scan, Select, spare_name, to_compute
-from pipecfg.tables.preview import counting, grid
+from pipecfg.tables.preview import grid
 from pipecfg.tables.rules import SHOWN_ROWS, enforce, quoted, unique
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import stack
+from pipecfg.text import counting
 
 
 @strategy(lazy=True)

@@ -10,7 +10,7 @@ import polars as pl
 from pipecfg.io.charts import COLORS, NO_VALUE, Chart, bin_edges, check_readable, in_order, is_date_or_timestamp
 from pipecfg.io.formats.excel.display import show_date, show_number
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.preview import counting
+from pipecfg.text import counting
 
 MAX_LABEL, MAX_TICKS = 40, 25
 _NO_MATH: dict[str, Any] = {"parse_math": False}  # or matplotlib reads text between two $ as a formula

@@ -7,6 +7,7 @@ import polars as pl
 
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.printing import printable
+from pipecfg.text import counting
 
 MAX_CELL = 40
 
@@ -14,10 +15,6 @@ MAX_CELL = 40
 def preview(shown: pl.DataFrame, total: int) -> str:
     count = counting(total, "row") if total == shown.height else f"the first {shown.height} of {total:,} rows"
     return f"{grid(shown)}\n({count})".lstrip("\n")
-
-
-def counting(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def grid(frame: pl.DataFrame) -> str:

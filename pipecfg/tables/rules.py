@@ -10,9 +10,10 @@ from pipecfg.tables.columns import BOOLEAN, INTEGER, TEXT
 from pipecfg.tables.expr.functions import aggregate_by_name, count_over
 from pipecfg.tables.expr.tree import Call, Expression, Literal
 from pipecfg.tables.plan import Aggregate, Filter, Limit, Plan, Select, spare_name
-from pipecfg.tables.preview import counting, grid
+from pipecfg.tables.preview import grid
 from pipecfg.tables.rejects import ERROR, set_aside
 from pipecfg.tables.table import LazyTable
+from pipecfg.text import counting
 
 SHOWN_ROWS, SHOWN_COLUMNS = 5, 8
 

@@ -14,6 +14,7 @@ from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.protocols import Table
 from pipecfg.run.to_json import to_json
 from pipecfg.spec.scalars import as_text
+from pipecfg.text import truncate
 
 MAX_LINES = 20
 MAX_ALIGNED = 2_000  # more rows than this are compared by position
@@ -121,5 +122,4 @@ def _align_rows(
 
 
 def _format_value(value: object) -> str:
-    text = to_json(value).replace("\n", "")
-    return text if len(text) <= 500 else f"{text[:500]}…"
+    return truncate(to_json(value).replace("\n", ""), 500)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pipecfg.security.redaction import CREDENTIAL
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import ContextReference, ResourceReference, Template
+from pipecfg.text import escape_unprintable
 
 Mask = Callable[[str], str]
 WIDTH = 46
@@ -46,7 +47,7 @@ def format_entry(key: object, value: object) -> str:
 
 def one_line(text: str) -> str:
     """Collapse white space, and escape characters that cannot be printed."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in " ".join(text.split()))
+    return escape_unprintable(" ".join(text.split()))
 
 
 def wrap_label(text: str, mask: Mask, max_lines: int = 2) -> list[str]:

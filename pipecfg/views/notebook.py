@@ -8,8 +8,8 @@ from typing import Any
 from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import Table
-from pipecfg.spec.model import Config
 from pipecfg.spec.scalars import as_text
+from pipecfg.text import counting
 from pipecfg.views.graph.builder import build_graph
 from pipecfg.views.graph.dot import draw
 from pipecfg.views.labels import Mask
@@ -20,9 +20,7 @@ _REPR = reprlib.Repr()
 _REPR.maxlevel, _REPR.maxstring, _REPR.maxother, _REPR.maxlong = 3, 10**9, 10**9, 10**9  # cut only once masked
 
 
-def context_html(
-    config: Config, outline: Callable[[], CompiledPipeline], results: Mapping[str, object], mask: Mask
-) -> str:
+def context_html(outline: Callable[[], CompiledPipeline], results: Mapping[str, object], mask: Mask) -> str:
     try:
         svg = draw(build_graph(outline(), mask), "svg").decode()
         graph_html = svg[svg.index("<svg") :].replace("<svg", '<svg style="max-width: 100%; height: auto"', 1)
@@ -53,8 +51,6 @@ def _heading(name: str, value: object, mask: Mask) -> str:
 def _describe_size(value: object) -> str:
     if not isinstance(value, Table):
         return type(value).__name__ + (f" of {len(value):,}" if isinstance(value, list | dict) else "")
-    from pipecfg.tables.preview import counting
-
     columns = counting(len(_columns(value)), "column")
     if value.known_rows is None:
         return f"{columns}, computed when you ask for it"

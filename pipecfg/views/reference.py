@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
 from inspect import Parameter
 from itertools import groupby
 from pathlib import Path
@@ -16,6 +15,7 @@ from pipecfg.bind.values import frame_of, is_lazy
 from pipecfg.io.locations import Location
 from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
+from pipecfg.text import aligned
 
 _INTRODUCTION = """\
 <!-- Made by `make docs` from the strategies' signatures and docstrings. Change those, not this page. -->
@@ -78,21 +78,16 @@ def _choices(annotation: Any) -> list[object]:
 
 def text_index(registry: Registry) -> str:
     """Return each strategy's name and summary, for a terminal."""
-    return _aligned([(name, summary(registry[name])) for name in registry.names()])
+    return "\n".join(aligned([(name, summary(registry[name])) for name in registry.names()]))
 
 
 def text_section(strategy: Strategy) -> str:
     """Return one strategy's reference, for a terminal."""
     prose, examples = _split_docstring(strategy)
     rows = [[cell.replace("`", "") for cell in row] for row in _argument_rows(strategy)]
-    table = _aligned([("Argument", "Takes", "Default"), *rows]) if rows else ""
+    table = "\n".join(aligned([("Argument", "Takes", "Default"), *rows])) if rows else ""
     parts = filter(None, [*(each if "\n " in each else fill(each, 78) for each in prose), table, *examples])
     return "\n\n".join([strategy.name, *(indent(each, "  ") for each in parts)])
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _split_docstring(strategy: Strategy) -> tuple[list[str], list[str]]:

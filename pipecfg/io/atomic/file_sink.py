@@ -35,8 +35,8 @@ from pipecfg.io.urls import RemotePath
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, current_step
 from pipecfg.tables.columns import Columns
-from pipecfg.tables.preview import counting
 from pipecfg.tables.source_sink import Sink
+from pipecfg.text import counting
 
 
 class TableFormats(dict[str, Format]):

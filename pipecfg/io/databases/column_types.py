@@ -24,6 +24,7 @@ from pipecfg.tables.columns import (
     type_name,
 )
 from pipecfg.tables.convert.records import series_from_values
+from pipecfg.text import truncate
 
 UTC_TIMESTAMP = pl.Datetime("us", "UTC")
 WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
@@ -196,8 +197,7 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
         changed |= _changed_by_numeric_column(converted, column_type.scale)
     if changed.any():
         first = values.filter(changed).head(1)
-        shown = str(cast_lossless(first, TEXT).item() or first.item())
-        shown = shown if len(shown) <= 60 else f"{shown[:60]}…"
+        shown = truncate(str(cast_lossless(first, TEXT).item() or first.item()), 60)
         raise DataError(
             f"column '{name}' is {column_type.name or 'untyped'} in the database, which cannot hold the "
             f"{type_name(values.dtype)} '{shown}' unchanged; convert the values first, or change the table"

@@ -19,6 +19,7 @@ from pipecfg.tables.expr.literals import NULL, literal
 from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
 from pipecfg.tables.expr.unsupported import UnknownSyntax
 from pipecfg.tables.plan import Aggregate, Distinct, Filter, Join, Plan, Select, to_compute
+from pipecfg.text import counting
 
 PlanAndValue = tuple[Plan, Expression]
 
@@ -60,9 +61,7 @@ def bind_subquery(
     width = len(subjects) or 1
     if len(select.outputs) != width:
         if not (scope.lenient and query.is_star):
-            raise UsageError(
-                f"this subquery must give {width} column{'s' * (width > 1)}, not {len(select.outputs)}", "("
-            )
+            raise UsageError(f"this subquery must give {counting(width, 'column')}, not {len(select.outputs)}", "(")
         select.outputs = [*select.outputs, *[("", NULL)] * width][:width]
     if not operator:
         dtype = select.outputs[0][1].type

@@ -14,6 +14,7 @@ from pipecfg.spec.model import StepSpec
 from pipecfg.tables.columns import find_column
 from pipecfg.tables.plan import Assumed, Query
 from pipecfg.tables.table import LazyTable, to_table
+from pipecfg.text import aligned
 from pipecfg.views.labels import Mask, as_written, one_line
 from pipecfg.views.lineage.tracer import UNREAD, PlanColumn, SourceColumn, Tracer, expression_of
 
@@ -37,7 +38,7 @@ def render_lineage(pipeline: CompiledPipeline, target: str, mask: Mask) -> str:
             (*position, "; ".join(_by_table(only))) for position, keys in selectors.items() if (only := keys - sources)
         ],
     }
-    text = list(concat([title, *_aligned(lines, mask)] for title, lines in sections.items() if lines))
+    text = list(concat([title, *_indented_table(lines, mask)] for title, lines in sections.items() if lines))
     if any(each.caveat == UNREAD for each in sources.union(*selectors.values())):
         text.append(f"({UNREAD}): its columns are not known before the run, so these are the ones that it may have.")
     return "\n".join(text)
@@ -111,7 +112,5 @@ def _by_table(sources: Iterable[SourceColumn]) -> list[str]:
     ]
 
 
-def _aligned(lines: Sequence[Line], mask: Mask) -> list[str]:
-    cells = [[one_line(mask(cell)) for cell in line] for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, line, widths)).rstrip() for line in cells]
+def _indented_table(lines: Sequence[Line], mask: Mask) -> list[str]:
+    return [f"  {line}" for line in aligned([[one_line(mask(cell)) for cell in line] for line in lines])]

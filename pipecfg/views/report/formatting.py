@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from pipecfg.text import counting
+
 HistoryRecord = dict[str, Any]  # a run, or one of its jobs, steps or files
 
 
@@ -24,7 +26,7 @@ def format_time(iso: str) -> str:
 
 
 def format_count(count: int | None, noun: str = "row") -> str:
-    return "" if count is None else f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return "" if count is None else counting(count, noun)
 
 
 def step_time(step: HistoryRecord) -> str:

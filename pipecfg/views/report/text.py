@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from pipecfg.text import aligned
 from pipecfg.views.labels import one_line
 from pipecfg.views.report.formatting import (
     HistoryRecord,
@@ -26,7 +27,7 @@ def render_run_list(runs: list[HistoryRecord]) -> str:
         ]
         for run in runs
     ]
-    return "\n".join(_aligned([["id", "config", "status", "started", "time", "error"], *rows]))
+    return "\n".join(_table([["id", "config", "status", "started", "time", "error"], *rows]))
 
 
 def render_run(run: HistoryRecord) -> str:
@@ -46,10 +47,10 @@ def render_run(run: HistoryRecord) -> str:
         ]
         for s in run["steps"]
     ]
-    table = _aligned([["job", "step", "line", "status", "time", "rows", "notes"], *steps]) if steps else []
+    table = _table([["job", "step", "line", "status", "time", "rows", "notes"], *steps]) if steps else []
     if plans := run["plans"]:
         table += [f"{format_count(len(plans), 'plan')} took {format_duration(sum(each['seconds'] for each in plans))}"]
-    files = _aligned([[file["verb"], file["target"], format_count(file["rows"])] for file in run["files"]])
+    files = _table([[file["verb"], file["target"], format_count(file["rows"])] for file in run["files"]])
     errors = [line for error in run["errors"] for line in _error_lines(error, run)] or [*filter(None, [run["error"]])]
     return "\n\n".join("\n".join(part) for part in (head, table, files, errors, caveats(run)) if part)
 
@@ -63,7 +64,5 @@ def _error_lines(error: HistoryRecord, run: HistoryRecord) -> Iterator[str]:
     yield from (f"    {each}" for each in details)
 
 
-def _aligned(rows: Sequence[Sequence[str | None]]) -> list[str]:
-    cells = [[one_line(cell or "") for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+def _table(rows: Sequence[Sequence[str | None]]) -> list[str]:
+    return aligned([[one_line(cell or "") for cell in row] for row in rows])

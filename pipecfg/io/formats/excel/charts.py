@@ -29,7 +29,7 @@ from pipecfg.io.formats.excel.sheet import Layout, Sheet
 from pipecfg.io.formats.excel.sheet_xml import has_few_digits
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.columns import FLOAT, TEXT
-from pipecfg.tables.preview import counting
+from pipecfg.text import counting
 
 CHART_NAME = "pipecfg chart"  # by which a later write knows that it may replace the chart
 _GREY = {"color": "#595959"}
