@@ -92,7 +92,7 @@ def _run_query(targets: Targets, translator: SqlTranslator) -> list[QueryResult]
                 results = [_result(plan, sink, frames) for plan, sink in targets]
         except (DataError, WorkerError) as error:
             for source in () if isinstance(error, SourceError) else scanned:  # a wrong guess may be the cause
-                sources.finish(source)
+                sources.finish(source, failed=True)
             raise
         with errors.translate_errors():
             for source in scanned:

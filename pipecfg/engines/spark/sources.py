@@ -5,27 +5,32 @@ or raises the exact error, and if it finds nothing wrong, the next slower read m
 """
 
 import logging
+import threading
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import polars as pl
-from pyspark import Accumulator, AccumulatorParam
+from pyspark.sql import Observation
+from pyspark.sql.functions import collect_set
 
-from pipecfg.engines.spark import session
 from pipecfg.engines.spark.checkpoints import CheckpointSource
-from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions, unique_name
-from pipecfg.engines.spark.partition_results import collect_results
+from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions
+from pipecfg.engines.spark.tasks import Tasks, task_bytes
 from pipecfg.errors import DataError
 from pipecfg.io import files
 from pipecfg.io.locations import is_url
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
-from pipecfg.tables.columns import INTEGER
-from pipecfg.tables.source_sink import Piece, SchemaChanged, Source
+from pipecfg.tables.columns import INTEGER, Columns
+from pipecfg.tables.source_sink import SchemaChanged, Source
 
-PIECE_BYTES = 128 << 20  # at most
-_ROW_BITS = 40  # a row's position is its piece's number, followed by its own
+_ROW_BITS = 40  # a row's position is its task's number, followed by its own
+_REPORT = internal_name("_report")
+_REPORT_TIMEOUT = 10  # seconds; Spark may drop the event that brings the reports
 
 
 class _ReadMode(IntEnum):
@@ -34,21 +39,11 @@ class _ReadMode(IntEnum):
     DRIVER = 2  # for files that the workers do not see as we do
 
 
-class _SetAccumulator(AccumulatorParam[set[int]]):
-    def zero(self, value: set[int]) -> set[int]:
-        return set()
-
-    def addInPlace(self, value1: set[int], value2: set[int]) -> set[int]:
-        value1 |= value2
-        return value1
-
-
 @dataclass(frozen=True)
 class _WorkerScan:
     names: Sequence[str]
-    pieces: Sequence[Piece]
-    tasks: int
-    done: Accumulator[set[int]]  # the pieces that have been read to their end
+    tasks: Tasks[Iterator[pl.DataFrame]]
+    reports: Observation  # from the tasks that have been read to their end
 
 
 _read_modes: WeakKeyDictionary[Source, _ReadMode] = WeakKeyDictionary()
@@ -60,22 +55,23 @@ def scan(source: Source, used: set[str]) -> SparkFrame:
     if isinstance(source, CheckpointSource):
         return source.frame.select_columns(names)
     size = sum(file.size for file in source.made_of[0]) if source.made_of and not is_url(source.label) else 0
-    mode, context = _read_modes.get(source, _ReadMode.SPANS), session.spark().sparkContext
+    mode = _read_modes.get(source, _ReadMode.SPANS)
     if size > files.MAX_HELD_BYTES and mode < _ReadMode.DRIVER:
-        tasks = max(context.defaultParallelism, size // PIECE_BYTES + 1)
-        if pieces := source.pieces(names, size // tasks + 1 if mode is _ReadMode.SPANS else None):
-            worker_scan = _WorkerScan(names, pieces, tasks, context.accumulator(set(), _SetAccumulator()))
+        pieces = source.pieces(names, task_bytes(size) if mode is _ReadMode.SPANS else None)
+        if pieces:
+            worker_scan = _WorkerScan(names, Tasks(pieces, [size // len(pieces)] * len(pieces)), Observation())
             _unfinished.setdefault(source, []).append(worker_scan)
-            return _read_on_workers(source, worker_scan)
+            rows = size // (4 * len(source.columns) + 4)
+            return _read_on_workers(worker_scan, {name: source.columns[name] for name in names}, rows)
     with stop_readers_on_exit():
         wanted = pl.selectors.by_name(names or list(source.columns)[:1])
         return from_polars(source.scan_of(used).select(wanted).collect(engine="streaming"), names)
 
 
-def finish(source: Source) -> None:
+def finish(source: Source, failed: bool = False) -> None:
     """Verify the source after a query. Call it after a failure too, since a wrongly guessed type may be the cause."""
     for worker_scan in _unfinished.pop(source, ()):
-        if not _all_pieces_readable(worker_scan):
+        if not _all_pieces_readable(worker_scan, failed):
             _read_on_driver(source, worker_scan.names)
             _read_modes[source] = mode = _ReadMode(_read_modes.get(source, _ReadMode.SPANS) + 1)
             if mode is _ReadMode.DRIVER:
@@ -89,54 +85,50 @@ def abandon(source: Source) -> None:
     source.abandon()
 
 
-def _piece_numbers(numbers: Sequence[int], tasks: int) -> SparkFrame:
-    """Return a frame of the numbers. Spark cannot size an RDD; any other start would look tiny and be broadcast."""
-    spark, order_column = session.spark(), unique_name()
-    rows = spark.sparkContext.parallelize([(number,) for number in numbers], min(tasks, len(numbers)))
-    return SparkFrame(
-        spark.createDataFrame(rows, f"{order_column} long", verifySchema=False), {}, (order_column,), {}, is_sorted=True
-    )
-
-
-def _read_on_workers(source: Source, worker_scan: _WorkerScan) -> SparkFrame:
-    start = _piece_numbers(range(len(worker_scan.pieces)), worker_scan.tasks)
-    order_column = internal_name(start.order[0])
+def _read_on_workers(worker_scan: _WorkerScan, columns: Columns, estimated_rows: int) -> SparkFrame:
+    """Return the rows. Each task ends with one more, its report, which Spark observes and then drops."""
+    start, tasks_of = worker_scan.tasks.start(range(len(worker_scan.tasks.groups)), estimated_rows)
+    order_column, names = internal_name(start.order[0]), list(columns)
+    with_report = {**columns, _REPORT: INTEGER}
+    blank = pl.DataFrame(schema={**with_report, order_column: INTEGER}).clear(1)
 
     def read(batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-        for number in (number for batch in batches for number in batch[order_column]):
-            first = number << _ROW_BITS
-            for rows in _read_piece(worker_scan.pieces[number]):
-                positions = pl.int_range(first, first + rows.height, dtype=INTEGER, eager=True)
-                yield pl.DataFrame([*(rows[name] for name in worker_scan.names), positions.alias(order_column)])
-                first += rows.height
-            worker_scan.done.add({number})
-
-    return map_partitions(start, read, {name: source.columns[name] for name in worker_scan.names})
-
-
-def _read_piece(piece: Piece) -> Iterator[pl.DataFrame]:
-    try:
-        yield from piece()
-    except Exception as error:  # its own line numbers and types mean nothing, and `finish` finds the true cause
-        raise DataError(f"Spark's workers could not read a part of the input ({type(error).__name__})") from None
-
-
-def _all_pieces_readable(worker_scan: _WorkerScan) -> bool:
-    """Read the pieces that the query skipped, so that a `limit` hides no error. Return whether all can be read."""
-    pieces = worker_scan.pieces
-    if not (unread := sorted(set(range(len(pieces))) - worker_scan.done.value)):
-        return True
-    start = _piece_numbers(unread, worker_scan.tasks)
-    order_column = internal_name(start.order[0])
-
-    def inspect(batches: Iterator[pl.DataFrame]) -> Iterator[bool]:
         try:
-            for _ in (rows for batch in batches for number in batch[order_column] for rows in pieces[number]()):
-                pass
-        except Exception:
-            yield False
+            for number, pieces in tasks_of(batches):
+                first = number << _ROW_BITS
+                for rows in (rows for piece in pieces for rows in piece()):
+                    positions = pl.int_range(first, first + rows.height, dtype=INTEGER, eager=True).alias(order_column)
+                    yield pl.DataFrame([*map(rows.get_column, names), positions, blank[_REPORT].clear(rows.height)])
+                    first += rows.height
+                yield blank.with_columns(pl.Series(_REPORT, [number]))
+        except Exception as error:  # its own line numbers and types mean nothing, and `finish` finds the true cause
+            raise DataError(f"Spark's workers could not read a part of the input ({type(error).__name__})") from None
 
-    return all(collect_results(start, inspect))
+    frame = map_partitions(start, read, with_report)
+    report = frame.names[_REPORT]
+    data = frame.data.observe(worker_scan.reports, collect_set(report).alias(report)).where(f"{report} is null")
+    return replace(frame, data=data).select_columns(names)
+
+
+def _reports(observation: Observation) -> list[int]:
+    """Return what the tasks of a successful query have reported."""
+    reports: list[int] = []
+
+    def wait() -> None:
+        with suppress(Exception):  # Spark had no need of the source
+            reports.extend(*observation.get.values())
+
+    (thread := threading.Thread(target=wait, daemon=True)).start()
+    thread.join(_REPORT_TIMEOUT)
+    return reports
+
+
+def _all_pieces_readable(worker_scan: _WorkerScan, failed: bool) -> bool:
+    """Read the pieces that the query skipped, so that a `limit` hides no error. Return whether all can be read."""
+    tasks, done = worker_scan.tasks, set(() if failed else _reports(worker_scan.reports))
+    if not (unread := [number for number in range(len(tasks.groups)) if number not in done]):
+        return True
+    return len(tasks.run(unread, partial(deque, maxlen=0))) == sum(len(tasks.groups[number]) for number in unread)
 
 
 def _read_on_driver(source: Source, names: Sequence[str]) -> None:

@@ -114,3 +114,28 @@ def test_a_file_that_the_run_replaces_keeps_its_rows(project):
         - both: [use: "context:old", union: "context:new"]
         """
     assert project.result(config, engine="spark")["id"].tolist() == [1, 2, 3, 1]
+
+
+@pytest.fixture
+def second_reads(monkeypatch):
+    """The numbers of the tasks that were run apart from a query."""
+    from pipecfg.engines.spark.tasks import Tasks
+
+    seen, run = [], Tasks.run
+    monkeypatch.setattr(Tasks, "run", lambda self, numbers, *rest: seen.extend(numbers) or run(self, numbers, *rest))
+    return seen
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("closure_bytes", [0, 1 << 20])
+def test_a_query_reads_each_piece_once(project, second_reads, monkeypatch, closure_bytes):
+    monkeypatch.setattr("pipecfg.engines.spark.tasks.MAX_CLOSURE_BYTES", closure_bytes)
+    project.write("a.csv", orders())
+    project.write("b.csv", "amount,word\n1,one\n2,two\n")
+    same(project, "- b: [read: b.csv]\n- a: [read: a.csv, join: {table: 'context:b', on: amount}, limit: 5]")
+    assert not second_reads
+
+
+def test_a_source_that_spark_has_no_need_of_is_still_read(project):
+    project.write("a.csv", orders("1,2,3,4\n"))
+    assert "4 values" in same(project, "- read: a.csv\n- filter: 1 = 2")

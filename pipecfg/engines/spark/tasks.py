@@ -1,0 +1,118 @@
+"""Deals calls out to Spark's tasks, so that each task gets only its own, and no credentials become rows."""
+
+import io
+import pickle
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import polars as pl
+import pyarrow as pa
+from pyspark.sql.functions import broadcast
+
+from pipecfg.engines.spark import session
+from pipecfg.engines.spark.frames import SparkFrame, internal_name, unique_name
+from pipecfg.engines.spark.partition_results import collect_results
+from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.urls import RemotePath
+
+Value = TypeVar("Value")
+Call = Callable[[], Value]
+TaskReader = Callable[[Iterator[pl.DataFrame]], Iterator[tuple[int, list[Call[Value]]]]]
+
+TASK_BYTES = 128 << 20  # of input, at most
+CALL_BYTES = 64 << 10  # what opening a file counts for
+MAX_CLOSURE_BYTES = 1 << 20  # of calls that go to every task; more are joined to the tasks as rows
+
+
+def task_bytes(total: int) -> int:
+    """Return the size of a task, such that so many bytes keep all slots busy for a whole number of rounds."""
+    slots = session.parallelism()
+    return total // (slots * (total // (slots * TASK_BYTES) + 1)) + 1
+
+
+class Tasks(Generic[Value]):
+    """Consecutive calls, in groups of about equal size. `sizes` are the bytes that each call reads."""
+
+    def __init__(self, calls: Sequence[Call[Value]], sizes: Sequence[int]) -> None:
+        step, reached = task_bytes(sum(sizes) + CALL_BYTES * len(sizes)), 0
+        groups: dict[int, list[int]] = {}
+        for index, size in enumerate(sizes):
+            groups.setdefault((reached + (size + CALL_BYTES) // 2) // step, []).append(index)
+            reached += size + CALL_BYTES
+        self.groups = list(groups.values())  # the calls' indices
+        self._pickler = _Pickler()
+        self._packed = [self._pickler.dumps([calls[index] for index in group]) for group in self.groups]
+
+    def start(self, numbers: Sequence[int], rows: int = 0) -> tuple[SparkFrame, TaskReader[Value]]:
+        """Return a frame with a partition for each of these tasks, and what gives a partition's number and calls.
+
+        Spark sizes a range by its length, whatever is filtered out. So it takes the frame to have these many `rows`,
+        and does not broadcast what is made of a large one.
+        """
+        spark, place, column, pickler = session.spark(), unique_name(), unique_name(), self._pickler
+        packed, step = [self._packed[number] for number in numbers], rows // len(numbers) + 1
+        data = spark.range(0, step * len(numbers), 1, len(numbers)).where(f"id % {step} = 0")
+        data = data.selectExpr(f"id div {step} as {place}")
+        if as_rows := sum(map(len, packed)) > MAX_CLOSURE_BYTES:
+            table = pa.table({place: pa.array(range(len(packed)), pa.int64()), column: packed})
+            data, packed = data.join(broadcast(spark.createDataFrame(table)), place, "left"), []
+
+        def read(batches: Iterator[pl.DataFrame]) -> Iterator[tuple[int, list[Call[Value]]]]:
+            for row in (row for batch in batches for row in batch.iter_rows(named=True)):
+                index = row[internal_name(place)]
+                yield numbers[index], pickler.loads(row["calls"] if as_rows else packed[index])
+
+        names, columns = ({"calls": column}, {"calls": pl.Binary()}) if as_rows else ({}, {})
+        return SparkFrame(data, names, (place,), columns, is_sorted=True), read
+
+    def run(self, numbers: Sequence[int], then: Callable[[Value], Any] = lambda value: value) -> dict[int, Any]:
+        """Make the calls of these tasks, and return the results by index. A task ends at its first failure."""
+        (start, read), pickler = self.start(numbers), self._pickler
+
+        def work(batches: Iterator[pl.DataFrame]) -> Iterator[tuple[int, bytes]]:
+            results = []
+            with suppress(Exception, pl.exceptions.PanicException):
+                for number, calls in read(batches):
+                    own: list[Any] = []
+                    results.append((number, own))
+                    for call in calls:
+                        own.append(then(call()))
+            return ((number, pickler.dumps(own)) for number, own in results)
+
+        return {
+            index: result
+            for number, packed in collect_results(start, work)
+            for index, result in zip(self.groups[number], pickler.loads(packed), strict=False)
+        }
+
+
+class _Pickler:
+    """Keeps out of a pickle the objects that may hold credentials. They travel with this one, in the tasks' code."""
+
+    def __init__(self) -> None:
+        self._kept: list[object] = []
+
+    def dumps(self, value: object) -> bytes:
+        kept, places = self._kept, {id(each): place for place, each in enumerate(self._kept)}
+
+        class Pickler(pickle.Pickler):
+            def persistent_id(self, each: object) -> int | None:
+                if type(each) not in (RemotePath, ReadOptions):
+                    return None
+                if places.setdefault(id(each), len(kept)) == len(kept):
+                    kept.append(each)
+                return places[id(each)]
+
+        Pickler(stream := io.BytesIO()).dump(value)
+        return zlib.compress(stream.getvalue(), 1)
+
+    def loads(self, packed: bytes) -> Any:
+        kept = self._kept
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, place: int) -> object:
+                return kept[place]
+
+        return Unpickler(io.BytesIO(zlib.decompress(packed))).load()
