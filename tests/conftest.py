@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from pipecfg import ConfigError, PipelineContext, StepError
 from pipecfg.cli import main
 from pipecfg.engines import to_install
+from pipecfg.protocols import EngineSettings
 
 # A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -77,7 +78,7 @@ def project(tmp_path):
 @pytest.fixture(scope="session")
 def spark():
     """The one Spark session, which ends with the process."""
-    if advice := to_install("spark"):
+    if advice := to_install(EngineSettings("spark")):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
     from pipecfg.engines.spark import session
 

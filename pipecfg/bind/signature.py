@@ -177,7 +177,7 @@ def _takes_spark_session(parameter: Parameter) -> bool:
 
 
 def _is_spark_session(kind: object) -> bool:
-    return "pyspark.sql" in sys.modules and kind is sys.modules["pyspark.sql"].SparkSession
+    return isinstance(kind, type) and kind.__name__ == "SparkSession" and kind.__module__.startswith("pyspark.sql.")
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

@@ -64,12 +64,21 @@ def spark_workers(engine: EngineSettings) -> Workers:
     return cast(Workers, import_module(f"{__name__}.{engine.name}.user_code"))
 
 
-def to_install(name: str) -> str | None:
+def connect_url(engine: EngineSettings) -> str | None:
+    """Return the address of the Spark Connect server to use, if any."""
+    settings = dict(engine.settings)
+    master = engine.master or settings.get("spark.master") or settings.get("spark.remote") or os.getenv("SPARK_REMOTE")
+    return str(master) if str(master).startswith("sc://") else None
+
+
+def to_install(engine: EngineSettings) -> str | None:
     """Return what this machine lacks for that engine, if anything."""
-    if name != "spark":
+    if not has_workers(engine):
         return None
     if not find_spec("pyspark"):
         return "the Spark engine needs PySpark: pip install 'path/to/pipecfg[spark]'"
+    if connect_url(engine) or "SPARK_CONNECT_MODE_ENABLED" in os.environ:  # which an active Connect session sets
+        return None if find_spec("grpc_status") else "Spark Connect needs gRPC: pip install 'path/to/pipecfg[spark]'"
     home = os.environ.get("JAVA_HOME")
     if not shutil.which("java", path=os.path.join(home, "bin") if home else None):
         return "the Spark engine needs Java 17 or later: install a JDK, and put it on PATH or in JAVA_HOME"

@@ -45,7 +45,7 @@ class Runner:
 
     def execute(self, input: object) -> None:
         run = self.run
-        if advice := to_install(run.pending.engine.name):
+        if advice := to_install(run.pending.engine):
             raise ConfigError([run.config.document.fault(None, advice)])
         run.left_out = self.pipeline.left_out
         if run.host.cache_tables:

@@ -34,8 +34,9 @@ def size_in_bytes(text: str) -> int:
 
 
 def _check_master(url: str) -> None:
-    if not re.fullmatch(r"local(\[(\*|[1-9]\d*)(, *\d+)?\])?|local-cluster\[[\d, ]+\]|yarn|(spark|k8s)://\S+", url):
-        raise UsageError(f"'{url}' is not a Spark master such as local[*], spark://HOST:PORT, yarn or k8s://URL", url)
+    if not re.fullmatch(r"local(\[(\*|[1-9]\d*)(, *\d+)?\])?|local-cluster\[[\d, ]+\]|yarn|(spark|sc|k8s)://\S+", url):
+        examples = "local[*], spark://HOST:PORT, sc://HOST:PORT, yarn or k8s://URL"
+        raise UsageError(f"'{url}' is not a Spark master such as {examples}", url)
 
 
 def _check_spark_settings(settings: dict[str, object]) -> None:

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import TypeVar
 from uuid import uuid4
+
+from pyspark.sql import SparkSession
 
 from pipecfg.engines.spark import errors, session
 from pipecfg.protocols import TimedOut, deadline
@@ -24,16 +27,14 @@ def run_cancellable(work: Callable[[], Value]) -> Value:
     """
     if _is_cancellable.get():
         return work()
-    tag, contexts, cancelled = f"pipecfg-{uuid4()}", [], False
+    cancellers, cancelled = [], False
 
     def tagged() -> Value:
         _is_cancellable.set(True)
         with errors.translate_errors():
-            contexts.append(session.spark().sparkContext)
+            cancellers.append(_tag_jobs(session.spark()))
             if cancelled:
                 raise TimedOut
-            contexts[0].setInterruptOnCancel(True)
-            contexts[0].addJobTag(tag)
             return work()
 
     threads = ThreadPoolExecutor(1)
@@ -45,9 +46,20 @@ def run_cancellable(work: Callable[[], Value]) -> Value:
                 raise TimedOut
     except BaseException:
         cancelled, end = True, time.monotonic() + _CANCEL_TIMEOUT
-        while contexts and not future.done() and time.monotonic() < end:  # it may yet start another job
+        while cancellers and not future.done() and time.monotonic() < end:  # it may yet start another job
             with suppress(Exception, TimedOut):
-                contexts[0].cancelJobsWithTag(tag)
+                cancellers[0]()
                 wait([future], _POLL_INTERVAL)
         raise
     return future.result()
+
+
+def _tag_jobs(spark: SparkSession) -> Callable[[], object]:
+    """Tag the jobs that this thread starts from now on, and return what cancels them."""
+    tag = f"pipecfg-{uuid4()}"
+    if not isinstance(spark, SparkSession):  # but Spark Connect's
+        spark.addTag(tag)
+        return partial(spark.interruptTag, tag)
+    spark.sparkContext.setInterruptOnCancel(True)  # a classic session's own tags are unknown to other threads
+    spark.sparkContext.addJobTag(tag)
+    return partial(spark.sparkContext.cancelJobsWithTag, tag)

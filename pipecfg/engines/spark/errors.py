@@ -1,6 +1,5 @@
 """Turns failures of a worker or the JVM into errors on the driver, without Java's or Spark's stack."""
 
-import os
 import pickle
 import re
 import secrets
@@ -13,7 +12,7 @@ from pyspark.errors import PySparkException
 from pipecfg.errors import DataError
 
 # Spark's messages quote values from the data, which must never be taken for one of ours and unpickled.
-MARK_VARIABLE, MARK = "PIPECFG_ERROR_MARK", secrets.token_hex(16)
+MARK = secrets.token_hex(16)
 _CAUSE = re.compile(r"(?m)^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$]+(?:Exception|Error): )?(.+)")
 _OVERFLOW = re.compile(r"ARITHMETIC_OVERFLOW|NUMERIC_VALUE_OUT_OF_RANGE|CAST_OVERFLOW|ArithmeticException")
 
@@ -22,14 +21,17 @@ class SparkOverflow(DataError):
     """An overflow in Spark's own arithmetic, which names neither the step nor the value."""
 
 
-def wrap_for_driver(error: BaseException) -> Exception:
-    """Return an exception for a worker to raise, so that the driver raises `error`. Spark passes on only text."""
+def wrap_for_driver(error: BaseException, mark: str) -> Exception:
+    """Return an exception for a worker to raise, so that the driver with that `MARK` raises `error`.
+
+    Spark passes on only text.
+    """
     try:
         packed = pickle.dumps(error)
         pickle.loads(packed)
     except Exception:
         packed = pickle.dumps(DataError(f"{type(error).__name__}: {error}"))
-    return RuntimeError(f"{os.environ[MARK_VARIABLE]}:{packed.hex()}:")
+    return RuntimeError(f"{mark}:{packed.hex()}:")
 
 
 @contextmanager

@@ -11,8 +11,10 @@ from pyspark.sql.functions import expr, lit
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
+from pipecfg import __version__
 from pipecfg.engines.spark import errors, session
 from pipecfg.engines.spark.types import convert_storage, spark_type, storage_type
+from pipecfg.errors import DataError
 from pipecfg.tables.columns import INTEGER, Columns
 
 __all__ = ["SparkFrame", "from_polars", "map_batches", "map_partitions", "spark_type", "to_polars", "unique_name"]
@@ -144,15 +146,22 @@ def map_partitions(
     """Map each partition's batches on the workers. Input and output both have the order columns."""
     names = {name: unique_name() for name in columns}
     input_layout, output_layout = frame.layout, FrameLayout.of(names, frame.order, columns)
+    mark, versions = errors.MARK, _versions()
 
     def work(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         try:
+            if _versions() != versions:
+                raise DataError(f"Spark's workers have {_versions()}, but the driver has {versions}; install the same")
             for rows in function(map(input_layout.to_polars, batches)):
                 yield from output_layout.to_arrow(rows).to_batches()
         except (Exception, pl.exceptions.PanicException) as error:
-            raise errors.wrap_for_driver(error) from None
+            raise errors.wrap_for_driver(error, mark) from None
 
     return SparkFrame(frame.data.mapInArrow(work, output_layout.schema), names, frame.order, columns, frame.is_sorted)
+
+
+def _versions() -> str:
+    return f"pipecfg {__version__} and Polars {pl.__version__.rpartition('.')[0]}"
 
 
 def map_batches(frame: SparkFrame, function: Callable[[pl.DataFrame], pl.DataFrame], columns: Columns) -> SparkFrame:

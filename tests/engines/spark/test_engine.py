@@ -117,18 +117,21 @@ def test_the_cache_gives_what_the_run_gave(project):
 
 def test_a_timeout_cancels_the_job(spark, project):
     pl.DataFrame({"n": range(100)}).write_parquet(project.folder / "in.parquet")
-    project.write("slow.py", "import time\ndef dawdle(record): time.sleep(1)")
+    note = f"open({str(project.folder / 'calls')!r}, 'w').close()"
+    project.write("slow.py", f"import time\ndef dawdle(record): {note}; time.sleep(1)")
     config = """
         execution: {engine: spark, timeout: 3}
         strategies: [slow.py]
         pipeline: [{read: in.parquet}, {dawdle: , per: record}]
     """
     assert "timed out" in str(project.failure(config))
-    for _ in range(100):
-        if not (active := spark.sparkContext.statusTracker().getActiveJobsIds()):
+    calls = project.folder / "calls"
+    for _ in range(10):
+        calls.unlink(missing_ok=True)
+        time.sleep(2)
+        if not calls.exists():
             break
-        time.sleep(0.1)
-    assert not active
+    assert not calls.exists()
 
 
 @pytest.mark.spark

@@ -1,0 +1,142 @@
+"""Starts a Spark session: on a Connect server, or in a JVM of this process's own."""
+
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, cast
+
+from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkException, PySparkRuntimeError
+from pyspark.find_spark_home import _find_spark_home
+from pyspark.java_gateway import launch_gateway
+from pyspark.sql import SparkSession
+
+from pipecfg.engines import connect_url
+from pipecfg.errors import DataError
+from pipecfg.protocols import EngineSettings
+
+Settings = Mapping[str, str]
+Mask = Callable[[str], str]
+
+# These give way to the cluster's own defaults, and those to the config's settings.
+_SQL_DEFAULTS = {
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
+    "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
+}
+_JVM_DEFAULTS = {
+    "spark.ui.enabled": "false",
+    "spark.log.level": "OFF",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.executorEnv.POLARS_MAX_THREADS": "1",  # Spark already runs a worker for each core
+}
+_LOCAL_DEFAULTS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.sql.shuffle.partitions": str(2 * (os.cpu_count() or 1)),
+}
+_LAUNCH_SETTING = re.compile(
+    r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
+)
+_PYTHON = "spark.pyspark.python"
+_REDACTED = "spark.redaction.regex", "(?i)secret|password|token|access[.]?key"  # and Spark's default
+
+
+def new_session(engine: EngineSettings, mask: Mask) -> SparkSession:
+    settings = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings}
+    if url := connect_url(engine):
+        return _connect(url, {name: value for name, value in settings.items() if value != url}, mask)
+    return _start_jvm(settings | ({"spark.master": engine.master} if engine.master else {}), mask)
+
+
+def _connect(url: str, settings: Settings, mask: Mask) -> SparkSession:
+    session = SparkSession.builder.remote(url).create()
+    try:
+        _await_server(session, mask(url))
+        for name, value in {**_SQL_DEFAULTS, **settings}.items():
+            try:
+                session.conf.set("spark.sql.execution.pyspark.python" if name == _PYTHON else name, value)
+            except PySparkException as error:
+                if "cannot modify" not in str(error).lower():
+                    raise
+                logging.getLogger("pipecfg").warning(f"{name} stays as the Spark Connect server was started")
+    except BaseException:
+        cast(Any, session).client.set_retry_policies([])
+        session.stop()
+        raise
+    return session
+
+
+def _await_server(session: Any, label: str) -> None:
+    """Fail at once where the client would try again for ten minutes."""
+    policies = session.client.get_retry_policies()
+    session.client.set_retry_policies([])
+    try:
+        session.version  # noqa: B018
+    except PySparkException as error:
+        reason = found[1] if (found := re.search(r'details = "(.*)"', str(error))) else str(error).partition("\n")[0]
+        raise DataError(f"the Spark Connect server at {label} cannot be used: {reason}") from None
+    session.client.set_retry_policies(policies)
+
+
+def _start_jvm(settings: Settings, mask: Mask) -> SparkSession:
+    for name in ("SPARK_CONNECT_MODE_ENABLED", "SPARK_REMOTE"):  # or PySpark's functions would be Connect's
+        os.environ.pop(name, None)
+    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+        _silence(name)
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
+    SparkContext._ensure_initialized(gateway=SparkContext._gateway or _launch(settings, mask))
+    conf = SparkConf().setAll(list(settings.items()))  # over what `spark-submit` and spark-defaults.conf say
+    is_local = (conf.get("spark.master") or "local").startswith("local")
+    for name, value in (_SQL_DEFAULTS | _JVM_DEFAULTS | (_LOCAL_DEFAULTS if is_local else {})).items():
+        conf.setIfMissing(name, value)
+    if conf.get("spark.app.name") == "pyspark-shell":
+        conf.set("spark.app.name", "pipecfg")
+    conf.set("spark.ui.showConsoleProgress", settings.get("spark.ui.showConsoleProgress", "false"))
+    if secret := [re.escape(name) for name, value in settings.items() if mask(value) != value]:
+        conf.set(_REDACTED[0], "|".join([conf.get(*_REDACTED), *secret]))
+    on_interrupt = signal.getsignal(signal.SIGINT)
+    context = SparkContext(conf=conf)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, on_interrupt)  # PySpark puts in its own
+    context.pythonExec = conf.get(_PYTHON) or os.getenv("PYSPARK_PYTHON") or (sys.executable if is_local else "python3")
+    return SparkSession(context)
+
+
+def _silence(name: str) -> None:
+    from pyspark.logger import PySparkLogger
+
+    PySparkLogger.getLogger(name).disabled = True
+
+
+def launch_settings(settings: Settings, mask: Mask) -> list[tuple[str, str]]:
+    """Return the settings that the JVM must start with. They show in the process list, so the rest are set later."""
+    public = [(name, value) for name, value in settings.items() if _LAUNCH_SETTING.fullmatch(name)]
+    for name, value in public:
+        if mask(value) != value:
+            raise DataError(f"{name} would show in the list of processes, so it cannot hold a secret or a password")
+    return public
+
+
+def _launch(settings: Settings, mask: Mask) -> object:
+    """Start the JVM with its output discarded. It exits by itself when this process closes its input."""
+    public = launch_settings(settings, mask)
+    if settings.get("spark.master", "" if _may_have_default_master() else "local").startswith("local"):
+        os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
+    os.environ.setdefault("SPARK_DRIVER_MEMORY", f"{max(memory // 4 >> 20, 2048)}m")  # any setting outranks it
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    try:
+        return launch_gateway(SparkConf(loadDefaults=False).setAll(public), silent)  # type: ignore[no-untyped-call]
+    except PySparkRuntimeError:
+        raise DataError("Spark did not start; it needs Java 17 or later, and a valid 'master' and settings") from None
+
+
+def _may_have_default_master() -> bool:
+    variables = ("MASTER", "PYSPARK_GATEWAY_PORT", "PYSPARK_SUBMIT_ARGS", "SPARK_CONF_DIR")
+    return any(map(os.getenv, variables)) or os.path.isdir(os.path.join(_find_spark_home(), "conf"))
