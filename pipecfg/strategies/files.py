@@ -254,7 +254,7 @@ def _require_within(rows: LazyTable, where: Condition) -> None:
 def _write_to_database(
     rows: LazyTable, database: Location, table: str | None, key: Names | None, options: WriteOptions
 ) -> None:
-    from pipecfg.io.databases.write import DatabaseSink
+    from pipecfg.io.databases.sink import DatabaseSink
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")

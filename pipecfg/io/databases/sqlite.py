@@ -1,12 +1,11 @@
 """SQLite, which keeps any value in any column, and has no types for dates, booleans and decimals."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from datetime import UTC, date, datetime, time
+from datetime import date
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, ClassVar
@@ -17,31 +16,20 @@ from sqlalchemy import URL, Connection, CursorResult, NullPool, create_engine
 from sqlalchemy.exc import OperationalError
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, day_near, decimal_type, to_sql_text
+from pipecfg.io.databases.column_types import ColumnType, day_near
 from pipecfg.io.databases.database import Description, Writable
 from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.io.databases.sqlite_ddl import allowed_types, edit_table, mentions
+from pipecfg.io.databases.sqlite_types import column_type, normal_moment, normal_time, to_parameter, to_stored_values
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.tables.columns import TEXT
 
 _BUSY_TIMEOUT = "30"  # seconds to wait for another writer
 _MAX_DESCRIBE_INSTRUCTIONS = 100_000
 _SELECT = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*(select|with)\b", re.IGNORECASE | re.DOTALL)
 _TRAILING_LIMIT = re.compile(r"(\blimit\s[\w\s,?+*-]+)?(;\s*)?\Z", re.IGNORECASE)
 _NO_ROW_ID = re.compile(r"\bwithout\s+rowid\b|\b_rowid_\b", re.IGNORECASE)
-_NANOSECONDS = re.compile(r"\.\d{6}0*[1-9]")
-_DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
-    "int": INTEGER,
-    "char|clob|text": TEXT,
-    "blob": pl.Binary(),
-    "real|floa|doub": FLOAT,
-    "^bool": BOOLEAN,
-    "^timestamptz|with time zone": UTC_TIMESTAMP,
-    "^timestamp|^datetime": TIMESTAMP,
-    "^date": DATE,
-    "^time": pl.Time(),
-}
 
 
 class Sqlite(Writable):
@@ -94,14 +82,14 @@ class Sqlite(Writable):
 
     @staticmethod
     def parameter(value: object) -> object:
-        return _to_parameter(value)
+        return to_parameter(value)
 
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         statement, values = bind_parameters(query, "sqlite", "qmark")
         types = list(self._query_types(query).values())
         if not self.connection.info.get("writes"):
             self.execute("pragma query_only = on")
-        result = self.execute(statement, *map(_to_parameter, values))
+        result = self.execute(statement, *map(to_parameter, values))
         return result, types or [ColumnType()] * (len(result.keys()) if result.returns_rows else 0)
 
     def describe_query(self, query: Sql) -> Description | None:
@@ -115,7 +103,7 @@ class Sqlite(Writable):
         self.execute("pragma query_only = on")
         # SQLite may fill a subquery's temporary table before it looks at the limit; then it is stopped.
         self.connection.connection.set_progress_handler(lambda: True, _MAX_DESCRIBE_INSTRUCTIONS)
-        with self.execute(f"{statement[: ending.start()]}\nlimit 0", *map(_to_parameter, values)) as result:
+        with self.execute(f"{statement[: ending.start()]}\nlimit 0", *map(to_parameter, values)) as result:
             return [(name, None) for name in list(result.keys())]
 
     def column_types(self, table: str) -> dict[str, ColumnType]:
@@ -123,7 +111,7 @@ class Sqlite(Writable):
         row_id = [row.type.lower() for row in columns if row.pk] == ["integer"]
         return {
             row.name: replace(
-                _column_type(row.type),
+                column_type(row.type),
                 has_default=row.dflt_value is not None or bool(row.pk and row_id),
                 generated=bool(row.hidden),
             )
@@ -179,7 +167,7 @@ class Sqlite(Writable):
         columns = f"({self.quote_all(names)}) values ({', '.join('?' * len(names))})"
         insert = f"insert {self._on_conflict(table)} into {table} {columns}"
         for batch in batches:
-            stored = map(_to_stored_values, names, batch)
+            stored = map(to_stored_values, names, batch)
             self.connection.connection.cursor().executemany(insert, zip(*stored, strict=True))  # type: ignore[arg-type]
 
     def insert_from(self, table: str, names: Sequence[str], select: str) -> CursorResult[Any]:
@@ -333,67 +321,11 @@ class Sqlite(Writable):
 
 def _begin_write(connection: Connection, *, foreign_keys: bool) -> None:
     """Begin a transaction, which the driver would not do for DDL. Its rows may refer to each other in any order."""
-    connection.connection.create_function("pipecfg_moment", 1, _normal_moment, deterministic=True)
-    connection.connection.create_function("pipecfg_time", 1, _normal_time, deterministic=True)
+    connection.connection.create_function("pipecfg_moment", 1, normal_moment, deterministic=True)
+    connection.connection.create_function("pipecfg_time", 1, normal_time, deterministic=True)
     for statement in (f"pragma foreign_keys = {foreign_keys:d}", "begin immediate", "pragma defer_foreign_keys = 1"):
         connection.exec_driver_sql(statement)
 
 
-def _normal_moment(value: Any) -> Any:
-    """Return one spelling for all ISO texts of a date or a timestamp, and any other value as it is.
-
-    >>> _normal_moment("2024-03-01T02:00+02:00"), _normal_moment("2024-03-01")
-    ('2024-03-01 00:00:00', '2024-03-01 00:00:00')
-    """
-    try:
-        moment = datetime.fromisoformat(value)
-        moment = moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
-    except (TypeError, ValueError, OverflowError):
-        return value
-    return value if _NANOSECONDS.search(value) else str(moment)
-
-
-def _normal_time(value: Any) -> Any:
-    return _normal_moment(f"2000-01-01 {value}") if isinstance(value, str) else value
-
-
 def _unquote(table: str) -> str:
     return table.removeprefix('"main".')[1:-1].replace('""', '"')
-
-
-def _column_type(name: str) -> ColumnType:
-    """Infer a column's type from the words in its declared name."""
-    dtype = next((dtype for pattern, dtype in _DTYPES.items() if re.search(pattern, name.lower())), None)
-    return ColumnType(
-        "" if name.lower() == "any" else name,
-        dtype or (decimal_type(name) if re.match("dec|num", name.lower()) else None),
-    )
-
-
-def _to_parameter(value: object) -> object:
-    """Convert a query's value to one that the driver binds and that compares with stored values."""
-    if isinstance(value, list):
-        return json.dumps(list(map(_to_parameter, value)), ensure_ascii=False)
-    if isinstance(value, datetime | time):
-        return to_sql_text(pl.Series([value])).item()
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise UsageError(f"SQLite cannot hold {value}, which has more than 64 bits")
-    return str(value) if isinstance(value, date) else float(value) if isinstance(value, Decimal) else value
-
-
-def _to_stored_values(name: str, values: pl.Series) -> list[Any]:
-    """Convert a column to values that the driver binds. Raise `DataError` for one that SQLite would change."""
-    if values.dtype.is_float() and values.is_nan().any():
-        raise DataError(f"SQLite cannot hold the NaN in column '{name}'; make it null first")
-    if values.dtype.is_decimal():
-        return [None if value is None else _decimal_to_number(value, name) for value in values]
-    return (to_sql_text(values) if values.dtype.is_temporal() else values).to_list()
-
-
-def _decimal_to_number(value: Decimal, column: str) -> int | float:
-    """Return the integer or float that equals a decimal, or raise `DataError`."""
-    if value == int(value) and -(2**63) <= value < 2**63:
-        return int(value)
-    if Decimal(repr(float(value))) != value:
-        raise DataError(f"SQLite keeps 15 digits, so it would round {value} in column '{column}'; cast it to text")
-    return float(value)

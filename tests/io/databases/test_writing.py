@@ -173,12 +173,12 @@ import os, sys
 from pipecfg import PipelineContext
 from pipecfg.io.databases import write as writing
 
-def batches(rows, whole=writing._batches):
+def batches(rows, whole=writing.column_batches):
     yield from whole(rows)
     os.kill(os.getpid(), 9)
 
 if sys.argv[2] == "kill":
-    writing._batches = batches
+    writing.column_batches = batches
 PipelineContext(sys.argv[1]).execute()
 """
 
