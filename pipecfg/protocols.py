@@ -8,7 +8,7 @@ from logging import LoggerAdapter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pipecfg.errors import StepError
+from pipecfg.errors import StepError, UsageError
 from pipecfg.security.confinement import guard
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -248,6 +248,10 @@ class Stop(Exception):
         self.output = output
 
 
+# The pattern of what stands in for a `${}` in SQL text. Unicode keeps these two characters out of all text.
+VALUE_MARKER = "\ufdd0(?P<index>\\d+)\ufdd1"
+
+
 @dataclass(frozen=True)
 class Sql:
     """SQL from a config, with the value of each `${}` kept apart, so that a value is never read as SQL.
@@ -260,6 +264,12 @@ class Sql:
 
     def __str__(self) -> str:
         return "".join(f"{piece}{value}" for piece, value in zip(self.pieces, (*self.values, ""), strict=True))
+
+    def with_markers(self) -> str:
+        """Return the text with a `VALUE_MARKER` in the place of each value."""
+        if any("\ufdd0" in piece for piece in self.pieces):
+            raise UsageError("the SQL holds U+FDD0, which is not a character")
+        return self.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(self.pieces[1:]))
 
 
 @dataclass(frozen=True)

@@ -50,7 +50,7 @@ def bind_window(node: exp.Window, scope: Scope, bind: Binder) -> Expression:
     else:
         bound_call = _bind_aggregate(inner, scope, bind)
     partition = tuple(bind(key, scope) for key in node.args.get("partition_by") or ())
-    order = _sort_keys(node.args["order"].expressions if node.args.get("order") else (), scope, bind)
+    order = bind_sort_keys(node.args["order"].expressions if node.args.get("order") else (), scope, bind)
     return Window(
         bound_call.type, bound_call, partition, order, _window_frame(node.args.get("spec"), scope, bind), ignore_nulls
     )
@@ -85,7 +85,7 @@ def _bind_aggregate(node: exp.Expr, scope: Scope, bind: Binder) -> AggregateCall
     ):
         raise Unsupported(f"DISTINCT in {name} works on one column only", name)
     where = as_condition(bind(node.expression.this, scope), "filter") if isinstance(node, exp.Filter) else None
-    order = _sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope, bind)
+    order = bind_sort_keys(modifiers[exp.Order].expressions if exp.Order in modifiers else (), scope, bind)
     return replace(bound_call, where=where, distinct=is_distinct, order=order)
 
 
@@ -97,7 +97,7 @@ def _within_group_key(called: exp.Anonymous) -> exp.Expr:
     return operand
 
 
-def _sort_keys(keys: Iterable[exp.Expr], scope: Scope, bind: Binder) -> tuple[SortKey, ...]:
+def bind_sort_keys(keys: Iterable[exp.Expr], scope: Scope, bind: Binder) -> tuple[SortKey, ...]:
     return tuple(
         SortKey(for_ordering(bind(key.this, scope)), bool(key.args.get("desc")), not key.args.get("nulls_first"))
         for key in keys

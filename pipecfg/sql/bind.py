@@ -14,12 +14,12 @@ from pipecfg.sql.decimals import float_unless_asked
 from pipecfg.sql.fallback.expressions import delegate, stands_in
 from pipecfg.sql.parse import TOO_DEEP, call_arguments, function_name, parameter_value, parse, unsupported
 from pipecfg.sql.scope import Scope, struct_field
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, Columns, parse_type
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ, Columns, parse_type
 from pipecfg.tables.expr.coercion import coerce, is_text_literal, widened_type
 from pipecfg.tables.expr.constant_arguments import UNITS, date_part
 from pipecfg.tables.expr.functions import as_condition, call, case, explicit_cast, is_in
 from pipecfg.tables.expr.intervals import has_months, parse_interval
-from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, literal, parameter, parse_number
+from pipecfg.tables.expr.literals import INTERVAL, NULL, literal, parameter, parse_number
 from pipecfg.tables.expr.signatures import AGGREGATES, FUNCTION_NAMES, WINDOWS
 from pipecfg.tables.expr.tree import Call, Expression, Literal, children
 from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
@@ -63,7 +63,7 @@ _TYPES: dict[str, pl.DataType] = {
     **dict.fromkeys(["TINYINT", "SMALLINT", "INT", "BIGINT"], INTEGER),
     **dict.fromkeys(["FLOAT", "DOUBLE"], FLOAT),
     **dict.fromkeys(["TIMESTAMP", "TIMESTAMPNTZ", "DATETIME"], TIMESTAMP),
-    "TIMESTAMPTZ": UTC_TIMESTAMP,
+    "TIMESTAMPTZ": TIMESTAMPTZ,
     "TEXT": TEXT,
     "BOOLEAN": BOOLEAN,
     "DATE": DATE,

@@ -14,7 +14,7 @@ from sqlglot.tokenizer_core import Token, TokenType
 from pipecfg.engines.duckdb import catalogue
 from pipecfg.engines.duckdb.types import literal_sql, quote_name
 from pipecfg.errors import UsageError
-from pipecfg.protocols import Sql
+from pipecfg.protocols import VALUE_MARKER, Sql
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.overloads import check_arity
 from pipecfg.tables.expr.signatures import ALIASES, FUNCTION_NAMES, PERCENTILES
@@ -23,8 +23,7 @@ from pipecfg.text import truncate
 
 TOO_DEEP = "the expression is nested too deeply; split it into several columns"
 
-# Stands in for a `${}` while the text is cut into tokens. Unicode keeps these two characters out of all text.
-_PARAMETER_MARKER = re.compile("\ufdd0(\\d+)\ufdd1")
+_PARAMETER_MARKER = re.compile(VALUE_MARKER)
 _QUOTED = (TokenType.STRING, TokenType.IDENTIFIER, TokenType.BYTE_STRING, TokenType.HEREDOC_STRING)
 _TYPED_LITERAL_PREFIXES = (TokenType.DATE, TokenType.TIMESTAMP, TokenType.TIMESTAMPNTZ, TokenType.TIMESTAMPTZ)
 _KEYWORD_FUNCTIONS = ("CAST", "TRY_CAST", "EXTRACT", "TRIM", "SUBSTRING", "POSITION", "OVERLAY")
@@ -152,9 +151,7 @@ def _constant(value: object, before: Sequence[TokenType]) -> str:
 
 
 def _tokenize(sql: Sql) -> tuple[str, list[Token]]:
-    if any("\ufdd0" in piece for piece in sql.pieces):
-        raise UsageError("the SQL holds U+FDD0, which is not a character")
-    text = sql.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(sql.pieces[1:]))
+    text = sql.with_markers()
     try:
         tokens = _insert_parameters(_Tokenizer(dialect="duckdb").tokenize(text), sql.values)
     except TokenError:

@@ -7,8 +7,8 @@ import polars as pl
 from sqlglot import exp
 
 from pipecfg.errors import UsageError
-from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
-from pipecfg.tables.expr.coercion import describe, search_word
+from pipecfg.tables.columns import EMPTY, Columns, find_column
+from pipecfg.tables.expr.coercion import describe, describe_types, search_word
 from pipecfg.tables.expr.literals import literal
 from pipecfg.tables.expr.tree import Call, Column, Expression
 from pipecfg.tables.expr.unsupported import NoOverload
@@ -64,7 +64,7 @@ class Scope:
             if name.casefold() in known or not quoted:
                 raise
             hint = f"Double quotes name a column; text takes single quotes: '{name}'"
-            error.args = (f"{error}{'' if error.suggestion else '.'} {hint}",)
+            error.reword(f"{error}{'' if error.suggestion else '.'} {hint}")
             raise
         for part in path[length:]:
             found = struct_field(found, part)
@@ -90,8 +90,7 @@ def struct_field(record: Expression, name: str) -> Expression:
     if record.type == EMPTY:
         return record
     if not isinstance(record.type, pl.Struct):
-        detail = f"{describe(record)} is {type_name(record.type)}"
-        raise NoOverload(f"only a record has a field '{name}', but {detail}", search_word(record))
+        raise NoOverload(f"only a record has a field '{name}', but {describe_types(record)}", search_word(record))
     fields = pl.Schema(record.type.to_schema())
     if name.casefold() not in map(str.casefold, fields):
         raise UsageError(f"{describe(record)} has no field '{name}' (there are: {', '.join(fields)})", name, fields)

@@ -112,12 +112,12 @@ def _save_into(label: str, contents: Sequence[Content], context: StrategyContext
     if not contents:
         return
     folder = Path(os.path.realpath(context.path(label)))
-    files = _targets(label, folder, contents, context)
+    files = _targets(label, folder, contents)
     add_files(label, folder, {target: content.data for target, content in files.items()})
     context.wrote(Path(label, contents[0].name).as_posix() if len(contents) == 1 else label)
 
 
-def _targets(label: str, folder: Path, contents: Sequence[Content], context: StrategyContext) -> dict[Path, Content]:
+def _targets(label: str, folder: Path, contents: Sequence[Content]) -> dict[Path, Content]:
     """Return each file by its target. Whatever could stop one of them is found here, before any is written."""
     files: dict[Path, Content] = {}
     for content in contents:

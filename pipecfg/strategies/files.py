@@ -231,13 +231,10 @@ def write(
 def _condition(sql: Sql | None) -> Condition | None:
     if sql is None:
         return None
-    from sqlglot import exp
-
     from pipecfg.sql.bind import bind_condition
-    from pipecfg.sql.parse import parse
+    from pipecfg.sql.parse import column_names
 
-    names = [each.parts[0].name for each in parse(sql).find_all(exp.Column)]
-    return Condition(str(sql), names, partial(bind_condition, sql))
+    return Condition(str(sql), column_names(sql), partial(bind_condition, sql))
 
 
 def _require_within(rows: LazyTable, where: Condition) -> None:

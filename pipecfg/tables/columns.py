@@ -1,7 +1,7 @@
 """Column names and types. Polars' data types are the vocabulary, whichever engine computes."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import polars as pl
 
@@ -34,9 +34,30 @@ def find_column(name: str, columns: Iterable[str]) -> str:
         return alike[0]
     if alike:
         raise UsageError(f"column '{name}' could be {' or '.join(map(repr, alike))}; spell it exactly", name)
-    names = list(columns)
-    listed = ", ".join(names[:12]) + (", …" if len(names) > 12 else "")
-    raise UnknownColumn(f"unknown column '{name}' (there are: {listed or 'none'})", name, names)
+    raise unknown_column(name, columns)
+
+
+def unknown_column(name: str, names: Iterable[str], where: str = "") -> UnknownColumn:
+    known = list(dict.fromkeys(names))
+    listed = ", ".join(known[:12]) + (", …" if len(known) > 12 else "")
+    return UnknownColumn(f"unknown column '{name}'{where} (there are: {listed or 'none'})", name, known)
+
+
+def deduplicate_names(names: Sequence[str], start: int = 1) -> list[str]:
+    """Add a number to each repeated name, counting from `start`.
+
+    >>> deduplicate_names(["a", "a", "a_1", "a"])
+    ['a', 'a_2', 'a_1', 'a_3']
+    >>> deduplicate_names(["id", "id", "id_2"], start=2)
+    ['id', 'id_3', 'id_2']
+    """
+    unique: dict[str, None] = {}
+    for name in names:
+        new, number = name, start
+        while new in unique or (new != name and new in names):
+            new, number = f"{name}_{number}", number + 1
+        unique[new] = None
+    return list(unique)
 
 
 def parse_type(name: str) -> pl.DataType:

@@ -20,14 +20,14 @@ from pipecfg.tables.columns import (
     MAX_DIGITS,
     TEXT,
     TIMESTAMP,
+    TIMESTAMPTZ,
     common_type,
     type_name,
 )
 from pipecfg.tables.convert.records import series_from_values
 from pipecfg.text import truncate
 
-UTC_TIMESTAMP = pl.Datetime("us", "UTC")
-WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, UTC_TIMESTAMP], TIMESTAMP: [UTC_TIMESTAMP]}
+WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, TIMESTAMPTZ], TIMESTAMP: [TIMESTAMPTZ]}
 _TIMESTAMP_PATTERN = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
 _NUMBER_PATTERN = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
 
@@ -165,7 +165,7 @@ def canonical_type(dtype: pl.DataType) -> pl.DataType:
     if dtype.is_integer():
         return pl.Decimal(MAX_DIGITS, 0) if dtype in (pl.UInt64, pl.Int128, pl.UInt128) else INTEGER
     if isinstance(dtype, pl.Datetime):
-        return UTC_TIMESTAMP if dtype.time_zone else TIMESTAMP
+        return TIMESTAMPTZ if dtype.time_zone else TIMESTAMP
     if dtype == pl.Duration:
         return pl.Duration("us")
     return FLOAT if dtype.is_float() else TEXT if dtype in (EMPTY, pl.Categorical, pl.Enum) else dtype

@@ -8,8 +8,8 @@ from uuid import UUID
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, cast_lossless
-from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, parse_type
+from pipecfg.io.databases.column_types import cast_lossless
+from pipecfg.tables.columns import BOOLEAN, TEXT, TIMESTAMP, TIMESTAMPTZ, parse_type
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ModelField:
         try:
             return TEXT if self.is_uuid else parse_type(self.type)
         except UsageError as error:
-            error.args = (str(error).replace("(there are: ", "(there are: uuid, "),)
+            error.reword(str(error).replace("(there are: ", "(there are: uuid, "))
             raise
 
     def validate(self, name: str, values: pl.Series) -> pl.Series:
@@ -56,7 +56,7 @@ class ModelField:
         if values.dtype != TEXT or not (dtype == TIMESTAMP or dtype.is_numeric()):
             return converted
         if dtype == TIMESTAMP:
-            parsed = cast_lossless(cast_lossless(values, UTC_TIMESTAMP), dtype)
+            parsed = cast_lossless(cast_lossless(values, TIMESTAMPTZ), dtype)
         else:
             parsed = _parse_numbers(values, dtype)
         return converted.zip_with(converted.is_not_null(), parsed)

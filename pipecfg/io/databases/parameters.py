@@ -7,12 +7,10 @@ from decimal import Decimal
 from functools import partial
 
 from pipecfg.errors import UsageError
-from pipecfg.protocols import Sql
+from pipecfg.protocols import VALUE_MARKER, Sql
 from pipecfg.spec.scalars import as_text
 
-# Stands in for a `${}`. Unicode keeps these two characters out of all text.
-_MARKER = "\ufdd0(?P<index>\\d+)\ufdd1"
-_VALUE = "\ufdd0\\d+\ufdd1"
+_VALUE = "\ufdd0\\d+\ufdd1"  # `VALUE_MARKER` without its group
 _TOKEN = rf"""
     (?P<comment> --[^\n]* | /\*.*?\*/ )
   | (?P<escaped> \be'(?:[^'\\]|\\.|'')*' )
@@ -45,8 +43,6 @@ def bind_parameters(query: Sql, dialect: str, paramstyle: str) -> tuple[str, lis
     >>> bind_parameters(query, "sqlite", "qmark")
     ("select '?' where a like ? and b in (?, ?)", ["%it's%", 1, 2])
     """
-    if any("\ufdd0" in piece for piece in query.pieces):
-        raise UsageError("the SQL holds U+FDD0, which is not a character")
     parameters: list[object] = []
 
     def add_parameter(value: object) -> str:
@@ -56,11 +52,11 @@ def bind_parameters(query: Sql, dialect: str, paramstyle: str) -> tuple[str, lis
         return f"\ufdd0{len(parameters)}\ufdd1"
 
     replace = partial(_replace_token, values=query.values, add_parameter=add_parameter, dialect=dialect)
-    text = re.sub(_TOKEN, replace, _with_markers(query), flags=re.I | re.S | re.X)
+    text = re.sub(_TOKEN, replace, query.with_markers(), flags=re.I | re.S | re.X)
     if parameters and "format" in paramstyle:
         text = text.replace("%", "%%")
     placeholder = _PLACEHOLDERS.get(paramstyle, ":{}")
-    return re.sub(_MARKER, lambda marker: placeholder.format(marker["index"]), text), parameters
+    return re.sub(VALUE_MARKER, lambda marker: placeholder.format(marker["index"]), text), parameters
 
 
 def split_statements(sql: Sql) -> list[Sql]:
@@ -70,7 +66,7 @@ def split_statements(sql: Sql) -> list[Sql]:
     ["select ';'", 'create trigger t begin select 1; end']
     """
     statements, depth = [""], 0  # of the `begin` of a trigger or a function, and of `case`
-    for token in re.finditer(rf"{_TOKEN} | \w+ | .", _with_markers(sql), flags=re.I | re.S | re.X):
+    for token in re.finditer(rf"{_TOKEN} | \w+ | .", sql.with_markers(), flags=re.I | re.S | re.X):
         word = token[0].lower()
         depth += word == "case" or (word == "begin" and bool(_ROUTINE.match(statements[-1])))
         depth -= word == "end" and depth > 0
@@ -78,19 +74,15 @@ def split_statements(sql: Sql) -> list[Sql]:
             statements.append("")
         else:
             statements[-1] += " " if token["comment"] else token[0]
-    parts = (re.split(_MARKER, each.strip()) for each in statements if each.strip())
+    parts = (re.split(VALUE_MARKER, each.strip()) for each in statements if each.strip())
     return [Sql(tuple(each[::2]), tuple(sql.values[int(index)] for index in each[1::2])) for each in parts]
-
-
-def _with_markers(sql: Sql) -> str:
-    return sql.pieces[0] + "".join(f"\ufdd0{index}\ufdd1{piece}" for index, piece in enumerate(sql.pieces[1:]))
 
 
 def _replace_token(
     token: re.Match[str], values: Sequence[object], add_parameter: Callable[[object], str], dialect: str
 ) -> str:
     """Return the SQL for a comment, a quoted text, an `in` list or a bare value, with its `${}` as parameters."""
-    marker = re.search(_MARKER, token[0])
+    marker = re.search(VALUE_MARKER, token[0])
     if not marker:
         return token[0]
     if token["comment"]:
@@ -116,7 +108,7 @@ def _replace_token(
         return f"cast({add_parameter(value)} as text)" if untyped else add_parameter(value)
     quoted = token["text"] or token["name"]
     inner = quoted[1:-1].replace(quoted[0] * 2, quoted[0]) if quoted else token["dollars"]
-    inner = re.sub(_MARKER, lambda match: as_text(values[int(match["index"])]), inner)
+    inner = re.sub(VALUE_MARKER, lambda match: as_text(values[int(match["index"])]), inner)
     if token["name"] and _names_a_table(token):
         if re.search("[\0\ufdd0]", inner) or (dialect == "postgresql" and len(inner.encode()) > 63):
             raise UsageError(f"{inner!r} cannot be a name in the database")

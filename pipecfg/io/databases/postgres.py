@@ -15,17 +15,17 @@ import psycopg
 from sqlalchemy import URL, Connection, CursorResult, NullPool, Row, create_engine
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type, cast_lossless, day_near
+from pipecfg.io.databases.column_types import ColumnType, canonical_type, cast_lossless, day_near
 from pipecfg.io.databases.database import DESCRIBE_TIMEOUT, Description, FetchedColumn, Writable
 from pipecfg.io.databases.parameters import bind_parameters
 from pipecfg.io.databases.postgres_copy import copy_out
 from pipecfg.io.databases.postgres_types import column_type, for_copy, register_loaders
 from pipecfg.io.notices import report
 from pipecfg.protocols import Sql
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
 
 _MAX_NAME_BYTES = 63
-_EXACT_TYPES = (pl.Int16, pl.Int32, INTEGER, FLOAT, BOOLEAN, DATE, TIMESTAMP, UTC_TIMESTAMP)  # ordered as in pipecfg
+_EXACT_TYPES = (pl.Int16, pl.Int32, INTEGER, FLOAT, BOOLEAN, DATE, TIMESTAMP, TIMESTAMPTZ)  # ordered as in pipecfg
 _MAX_COLUMNS = 1600  # dropped ones count too
 # How values are spelled. They end with the transaction, since a pooler hands the session on to its next client.
 _SETTINGS = "set local datestyle = 'ISO'; set local intervalstyle = 'postgres'; set local extra_float_digits = 3"

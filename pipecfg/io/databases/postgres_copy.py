@@ -9,9 +9,9 @@ import psycopg
 from psycopg.adapt import Transformer
 from psycopg.pq import ExecStatus, Format
 
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, canonical_type
+from pipecfg.io.databases.column_types import ColumnType, canonical_type
 from pipecfg.io.databases.database import FetchedColumn
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
 
 _BATCH_BYTES = 8 << 20
 
@@ -73,10 +73,10 @@ def _parsed(texts: pl.Series, declared: ColumnType) -> pl.Series | None:
     dtype = declared.dtype and canonical_type(declared.dtype)
     if dtype == BOOLEAN:
         return texts == "t"
-    if dtype in (DATE, TIMESTAMP, UTC_TIMESTAMP):
+    if dtype in (DATE, TIMESTAMP, TIMESTAMPTZ):
         if not texts.str.contains(r"^\d{4}-[^B]*$").all():  # infinity, or a year that Python has not
             return None
-        layout = "%Y-%m-%d" + " %H:%M:%S%.f" * (dtype != DATE) + "%#z" * (dtype == UTC_TIMESTAMP)
+        layout = "%Y-%m-%d" + " %H:%M:%S%.f" * (dtype != DATE) + "%#z" * (dtype == TIMESTAMPTZ)
         parsed = texts.str.strptime(dtype, layout, strict=False)  # type: ignore[arg-type]
     elif dtype and (dtype in (INTEGER, FLOAT, TEXT) or (dtype.is_decimal() and declared.name != "money")):
         parsed = texts.cast(dtype, strict=False)

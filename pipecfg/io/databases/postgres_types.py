@@ -14,8 +14,8 @@ from psycopg.types.datetime import IntervalLoader
 from psycopg.types.string import TextLoader
 
 from pipecfg.errors import DataError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, type_parameters
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.io.databases.column_types import ColumnType, decimal_type, type_parameters
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
 
 _DTYPES: dict[str, pl.DataType] = {
     **dict.fromkeys(["int8", "oid"], INTEGER),
@@ -27,7 +27,7 @@ _DTYPES: dict[str, pl.DataType] = {
     "date": DATE,
     "time": pl.Time(),
     "timestamp": TIMESTAMP,
-    "timestamptz": UTC_TIMESTAMP,
+    "timestamptz": TIMESTAMPTZ,
     "interval": pl.Duration("us"),
     "bytea": pl.Binary(),
 }

@@ -15,9 +15,9 @@ from pipecfg.io.databases.column_types import ColumnType
 from pipecfg.io.databases.database import Database
 from pipecfg.protocols import Increment, Sql
 from pipecfg.tables.columns import TEXT, find_column
+from pipecfg.tables.expr.signatures import MIRRORED
 from pipecfg.tables.expr.tree import Call, Column, Expression, Literal
 
-_MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 _MAX_TESTS = 200  # a database takes only so many in one statement
 
 Types = Mapping[str, ColumnType]
@@ -70,10 +70,10 @@ def _loosely(database: Database, condition: Expression, types: Types) -> Sql | N
             return Sql((f"{database.quote(name)} is not null",))
         case Call(function="in", arguments=(Column(name=name), Literal(value=tuple(values)))):
             return _comparison(database, name, types[name], "=", values)
-        case Call(function=test, arguments=(Column(name=name), Literal(value=value))) if test in _MIRRORED:
+        case Call(function=test, arguments=(Column(name=name), Literal(value=value))) if test in MIRRORED:
             return _comparison(database, name, types[name], test, [value])
-        case Call(function=test, arguments=(Literal(value=value), Column(name=name))) if test in _MIRRORED:
-            return _comparison(database, name, types[name], _MIRRORED[test], [value])
+        case Call(function=test, arguments=(Literal(value=value), Column(name=name))) if test in MIRRORED:
+            return _comparison(database, name, types[name], MIRRORED[test], [value])
     return None
 
 

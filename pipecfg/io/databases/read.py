@@ -7,7 +7,6 @@ from contextvars import copy_context
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import reduce
-from itertools import count
 from pathlib import Path
 from threading import Thread
 from typing import Any
@@ -24,7 +23,7 @@ from pipecfg.io.spool import Spool, batch_rows
 from pipecfg.protocols import Increment, Sql
 from pipecfg.security.confinement import guard
 from pipecfg.spec.scalars import as_text
-from pipecfg.tables.columns import EMPTY, TEXT, Columns, common_type
+from pipecfg.tables.columns import EMPTY, TEXT, Columns, common_type, deduplicate_names
 from pipecfg.tables.convert.records import series_from_values
 from pipecfg.tables.expr.tree import Expression
 from pipecfg.tables.source_sink import Source
@@ -79,7 +78,7 @@ def fetch(database: Database, label: str, query: Sql, types: dict[str, ColumnTyp
     with result:
         if not found:
             raise UsageError("the query must be one that gives rows, such as a SELECT", "query")
-        columns = types or dict(zip(_deduplicate(list(result.keys())), found, strict=True))
+        columns = types or dict(zip(deduplicate_names(list(result.keys()), start=2), found, strict=True))
         parts = result.partitions(batch_rows(len(found)))
         return _QueryResult(label, columns, (list(zip(*rows, strict=True)) for rows in parts))
 
@@ -124,7 +123,7 @@ def describe(url: str, folder: Path, table: str | None, query: Sql | None) -> di
     if not description:
         return None
     names, dtypes = zip(*description, strict=True)
-    return dict(zip(_deduplicate(names), dtypes, strict=True))
+    return dict(zip(deduplicate_names(names, start=2), dtypes, strict=True))
 
 
 def _existing_table(database: Database, table: str, url: str) -> str:
@@ -133,19 +132,6 @@ def _existing_table(database: Database, table: str, url: str) -> str:
     if not exists:
         raise NotFound(f"there is no table '{table}' in {database_label(url)}", table, database.table_names(table))
     return quoted
-
-
-def _deduplicate(names: Sequence[str]) -> list[str]:
-    """Return the names, with a number added to each repeated one.
-
-    >>> _deduplicate(["id", "id", "id_2"])
-    ['id', 'id_3', 'id_2']
-    """
-    unique: list[str] = []
-    for name in names:
-        candidates = (new for number in count(2) if (new := f"{name}_{number}") not in names and new not in unique)
-        unique.append(next(candidates) if name in unique else name)
-    return unique
 
 
 class _FetchedBatch:

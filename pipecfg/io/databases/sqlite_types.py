@@ -9,8 +9,8 @@ from typing import Any
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.databases.column_types import UTC_TIMESTAMP, ColumnType, decimal_type, to_sql_text
-from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP
+from pipecfg.io.databases.column_types import ColumnType, decimal_type, to_sql_text
+from pipecfg.tables.columns import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
 
 _NANOSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in its order
@@ -19,7 +19,7 @@ _DTYPES: dict[str, pl.DataType] = {  # the first four are SQLite's own rules, in
     "blob": pl.Binary(),
     "real|floa|doub": FLOAT,
     "^bool": BOOLEAN,
-    "^timestamptz|with time zone": UTC_TIMESTAMP,
+    "^timestamptz|with time zone": TIMESTAMPTZ,
     "^timestamp|^datetime": TIMESTAMP,
     "^date": DATE,
     "^time": pl.Time(),

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from pipecfg.engines.duckdb.database import DuckError
 from pipecfg.errors import UsageError
-from pipecfg.sql.query.scope import unknown_column
+from pipecfg.tables.columns import unknown_column
 from pipecfg.tables.expr.unsupported import NoOverload, UnknownSyntax, Unsupported
 
 _UNKNOWN_COLUMN = re.compile(r'(?:Referenced column|have a column named|^Column) (?:"(.+?)"|(\S+) not found)')

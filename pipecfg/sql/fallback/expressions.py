@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from pipecfg.engines.duckdb.database import DuckError
 from pipecfg.engines.duckdb.expressions import ROW, operand_names, window_sql
 from pipecfg.engines.duckdb.types import ResultColumn, literal_sql
 from pipecfg.errors import UsageError
+from pipecfg.sql.aggregates import Binder, bind_sort_keys
 from pipecfg.sql.fallback.errors import fault_of
 from pipecfg.sql.fallback.types import shared_zone
 from pipecfg.sql.parse import call_arguments
@@ -29,13 +30,10 @@ from pipecfg.tables.expr.tree import (
     DuckWindow,
     Expression,
     Literal,
-    SortKey,
     Volatile,
     children,
 )
 from pipecfg.tables.expr.unsupported import UnknownSyntax, Unsupported
-
-Bind = Callable[[exp.Expr, Scope], Expression]
 
 # Parts of their parent's syntax, which have no value of their own.
 _SYNTAX = (
@@ -64,7 +62,7 @@ def stands_in(expression: Expression) -> bool:
     return isinstance(computed, DuckCall | DuckAggregate) and computed.sql.real_type is not None
 
 
-def delegate(node: exp.Expr, scope: Scope, bind: Bind, cause: Unsupported, *, whole: bool = False) -> Expression:
+def delegate(node: exp.Expr, scope: Scope, bind: Binder, cause: Unsupported, *, whole: bool = False) -> Expression:
     """Bind the node for DuckDB, since the compiler raised `cause`. With `whole`, only its columns are passed."""
     name = _called(node).name.lower() if isinstance(_called(node), exp.Anonymous) else ""
     if name in catalogue.NEED_A_QUERY:
@@ -111,24 +109,21 @@ def _is_aggregate(node: exp.Expr) -> bool:
     return isinstance(called, exp.Anonymous) and (called is not node or _function(called.name).is_aggregate)
 
 
-def _aggregate(node: exp.Expr, scope: Scope, bind: Bind, cause: Unsupported) -> Expression:
+def _aggregate(node: exp.Expr, scope: Scope, bind: Binder, cause: Unsupported) -> Expression:
     name = _called(node).name
     template = _Template(scope.for_aggregate(name), bind)
     sql = template.render(node)
     return _typed(DuckAggregate(EMPTY, f"{name}(…)", tuple(template.operands), sql=sql), cause)
 
 
-def _window(node: exp.Window, scope: Scope, bind: Bind, cause: Unsupported) -> Expression:
+def _window(node: exp.Window, scope: Scope, bind: Binder, cause: Unsupported) -> Expression:
     called, spec = _called(node), node.args.get("spec")
     if any(key.find(exp.Collate) for key in (*node.args.get("partition_by", ()), node.args.get("order")) if key):
         raise UsageError("a window's keys take COLLATE only in the sql step", "collate")
     template = _Template(scope := scope.for_window(called.name), bind)
     sql = template.render(node.this)
     frame = template.render(spec) if spec else DuckSql(("",))
-    order = tuple(
-        SortKey(for_ordering(bind(key.this, scope)), bool(key.args.get("desc")), not key.args.get("nulls_first"))
-        for key in (node.args["order"].expressions if node.args.get("order") else ())
-    )
+    order = bind_sort_keys(node.args["order"].expressions if node.args.get("order") else (), scope, bind)
     if isinstance(node.this, exp.IgnoreNulls) or any(isinstance(each, exp.IgnoreNulls) for each in called.expressions):
         *start, end = sql.parts
         sql = replace(sql, parts=(*start, f"{str(end).removesuffix(')')} ignore nulls)"))
@@ -151,7 +146,7 @@ def _counts_rows(spec: exp.Expr) -> bool:
 class _Template:
     """Writes nodes as SQL in which the `operands` are left open."""
 
-    def __init__(self, scope: Scope, bind: Bind) -> None:
+    def __init__(self, scope: Scope, bind: Binder) -> None:
         self.operands: dict[Expression, int] = {}
         self._scope, self._bind = scope, bind
         self._fragments: list[list[str | int]] = []

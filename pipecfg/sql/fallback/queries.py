@@ -14,8 +14,7 @@ from pipecfg.sql.fallback.columns import ColumnUses
 from pipecfg.sql.fallback.errors import fault_of
 from pipecfg.sql.fallback.syntax import ParsedQuery
 from pipecfg.sql.fallback.types import plain_types, shared_zone
-from pipecfg.sql.query.scope import deduplicate_names
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, Columns
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, Columns, deduplicate_names
 from pipecfg.tables.expr.by_value import by_value, for_ordering
 from pipecfg.tables.expr.functions import call, window_call
 from pipecfg.tables.expr.literals import NULL

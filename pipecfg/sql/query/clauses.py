@@ -9,9 +9,9 @@ from pipecfg.sql.bind import bind_parsed
 from pipecfg.sql.parse import function_name
 from pipecfg.sql.query.bound_select import BoundSelect, QueryState, find_all
 from pipecfg.sql.query.joins import conjuncts
-from pipecfg.sql.query.scope import QueryColumn, QueryScope, unknown_column
+from pipecfg.sql.query.scope import QueryColumn, QueryScope
 from pipecfg.sql.query.syntax import star_of
-from pipecfg.tables.columns import find_column
+from pipecfg.tables.columns import find_column, unknown_column
 from pipecfg.tables.expr.functions import as_condition
 from pipecfg.tables.expr.literals import NULL
 from pipecfg.tables.expr.signatures import SCALARS

@@ -7,13 +7,12 @@ from pipecfg.sql.query.bound_select import QueryState, find_all
 from pipecfg.sql.query.decorrelation import SubqueryCall, decorrelate
 from pipecfg.tables.columns import EMPTY, INTEGER, TEXT
 from pipecfg.tables.expr.functions import call, row_number_over
+from pipecfg.tables.expr.signatures import MIRRORED
 from pipecfg.tables.expr.tree import Call, Expression, referenced_columns
 from pipecfg.tables.plan import Aggregate, Filter, How, Join, Plan, RangeJoin, Select
 from pipecfg.tables.unions import shared_type, stacked, widen
 
 KeyPair = tuple[Expression, Expression]
-
-_MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 def conjuncts(condition: Expression) -> list[Expression]:
@@ -118,17 +117,17 @@ def range_join(
 
 
 def is_inequality(condition: Expression) -> bool:
-    return isinstance(condition, Call) and condition.function in _MIRRORED and condition.function != "="
+    return isinstance(condition, Call) and condition.function in MIRRORED and condition.function != "="
 
 
 def _comparison(condition: Expression, left: Plan, right: Plan) -> tuple[Expression, str, Expression] | None:
     """Return the left value, the operator and the right value, if the condition compares plain values of both."""
-    if not isinstance(condition, Call) or condition.function not in _MIRRORED:
+    if not isinstance(condition, Call) or condition.function not in MIRRORED:
         return None
     one, other = condition.arguments
     is_plain = one.type == other.type and (one.type.is_numeric() or one.type.is_temporal() or one.type == TEXT)
     if is_plain and referenced_columns(one) and referenced_columns(other):
-        for ours, sign, theirs in ((one, condition.function, other), (other, _MIRRORED[condition.function], one)):
+        for ours, sign, theirs in ((one, condition.function, other), (other, MIRRORED[condition.function], one)):
             if _can_evaluate(ours, left) and _can_evaluate(theirs, right):
                 return ours, sign, theirs
     return None

@@ -13,10 +13,11 @@ from pipecfg.sql.query.bound_select import BoundSelect, QueryState, strip_suffix
 from pipecfg.sql.query.builder import build_plan
 from pipecfg.sql.query.clauses import bind_order_and_limit, bind_predicates, bind_select
 from pipecfg.sql.query.joins import inner_join, outer_join
-from pipecfg.sql.query.scope import OuterQuery, QueryColumn, QueryScope, deduplicate_names, unknown_column
+from pipecfg.sql.query.scope import OuterQuery, QueryColumn, QueryScope
 from pipecfg.sql.query.set_operations import one_row, set_operation, values_table
 from pipecfg.sql.query.subqueries import bind_subquery
 from pipecfg.sql.query.syntax import find_cte, has_star
+from pipecfg.tables.columns import deduplicate_names, unknown_column
 from pipecfg.tables.expr import coercion
 from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.literals import NULL
@@ -200,7 +201,7 @@ def _merge_using_column(
     return test
 
 
-def _reject_correlation(names: set[str], index: str) -> None:
+def _reject_correlation(names: set[str], part: str) -> None:
     if names:
         name = strip_suffixes(min(names))
-        raise UnknownSyntax(f"'{name}' belongs to the outer query, so {index} cannot use it; move it to WHERE", name)
+        raise UnknownSyntax(f"'{name}' belongs to the outer query, so {part} cannot use it; move it to WHERE", name)

@@ -6,10 +6,9 @@ from functools import reduce
 
 from sqlglot import exp
 
-from pipecfg.errors import UnknownColumn
 from pipecfg.sql.query.bound_select import QueryState
 from pipecfg.sql.scope import Scope, struct_field
-from pipecfg.tables.columns import EMPTY, find_column
+from pipecfg.tables.columns import EMPTY, find_column, unknown_column
 from pipecfg.tables.expr.tree import Column, Expression
 from pipecfg.tables.expr.unsupported import Unsupported
 
@@ -67,7 +66,7 @@ class QueryScope(Scope):
         ]
         error = unknown_column(".".join(path), [*names, *self.aliases])
         if quoted and not error.suggestion:
-            error.args = (f"{error}. Double quotes name a column; text takes single quotes: '{path[0]}'",)
+            error.reword(f"{error}. Double quotes name a column; text takes single quotes: '{path[0]}'")
         raise error
 
     def lookup(self, path: Sequence[str]) -> Expression | None:
@@ -108,25 +107,3 @@ class QueryScope(Scope):
         if table.casefold() in map(str.casefold, self.tables):
             return self
         return self.outer.scope._scope_with_table(table) if self.outer else None
-
-
-def unknown_column(name: str, names: Iterable[str], where: str = "") -> UnknownColumn:
-    known = list(dict.fromkeys(names))
-    listed = ", ".join(known[:12]) + (", …" if len(known) > 12 else "")
-    return UnknownColumn(f"unknown column '{name}'{where} (there are: {listed or 'none'})", name, known)
-
-
-def deduplicate_names(names: Sequence[str]) -> list[str]:
-    """Add a number to each repeated name.
-
-    >>> deduplicate_names(["a", "a", "a_1", "a"])
-    ['a', 'a_2', 'a_1', 'a_3']
-    """
-    unique: dict[str, None] = {}
-    for name in names:
-        new, number = name, 0
-        while new in unique or (number and new in names):
-            number += 1
-            new = f"{name}_{number}"
-        unique[new] = None
-    return list(unique)

@@ -54,11 +54,9 @@ def coerce(expression: Expression, target: pl.DataType) -> Expression:
 
 def common_supertype(expressions: Sequence[Expression], others: Iterable[pl.DataType] = ()) -> pl.DataType | None:
     """Return the type that holds all the expressions and the `others` types, or None."""
-    typed_items = dict.fromkeys(
-        [*(expression.type for expression in expressions if not is_text_literal(expression)), *others]
-    )
+    dtypes = dict.fromkeys([*(each.type for each in expressions if not is_text_literal(each)), *others])
     shared: pl.DataType | None = EMPTY
-    for dtype in typed_items:
+    for dtype in dtypes:
         shared = None if shared is None else common_type(shared, widened_type(dtype))
     if shared == TEXT and len({id(written_of(each.type)) for each in expressions if each.type != EMPTY}) > 1:
         return TEXT  # which is not read by value, as only some of it would be
@@ -76,21 +74,11 @@ def unify(expressions: Sequence[Expression], what: str) -> list[Expression]:
 
 
 def type_mismatch(what: str, expressions: Sequence[Expression]) -> ColumnTypeError:
-    typed_items = [
-        expression for expression in expressions if expression.type != EMPTY and not is_text_literal(expression)
-    ] or expressions
-    clash = [
-        typed_items[0],
-        next(
-            (expression for expression in typed_items if common_supertype([typed_items[0], expression]) is None),
-            typed_items[-1],
-        ),
-    ]
-    detail = " and ".join(f"{describe(expression)} is {type_name(expression.type)}" for expression in clash)
-    hint = (
-        "put text in single quotes, or cast one" if any(expression.type == TEXT for expression in clash) else "cast one"
-    )
-    return ColumnTypeError(f"{what} needs values of one type, but {detail}; {hint}", search_word(*clash))
+    typed = [each for each in expressions if each.type != EMPTY and not is_text_literal(each)] or expressions
+    clash = typed[0], next((each for each in typed if common_supertype([typed[0], each]) is None), typed[-1])
+    hint = "put text in single quotes, or cast one" if any(each.type == TEXT for each in clash) else "cast one"
+    message = f"{what} needs values of one type, but {describe_types(*clash)}; {hint}"
+    return ColumnTypeError(message, search_word(*clash))
 
 
 def describe(expression: Expression) -> str:
@@ -109,6 +97,11 @@ def describe(expression: Expression) -> str:
         case Call(function=function) | AggregateCall(function=function):
             return f"the result of {function}"
     return "the value"
+
+
+def describe_types(*expressions: Expression) -> str:
+    """Return words such as "'a' is text and 'b' is integer" for an error message."""
+    return " and ".join(f"{describe(each)} is {type_name(each.type)}" for each in expressions)
 
 
 def search_word(*expressions: Expression) -> str | None:

@@ -7,13 +7,13 @@ from datetime import date, datetime, time
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError, UsageError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, TIMESTAMP, type_name, zone_of
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ, type_name, zone_of
 from pipecfg.tables.expr.by_value import for_cast
 from pipecfg.tables.expr.coercion import (
     cast,
     coerce,
     common_supertype,
-    describe,
+    describe_types,
     is_text_literal,
     search_word,
     unify,
@@ -21,27 +21,12 @@ from pipecfg.tables.expr.coercion import (
 )
 from pipecfg.tables.expr.constant_arguments import check_constants, date_part
 from pipecfg.tables.expr.intervals import add_interval, has_months, interval_of
-from pipecfg.tables.expr.literals import INTERVAL, NULL, UTC_TIMESTAMP, Parameter, fold_cast, literal
+from pipecfg.tables.expr.literals import INTERVAL, NULL, Parameter, fold_cast, literal
 from pipecfg.tables.expr.overloads import check_arity, resolve_overload
 from pipecfg.tables.expr.signatures import AGGREGATES, ALIASES
 from pipecfg.tables.expr.time_zones import call_in_zone
 from pipecfg.tables.expr.tree import AggregateCall, Call, Expression, Literal, Window, can_cast
 from pipecfg.tables.expr.unsupported import NoOverload
-
-__all__ = [
-    "aggregate_by_name",
-    "aggregate_call",
-    "as_condition",
-    "call",
-    "can_cast",
-    "case",
-    "count_over",
-    "count_rows",
-    "explicit_cast",
-    "is_in",
-    "row_number_over",
-    "window_call",
-]
 
 _COMPARISONS = ("=", "<>", "<", "<=", ">", ">=", "is_not_distinct")
 
@@ -99,14 +84,14 @@ def call(function: str, *arguments: Expression, display_name: str | None = None)
         return case([call("=", *arguments, display_name=display_name)], [NULL, arguments[0]])
     node = Call(dtype, function, check_constants(function, coerced))
     result = call_in_zone(node, arguments, call) or _simplify(node)
-    return cast(result, UTC_TIMESTAMP) if result.type == TIMESTAMP and _has_time_zone(function, arguments) else result
+    return cast(result, TIMESTAMPTZ) if result.type == TIMESTAMP and _has_time_zone(function, arguments) else result
 
 
 def as_condition(expression: Expression, what: str) -> Expression:
     """Return the expression as a boolean, or raise ColumnTypeError. `what` names the clause that needs it."""
     if expression.type not in (BOOLEAN, EMPTY):
-        detail = f"{describe(expression)} is {type_name(expression.type)}"
-        raise ColumnTypeError(f"{what} needs a condition (true or false), but {detail}", search_word(expression))
+        message = f"{what} needs a condition (true or false), but {describe_types(expression)}"
+        raise ColumnTypeError(message, search_word(expression))
     return cast(expression, BOOLEAN)
 
 
@@ -133,10 +118,11 @@ def is_in(value: Expression, options: Sequence[Expression]) -> Expression:
 
 def explicit_cast(expression: Expression, target: pl.DataType, function: str = "cast") -> Expression:
     if not can_cast(expression.type, target):
-        detail = f"{describe(expression)} is {type_name(expression.type)}"
         is_plain = can_cast(expression.type, TEXT) and can_cast(target, TEXT)
         error = ColumnTypeError if is_plain else NoOverload
-        raise error(f"{detail}, which cannot be cast to {type_name(target)}", search_word(expression))
+        raise error(
+            f"{describe_types(expression)}, which cannot be cast to {type_name(target)}", search_word(expression)
+        )
     expression = for_cast(expression, target, function)
     return expression if zone_of(expression.type) and zone_of(target) else cast(expression, target, function)
 
@@ -151,8 +137,8 @@ def _has_time_zone(function: str, arguments: Sequence[Expression]) -> bool:
 def _require_orderable(display_name: str, arguments: Sequence[Expression]) -> None:
     for argument in arguments:
         if argument.type.is_nested():
-            detail = f"{describe(argument)} is {type_name(argument.type)}"
-            raise NoOverload(f"{display_name} needs values that have an order, but {detail}", search_word(argument))
+            message = f"{display_name} needs values that have an order, but {describe_types(argument)}"
+            raise NoOverload(message, search_word(argument))
 
 
 def _match_constant_type(constant: Expression, other: Expression) -> Expression:

@@ -9,11 +9,21 @@ from zoneinfo import ZoneInfo
 import polars as pl
 
 from pipecfg.errors import UsageError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, zone_of
+from pipecfg.tables.columns import (
+    BOOLEAN,
+    DATE,
+    EMPTY,
+    FLOAT,
+    INTEGER,
+    MAX_DIGITS,
+    TEXT,
+    TIMESTAMP,
+    TIMESTAMPTZ,
+    zone_of,
+)
 from pipecfg.tables.expr.tree import Literal
 
 INTERVAL = pl.Duration("us")
-UTC_TIMESTAMP = pl.Datetime("us", "UTC")
 NULL = Literal(EMPTY, None)
 BOOLEAN_WORDS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
     ["false", "f", "no", "n", "0"], False
@@ -47,7 +57,7 @@ def literal(value: object) -> Literal:
             return _decimal_literal(Decimal(value))
         case datetime():
             moment = datetime.combine(value.date(), value.timetz())
-            return Literal(UTC_TIMESTAMP, moment.astimezone(UTC)) if moment.tzinfo else Literal(TIMESTAMP, moment)
+            return Literal(TIMESTAMPTZ, moment.astimezone(UTC)) if moment.tzinfo else Literal(TIMESTAMP, moment)
         case date():
             return Literal(DATE, date(value.year, value.month, value.day))
         case timedelta():

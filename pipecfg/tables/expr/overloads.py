@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import polars as pl
 
 from pipecfg.errors import ColumnTypeError
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, type_name
+from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP
 from pipecfg.tables.expr.by_value import by_value, for_ordering
 from pipecfg.tables.expr.categories import as_category, shared_categories
 from pipecfg.tables.expr.coercion import (
     coerce,
     common_supertype,
-    describe,
+    describe_types,
     is_text_literal,
     item_type,
     search_word,
@@ -192,10 +192,11 @@ def _no_overload_error(
     if "a number" in expected:
         expected = [item for item in expected if item != "an integer"]
     if not display_name.isidentifier() and len(arguments) == 2:
-        detail = " and ".join(f"{describe(argument)} is {type_name(argument.type)}" for argument in arguments)
+        detail = describe_types(*arguments)
         hint = "; text is joined with ||" if display_name == "+" and argument.type == TEXT else ""
         return NoOverload(
             f"{display_name} needs {' or '.join(expected)} here, but {detail}{hint}", search_word(argument)
         )
-    detail = f"{describe(argument)} is {type_name(argument.type)}"
-    return NoOverload(f"{display_name} needs {expected[0]}, but {detail}", search_word(argument) or display_name)
+    return NoOverload(
+        f"{display_name} needs {expected[0]}, but {describe_types(argument)}", search_word(argument) or display_name
+    )

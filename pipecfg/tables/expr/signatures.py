@@ -38,6 +38,8 @@ OPERATORS = {
     **dict.fromkeys(["and", "or"], "boolean, boolean* -> boolean"),
     **dict.fromkeys(["like", "ilike"], "text, text, text!? -> boolean"),
 }
+# Each comparison with its sides swapped.
+MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 DATE_PARTS = (
     "year", "quarter", "month", "week", "day", "hour", "minute", "second", "millisecond", "microsecond",
