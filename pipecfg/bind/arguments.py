@@ -25,7 +25,7 @@ Key = str | Placeholder | None  # under None stands a whole mapping of arguments
 
 @dataclass(frozen=True)
 class Binding:
-    """The values are as the config has them. An `input` of None means the previous output."""
+    """A step's values as the config has them, by parameter. An `input` of None means the previous output."""
 
     strategy: Strategy
     input: object
@@ -56,15 +56,18 @@ class Binding:
         arguments: dict[str, object] = {}
         for key, value in self.arguments.items():
             if isinstance(key, str) and key in self._large_constants:
-                arguments[key] = self._copies.of(key, value, partial(self._entry, key, value, scope, context))
+                arguments[key] = self._copies.of(
+                    key, value, partial(self._resolve_constant, key, value, scope, context)
+                )
             else:
                 arguments |= self.resolve_entry(key, value, scope, context)
         return arguments
 
-    def _entry(self, key: str, value: object, scope: Scope, context: StepContext) -> object:
+    def _resolve_constant(self, key: str, value: object, scope: Scope, context: StepContext) -> object:
         return self.resolve_entry(key, value, scope, context)[key]
 
     def resolve_entry(self, key: Key, value: object, scope: Scope, context: StepContext) -> dict[str, object]:
+        """Return one entry of `arguments`, filled in and coerced. That under None may give several."""
         parameter = self.parameter(key)
         is_sql = takes_sql(parameter)
         if key is None:
@@ -81,7 +84,7 @@ class Binding:
             return {name: self._copies.of(name, value, copy) if is_reused else copy()}
         # A refusal comes before any other test of the value, which might tell something of what is out of bounds.
         text = self._coerce(name, parameter.replace(annotation=str), value, context)
-        location = self._location(name, text, scope, context.folder)
+        location = self._authorized_location(name, text, scope, context.folder)
         self._coerce(name, parameter, value, context)
         return {name: location}
 
@@ -93,23 +96,23 @@ class Binding:
                 location = self.resolve_entry(name, self.arguments[name], scope, context)[name]
             except (UsageError, UnknownUntilRun):
                 pattern = _pattern(self.arguments[name], scope)
-                location = replace(self._describe(name, pattern, scope, context.folder), known=False)
+                location = replace(self._make_location(name, pattern, scope, context.folder), known=False)
             found += [location] if isinstance(location, Location) else []
         return found
 
-    def _location(self, name: str, value: object, scope: Scope, folder: Path) -> Location:
+    def _authorized_location(self, name: str, value: object, scope: Scope, folder: Path) -> Location:
         try:
             text, resource = (value, None) if isinstance(value, str) else (getattr(value, "url", None), value)
             if not isinstance(text, str) or (resource and self.strategy.locations[name].kind != "database"):
                 raise UsageError(
                     f"'{name}' cannot be this resource; only a database can be one, of type database", name
                 )
-            return replace(self._describe(name, text, scope, folder), resource=resource).authorized()
+            return replace(self._make_location(name, text, scope, folder), resource=resource).authorized()
         except UsageError as error:
             error.argument = name
             raise
 
-    def _describe(self, name: str, text: str, scope: Scope, folder: Path) -> Location:
+    def _make_location(self, name: str, text: str, scope: Scope, folder: Path) -> Location:
         access = self.strategy.locations[name]
         table, query = (self.arguments.get(each) if each else None for each in (access.table, access.query))
         table = None if table is None else _pattern(table, scope)
@@ -152,9 +155,10 @@ def _pattern(value: object, scope: Scope) -> str:
 
 
 def bind(strategy: Strategy, step: StepSpec, *, opens_job: bool) -> Binding:
+    """Match a step's arguments and shorthand to the parameters. What does not match goes into `errors`."""
     arguments: dict[Key, object] = dict(list(step.arguments.items()))
     input, errors = None, []
-    others = [each for each in strategy.parameters.values() if each is not strategy.input]
+    others = strategy.argument_parameters
     named_input = strategy.input is not None and strategy.input.name in strategy.parameters
     if strategy.input and named_input:
         input = arguments.pop(strategy.input.name, None)

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from inspect import Parameter
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from pipecfg.bind.signature import annotation_parts
 from pipecfg.bind.values import frame_of
 from pipecfg.errors import DataError, UsageError
 from pipecfg.protocols import StepContext, Table
@@ -67,7 +68,7 @@ def _parameter(kind: Any, name: str, *, first: bool) -> Parameter:
 
 def _annotation(kind: Any, name: str, field: FieldInfo) -> Any:
     """Return the type to check before the run. The class's own validators run later, and may take other values."""
-    parts = list(_parts(field.annotation))
+    parts = list(annotation_parts(field.annotation))
     if any(map(frame_of, parts)):
         return field.annotation
     declared = kind.__pydantic_decorators__
@@ -78,12 +79,6 @@ def _annotation(kind: Any, name: str, field: FieldInfo) -> Any:
         return Any
     bounded = field.annotation in (int, float) and field.metadata
     return Annotated[field.annotation, *field.metadata] if bounded else field.annotation
-
-
-def _parts(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for part in get_args(annotation):
-        yield from _parts(part)
 
 
 def _result(output: Any) -> object:

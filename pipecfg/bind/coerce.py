@@ -1,4 +1,4 @@
-"""A value made to fit a parameter's annotation. Everyday cases are handled here, and pydantic takes the rest."""
+"""Makes a value fit a parameter's annotation. Everyday cases are handled here, and pydantic takes the rest."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import date
@@ -44,9 +44,8 @@ def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], convert:
     if origin in (NotRequired, Required):
         return coerce(value, parts[0], locate, convert)
     if origin is Annotated and isinstance(parts[1], Validator | Access):
-        value = coerce(
-            value, str if parts[0] is Location else parts[0], locate, convert
-        )  # the binding makes a location
+        kind = str if parts[0] is Location else parts[0]  # the binding makes a location of the text
+        value = coerce(value, kind, locate, convert)
         for each in parts[1:]:
             if isinstance(each, Validator):
                 each.test(value)

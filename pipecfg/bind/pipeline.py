@@ -24,6 +24,8 @@ class Selection(NamedTuple):
 
 @dataclass(eq=False)
 class BoundStep:
+    """A step with its strategy and its matched arguments."""
+
     spec: StepSpec  # with its id, file and line
     options: Mapping[str, object] = field(default_factory=dict)  # its own, and the defaults of `error_handling`
     binding: Binding | None = None  # None for a job, and for an unknown strategy
@@ -64,6 +66,12 @@ class BoundJob(BoundStep):
         return self.spec.name
 
     @property
+    def result_names(self) -> list[str]:
+        """The job's own name, and those that its `store` and `rejects` options spell out."""
+        stored = (step.options.get(option) for step in (self, *self.steps) for option in ("store", "rejects"))
+        return [self.name, *(name for name in stored if isinstance(name, str))]
+
+    @property
     def sees_store(self) -> bool:
         return any(step.binding and step.strategy.sees_store for step in self.steps)
 
@@ -77,9 +85,7 @@ class CompiledPipeline:
     finally_: BoundJob | None = None
     options: Mapping[str, object] = field(default_factory=dict)  # of the run as a whole
     muted: set[str] = field(default_factory=set)  # the jobs that run only for their results, without their effects
-    left_out: Mapping[str, str] = field(
-        default_factory=dict
-    )  # the results of jobs that were not selected, with each job
+    left_out: Mapping[str, str] = field(default_factory=dict)  # for each result, its job, if that was not selected
     whole: "CompiledPipeline | None" = None  # before jobs were selected
 
     @property
@@ -127,6 +133,7 @@ class CompiledPipeline:
     def _with_upstream(
         self, names: Iterable[str], upstream: Callable[[BoundJob], Iterable[str]]
     ) -> dict[str, BoundJob]:
+        """Return these jobs, and all that they or `finally` reach through `upstream`, in running order."""
         found, waiting = set[str](), [*names, *(upstream(self.finally_) if self.finally_ else ())]
         while waiting:
             if (name := waiting.pop()) in self.jobs and name not in found:
@@ -135,6 +142,7 @@ class CompiledPipeline:
         return {name: job for name, job in self.jobs.items() if name in found}
 
     def _needed_effects(self, job: BoundJob) -> Iterator[Fault]:
+        """Yield a fault for each step that cannot give its output while its job is muted."""
         for step in job.steps:
             if step.binding and step.strategy.output_needs_effect(step.arguments):
                 yield self.config.fault(step.spec, needs_effect(step.spec))

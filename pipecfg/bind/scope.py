@@ -26,7 +26,7 @@ MAX_CHAIN = 40
 class Unknown:
     """While a config is being checked: a value that only the run can tell."""
 
-    step: StepSpec | None = None  # the one that hides it; None for the run's input
+    step: StepSpec | None = None  # the one whose output it is, or stems from; None for the run's input
 
     def as_table(self, columns: Mapping[str, str | None] | None = None) -> Table:
         """Return a table that stands for it. Unless its columns are given, it has any column."""
@@ -89,7 +89,7 @@ def days(first: date | str, last: date | str) -> list[date]:
     return list(map(ComparableDate.fromordinal, range(start, end + 1)))
 
 
-def _like(declared: object, new: object, name: str) -> object:
+def _parse_override(declared: object, new: object, name: str) -> object:
     """Return the new value. Text such as `[a, b]` is read as YAML, unless it is set in place of a single value."""
     if not (isinstance(declared, list | dict | None) and isinstance(new, str) and new.lstrip().startswith(("[", "{"))):
         return new
@@ -103,7 +103,7 @@ def _override(values: dict[Any, object], path: str, new: object) -> bool:
     """Set a declared value, or by `a.b` one within a mapping, and return whether there is one."""
     for key in values:
         if as_text(key) == path:
-            values[key] = _like(values[key], new, path)
+            values[key] = _parse_override(values[key], new, path)
             return True
     for key, value in values.items():
         if isinstance(value, dict) and path.startswith(prefix := f"{as_text(key)}."):
@@ -141,7 +141,7 @@ class Environment(Mapping[str, Any]):
         self.identify(RunIdentity(f"{now:%Y%m%d-%H%M%S}-{os.urandom(3).hex()}", now.replace(microsecond=0), now.date()))
 
     def identify(self, identity: RunIdentity) -> None:
-        """Say which run this is, before any value is resolved."""
+        """Set the id and the times of the run. This must come before any value is resolved."""
         self.identity, self._functions["today"] = identity, ComparableDate.fromordinal(identity.today.toordinal())
         self._run.update(id=identity.id, started=identity.started)
 
@@ -155,7 +155,7 @@ class Environment(Mapping[str, Any]):
             del self._run["status"], self._run["error"]
 
     def timeless(self) -> "Environment":
-        """Return the environment with all that differs from run to run unknown."""
+        """Return a copy in which `today` and `run`, which differ from run to run, are unknown."""
         other = Environment(self.declared, {}, self.secrets)
         other._functions.update(today=Unknown(), run=Unknown())
         return other

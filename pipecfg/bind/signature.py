@@ -16,10 +16,14 @@ from pipecfg.io.locations import Access
 from pipecfg.protocols import Sql, StepContext, StrategyContext, Traits
 
 POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_USUAL_IMPORTS = {"pd": "pandas", "pl": "polars", "pa": "pyarrow"}
+_USUAL_IMPORTS |= {name: name for name in (*_USUAL_IMPORTS.values(), "pipecfg")}
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """A function that steps can name, with what its signature and its traits tell."""
+
     name: str
     function: Callable[..., Any]
     traits: Traits
@@ -29,6 +33,11 @@ class Strategy:
     input: Parameter | None
     locations: Mapping[str, Access]  # by the parameter that names each
     columns: Mapping[str, str | None] | None = None  # of its output, with their types, if it declares them
+
+    @property
+    def argument_parameters(self) -> list[Parameter]:
+        """The parameters that a step may name, without the input. A shorthand goes to the first."""
+        return [each for each in self.parameters.values() if each is not self.input]
 
     @property
     def reads(self) -> bool:
@@ -72,11 +81,11 @@ class Strategy:
 
     @cached_property
     def needs_spark(self) -> bool:
-        parts = (part for each in self.signature for part in _parts(each.annotation))
+        parts = (part for each in self.signature for part in annotation_parts(each.annotation))
         return self.traits.needs_spark or any(_is_spark_session(each) or frame_of(each) == "spark" for each in parts)
 
     @cached_property
-    def _supplied(self) -> list[Parameter]:
+    def _special_parameters(self) -> list[Parameter]:
         """The parameters that do not simply get the step's argument of their name."""
         return [
             each
@@ -85,8 +94,9 @@ class Strategy:
         ]
 
     def call(self, input: object, arguments: Mapping[str, object], context: StrategyContext) -> Any:
+        """Call the function, or during the check its `check` if it has one."""
         positional, named = [], dict(arguments)
-        for parameter in self._supplied:
+        for parameter in self._special_parameters:
             if parameter is self.input:
                 value = input
             elif parameter.name in self.parameters:
@@ -105,6 +115,7 @@ class Strategy:
 
 
 def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[False] | None = None) -> Strategy:
+    """Read a function's signature. `input` names the parameter for the previous output; False means none."""
     columns = getattr(function, "declared_columns", None)
     if is_step_class(function):
         function = function.as_function()  # type: ignore[attr-defined]
@@ -117,7 +128,10 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
     signature = tuple(each for each in declared if each is not rest and each.kind is not Parameter.VAR_POSITIONAL)
     parameters = {each.name: each for each in signature if not (_takes_context(each) or _takes_spark_session(each))}
     locations = {
-        name: part for name, each in parameters.items() for part in _parts(each.annotation) if isinstance(part, Access)
+        name: part
+        for name, each in parameters.items()
+        for part in annotation_parts(each.annotation)
+        if isinstance(part, Access)
     }
     traits = found if isinstance(found := getattr(function, "traits", None), Traits) else Traits()
     if input and input not in parameters:
@@ -127,17 +141,8 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
         chosen = _input_parameter({name: each for name, each in parameters.items() if name not in locations})
     if chosen and rest and chosen.kind is Parameter.POSITIONAL_ONLY:
         del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
-    return Strategy(
-        name,
-        function,
-        traits,
-        signature,
-        parameters,
-        rest,
-        chosen,
-        locations,
-        columns if isinstance(columns, dict) else None,
-    )
+    columns = columns if isinstance(columns, dict) else None
+    return Strategy(name, function, traits, signature, parameters, rest, chosen, locations, columns)
 
 
 def is_step_class(value: object) -> bool:
@@ -146,19 +151,22 @@ def is_step_class(value: object) -> bool:
 
 
 def takes_table(parameter: Parameter) -> bool:
-    return any(map(is_lazy, _parts(parameter.annotation)))
+    return any(map(is_lazy, annotation_parts(parameter.annotation)))
 
 
 def takes_sql(parameter: Parameter) -> bool:
-    return any(part is Sql for part in _parts(parameter.annotation)) and not takes_named_sql(parameter)
+    return any(part is Sql for part in annotation_parts(parameter.annotation)) and not takes_named_sql(parameter)
 
 
 def takes_named_sql(parameter: Parameter) -> bool:
     """Return whether the parameter takes plain text, and SQL only as the values of a mapping."""
-    return str in typing.get_args(parameter.annotation) and any(part is Sql for part in _parts(parameter.annotation))
+    return str in typing.get_args(parameter.annotation) and any(
+        part is Sql for part in annotation_parts(parameter.annotation)
+    )
 
 
 def _input_parameter(parameters: Mapping[str, Parameter]) -> Parameter | None:
+    """Return the parameter named `input`, or else a required first one, or else the first that defaults to None."""
     if "input" in parameters:
         return parameters["input"]
     first = next(iter(parameters.values()), None)
@@ -173,14 +181,14 @@ def _takes_context(parameter: Parameter) -> bool:
 
 
 def _takes_spark_session(parameter: Parameter) -> bool:
-    return any(map(_is_spark_session, _parts(parameter.annotation)))
+    return any(map(_is_spark_session, annotation_parts(parameter.annotation)))
 
 
 def _is_spark_session(kind: object) -> bool:
     return isinstance(kind, type) and kind.__name__ == "SparkSession" and kind.__module__.startswith("pyspark.sql.")
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
+def annotation_parts(annotation: Any) -> Iterator[Any]:
     """Yield an annotation and all that it is made of."""
     if annotation is not Any:
         yield annotation
@@ -188,7 +196,7 @@ def _parts(annotation: Any) -> Iterator[Any]:
         if typing.is_typeddict(annotation) and annotation.__module__.startswith("pipecfg."):
             parts = tuple(annotation.__annotations__.values())
         for part in parts:
-            yield from _parts(part)
+            yield from annotation_parts(part)
 
 
 def _evaluate(annotation: object, function: Callable[..., Any]) -> Any:
@@ -212,7 +220,3 @@ def _evaluate(annotation: object, function: Callable[..., Any]) -> Any:
             names[error.name] = import_module(_USUAL_IMPORTS[error.name])
         except (AttributeError, SyntaxError, TypeError):
             return Any
-
-
-_USUAL_IMPORTS = {"pd": "pandas", "pl": "polars", "pa": "pyarrow"}
-_USUAL_IMPORTS |= {name: name for name in (*_USUAL_IMPORTS.values(), "pipecfg")}

@@ -14,7 +14,7 @@ from pipecfg.spec.templates import parse_placeholders
 def with_sql_files(spec: StepSpec, strategy: Strategy, config: Config) -> StepSpec:
     """Return the step with the text of each file in its place. Raises `UsageError` if one cannot be read."""
     arguments = dict(spec.arguments)
-    first = next((each for each in strategy.parameters.values() if each is not strategy.input), None)
+    first = next(iter(strategy.argument_parameters), None)
     if first and takes_sql(first) and "file" in arguments and "file" not in strategy.parameters and not strategy.rest:
         arguments[first.name] = {"file": arguments.pop("file")}
     for name, parameter in strategy.parameters.items():

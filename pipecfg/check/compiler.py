@@ -14,7 +14,7 @@ from pipecfg.bind.scope import Names, Unknown
 from pipecfg.check.dependencies import Dependencies
 from pipecfg.check.names import undefined_names
 from pipecfg.check.walk import Walker
-from pipecfg.errors import NotFound, UsageError
+from pipecfg.errors import Fault, NotFound, UsageError
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.run.call import Reachability, StepCall
 from pipecfg.run.resources import Resources
@@ -38,7 +38,9 @@ def compile_pipeline(
     dry.resources.factories = {name: partial(_dry_resource, dry, name) for name in run.resources}
     compiler = _Compiler(dry, dependencies or Dependencies())
     run.steps = dry.steps = compiler.pipeline.steps
-    if not compiler.opens_with_list_shorthand():
+    if fault := compiler.step_read_as_job():
+        compiler.pipeline.faults = [fault]  # all others would follow from it
+    else:
         compiler.check_jobs(compiler.check_settings(), input, with_flow=with_flow)
     run.pending.engine, run.pending.memory = dry.pending.engine, dry.pending.memory
     run.job_order = list(compiler.pipeline.jobs)
@@ -66,22 +68,20 @@ class _Compiler:
         self.pipeline = CompiledPipeline(run.config, list(run.config.faults))
         self.walker = Walker(run, self.pipeline, dependencies)
 
-    def opens_with_list_shorthand(self) -> bool:
-        """`- select: [a, b]` as the pipeline's first entry reads as a job. All other faults would follow from that."""
+    def step_read_as_job(self) -> Fault | None:
+        """Return a fault if the first entry is a step such as `- select: [a, b]`, which reads as a job."""
         first, registry = self.config.jobs[0] if self.config.jobs else None, self.run.registry
         if not first or any(step.name in registry for step in first.steps) or first.name not in registry:
-            return False
-        strategy = registry[first.name]
-        argument = next((name for name, each in strategy.parameters.items() if each is not strategy.input), "input")
+            return None
+        argument = next((each.name for each in registry[first.name].argument_parameters), "input")
         message = (
             f"a first entry with a list is a job, so this is a job named '{first.name}' with no known step. "
             f"If it is a step, write it as {first.name}: {{{argument}: […]}}, or put the steps under a job's name"
         )
-        self.pipeline.faults = [self.config.document_of(first).fault(first.line, message)]
-        return True
+        return self.config.document_of(first).fault(first.line, message)
 
     def check_settings(self) -> Mapping[str, object]:
-        """Check all that is no job, and return the default options of plain functions."""
+        """Check the environment, the settings and the resources. Return the default options of plain functions."""
         run, config, environment = self.run, self.config, self.run.environment
         scope, anywhere = environment.scope({}), StepSpec("environment", "environment", None, None)
         for name in environment.undeclared if config.jobs else ():
@@ -105,6 +105,7 @@ class _Compiler:
         return settings.get("error_handling") or {}
 
     def check_jobs(self, defaults: Mapping[str, object], input: object, *, with_flow: bool) -> None:
+        """Bind the jobs, put them in running order, and check each. `defaults` are plain functions' options."""
         config, pipeline, registry = self.config, self.pipeline, self.run.registry
         pipeline.jobs = {job.name: bind_job(job, registry, defaults, config) for job in config.jobs}
         if config.flow and with_flow:
@@ -161,7 +162,7 @@ class _Compiler:
         self.pipeline.jobs = {name: jobs[name] for name in (*order, *unreached)}
 
     def _check_unreached(self, names: Iterable[str]) -> None:
-        """Check the jobs whose place in the flow is at fault."""
+        """Check jobs that have no place in the flow, as if any other might have run before them."""
         for name in names:
             self._assume_results(self.pipeline.jobs)
             self.walker.check_job(self.pipeline.jobs[name], Unknown(), Reachability.MAY_FAIL)
@@ -169,13 +170,11 @@ class _Compiler:
     def _assume_results(self, names: Iterable[str]) -> None:
         """Let the results of these jobs be named, even of those that a loop reaches later."""
         for job in map(self.pipeline.jobs.__getitem__, names):
-            stored = (step.options.get(option) for step in (job, *job.steps) for option in ("store", "rejects"))
-            for name in (job.name, *stored):
-                if isinstance(name, str):
-                    self.run.store.results.setdefault(name, Unknown(job.spec))
+            for name in job.result_names:
+                self.run.store.results.setdefault(name, Unknown(job.spec))
 
     def _check_value(self, spec: StepSpec, value: object, scope: Names, evaluate: Callable[[], object]) -> Any:
-        """Report the faults of a value that is no step's, and return it if it has none."""
+        """Report the faults of a value outside the jobs. Return what `evaluate` gives, or None if that fails."""
         errors = [error for each in placeholders(value) for error in undefined_names(each, scope, self.config)]
         result = None
         try:

@@ -1,4 +1,4 @@
-"""One step, tried without running it: its arguments are filled in, and it is called if its strategy is lazy."""
+"""Tries a step without running it: its arguments are filled in, and it is called only if its strategy is lazy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,7 +56,7 @@ def dry_run(
             break
         elif error.suggestion and (spec := with_suggestion(call.spec, error)) != call.spec:
             call = rebound(call, spec)
-        elif isinstance(error, UnknownColumn) and (table := attempt.input_with(str(error.near))) is not None:
+        elif isinstance(error, UnknownColumn) and (table := attempt.input_assuming(str(error.near))) is not None:
             call = replace(call, previous=table)
         elif (key := attempt.formula_at_fault(error)) and key not in blanked:
             blanked.add(key)
@@ -66,6 +66,8 @@ def dry_run(
 
 
 class _Attempt:
+    """One try at a step, which collects its errors and what is known of its arguments and output."""
+
     def __init__(self, call: StepCall, blanked: set[Key], job: BoundJob, dependencies: Dependencies) -> None:
         self.call, self.blanked, self.job, self.dependencies = call, blanked, job, dependencies
         self.context, self.scope, self.binding = RunningStep(call), call.scope, call.step.binding
@@ -145,7 +147,7 @@ class _Attempt:
         return Unknown().as_table() if takes_table(parameter) else Unknown()
 
     def _argument(self, binding: Binding, key: Key) -> dict[str, object]:
-        """A formula or a table that is not known yet gets a stand-in, so that the other columns can be followed."""
+        """Fill in one argument. An unknown formula or table gets a stand-in, so that other columns can be followed."""
         value = binding.arguments[key]
         if key in self.blanked:
             value = "null"
@@ -182,14 +184,15 @@ class _Attempt:
         return True
 
     def _as_unknown(self, value: object) -> Unknown:
-        """Return the `Unknown` for a value. That of a stored result names the step that makes it unknown."""
+        """Return the `Unknown` for a value. For a stored result, it names the step that makes that unknown."""
         results = self.call.run.store.results
         if isinstance(value, ContextReference) and value.references and value.path.partition(".")[0] in results:
             result = results[referenced_name(value.path, results)]
             return result if isinstance(result, Unknown) else Unknown(self.call.spec)
         return Unknown(self.call.spec)
 
-    def input_with(self, column: str) -> Table | None:
+    def input_assuming(self, column: str) -> Table | None:
+        """Return the previous table with this column added, or None if that is not the input or has it already."""
         previous = self.call.previous
         if self.binding is None or self.binding.input is not None or isinstance(previous, Unknown):
             return None
@@ -197,11 +200,12 @@ class _Attempt:
         return None if column in table.names else table.assuming(column)
 
     def formula_at_fault(self, error: UsageError) -> Key:
+        """Return the SQL argument that the error is in, if that can be told."""
         formulas = [key for key in self.binding.arguments if self.binding.takes_sql(key)] if self.binding else []
         return error.argument if error.argument in formulas else formulas[0] if len(formulas) == 1 else None
 
     def _misspelt_parameter(self, error: UsageError) -> UsageError | None:
-        """Where any name may be a key, as in `aggregate`, a misspelt `by` shows only as a senseless column."""
+        """Return a better error if a new column's name is a misspelt parameter, such as `by` in `aggregate`."""
         name, binding = error.argument, self.binding
         if not (name and binding) or name in binding.strategy.parameters:
             return None

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
@@ -13,7 +14,7 @@ from pipecfg.run.call import StepCall
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Template
+from pipecfg.spec.templates import Template, path_prefixes
 
 Edges = dict[str, set[str]]  # for each job, those that must run before it
 
@@ -25,7 +26,7 @@ class Cycle(UsageError):
 
 
 def in_running_order(jobs: Mapping[str, BoundJob], run: Run) -> dict[str, BoundJob]:
-    """Raises `Cycle` if there is no such order."""
+    """Return the jobs, each after those that it needs. Raises `Cycle` if there is no such order."""
     places, producers = {name: place for place, name in enumerate(jobs)}, _producers(jobs)
     before = {name: set(_named_jobs(job, producers, places, run)) for name, job in jobs.items()}
     is_one_file = len({job.spec.file for job in jobs.values()}) == 1
@@ -39,16 +40,15 @@ def _producers(jobs: Mapping[str, BoundJob]) -> dict[str, list[str]]:
     """Return the jobs that store each result."""
     producers: dict[str, list[str]] = {}
     for job in jobs.values():
-        stored = (step.options.get(option) for step in (job, *job.steps) for option in ("store", "rejects"))
-        for name in (job.name, *stored):
-            if isinstance(name, str):
-                producers.setdefault(name, []).append(job.name)
+        for name in job.result_names:
+            producers.setdefault(name, []).append(job.name)
     return producers
 
 
 def _named_jobs(
     job: BoundJob, producers: Mapping[str, list[str]], places: Mapping[str, int], run: Run
 ) -> Iterator[str]:
+    """Yield the jobs that this one names under `needs`, or whose results it uses."""
     needs = job.options.get("needs")
     yield from (
         name
@@ -57,38 +57,28 @@ def _named_jobs(
     )
     for step in (job, *job.steps):
         paths = [path for each in step.spec.placeholders() for path in each.references or ()]
-        names = [next((name for name in _prefixes(path) if name in producers), "") for path in paths]
+        names = [next((name for name in path_prefixes(path) if name in producers), "") for path in paths]
         for name in producers.keys() & {*names, *_queried(step, producers)}:
             earlier = [each for each in producers[name] if places[each] <= places[job.name]]
             if earlier or name not in run.environment:  # a value of that name is not waited for
                 yield from (each for each in earlier or producers[name][:1] if each != job.name)
 
 
-def _prefixes(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
-
-
 def _queried(step: BoundStep, producers: Mapping[str, list[str]]) -> Iterator[str]:
     """Yield the results that a step names in words, as an SQL query does."""
     if not (step.binding and step.strategy.traits.results) or step.binding.errors:
         return
-    arguments = {
-        str(name): value.with_nulls()
-        if isinstance(value, Template)
-        else Sql((value,))
-        if isinstance(value, str)
-        else None
-        for name, value in step.binding.arguments.items()
-    }
+    arguments = {str(name): _as_sql(value) for name, value in step.binding.arguments.items()}
     with suppress(UsageError):  # which the checker reports
         for name in step.strategy.traits.results(arguments) if None not in arguments.values() else ():
-            yield (
-                name
-                if name in producers
-                else next((each for each in producers if each.casefold() == name.casefold()), name)
-            )
+            alike = (each for each in producers if each.casefold() == name.casefold())
+            yield name if name in producers else next(alike, name)
+
+
+def _as_sql(value: object) -> Sql | None:
+    if isinstance(value, Template):
+        return value.with_nulls()
+    return Sql((value,)) if isinstance(value, str) else None
 
 
 def _order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, places: Mapping[str, int], run: Run) -> None:
@@ -99,18 +89,18 @@ def _order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, places: Map
     """
     touched = [(name, each) for name, job in jobs.items() for step in job.steps for each in _locations(step, run)]
     writes = [(name, each) for name, each in touched if each.writes]
-    wishes = set[tuple[int, int, int]]()  # how weak each is, and the places of the job that waits and of the other
+    candidates = set[tuple[int, int, int]]()  # priority, the place of the job that waits, and that of the other
     for name, location in touched:
         for writer, target in writes:
             if writer == name or not target.overlaps(location):
                 continue
             is_sure = jobs[name].spec.file != jobs[writer].spec.file and "*" not in (location.identity, target.identity)
             earlier, later = sorted((places[name], places[writer]))
-            wishes.add((2, later, earlier))
+            candidates.add((2, later, earlier))
             if not location.writes and (is_sure or places[writer] == earlier):
-                wishes.add((places[writer] == later, places[name], places[writer]))
+                candidates.add((places[writer] == later, places[name], places[writer]))
     names = list(jobs)
-    for _, waits, other in sorted(wishes):
+    for _, waits, other in sorted(candidates):
         if names[other] not in before[names[waits]] and not _needs(names[other], names[waits], before):
             before[names[waits]].add(names[other])
 
@@ -125,6 +115,7 @@ def _locations(step: BoundStep, run: Run) -> list[Location]:
 
 
 def _needs(job: str, other: str, before: Edges) -> bool:
+    """Return whether the job runs after the other, directly or through further jobs."""
     seen, waiting = {job}, [job]
     while waiting and other not in seen:
         waiting += (new := before[waiting.pop()] - seen)
@@ -134,20 +125,17 @@ def _needs(job: str, other: str, before: Edges) -> bool:
 
 def _sorted(before: Edges, places: Mapping[str, int]) -> list[str]:
     """Take the first job in file order that is ready, again and again."""
-    waiting, after = {name: set(each) for name, each in before.items()}, dict[str, list[str]]()
-    for name, earlier in before.items():
-        for each in earlier:
-            after.setdefault(each, []).append(name)
-    ready, order = sorted((places[name], name) for name in before if not before[name]), []
-    while ready:
+    sorter, ready, order = TopologicalSorter(before), list[tuple[int, str]](), list[str]()
+    with suppress(CycleError):  # which is found again below, starting at the first job
+        sorter.prepare()
+    while sorter.is_active():
+        for name in sorter.get_ready():
+            heapq.heappush(ready, (places[name], name))
         order.append(name := heapq.heappop(ready)[1])
-        for each in after.get(name, ()):
-            waiting[each].remove(name)
-            if not waiting[each]:
-                heapq.heappush(ready, (places[each], each))
-    if len(order) < len(before):
-        path = [next(name for name in before if waiting[name])]
-        while (name := min(waiting[path[-1]], key=places.__getitem__)) not in path:
+        sorter.done(name)
+    if stuck := before.keys() - order:
+        path = [min(stuck, key=places.__getitem__)]
+        while (name := min(before[path[-1]] & stuck, key=places.__getitem__)) not in path:
             path.append(name)
         raise Cycle(path[path.index(name) :])
     return order

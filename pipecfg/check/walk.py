@@ -24,6 +24,8 @@ from pipecfg.spec.templates import InvalidPlaceholder, Placeholder
 
 
 class Walker:
+    """Checks jobs one after another, and notes on each what it depends on and stores."""
+
     def __init__(self, run: Run, pipeline: CompiledPipeline, dependencies: Dependencies) -> None:
         self.run, self.config, self.pipeline, self.dependencies = run, run.config, pipeline, dependencies
         self._producers: dict[str, BoundJob] = {}  # the job that stores each result
@@ -34,7 +36,7 @@ class Walker:
     def check_job(self, job: BoundJob, input: object, reachability: Reachability = Reachability.CERTAIN) -> None:
         self._job = job
         self._check_needs(job)
-        self._note_results(job, [job.input_from])
+        self._note_used_results(job, [job.input_from])
         output = self._check(StepCall(self.run, job, input, reachability=reachability))
         if job is not self.pipeline.finally_:
             sources = map(self.pipeline.jobs.__getitem__, job.results_from)
@@ -75,6 +77,7 @@ class Walker:
         return output
 
     def _check_strategy(self, call: StepCall, step: BoundStep) -> object:
+        """Dry-run a step, report its errors, and return what is known of its output."""
         dependencies, job = self.dependencies, self._job
         if call.reachability is Reachability.WILL_NOT_RUN:  # so its values need not exist, and it touches nothing
             call = rebound(call, replace_placeholders(call.spec, _unresolved))
@@ -87,10 +90,11 @@ class Walker:
                 self._reachability = Reachability.MAY_NOT_RUN
             if traits.results and not step.binding.errors and not any(map(_is_unknown, step.arguments.values())):
                 with suppress(UsageError):  # the dry run has reported it
-                    self._note_results(step, map(self.run.store.find, traits.results(step.arguments)))
+                    self._note_used_results(step, map(self.run.store.find, traits.results(step.arguments)))
         return output
 
     def _check_option(self, option: str, action: Action, options: Mapping[str, object], call: StepCall) -> object:
+        """Check `action` inside one option, and return what is known of the output."""
         names = [name for name in settings_of(option) if options.get(name) is not None]
         settings = {name: self._setting(option, name, call) for name in names}
         check: Callable[..., object] | None = getattr(module_of(option), "check", None)
@@ -106,6 +110,7 @@ class Walker:
         return output
 
     def _setting(self, option: str, name: str, call: StepCall) -> object:
+        """Return the value of an option's setting, or `Unknown` if it has a fault or only the run can tell."""
         value = call.step.options[name]
         if call.reachability < Reachability.WILL_NOT_RUN or not isinstance(value, Placeholder):
             try:
@@ -157,15 +162,17 @@ class Walker:
                 broken.append(placeholder)
                 self._report_at(call.step, *errors)
             else:
-                self._note_results(call.step, named_results(placeholder, scope))
+                self._note_used_results(call.step, named_results(placeholder, scope))
         if not broken:
             return call
         return rebound(call, replace_placeholders(spec, lambda each: _unresolved(each) if each in broken else each))
 
     def _note_stored(self, name: str) -> None:
+        """Note that the current job stores the result of this name."""
         self._producers[name], self._job.stores[name] = self._job, self.run.store.results[name]
 
-    def _note_results(self, step: BoundStep, names: Iterable[str | None]) -> None:
+    def _note_used_results(self, step: BoundStep, names: Iterable[str | None]) -> None:
+        """Note that the step uses these results, so that its job depends on those that store them."""
         for name in self._producers.keys() & names:
             step.results.add(name)
             self._depend_on(producer := self._producers[name])

@@ -40,8 +40,7 @@ def find_strategy(name: str, registry: Registry) -> Strategy:
 def parse_arguments(strategy: Strategy, texts: Iterable[str]) -> dict[str, object]:
     """Parse texts that are KEY=VALUE, or a value alone for the first argument. SQL keeps its quotes."""
     parameters = strategy.parameters
-    first = next((each for each in parameters.values() if each is not strategy.input), None)
-    first = first or (strategy.input if not strategy.rest else None)
+    first = next(iter(strategy.argument_parameters), None if strategy.rest else strategy.input)
     arguments: dict[str, object] = {}
     for text in texts:
         key, equals, value = text.partition("=")

@@ -1,4 +1,4 @@
-"""The step loop: fill in the arguments, call, hand on."""
+"""Runs a job's steps: fills in each one's arguments, calls its strategy, and hands the output to the next."""
 
 from collections.abc import AsyncIterator, Callable, Mapping
 from functools import partial
@@ -24,6 +24,7 @@ def run_step(call: StepCall) -> object:
 
 
 def options_of(call: StepCall) -> Mapping[str, object]:
+    """Return the step's options. In a job that is cached step by step, a plain function has `cache` by default."""
     step = call.step
     if call.cached and step.binding and not step.strategy.traits.declared:
         return {"cache": True, **step.options}
@@ -33,12 +34,12 @@ def options_of(call: StepCall) -> Mapping[str, object]:
 def _run_each_step(call: StepCall) -> object:
     job, run, output = call.step, call.run, call.previous
     assert isinstance(job, BoundJob)
-    # Where it is known whether the job has anything new to work on: after its last incremental step.
-    loading = [place for place, step in enumerate(job.steps, 1) if step.is_incremental] if run.loads else []
-    decided_at = loading[-1] if loading else 0 if run.loads and job.loads_from else None
+    # A job without new rows ends after its last incremental step, or at once if it only builds on other jobs' loads.
+    loads = [place for place, step in enumerate(job.steps) if step.is_incremental] if run.loads else []
+    may_end_at = loads[-1] + 1 if loads else 0 if run.loads and job.loads_from else None
     has_new_rows = not run.with_new_rows.isdisjoint(job.loads_from)
     for place, step in enumerate([*job.steps, None]):
-        if place == decided_at and not has_new_rows:
+        if place == may_end_at and not has_new_rows:
             from pipecfg.run.idle import skip_the_rest
 
             return skip_the_rest(call, place)
@@ -46,13 +47,14 @@ def _run_each_step(call: StepCall) -> object:
             run.listeners.emit("before_step", Event(step.spec, raw_input=output, strategy=step.strategy))
             output = run_step(call.of(step, output))
             run.listeners.emit("after_step", Event(step.spec, output))
-            has_new_rows |= place + 1 in loading and not (isinstance(output, Table) and len(output) == 0)
+            has_new_rows |= place in loads and not (isinstance(output, Table) and len(output) == 0)
     if has_new_rows:
         run.with_new_rows.add(job.name)
     return output
 
 
 def call_strategy(call: StepCall) -> object:
+    """Fill in a step's input and arguments, and return what its strategy gives. Its options are left to the caller."""
     binding, scope = call.step.binding, call.scope
     assert binding
     strategy = binding.strategy
@@ -79,6 +81,7 @@ def at_most_once(context: RunningStep, invoke: Callable[[], object]) -> object:
 
 
 def _invoke(context: RunningStep) -> object:
+    """Call the strategy, tell the listeners what it has read, and return the output as the run keeps it."""
     call, binding, arguments = context.call, context.bound.binding, context.arguments
     assert binding
     strategy, run = binding.strategy, call.run
@@ -101,6 +104,7 @@ def _only_acts(strategy: Strategy) -> bool:
 
 
 def _bare_names_hint(values: list[object], call: StepCall) -> str:
+    """Return a hint for an error message if one of the values is a stored result's name as plain text."""
     names = (each for each in values if isinstance(each, str) and each in call.run.store.results)
     return "".join(f" (it got the text '{name}'; for that result, write context:{name})" for name in names)
 

@@ -1,4 +1,4 @@
-"""A file or a mapping to a `Config`. Faults of shape are collected, so that `check` can report all at once."""
+"""Loads a file or a mapping as a `Config`. Its faults are collected, so that `check` can report all at once."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -49,6 +49,8 @@ def load_text(text: str, file: str, folder: Path) -> Config:
 
 
 class _Loader:
+    """Reads one file's sections. `line` and `end` are the first and the last line of what a method reads."""
+
     def __init__(self, document: Document, faults: list[Fault]) -> None:
         self.document, self.faults = document, faults
 
@@ -117,7 +119,7 @@ class _Loader:
             from pipecfg.spec.triggers import read_triggers
 
             config = replace(config, triggers=tuple(read_triggers(*section("triggers"), self.report)))
-        for part in (_Part(self, own, *section("tests")), *parts):
+        for part in (_FileContents(self, own, *section("tests")), *parts):
             if part.tests is not None and jobs:
                 from pipecfg.spec.cases import read_tests
 
@@ -127,7 +129,9 @@ class _Loader:
                 config = replace(config, tests=config.tests + tests)
         return replace(config, faults=tuple(self.faults))
 
-    def included(self, patterns: object, line: int | None, folder: Path) -> tuple[tuple[str, ...], list["_Part"]]:
+    def included(
+        self, patterns: object, line: int | None, folder: Path
+    ) -> tuple[tuple[str, ...], list["_FileContents"]]:
         """Return the patterns under `include`, and what each of their files holds."""
         listed = [patterns] if isinstance(patterns, str) else patterns or []
         if not isinstance(listed, list) or not all(isinstance(each, str) for each in listed):
@@ -142,9 +146,10 @@ class _Loader:
             except UsageError as error:
                 self.report(line_of(listed, index, line), error)
         files.pop((folder / Path(self.document.file).name).resolve(), None)
-        return tuple(listed), [part for path in files.values() if (part := self.part(path, folder))]
+        return tuple(listed), [part for path in files.values() if (part := self.included_file(path, folder))]
 
-    def part(self, path: Path, folder: Path) -> "_Part | None":
+    def included_file(self, path: Path, folder: Path) -> "_FileContents | None":
+        """Return what an included file holds, or None if it cannot be parsed."""
         label = Config(self.document, folder).label_of(path)
         try:
             document, root, faults = parse_yaml(read_text(folder / path), label)
@@ -164,9 +169,10 @@ class _Loader:
             loader.report(line, "the steps of an included file must stand under the name of a job")
         elif entries is not None:
             jobs = loader.jobs(entries, line, loader.end_of(root, "pipeline", len(document.lines)))
-        return _Part(loader, jobs, root.get("tests"), line_of(root, "tests"))
+        return _FileContents(loader, jobs, root.get("tests"), line_of(root, "tests"))
 
-    def without_repeats(self, jobs: tuple[JobSpec, ...], parts: list["_Part"]) -> tuple[JobSpec, ...]:
+    def without_repeats(self, jobs: tuple[JobSpec, ...], parts: list["_FileContents"]) -> tuple[JobSpec, ...]:
+        """Return the first job of each name, and report the others."""
         loaders, found = {part.loader.document.file: part.loader for part in parts}, dict[str, JobSpec]()
         for job in jobs:
             if (first := found.setdefault(job.name, job)) is not job:
@@ -282,6 +288,7 @@ class _Loader:
         return spec(arguments, lines=beside | {as_text(each): at[each] for each in value})
 
     def options(self, entry: Mapping[Any, Any], name_key: object) -> dict[str, object]:
+        """Return what stands beside the name of a step or a job, and report the keys that are no options."""
         options = {}
         for key in (key for key in entry if key != name_key):
             name, line = key, line_of(entry, key)
@@ -298,8 +305,8 @@ class _Loader:
         return options
 
 
-class _Part(NamedTuple):
-    """The jobs and the unread tests of one file."""
+class _FileContents(NamedTuple):
+    """The jobs of one file, and its tests as the YAML has them."""
 
     loader: _Loader
     jobs: tuple[JobSpec, ...]

@@ -97,12 +97,18 @@ class ResourceReference(ContextReference):
 
 def referenced_name(path: str, names: Mapping[str, object]) -> str:
     """Return the name that `NAME.KEY…` starts with. A name may hold dots itself."""
-    name = path
-    while name not in names:
-        if "." not in name:
-            raise UsageError(f"there is no stored result or environment value '{name}'", name, names)
-        name = name.rpartition(".")[0]
-    return name
+    for name in path_prefixes(path):
+        if name in names:
+            return name
+    first = path.partition(".")[0]
+    raise UsageError(f"there is no stored result or environment value '{first}'", first, names)
+
+
+def path_prefixes(path: str) -> Iterator[str]:
+    """Yield `a.b.c`, then `a.b`, then `a`."""
+    while path:
+        yield path
+        path = path.rpartition(".")[0]
 
 
 @dataclass(frozen=True)
@@ -184,7 +190,7 @@ def parse_placeholders(value: object, line: int | None, report: Callable[[UsageE
 
 
 def parse_condition(value: object, line: int | None, report: Callable[[UsageError], None]) -> Any:
-    """Parse a condition like `with_placeholders`, but take text for an expression even without `${}`."""
+    """Parse a condition as `parse_placeholders` does, but take text for an expression even without `${}`."""
     if (
         isinstance(value, str)
         and "${" not in value

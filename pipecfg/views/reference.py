@@ -51,9 +51,7 @@ def markdown_section(strategy: Strategy) -> str:
 def describe_strategy(strategy: Strategy) -> dict[str, Any]:
     """Return the strategy's reference as data for JSON."""
     prose, examples = _split_docstring(strategy)
-    named = [
-        _describe_parameter(each.name, each) for each in strategy.parameters.values() if each is not strategy.input
-    ]
+    named = [_describe_parameter(each.name, each) for each in strategy.argument_parameters]
     rest = [_describe_parameter("any name", strategy.rest) | {"required": False}] if strategy.rest else []
     texts = {"name": strategy.name, "summary": summary(strategy), "description": "\n\n".join(prose)}
     return texts | {"examples": examples, "arguments": named + rest}
@@ -107,9 +105,10 @@ def _docstring(strategy: Strategy) -> str:
 
 
 def _argument_rows(strategy: Strategy) -> list[tuple[str, str, str]]:
-    named = (each for each in strategy.parameters.values() if each is not strategy.input)
+    parameters = strategy.argument_parameters
+    named = [(f"`{each.name}`", describe_type(each.annotation), _default(each)) for each in parameters]
     rest = [("any name", describe_type(strategy.rest.annotation), "")] if strategy.rest else []
-    return [*((f"`{each.name}`", describe_type(each.annotation), _default(each)) for each in named), *rest]
+    return named + rest
 
 
 def _default(parameter: Parameter) -> str:

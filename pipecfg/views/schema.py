@@ -205,14 +205,13 @@ def _single_name_definitions(options: list[str]) -> Schema:
 
 
 def _required(strategy: Strategy) -> list[str]:
-    parameters = strategy.parameters.values()
-    return [each.name for each in parameters if each is not strategy.input and each.default is Parameter.empty]
+    return [each.name for each in strategy.argument_parameters if each.default is Parameter.empty]
 
 
 def _strategy(strategy: Strategy) -> Schema:
     input, parameters = strategy.input, strategy.parameters
     arguments = {name: {} if each is input else _argument(each) for name, each in parameters.items()}
-    first = next((name for name, each in parameters.items() if each is not input), None)
+    first = next((each.name for each in strategy.argument_parameters), None)
     file = _mapping({"file": {"type": "string", "description": "A .sql file."}}, ["file"])
     for name in (name for name, each in parameters.items() if takes_sql(each)):
         arguments[name] = {"description": arguments[name].get("description", ""), "anyOf": [arguments[name], file]}
