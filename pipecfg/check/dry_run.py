@@ -11,7 +11,6 @@ from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import as_table, from_user
 from pipecfg.check.dependencies import Dependencies, InputState
-from pipecfg.check.habits import habit_behind
 from pipecfg.check.recovery import map_values, rebound, with_suggestion
 from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
 from pipecfg.protocols import Table, UnknownUntilRun
@@ -36,6 +35,8 @@ def dry_run(
         step.arguments = attempt.arguments
         if not attempt.errors:
             break
+        from pipecfg.check.habits import habit_behind
+
         if habits := [habit for each in attempt.errors if (habit := habit_behind(each, call))]:
             found |= {str(each.error): each.error for each in habits}
             if habits[0].corrected is None:

@@ -1,10 +1,10 @@
 """Strategies that change a table's columns and keep its rows."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 import polars as pl
-from toolz import groupby
 
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.plugins import strategy
@@ -121,11 +121,9 @@ def _require_one_spelling(formulas: Mapping[str, Sql], plan: Plan) -> None:
     """Refuse `amount: Amount * 2`, which may mean to replace the column or to add one."""
     from pipecfg.sql.parse import column_names
 
-    spellings = groupby(str.casefold, plan.columns)
+    spellings = Counter(map(str.casefold, plan.columns))
     doubtful = {
-        name.casefold(): name
-        for name in formulas
-        if name not in plan.columns and len(spellings.get(name.casefold(), ())) == 1
+        name.casefold(): name for name in formulas if name not in plan.columns and spellings[name.casefold()] == 1
     }
     for key, formula in formulas.items() if doubtful else ():
         for used in column_names(formula):

@@ -5,7 +5,6 @@ from functools import partial, reduce
 from typing import Annotated, Any, Literal
 
 from pipecfg.errors import DataError, NotFound, UsageError
-from pipecfg.io.atomic.file_sink import TableFormats, sink_for
 from pipecfg.io.conditions import Condition
 from pipecfg.io.locations import is_web
 from pipecfg.io.loop_writes import LoopItem
@@ -209,6 +208,8 @@ def write(
             raise UsageError(message, "partition_by" if partition_by else mode)
         _write_to_database(input, database, table, key or partition_by, options)
     else:
+        from pipecfg.io.atomic.file_sink import TableFormats, sink_for
+
         assert path
         with about("partition_by"):
             keys = _find_columns(input, partition_by)

@@ -1,10 +1,10 @@
 """Columns of different types brought to one, and tables put one below the other."""
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import polars as pl
-from toolz import groupby
 
 from pipecfg.errors import ColumnTypeError
 from pipecfg.tables.columns import EMPTY, common_type, type_name
@@ -30,9 +30,10 @@ def shared_type(columns: Iterable[tuple[str, pl.DataType]], advice: str) -> pl.D
     return shared
 
 
-def _by_folded_name(names: Iterable[str]) -> dict[str, str]:
+def _by_folded_name(names: Collection[str]) -> dict[str, str]:
     """Map casefolded names to names, without those that differ only in case and so must be spelled exactly."""
-    return {folded: alike[0] for folded, alike in groupby(str.casefold, names).items() if len(alike) == 1}
+    spellings = Counter(map(str.casefold, names))
+    return {name.casefold(): name for name in names if spellings[name.casefold()] == 1}
 
 
 def stacked(plans: Sequence[Plan]) -> Plan:

@@ -29,6 +29,15 @@ def test_a_run_imports_no_other_command():
     assert not {"pipecfg.testing.runner", "pipecfg.views", "pipecfg.cli.graph", "polars"} & set(loaded)
 
 
+def test_a_run_that_only_reads_imports_no_writer(project):
+    project.write("numbers.csv", "n\n1\n")
+    steps = "read?numbers.csv|filter?n > 0|aggregate?total=sum(n)|sort?total"
+    code = f"import sys, pipecfg.cli; pipecfg.cli.main(['run', '-e', '{steps}'], standalone_mode=False)"
+    command = [sys.executable, "-c", f"{code}; print(*sys.modules)"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert not {"pipecfg.io.atomic.file_sink", "pipecfg.check.habits", "toolz", "duckdb"} & set(loaded)
+
+
 @pytest.mark.parametrize(
     ("steps", "values"),
     [

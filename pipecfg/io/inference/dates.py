@@ -68,7 +68,8 @@ class DateTimeSpelling(Spelling):
         return {f"^{form}{time}$": order for form, order in forms.items()}
 
     def may_match(self, value: str) -> bool:
-        return any(re.match(form, value) for form in self._forms())
+        has_digit = any(map(str.isdigit, value))  # for other text, the forms need not be compiled
+        return has_digit and any(re.match(form, value) for form in self._forms())
 
     def cell_format(self) -> CellFormat | None:
         order = self.convention[:1] or "y"

@@ -5,7 +5,6 @@ from functools import reduce
 from typing import NamedTuple
 
 import polars as pl
-from toolz import partition_all
 
 from pipecfg.engines.duckdb import expressions as duck
 from pipecfg.engines.polars.expressions import by_value, casts, dates, lists, logic, numbers, regex, text
@@ -221,6 +220,8 @@ class ExpressionCompiler:
 
 def _long_case(node: Call, wanted: pl.Expr) -> pl.Expr:
     """Compute a CASE a few branches at a time, each time for the rows that are still undecided."""
+    from toolz import partition_all
+
     *pairs, otherwise = node.arguments
     names = sorted(referenced_columns(node))
     row, value, is_decided = (f"__pipecfg_case_{part}" for part in ("row", "value", "decided"))
