@@ -276,7 +276,17 @@ def test_the_systems_certificates_are_trusted(project, serve, monkeypatch, reque
 
 
 @pytest.mark.parametrize(
-    "more", [{"meta": {"after": "x"}}, {"After": 7}, {"has_more": True}, {"_links": {"next": {"href": "/b"}}}]
+    "more",
+    [
+        {"meta": {"after": "x"}},
+        {"After": 7},
+        {"has_more": True},
+        {"_links": {"next": {"href": "/b"}}},
+        {"meta": {"total_count": 2}},
+        {"totalPages": 3},
+        {"continuationToken": "x"},
+        {"IsTruncated": True},
+    ],
 )
 def test_a_wrong_cursor_path_does_not_end_paging(project, serve, more):
     config = step(serve(reply({"rows": [1], **more})), records="rows", next={"param": "c", "from": "paging.after"})
@@ -284,5 +294,5 @@ def test_a_wrong_cursor_path_does_not_end_paging(project, serve, more):
 
 
 def test_an_only_page_may_lack_its_cursor(project, serve):
-    only = reply({"rows": [1], "nextSyncToken": "x", "has_more": False})
+    only = reply({"rows": [1], "nextSyncToken": "x", "has_more": False, "total": 1, "pages": 1})
     assert project.result(step(serve(only), records="rows", next={"param": "c", "from": "nextPageToken"})) == [1]

@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 Pagination = TypedDict("Pagination", {"param": str, "from": str, "by": Literal["rows"]}, total=False)
 _MISSING = object()
-_MORE = r"has(more|next)(pages?)?|next(page)?(cursor|token|url|link|offset)?"  # keys that promise a page
+# Keys that promise a page.
+_MORE = (
+    r"(has)?(more|next)(pages?|results|records|items)?|(is)?truncated|scrollid"
+    r"|(next|continuation)(page)?(cursor|token|marker|url|uri|link|offset|key)?|cursor|marker"
+)
+_TOTAL = r"x?total(count|results|records|items|rows|size|elements|entries|hits)?|(odata)?count"
+_PAGES = r"x?totalpages|pagecount|(num|last)pages?|pages"
 
 
 async def fetch_all_records(client: HttpClient, path: str, pagination: Pagination, max_pages: int) -> list[Any]:
@@ -54,7 +60,7 @@ async def fetch_all_records(client: HttpClient, path: str, pagination: Paginatio
             raise DataError(f"{response.label} has more than {max_pages:,} pages; 'max_pages' allows more")
         rows += page_rows
         if number == 1 and cursor_path and _get_path(page, cursor_path) is _MISSING:
-            _refuse_other_cursor(page, cursor_path, response)
+            _refuse_other_cursor(page, len(page_rows), cursor_path, response)
             client.context.log.warning(f"the first page has no '{cursor_path}', so it is taken to be the only one")
         if counter:
             following = _advance(url, counter, len(page_rows) if by_rows else 1)
@@ -67,23 +73,26 @@ async def fetch_all_records(client: HttpClient, path: str, pagination: Paginatio
     return rows
 
 
-def _refuse_other_cursor(page: Any, cursor_path: str, response: HttpResponse) -> None:
+def _refuse_other_cursor(page: Any, rows: int, cursor_path: str, response: HttpResponse) -> None:
     """Raise if a page without `cursor_path` shows in another way that more follow. A last page may just lack it."""
     problem = f"the first page of {response.label} has no '{cursor_path}'"
     if _next_link(response):
         raise DataError(f"{problem}, but its Link header names a next page; leave 'next' out to follow that")
-    for path in _filled_paths(page):
-        if re.fullmatch(_MORE, key := _last_key(path)) or get_close_matches(key, [_last_key(cursor_path)], cutoff=0.8):
+    headers = ((name, value) for name, value in response.raw.headers.items() if "total" in name)
+    for path, value in [*_filled_paths(page), *headers]:
+        key, number = _last_key(path), int(value) if str(value).isdecimal() else 0
+        is_counted = (re.fullmatch(_TOTAL, key) and number > rows) or (re.fullmatch(_PAGES, key) and number > 1)
+        if is_counted or re.fullmatch(_MORE, key) or get_close_matches(key, [_last_key(cursor_path)], cutoff=0.8):
             raise DataError(f"{problem}, but its '{path}' shows that more follow; check 'from' against the API")
 
 
-def _filled_paths(value: Any, prefix: str = "") -> Iterator[str]:
-    """Yield the dotted path of each text, number or flag outside lists that is not empty, zero or false."""
+def _filled_paths(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each text, number or flag outside lists that is not empty, zero or false, after its dotted path."""
     for key, item in value.items() if isinstance(value, dict) else ():
         if isinstance(item, dict):
             yield from _filled_paths(item, f"{prefix}{key}.")
         elif item and not isinstance(item, list):
-            yield f"{prefix}{key}"
+            yield f"{prefix}{key}", item
 
 
 def _last_key(path: str) -> str:
