@@ -136,3 +136,11 @@ def test_a_line_that_was_appended_in_part_is_an_error(project):
     project.write("inbox/a.csv", "n\n1\n25\n3\n")
     assert "cannot be told" in project.command("run", config).stderr
     assert project.read("t.csv") == "n\n1\n2\n"
+
+
+def test_a_batch_replaces_no_earlier_one_in_a_store_unasked(project, s3):
+    config = f"- read: inbox\n  incremental: files\n- write: {s3.url}/t.csv"
+    project.write("inbox/a.csv", "n\n1\n")
+    run(project, config)
+    project.write("inbox/b.csv", "n\n2\n")
+    assert "with only the new rows" in project.command("run", config).stderr

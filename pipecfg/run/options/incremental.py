@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 from datetime import timedelta
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pipecfg.bind.scope import Unknown
 from pipecfg.errors import UsageError
@@ -23,12 +23,14 @@ class ByColumn(TypedDict):
     column: str
     start: NotRequired[Any]
     overlap: NotRequired[Annotated[str, Validator(_parse_overlap)]]
+    new_source: NotRequired[Literal["continue", "separate"]]
 
 
 class Settings(NamedTuple):
     column: str | None  # None for new files
     start: object = None
     overlap: timedelta | float | None = None
+    new_source: str | None = None
 
 
 def run(action: Action, call: StepCall, *, incremental: str | ByColumn) -> Any:
@@ -63,6 +65,5 @@ def with_mark(call: StepCall, mark: object, increment: Increment | None) -> Step
 def _settings(value: str | ByColumn) -> Settings:
     if isinstance(value, str):
         return Settings(None if value == FILES else value)
-    return Settings(
-        value["column"], value.get("start"), _parse_overlap(value["overlap"]) if "overlap" in value else None
-    )
+    overlap = _parse_overlap(value["overlap"]) if "overlap" in value else None
+    return Settings(value["column"], value.get("start"), overlap, value.get("new_source"))

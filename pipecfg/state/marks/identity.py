@@ -19,7 +19,7 @@ from pipecfg.security.redaction import CREDENTIAL
 from pipecfg.spec.scalars import as_text
 from pipecfg.spec.templates import Template, placeholders, resolve
 from pipecfg.state.journal.definitions import digest, place_of
-from pipecfg.state.marks.store import Mark, MarkStore
+from pipecfg.state.marks.store import Mark
 
 
 def loads_of(run: Run, pipeline: CompiledPipeline) -> list[dict[str, Any]]:
@@ -33,11 +33,9 @@ def loads_of(run: Run, pipeline: CompiledPipeline) -> list[dict[str, Any]]:
 def new_mark(run: Run, pipeline: CompiledPipeline, step: BoundStep, names: Mapping[str, object]) -> Mark:
     """Return the step's mark as it is before any run."""
     job = pipeline.jobs[step.spec.job]
-    ordinal = [each for each in job.steps if each.is_incremental].index(step)
     source = ", ".join(place_of(each) for each in _locations(run, step, names)) or step.spec.name
     source += f" with {', '.join(values)}" if (values := list(_settings_used(run, step))) else ""
-    source += f" #{ordinal + 1}" if ordinal else ""
-    source += f" for {as_text(item)}" if not isinstance(item := names.get("item", Unknown()), Unknown) else ""
+    source += "".join(_place_in_job(pipeline, step, names))
     targets, appends = set[str](), set[str]()
     for writer in writers_after(pipeline, step):
         own = names if writer.spec.job == job.name and "foreach" not in writer.options else {"item": Unknown()}
@@ -47,6 +45,45 @@ def new_mark(run: Run, pipeline: CompiledPipeline, step: BoundStep, names: Mappi
             appends |= set() if writer.strategy.is_repeatable(writer.arguments) else places
     mask = run.environment.secrets.mask
     return Mark(job.name, mask(source), sorted(map(mask, targets)), sorted(map(mask, appends)))
+
+
+def _place_in_job(pipeline: CompiledPipeline, step: BoundStep, names: Mapping[str, object]) -> tuple[str, str]:
+    """Return the ends of a source's name that tell a job's incremental steps apart, and a loop's items."""
+    ordinal = [each for each in pipeline.jobs[step.spec.job].steps if each.is_incremental].index(step)
+    item = names.get("item", Unknown())
+    return f" #{ordinal + 1}" if ordinal else "", "" if isinstance(item, Unknown) else f" for {as_text(item)}"
+
+
+def marks_of(stored: list[Mark], pipeline: CompiledPipeline, call: StepCall, source: str) -> list[Mark]:
+    """Return the marks that a step has with this source, or had with others, the latest last."""
+    others = {job.name for job in pipeline.config.jobs} - {call.spec.job}  # a job that is gone may have been renamed
+    ordinal, item = _place_in_job(pipeline, call.step, call.names)
+
+    def is_of_step(name: str) -> bool:
+        if item and " for " in name and not name.endswith(item):
+            return False
+        return "".join(re.findall(r"( #\d+)(?: for .*)?$", name)) == ordinal
+
+    return [each for each in stored if each.job not in others and (each.source == source or is_of_step(each.source))]
+
+
+def origin_of(mark: Mark) -> str:
+    """Return the database, URL, path or function of a mark's source, without its table and settings."""
+    return re.split(r": | with | #\d| for ", mark.source)[0]
+
+
+def steps_fed_by(pipeline: CompiledPipeline, source: BoundStep) -> Iterator[BoundStep]:
+    """Yield the steps whose output stems from the rows that this one hands on."""
+    first, results = pipeline.jobs[source.spec.job], set[str]()
+    for job in [first, *consumers(pipeline, first)]:
+        is_fed = job.input_from in results or (pipeline.follows_flow and job is not first and first.name in results)
+        for step in job.steps:
+            takes_previous = step.binding and step.strategy.input and step.binding.input is None
+            is_fed = step is source or bool(is_fed and takes_previous) or not results.isdisjoint(step.results)
+            if is_fed:
+                results |= job.stores.keys() - {job.name}
+                yield step
+        results |= {job.name} if is_fed else set()
 
 
 def writers_after(pipeline: CompiledPipeline, step: BoundStep) -> Iterator[BoundStep]:
@@ -66,15 +103,13 @@ def consumers(pipeline: CompiledPipeline, job: BoundJob) -> list[BoundJob]:
     return list(found.values())[1:]
 
 
-def current_mark(store: MarkStore, new: Mark, pipeline: CompiledPipeline) -> tuple[Mark, Mark | None]:
+def current_mark(stored: list[Mark], new: Mark) -> tuple[Mark, Mark | None]:
     """Return the mark with its stored state, and the other mark that the state was taken from, if any.
 
     Other targets, as in a trial, have a mark of their own. But a target that is appended to must get no row twice, so
     a new mark goes on from the latest one that appends there too.
     """
-    known = {job.name for job in pipeline.config.jobs}
-    stored = [each for each in store.all(new.source) if each.job == new.job or each.job not in known]
-    own = next((each for each in stored if (each.job, each.targets) == (new.job, new.targets)), None)
+    own = next((each for each in stored[::-1] if (each.job, each.targets) == (new.job, new.targets)), None)
     sharing = [each for each in stored if each is own or not set(each.appends).isdisjoint(new.appends)]
     if not sharing:
         return new, None
@@ -91,7 +126,7 @@ def current_mark(store: MarkStore, new: Mark, pipeline: CompiledPipeline) -> tup
             f"separate runs have loaded {target} and {', '.join(latest.targets)} up to different marks, so rows would "
             "be repeated or missed. Bring each up to date as before, and then run them together"
         )
-    return replace(new, state=latest.state, seen=latest.seen), None if own else latest
+    return replace(new, state=latest.state, seen=latest.seen, moved=latest.moved), None if own else latest
 
 
 def _is_level(one: Mark, other: Mark) -> bool:

@@ -14,6 +14,7 @@ from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.errors import DataError, PipelineError
 from pipecfg.io.batches import save_rows
+from pipecfg.io.locations import Location
 from pipecfg.protocols import Increment, NothingNew, Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.events import Event
@@ -23,8 +24,9 @@ from pipecfg.run.step_context import RunningStep
 from pipecfg.state.home import home_of, sync
 from pipecfg.state.journal.files import Record
 from pipecfg.state.journal.journal import Journal
-from pipecfg.state.marks.identity import current_mark, new_mark, writers_after
+from pipecfg.state.marks.identity import current_mark, marks_of, new_mark, writers_after
 from pipecfg.state.marks.new_rows import Progress, new_rows
+from pipecfg.state.marks.refusals import refuse_moved_file, refuse_repeating, refuse_replacing
 from pipecfg.state.marks.store import Mark, MarkStore
 
 
@@ -32,7 +34,7 @@ class Loads:
     def __init__(self, run: Run, pipeline: CompiledPipeline, journal: Journal) -> None:
         self._pipeline, self._journal = pipeline, journal
         self._store = MarkStore(home_of(run.config.folder), run.config.key)
-        self._batches = journal.batches()
+        self._stored, self._batches = self._store.all(), journal.batches()
         self._failed: set[str] = set()  # the steps whose failure an option has forgiven
         run.listeners.append(self)
 
@@ -73,9 +75,12 @@ class Loads:
 
     def _fetch(self, action: Action, call: StepCall, settings: Settings) -> Record:
         with RunningStep(call) as context:
-            mark, taken_from = current_mark(
-                self._store, new_mark(call.run, self._pipeline, call.step, call.names), self._pipeline
-            )
+            mark = new_mark(call.run, self._pipeline, call.step, call.names)
+            stored = marks_of(self._stored, self._pipeline, call, mark.source)
+            own = [each for each in stored if each.source == mark.source or settings.new_source == "continue"]
+            mark, taken_from = current_mark(own, mark)
+            # What the step has appended to the same targets from other sources.
+            others = [each for each in stored if each not in own and {*each.appends} & {*mark.appends}]
             if taken_from:
                 self._refuse_leaving_behind(call, mark, taken_from)
                 added = ", ".join(each for each in mark.targets if each not in taken_from.targets)
@@ -83,29 +88,21 @@ class Loads:
                     f"its targets have changed; it goes on from the mark for {', '.join(taken_from.targets)}"
                     + (added and f", so {added} gets no earlier rows")
                 )
-            elif not mark.state and "item" not in call.names and (other := self._other_source(mark)):
-                context.log.warning(
-                    f"this job has appended rows of {other.source} before. {mark.source} has a mark of its own, "
-                    "so all its rows are appended, even any that are the same"
-                )
             if mark.state and mark.state.get("column") != settings.column:
                 raise DataError(
                     f"its mark is for {mark.state.get('column') or 'files'}; clear it with `pipecfg marks --reset`"
                 )
-            before = (mark.state, mark.seen)
-            path = self._journal.file.new_path()
-            count = (self._new_files if settings.column is None else self._new_rows)(action, call, settings, mark, path)
+            before, path = mark.state, self._journal.file.new_path()
+            fetch = self._new_files if settings.column is None else self._new_rows
+            count = fetch(action, call, settings, mark, others, path)
+            if count and before and not _has_every_file_anew(before, mark):
+                refuse_replacing(self._pipeline, call, context)
             context.log.info(f"{count:,} new row{'s' * (count != 1)}" if count else "nothing new")
             seen = self._journal.file.save(mark.seen) if mark.seen else None
-            for each in (
-                *([path] if count else []),
-                *([path.with_name(seen)] if seen else []),
-                path.parent,
-                path.parent.parent,
-            ):
-                sync(each)
+            for name in filter(None, (path.name if count else None, seen, ".", "..")):
+                sync(path.parent / name)
         fields = {name: value for name, value in asdict(mark).items() if name not in ("seen", "moved")}
-        moves = bool(count or taken_from or before[0] != mark.state)
+        moves = bool(count or taken_from or before != mark.state)
         return {
             "job": call.spec.job,
             "mark": fields,
@@ -124,12 +121,9 @@ class Loads:
                     "now; select the jobs that write there too"
                 )
 
-    def _other_source(self, mark: Mark) -> Mark | None:
-        """Return a mark with which the job has appended to one of the same targets."""
-        others = (each for each in self._store.all() if each.job == mark.job and each.source != mark.source)
-        return next((each for each in others if not set(each.appends).isdisjoint(mark.appends)), None)
-
-    def _new_rows(self, action: Action, call: StepCall, settings: Settings, mark: Mark, path: Path) -> int:
+    def _new_rows(
+        self, action: Action, call: StepCall, settings: Settings, mark: Mark, others: list[Mark], path: Path
+    ) -> int:
         assert settings.column
         before = Progress.load(mark.state, mark.seen)
         low = before.lower_bound(settings.start, settings.overlap)
@@ -139,6 +133,9 @@ class Loads:
         is_new, after = new_rows(
             rows, settings.column, before, settings.start, settings.overlap, appends=bool(mark.appends)
         )
+        for other in others if is_new.any() and not settings.new_source else ():
+            if other.moved > mark.moved:
+                refuse_repeating(rows.filter(is_new), settings, mark, other)
         if is_new.all():
             everything.rename(path)
         else:
@@ -149,20 +146,33 @@ class Loads:
             mark.state = {"column": settings.column, **state}
         return int(is_new.sum())
 
-    def _new_files(self, action: Action, call: StepCall, settings: Settings, mark: Mark, path: Path) -> int:
+    def _new_files(
+        self, action: Action, call: StepCall, settings: Settings, mark: Mark, others: list[Mark], path: Path
+    ) -> int:
         files: dict[str, list[str]] = dict(mark.state.get("files", {}))
-        before = dict(files)
+        appended: dict[str, str] = {}  # filled as the read asks about each file
+
+        def key(name: str) -> str:  # another source may spell the path in another way
+            return Location(name, call.run.config.folder).identity if others else name
+
+        marks = sorted([*others, mark], key=lambda each: each.moved)
+        had = {key(name): entry for each in marks for name, entry in each.state.get("files", {}).items()}
+        by_digest = {digest: name for name, (_, digest) in had.items() if others and not mark.state}
 
         def is_new(name: str, stamp: str, digest: Callable[[], str]) -> bool:
-            if name not in before or before[name][0] != stamp:
-                files[name] = [stamp, digest()]
-            return name not in before or before[name][1] != files[name][1]  # a file that was only touched is not new
+            old = had.get(key(name))
+            files[name] = old if old and old[0] == stamp else [stamp, digest()]
+            if not old:
+                refuse_moved_file(name, by_digest.get(files[name][1]))
+            elif mark.appends:
+                appended[name] = old[1]
+            return not old or old[1] != files[name][1]  # a file that was only touched is not new
 
-        texts = tuple(mark.state.get("texts", ()))
+        texts = tuple(sorted({name for each in marks for name in each.state.get("texts", ())}))
         increment = Increment(
             is_new_file=is_new,
             texts=texts,
-            appended={name: digest for name, (_, digest) in before.items() if mark.appends},
+            appended=appended,
             replaces_parts=any(
                 each.arguments.get("mode") == "replace_partitions" or each.arguments.get("where")
                 for each in writers_after(self._pipeline, call.step)
@@ -177,6 +187,13 @@ class Loads:
             texts = tuple(sorted({*texts, *(each.name for each in filled if each.item())}))
         mark.state = {"files": files, "texts": list(texts)} if files else {}
         return count
+
+
+def _has_every_file_anew(before: dict[str, Any], mark: Mark) -> bool:
+    """Return whether a batch has all the earlier files again, whole, as when one export is written over each day."""
+    if "files" not in before or mark.appends:
+        return False
+    return all(digest != mark.state["files"][name][1] for name, (_, digest) in before["files"].items())
 
 
 def _save(output: Any, path: Path) -> int:

@@ -51,16 +51,15 @@ class MarkStore:
     def __init__(self, home: Path, config: str) -> None:
         self._home, self._config = home, config
 
-    def all(self, source: str | None = None) -> list[Mark]:
-        """Return the marks, or those of one source, the latest last."""
+    def all(self) -> list[Mark]:
+        """Return the marks, the latest last."""
         if not (self._home / "marks.db").exists():
             return []
-        query = "select job, source, targets, appends, state, seen, moved from marks where config = ?1"
+        query = "select job, source, targets, appends, state, seen, moved from marks where config = ? order by moved"
         with self._connect() as connection:
-            rows = connection.execute(f"{query} and (?2 is null or source = ?2) order by moved", (self._config, source))
             return [
                 Mark(job, place, json.loads(targets), json.loads(appends), json.loads(state), *rest)
-                for job, place, targets, appends, state, *rest in rows
+                for job, place, targets, appends, state, *rest in connection.execute(query, (self._config,))
             ]
 
     def save(self, marks: Iterable[Mark]) -> None:
