@@ -224,8 +224,10 @@ class PipelineContext:
             if recorder and recorder.id:
                 first.environment.identify(first.environment.identity._replace(id=recorder.id))
 
-            def prepare(input: object, selection: Selection, failed: RunIdentity | None = None) -> Prepared:
-                run = new_run(first.config, self.host, self._overrides, wait, first.modules) if failed else first
+            def prepare(
+                input: object, selection: Selection, failed: RunIdentity | None = None, settings: Mapping[str, Any] = {}
+            ) -> Prepared:
+                run = new_run(first.config, self.host, settings, wait, first.modules) if failed else first
                 if failed:
                     run.files, run.listeners[:] = first.files, listeners
                     run.environment.identify(failed)
@@ -285,7 +287,7 @@ def _selection(jobs: Jobs, only: Jobs) -> Selection:
 def _attempts(run: Run, *functions: Any) -> "Attempts":
     from pipecfg.state.journal.attempts import Attempts
 
-    return Attempts(run.config, *functions)
+    return Attempts(run.config, run.environment.overrides, *functions)
 
 
 def _is_yaml(text: str) -> bool:

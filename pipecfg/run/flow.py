@@ -30,26 +30,29 @@ def follow_flow(
     visits: Counter[str] = Counter()
     name, output = flow.start_at, input
     while name != SUCCESS:
-        call, paths, failure = (
-            StepCall(run, pipeline.jobs[name], output, path=(visits[name],)),
-            flow.paths_from(name),
-            None,
-        )
+        call, paths = StepCall(run, pipeline.jobs[name], output, path=(visits[name],)), flow.paths_from(name)
         on_failure = next((path for path in paths if path.type == "on_failure"), None)
+        failure = run.journal.standing_error(RunningStep(call), in_flow=True) if run.journal and on_failure else None
         try:
-            output = run_job(call, partial(run_eagerly, run_step) if on_failure else run_step)
+            if failure is None:
+                output = run_job(call, partial(run_eagerly, run_step) if on_failure else run_step)
         except StepError as error:
             if not on_failure or on_failure.end == FAILURE or not is_recoverable(error, call):
                 raise
-            run.listeners.emit_error(failure := error)
+            run.listeners.emit_error(error)
             RunningStep(call).log.warning(f"{error.headline}; going on with {on_failure.end}")
+            failure = error.reason
+        if failure is None:
+            path = next((each for each in paths if _matches(each, run, output)), None)
+        else:
             run.store.remove(name)
-            output = as_output(error)
-        path = on_failure if failure else next((each for each in paths if _matches(each, run, output)), None)
+            path, output = on_failure, as_output(failure)
         visits[name] += 1
         with RunningStep(call_outside_steps(run, "flow", name, path.line if path else flow.line, output)):
             if path is None:
                 raise PipelineError(f"no path from '{name}' matches its result")
+            if run.journal:
+                run.journal.note_outcome(call, failure, path.end)
             if path.end == FAILURE:
                 reason = f": {as_text(output['error'])}" if isinstance(output, Mapping) and "error" in output else ""
                 raise EndedInFailure(f"the flow ends with failure{reason}")

@@ -221,7 +221,7 @@ def test_a_run_whose_input_was_mended_can_be_resumed_again(project, run, monkeyp
 
 
 def test_another_item_is_not_taken_for_one_that_is_done(project, run, monkeypatch):
-    config = f"- a: [use: [{{n: '${{item}}'}}], {APPEND}, flaky]\n  foreach: ${{getenv('ITEMS').split()}}"
+    config = f"- a: [use: [{{n: '${{item}}'}}], {APPEND}, flaky]\n  foreach: ${{getenv('items' | upper).split()}}"
     monkeypatch.setenv("ITEMS", "1 2")
     run.fail(config)
     monkeypatch.setenv("ITEMS", "2")
@@ -342,3 +342,78 @@ def test_it_holds_after_kill_9(project):
     command = [sys.executable, "-m", "pipecfg", "run", project.config]
     assert subprocess.run(["env", "DIE=1", *command]).returncode == -9
     assert subprocess.run([*command, "--resume"]).returncode == 0 and rows(project) == [1, 1]
+
+
+def put(n):
+    return f"use: [{{n: {n}}}], {APPEND}"
+
+
+BRANCHES = [
+    "- a: [{risky: , on_failure: continue, store: r}, use: [{n: 1}], "
+    f"{{{APPEND}, when: context.r == 1}}, use: [{{n: 2}}], {{{APPEND}, when: context.r != 1}}, flaky]",
+    f"pipeline: [a: [risky], good: [{put(1)}], bad: [{put(2)}], z: [flaky]]\n"
+    "flow: {paths: [{from: a, to: bad, condition: {type: on_failure}}, {from: a, to: good}, {from: good, to: z},"
+    " {from: bad, to: z}, {from: z, to: end_with_success}]}",
+]
+
+
+def risky_step(*outcomes):
+    left = list(outcomes)
+
+    @strategy(effects=False)
+    def risky():
+        assert left.pop(0)
+        return 1
+
+    return risky
+
+
+@pytest.mark.parametrize("config", BRANCHES)
+@pytest.mark.parametrize(("resume", "written"), [(True, [2]), ("repeat", [2, 1])])
+def test_a_failure_stands_once_its_path_took_effect(project, run, config, resume, written):
+    run.fail(config, risky := risky_step(False, True))
+    run(config, risky, resume=resume)
+    assert rows(project) == written
+
+
+@pytest.mark.parametrize("config", BRANCHES)
+def test_a_success_is_not_followed_by_the_path_for_failure(project, run, config):
+    run.fail(config, risky := risky_step(True, False, True))
+    with pytest.raises(StepError, match="both paths"):
+        run(config, risky, resume=True)
+    run(config, risky, resume=True)
+    assert rows(project) == [1]
+
+
+def test_a_flow_takes_no_other_path_than_the_one_that_took_effect(project, run):
+    config = BRANCHES[1].replace("risky", "use: 1").replace("type: on_failure", "type: expression, when: previous == 1")
+    run.fail(config)
+    with pytest.raises(StepError, match="went on with 'bad'"):
+        run(config.replace("previous == 1", "previous == 2"), resume=True)
+    assert rows(project) == [2]
+
+
+@pytest.mark.parametrize("step", ["limit: '${n}'", "run_pipeline: child.yaml"])
+def test_a_variable_that_led_to_an_effect_is_compared(project, run, monkeypatch, step):
+    head = """environment: {n: "${getenv('N') | int + getenv('API_TOKEN') | length}"}\n"""
+    project.write("child.yaml", f"{head}pipeline: [limit: '${{n}}', {APPEND}]")
+    config = f"{head}pipeline: [read: in.csv, {step}, {APPEND}, flaky]"
+    monkeypatch.setenv("API_TOKEN", "a")
+    monkeypatch.setenv("N", "0")
+    run.fail(config)
+    monkeypatch.setenv("N", "1")
+    with pytest.raises(PipelineError, match="mix two versions"):
+        run(config, resume=True)
+    monkeypatch.setenv("API_TOKEN", "b")
+    monkeypatch.setenv("N", "0")
+    run(config, resume=True)
+    assert set(rows(project)) == {1}
+
+
+def test_a_variable_that_only_failed_the_run_may_change(project, run, monkeypatch):
+    gate = """{fail: down, when: "getenv('DOWN', '') == item ~ ''"}"""
+    monkeypatch.setenv("DOWN", "2")
+    run.fail(config := f"- a: [{gate}, use: [{{n: '${{item}}'}}], {APPEND}]\n  foreach: [1, 2]")
+    monkeypatch.delenv("DOWN")
+    run(config, resume=True)
+    assert rows(project) == [1, 2]

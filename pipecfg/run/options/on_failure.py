@@ -17,20 +17,21 @@ def run(action: Action, call: StepCall, *, on_failure: OnFailure) -> Any:
     if on_failure == "stop":
         return action(call)
     call = replace(call, previous=replayable(call.previous, call))
-    journal = call.run.journal if on_failure == "skip" else None
-    if journal and journal.stays_skipped(call):
-        RunningStep(call).log.warning(f"'{call.spec.name}' is skipped, as it was in the failed run")
-        return call.previous
-    try:
-        return run_eagerly(action, call)
-    except StepError as error:
-        if not is_recoverable(error, call):
-            raise
-        call.run.listeners.emit_error(error)
-        if journal:
-            journal.note_skip(call)
-        RunningStep(call).log.warning(f"{error.headline}; {'skipped' if on_failure == 'skip' else 'going on'}")
-        return call.previous if on_failure == "skip" else as_output(error)
+    journal, context, skips = call.run.journal, RunningStep(call), on_failure == "skip"
+    output, reason = None, journal.standing_error(context, skips=skips) if journal else None
+    if reason is None:
+        try:
+            output = run_eagerly(action, call)
+        except StepError as error:
+            if not is_recoverable(error, call):
+                raise
+            call.run.listeners.emit_error(error)
+            context.log.warning(f"{error.headline}; {'skipped' if skips else 'going on'}")
+            reason = error.reason
+    if journal:
+        with context:
+            journal.note_outcome(call, reason)
+    return output if reason is None else call.previous if skips else as_output(reason)
 
 
 def check(action: Action, call: StepCall, *, on_failure: object) -> Any:
@@ -40,5 +41,5 @@ def check(action: Action, call: StepCall, *, on_failure: object) -> Any:
     return either(output, call.previous if on_failure == "skip" else Unknown(), call.spec)
 
 
-def as_output(error: StepError) -> dict[str, object]:
-    return {"success": False, "error": error.reason}
+def as_output(reason: str) -> dict[str, object]:
+    return {"success": False, "error": reason}

@@ -34,6 +34,9 @@ class HistoryMask:
         masked = self._masked[text]
         return masked if len(masked) <= limit else f"{masked[:limit]}…"
 
+    def finds(self, text: str) -> bool:
+        return self.with_credentials(text, len(text)) != text
+
     def with_credentials(self, text: str, limit: int = 300) -> str:
         """Mask a config or a summary of a value, including the values of keys such as `password`."""
         masked = self(text, limit)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections import Counter
 from collections.abc import Mapping
 from datetime import date
@@ -14,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.io.locations import Location
+from pipecfg.security.redaction import CREDENTIAL, without_passwords
 from pipecfg.spec.templates import ContextReference, Template, placeholders
 
 _NO_MATTER = ("description", "needs", "retry", "timeout", "parallel", "cache")  # options that change no result
@@ -22,12 +24,14 @@ _NO_MATTER = ("description", "needs", "retry", "timeout", "parallel", "cache")  
 class Definition(NamedTuple):
     name: str  # the same while other steps are added or removed
     digest: str  # of the step and all that its input stems from
+    outside: str  # of the environment variables that those steps name, and of where a flow starts
 
 
 class Definitions:
-    def __init__(self, pipeline: CompiledPipeline, environment: Mapping[str, object], outer: str = "") -> None:
-        """`outer` is a digest of the call that runs the config as a step."""
+    def __init__(self, pipeline: CompiledPipeline, environment: Mapping[str, object], outer: str, salt: str) -> None:
+        """`outer` is a digest of the call that runs the config as a step. `salt` goes into each `outside`."""
         self._outer, self._flow = outer, pipeline.config.flow if pipeline.follows_flow else None
+        self._salt = f"{salt} {self._flow and self._flow.start_at}"
         self._jobs, self._environment = {job.name: job for job in pipeline.all_jobs}, environment
         self._found: dict[str, Definition] = {}  # by the id of a step or a job
         self._code: dict[str, str] = {}
@@ -42,9 +46,13 @@ class Definitions:
         return self._found[step.spec.id]
 
     def _add(self, job: BoundJob) -> None:
-        upstream = (self._found.get(self._jobs[name].spec.id) for name in sorted(job.depends_on) if name in self._jobs)
+        upstream = [self._found.get(self._jobs[name].spec.id) for name in sorted(job.depends_on) if name in self._jobs]
         before = [step for name in self._leading_to(job) for step in (self._jobs[name], *self._jobs[name].steps)]
-        running = digest(repr([self._outer, *upstream, *map(self._spell_step, [*before, job])]))
+        spelled = {step: self._spell_step(step) for step in [*before, job]}
+        # Journals hold these digests, so the text that they are made of must not change.
+        jobs = [f"Definition(name={each.name!r}, digest={each.digest!r})" if each else "None" for each in upstream]
+        running = digest(f"[{', '.join([repr(self._outer), *jobs, *map(repr, spelled.values())])}]")
+        outside = _with_variables(f"{self._salt} {[each and each.outside for each in upstream]}", spelled)
         seen = Counter[str]()
         for step in job.steps:
             assert step.binding
@@ -55,9 +63,10 @@ class Definitions:
             ]
             name = f"{job.name}/{step.spec.name}" + (f":{digest(_spell(places))}" if places else "")
             seen[name] += 1
-            running = digest(f"{running} {self._spell_step(step)} {self._code_of(step)}")
-            self._found[step.spec.id] = Definition(f"{name}#{seen[name]}", running)
-        self._found[job.spec.id] = Definition(job.name, running)
+            text = self._spell_step(step)
+            running, outside = digest(f"{running} {text} {self._code_of(step)}"), _with_variables(outside, {step: text})
+            self._found[step.spec.id] = Definition(f"{name}#{seen[name]}", running, outside)
+        self._found[job.spec.id] = Definition(job.name, running, outside)
 
     def _leading_to(self, job: BoundJob) -> list[str]:
         """Return the jobs that a flow may pass through before it first comes to this one."""
@@ -89,6 +98,17 @@ class Definitions:
             code = None if strategy.traits.declared else getattr(inspect.unwrap(strategy.function), "__code__", None)
             self._code[strategy.name] = digest(_spell(code))
         return self._code[strategy.name]
+
+
+def _with_variables(earlier: str, steps: Mapping[BoundStep, str]) -> str:
+    """Return a digest with the values of the variables that the steps' texts name.
+
+    A credential may be renewed, and a step that can only end the run changes no result.
+    """
+    text = " ".join(text for step, text in steps.items() if step.spec.name not in ("fail", "stop"))
+    names = re.findall(r"""getenv\(\s*\\*['"](\w+)\\*['"]\s*[,)]""", text) if "getenv" in text else []
+    values = (os.environ.get(name) for name in names if not re.search(CREDENTIAL, name, re.IGNORECASE))
+    return digest(repr([earlier, *(each and without_passwords(each) for each in values)]))
 
 
 def _reachable(start: str, paths: list[tuple[str, str]]) -> set[str]:

@@ -17,7 +17,7 @@ from pipecfg.run.step_context import RunningStep
 from pipecfg.security.redaction import CREDENTIAL, Secrets
 from pipecfg.spec.model import Config
 from pipecfg.spec.templates import ResourceReference
-from pipecfg.state.journal.definitions import Definitions, digest, place_of, plain
+from pipecfg.state.journal.definitions import Definition, Definitions, digest, place_of, plain
 from pipecfg.state.journal.files import JournalFile, Record
 
 MAX_KEPT_CELLS = 200_000  # of a table that a call returns; keeping more would slow every run for the few that fail
@@ -33,9 +33,10 @@ class Journal:
     done     it did, or a function has returned; with the `output`, if that can be kept
     read     the `version` of an input that a job has read
     changed  an input has changed without harm, so its earlier versions no longer count
-    skipped  a step has failed under `on_failure: skip`
+    skipped  a step has failed under `on_failure`, with the `error`; in a flow, with the `next` job
+    passed   such a step has succeeded, or a flow's job has
     job      a job has succeeded; with `stops` if it has ended the run
-    start    digests of the run's input and of the values that it was given; in a load, the input as `output`
+    start    digests of the run's input and of the values that it was given; a load keeps them, as `output` and `set`
     batch    what an incremental step has handed on; see `state.marks`
     """
 
@@ -52,7 +53,7 @@ class Journal:
                 self._reads.setdefault(each["place"], {}).setdefault(each["job"], index)
             elif each["kind"] == "changed":
                 self._reads.get(each["place"], {}).pop(each["job"], None)
-        self._skipped = {each["key"]: index for index, each in enumerate(records) if each["kind"] == "skipped"}
+        self._outcomes = {each["key"]: at for at, each in enumerate(records) if each["kind"] in ("skipped", "passed")}
         self.stopped_by: str | None = None  # the job that has ended the run early
         self._calls_again = False  # a function has been repeated, so what later ones returned may be out of date
         self._definitions: dict[tuple[object, ...], Definitions] = {}  # by the call that runs each config
@@ -78,8 +79,10 @@ class Journal:
     def attach(self, run: Run, pipeline: CompiledPipeline, outer: StepCall | None = None) -> None:
         """Start to follow a run, or a config that the `outer` call runs as a step of it."""
         run.journal = self
-        around = f"{self._definitions[outer.run.path].of(outer.step).digest} {self._item(outer)}" if outer else ""
-        self._definitions[run.path] = Definitions(pipeline, run.environment.declared, around)
+        around, salt = "", self.header["token"]
+        if outer:
+            around, salt = f"{self._definition(outer).digest} {self._item(outer)}", self._definition(outer).outside
+        self._definitions[run.path] = Definitions(pipeline, run.environment.declared, around, salt)
         if not run.path:
             run.listeners.append(self)
             self._jobs = pipeline.jobs
@@ -91,12 +94,12 @@ class Journal:
         """Return a digest of a loop's item. A call's key has only its place in the list, which may have changed."""
         return digest(repr([self.header["token"], plain(call.names["item"])])) if "item" in call.names else None
 
-    def _job_digest(self, name: str) -> str:
-        return self._definitions[()].of(self._jobs[name]).digest
+    def _definition(self, call: StepCall) -> Definition:
+        return self._definitions[call.run.path].of(call.step)
 
     def key_of(self, call: StepCall) -> str:
         """Return the name of a call, which is the same in each attempt at the run."""
-        name = self._definitions[call.run.path].of(call.step).name
+        name = self._definition(call).name
         return f"{name}{list(call.run.path + call.path)}" if call.path or call.run.path else name
 
     def add(self, record: Record, *, durable: bool = False) -> None:
@@ -107,21 +110,51 @@ class Journal:
 
     def after_job(self, event: Event) -> None:
         if event.job in self._upstream:
+            _, digest, outside = self._definitions[()].of(self._jobs[event.job])
             stops = event.job == self.stopped_by
-            self.file.append({"kind": "job", "job": event.job, "digest": self._job_digest(event.job), "stops": stops})
+            self.file.append({"kind": "job", "job": event.job, "digest": digest, "outside": outside, "stops": stops})
 
-    def note_skip(self, call: StepCall) -> None:
-        self.file.append(self._record_of(call) | {"kind": "skipped"})
+    def standing_error(self, context: RunningStep, *, in_flow: bool = False, skips: bool = False) -> str | None:
+        """Return why a step failed in an earlier attempt, if later calls have built on that."""
+        earlier = self._built_on(context.call, in_flow=in_flow)
+        if not earlier or earlier["kind"] != "skipped" or (self.repeat and not skips):
+            return None
+        how = "is skipped, as it was in the failed run" if skips else "counts as failed, as in the failed run"
+        advice = "" if skips else "; `--resume --repeat` tries it again"
+        context.log.warning(f"'{context.call.spec.name}' {how}, since later steps have built on that{advice}")
+        return str(earlier.get("error", ""))
 
-    def stays_skipped(self, call: StepCall) -> bool:
-        """Return whether an earlier attempt skipped the step, and later calls have built on that."""
-        if not self._skipped or self.is_load or (index := self._skipped.get(self.key_of(call))) is None:
-            return False
-        skipped = self.records[index]
-        return self._record_of(call).items() <= skipped.items() and any(
-            each["kind"] in ("begun", "done") and self._earlier.get(each["key"]) is each
-            for each in self._stemming_from(skipped["job"], index)
-        )
+    def note_outcome(self, call: StepCall, error: str | None, next: str | None = None) -> None:
+        """Record whether a step has failed, and where a flow goes on. Raises if another path has had effects."""
+        record = self._record_of(call) | {"kind": "passed" if error is None else "skipped"}
+        record |= {"key": f"{record['key']} flow", "next": next} if next else {}
+        earlier = self._built_on(call, in_flow=bool(next))
+        if earlier and (earlier["kind"], earlier.get("next")) == (record["kind"], next):
+            return
+        if earlier and not self.repeat:
+            then = f"went on with '{earlier['next']}'" if next else "got past this step"
+            now = f"it would go on with '{next}'" if error is None else f"it fails ({error})"
+            raise CannotResume(
+                f"the failed run {then} and had effects, but now {now}; to take both paths, add --repeat"
+            )
+        self._calls_again |= bool(earlier)
+        self.file.append(record | ({} if error is None else {"error": error}))
+
+    def _built_on(self, call: StepCall, *, in_flow: bool) -> Record | None:
+        """Return the record of a step's outcome in an earlier attempt, if calls that stem from it have been made."""
+        if not self._outcomes or (index := self._outcomes.get(self.key_of(call) + " flow" * in_flow)) is None:
+            return None
+        earlier = self.records[index]
+        if self.is_load:  # its rows must reach each target, whichever path that takes
+            scope = self._jobs.values() if in_flow else [call.step]
+            steps = (step for each in scope for step in getattr(each, "steps", [each]))
+            if not call.run.path and not all(self.has_done(step) for step in steps if step.strategy.writes):
+                return None
+        later = [each for each in self._stemming_from(earlier["job"], index) if each["kind"] in ("begun", "done")]
+        if not _is_same(earlier, self._definition(call)) or earlier["item"] != self._item(call):
+            later = list(_effects(later))  # the functions after a mended step are called again
+        is_used = any(self._earlier.get(each["key"]) is each for each in later)
+        return earlier if is_used else None
 
     def _stemming_from(self, job: str, index: int) -> Iterator[Record]:
         """Yield the records from this place on that are of the job, or of one that depends on it."""
@@ -132,25 +165,27 @@ class Journal:
         return {
             "key": self.key_of(call),
             "job": call.run.outer_job or call.spec.job,
-            "digest": self._definitions[call.run.path].of(call.step).digest,
+            "digest": self._definition(call).digest,
+            "outside": self._definition(call).outside,
             "item": self._item(call),
         }
 
     def unfinished_jobs(self, pipeline: CompiledPipeline) -> list[str]:
         """Return the jobs that are left to do. Raises if a step that took effect has been changed."""
         definitions = self._definitions[()]
-        current = dict(definitions.of(step) for job in pipeline.jobs.values() for step in job.steps)
+        current = {each.name: each for job in pipeline.jobs.values() for each in map(definitions.of, job.steps)}
         for effect in () if self.is_load else _effects(self.records):
-            if "step" in effect and current.get(effect["step"]) != effect["digest"]:
-                raise CannotResume(
-                    f"job '{effect['job']}' took effect, and it or a job before it has been changed, {RUN_AGAIN}"
-                )
+            if "step" in effect and not _is_same(effect, now := current.get(effect["step"])):
+                what = "it or a job before it"
+                if now and now.digest == effect["digest"]:
+                    what = "an environment variable that led to it, or the flow's start,"
+                raise CannotResume(f"job '{effect['job']}' took effect, and {what} has been changed, {RUN_AGAIN}")
         done = {each["job"]: each for each in self.records if each["kind"] == "job"}
         done = {} if self.is_load and not self.has_acted else done
         unfinished = []
         for name, job in pipeline.jobs.items():
             is_lost = not self.is_load and any(_has_properties(step, pipeline.config) for step in job.steps)
-            if is_lost or done.get(name, {}).get("digest") != self._job_digest(name):
+            if is_lost or not _is_same(done.get(name, {}), definitions.of(job)):
                 unfinished.append(name)
             elif done[name].get("stops"):
                 break
@@ -191,10 +226,10 @@ class Journal:
     def around(self, context: RunningStep, invoke: Callable[[], object]) -> object:
         """Call a step that has or may have effects, unless it has been called with success before."""
         call, strategy = context.call, context.call.step.strategy
-        record, definition = self._record_of(call), self._definitions[call.run.path].of(call.step)
+        record, definition = self._record_of(call), self._definition(call)
         key = record["key"]
         earlier = self._earlier.get(key, {"kind": None})
-        is_same = all(earlier.get(part) == record[part] for part in ("digest", "item"))
+        is_same = _is_same(earlier, definition) and earlier.get("item") == record["item"]
         if not strategy.traits.declared:
             return self._call_function(context, invoke, record, earlier, is_same=is_same)
         if "fetched" in earlier and not (is_same or self.is_load):
@@ -325,6 +360,13 @@ def has_credentials(value: Any) -> bool:
             re.search(CREDENTIAL, str(key), re.IGNORECASE) or has_credentials(item) for key, item in value.items()
         )
     return isinstance(value, list | tuple) and any(map(has_credentials, value))
+
+
+def _is_same(record: Record, definition: Definition | None) -> bool:
+    """Return whether a record is of a step that has not changed. Not every record has an `outside`."""
+    if definition is None:
+        return False
+    return record.get("digest") == definition.digest and record.get("outside") in (None, definition.outside)
 
 
 def _effects(records: list[Record]) -> Iterator[Record]:

@@ -109,9 +109,10 @@ def test_a_trial_against_another_database_moves_no_real_mark(project):
     assert ids(project) == [1]
 
 
-def test_each_setting_of_a_query_has_its_own_mark(project):
+def test_each_setting_of_a_query_may_have_its_own_mark(project):
     add(project, (1, 20), (2, 10))
-    config = "environment: {id: 1}\npipeline:" + LOAD.replace("table: s", "query: 'select * from s where id = ${id}'")
+    load = READ % "{column: at, new_source: separate}" + APPEND
+    config = "environment: {id: 1}\npipeline:" + load.replace("table: s", "query: 'select * from s where id = ${id}'")
     for id in (1, 2, 1, 2):
         project.result(config, environment={"id": id})
     assert ids(project) == [1, 2]
@@ -314,7 +315,128 @@ def test_jobs_that_ran_apart_run_together_only_from_the_same_mark(project):
     assert ids(project, "a") == ids(project, "b") == [1, 2, 3]
 
 
-def test_another_source_for_an_appended_target_is_warned_of(project):
+UNTIL = "environment: {until: 0}\npipeline:" + LOAD.replace("table: s", "query: 'select * from s where at <= ${until}'")
+
+
+def test_a_changed_setting_repeats_no_row(project):
+    add(project, (1, 10), (2, 20), (3, 30))
+    project.result(UNTIL, environment={"until": 10})
+    assert "may repeat" in str(project.failure(UNTIL, environment={"until": 20}))
+    config = UNTIL.replace("incremental: at", "incremental: {column: at, new_source: continue}")
+    for until in (20, 10, 30):
+        project.result(config, environment={"until": until})
+    assert ids(project) == [1, 2, 3]
+
+
+def test_a_source_that_goes_on_above_the_mark_is_taken_but_not_the_old_one_after_it(project):
     add(project, (1, 10))
-    assert "has appended" not in project.command("run", LOAD).stderr
-    assert "has appended" in project.command("run", LOAD.replace("table: s}", "query: select * from s}")).stderr
+    project.result(LOAD)
+    add(project, (2, 20))
+    project.result(LOAD.replace("table: s}", "query: select * from s where at > 10}"))
+    assert "may repeat" in str(project.failure(LOAD))
+    assert ids(project) == [1, 2]
+
+
+def test_another_database_has_its_own_mark_unless_it_is_a_copy(project):
+    add(project, (1, 10))
+    project.result(LOAD)
+    shutil.copy(project.folder / "source.db", project.folder / "other.db")
+    config = LOAD.replace("source.db", "other.db")
+    assert "may repeat" in str(project.failure(config))
+    sql(project, "update s set id = 2", "other.db")
+    project.result(config)
+    assert ids(project) == [1, 2]
+
+
+def test_two_reads_of_one_job_keep_their_own_marks(project):
+    config = "".join(LOAD.replace("table: s}", f"query: select * from s where id = {id}}}") for id in (1, 2))
+    for at in (10, 20):
+        add(project, (1, at), (2, at - 15))
+        project.result(config)
+    assert ids(project) == [1, 1, 2, 2]
+
+
+FILES = "- read: %s\n  incremental: files\n"
+
+
+def test_another_glob_appends_no_file_again(project):
+    project.write("inbox/a1.csv", "id\n1\n")
+    project.result(FILES % "inbox/a*.csv" + APPEND)
+    project.write("inbox/a1.csv", "id\n1\n2\n")
+    project.write("inbox/b.csv", "id\n3\n")
+    project.result(FILES % (project.folder / "inbox") + APPEND)
+    project.write("inbox/a2.csv", "id\n4\n")
+    project.result(FILES % "inbox/*.csv" + APPEND)
+    project.result(FILES % "inbox/a*.csv" + APPEND)
+    (project.folder / "inbox").rename(project.folder / "moved")
+    assert "whose rows have been appended" in str(project.failure(FILES % "moved" + APPEND))
+    assert ids(project) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "READ, sort: id, write: out.csv]",
+        "READ, write: {path: out.csv, partition_by: id}]",
+        "READ, write: '${today}.csv']",
+        "READ]\n- b: [use: context:a, write: out.csv]",
+        "{use: 1}, READ, {sort: id, store: new}]\n- b: [write: {input: context:new, path: out.csv}]",
+    ],
+)
+def test_a_batch_replaces_no_earlier_one_unasked(project, steps):
+    config = "- a: [" + steps.replace("READ", "{read: {database: 'sqlite:///source.db', table: s}, incremental: at}")
+    add(project, (1, 10))
+    project.result(config)
+    add(project, (1, 20))
+    assert "with only the new rows" in str(project.failure(config))
+
+
+def test_what_a_load_may_replace(project):
+    config = LOAD + "- write: {path: last.csv, mode: replace}\n- write: ${run.id}.csv\n"
+    config += "- read: {database: 'sqlite:///shop.db', table: t}\n- write: all.csv"
+    for id in (1, 2):
+        add(project, (id, id))
+        project.result(config)
+    assert (project.read("last.csv"), project.read("all.csv")) == ("id,at\n2,2\n", "id,at\n1,1\n2,2\n")
+    for text in ("id\n1\n", "id\n2\n"):
+        project.write("inbox/export.csv", text)
+        project.result(config := FILES % "inbox" + "- write: copy.csv")
+        assert project.read("copy.csv") == text
+    project.write("inbox/more.csv", "id\n3\n")
+    assert "with only the new rows" in str(project.failure(config))
+
+
+TAGGED = (
+    "environment: {until: 99, tag: none, password: none}\npipeline:"
+    + LOAD
+    + (
+        "- fail: down\n  when: tag == 'bad' or getenv('OK', '') == ''\n- derive: {id: \"${'t' ~ tag}\"}\n"
+        + APPEND.replace("table: t", "table: u")
+    )
+)
+
+
+@pytest.mark.parametrize("source", ["table: s", "query: 'select * from s where at <= ${until}'"])
+def test_a_failed_load_is_finished_with_its_own_settings(project, monkeypatch, source):
+    config = TAGGED.replace("table: s", source).replace("al: at", "al: {column: at, new_source: continue}")
+    add(project, (1, 1))
+    assert project.command("run", config, "--set=tag=1.10", "--set=until=1", "--set=password=tulip").exit_code == 1
+    assert not any(b"tulip" in each.read_bytes() for each in project.folder.glob(".pipecfg/unfinished/*/*"))
+    add(project, (2, 2))
+    monkeypatch.setenv("OK", "yes")
+    assert (done := project.command("run", config, "--set=tag=b")).exit_code == 0, done.stderr
+    assert (ids(project), ids(project, "u")) == ([1, 2], ["t1.10", "tb"])
+
+
+def test_resume_may_mend_the_setting_of_a_load(project, monkeypatch):
+    monkeypatch.setenv("OK", "yes")
+    add(project, (1, 1))
+    for arguments in (["--set=tag=bad"], ["--set=tag=good"], ["--resume"]):
+        assert project.command("run", TAGGED, *arguments).exit_code == 1
+    assert project.command("run", TAGGED, "--resume", "--set=tag=good").exit_code == 0
+    assert (ids(project), ids(project, "u")) == ([1], ["tgood"])
+
+
+def test_a_load_of_version_1_is_not_finished_with_other_settings(project, version_1):
+    with pytest.raises(PipelineError, match="another --set"):
+        project.result(f"environment: {{n: 1}}\n{version_1}", environment={"n": 2})
