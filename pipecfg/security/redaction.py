@@ -107,7 +107,10 @@ class Secrets:
                 self._add_fragments(field[::-1], MIN_DERIVED)
 
     def mask(self, text: str) -> str:
-        text = without_passwords(text)
+        return self.mask_parts(without_passwords(text))
+
+    def mask_parts(self, text: str) -> str:
+        """Mask the secrets and their fragments."""
         if not self._spellings:
             return text
         spellings = list(self._spellings)

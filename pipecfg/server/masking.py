@@ -1,7 +1,11 @@
-"""Mask the secrets that a run has read in its result, and change nothing else."""
+"""Mask the secrets that a run has read in its result, and change nothing else.
+
+If SQL was given one, any value may be made from it, so its fragments are masked too.
+"""
 
 import json
 import re
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -13,12 +17,16 @@ _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*')
 
 
 def mask_text(text: str, secrets: Secrets) -> str:
+    if secrets.in_sql:
+        return secrets.mask_parts(text)
     for spelling in _longest_first(secrets):
         text = text.replace(spelling, MASK)
     return text
 
 
 def mask_bytes(data: bytes, secrets: Secrets) -> bytes:
+    if secrets.in_sql:
+        return secrets.mask_parts(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
     for spelling in _longest_first(secrets):
         data = data.replace(spelling.encode(errors="surrogateescape"), MASK.encode())
     return data
@@ -33,32 +41,42 @@ def to_masked_json(value: object, secrets: Secrets) -> str:
 
 
 def mask_frame(frame: pl.DataFrame, secrets: Secrets) -> pl.DataFrame:
-    if not (spellings := _longest_first(secrets)):
+    if not secrets.spellings:
         return frame
     columns: dict[str, pl.Series] = {}
     for column in frame:
         name = mask_text(column.name, secrets)
         while name in columns:
             name += "*"
-        if column.dtype.is_numeric() and column.cast(pl.String).is_in(spellings).any():
-            column = column.cast(pl.String)
+        if column.dtype.is_numeric() or column.dtype in (pl.Categorical, pl.Enum):
+            texts = column.cast(pl.String)
+            masked = _mask_texts(texts, secrets)
+            # A few digits within a longer number are chance.
+            is_secret = (masked == MASK) if column.dtype.is_numeric() else (masked != texts)
+            columns[name] = masked.zip_with(is_secret, texts) if is_secret.any() else column
+            continue
         columns[name] = column.to_frame("it").select(_mask_expression(pl.col("it"), column.dtype, secrets)).to_series()
     return pl.DataFrame(columns)
 
 
 def _mask_expression(value: pl.Expr, dtype: Any, secrets: Secrets) -> pl.Expr:
-    if dtype == pl.String:
-        for spelling in _longest_first(secrets):
-            value = value.str.replace_all(spelling, MASK, literal=True)
-    elif dtype == pl.Binary:
+    if dtype in (pl.String, pl.Categorical, pl.Enum):
+        return value.cast(pl.String).map_batches(partial(_mask_texts, secrets=secrets), pl.String, is_elementwise=True)
+    if dtype == pl.Binary:
         return value.map_elements(lambda data: mask_bytes(data, secrets), pl.Binary)
-    elif isinstance(dtype, pl.List | pl.Array):
+    if isinstance(dtype, pl.List | pl.Array):
         return value.cast(pl.List(dtype.inner)).list.eval(_mask_expression(pl.element(), dtype.inner, secrets))
-    elif isinstance(dtype, pl.Struct) and dtype.fields:
+    if isinstance(dtype, pl.Struct) and dtype.fields:
         fields = (_mask_expression(value.struct[index], each.dtype, secrets) for index, each in enumerate(dtype.fields))
         names = (mask_text(each.name, secrets) for each in dtype.fields)
         return pl.when(value.is_not_null()).then(pl.struct(map(pl.Expr.alias, fields, names)))
     return value
+
+
+def _mask_texts(texts: pl.Series, secrets: Secrets) -> pl.Series:
+    signs = [*(each.lower() for each in secrets.spellings), *(secrets.fragments if secrets.in_sql else ())]
+    found = texts.filter(texts.str.to_lowercase().str.contains_any(signs)).unique()
+    return texts.replace(found, pl.Series([mask_text(each, secrets) for each in found], dtype=pl.String))
 
 
 def _longest_first(secrets: Secrets) -> list[str]:

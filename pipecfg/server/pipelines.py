@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from hashlib import sha256
@@ -18,6 +18,9 @@ from pipecfg.server.trust import SavedConfigs
 from pipecfg.spec.document import Document, read_text
 from pipecfg.spec.load import load_text
 from pipecfg.spec.model import Config
+from pipecfg.state.home import home_of
+from pipecfg.state.journal.files import dead_journals
+from pipecfg.state.marks.store import MarkStore
 
 _NEW_NAME = re.compile(r"\w([\w .-]{0,58}\w)?")
 
@@ -120,7 +123,26 @@ class PipelineStore:
         if not _NEW_NAME.fullmatch(name) or len(name.encode()) > 200:
             raise ApiError(422, "a pipeline's name is up to 60 letters and digits, with _ . - or spaces within")
         self._refuse_if_included(path := self._folder / f"{name}{suffix}")
+        if not os.path.lexists(path):
+            self._clear_state(path.name)
         return path
+
+    def _clear_state(self, file: str) -> None:
+        """Remove the marks and failed runs that a deleted pipeline has left, unless rows would be appended twice."""
+        home = home_of(self._folder)
+        marks = MarkStore(home, file)
+        with ExitStack() as opened:
+            failed = [(opened.enter_context(closing(each)), records[0]) for each, records in dead_journals(home, file)]
+            appended = [target for each in marks.all() for target in each.appends]
+            appended += (target for _, header in failed for load in header["loads"] for target in load["appends"])
+            if appended:
+                message = f"an earlier {file} has left marks of what it appended to {appended[0]}"
+                raise ApiError(409, f"{message}: choose another name, or put that file back into the folder")
+            for journal, header in failed:
+                if header["folder"] in (None, str(self._folder)):
+                    journal.remove()
+        if marks.all():
+            marks.reset()
 
     def _refuse_if_included(self, path: Path, but: Path | None = None) -> None:
         """Refuse a file that another config includes, or would include if it were there."""

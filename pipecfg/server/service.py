@@ -63,7 +63,7 @@ class Service:
         self._accepted = AcceptedRuns(server_folder / "accepted", self.uploads, self.confinement)
         self._interrupted: dict[int, AcceptedRun] = {}
         self._undelivered: list[AcceptedRun] = []
-        self._left_queued = self._recover()
+        self.left_queued = self._recover()
         self._active: dict[int, tuple[SubmittedRun, WorkItem]] = {}
         self._queue_lock = Lock()
         self._runners = WorkerPool(settings.workers, self.folder, settings)
@@ -97,8 +97,8 @@ class Service:
     def resume(self) -> None:
         """Take up the runs and the events that the last server left. Call it once `on_event` is set."""
         with self._queue_lock:
-            while self._left_queued:
-                self._enqueue(self._left_queued.pop(0))
+            while self.left_queued:
+                self._enqueue(self.left_queued.pop(0))
         while self._undelivered:
             self._deliver_events(run := self._undelivered.pop(0), self._accepted.events(run))
 
@@ -124,24 +124,38 @@ class Service:
         depth: int = 0,
         from_http: bool,
         awaited: bool = False,
+        on_stored: Callable[[], None] | None = None,
     ) -> SubmittedRun:
         """Queue a run of a pipeline. Raise `QueueFull`, or another `ApiError` if there is no such pipeline."""
         task = Task("run", self.configs.path(name).name, self.confinement, from_http=from_http)
         return self.start(
-            replace(task, input=input, environment=environment or {}), trigger, name, depth, awaited=awaited
+            replace(task, input=input, environment=environment or {}),
+            trigger,
+            name,
+            depth,
+            awaited=awaited,
+            on_stored=on_stored,
         )
 
     def start(
-        self, task: Task, trigger: str, key: str | None = None, depth: int = 0, *, awaited: bool = False
+        self,
+        task: Task,
+        trigger: str,
+        key: str | None = None,
+        depth: int = 0,
+        *,
+        awaited: bool = False,
+        on_stored: Callable[[], None] | None = None,
     ) -> SubmittedRun:
         """Store a task and queue it as a run. Its input and uploads are removed when it ends.
 
         An `awaited` run does not start after a restart, since its client sees that it failed and may send it again.
+        `on_stored` is called before the run can start, so if the server dies first, the run is in `left_queued`.
         """
         with self._queue_lock:
             if not depth and not self._runners.has_room:  # a run that another causes has no sender who could retry
                 raise QueueFull
-            return self._accept(AcceptedRun(task, trigger, key, depth, resumes=not awaited))
+            return self._accept(AcceptedRun(task, trigger, key, depth, resumes=not awaited), on_stored)
 
     def restart(self, id: int) -> SubmittedRun:
         """Queue a new run with the input of an interrupted one, which gives that input up."""
@@ -162,14 +176,19 @@ class Service:
     def _with_new_id(self, run: AcceptedRun) -> AcceptedRun:
         return replace(run, task=replace(run.task, id=self.history.queue(run.task.file, run.trigger)))
 
-    def _accept(self, run: AcceptedRun) -> SubmittedRun:
+    def _accept(self, run: AcceptedRun, on_stored: Callable[[], None] | None = None) -> SubmittedRun:
         run = self._with_new_id(run)
         try:
             self._accepted.save(run)
         except OSError as error:
             self.history.end(run.task.id, "failed", f"it could not be stored: {error.strerror}")
             raise
-        return self._enqueue(run)
+        try:
+            if on_stored:
+                on_stored()
+        finally:
+            submitted = self._enqueue(run)
+        return submitted
 
     def _enqueue(self, accepted: AcceptedRun) -> SubmittedRun:
         run = SubmittedRun(accepted.task.id, _uncancellable_future())

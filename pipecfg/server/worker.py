@@ -89,6 +89,8 @@ def run(pc: PipelineContext, task: Task) -> Reply:
         try:
             pc.execute(input)
         finally:
+            if pc.secrets.in_sql:
+                logging.getLogger("pipecfg").info("the run puts a secret into SQL, so *** hides any piece of one")
             artifacts.save(task.result)
         try:
             result, error = collect_head(pc.last_result, MAX_RESULT_ROWS), None

@@ -82,7 +82,21 @@ def test_neither_a_preview_nor_a_new_name_moves_a_mark(api):
     assert api.post("pipelines/load/rename", json={"name": "other"}).status_code == 409
 
 
-def test_bad_rows_show_nothing_that_sql_made_from_a_secret(project, serve, monkeypatch):
+@pytest.mark.parametrize("mode", ["replace", "append"])
+def test_a_new_pipeline_inherits_no_marks(api, mode):
+    (api.folder / "few.csv").write_text("n\n1\n2\n")
+    text = f"pipeline: [{{read: few.csv, incremental: n}}, write: {{path: {mode}.csv, mode: {mode}}}]"
+    assert api.put(f"pipelines/{mode}", content=text).status_code == 201
+    assert api.post(f"pipelines/{mode}/run").json()["rows"] == 2
+    assert api.delete(f"pipelines/{mode}").status_code == 204
+    answer = api.put(f"pipelines/{mode}", content=text)
+    if mode == "append":
+        assert answer.status_code == 409 and "has left marks" in answer.json()["error"]
+    else:
+        assert api.post(f"pipelines/{mode}/run").json()["rows"] == 2
+
+
+def test_no_rows_show_what_sql_made_from_a_secret(project, serve, monkeypatch):
     monkeypatch.setenv("KEY", "k3y-0f-mine")
     project.write("a.csv", "n\n1\n")
     steps = "- read: a.csv\n- derive:\n    key: upper(${secret('KEY')})\n- check: n > 1\n"
@@ -91,6 +105,15 @@ def test_bad_rows_show_nothing_that_sql_made_from_a_secret(project, serve, monke
     run = api.ended(api.post("pipelines/p/run").json()["id"])
     assert "n > 1 is false" in run["error"] and run["bad_rows"] == []
     assert "are not kept" in run["messages"][0]["text"]
+
+    made = "{up: upper(key), part: \"'k=' || left(key, 5)\", back: reverse(key), list: '[upper(key)]'}"
+    steps = f"- read: a.csv\n- derive:\n    key: ${{secret('KEY')}}\n- derive: {made}\n"
+    masked = [{"n": 1, "key": "***", "up": "***", "part": "k=***", "back": "***", "list": ["***"]}]
+    for text in (f"pipeline:\n{steps}- use: ${{previous | list}}\n", f"pipeline:\n{steps}"):
+        project.write("p.yaml", text)
+        assert (run := api.post("pipelines/p/run").json())["result"] == masked
+    assert "MINE" not in api.get(f"runs/{run['id']}/result?format=csv").text
+    assert api.post("preview", json={"text": text, "name": "p", "step": 2}).json()["rows"] == masked
 
 
 def test_a_file_that_another_run_replaces_meanwhile_is_not_offered(api):

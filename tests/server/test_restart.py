@@ -10,6 +10,8 @@ from pipecfg.server.service import Service
 from pipecfg.server.settings import Settings
 from pipecfg.server.tasks import CALLED, Task
 from pipecfg.server.triggers.files import HandledFiles
+from pipecfg.server.triggers.launcher import Launcher
+from pipecfg.server.triggers.poller import Poller
 
 VERSION_1 = Path(__file__).with_name("version_1")
 HOOK = "triggers: [webhook: order]\nstrategies: [steps.py]\npipeline: [echo]"
@@ -91,3 +93,80 @@ def test_a_stored_call_still_takes_its_input_as_a_table(idle):
     idle.start(Task("run", CALLED, idle.confinement, strategy="use", input=[{"n": 1}], as_table=True), "call use")
     [run] = AcceptedRuns(idle.state_folder / "accepted", idle.uploads, idle.confinement).load()
     assert (run.task.input, run.task.as_table) == ([{"n": 1}], True)
+
+
+INBOX = """
+    triggers: [{file: inbox/*.csv, quiet: 0.1}]
+    environment: {tag: none}
+    strategies: [steps.py]
+    pipeline:
+      - {read: inbox/*.csv, incremental: files}
+      - write: {path: first.csv, mode: append}
+      - crash_once
+      - derive: {tag: "${tag}"}
+      - write: {path: second.csv, mode: append}
+    """
+CRASH = """
+    import os
+    def crash_once(table):
+        if os.path.exists("crash"):
+            os.remove("crash")
+            os.kill(os.getpid(), 9)
+        return table
+    """
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_a_file_starts_one_run_though_the_server_dies_as_it_queues_that(project, idle, serve, monkeypatch):
+    def die(*_):
+        raise Killed
+
+    project.write("p.yaml", "triggers: [{file: inbox/*.csv, quiet: 0.1}]\npipeline: [use: '${previous}']")
+    poller = Poller(Launcher(idle), since=0)
+    project.write("inbox/a.csv", "n")
+    poller.poll(0)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(HandledFiles, "add", lambda _, states: states and die())
+        poller.poll(9)
+    idle.close()
+    api = serve()
+    assert api.ended(1)["result"] == ["inbox/a.csv"]
+    project.write("inbox/b.csv", "n")
+    api.eventually(lambda: api.get("runs/2").status_code == 200)
+    assert api.ended(2)["result"] == ["inbox/b.csv"]
+
+
+@pytest.mark.slow
+def test_triggers_load_each_row_once_through_a_crash_and_a_restart(project, serve):
+    def arrives(n, id):
+        project.write(f"inbox/{n}.csv", f"n\n{n}\n")
+        api.eventually(lambda: api.get(f"runs/{id}").status_code == 200)
+        return api.ended(id)["status"]
+
+    project.write("steps.py", CRASH)
+    project.write("p.yaml", INBOX)
+    api = serve()
+    assert arrives(1, id=1) == "succeeded"
+    project.write("crash", "")
+    assert arrives(2, id=2) == "failed"
+    api.stop()
+    api = serve()
+    assert arrives(3, id=3) == "succeeded"
+    assert project.read("first.csv") == "n\n1\n2\n3\n"
+    assert project.read("second.csv") == "n,tag\n1,none\n2,none\n3,none\n"
+
+
+@pytest.mark.slow
+def test_only_a_confined_run_finishes_a_load_with_values_from_http(project, serve):
+    project.write("steps.py", CRASH)
+    project.write("p.yaml", INBOX.replace("{file: inbox/*.csv, quiet: 0.1}", "webhook: load"))
+    project.write("inbox/1.csv", "n\n1\n")
+    project.write("crash", "")
+    api = serve()
+    assert api.post("pipelines/p/run", json={"environment": {"tag": "a"}}).json()["status"] == "failed"
+    assert "need a confined run" in api.post("pipelines/p/run").json()["error"]
+    assert api.post("pipelines/p/run", json={"environment": {"tag": "b"}}).json()["status"] == "succeeded"
+    assert project.read("second.csv") == "n,tag\n1,a\n"

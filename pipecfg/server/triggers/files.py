@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -188,8 +188,8 @@ class FileTrigger:
             self._blocked = new
             log_not_started(pipeline, self._trigger, f"{cycle_message()}. Its files will join the next that arrives")
             return
-        self._launcher.start(pipeline, self._trigger, depth, sorted(new))  # if the queue is full, they stay waiting
-        self._handled.add(new)
+        # If the queue is full, they stay waiting.
+        self._launcher.start(pipeline, self._trigger, depth, sorted(new), on_stored=partial(self._handled.add, new))
 
     def _scan(self, now: float) -> None:
         found, before = file_states(self._folder, self._trigger.value), self._waiting

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Self
@@ -53,12 +53,21 @@ class Launcher:
         self.service = service
         self.recent = deque[TriggeredRun](maxlen=1000)
 
-    def start(self, pipeline: Pipeline, trigger: Trigger, depth: ChainDepth, input: object = None) -> None:
+    def start(
+        self,
+        pipeline: Pipeline,
+        trigger: Trigger,
+        depth: ChainDepth,
+        input: object = None,
+        on_stored: Callable[[], None] | None = None,
+    ) -> None:
         """Submit a run for a trigger. Raise `QueueFull` if the queue has no room."""
         start = time.time()
         # A posted config may have emitted the event, so its data is trusted no more than a request's.
         from_http = trigger.kind == "event" and input is not None
-        run = self.service.submit(pipeline.name, input=input, trigger=str(trigger), depth=depth, from_http=from_http)
+        run = self.service.submit(
+            pipeline.name, input=input, trigger=str(trigger), depth=depth, from_http=from_http, on_stored=on_stored
+        )
         self.recent.append(started := TriggeredRun(run.id, pipeline, depth, start))
         run.done.add_done_callback(lambda _: setattr(started, "end", time.time()))
 

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from threading import Event, Thread
+from typing import cast
 
+from pipecfg.errors import PipelineError
+from pipecfg.server.accepted import AcceptedRun
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.server.triggers.events import dispatch_event
-from pipecfg.server.triggers.files import FileTrigger, HandledFiles
+from pipecfg.server.triggers.files import FileTrigger, HandledFiles, file_states
 from pipecfg.server.triggers.launcher import Launcher, log
 from pipecfg.server.triggers.schedules import ScheduleTrigger
 from pipecfg.server.triggers.webhooks import webhook_secret
@@ -58,10 +61,24 @@ class Poller:
     def _create_watch(self, pipeline: Pipeline, trigger: Trigger, now: float) -> ScheduleTrigger | FileTrigger:
         if trigger.kind == "schedule":
             return ScheduleTrigger(self._launcher, trigger, now)
+        return FileTrigger(self._launcher, trigger, pipeline, self._handled_by(pipeline))
+
+    def note_queued(self, runs: list[AcceptedRun]) -> None:
+        """Count the files of the runs that the last server left queued as handled, in case it died before that."""
+        pipelines = {each.name: each for each in self._launcher.service.pipelines()}
+        for run in runs:
+            kind, _, pattern = run.trigger.partition(" ")
+            if kind == "file" and run.key in pipelines:
+                found = file_states(self._launcher.service.folder, pattern)
+                states = {name: found[name] for name in cast(list[str], run.task.input) if name in found}
+                with suppress(PipelineError, OSError):  # the first poll reports it
+                    self._handled_by(pipelines[run.key]).add(states)
+
+    def _handled_by(self, pipeline: Pipeline) -> HandledFiles:
         if pipeline.name not in self._handled:
             since = max(self._since, pipeline.path.stat().st_ctime)
             self._handled[pipeline.name] = HandledFiles(self._launcher.service.state_folder, pipeline, since)
-        return FileTrigger(self._launcher, trigger, pipeline, self._handled[pipeline.name])
+        return self._handled[pipeline.name]
 
 
 @contextmanager
@@ -78,6 +95,7 @@ def run_triggers(service: Service) -> Iterator[None]:
     launcher, stopped = Launcher(service), Event()
     poller, previous_handler = Poller(launcher, service.started), service.on_event
     service.on_event = partial(dispatch_event, launcher)
+    poller.note_queued(service.left_queued)
     service.resume()
     poller.poll(time.time())
 

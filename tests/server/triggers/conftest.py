@@ -38,10 +38,12 @@ class Bench:
         (done := Future()).set_result({"faults": PipelineContext(pipeline.path).compile().faults})
         return done
 
-    def submit(self, name, *, input, trigger, depth, from_http):
+    def submit(self, name, *, input, trigger, depth, from_http, on_stored):
         if self.full:
             raise QueueFull("the queue is full")
         id = History(self.folder).queue(f"{name}.yaml", trigger)
+        if on_stored:
+            on_stored()
         self.queue.append(SimpleNamespace(id=id, name=name, input=input, depth=depth, done=Future()))
         self.started.append((name, input))
         return self.queue[-1]
