@@ -7,11 +7,11 @@ from pipecfg.content import Content
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Fault, PipelineError, StepError
 from pipecfg.protocols import StepContext
+from pipecfg.version import __version__
 
 if TYPE_CHECKING:
     from pipecfg.step import SparkStep, Step, StepOutput
 
-__version__ = "0.1.0"
 __all__ = [
     "ConfigError",
     "Content",
@@ -23,6 +23,7 @@ __all__ = [
     "StepContext",
     "StepError",
     "StepOutput",
+    "__version__",
     "columns",
 ]
 

@@ -76,10 +76,14 @@ def project(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def spark():
-    """The one Spark session, which ends with the process."""
+def spark_installed():
     if advice := to_install(EngineSettings("spark")):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(advice)
+
+
+@pytest.fixture(scope="session")
+def spark(spark_installed):
+    """The one Spark session, which ends with the process."""
     from pipecfg.engines.spark import session
 
     with pytest.MonkeyPatch.context() as patch:  # queries this small never repay the optimising compiler

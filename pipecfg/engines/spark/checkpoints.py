@@ -5,7 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from pipecfg.engines.spark.cancellation import run_cancellable
-from pipecfg.engines.spark.frames import SparkFrame, from_polars, to_polars
+from pipecfg.engines.spark.frames import SparkFrame, computed_now, from_polars, to_polars
 from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Sink, Source
@@ -14,7 +14,7 @@ from pipecfg.tables.table import LazyTable
 
 def checkpoint(frame: SparkFrame) -> SparkFrame:
     """Compute the frame now. Spark would otherwise repeat the work, and the user's code, for each query."""
-    return replace(frame, data=run_cancellable(frame.data.localCheckpoint))
+    return replace(frame, data=run_cancellable(lambda: computed_now(frame.data)))
 
 
 def ensure_sorted(frame: SparkFrame) -> SparkFrame:

@@ -38,13 +38,13 @@ def _user_facing_type(name: str, dtype: pl.DataType) -> types.DataType:
     return spark_type(dtype)
 
 
+@errors.translate_errors()  # Spark Connect finds a wrong plan only now
 def from_dataframe(data: DataFrame) -> LazyTable:
     if repeated := [name for name, count in Counter(data.columns).items() if count > 1]:
         raise DataError(f"the Spark DataFrame has several columns named '{repeated[0]}'; rename or drop one")
     names, order_column = {name: unique_name() for name in data.columns}, unique_name()
-    with errors.translate_errors():
-        data = data.toDF(*names.values()).withColumn(order_column, functions.monotonically_increasing_id())
-        schema = pl.DataFrame(to_arrow_schema(data.schema, timezone="UTC").empty_table()).schema
+    data = data.toDF(*names.values()).withColumn(order_column, functions.monotonically_increasing_id())
+    schema = pl.DataFrame(to_arrow_schema(data.schema, timezone="UTC").empty_table()).schema
     columns = {name: usual_type(schema[spark_name]) for name, spark_name in names.items()}
     layout = FrameLayout.of(names, [order_column], columns)
 

@@ -11,7 +11,7 @@ from pipecfg.engines.polars import engine as local
 from pipecfg.engines.polars.ordering import RowOrder, required_order
 from pipecfg.engines.spark import errors, session, sinks, sources
 from pipecfg.engines.spark.cancellation import run_cancellable
-from pipecfg.engines.spark.frames import SparkFrame, from_polars, to_polars
+from pipecfg.engines.spark.frames import SparkFrame, computed_now, from_polars, to_polars
 from pipecfg.engines.spark.operations import FEW_ROWS, limit, translate
 from pipecfg.engines.spark.polars_fallback import WorkerError
 from pipecfg.engines.spark.spark_sql import SqlTranslator
@@ -138,7 +138,7 @@ def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: Exit
             frame = frame.with_order_of(frame.sorted_data())
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if plan.materialized is None)
         if weights[plan] > MAX_WEIGHT:
-            frame, weights[plan] = replace(frame, data=frame.data.localCheckpoint()), 1
+            frame, weights[plan] = replace(frame, data=computed_now(frame.data)), 1
         elif consumers[plan] > 1 and plan.materialized is None:
             cleanup.callback(frame.data.persist().unpersist)
         frames[plan] = frame

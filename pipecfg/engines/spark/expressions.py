@@ -8,7 +8,7 @@ from pyspark.sql.functions import broadcast, expr
 from toolz import groupby
 
 from pipecfg.engines.spark import polars_fallback
-from pipecfg.engines.spark.frames import SparkFrame, internal_name, unique_name
+from pipecfg.engines.spark.frames import SparkFrame, computed_now, internal_name, unique_name
 from pipecfg.engines.spark.spark_sql import SqlTranslator, sort_key
 from pipecfg.tables.columns import BOOLEAN, EMPTY, INTEGER
 from pipecfg.tables.expr.tree import (
@@ -130,7 +130,7 @@ class Evaluator:
         }
         if not parts:
             return frame
-        rows = replace(frame, data=frame.data.localCheckpoint())
+        rows = replace(frame, data=computed_now(frame.data))
         totals = self.aggregate(rows, (), parts, ordered=False)
         data = rows.data.crossJoin(broadcast(totals.data.selectExpr(*totals.names.values())))
         return SparkFrame(data, {**rows.names, **totals.names}, rows.order, {**rows.columns, **totals.columns})

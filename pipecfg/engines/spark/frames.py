@@ -11,11 +11,11 @@ from pyspark.sql.functions import expr, lit
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import StructField, StructType
 
-from pipecfg import __version__
 from pipecfg.engines.spark import errors, session
 from pipecfg.engines.spark.types import convert_storage, spark_type, storage_type
 from pipecfg.errors import DataError
 from pipecfg.tables.columns import INTEGER, Columns
+from pipecfg.version import __version__
 
 __all__ = ["SparkFrame", "from_polars", "map_batches", "map_partitions", "spark_type", "to_polars", "unique_name"]
 
@@ -26,6 +26,16 @@ _name_counter = count()
 def unique_name() -> str:
     """Return an unused Spark column name. Users' names never reach Spark, since it interprets them."""
     return f"_{next(_name_counter)}"
+
+
+def computed_now(data: DataFrame) -> DataFrame:
+    """Compute the rows, and keep them on the workers."""
+    spark, view = data.sparkSession, f"pipecfg{unique_name()}"
+    data.createTempView(view)  # Spark Connect cannot ask for the checkpoint of a deep plan itself
+    try:
+        return spark.table(view).localCheckpoint()
+    finally:
+        spark.catalog.dropTempView(view)
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class SparkFrame:
     def with_positions(self) -> "SparkFrame":
         """Return the frame ordered by row position, from 0. This computes the rows, to learn the partitions' sizes."""
         frame, position = self.with_order_of(self.sorted_data()), unique_name()
-        data, (order_column,) = frame.data.localCheckpoint(), frame.order
+        data, (order_column,) = computed_now(frame.data), frame.order
         part = f"cast(shiftright({order_column}, {_ROW_BITS}) as int)"
         sizes = {row[0]: row[1] for row in data.groupBy(expr(part)).count().collect()}
         starts = accumulate((sizes.get(number, 0) for number in range(max(sizes, default=0))), initial=0)
