@@ -40,10 +40,26 @@ def split_change(rows: pl.LazyFrame, options: WriteOptions) -> tuple[pl.LazyFram
     if not options.key:
         return rows, None
     keys = keys_of(rows, options.key)
-    if options.delete_when and keys.height:
-        used = _used(options.delete_when, schema) or keys.schema
-        rows = rows.filter(pl.lit(~_is_true(only(rows, list(used)).collect(), options.delete_when)))
-    return rows, Removal(keys.schema, keys, None)
+    return without_deletions(rows, options) if keys.height else rows, Removal(keys.schema, keys, None)
+
+
+def without_deletions(rows: pl.LazyFrame, options: WriteOptions) -> pl.LazyFrame:
+    """Return an upsert's rows without those for which `delete_when` is true."""
+    if not options.delete_when:
+        return rows
+    used = list(_used(options.delete_when, rows.collect_schema()) or options.key)
+    return rows.filter(pl.lit(~_is_true(only(rows, used).collect(), options.delete_when)))
+
+
+def adds_rows(options: WriteOptions) -> bool:
+    """Return whether a write keeps old rows beside its own, other than whole partitions."""
+    return options.mode in ("append", "upsert") or bool(options.where)
+
+
+def claimed_values(rows: pl.LazyFrame, where: Condition) -> pl.DataFrame:
+    """Return the distinct values of the columns that `where` uses."""
+    schema = rows.collect_schema()
+    return only(rows, list(_used(where, schema)) or schema.names()[:1]).unique().collect()
 
 
 def claim_rows(item: LoopItem, place: Hashable, label: str, rows: pl.LazyFrame, where: Condition) -> None:
@@ -52,8 +68,7 @@ def claim_rows(item: LoopItem, place: Hashable, label: str, rows: pl.LazyFrame, 
         return
     advice = "give each item a `where` that no other item's rows meet, or write once after the loop"
     item.claim((place, where.text), f"the same rows of {label}", advice)
-    schema = rows.collect_schema()
-    own = only(rows, list(_used(where, schema)) or schema.names()[:1]).unique().collect()
+    schema, own = rows.collect_schema(), claimed_values(rows, where)
     by_columns: dict[Hashable, list[pl.DataFrame]] = {}
     for values in item.share(place, own):
         by_columns.setdefault(tuple(values.schema.items()), []).append(values)

@@ -2,27 +2,29 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePath
 from urllib.parse import unquote
 
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.archives import compress, unpack
-from pipecfg.io.atomic import changes, merging, partitions, proofs
-from pipecfg.io.atomic.parts import Part, PartWriter
-from pipecfg.io.atomic.staging import StagingFolder, copy_permissions
+from pipecfg.io.atomic import changes, merging, partitions, parts, proofs
+from pipecfg.io.atomic.parts import Batch, BatchWriter, GetRemoval, Part, PartSink, PartWriter
+from pipecfg.io.atomic.single_file import NewFile, SingleFile
+from pipecfg.io.atomic.staging import copy_permissions
 from pipecfg.io.atomic.targets import LocalTarget, RemoteTarget, WriteTarget
-from pipecfg.io.files import DiskFile
+from pipecfg.io.atomic.workers import Map, Workers, Workspace
 from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.registry import (
     COMPRESSIONS,
     DEFAULT_FOLDER_FORMAT,
     DELTA,
+    JSON,
     PARQUET,
     STANDARD_FORMATS,
     format_by_suffix,
@@ -64,7 +66,7 @@ def sink_for(location: Location, options: WriteOptions, tables: TableFormats, *,
     return FileSink(location.text, location.folder, options)
 
 
-class FileSink(Sink):
+class FileSink(PartSink):
     def __init__(self, location: str, folder: Path, options: WriteOptions) -> None:
         self._target = _target(location, folder, options)
         self.label, self._keys = self._target.label, options.partition_by
@@ -89,184 +91,189 @@ class FileSink(Sink):
         _check_mode(format, options, self._is_folder)
         self._format, self._item = format, LoopItem()
         self._options = format.check_write(self._uncompressed_name, options) if format.check_write else options
-        self._adds_rows = options.mode in ("append", "upsert") or bool(options.where)  # so they wait for their turn
+        self._adds_rows = changes.adds_rows(options)  # so they wait for their turn
         self.gives_proof = options.mode == "append"
         self._stream = None if self._is_folder or self._adds_rows else format.sink
-        self._joined = False  # from parts
-        self._stage: StagingFolder | None = None
+        self._staged = ExitStack()
+        self._batches: Sequence[Batch[Part]] | None = None  # if other processes have written the rows
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         with self._explain_errors():
-            self._prepare(rows.collect_schema())
+            self._prepare(rows.collect_schema(), None)
             if self._stream:
                 return self._stream(rows, self._output, self._options)
-            return rows.sink_ipc(self._spool, lazy=True)
+            return rows.sink_ipc(self._output, lazy=True)
 
-    def stage_parts(self, columns: Columns) -> PartWriter | None:
-        """Return a writer for other processes, if they can write this output. Call `join` with their parts."""
-        can_merge = self._is_folder or (self._format.merge and not self._adds_rows)
-        if not (self._target.is_shared and can_merge) or self._options.key or self._options.where:
+    def stage_parts(self, columns: Columns, run_all: Map) -> BatchWriter | None:
+        if not (self._target.is_shared and (self._is_folder or self._format.merge or self._format is JSON)):
             return None
         with self._explain_errors():
-            self._prepare(pl.Schema(columns))
-        return PartWriter(self._scratch, self._format, self._options, dict(columns))
+            self._prepare(pl.Schema(columns), run_all)
+        save = parts.spool_part if self._spools_parts else PartWriter(self._format, self._options).write
+        # The task that makes a single file has all the rows, and finds the keys itself.
+        options = self._options if self._is_folder else replace(self._options, key=())
+        return partial(parts.write_batch, self._workers.parts, save, options, self._item.is_in_loop)
 
-    def join(self, writer: PartWriter, parts: Sequence[Part]) -> None:
-        """Put together the parts that the `stage_parts` writer has made."""
-        with self._explain_errors():
-            (writer.into_folder if self._is_folder else writer.into_file)(parts, self._output)
-        self._options.marked[:] = [part.marked for part in parts]
-        self._joined = True
+    def join(self, batches: Sequence[Batch[Part]]) -> None:
+        self._batches = batches
 
-    def _prepare(self, schema: pl.Schema) -> None:
-        self._stage, self._joined = self._target.stage(as_folder=self._is_folder), False
-        self._scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
-        self._spool, self._columns = self._scratch / "spool", dict(schema)
+    def _prepare(self, schema: pl.Schema, run_all: Map | None) -> None:
+        self._stage, self._batches, self._columns = self._target.stage(as_folder=self._is_folder), None, dict(schema)
+        self._staged.callback(self._stage.remove)
+        scratch = Path(tempfile.mkdtemp(dir=self._stage.folder))
         self._options.marked.clear()
-        if self._is_folder and self._target.is_shared:  # so that new files inherit what they would in the folder
-            copy_permissions(self._stage.target, self._scratch)
         # A link's name, not its target's, tells the format.
-        self._output = self._scratch / "made" / self._uncompressed_name
+        self._output = scratch / "made" / self._uncompressed_name
         self._output.parent.mkdir()
         if self._is_folder:
+            if isinstance(self._target, LocalTarget):  # so that new files inherit what they would in the folder
+                copy_permissions(self._stage.target, scratch)
             partitions.check_keys(schema, self._keys)
             partitions.check_replaceable(self.label, self._target.entries())
+        folder = self._staged.enter_context(self._target.part_folder(scratch, shared=bool(run_all)))
+        self._workers = Workers(folder, run_all) if run_all else Workers(folder)
+
+    @property
+    def _spools_parts(self) -> bool:
+        """Whether the text of the new rows depends on the old files, so that it is only written in the commit."""
+        return bool(self._text_markers) if self._is_folder else self._adds_rows or not self._format.merge
+
+    @property
+    def _text_markers(self) -> Columns:
+        return {} if self._format is PARQUET else changes.markers(self._columns, self._options)
 
     def commit(self, staged: pl.DataFrame) -> None:
-        assert self._stage
         with self._explain_errors():
-            rows, removal = self._spooled(), None
-            if not self._joined and changes.says_nothing(rows, self._options):
+            # Of the batches' rows, this process has only what a loop's items must compare.
+            rows = self._spooled() if self._batches is None else parts.claimed_by(self._batches, self._columns)
+            if not self._batches and changes.says_nothing(rows, self._options):
                 return
-            if self._options.key or self._options.where:
-                rows, removal = changes.split_change(rows, self._options)
-            if self._options.delete_when and self._format is not PARQUET:
-                with self._target.turn(self._stage):
-                    rows = merging.without_text_markers(
-                        self.label, self._format, self._old_files(), rows, self._options
-                    )
-            if self._is_folder and not self._joined:
-                self._write_partitions(rows)
-            with self._target.turn(self._stage):
-                if self._options.where:
-                    changes.claim_rows(self._item, self._target.identity, self.label, rows, self._options.where)
-                if self._is_folder:
-                    self._commit_folder(self._stage, removal)
-                else:
-                    self._commit_file(self._stage, rows, removal)
-        if (marked := sum(self._options.marked)) and (step := current_step.get()):
+            marked = self._commit_folder(rows) if self._is_folder else self._commit_file(rows)
+        if marked and (step := current_step.get()):
             step.log.warning(
                 f"{self.label}: put a ' before {counting(marked, 'cell')} that a spreadsheet would run as a formula; "
                 "`formulas: keep` writes them bare"
             )
 
     def was_committed(self, receipt: Receipt) -> bool | None:
-        assert self._stage
-        if not receipt.earlier_proof or self._stage.is_device:
+        if not (proof := receipt.earlier_proof) or self._stage.is_device:
             return None
         with self._explain_errors(), self._target.turn(self._stage):
-            if self._is_folder:
-                return proofs.folder_shows(receipt.earlier_proof, self._target, self._scratch, receipt.id)
-            return proofs.file_shows(receipt.earlier_proof, self._existing())
+            if not self._is_folder:
+                return self._workers.run(partial(self._single_file().shows, proof))
+            part, receipt_id = self._target.file(proofs.part_named(proof)), receipt.id
+            return self._workers.run(lambda space: proofs.folder_shows(proof, space.find(part), receipt_id))
 
-    def _commit_folder(self, stage: StagingFolder, removal: changes.Removal | None) -> None:
-        entries = list(self._target.entries())
-        partitions.check_replaceable(self.label, entries)  # it may have changed meanwhile
-        merge = merging.FolderMerge(self._target, self._output, self._format, self._options, self._columns)
-        if self._options.mode == "replace_partitions":
-            for partition, name in merge.replaced().items():
-                advice = "use `mode: append`, or write once after the loop"
-                self._item.claim((self._target.identity, partition), f"{name} in {self.label}", advice)
-        elif not self._adds_rows:
-            advice = "use `mode: replace_partitions` or `mode: append`, or write once after the loop"
-            self._item.claim((self._target.identity, None), self.label, advice)
-        existing = [path for path, is_folder in entries if not is_folder]
-        change = merge.change(existing, removal, self.receipt.id if self.receipt and self.receipt.must_prove else "")
-        if change.new or len(change.kept) < len(existing):
+    @contextmanager
+    def _turn(self, rows: pl.LazyFrame) -> Iterator[None]:
+        with self._target.turn(self._stage):
+            if self._options.where:
+                changes.claim_rows(self._item, self._target.identity, self.label, rows, self._options.where)
+            yield
+
+    def _commit_folder(self, rows: pl.LazyFrame) -> int:
+        """Return the number of marked formulas."""
+        writer = PartWriter(self._format, self._options)
+        new, has_rows, removal = self._split(writer, rows) if self._batches is None else self._joined(writer)
+        made = writer.named(new)
+        with self._turn(rows):
+            entries = list(self._target.entries())
+            partitions.check_replaceable(self.label, entries)  # it may have changed meanwhile
+            merge = merging.FolderMerge(self._target, self._workers, made, self._format, self._options, self._columns)
+            if self._options.mode == "replace_partitions":
+                for partition, name in merge.replaced().items():
+                    advice = "use `mode: append`, or write once after the loop"
+                    self._item.claim((self._target.identity, partition), f"{name} in {self.label}", advice)
+            elif not self._adds_rows:
+                advice = "use `mode: replace_partitions` or `mode: append`, or write once after the loop"
+                self._item.claim((self._target.identity, None), self.label, advice)
+            existing = [path for path, is_folder in entries if not is_folder]
+            tag = self.receipt.id if self.receipt and self.receipt.must_prove else ""
+            change = merge.change(existing, has_rows, removal, tag)
+            if change.new or len(change.kept) < len(existing):
+                if self.receipt:
+                    last, file = next(reversed(change.new.items()))
+                    self.receipt.begin(self._workers.run(lambda space: proofs.folder_proof(last, space.fetch(file))))
+                self._target.put_folder(self._stage, *change)
+        return sum(part.marked for part in new)
+
+    def _split(self, writer: PartWriter, rows: pl.LazyFrame) -> tuple[list[Part], bool, GetRemoval | None]:
+        """Write the spooled rows as one file for each partition."""
+        rows, removal = changes.split_change(rows, self._options)
+        rows = changes.only(rows, self._written_columns()) if self._text_markers else rows
+        with self._workers.parts.workspace() as space:
+            split = partitions.split(rows, self._keys, self._output.stat().st_size)
+            new = [writer.save(space, each, values) for values, each in split]
+        return new, not changes.is_empty(rows), parts.at_hand(removal)
+
+    def _joined(self, writer: PartWriter) -> tuple[list[Part], bool, GetRemoval | None]:
+        """As `_split`, for the rows that other processes have written."""
+        batches, names = self._batches or (), self._written_columns()
+        removal = parts.removal_of(self._workers, batches, self._columns, self._options)
+        if new := [part for batch in batches for part in batch.parts]:
+            return writer.write_spooled(self._workers, new, names) if self._spools_parts else new, True, removal
+        empty = pl.LazyFrame(schema={name: self._columns[name] for name in names})
+        return [self._workers.here().run(lambda space: writer.save(space, empty, ()))], False, removal
+
+    def _written_columns(self) -> list[str]:
+        """Return the columns without the markers that a folder of text files lacks. One without files takes all."""
+        if not (markers := self._text_markers):
+            return list(self._columns)
+        with self._target.turn(self._stage):
+            paths = (path for path, _ in self._target.entries() if format_by_suffix(path.name) == self._format)
+            files = [self._target.file(path.as_posix()) for path in paths]
+            old = self._workers.run(
+                partial(merging.columns_among, self.label, self._format, files, self._options, markers)
+            )
+        return [name for name in self._columns if name in old or name not in markers or not old]
+
+    def _commit_file(self, rows: pl.LazyFrame) -> int:
+        """Return the number of marked formulas."""
+        with self._turn(rows):
+            if not (self._adds_rows or self._stage.is_device):
+                sheet = self._options.sheet
+                label = self.label if sheet is None else f"sheet '{sheet}' of {self.label}"
+                advice = "put the item in its name, or write once after the loop"
+                advice += ", or use `mode: append`" if self._format.append else ""
+                self._item.claim((self._target.identity, sheet and sheet.lower()), label, advice)
+            if self._options.mode == "create":
+                self._workers.here().run(self._refuse_existing)
+            if (new := self._new_file()) is None:
+                return 0
             if self.receipt:
-                self.receipt.begin(proofs.folder_proof(*next(reversed(change.new.items()))))
-            self._target.put_folder(stage, *change)
+                self.receipt.begin(new.proof)
+            self._target.put_file(self._stage, new.file)
+        return new.marked
 
-    def _commit_file(self, stage: StagingFolder, rows: pl.LazyFrame, removal: changes.Removal | None) -> None:
-        sheet, old = self._options.sheet, None
-        if not (self._adds_rows or stage.is_device):
-            label = self.label if sheet is None else f"sheet '{sheet}' of {self.label}"
-            advice = "put the item in its name, or write once after the loop"
-            advice += ", or use `mode: append`" if self._format.append else ""
-            self._item.claim((self._target.identity, sheet and sheet.lower()), label, advice)
-        if self._options.mode == "create":
-            self._refuse_existing()
-        if not (self._stream or self._joined):
-            old = self._existing() if self._adds_rows else self._target.existing_file(self._scratch)
-            if not (old and self._adds_rows and old.stat().st_size):
-                self._format.write_file(rows, self._output, self._options, old)
-            elif not self._merge(old, rows, removal):
-                return
-        if self.receipt:
-            self.receipt.begin(proofs.file_proof(old, self._output))
-        if self._compression:
-            compress(self._output, stage.path, self._compression)
-        else:
-            self._output.rename(stage.path)
-        self._target.put_file(stage)
+    def _new_file(self) -> NewFile | None:
+        single = self._single_file()
+        if self._batches is None and self._stream:
+            return self._workers.run(partial(single.from_plain, self._output, marked=sum(self._options.marked)))
+        if self._batches is None:
+            return self._workers.run(partial(single.from_spools, [self._output]))
+        pieces = [part for batch in self._batches for part in batch.parts]
+        if self._spools_parts:
+            return self._workers.run(partial(single.from_spools, [part.file for part in pieces]))
+        new = self._workers.run(partial(single.from_parts, [part.file for part in pieces]))
+        # Each piece has counted the marks in the header, as has the file.
+        return new._replace(marked=new.marked + sum(part.marked - new.marked for part in pieces))
 
-    def _refuse_existing(self) -> None:
+    def _single_file(self) -> SingleFile:
+        name, old, proves = self._uncompressed_name, self._target.file(), bool(self.receipt)
+        return SingleFile(self.label, name, self._compression, self._format, self._options, self._columns, old, proves)
+
+    def _refuse_existing(self, space: Workspace) -> None:
         if (sheet := self._options.sheet) is None:
             if self._target.exists():
                 raise merging.exists_error(self.label)
-        elif old := self._target.existing_file(self._scratch):
+        elif old := space.find(self._target.file()):
             import fastexcel
 
             if sheet.lower() in map(str.lower, fastexcel.read_excel(old).sheet_names):
                 raise merging.exists_error(f"sheet '{sheet}' of {self.label}")
 
-    def _existing(self) -> Path | None:
-        """Return the file that is there, unpacked."""
-        if (old := self._target.existing_file(self._scratch)) is None or not old.stat().st_size:
-            return old
-        members = unpack(stored := DiskFile(self.label, old, keep_open=False))
-        if len(members) != 1:
-            raise DataError(f"cannot append to {self.label}, which holds {len(members)} files")
-        if members[0] is stored:
-            return old
-        plain = Path(tempfile.mkdtemp(dir=self._scratch), self._uncompressed_name)
-        with members[0].open() as source, plain.open("wb") as copy:
-            shutil.copyfileobj(source, copy, 8 << 20)
-        return plain
-
-    def _old_files(self) -> Iterator[Path]:
-        """Yield the target's files that are not empty, each fetched only when it is asked for."""
-        if self._is_folder:
-            names = [
-                path.as_posix() for path, _ in self._target.entries() if format_by_suffix(path.name) == self._format
-            ]
-            files = (self._target.existing_file(self._scratch, name) for name in names)
-        yield from (file for file in (files if self._is_folder else [self._existing()]) if file and file.stat().st_size)
-
-    def _merge(self, old: Path, rows: pl.LazyFrame, removal: changes.Removal | None) -> bool:
-        """Write the old rows that stay, and then the new ones. Return False if that would change nothing."""
-        rest, options = self._scratch / "rest", self._options
-        if removal and merging.remove_rows(self.label, self._format, old, rest, options, removal).any():
-            old = rest
-        elif changes.is_empty(rows):
-            return False
-        if self._format.append:
-            shutil.copyfile(old, self._output)
-            if not changes.is_empty(rows):
-                self._format.append(rows, self._output, options)
-            return True
-        kept = merging.scan(old)
-        if not changes.is_empty(rows):
-            rows = changes.without_markers(rows, kept.collect_schema().names(), options)
-            columns = changes.merged_columns(self.label, rows.collect_schema(), kept.collect_schema(), options)
-            kept = pl.concat([changes.conform(kept, columns), changes.conform(rows, columns)])
-        self._format.write_file(kept, self._output, options)
-        return True
-
     def discard(self) -> None:
-        if self._stage:
-            self._stage.remove()
-        self._stage = None
+        self._staged.close()
 
     def explain(self, error: Exception) -> Exception:
         """Return a disk failure as an error about this output. Polars gives its number only in the message."""
@@ -285,14 +292,7 @@ class FileSink(Sink):
             raise self.explain(error) from None
 
     def _spooled(self) -> pl.LazyFrame:
-        return pl.scan_ipc(self._spool, glob=False, hive_partitioning=False)
-
-    def _write_partitions(self, table: pl.LazyFrame) -> None:
-        writer = PartWriter(self._scratch, self._format, self._options, {})
-        for folder, rows in partitions.split(table, self._keys, self._spool.stat().st_size):
-            path = self._output / folder / f"{partitions.FIRST_PART}.{self._format.suffix}"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            writer.save(rows, path, in_partition=bool(folder.parts))
+        return pl.scan_ipc(self._output, glob=False, hive_partitioning=False)
 
 
 def _check_options(format: Format, options: WriteOptions) -> None:

@@ -2,20 +2,31 @@
 
 The new files first go into a hidden folder. A journal then lists what is to be moved and deleted. While it exists,
 readers refuse the folder, and the next writer carries it out.
+
+In a journal of version 1, the files to move are numbered from 0 in that hidden folder. One of version 2 has their
+paths under `from`, since Spark's workers have put them into a folder of parts.
 """
 
 import json
-from collections.abc import Collection, Mapping
+import posixpath
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from stat import S_IMODE
-from typing import Any
+from typing import Any, TypeVar
 
 from pipecfg.errors import DataError
 
+Item = TypeVar("Item")
+
 JOURNAL = ".pipecfg-half-written"
 WAITING = ".pipecfg-new"
+PARTS = ".pipecfg-parts"
+REQUESTS_AT_ONCE = 16
+_SOURCE = re.compile(rf"{re.escape(WAITING)}/\d+|(\.\./)?{re.escape(PARTS)}/[\w-]+/[\w-]+")
 
 
 def half_written_error(label: str) -> DataError:
@@ -31,48 +42,120 @@ class JournaledFolder:
         self._file_system, self._path = file_system, path
         self._journal, self._waiting = f"{path}/{JOURNAL}", f"{path}/{WAITING}"
 
-    def change(self, new: Mapping[str, Path], stale: Collection[str]) -> None:
-        """Upload the `new` files under their relative names, and delete the `stale` ones."""
-        for number, file in enumerate(new.values()):
-            upload(self._file_system, file, f"{self._waiting}/{number}")
-        self.commit(list(new), stale)
+    def change(self, new: Mapping[str, Path | str], stale: Collection[str]) -> None:
+        """Put the `new` files under their relative names, and delete the `stale` ones.
 
-    def commit(self, new: list[str], stale: Collection[str]) -> None:
-        """Move the waiting files, which are numbered from 0, to these relative names, and delete the `stale` ones."""
-        _make_parent(self._file_system, draft := f"{self._waiting}/journal")
+        A new file is on the disk, or else in a folder of parts.
+        """
+        system, files = self._file_system, list(new.values())
+        sources = [
+            f"{WAITING}/{number}" if isinstance(file, Path) else self._relative(file)
+            for number, file in enumerate(files)
+        ]
+        uploads = {source: file for source, file in zip(sources, files, strict=True) if isinstance(file, Path)}
+        for_each(system, lambda source: upload(system, uploads[source], self._absolute(source)), uploads)
+        if (parts := set(sources).difference(uploads)) - self._existing(parts):
+            raise DataError("some of the parts that Spark's workers wrote have been deleted; run the pipeline again")
+        self.commit(list(new), stale, sources if parts else ())
+
+    def commit(self, new: list[str], stale: Collection[str], sources: Sequence[str] = ()) -> None:
+        """Move the waiting files to these relative names, and delete the `stale` ones."""
+        journal = {"version": 1, "move": new, "delete": sorted(stale)}
+        make_parent(self._file_system, draft := f"{self._waiting}/journal")
         with self._file_system.open(draft, "w") as stream:
-            json.dump({"version": 1, "move": new, "delete": sorted(stale)}, stream)
+            json.dump(journal | {"version": 2, "from": sources} if sources else journal, stream)
         self._move(draft, self._journal)
         self.mend()
 
     def mend(self) -> None:
         """Finish a change that has its journal, and clear away one that has not got so far."""
         system = self._file_system
-        system.invalidate_cache()
-        waiting = {PurePosixPath(path).name: path for path in system.find(self._waiting)}
-        if system.exists(self._journal):
-            journal = json.loads(system.cat_file(self._journal))
-            names = map(PurePosixPath, [*journal["move"], *journal["delete"]])
-            if journal["version"] != 1 or any(name.is_absolute() or ".." in name.parts for name in names):
-                raise DataError(f"{JOURNAL} is not a journal that this version of pipecfg can carry out")
-            for number, name in enumerate(journal["move"]):
-                if str(number) in waiting:
-                    self._move(waiting[str(number)], f"{self._path}/{name}")
-            for name in journal["delete"]:
-                if system.exists(f"{self._path}/{name}"):
-                    system.rm_file(f"{self._path}/{name}")
+        if journal := self._read():
+            moves, stale = journal
+            for_each(
+                system,
+                lambda source: self._move(self._absolute(source), f"{self._path}/{moves[source]}"),
+                filter(self._existing(moves).__contains__, moves),
+            )
+            for_each(system, self._delete, stale)
             system.rm_file(self._journal)
         if system.exists(self._waiting):
             system.rm(self._waiting, recursive=True)
 
+    def needs(self, parts: str) -> bool:
+        """Return whether an unfinished change takes files from the folder of parts that has this name."""
+        moves, _ = self._read() or ({}, [])
+        return any(parts in source.split("/") for source in moves)
+
+    def _read(self) -> tuple[dict[str, str], list[str]] | None:
+        """Return the journal, if there is one: the name of each waiting file, and the files to delete."""
+        self._file_system.invalidate_cache()
+        if not self._file_system.exists(self._journal):
+            return None
+        journal = json.loads(self._file_system.cat_file(self._journal))
+        sources = journal.get("from") or [f"{WAITING}/{number}" for number in range(len(journal["move"]))]
+        names = map(PurePosixPath, [*journal["move"], *journal["delete"]])
+        stays_inside = not any(name.is_absolute() or ".." in name.parts for name in names)
+        if not (journal["version"] in (1, 2) and stays_inside and all(map(_SOURCE.fullmatch, sources))):
+            raise DataError(f"{JOURNAL} is not a journal that this version of pipecfg can carry out")
+        return dict(zip(sources, journal["move"], strict=True)), journal["delete"]
+
+    def _existing(self, sources: Iterable[str]) -> set[str]:
+        """Return the files that are in the folders of these."""
+        self._file_system.invalidate_cache()
+        return {
+            f"{folder}/{posixpath.basename(path)}"
+            for folder in set(map(posixpath.dirname, sources))
+            for path in self._file_system.find(self._absolute(folder))
+        }
+
+    def _relative(self, part: str) -> str:
+        return "../" * (not part.startswith(f"{self._path}/{PARTS}/")) + part[part.rindex(PARTS) :]
+
+    def _absolute(self, source: str) -> str:
+        top = posixpath.dirname(self._path) if source.startswith("../") else self._path
+        return posixpath.join(top, source.removeprefix("../"))
+
     def _move(self, source: str, target: str) -> None:
-        _make_parent(self._file_system, target)
-        # An object store only copies. What it leaves is cleared away at the end.
-        (self._file_system.cp_file if self._file_system.async_impl else self._file_system.mv)(source, target)
+        move(self._file_system, source, target)
+
+    def _delete(self, name: str) -> None:
+        if self._file_system.exists(f"{self._path}/{name}"):
+            self._file_system.rm_file(f"{self._path}/{name}")
+
+
+def for_each(file_system: Any, request: Callable[[Item], object], items: Iterable[Item]) -> None:
+    """Make a request for each item, several at once in an object store. None is under way when this ends."""
+    if not file_system.async_impl:  # it has one connection
+        for item in items:
+            request(item)
+        return
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        list(pool.map(request, items))
+
+
+def move(file_system: Any, source: str, target: str) -> None:
+    make_parent(file_system, target)
+    # An object store only copies. What it leaves is cleared away at the end.
+    (file_system.cp_file if file_system.async_impl else file_system.mv)(source, target)
+
+
+def move_whole(file_system: Any, part: str, target: str) -> bool:
+    """Put a part in the place of a file, with its permissions. Return False if the server refuses that."""
+    if file_system.async_impl:
+        move(file_system, part, target)
+        return True
+    if file_system.exists(target) and not _copy_mode(file_system, target, part):
+        return False
+    try:
+        move(file_system, part, target)
+    except Exception:  # some servers rename nothing, or not onto a file
+        return False
+    return True
 
 
 def upload(file_system: Any, file: Path, target: str) -> None:
-    _make_parent(file_system, target)
+    make_parent(file_system, target)
     file_system.put_file(str(file), target)
 
 
@@ -82,8 +165,8 @@ def upload_whole(file_system: Any, file: Path, target: str) -> None:
         return upload(file_system, file, target)
     folder, slash, name = target.rpartition("/")
     draft = f"{folder}{slash}{WAITING}-{sha256(name.encode()).hexdigest()[:16]}"  # the next upload takes its place
-    _make_parent(file_system, target)
-    if file_system.exists(target) and not _copy_mode(file_system, target, draft):
+    make_parent(file_system, target)
+    if file_system.exists(target) and not _copy_mode(file_system, target, draft, create=True):
         return _upload_in_place(file_system, file, target, draft)
     file_system.put_file(str(file), draft)
     try:
@@ -98,11 +181,12 @@ def _upload_in_place(file_system: Any, file: Path, target: str, draft: str) -> N
         file_system.rm_file(draft)
 
 
-def _copy_mode(file_system: Any, old: str, new: str) -> bool:
-    """Create `new`, empty, with the permissions of `old`, which fsspec has no call for. Return False if refused."""
+def _copy_mode(file_system: Any, old: str, new: str, *, create: bool = False) -> bool:
+    """Give `new` the permissions of `old`, which fsspec has no call for. Return False if refused."""
     client: Any = getattr(file_system, "ftp", None)
     try:
-        file_system.touch(new)
+        if create:
+            file_system.touch(new)
         if hasattr(client, "chmod"):  # SFTP
             client.chmod(new, S_IMODE(client.stat(old).st_mode))
         elif hasattr(client, "voidcmd"):
@@ -119,7 +203,7 @@ def _copy_mode(file_system: Any, old: str, new: str) -> bool:
     return True
 
 
-def _make_parent(file_system: Any, path: str) -> None:
+def make_parent(file_system: Any, path: str) -> None:
     # Object stores, which are the asynchronous file systems, have no folders, and would make a mistyped bucket.
     if not file_system.async_impl and (folder := path.rpartition("/")[0]):
         file_system.makedirs(folder, exist_ok=True)

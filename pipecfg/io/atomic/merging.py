@@ -1,12 +1,11 @@
 """Works out what each `mode` keeps of a folder, and of the files that lose rows."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 import polars as pl
 
@@ -16,17 +15,19 @@ from pipecfg.io.atomic.changes import (
     conform,
     has_match,
     is_empty,
-    markers,
     merged_columns,
     only,
     without_markers,
 )
+from pipecfg.io.atomic.parts import GetRemoval
 from pipecfg.io.atomic.targets import WriteTarget
+from pipecfg.io.atomic.workers import StoredFile, Workers, Workspace
 from pipecfg.io.discovery import values_in
 from pipecfg.io.files import DiskFile
 from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.partition_keys import METADATA_KEY, from_text, to_text
 from pipecfg.io.formats.registry import PARQUET, format_by_suffix
+from pipecfg.io.formats.widening import has_wide_integers
 from pipecfg.io.read import ReadOptions, open_files
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.io.write_options import WriteOptions
@@ -37,25 +38,32 @@ Partition = tuple[tuple[str, str | None], ...]  # its keys and values; the top f
 
 
 class FolderChange(NamedTuple):
-    new: dict[str, Path]  # local files, by their relative names in the folder
+    new: dict[str, StoredFile]  # by their relative names in the folder
     kept: set[str]  # the files that stay as they are; all others go
 
 
 class FolderMerge:
-    """Fits the partitions that were written into `made` to those that the target has."""
+    """Fits the files that were `made`, by their paths in a new folder, to those that the target has."""
 
     def __init__(
-        self, target: WriteTarget, made: Path, format: Format, options: WriteOptions, columns: Columns
+        self,
+        target: WriteTarget,
+        workers: Workers,
+        made: Mapping[Path, StoredFile],
+        format: Format,
+        options: WriteOptions,
+        columns: Columns,
     ) -> None:
-        self._target, self._scratch, self._format, self._options = target, made.parent, format, options
-        self._columns = columns
+        self._target, self._workers, self._format, self._options = target, workers, format, options
+        self._made, self._columns = dict(made), columns
         self._new: dict[Partition, list[Path]] = {}
         self._old: dict[Partition, list[PurePath]] = {}
-        for file in sorted(path for path in made.rglob("*") if path.is_file()):
-            self._new.setdefault(tuple(values_in(file.relative_to(made).parent.parts).items()), []).append(file)
-        self._made = made
+        for path in sorted(made):
+            self._new.setdefault(tuple(values_in(path.parent.parts).items()), []).append(path)
 
-    def change(self, existing: Sequence[PurePath], removal: Removal | None, tag: str = "") -> FolderChange:
+    def change(
+        self, existing: Sequence[PurePath], has_rows: bool, removal: GetRemoval | None, tag: str
+    ) -> FolderChange:
         """Return the change to a folder that has these files. `tag` goes into the names of the new ones."""
         label, mode, keys = self._target.label, self._options.mode, self._options.partition_by
         for path in existing:
@@ -66,12 +74,11 @@ class FolderMerge:
         if mode is None and (lost := [each for each in self._old if each and each not in self._new]):
             raise lost_partitions_error(label, [self._old[each][0].parent.as_posix() for each in lost])
         if (mode in (None, "create", "replace") and not removal) or not (self._old or tag):
-            return FolderChange({self._name(file): file for files in self._new.values() for file in files}, set())
+            return FolderChange({path.as_posix(): file for path, file in sorted(self._made.items())}, set())
         unchanged = FolderChange({}, {path.as_posix() for path in existing})
-        has_rows = not (() in self._new and (keys or all(map(_is_empty, self._new[()]))))
         if self._old and not (has_rows or removal):
             return unchanged
-        if keys and () in self._old and all(_is_empty(self._fetch(path)) for path in self._old[()]):
+        if keys and () in self._old and all(self._workers.map(_is_empty, list(map(self._file, self._old[()])))):
             del self._old[()]
         self._check_layout()
         replaced = self._new if mode == "replace_partitions" else {}
@@ -83,18 +90,15 @@ class FolderMerge:
             return change
         if self._format is PARQUET and kept and has_rows:
             self._conform(change, next(reversed(kept.values()))[-1])
-        for partition, files in self._new.items():
-            folder = self._old[partition][0].parent if partition in self._old else PurePath(self._name(files[0])).parent
-            for name, file in zip(_next_names(kept.get(partition, []), len(files), tag), files, strict=True):
-                change.new[(folder / f"{name}{file.suffix}").as_posix()] = file
+        for partition, paths in self._new.items():
+            folder = self._old.get(partition, paths)[0].parent
+            for name, path in zip(_next_names(kept.get(partition, []), len(paths), tag), paths, strict=True):
+                change.new[(folder / f"{name}{path.suffix}").as_posix()] = self._made[path]
         return change
 
     def replaced(self) -> dict[Partition, str]:
         """Return the partitions that have rows, each with its folder."""
-        return {each: PurePath(self._name(files[0])).parent.as_posix() for each, files in self._new.items() if each}
-
-    def _name(self, file: Path) -> str:
-        return file.relative_to(self._made).as_posix()
+        return {each: paths[0].parent.as_posix() for each, paths in self._new.items() if each}
 
     def _partition_of(self, path: PurePath) -> Partition:
         """Return a file's partition as this table spells it, so that `n=1` is found for the float 1.0."""
@@ -120,63 +124,100 @@ class FolderMerge:
                     f"another `{'format' if other_format else 'partition_by'}`; use the same, or `mode: replace`"
                 )
 
-    def _fetch(self, path: PurePath) -> Path:
-        file = self._target.existing_file(self._scratch, path.as_posix())
-        if file is None:
-            raise DataError(f"{self._target.label} has changed while it was being written; run the pipeline again")
-        return file
+    def _file(self, path: PurePath) -> StoredFile:
+        return self._target.file(path.as_posix())
 
     def _conform(self, change: FolderChange, sample: PurePath) -> None:
         """Give all files the same columns, since other readers take them to be alike."""
-        keys, old = self._options.partition_by, scan(self._fetch(sample)).collect_schema()
+        keys, label, made = self._options.partition_by, self._target.label, self._made
+        old, stored = self._workers.map(_columns_of, [self._file(sample), made[min(made)]])
         before = {name: dtype for name, dtype in old.items() if name not in keys}
-        new_files = [file for files in self._new.values() for file in files]
-        own = without_markers(scan(new_files[0]), list(old), self._options).collect_schema()
+        own = without_markers(pl.LazyFrame(schema=stored), list(old), self._options).collect_schema()
         values = {name: dtype for name, dtype in own.items() if name not in keys}
-        after = merged_columns(self._target.label, values, before, self._options)
+        fit = _Fit(label, before, merged_columns(label, values, before, self._options), self._options)
+        if not fit.is_met_by(stored) or any(map(has_wide_integers, self._columns.values())):  # whose values tell a type
+            self._made = dict(zip(made, self._workers.map(fit.new_file, list(made.values())), strict=True))
+        if fit.after != before and self._options.new_columns == "add":
+            files = change.new | {name: self._target.file(name) for name in sorted(change.kept)}
+            change.new.update(zip(files, self._workers.map(fit.old_file, list(files.items())), strict=True))
+            change.kept.clear()
 
-        def fitted(file: Path) -> Path:
-            stored = (rows := scan(file)).collect_schema()
-            wanted = after | {name: dtype for name, dtype in stored.items() if name in keys}
-            is_alike = after == before and list(wanted.items()) == list(stored.items())
-            return file if is_alike else self._rewrite(file, conform(rows, wanted))
-
-        for file in new_files:
-            fitted(file).replace(file)
-        if after != before and self._options.new_columns == "add":
-            for name in [*change.new, *sorted(change.kept)]:
-                file = change.new.get(name) or self._fetch(PurePath(name))
-                own_columns = {name: dtype for name, dtype in scan(file).collect_schema().items() if name not in keys}
-                if merged_columns(name, own_columns, after, replace(self._options, mode="append")) != after:
-                    raise DataError(f"the files of {self._target.label} differ in their columns; use `mode: replace`")
-                change.new[name] = fitted(file)
-                change.kept.discard(name)
-
-    def _remove(self, change: FolderChange, removal: Removal) -> bool:
+    def _remove(self, change: FolderChange, removal: GetRemoval) -> bool:
         """Replace each old file that loses rows by one with its other rows. Return whether there is any."""
-        label, count = self._target.label, len(change.kept)
-        in_folders = [key for key in self._options.partition_by if key in removal.columns]
-        for partition, paths in self._old.items():
-            values = pl.DataFrame([_value(key, dict(partition)[key], removal.columns[key]) for key in in_folders])
-            if in_folders and len(in_folders) == len(removal.columns):  # so no file has to be read
-                if removal.mask(label, values).item():
-                    change.kept.difference_update(path.as_posix() for path in paths)
-                continue
-            if in_folders and removal.keys is not None:
-                wanted = only(removal.keys.lazy(), in_folders).collect()
-                if not has_match(label, values, wanted).item():
-                    continue
-            for path in paths:
-                rest = self._scratch / f"{uuid4().hex}{path.suffix}"
-                goes = remove_rows(label, self._format, self._fetch(path), rest, self._options, removal, values)
-                if goes.any():
-                    change.kept.remove(path.as_posix())
-                    if not goes.all():
-                        change.new[path.as_posix()] = rest
+        count, remover = len(change.kept), _RowRemover(self._target.label, self._format, self._options, removal)
+        files = {path: (partition, self._file(path)) for partition, paths in self._old.items() for path in paths}
+        for path, rest in zip(files, self._workers.map(remover.rest_of, list(files.values())), strict=True):
+            if rest != self._file(path):
+                change.kept.remove(path.as_posix())
+                if rest:
+                    change.new[path.as_posix()] = rest
         return len(change.kept) < count
 
-    def _rewrite(self, like: Path, rows: pl.LazyFrame) -> Path:
-        return _save_like(like, rows, self._scratch / f"{uuid4().hex}.parquet")
+
+@dataclass(frozen=True)
+class _Fit:
+    """The tasks that give a folder's Parquet files the same columns."""
+
+    label: str
+    before: dict[str, pl.DataType]  # the folder's columns, without its keys
+    after: dict[str, pl.DataType]
+    options: WriteOptions
+
+    def is_met_by(self, stored: Columns) -> bool:
+        return self.after == self.before and list(self._wanted(stored).items()) == list(stored.items())
+
+    def new_file(self, space: Workspace, file: StoredFile) -> StoredFile:
+        rows = scan(path := space.fetch(file))
+        return file if self.is_met_by(rows.collect_schema()) else self._rewrite(space, path, rows)
+
+    def old_file(self, space: Workspace, named: tuple[str, StoredFile]) -> StoredFile:
+        rows = scan(path := space.fetch(named[1]))
+        own = {name: dtype for name, dtype in rows.collect_schema().items() if name not in self.options.partition_by}
+        if merged_columns(named[0], own, self.after, replace(self.options, mode="append")) != self.after:
+            raise DataError(f"the files of {self.label} differ in their columns; use `mode: replace`")
+        return self._rewrite(space, path, rows)
+
+    def _wanted(self, stored: Columns) -> dict[str, pl.DataType]:
+        return self.after | {name: dtype for name, dtype in stored.items() if name in self.options.partition_by}
+
+    def _rewrite(self, space: Workspace, like: Path, rows: pl.LazyFrame) -> StoredFile:
+        return space.keep(_save_like(like, conform(rows, self._wanted(rows.collect_schema())), space.new_path()))
+
+
+@dataclass(frozen=True)
+class _RowRemover:
+    """The task that takes rows out of a folder's old file."""
+
+    label: str
+    format: Format
+    options: WriteOptions
+    removal: GetRemoval
+    verdicts: dict[Partition, bool | None] = field(default_factory=dict)
+
+    def rest_of(self, space: Workspace, old: tuple[Partition, StoredFile]) -> StoredFile | None:
+        """Return the file if it loses no rows, None if it loses all, and else a new one with the others."""
+        (partition, file), removal = old, self.removal(space)
+        texts = {key: text for key, text in partition if key in removal.columns}
+        values = pl.DataFrame([_value(key, text, removal.columns[key]) for key, text in texts.items()])
+        if partition not in self.verdicts:
+            self.verdicts[partition] = partition_goes(self.label, removal, values)
+        if (verdict := self.verdicts[partition]) is not None:
+            return None if verdict else file
+        rest = space.new_path()
+        goes = remove_rows(self.label, self.format, space.fetch(file), rest, self.options, removal, values)
+        return file if not goes.any() else None if goes.all() else space.keep(rest)
+
+
+def partition_goes(label: str, removal: Removal, values: pl.DataFrame) -> bool | None:
+    """Return whether all rows of a partition go, or none; None if only its files can tell.
+
+    `values` has those of its keys that the removal uses.
+    """
+    if values.width and values.width == len(removal.columns):
+        return bool(removal.mask(label, values).item())
+    if values.width and removal.keys is not None:
+        return None if has_match(label, values, only(removal.keys.lazy(), values.columns).collect()).item() else False
+    return None
 
 
 def remove_rows(
@@ -191,7 +232,7 @@ def remove_rows(
     """Return which rows of a file go. If any does, write the others to `rest`. `partition` has its folders' values."""
     if not old.stat().st_size:
         return pl.Series(dtype=pl.Boolean)
-    rows = scan(old) if format is PARQUET else _scan_text(label, format, old, options, removal.columns)
+    rows = scan(old) if format.name == PARQUET.name else _scan_text(label, format, old, options, removal.columns)
     if is_empty(rows):
         return pl.Series(dtype=pl.Boolean)
     rows_with_keys = rows.with_columns(pl.lit(each).first() for each in (() if partition is None else partition))
@@ -206,16 +247,22 @@ def remove_rows(
     return goes
 
 
-def without_text_markers(
-    label: str, format: Format, files: Iterable[Path], rows: pl.LazyFrame, options: WriteOptions
-) -> pl.LazyFrame:
-    """As `without_markers`, for a target that has these text files. One without any takes all columns."""
-    wanted, found = markers(rows.collect_schema(), options), set[str]()
-    for file in files if wanted else ():
-        found.update(_scan_text(label, format, file, options, wanted).collect_schema())
+def text_columns(label: str, format: Format, file: Path, options: WriteOptions, wanted: Columns) -> list[str]:
+    """Return those of the wanted columns that a text file has, or else its first."""
+    return _scan_text(label, format, file, options, wanted).collect_schema().names()
+
+
+def columns_among(
+    label: str, format: Format, files: Sequence[StoredFile], options: WriteOptions, wanted: Columns, space: Workspace
+) -> list[str]:
+    """As `text_columns`, for a folder's files. It reads no more of them than it must."""
+    found = set[str]()
+    for file in files:
+        if (path := space.find(file)) and path.stat().st_size:
+            found.update(text_columns(label, format, path, options, wanted))
         if found.issuperset(wanted):
             break
-    return without_markers(rows, list(found), options) if found else rows
+    return list(found)
 
 
 def _scan_text(label: str, format: Format, file: Path, options: WriteOptions, wanted: Columns) -> pl.LazyFrame:
@@ -270,7 +317,12 @@ def scan(file: Path) -> pl.LazyFrame:
     return PARQUET.open(file.name, [DiskFile(file.name, file, keep_open=False)], ReadOptions()).scan()
 
 
-def _is_empty(file: Path) -> bool:
+def _columns_of(space: Workspace, file: StoredFile) -> dict[str, pl.DataType]:
+    return dict(scan(space.fetch(file)).collect_schema())
+
+
+def _is_empty(space: Workspace, stored: StoredFile) -> bool:
+    file = space.fetch(stored)
     if not file.stat().st_size:
         return True
     return open_files(file.name, file.parent, ReadOptions()).scan().head(1).collect().is_empty()

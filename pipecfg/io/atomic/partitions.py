@@ -17,7 +17,6 @@ from pipecfg.tables.columns import type_name
 
 PartitionValues = tuple[str | None, ...]  # of the keys, as text
 
-FIRST_PART = "part-0"
 MAX_NAME = 255
 BYTES_AT_ONCE = 256 << 20
 _BOOKKEEPING = re.compile(r"_SUCCESS|_(common_)?metadata|\.DS_Store|\..+\.crc")
@@ -32,10 +31,10 @@ def check_keys(schema: pl.Schema, keys: Sequence[str]) -> None:
             raise DataError("a folder cannot be named after a column without a name; rename it")
 
 
-def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[Path, pl.LazyFrame]]:
-    """Yield each partition's folder and rows, from a table of `size` bytes. An empty table gets the top folder."""
+def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[PartitionValues, pl.LazyFrame]]:
+    """Yield each partition's values and rows, from a table of `size` bytes. An empty table has no values."""
     if not keys:
-        yield Path(), rows
+        yield (), rows
         return
     schema = rows.collect_schema()
     names = schema.names()
@@ -45,10 +44,10 @@ def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[
     key_expr = pl.selectors.last().as_expr()
     counts = dict(keyed.group_by(key_expr.alias("mark"), maintain_order=True).len().collect(engine="streaming").rows())
     if not counts:
-        yield Path(), rows
+        yield (), rows
         return
     values = {each: tuple(json.loads(each).values()) for each in counts}
-    paths = folders(keys, values.values())
+    folders(keys, values.values())  # which refuses a value before any file is written
     for batch in _batches(counts, sum(counts.values()) * BYTES_AT_ONCE // size):
         chosen = keyed.filter(key_expr.is_in(batch))
         if len(batch) == 1:  # it may be of any size, so it streams
@@ -57,7 +56,7 @@ def split(rows: pl.LazyFrame, keys: Sequence[str], size: int) -> Iterator[tuple[
             groups = chosen.collect(engine="streaming").group_by(key_expr)
             parts = {each: part.lazy() for (each,), part in groups}
         for each, part in parts.items():
-            yield paths[values[each]], part.drop(pl.selectors.last())
+            yield values[each], part.drop(pl.selectors.last())
 
 
 def folders(keys: Sequence[str], partitions: Collection[PartitionValues]) -> dict[PartitionValues, Path]:

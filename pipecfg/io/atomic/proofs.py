@@ -5,8 +5,6 @@ from pathlib import Path
 
 from xxhash import xxh3_128
 
-from pipecfg.io.atomic.targets import WriteTarget
-
 
 def file_proof(old: Path | None, new: Path) -> str:
     """Return the proof that a file's text has gone from `old` to `new`."""
@@ -26,12 +24,15 @@ def folder_proof(name: str, part: Path) -> str:
     return json.dumps({"part": name, "new": _head(part)})
 
 
-def folder_shows(proof: str, target: WriteTarget, scratch: Path, receipt_id: str) -> bool | None:
-    """Return whether the folder has had the append; None if another part has that name."""
-    name = json.loads(proof)["part"]
-    if (part := target.existing_file(scratch, name)) is None:
+def part_named(proof: str) -> str:
+    return str(json.loads(proof)["part"])
+
+
+def folder_shows(proof: str, part: Path | None, receipt_id: str) -> bool | None:
+    """Return whether the folder, which has this under the part's name, has had the append; None if it is another."""
+    if part is None:
         return False
-    return True if receipt_id in name or _head(part) == json.loads(proof)["new"] else None
+    return True if receipt_id in part_named(proof) or _head(part) == json.loads(proof)["new"] else None
 
 
 def _head(path: Path, size: int | None = None) -> list[object]:

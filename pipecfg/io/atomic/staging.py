@@ -44,7 +44,7 @@ class StagingFolder:
                 self.folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=parent))
             except OSError as error:
                 raise DataError(f"cannot write {label}: {error.strerror}") from None
-            self._lock = _lock(self.folder, wait=True)
+            self._lock = lock_folder(self.folder, wait=True)
             if self.folder.exists():
                 break
         self.path = self.folder / self.target.name
@@ -90,7 +90,7 @@ def take_turn(folder: Path, name: str) -> Iterator[None]:
         while True:  # whoever had the lock before has removed its folder
             with suppress(FileExistsError):
                 path.mkdir(parents=True)
-            lock = _lock(path, wait=True)
+            lock = lock_folder(path, wait=True)
             with suppress(FileNotFoundError):
                 if os.path.samestat(path.stat(), os.fstat(lock)) if lock is not None else not _can_lock(folder):
                     break
@@ -110,7 +110,7 @@ def take_turn(folder: Path, name: str) -> Iterator[None]:
 def _can_lock(folder: Path) -> bool:
     """Return whether the folder's file system has locks, by trying one that nobody else can hold."""
     with tempfile.TemporaryDirectory(prefix=".pipecfg-", dir=folder) as probe:
-        if (lock := _lock(Path(probe))) is not None:
+        if (lock := lock_folder(Path(probe))) is not None:
             os.close(lock)
     return lock is not None
 
@@ -127,7 +127,7 @@ def _link(old: Path, new: Path) -> None:
 
 def _clear_leftovers(folder: Path) -> None:
     for leftover in folder.glob(f"{PREFIX}*"):
-        if (lock := _lock(leftover)) is not None:
+        if (lock := lock_folder(leftover)) is not None:
             with suppress(FileNotFoundError):
                 if os.path.samestat(leftover.stat(), os.fstat(lock)):  # or it is a new lock of the same name
                     _clear(leftover)
@@ -171,7 +171,7 @@ def _acls(path: Path) -> set[str]:
         return set()
 
 
-def _lock(folder: Path, *, wait: bool = False) -> int | None:
+def lock_folder(folder: Path, *, wait: bool = False) -> int | None:
     """Return a descriptor that holds the folder's lock; None if it is taken, or the system has no such locks."""
     if sys.platform == "win32":
         return None

@@ -2,15 +2,17 @@
 
 import os
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, Protocol
 
 from pipecfg.errors import DataError, PipelineError, UsageError
-from pipecfg.io.atomic.journal import JOURNAL, WAITING, JournaledFolder, upload_whole
+from pipecfg.io.atomic.journal import JOURNAL, PARTS, WAITING, JournaledFolder, for_each, move, move_whole, upload_whole
+from pipecfg.io.atomic.remote_parts import RemoteParts, clear_leftovers, upload_parts
 from pipecfg.io.atomic.staging import StagingFolder, copy_permissions, take_turn
+from pipecfg.io.atomic.workers import PartFolder, StoredFile
 from pipecfg.io.files import protect
 from pipecfg.io.locations import Location, public_url
 from pipecfg.io.loop_writes import LoopItem
@@ -23,7 +25,7 @@ from pipecfg.security.confinement import guard
 class WriteTarget(Protocol):
     label: str  # as the user wrote it, without any password
     name: str  # its suffix tells the format
-    is_shared: bool  # other machines may be able to reach its stage
+    is_shared: bool  # other machines may be able to reach it
 
     @property
     def identity(self) -> str:
@@ -35,8 +37,11 @@ class WriteTarget(Protocol):
     def entries(self) -> Iterable[tuple[PurePath, bool]]:
         """Return the paths in the existing folder, each with whether it is a folder itself."""
 
-    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
-        """Return the existing file, or one in the existing folder, as a local path. A download goes into `scratch`."""
+    def part_folder(self, scratch: Path, shared: bool) -> AbstractContextManager[PartFolder]:
+        """Give the folder for new files: `scratch`, unless other machines need one in the target's store."""
+
+    def file(self, inner: str = "") -> StoredFile:
+        """Return the file, or one in the folder, whether it exists or not."""
 
     def exists(self) -> bool:
         """Return whether there is a file."""
@@ -44,10 +49,10 @@ class WriteTarget(Protocol):
     def turn(self, stage: StagingFolder) -> AbstractContextManager[None]:
         """Keep other writers out, and finish what one that was cut off has left."""
 
-    def put_file(self, stage: StagingFolder) -> None:
-        """Put the staged file in the target's place."""
+    def put_file(self, stage: StagingFolder, file: StoredFile) -> None:
+        """Put a staged file in the target's place."""
 
-    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, StoredFile], kept: Collection[str]) -> None:
         """Make the folder hold the `new` files, under these relative names, and of its old files only the `kept`."""
 
 
@@ -80,8 +85,11 @@ class LocalTarget:
                 yield path.relative_to(self._path), is_folder
                 unvisited += [path] * is_folder
 
-    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
-        return self._path / inner if (self._path / inner).is_file() else None
+    def part_folder(self, scratch: Path, shared: bool) -> AbstractContextManager[PartFolder]:
+        return nullcontext(PartFolder(self.label, scratch, None))
+
+    def file(self, inner: str = "") -> Path:
+        return self._path / inner
 
     def exists(self) -> bool:
         return self._path.is_file()
@@ -92,16 +100,18 @@ class LocalTarget:
         _mend_around(stage.target)
         return take_turn(stage.target.parent, stage.target.name)
 
-    def put_file(self, stage: StagingFolder) -> None:
+    def put_file(self, stage: StagingFolder, file: StoredFile | None = None) -> None:
+        if file:
+            os.rename(file, stage.path)
         protect(stage.target)
         stage.commit()
 
-    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, StoredFile], kept: Collection[str]) -> None:
         stage.path.mkdir()
         copy_permissions(stage.target, stage.path)  # which new partitions inherit from
         for name, file in new.items():
             (stage.path / name).parent.mkdir(parents=True, exist_ok=True)
-            file.rename(stage.path / name)
+            os.rename(file, stage.path / name)
         protect(stage.target)
         stage.commit(kept)
 
@@ -194,9 +204,7 @@ def _wrong_kind_error(label: str, as_folder: bool) -> DataError:
 
 
 class RemoteTarget(RemotePath):
-    """An output at a URL. It is written to the local disk, and uploaded once it is complete."""
-
-    is_shared = False
+    """An output at a URL. Its files wait on the local disk, or in the store if other machines write them."""
 
     def __init__(self, url: str, storage: Mapping[str, Any] | None = None) -> None:
         if url.lower().startswith(("http://", "https://")):
@@ -206,6 +214,8 @@ class RemoteTarget(RemotePath):
         super().__init__(url, storage)
         self.name, self.path = PurePosixPath(self.label).name, self.path.rstrip("/")
         self.identity = self.label.rstrip("/")
+        self.is_shared = "memory" not in self._file_system.protocol
+        self._as_folder = True
 
     def stage(self, as_folder: bool) -> StagingFolder:
         self._as_folder = as_folder
@@ -222,16 +232,36 @@ class RemoteTarget(RemotePath):
             found = self._file_system.find(self.path)
         # Some stores mark a folder with an empty file of its name.
         entries = [(PurePosixPath(path).relative_to(self.path), path.endswith("/")) for path in found]
-        return [(path, is_folder) for path, is_folder in entries if not {JOURNAL, WAITING} & set(path.parts[:1])]
+        return [
+            (path, is_folder)
+            for path, is_folder in entries
+            if not ({JOURNAL, WAITING} & set(path.parts[:1]) or PARTS in path.parts)
+        ]
 
-    def existing_file(self, scratch: Path, inner: str = "") -> Path | None:
-        path = f"{self.path}/{inner}" if inner else self.path
+    @contextmanager
+    def part_folder(self, scratch: Path, shared: bool) -> Iterator[PartFolder]:
+        if not shared:
+            yield PartFolder(self.label, scratch, self)
+            return
         with self._wrap_errors():
-            if not self._file_system.isfile(path):
-                return None
-            copy = Path(tempfile.mkdtemp(dir=scratch), PurePosixPath(path).name)
-            self._file_system.get_file(path, str(copy))
-        return copy
+            parts = RemoteParts(self._file_system, self.path, self._as_folder)
+        try:
+            yield PartFolder(self.label, parts.path, self)
+        finally:
+            parts.remove()
+
+    def file(self, inner: str = "") -> str:
+        return f"{self.path}/{inner}" if inner else self.path
+
+    def download_file(self, path: str, copy: Path) -> bool:
+        with self._wrap_errors():
+            if found := bool(self._file_system.isfile(path)):
+                self._file_system.get_file(path, str(copy))
+        return found
+
+    def upload_parts(self, folder: str, files: Sequence[Path]) -> None:
+        with self._wrap_errors():
+            upload_parts(self._file_system, folder, files, self.label)
 
     def exists(self) -> bool:
         with self._wrap_errors():
@@ -244,13 +274,30 @@ class RemoteTarget(RemotePath):
                 self._file_system.invalidate_cache()
                 if self._as_folder:
                     JournaledFolder(self._file_system, self.path).mend()
+            self.clear_leftovers()
             yield
 
-    def put_file(self, stage: StagingFolder) -> None:
-        with self._wrap_errors():
-            upload_whole(self._file_system, stage.path, self.path)
+    def clear_leftovers(self) -> None:
+        clear_leftovers(self._file_system, self.path, self._as_folder)
 
-    def put_folder(self, stage: StagingFolder, new: Mapping[str, Path], kept: Collection[str]) -> None:
+    def put_file(self, stage: StagingFolder, file: StoredFile) -> None:
+        with self._wrap_errors():
+            if isinstance(file, str):
+                if move_whole(self._file_system, file, self.path):
+                    return
+                self._file_system.get_file(file, str(file := stage.path))
+            upload_whole(self._file_system, file, self.path)
+
+    def add_parts(self, parts: Mapping[str, StoredFile]) -> None:
+        """Move parts to these new names in the folder, for a table whose own commit makes them seen."""
+        with self._wrap_errors():
+            for_each(self._file_system, lambda name: move(self._file_system, str(parts[name]), self.file(name)), parts)
+
+    def delete(self, names: Iterable[str]) -> None:
+        with self._wrap_errors():
+            for_each(self._file_system, self._file_system.rm_file, map(self.file, names))
+
+    def put_folder(self, stage: StagingFolder, new: Mapping[str, StoredFile], kept: Collection[str]) -> None:
         stale = {path.as_posix() for path, is_folder in self.entries() if not is_folder}.difference(new, kept)
         with self._wrap_errors():
             JournaledFolder(self._file_system, self.path).change(new, stale)

@@ -99,7 +99,7 @@ def test_processes_take_turns(tmp_path):
 
 
 def test_threads_take_turns_on_a_file_system_without_locks(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "_lock", lambda *_, **__: None)
+    monkeypatch.setattr(staging, "lock_folder", lambda *_, **__: None)
     seen = []
 
     def write(number):

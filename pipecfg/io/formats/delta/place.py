@@ -65,6 +65,11 @@ class Place:
                     raise DataError(f"{self.label} has files outside its folder, which a confined run cannot use")
         return table
 
+    def mark_as_table(self) -> None:
+        """Make a new table's log folder, or the files of a killed write would be read as plain Parquet."""
+        if not self.remote:
+            os.makedirs(os.path.join(self.uri, DELTA.marker), exist_ok=True)
+
     def scan(self, table: Any) -> pl.LazyFrame:
         return pl.scan_delta(table, storage_options=self.storage, credential_provider=None if self.keyed else "auto")
 

@@ -3,34 +3,61 @@
 import re
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import polars as pl
 
 from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic import changes
+from pipecfg.io.atomic import changes, parts
 from pipecfg.io.atomic.merging import exists_error, lost_partitions_error
-from pipecfg.io.atomic.staging import take_turn
+from pipecfg.io.atomic.parts import Batch, BatchWriter, PartSink
+from pipecfg.io.atomic.staging import StagingFolder, take_turn
 from pipecfg.io.atomic.targets import RemoteTarget
+from pipecfg.io.atomic.workers import Map, PartFolder, Workers
+from pipecfg.io.formats.delta.data_files import DataFile, Layout, can_partition
 from pipecfg.io.formats.delta.place import Place
-from pipecfg.io.formats.registry import DELTA, format_by_suffix
-from pipecfg.io.formats.widening import parts_of, usual_schema, usual_type, widen
+from pipecfg.io.formats.delta.spooled_rows import SpooledRows
+from pipecfg.io.formats.delta.staged_files import StagedFiles, obstacle
+from pipecfg.io.formats.delta.types import stored_type, stored_types
+from pipecfg.io.formats.registry import format_by_suffix
+from pipecfg.io.formats.widening import usual_schema, usual_type
 from pipecfg.io.locations import Location
 from pipecfg.io.loop_writes import LoopItem
 from pipecfg.io.spool import Spool
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, current_step
 from pipecfg.security.confinement import guard
-from pipecfg.tables.columns import BOOLEAN, EMPTY, TEXT, Columns, type_name, zone_of
-from pipecfg.tables.plan import spare_name
-from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.columns import EMPTY, TEXT, Columns, zone_of
 
 _OWN_PART = re.compile(r"part-\d{5}-[0-9a-f-]{36}-c\d{3}\..*parquet(#\d+)?")
 
 
-class DeltaSink(Sink):
-    """Makes one commit of the rows. A commit that widens the table's types may come before it."""
+class NewRows(Protocol):
+    """The rows of a write, and how they get into a table. `stored` has the table's columns after the commit."""
+
+    def distinct(self, names: Sequence[str]) -> pl.DataFrame:
+        """Return the values that the new rows have in these columns."""
+
+    def old_partitions(self, table: Any, keys: Sequence[str]) -> pl.DataFrame: ...
+
+    def has_old_values(self, table: Any, name: str) -> bool:
+        """Return whether a column of the table is not all null."""
+
+    def widen(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
+        """Rewrite the old rows with wider types."""
+
+    def replace(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
+        """Make the new rows all that the table has. If it is None, create it."""
+
+    def add(self, table: Any, stored: Columns, keys: Sequence[str], replaces_partitions: bool) -> None:
+        """Add the new rows, and remove the old ones that they replace."""
+
+
+class DeltaSink(PartSink):
+    """Makes one commit of the rows. A commit that changes the table's columns may come before it."""
 
     gives_proof = True
 
@@ -39,20 +66,43 @@ class DeltaSink(Sink):
             raise UsageError(f"`{name}` does not apply to Delta Lake", name)
         self._place, self._options = Place(location, options.storage), options
         self.label, self._item = self._place.label, LoopItem()
-        self._spool: Spool | None = None
+        self._staged = ExitStack()
+        self._batches: Sequence[Batch[DataFile]] | None = None  # if other processes have written the rows
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
-        for name, dtype in rows.collect_schema().items():
-            _stored_type(name, dtype)
+        self._prepare(rows.collect_schema())
+        return rows.sink_ipc(self._scratch / "rows", lazy=True)
+
+    def stage_parts(self, columns: Columns, run_all: Map) -> BatchWriter | None:
+        self._prepare(columns)
+        place, stored = self._place, stored_types(columns)
+        if place.remote:
+            try:
+                folder = self._staged.enter_context(self._target().part_folder(self._scratch, shared=True))
+            except DataError as error:  # `storage` may have options that only deltalake knows
+                self._warn(f"the rows pass through the driver, since fsspec failed: {error}")
+                return None
+        else:
+            self._staged.callback((stage := StagingFolder(Path(place.uri), self.label)).remove)
+            folder = PartFolder(self.label, stage.folder, None)
+        with place.explaining("write"):
+            keys = self._options.partition_by or _keys_of(place.open())  # the commit sees to it if they change
+        self._layout = Layout(self.label, stored, keys if can_partition(stored, keys) else ())
+        self._workers = Workers(folder, run_all)
+        return partial(parts.write_batch, folder, self._layout.write, self._options, self._item.is_in_loop)
+
+    def join(self, batches: Sequence[Batch[DataFile]]) -> None:
+        self._batches = batches
+
+    def _prepare(self, columns: Columns) -> None:
+        stored_types(columns)  # which refuses those that Delta cannot hold
         if not self._place.remote:
             guard().write(self._place.location.path)
-        self._spool = Spool()
-        return rows.sink_ipc(self._spool.folder / "rows", lazy=True)
+        self._staged.callback((spool := Spool()).remove)
+        self._scratch, self._columns, self._batches = spool.folder, dict(columns), None
 
     def discard(self) -> None:
-        if self._spool:
-            self._spool.remove()
-        self._spool = None
+        self._staged.close()
 
     def was_committed(self, receipt: Receipt) -> bool:
         with self._place.explaining("write"):
@@ -60,60 +110,61 @@ class DeltaSink(Sink):
             return table is not None and table.transaction_version(_application(receipt)) is not None
 
     def commit(self, staged: pl.DataFrame) -> None:
-        assert self._spool
-        place, rows = self._place, _scan(self._spool.folder / "rows")
-        if changes.says_nothing(rows, self._options):
+        place, options = self._place, self._options
+        if self._batches is None:
+            rows = pl.scan_ipc(self._scratch / "rows", glob=False, hive_partitioning=False)
+        else:  # this process has only what a loop's items must compare
+            rows = parts.claimed_by(self._batches, self._columns)
+        if not self._batches and changes.says_nothing(rows, options):
             return
-        if not rows.collect_schema():
+        if not self._columns:
             raise DataError(f"cannot write {self.label}: a Delta Lake table needs a column, and the table has none")
-        for name, dtype in rows.collect_schema().items():
-            if zone_of(dtype) not in (None, "UTC") and (step := current_step.get()):
-                step.log.warning(f"{self.label}: Delta Lake keeps no zone, so '{name}' has the same instants in UTC")
+        for name, dtype in self._columns.items():
+            if zone_of(dtype) not in (None, "UTC"):
+                self._warn(f"Delta Lake keeps no zone, so '{name}' has the same instants in UTC")
         with place.explaining("write"), take_turn(Path(tempfile.gettempdir()), place.uri):
-            self._change(place.open(), *changes.split_change(rows, self._options))
+            if place.remote:
+                self._target().clear_leftovers()
+            table = place.open()
+            keys = options.partition_by or _keys_of(table)
+            new = self._new_rows(table, keys, rows)
+            if options.mode == "replace_partitions" and not keys:
+                raise UsageError("`mode: replace_partitions` needs `partition_by`", options.mode)
+            self._claim(new, keys, rows)
+            self._change(table, keys, new)
 
-    def _change(self, table: Any, rows: pl.LazyFrame, removal: changes.Removal | None) -> None:
-        options, mode = self._options, self._options.mode
-        old_keys = tuple(table.metadata().partition_columns) if table is not None else ()
-        keys = options.partition_by or old_keys
-        if mode == "replace_partitions" and not keys:
-            raise UsageError("`mode: replace_partitions` needs `partition_by`", mode)
-        self._claim(rows, keys)
+    def _new_rows(self, table: Any, keys: Sequence[str], rows: pl.LazyFrame) -> NewRows:
+        place, options = self._place, self._options
+        if self._batches is None:
+            return SpooledRows(place, self._scratch, *changes.split_change(rows, options), self._begin)
+        files = [file for batch in self._batches for file in batch.parts]
+        removal = parts.removal_of(self._workers, self._batches, self._columns, options)
+        target = self._target() if place.remote else None
+        new = StagedFiles(place, target, self._workers, self._layout, files, removal, self._begin)
+        if reason := obstacle(place, table, self._layout.columns, keys, options):
+            self._warn(f"the rows pass through the driver, since {reason}")
+            return new.spooled(self._scratch)
+        return new
+
+    def _change(self, table: Any, keys: Sequence[str], new: NewRows) -> None:
+        options, mode, old_keys = self._options, self._options.mode, _keys_of(table)
         if table is None:
             self._prepare_folder()
         elif mode == "create":
             raise exists_error(self.label)
-        if table is None or (mode in (None, "replace") and not removal):
-            if table is not None and mode is None and old_keys:
-                self._refuse_losing_partitions(table, rows, old_keys)
-            stored = {name: _stored_type(name, dtype) for name, dtype in rows.collect_schema().items()}
-            self._write(table, self._saved(rows, stored, keys), "error" if table is None else "overwrite", keys)
+        if table is None or (mode in (None, "replace") and not options.where):
+            if mode is None and old_keys:
+                self._refuse_losing_partitions(table, new, old_keys)
+            new.replace(table, stored_types(self._columns), keys)
             return
         if keys != old_keys:
             raise DataError(f"{self.label} was written with another `partition_by`; use the same, or `mode: replace`")
-        rows = changes.without_markers(rows, self._place.scan(table).collect_schema().names(), options)
-        stored = self._fit(table, rows.collect_schema(), keys)
-        new = self._saved(rows, stored, keys)
-        if removal and removal.keys is not None:
-            doomed = removal.keys
-        elif removal:
-            names = [name for name in removal.columns if name in stored] or list(stored)[:1]
-            values = changes.only(self._place.scan(table), names).unique().collect()
-            usual = {name: usual_type(dtype) for name, dtype in values.schema.items()}
-            doomed = values.filter(
-                removal.mask(self.label, changes.conform(values.lazy(), {**removal.columns, **usual}).collect())
-            )
-        else:
-            doomed = changes.only(new, keys).unique().collect() if mode == "replace_partitions" else pl.DataFrame()
-        if doomed.height:
-            self._merge(table, new, self._saved(doomed.lazy(), {name: stored[name] for name in doomed.columns}))
-        elif not changes.is_empty(new):
-            self._write(table, new, "append", keys)
+        new.add(table, self._fit(table, new, keys), keys, mode == "replace_partitions")
 
-    def _claim(self, rows: pl.LazyFrame, keys: Sequence[str]) -> None:
+    def _claim(self, new: NewRows, keys: Sequence[str], rows: pl.LazyFrame) -> None:
         options, places = self._options, list[object]()
         if options.mode == "replace_partitions":
-            places = list(changes.only(rows, keys).unique().collect().rows())
+            places = list(new.distinct(keys).rows())
         elif options.where:
             changes.claim_rows(self._item, self._place.uri, self.label, rows, options.where)
         elif options.mode not in ("append", "upsert"):
@@ -121,11 +172,18 @@ class DeltaSink(Sink):
         for each in places:
             self._item.claim((self._place.uri, each), self.label, "use `mode: append`, or write once after the loop")
 
+    def _target(self) -> RemoteTarget:
+        return RemoteTarget(self._place.location.text, self._options.storage)
+
+    def _warn(self, text: str) -> None:
+        if step := current_step.get():
+            step.log.warning(f"{self.label}: {text}")
+
     def _prepare_folder(self) -> None:
         """Refuse a folder with other files than those of a first write that was killed, which the table would hide."""
         place = self._place
         if place.remote:
-            target = RemoteTarget(place.location.text, self._options.storage)
+            target = self._target()
             is_file, names = target.exists(), [path for path, is_folder in target.entries() if not is_folder]
         else:
             top = Path(place.uri)
@@ -136,82 +194,33 @@ class DeltaSink(Sink):
             if path.name == "_SUCCESS" or (format_by_suffix(path.name) and not _OWN_PART.fullmatch(path.name)):
                 raise DataError(f"{self.label} holds '{path.as_posix()}' and is no Delta Lake table; write elsewhere")
 
-    def _refuse_losing_partitions(self, table: Any, rows: pl.LazyFrame, keys: Sequence[str]) -> None:
-        old = changes.only(self._place.scan(table), keys).unique().collect()
-        new = changes.only(rows, keys).unique().collect().rows() if set(keys) <= set(rows.collect_schema()) else []
-        lost = (zip(keys, values, strict=True) for values in set(old.rows()).difference(new))
+    def _refuse_losing_partitions(self, table: Any, new: NewRows, keys: Sequence[str]) -> None:
+        kept = new.distinct(keys).rows() if set(keys) <= set(self._columns) else []
+        old = set(new.old_partitions(table, keys).rows())
+        lost = (zip(keys, values, strict=True) for values in old.difference(kept))
         if names := sorted("/".join(f"{key}={value}" for key, value in each) for each in lost):
             raise lost_partitions_error(self.label, names)
 
-    def _fit(self, table: Any, own: Columns, keys: Sequence[str]) -> dict[str, pl.DataType]:
+    def _fit(self, table: Any, new: NewRows, keys: Sequence[str]) -> dict[str, pl.DataType]:
         """Return the stored types for the new rows. Delta cannot change a type, so a wider one rewrites the table."""
         rows = self._place.scan(table)
         stored, old = dict(rows.collect_schema()), usual_schema(rows)
-        own = {name: EMPTY if dtype == EMPTY else _stored_type(name, usual_type(dtype)) for name, dtype in own.items()}
+        lacking = changes.markers(self._columns, self._options).keys() - stored.keys()
+        own = {
+            name: EMPTY if dtype == EMPTY else stored_type(name, usual_type(dtype))
+            for name, dtype in self._columns.items()
+            if name not in lacking
+        }
         unsure = [name for name in own if old.get(name) == TEXT and own[name] not in (TEXT, EMPTY)]
         for name in unsure:  # a column is stored as text while it has no value
-            if changes.is_empty(changes.only(rows, [name]).drop_nulls()):
+            if not new.has_old_values(table, name):
                 old[name] = EMPTY
         merged = changes.merged_columns(self.label, own, old, self._options)
         wider = {name: dtype for name, dtype in merged.items() if name in old and dtype != old[name]}
         if wider:
             stored |= wider
-            self._write(table, self._saved(rows, stored, keys), "overwrite", keys, is_last=False)
+            new.widen(table, stored, keys)
         return stored | {name: dtype for name, dtype in merged.items() if name not in stored}
-
-    def _saved(self, rows: pl.LazyFrame, columns: Columns, keys: Sequence[str] = ()) -> pl.LazyFrame:
-        """Compute the rows with the types that are stored, so that any error comes before the table is touched."""
-        assert self._spool
-        own = rows.collect_schema()
-        for key in (key for key in keys if own.get(key) == TEXT):
-            if not changes.is_empty(changes.only(rows, [key]).filter(pl.first() == "")):
-                raise DataError(f"'{key}' holds empty text, which would be null as a partition of {self.label}")
-        values = [
-            _exactly(pl.nth(own.names().index(name)), own[name], dtype, name)
-            if name in own
-            else pl.repeat(None, pl.len(), dtype=dtype).alias(name)
-            for name, dtype in columns.items()
-        ]
-        path = Path(tempfile.mkdtemp(dir=self._spool.folder), "rows")
-        rows.select(values).sink_ipc(path, compat_level=pl.CompatLevel.oldest())
-        return _scan(path)
-
-    def _write(self, table: Any, rows: pl.LazyFrame, mode: Any, keys: Sequence[str], is_last: bool = True) -> None:
-        from deltalake import write_deltalake
-
-        if table is None and not self._place.remote:  # or the files of a killed write would be read as plain Parquet
-            Path(self._place.uri, DELTA.marker).mkdir(parents=True, exist_ok=True)
-        schema_mode: Any = {"overwrite": "overwrite", "append": "merge"}.get(mode)
-        write_deltalake(
-            self._place.uri if table is None else table,
-            _stream(rows),
-            mode=mode,
-            partition_by=list(keys) or None,
-            schema_mode=schema_mode,
-            storage_options=self._place.storage,
-            commit_properties=self._begin() if is_last else None,
-        )
-
-    def _merge(self, table: Any, new: pl.LazyFrame, doomed: pl.LazyFrame) -> None:
-        """Delete the rows that have the values of a `doomed` row, and insert the new ones, in one commit."""
-        names, values = new.collect_schema().names(), doomed.collect()
-        goes = spare_name("goes", names)
-        parts = [each.with_columns(pl.lit(flag, BOOLEAN).alias(goes)) for each, flag in ((new, False), (doomed, True))]
-        equal = (
-            f"(t.{_quoted(each.name)} {'is not distinct from' if each.has_nulls() else '='} s.{_quoted(each.name)})"
-            for each in values
-        )
-        merge = table.merge(
-            _stream(self._saved(pl.concat(parts, how="diagonal"), parts[0].collect_schema())),
-            " and ".join([f"s.{goes}", *equal]),
-            source_alias="s",
-            target_alias="t",
-            merge_schema=len(names) > len(table.schema().fields),
-            streamed_exec=False,  # so that it can tell from the values which files to leave unread
-            commit_properties=self._begin(),
-        )
-        inserts = {_quoted(name): f"s.{_quoted(name)}" for name in names}
-        merge.when_matched_delete().when_not_matched_insert(inserts, predicate=f"not s.{goes}").execute()
 
     def _begin(self) -> Any:
         """Return what records the batch in the commit that follows."""
@@ -227,57 +236,5 @@ def _application(receipt: Receipt) -> str:
     return f"pipecfg-{receipt.id}"
 
 
-def _quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
-
-
-def _scan(path: Path) -> pl.LazyFrame:
-    return pl.scan_ipc(path, glob=False, hive_partitioning=False)
-
-
-def _stream(rows: pl.LazyFrame) -> Any:
-    import pyarrow as pa
-
-    def arrow(frame: pl.DataFrame) -> Any:
-        return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
-
-    batches = (batch for frame in rows.collect_batches() for batch in arrow(frame).to_batches())
-    return pa.RecordBatchReader.from_batches(arrow(rows.clear().collect()).schema, batches)
-
-
-def _stored_type(name: str, dtype: pl.DataType) -> pl.DataType:
-    """Return the type in which Delta holds such values, or some of them."""
-    if isinstance(dtype, pl.List | pl.Array):
-        return pl.List(_stored_type(name, parts_of(dtype)[0]))
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({key: _stored_type(name, each) for key, each in pl.Schema(dtype.to_schema()).items()})
-    if isinstance(dtype, pl.Datetime):
-        return pl.Datetime("us", "UTC" if dtype.time_zone else None)
-    if dtype in (pl.Time, pl.Duration, pl.Object):
-        raise DataError(f"Delta Lake cannot hold '{name}', which is {type_name(dtype)}; cast it to text or a number")
-    return TEXT if dtype in (EMPTY, pl.Enum) else usual_type(dtype)
-
-
-def _exactly(value: pl.Expr, source: pl.DataType, target: pl.DataType, name: str) -> pl.Expr:
-    """Return the value as `target`, which may be narrower. Computing it fails if that would change one."""
-
-    def convert(values: pl.Series) -> pl.Series:
-        if values.null_count() == len(values):
-            return pl.repeat(None, len(values), dtype=target, eager=True)
-        try:
-            result = widen(values, usual_type(target), name).cast(target)
-            back = widen(result, usual_type(source), name) if source.is_nested() or target == pl.Float32 else None
-            if _in_microseconds(source) and (back is None or back.equals(widen(values, usual_type(source), name))):
-                return result
-            if result.cast(source).equals(values):
-                return result
-        except (DataError, pl.exceptions.InvalidOperationError):
-            pass
-        what = "microseconds, the finest times of Delta Lake" if source.is_temporal() else f"Delta's {target}"
-        raise DataError(f"'{name}' has a value that would change as {what}; round it, or cast it to text")
-
-    return (value if source == target else value.map_batches(convert, target, is_elementwise=True)).alias(name)
-
-
-def _in_microseconds(dtype: pl.DataType) -> bool:
-    return getattr(dtype, "time_unit", None) != "ns" and all(map(_in_microseconds, parts_of(dtype)))
+def _keys_of(table: Any) -> tuple[str, ...]:
+    return () if table is None else tuple(table.metadata().partition_columns)

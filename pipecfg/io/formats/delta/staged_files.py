@@ -1,0 +1,236 @@
+"""Commits the files that Spark's workers have written to a Delta Lake table, as add and remove actions."""
+
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+from uuid import uuid4
+
+import polars as pl
+
+from pipecfg.io.atomic.parts import GetRemoval
+from pipecfg.io.atomic.targets import RemoteTarget
+from pipecfg.io.atomic.workers import StoredFile, Workers, Workspace
+from pipecfg.io.discovery import NULL_PARTITION
+from pipecfg.io.formats.delta.data_files import DataFile, Layout, RowRemover, can_partition
+from pipecfg.io.formats.delta.place import Place
+from pipecfg.io.formats.delta.spooled_rows import SpooledRows
+from pipecfg.io.write_options import WriteOptions
+from pipecfg.tables.columns import DATE, TEXT, Columns
+
+_COLUMN_RULES = re.compile(r'"(nullable|containsNull)":false|"delta\.[\w.]+":')
+_OTHER_TYPES = re.compile(r'"(type|elementType)":"(map|variant|void)"')
+
+
+def obstacle(place: Place, table: Any, own: Columns, keys: Sequence[str], options: WriteOptions) -> str | None:
+    """Say why only `deltalake`'s own writer can make this change, if that is so."""
+    replaces = table is None or (options.mode in (None, "replace") and not options.where)
+    old = {} if replaces else dict(place.scan(table).collect_schema())
+    if not can_partition(old or own, keys):
+        return "the workers cannot write partitions by these keys"
+    if table is None:
+        return None
+    settings, schema = table.metadata().configuration, table.schema().to_json()
+    if _COLUMN_RULES.search(schema) or any(name.startswith("delta.constraints.") for name in settings):
+        return "the table has constraints or generated columns"
+    if replaces:
+        return None
+    if _OTHER_TYPES.search(schema):
+        return "the table has a column of a type that Polars writes as another"
+    if (options.key or options.where) and settings.get("delta.enableChangeDataFeed", "").lower() == "true":
+        return "the table has a change data feed"
+    if options.mode == "append" and all(old.get(name, dtype) == dtype for name, dtype in own.items()):
+        return None  # since no old file is read
+    may_have_vectors = "deletionVectors" in (table.protocol().reader_features or ())
+    if may_have_vectors and any(batch.num_rows for batch in table.deletion_vectors()):
+        return "the table has deletion vectors"
+    if any(re.match(r"/|[\w+.-]+:", path) for path in pl.DataFrame(table.get_add_actions())["path"]):
+        return "the table has files outside its folder"
+    return None
+
+
+@dataclass(frozen=True)
+class StagedFiles:
+    place: Place
+    target: RemoteTarget | None  # of a table at a URL
+    workers: Workers
+    layout: Layout  # of the files, which were written before the table's was certain
+    files: Sequence[DataFile]
+    removal: GetRemoval | None
+    begin: Callable[[], Any]  # returns the properties of the last commit, just before it
+
+    def spooled(self, scratch: Path) -> SpooledRows:
+        """Bring the rows to this machine."""
+        space = Workspace(self.workers.parts, scratch)
+        rows = [pl.LazyFrame(schema=dict(self.layout.columns)), *(self.layout.scan(space, each) for each in self.files)]
+        removal = self.removal(space) if self.removal else None
+        return SpooledRows(self.place, scratch, pl.concat(rows), removal, self.begin)
+
+    def distinct(self, names: Sequence[str]) -> pl.DataFrame:
+        if tuple(names) == tuple(self.layout.keys):
+            found = [each.values for each in self.files]
+        else:
+            found = self.workers.map(partial(self.layout.distinct, names), self.files)
+        return pl.concat(found).unique() if found else pl.DataFrame()
+
+    def old_partitions(self, table: Any, keys: Sequence[str]) -> pl.DataFrame:
+        found = [each.values for each in self._old_files(table).values()]
+        return pl.concat(found).unique() if found else pl.DataFrame()
+
+    def has_old_values(self, table: Any, name: str) -> bool:
+        task = partial(self._old_layout(table).has_values, name)
+        return any(self.workers.map(task, list(self._old_files(table).values())))
+
+    def widen(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
+        layout = Layout(self.place.label, stored, keys)
+        files = self._converted(list(self._old_files(table).values()), self._old_layout(table), layout)
+        self._commit(table, layout, files, None, is_last=False)
+        table.update_incremental()
+
+    def replace(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
+        layout = Layout(self.place.label, stored, keys)
+        self._commit(table, layout, self._fitted(layout), None)
+
+    def add(self, table: Any, stored: Columns, keys: Sequence[str], replaces_partitions: bool) -> None:
+        layout = Layout(self.place.label, stored, keys)
+        new, rests, removed = self._fitted(layout), list[DataFile](), {}
+        if self.removal:
+            old = self._old_files(table)
+            found = self.workers.map(RowRemover(layout, self.removal).rest_of, list(old.values()))
+            removed = {name: old[name] for name, rest in zip(old, found, strict=True) if rest is not None}
+            rests = [file for rest in found for file in rest or ()]
+        elif replaces_partitions:
+            replaced = {tuple(_texts(each).values()) for each in new}
+            old = self._old_files(table)
+            removed = {name: each for name, each in old.items() if tuple(_texts(each).values()) in replaced}
+        if new or removed:
+            self._commit(table, layout, [*rests, *new], removed)
+
+    def _fitted(self, layout: Layout) -> Sequence[DataFile]:
+        """Return the new files as the table needs them. A file may lack a column, which is then null."""
+        has_types = all(layout.columns.get(name) == dtype for name, dtype in self.layout.columns.items())
+        if has_types and tuple(layout.keys) == tuple(self.layout.keys):
+            return self.files
+        return self._converted(self.files, self.layout, layout)
+
+    def _converted(self, files: Sequence[DataFile], old: Layout, new: Layout) -> list[DataFile]:
+        return [file for each in self.workers.map(partial(new.convert, old), files) for file in each]
+
+    def _old_layout(self, table: Any) -> Layout:
+        columns = dict(self.place.scan(table).collect_schema())
+        return Layout(self.place.label, columns, table.metadata().partition_columns)
+
+    def _old_files(self, table: Any) -> dict[str, DataFile]:
+        """Return the table's files by their relative names."""
+        layout, actions = self._old_layout(table), pl.DataFrame(table.get_add_actions(flatten=True))
+        values = pl.DataFrame([actions[f"partition.{key}"].cast(layout.columns[key]).alias(key) for key in layout.keys])
+        bounds = {
+            name: pl.DataFrame([actions[f"min.{name}"], actions[f"max.{name}"]]).rows()
+            for name, dtype in layout.columns.items()
+            if (dtype.is_integer() or dtype == DATE) and "." not in name and f"min.{name}" in actions
+        }
+        files = {}
+        for number, (path, size) in enumerate(actions["path", "size_bytes"].rows()):
+            ranges = {name: ends[number] for name, ends in bounds.items() if None not in ends[number]}
+            files[unquote(path)] = DataFile(self._file(unquote(path)), values.slice(number, 1), size, ranges=ranges)
+        return files
+
+    def _file(self, name: str) -> StoredFile:
+        return self.target.file(name) if self.target else Path(self.place.uri, name)
+
+    def _commit(
+        self,
+        table: Any,
+        layout: Layout,
+        files: Sequence[DataFile],
+        removed: Mapping[str, DataFile] | None,
+        is_last: bool = True,
+    ) -> None:
+        """Move the files into the table and commit them. If `removed` is None, all old files go."""
+        from deltalake.exceptions import CommitFailedError
+        from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
+
+        now, write_id, keys, schema = int(time.time() * 1000), uuid4(), list(layout.keys), _schema(layout.columns)
+        named = {
+            f"{_folder(each)}part-{number % 100_000:05}-{write_id}-c{number // 100_000:03}.snappy.parquet": each
+            for number, each in enumerate(files)
+        }
+        adds = [AddAction(name, each.size, _texts(each), now, True, each.statistics) for name, each in named.items()]
+        removes = [RemoveAction(name, True, now, each.size, _texts(each)) for name, each in (removed or {}).items()]
+        try:
+            self._move_in(table, {name: each.file for name, each in named.items()})
+            if table is not None:
+                _prepare_columns(table, schema, removed is None)
+            properties = self.begin() if is_last else None
+        except BaseException:
+            self._take_out(list(named))
+            raise
+        try:
+            if table is None:
+                options: Any = {"storage_options": self.place.storage, "commit_properties": properties}
+                create_table_with_add_actions(self.place.uri, schema, adds, partition_by=keys, **options)
+            else:
+                mode = "overwrite" if removed is None else "append"
+                table.create_write_transaction([*removes, *adds], mode, schema, keys, commit_properties=properties)
+        except CommitFailedError:  # after any other error, the commit may have taken place
+            self._take_out(list(named))
+            raise
+
+    def _move_in(self, table: Any, files: Mapping[str, StoredFile]) -> None:
+        if self.target:
+            self.target.add_parts(files)
+            return
+        if table is None:
+            self.place.mark_as_table()
+        for name, file in files.items():
+            (path := Path(self.place.uri, name)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, path)
+
+    def _take_out(self, names: Sequence[str]) -> None:
+        with suppress(Exception):  # no reader sees what is left, and a vacuum deletes it
+            if self.target:
+                self.target.delete(names)
+            for name in () if self.target else names:
+                Path(self.place.uri, name).unlink(missing_ok=True)
+
+
+def _schema(columns: Columns) -> Any:
+    from deltalake import Schema
+
+    return Schema.from_arrow(pl.DataFrame(schema=dict(columns)).to_arrow(compat_level=pl.CompatLevel.oldest()).schema)
+
+
+def _prepare_columns(table: Any, schema: Any, replaces: bool) -> None:
+    """Commit what `deltalake` cannot commit together with files: more columns, or a feature that a type needs."""
+    from deltalake import TableFeatures
+
+    old = {field.name for field in table.schema().fields}
+    if not replaces and (added := [field for field in schema.fields if field.name not in old]):
+        table.alter.add_columns(added)
+    elif '"timestamp_ntz"' in schema.to_json() and "timestampNtz" not in (table.protocol().writer_features or ()):
+        table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, allow_protocol_versions_increase=True)
+
+
+def _texts(file: DataFile) -> dict[str, str | None]:
+    """Return a file's partition values as the log spells them."""
+    texts = {}
+    for value in file.values:
+        if isinstance(value.dtype, pl.Datetime):
+            form = "%Y-%m-%dT%H:%M:%S%.6fZ" if value.dtype.time_zone else "%Y-%m-%d %H:%M:%S%.6f"
+            texts[value.name] = value.alias("").dt.to_string(form).item()
+        else:
+            texts[value.name] = value.cast(TEXT).item()
+    return texts
+
+
+def _folder(file: DataFile) -> str:
+    return "".join(
+        f"{quote(key, safe='')}={NULL_PARTITION if text is None else quote(text, safe='')}/"
+        for key, text in _texts(file).items()
+    )
