@@ -254,7 +254,11 @@ class FileSink(PartSink):
         pieces = [part for batch in self._batches for part in batch.parts]
         if self._spools_parts:
             return self._workers.run(partial(single.from_spools, [part.file for part in pieces]))
-        new = self._workers.run(partial(single.from_parts, [part.file for part in pieces]))
+        if len(pieces) == 1 and not self._compression:
+            return NewFile(pieces[0].file, "", pieces[0].marked)
+        # On a shared disk this process is the quickest, since a worker has one thread.
+        workers = self._workers if self._workers.parts.store else self._workers.here()
+        new = workers.run(partial(single.from_parts, [part.file for part in pieces]))
         # Each piece has counted the marks in the header, as has the file.
         return new._replace(marked=new.marked + sum(part.marked - new.marked for part in pieces))
 

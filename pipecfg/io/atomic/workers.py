@@ -115,7 +115,7 @@ class Workers:
         return self.map(lambda space, _: task(space), [None])[0]
 
     def here(self) -> "Workers":
-        """Return this process as the worker, for a task without rows."""
+        """Return this process as the only worker."""
         return replace(self, run_all=_map_here)
 
 

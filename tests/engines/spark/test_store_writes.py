@@ -21,7 +21,6 @@ from pipecfg.io.atomic.targets import RemoteTarget
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
-HTTP = {"aws_allow_http": "true"}
 OLD = {"id": [1, 2, 3, 4], "k": ["a", "b", "b", None], "v": [10, 20, 30, 40], "s": ["=1", "x", "y", "z"]}
 UPSERT = {"id": [2, 3, 5], "k": ["c", "b", "a"], "v": [1, 2, 3], "s": ["p", "q", "r"], "gone": [False, True, None]}
 ROW = {"id": [6], "k": ["a"], "v": [6], "s": ["t"]}
@@ -164,6 +163,37 @@ def test_only_the_parts_of_a_writer_that_has_ended_are_cleared(project, s3, monk
     assert litter_after_a_write() == 0
 
 
+@pytest.mark.parametrize(
+    ("name", "owner", "method"),
+    [
+        ("t.csv", RemoteTarget, "put_file"),
+        ("t/", RemoteTarget, "put_folder"),
+        ("t, format: delta", deltalake.DeltaTable, "create_write_transaction"),
+    ],
+)
+def test_a_resumed_run_does_not_repeat_an_append(project, s3, monkeypatch, name, owner, method):
+    write(project, settings := f"path: {s3.url}/{name}, mode: append", ROW, "polars")
+    config, commit = f"- read: in.parquet\n- write: {{{settings}}}", getattr(owner, method)
+
+    def lose_the_answer(*arguments, **options):
+        commit(*arguments, **options)
+        raise ConnectionError("cut off")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, lose_the_answer)
+        assert "cut off" in project.command("run", config, "--engine", "spark").stderr
+    assert project.command("run", config, "--engine", "spark", "--resume").exit_code == 0
+    assert len(project.json(f"- read: {s3.url}/{name.partition(',')[0]}")) == 2
+
+
+def test_a_store_with_real_folders_keeps_no_parts(project):
+    top = project.folder / "store"
+    for name in ("t/", "t.csv") * 2:
+        write(project, f"path: local://{top}/{name}, mode: append", OLD)
+    assert len(project.json("- read: store/t")) == len(project.json("- read: store/t.csv")) == 8
+    assert not list(top.rglob(".pipecfg*"))
+
+
 def test_a_repeated_task_adds_no_rows(project, s3, monkeypatch):
     from pipecfg.engines.spark import sinks
 
@@ -206,7 +236,7 @@ def test_delta_files_have_statistics_and_values_that_other_readers_take(project)
     for keys in ("", ", partition_by: [naive, instant, odd name.x, money, text, flag]"):
         write(project, f"path: t, format: delta, mode: replace{keys}", rows)
         table = deltalake.DeltaTable(project.folder / "t")
-        assert_frame_equal(pl.DataFrame(table.to_pyarrow_table()).sort("id"), rows)
+        assert_frame_equal(pl.DataFrame(table.to_pyarrow_table(engine="datafusion")).sort("id"), rows)
         for name in rows.columns[:-1]:
             for value in rows[name].drop_nulls():
                 assert pl.scan_delta(table).filter(pl.col(name) == value).collect().height == 1

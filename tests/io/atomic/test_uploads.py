@@ -75,3 +75,17 @@ def test_a_server_that_renames_nothing(project, memory, monkeypatch):
     monkeypatch.setattr(MemoryFileSystem, "mv", refuse)
     project.result(f"{ROWS}- write: memory://box/r.csv")
     assert memory.cat(memory.find("box")) == {"/box/r.csv": b"k,n\na,1\nb,2\n"}
+
+
+def test_a_journal_of_the_first_version_is_carried_out(project, memory):
+    memory.pipe("box/out/.pipecfg-new/0", b"k,n\nc,3\n")
+    memory.pipe("box/out/.pipecfg-half-written", b'{"version": 1, "move": ["part-0.csv"], "delete": []}')
+    project.result(f"{ROWS}- write: {{path: 'memory://box/out/', format: csv, mode: append}}")
+    assert [row["n"] for row in project.json("- read: memory://box/out")] == [3, 1, 2]
+
+
+def test_a_journal_takes_files_only_from_a_folder_of_parts(project, memory):
+    journal = b'{"version": 2, "move": ["part-0.csv"], "from": ["../other.csv"], "delete": []}'
+    memory.pipe({"box/other.csv": b"n\n1\n", "box/out/.pipecfg-half-written": journal})
+    assert "not a journal" in str(project.failure(ROWS + PARTITIONS))
+    assert memory.exists("box/other.csv")

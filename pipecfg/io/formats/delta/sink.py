@@ -71,14 +71,14 @@ class DeltaSink(PartSink):
 
     def stage(self, rows: pl.LazyFrame) -> pl.LazyFrame:
         self._prepare(rows.collect_schema())
-        return rows.sink_ipc(self._scratch / "rows", lazy=True)
+        return rows.sink_ipc(self._spool.folder / "rows", lazy=True)
 
     def stage_parts(self, columns: Columns, run_all: Map) -> BatchWriter | None:
         self._prepare(columns)
         place, stored = self._place, stored_types(columns)
         if place.remote:
             try:
-                folder = self._staged.enter_context(self._target().part_folder(self._scratch, shared=True))
+                folder = self._staged.enter_context(self._target().part_folder(self._spool.folder, shared=True))
             except DataError as error:  # `storage` may have options that only deltalake knows
                 self._warn(f"the rows pass through the driver, since fsspec failed: {error}")
                 return None
@@ -98,8 +98,8 @@ class DeltaSink(PartSink):
         stored_types(columns)  # which refuses those that Delta cannot hold
         if not self._place.remote:
             guard().write(self._place.location.path)
-        self._staged.callback((spool := Spool()).remove)
-        self._scratch, self._columns, self._batches = spool.folder, dict(columns), None
+        self._spool, self._columns, self._batches = Spool(), dict(columns), None
+        self._staged.callback(self._spool.remove)
 
     def discard(self) -> None:
         self._staged.close()
@@ -112,7 +112,7 @@ class DeltaSink(PartSink):
     def commit(self, staged: pl.DataFrame) -> None:
         place, options = self._place, self._options
         if self._batches is None:
-            rows = pl.scan_ipc(self._scratch / "rows", glob=False, hive_partitioning=False)
+            rows = pl.scan_ipc(self._spool.folder / "rows", glob=False, hive_partitioning=False)
         else:  # this process has only what a loop's items must compare
             rows = parts.claimed_by(self._batches, self._columns)
         if not self._batches and changes.says_nothing(rows, options):
@@ -136,14 +136,14 @@ class DeltaSink(PartSink):
     def _new_rows(self, table: Any, keys: Sequence[str], rows: pl.LazyFrame) -> NewRows:
         place, options = self._place, self._options
         if self._batches is None:
-            return SpooledRows(place, self._scratch, *changes.split_change(rows, options), self._begin)
+            return SpooledRows(place, self._spool.folder, *changes.split_change(rows, options), self._begin)
         files = [file for batch in self._batches for file in batch.parts]
         removal = parts.removal_of(self._workers, self._batches, self._columns, options)
         target = self._target() if place.remote else None
         new = StagedFiles(place, target, self._workers, self._layout, files, removal, self._begin)
         if reason := obstacle(place, table, self._layout.columns, keys, options):
             self._warn(f"the rows pass through the driver, since {reason}")
-            return new.spooled(self._scratch)
+            return new.spooled(self._spool.folder)
         return new
 
     def _change(self, table: Any, keys: Sequence[str], new: NewRows) -> None:

@@ -138,7 +138,9 @@ class StagedFiles:
         files = {}
         for number, (path, size) in enumerate(actions["path", "size_bytes"].rows()):
             ranges = {name: ends[number] for name, ends in bounds.items() if None not in ends[number]}
-            files[unquote(path)] = DataFile(self._file(unquote(path)), values.slice(number, 1), size, ranges=ranges)
+            files[unquote(path)] = DataFile(
+                self._file(unquote(path)), pl.DataFrame([each.gather(number) for each in values]), size, ranges=ranges
+            )
         return files
 
     def _file(self, name: str) -> StoredFile:
@@ -163,21 +165,23 @@ class StagedFiles:
         }
         adds = [AddAction(name, each.size, _texts(each), now, True, each.statistics) for name, each in named.items()]
         removes = [RemoveAction(name, True, now, each.size, _texts(each)) for name, each in (removed or {}).items()]
+        # Of deltalake's calls, only the one that creates a table sets partition keys.
+        creates = table is None or keys != table.metadata().partition_columns
         try:
             self._move_in(table, {name: each.file for name, each in named.items()})
-            if table is not None:
+            if not creates:
                 _prepare_columns(table, schema, removed is None)
-            properties = self.begin() if is_last else None
+            options: dict[str, Any] = {"partition_by": keys, "commit_properties": self.begin() if is_last else None}
         except BaseException:
             self._take_out(list(named))
             raise
         try:
-            if table is None:
-                options: Any = {"storage_options": self.place.storage, "commit_properties": properties}
-                create_table_with_add_actions(self.place.uri, schema, adds, partition_by=keys, **options)
+            if creates:
+                options |= _settings_to_keep(table) | {"storage_options": self.place.storage}
+                create_table_with_add_actions(self.place.uri, schema, adds, **options)
             else:
                 mode = "overwrite" if removed is None else "append"
-                table.create_write_transaction([*removes, *adds], mode, schema, keys, commit_properties=properties)
+                table.create_write_transaction([*removes, *adds], mode, schema, **options)
         except CommitFailedError:  # after any other error, the commit may have taken place
             self._take_out(list(named))
             raise
@@ -204,6 +208,14 @@ def _schema(columns: Columns) -> Any:
     from deltalake import Schema
 
     return Schema.from_arrow(pl.DataFrame(schema=dict(columns)).to_arrow(compat_level=pl.CompatLevel.oldest()).schema)
+
+
+def _settings_to_keep(table: Any) -> dict[str, Any]:
+    """Return the options with which a new table takes the place of this one, if there is one."""
+    if table is None:
+        return {}
+    old = table.metadata()
+    return {"mode": "overwrite", "name": old.name, "description": old.description, "configuration": old.configuration}
 
 
 def _prepare_columns(table: Any, schema: Any, replaces: bool) -> None:
