@@ -10,7 +10,7 @@ import polars as pl
 
 from pipecfg.io.atomic import changes
 from pipecfg.io.formats.delta.place import Place
-from pipecfg.io.formats.delta.types import as_compared, as_stored
+from pipecfg.io.formats.delta.types import as_compared, as_stored, delta_schema, enable_types
 from pipecfg.tables.columns import BOOLEAN, Columns
 from pipecfg.tables.plan import spare_name
 
@@ -84,6 +84,7 @@ class SpooledRows:
             f"(t.{_quoted(each.name)} {'is not distinct from' if each.has_nulls() else '='} s.{_quoted(each.name)})"
             for each in values
         )
+        enable_types(table, delta_schema(new.collect_schema()))
         merge = table.merge(
             _stream(self._saved(pl.concat(parts, how="diagonal"), parts[0].collect_schema())),
             " and ".join([f"s.{goes}", *equal]),

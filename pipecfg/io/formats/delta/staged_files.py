@@ -21,6 +21,7 @@ from pipecfg.io.discovery import NULL_PARTITION
 from pipecfg.io.formats.delta.data_files import DataFile, Layout, RowRemover, can_partition
 from pipecfg.io.formats.delta.place import Place
 from pipecfg.io.formats.delta.spooled_rows import SpooledRows
+from pipecfg.io.formats.delta.types import delta_schema, enable_types
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import DATE, TEXT, Columns
 
@@ -158,7 +159,7 @@ class StagedFiles:
         from deltalake.exceptions import CommitFailedError
         from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
-        now, write_id, keys, schema = int(time.time() * 1000), uuid4(), list(layout.keys), _schema(layout.columns)
+        now, write_id, keys, schema = int(time.time() * 1000), uuid4(), list(layout.keys), delta_schema(layout.columns)
         named = {
             f"{_folder(each)}part-{number % 100_000:05}-{write_id}-c{number // 100_000:03}.snappy.parquet": each
             for number, each in enumerate(files)
@@ -204,12 +205,6 @@ class StagedFiles:
                 Path(self.place.uri, name).unlink(missing_ok=True)
 
 
-def _schema(columns: Columns) -> Any:
-    from deltalake import Schema
-
-    return Schema.from_arrow(pl.DataFrame(schema=dict(columns)).to_arrow(compat_level=pl.CompatLevel.oldest()).schema)
-
-
 def _settings_to_keep(table: Any) -> dict[str, Any]:
     """Return the options with which a new table takes the place of this one, if there is one."""
     if table is None:
@@ -220,13 +215,11 @@ def _settings_to_keep(table: Any) -> dict[str, Any]:
 
 def _prepare_columns(table: Any, schema: Any, replaces: bool) -> None:
     """Commit what `deltalake` cannot commit together with files: more columns, or a feature that a type needs."""
-    from deltalake import TableFeatures
-
     old = {field.name for field in table.schema().fields}
     if not replaces and (added := [field for field in schema.fields if field.name not in old]):
         table.alter.add_columns(added)
-    elif '"timestamp_ntz"' in schema.to_json() and "timestampNtz" not in (table.protocol().writer_features or ()):
-        table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, allow_protocol_versions_increase=True)
+    else:
+        enable_types(table, schema)
 
 
 def _texts(file: DataFile) -> dict[str, str | None]:

@@ -1,6 +1,7 @@
 """The types in which Delta Lake stores values."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import polars as pl
 
@@ -12,6 +13,20 @@ from pipecfg.tables.columns import EMPTY, TEXT, Columns, type_name
 
 def stored_types(columns: Columns) -> dict[str, pl.DataType]:
     return {name: stored_type(name, dtype) for name, dtype in columns.items()}
+
+
+def delta_schema(stored: Columns) -> Any:
+    from deltalake import Schema
+
+    return Schema.from_arrow(pl.DataFrame(schema=dict(stored)).to_arrow(compat_level=pl.CompatLevel.oldest()).schema)
+
+
+def enable_types(table: Any, schema: Any) -> None:
+    """Commit the feature that timestamps without a zone need, if the table is about to get its first."""
+    from deltalake import TableFeatures
+
+    if '"timestamp_ntz"' in schema.to_json() and "timestampNtz" not in (table.protocol().writer_features or ()):
+        table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, allow_protocol_versions_increase=True)
 
 
 def as_stored(label: str, rows: pl.LazyFrame, columns: Columns, keys: Sequence[str] = ()) -> pl.LazyFrame:
