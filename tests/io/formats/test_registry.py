@@ -77,10 +77,13 @@ def test_partitions_are_written_replaced_and_read(tmp_path, collect):
 
 
 def test_other_processes_write_the_parts_of_a_folder(tmp_path, collect):
-    assert FileSink("a.arrow", tmp_path, WriteOptions()).stage_parts(ROWS.schema) is None
+    def run_all(function, items):
+        return list(map(function, items))
+
+    assert FileSink("a.arrow", tmp_path, WriteOptions()).stage_parts(ROWS.schema, run_all) is None
     sink = FileSink("out/", tmp_path, WriteOptions("arrow"))
-    writer = pickle.loads(pickle.dumps(sink.stage_parts(ROWS.schema)))
-    sink.join(writer, [*writer.write(ROWS[:2]), *writer.write(ROWS[2:])])
+    write_batch = pickle.loads(pickle.dumps(sink.stage_parts(ROWS.schema, run_all)))
+    sink.join([write_batch(ROWS[:2]), write_batch(ROWS[2:])])
     sink.commit(pl.DataFrame())
     sink.discard()
     assert collect(open_files("out", tmp_path, ReadOptions())).equals(ROWS)
