@@ -6,7 +6,7 @@ INSTALLED := .venv/installed
 
 SCANNER := $(wildcard pipecfg/io/scanner/*.[ch]) setup.py
 
-.PHONY: demo test test-slow test-scanner fuzz lint docs bench bench-setup
+.PHONY: demo test test-slow test-scanner test-sparks fuzz lint docs bench bench-setup
 
 demo: $(CORE_INSTALLED)
 	$(BIN)/pipecfg run demo/pipeline.yaml
@@ -24,6 +24,16 @@ test-slow: $(INSTALLED)
 test-scanner: $(INSTALLED)
 	.ci/sanitize $(BIN)/python
 	PIPECFG_NO_SCANNER=1 $(BIN)/pytest -q -n auto -m "not spark and not slow" tests/io/formats
+
+OLDEST_SPARK := $(CURDIR)/.venv/pyspark-3.5.0
+
+# The Spark engine's tests through Spark Connect, and on the oldest PySpark that is supported.
+test-sparks: $(INSTALLED) $(OLDEST_SPARK)
+	$(BIN)/pytest -q tests/engines/spark -m "spark and not slow" --connect
+	PYTHONPATH=$(OLDEST_SPARK) SPARK_HOME=$(OLDEST_SPARK)/pyspark $(BIN)/pytest -q tests/engines/spark -m "spark and not slow"
+
+$(OLDEST_SPARK): | $(INSTALLED)
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-deps --target $@ $(subst -,==,$(@F))
 
 FUZZ_SECONDS ?= 600
 

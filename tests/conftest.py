@@ -82,13 +82,34 @@ def spark_installed():
 
 
 @pytest.fixture(scope="session")
-def spark(spark_installed):
+def spark(spark_installed, request):
     """The one Spark session, which ends with the process."""
     from pipecfg.engines.spark import session
 
+    if request.config.getoption("connect"):
+        request.getfixturevalue("_connect_server")
     with pytest.MonkeyPatch.context() as patch:  # queries this small never repay the optimising compiler
         patch.setenv("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m -XX:+UseSerialGC")
         return session.spark()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--connect", action="store_true", help="reach Spark through a Spark Connect server")
+
+
+@pytest.fixture(scope="session")
+def _connect_server(tmp_path_factory):
+    from pipecfg.engines.spark import session
+    from tests.engines.spark.cluster import Cluster
+
+    cluster = Cluster(tmp_path_factory.mktemp("connect"))
+    try:
+        settings = "--conf=spark.ui.enabled=false", "--conf=spark.sql.shuffle.partitions=4"
+        os.environ["SPARK_REMOTE"] = cluster.start_connect_server("--master=local[2]", "--driver-memory=2g", *settings)
+        yield
+        session.stop()
+    finally:
+        cluster.stop()
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 import polars as pl
 import pyarrow as pa
 from pyspark.sql import DataFrame, functions, types
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from pipecfg.engines.spark import errors
+from pipecfg.engines.spark.arrow import arrow_schema, received
 from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint, checkpoint_table
 from pipecfg.engines.spark.frames import FrameLayout, SparkFrame, unique_name
 from pipecfg.engines.spark.types import spark_type, storage_type
@@ -44,12 +44,12 @@ def from_dataframe(data: DataFrame) -> LazyTable:
         raise DataError(f"the Spark DataFrame has several columns named '{repeated[0]}'; rename or drop one")
     names, order_column = {name: unique_name() for name in data.columns}, unique_name()
     data = data.toDF(*names.values()).withColumn(order_column, functions.monotonically_increasing_id())
-    schema = pl.DataFrame(to_arrow_schema(data.schema, timezone="UTC").empty_table()).schema
+    schema = pl.DataFrame(arrow_schema(data.schema).empty_table()).schema
     columns = {name: usual_type(schema[spark_name]) for name, spark_name in names.items()}
     layout = FrameLayout.of(names, [order_column], columns)
 
     def convert(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for rows in map(pl.DataFrame, batches):
+        for rows in map(received, batches):
             renamed = pl.DataFrame(
                 [widen(rows[spark_name], dtype, name).alias(name) for name, spark_name, dtype in layout.fields]
             )

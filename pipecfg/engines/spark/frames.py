@@ -7,11 +7,10 @@ from itertools import accumulate, count
 import polars as pl
 import pyarrow as pa
 from pyspark.sql import DataFrame
-from pyspark.sql.functions import expr, lit
-from pyspark.sql.pandas.types import to_arrow_schema
+from pyspark.sql.functions import expr
 from pyspark.sql.types import StructField, StructType
 
-from pipecfg.engines.spark import errors, session
+from pipecfg.engines.spark import arrow, errors, session
 from pipecfg.engines.spark.types import convert_storage, spark_type, storage_type
 from pipecfg.errors import DataError
 from pipecfg.tables.columns import INTEGER, Columns
@@ -102,7 +101,7 @@ class FrameLayout:
         return StructType([StructField(spark_name, spark_type(dtype)) for _, spark_name, dtype in self.fields])
 
     def to_polars(self, rows: pa.Table | pa.RecordBatch) -> pl.DataFrame:
-        frame = pl.DataFrame(rows)
+        frame = arrow.received(rows)
         return frame.select(
             convert_storage(pl.col(spark_name).cast(storage_type(dtype)), storage_type(dtype), dtype).alias(name)
             for name, spark_name, dtype in self.fields
@@ -114,7 +113,7 @@ class FrameLayout:
             convert_storage(pl.col(spark_name), dtype, storage_type(dtype)).alias(spark_name)
             for _, spark_name, dtype in self.fields
         )
-        return frame.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(to_arrow_schema(self.schema, timezone="UTC"))
+        return frame.to_arrow(compat_level=pl.CompatLevel.oldest()).cast(arrow.arrow_schema(self.schema))
 
 
 def internal_name(name: str) -> str:
@@ -130,14 +129,7 @@ def from_polars(rows: pl.DataFrame, wanted: Iterable[str] | None = None) -> Spar
         pl.int_range(rows.height, eager=True).alias(internal_name(order_column)),
     )
     numbered = pl.DataFrame([*map(rows.get_column, columns), positions])
-    if rows.height:
-        data = session.spark().createDataFrame(layout.to_arrow(numbered), layout.schema)
-    else:  # PySpark stumbles over an empty Arrow table
-        data = (
-            session.spark()
-            .range(0)
-            .select(*(lit(None).cast(field.dataType).alias(field.name) for field in layout.schema))
-        )
+    data = arrow.send(session.spark(), layout.to_arrow(numbered), layout.schema)
     return SparkFrame(data, names, (order_column,), columns, is_sorted=True)
 
 
@@ -145,7 +137,7 @@ def to_polars(frame: SparkFrame, columns: Columns) -> pl.DataFrame:
     """Collect the rows in order. Spark stops at `spark.driver.maxResultSize`, before the driver's memory is full."""
     frame = frame.select_columns(columns)
     with errors.translate_errors():
-        rows = frame.layout.to_polars(frame.data.toArrow())
+        rows = frame.layout.to_polars(arrow.collect(frame.data))
     order = list(map(internal_name, frame.order))
     return rows.sort(order).drop(order)
 

@@ -49,6 +49,8 @@ def _dumps(value: object) -> bytes:
 
 def pickle_by_value(value: object, modules: Sequence[ModuleType]) -> bytes:
     registered = cloudpickle.list_registry_pickle_by_value()  # type: ignore[no-untyped-call]
+    # `spark-submit` imports these from Spark's own folder, where they look like the user's.
+    modules = [item for item in modules if item.__name__.partition(".")[0] not in ("pyspark", "py4j")]
     with ExitStack() as by_value:
         for module in {item for item in modules if item.__name__ not in registered}:
             cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]

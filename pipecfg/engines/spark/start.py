@@ -8,8 +8,10 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
+import pyspark
 from pyspark import SparkConf, SparkContext
 from pyspark.errors import PySparkException, PySparkRuntimeError
 from pyspark.find_spark_home import _find_spark_home
@@ -25,6 +27,7 @@ Mask = Callable[[str], str]
 
 # These give way to the cluster's own defaults, and those to the config's settings.
 _SQL_DEFAULTS = {
+    "spark.sql.ansi.enabled": "true",
     "spark.sql.session.timeZone": "UTC",
     "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
     "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
@@ -43,18 +46,22 @@ _LOCAL_DEFAULTS = {
 _LAUNCH_SETTING = re.compile(
     r"spark\.(master|files|archives|log\.level|(jars|submit)(\..+)?|driver\.(memory|cores|host|bindAddress|extra.+))"
 )
+_OLD_CONNECT = "Spark Connect needs Spark 4.0 or later"
 _PYTHON = "spark.pyspark.python"
 _REDACTED = "spark.redaction.regex", "(?i)secret|password|token|access[.]?key"  # and Spark's default
 
 
 def new_session(engine: EngineSettings, mask: Mask) -> SparkSession:
     settings = {name: str(value).lower() if isinstance(value, bool) else str(value) for name, value in engine.settings}
+    _silence_pyspark()
     if url := connect_url(engine):
         return _connect(url, {name: value for name, value in settings.items() if value != url}, mask)
     return _start_jvm(settings | ({"spark.master": engine.master} if engine.master else {}), mask)
 
 
 def _connect(url: str, settings: Settings, mask: Mask) -> SparkSession:
+    if pyspark.__version__.startswith("3."):
+        raise DataError(f"{_OLD_CONNECT}, but PySpark here is {pyspark.__version__}")
     session = SparkSession.builder.remote(url).create()
     try:
         _await_server(session, mask(url))
@@ -77,19 +84,18 @@ def _await_server(session: Any, label: str) -> None:
     policies = session.client.get_retry_policies()
     session.client.set_retry_policies([])
     try:
-        session.version  # noqa: B018
+        version = session.version
     except PySparkException as error:
         reason = found[1] if (found := re.search(r'details = "(.*)"', str(error))) else str(error).partition("\n")[0]
         raise DataError(f"the Spark Connect server at {label} cannot be used: {reason}") from None
+    if int(version.partition(".")[0]) < 4:
+        raise DataError(f"{_OLD_CONNECT}, but the server at {label} has {version}")
     session.client.set_retry_policies(policies)
 
 
 def _start_jvm(settings: Settings, mask: Mask) -> SparkSession:
     for name in ("SPARK_CONNECT_MODE_ENABLED", "SPARK_REMOTE"):  # or PySpark's functions would be Connect's
         os.environ.pop(name, None)
-    for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
-        _silence(name)
-    logging.getLogger("py4j").setLevel(logging.CRITICAL)
     SparkContext._ensure_initialized(gateway=SparkContext._gateway or _launch(settings, mask))
     conf = SparkConf().setAll(list(settings.items()))  # over what `spark-submit` and spark-defaults.conf say
     is_local = (conf.get("spark.master") or "local").startswith("local")
@@ -108,10 +114,13 @@ def _start_jvm(settings: Settings, mask: Mask) -> SparkSession:
     return SparkSession(context)
 
 
-def _silence(name: str) -> None:
-    from pyspark.logger import PySparkLogger
+def _silence_pyspark() -> None:
+    logging.getLogger("py4j").setLevel(logging.CRITICAL)
+    with suppress(ImportError):  # before PySpark 4.0
+        from pyspark.logger import PySparkLogger
 
-    PySparkLogger.getLogger(name).disabled = True
+        for name in ("SQLQueryContextLogger", "DataFrameQueryContextLogger"):
+            PySparkLogger.getLogger(name).disabled = True
 
 
 def launch_settings(settings: Settings, mask: Mask) -> list[tuple[str, str]]:

@@ -61,6 +61,7 @@ def sheets(demo):
     return [list(sheet.values) for sheet in openpyxl.load_workbook(demo / "out/rebates.xlsx", data_only=True)]
 
 
+@pytest.mark.slow
 @pytest.mark.spark
 def test_the_demo_files_and_records_on_separate_executors(project):
     demo = shutil.copytree(DEMO, project.folder / "demo", ignore=shutil.ignore_patterns("out", ".pipecfg"))
