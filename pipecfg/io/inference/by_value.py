@@ -1,7 +1,7 @@
 """Finds how a column that stays text is read by its value, and reads it so."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
@@ -20,20 +20,16 @@ from pipecfg.tables.written import Reading, Written
 _SAMPLE_CELLS = 1000
 
 
+@dataclass(eq=False)
 class WrittenColumn(Written):
-    """A column of a file. `floats` is its spelling if it is guessed to hold floats."""
+    """A column of a file."""
 
-    def __init__(
-        self,
-        name: str,
-        sample: pl.Series,
-        batches: Callable[[], Iterable[TextBatch]],
-        options: ReadOptions,
-        ambiguous_marks: str,
-        floats: Spelling | None = None,
-    ) -> None:
-        self._name, self._sample, self._batches = name, sample, batches
-        self._options, self._marks, self._floats = options, ambiguous_marks, floats
+    _name: str
+    _sample: pl.Series
+    _batches: Callable[[], Iterable[TextBatch]]
+    _options: ReadOptions
+    _marks: str  # that are ambiguous
+    _floats: Spelling | None = None  # its spelling, if it is guessed to hold floats
 
     @classmethod
     def in_memory(cls, name: str, cells: pl.Series) -> "WrittenColumn":
@@ -88,8 +84,7 @@ class WrittenColumn(Written):
         return next((guess for guess in guesses if guess.unreadable(first).sum() * 2 < len(first)), None)
 
     def _cells(self) -> Iterable[pl.Series]:
-        for batch in self._batches():
-            yield unnamed_column(batch.cells, self._name)
+        return (unnamed_column(batch.cells, self._name) for batch in self._batches())
 
     def _different_cells(self) -> pl.Series:
         parts = (cells.drop_nulls().unique(maintain_order=True) for cells in self._cells())

@@ -1,4 +1,4 @@
-"""Finds what stands below a table's body: a total, and notes."""
+"""Finds the totals and notes at the ends of a table's body."""
 
 import math
 import re
@@ -18,8 +18,9 @@ from pipecfg.tables.columns import FLOAT
 
 LAST_ROWS = 100  # among which the footer is looked for
 SUMMARY_ROWS = 5  # among which a total is looked for, since a mean or a tax may follow it
+KEEP = "`footer: 0` to keep"
 
-_TOTAL = re.compile(
+TOTAL = re.compile(
     r"(?i)\W*(?:(?:grand|gran|overall|sub) ?)?(?:total(?:s|e|es|i|t)?|totaal|eindtotaal|sum|sum+[ae]|som+[ae]"
     r"|(?:ins)?gesamt(?:summe|ergebnis|betrag)?|endsumme|zusammen|ensemble|razem|ogółem|celkem|spolu|ukupno|skupaj"
     r"|összesen|yhteensä|i alt|(?:genel )?toplam|σύνολο"
@@ -36,12 +37,35 @@ Columns = Callable[[Sequence[int], int], Iterable[Iterable[pl.Series]]]
 
 def ends_plainly(row: Row, lines_above: Iterable[str], width: int) -> bool:
     """Return whether a table that ends with this row, below these few lines, has no footer."""
-    if len(row.cells) < width or _is_total(row) or _is_unlabelled(row) or any(map(_TOTAL.match, lines_above)):
+    if len(row.cells) < width or is_total(row) or _is_unlabelled(row) or any(map(TOTAL.match, lines_above)):
         return False
     return not _could_be_note(replace(row, after_gap=True), width, {0})
 
 
-def count_notes(rows: Sequence[Row], width: int) -> int:
+def find_footer(
+    rows: Sequence[Row], width: int, columns: Columns, number: Callable[[int], int], sheet: str, unit: str
+) -> tuple[int, list[str]]:
+    """Return how many of the last rows are left out, and the words for them.
+
+    `number` gives a row's number in the sheet, whose `unit` is line or row, from its number from the end.
+    """
+    notes = _count_notes(rows, width)
+    said = [f"{notes} {unit}{'s' * (notes > 1)} at the end"] * bool(notes)
+    if _has_total(rows, notes, width, columns, lambda count: f"{sheet}, {unit} {number(count)}"):
+        return notes + 1, [f"the total in {unit} {number(notes + 1)}", *said]
+    return notes, said
+
+
+def starts_with_total(row: Row, columns: Columns, place: str, settings: str) -> bool:
+    """Return whether the first row is a total of those that `columns` gives. `settings` would leave it out."""
+    if not _holds_sums(row, columns, 0, least=2):
+        return False
+    if not TOTAL.fullmatch(next(iter(row.filled.values())).rstrip(":")):  # Total revenue, above costs and profit
+        raise DataError(f"{place} holds the sums of the rows below it; set {settings} to leave it out, or {KEEP} it")
+    return True
+
+
+def _count_notes(rows: Sequence[Row], width: int) -> int:
     """Return how many of the last rows below a header are notes. A row that merely has few values is data."""
     could_be_note = partial(_could_be_note, width=width, columns=value_columns(rows))
     sparse = list(takewhile(could_be_note, reversed(rows)))[::-1]
@@ -71,7 +95,7 @@ def count_notes(rows: Sequence[Row], width: int) -> int:
 
 def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
     first, *others = row.filled.values()
-    if _is_total(row):
+    if is_total(row):
         return False
     if not others or (row.is_prose and 0 not in row.values):
         return True
@@ -82,31 +106,28 @@ def _could_be_note(row: Row, width: int, columns: set[int]) -> bool:
     return first.endswith(":") or is_numbered or 0 in row.words & columns or is_sparse
 
 
-def has_total(rows: Sequence[Row], notes: int, width: int, columns: Columns, locate: Callable[[int], str]) -> bool:
-    """Return whether the last row above the notes is a total. A row that only may be one is an error.
-
-    `locate` says where a row is, given its number from the end.
-    """
+def _has_total(rows: Sequence[Row], notes: int, width: int, columns: Columns, locate: Callable[[int], str]) -> bool:
+    """Return whether the last row above the notes is a total. A row that only may be one is an error."""
     for count in range(notes + 1, min(notes + SUMMARY_ROWS + 1, len(rows))):
         row, above, is_last = rows[-count], rows[:-count], count == notes + 1
         if row.extent > width:
             continue
         advice = f"set `footer: {count}` to leave it out{'' if is_last else ' with the rows below'}"
         advice += f", or `footer: {notes}` to keep it"
-        if is_last and _is_total(row):
+        if is_last and is_total(row):
             if _holds_sums(row, columns, count):
                 return True
             problem = "is labelled as a total, but does not hold the sums of the rows above it"
             raise DataError(f"{locate(count)} {problem}; {advice}")
         lacks_label = is_last and len(above) > 2 and _is_unlabelled(row) and all(0 in each.filled for each in above)
-        if (lacks_label or (_is_total(row) and len(above) > 1)) and _holds_sums(row, columns, count):
+        if (lacks_label or (is_total(row) and len(above) > 1)) and _holds_sums(row, columns, count):
             raise DataError(f"{locate(count)} holds the sums of the rows above it; {advice}")
     return False
 
 
-def _is_total(row: Row) -> bool:
+def is_total(row: Row) -> bool:
     """Return whether the row is labelled as a total, and has a number."""
-    return bool(_TOTAL.match(next(iter(row.filled.values()))) and _numbers(row))
+    return bool(TOTAL.match(next(iter(row.filled.values()))) and _numbers(row))
 
 
 def _is_unlabelled(row: Row) -> bool:
@@ -116,8 +137,8 @@ def _is_unlabelled(row: Row) -> bool:
     return any(re.search("[1-9]", row.filled[place]) for place in _numbers(row))
 
 
-def _holds_sums(row: Row, columns: Columns, count: int) -> bool:
-    """Return whether this row, the `count`th from the end, holds sums of those above, with at most some means."""
+def _holds_sums(row: Row, columns: Columns, count: int, least: int = 1) -> bool:
+    """Return whether the row holds sums of at `least` so many values, and at most some means beside them."""
     places = _numbers(row)
     spellings = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in ".,"]
     sums = {(spelling, place): 0.0 for spelling in spellings for place in places}
@@ -133,17 +154,12 @@ def _holds_sums(row: Row, columns: Columns, count: int) -> bool:
         counted = [
             (text, sums[spelling, place], counts[spelling, place])
             for place, text in zip(places, stated, strict=True)
-            if any(counts[each, place] for each in spellings)
+            if any(counts[each, place] >= least for each in spellings)
         ]
         others = [each for each in counted if not _agrees(*each)]
         if len(others) < len(counted) and all(_agrees(text, total / (size or 1), 0) for text, total, size in others):
             return True
     return False
-
-
-def describe_footer(total: str | None, notes: int, unit: str) -> list[str]:
-    """Return the words for what is left out: the place of any total, and a number of lines or rows."""
-    return [f"the total in {total}"] * bool(total) + [f"{notes} {unit}{'s' * (notes > 1)} at the end"] * bool(notes)
 
 
 def _numbers(row: Row) -> list[int]:

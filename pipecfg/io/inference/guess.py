@@ -39,9 +39,9 @@ class TypeGuess:
         allowed = _spellings(options.decimal, options.dates, declared, dots)
         return cls((*allowed, TextSpelling()), allowed or (TextSpelling(),), declared, ambiguous_marks)
 
-    def without_numbers(self) -> "TypeGuess":
-        """Return the guess for cells that their file says are text. Such text may still be a date."""
-        kept = tuple(each for each in self.spellings if not isinstance(each, NumberSpelling))
+    def of_text_cells(self, is_all_text: bool) -> "TypeGuess":
+        """Return the guess for cells that their file says are text. Unless the column is so too, they may be dates."""
+        kept = (TextSpelling(),) if is_all_text else tuple(s for s in self.spellings if type(s) is not NumberSpelling)
         return self if self.declared else replace(self, spellings=kept)
 
     @property
@@ -79,15 +79,9 @@ class TypeGuess:
             pass
         for alternative in self._alternatives(spellings):
             if (others := read(alternative)) is not None:
-                known = (
-                    self.ambiguous_value
-                    if (spellings[0], alternative) == (self.spellings[0], self.alternative)
-                    else None
-                )
-                ambiguous_value = known or self._first_ambiguous_value(cells, values, others)
-                return replace(
-                    self, spellings=tuple(spellings), alternative=alternative, ambiguous_value=ambiguous_value
-                )
+                is_same = (spellings[0], alternative) == (self.spellings[0], self.alternative)
+                value = (is_same and self.ambiguous_value) or self._first_ambiguous_value(cells, values, others)
+                return replace(self, spellings=tuple(spellings), alternative=alternative, ambiguous_value=value)
         return replace(self, spellings=tuple(spellings), alternative=None, ambiguous_value=None)
 
     def unreadable(self, cells: pl.Series, exactly: bool = False) -> pl.Series:

@@ -1,5 +1,6 @@
 """Finds the header: the line of names right above the body. In doubt it is the first row, which loses nothing."""
 
+import json
 import re
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
@@ -12,6 +13,7 @@ from pipecfg.io.read_options import ReadOptions
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
 _COLUMN_NAME = re.compile("[a-z][a-z0-9_]*")
+_ADDRESS = re.compile(r"\S+@\S+\.\w+|\w+://\S+")
 _SERIAL = re.compile(r"\d{3}|\d\.\d")  # as in the number of an account, a model or a version
 _LABEL = re.compile(
     r"(?i):\s*$|\b(account|balance|total|currency|period|from|to|date|time|created|generated|exported|iban|konto\w*|saldo"
@@ -58,13 +60,14 @@ def read_head(rows: Sequence[Row], header: int, options: ReadOptions, place: str
         end = min(first + options.header_rows, len(rows))
     elif first == header and _continues_header(rows[header], rows[end : end + _ROWS_BELOW]):
         end += 1
-    elif first == header and options.header is None and _is_data(rows[header], rows[end : end + _ROWS_BELOW]):
+    elif first == header and options.header is None and _is_data(rows[header], rows[end:]):
         settings = "`header: false`, `header: [the, names]` or `header: true`"
         raise DataError(f"{place} looks like values, not names; set {settings}")
     names, body = _joined_names(rows[first:end]), end
     if not options.header_rows and end - first > 1 and not names[0] and rows[end:] and rows[end].extent == 1:
         names[0], body = rows[end].filled[0], (end := end + 1)  # pandas puts its index's name on a row of its own
-    while not options.header_rows and body < end + 2 and _describes_values(rows[body : body + _ROWS_BELOW]):
+    page = list(takewhile(lambda row: row.texts != rows[first].texts, rows[end : end + 2 + _ROWS_BELOW]))
+    while not options.header_rows and body < end + 2 and _describes_values(page[body - end :][:_ROWS_BELOW]):
         body += 1
     return Head(names, range(first, end), body)
 
@@ -81,6 +84,11 @@ def describe_head(unit: str, numbers: Sequence[int], head: Head) -> list[str]:
     return [f"{above} above the header"] * bool(count) + units
 
 
+def skip_settings(lines: int, names: Sequence[str]) -> str:
+    """Return the options that read a table from below so many lines."""
+    return f"`skip: {lines}` and `header: {json.dumps(names, ensure_ascii=False)}`"
+
+
 def _joined_names(rows: Sequence[Row]) -> list[str]:
     """Join each column's words from top to bottom. A heading also stands above the unheaded names to its right."""
     *upper, last = rows
@@ -94,17 +102,31 @@ def _joined_names(rows: Sequence[Row]) -> list[str]:
     return names
 
 
-def _is_data(row: Row, below: Sequence[Row]) -> bool:
-    """Return whether a first row fits the types of its columns, so that taking it for names would lose it."""
+def _is_data(row: Row, body: Sequence[Row]) -> bool:
+    """Return whether a first row fits its columns, so that taking it for names would lose it."""
+    below = body[:_ROWS_BELOW]
     columns = value_columns(below)
-    fitting = row.values & columns
-    if not fitting or row.words & columns:
+    if row.words & columns:
         return False
+    if not (fitting := row.values & columns):
+        others = [other for other in body if other.texts != row.texts or row.extent == 1]
+        return any(_is_among(row.filled[at], [each.filled.get(at, "") for each in others], at) for at in row.words)
     if any(all(other.kind(place) != row.kind(place) for other in below) for place in fitting):
         return False  # such as dates above numbers
     years = [row.filled[place] for place in sorted(row.years)]
     is_series = row.years == row.values and 0 not in row.values and years in (sorted({*years}), sorted({*years})[::-1])
     return not is_series or all(row.years & other.values <= other.years for other in below)
+
+
+def _is_among(word: str, column: Sequence[str], place: int) -> bool:
+    """Return whether the word recurs in its column, or has the shape of most cells: an address, or a numbered code."""
+
+    def shape(cell: str) -> str:
+        return "@" if _ADDRESS.fullmatch(cell) else re.sub(r"\d+", "#", cell)
+
+    if column.count(word) > (place == 0):  # a list of fields may have one called `name`
+        return True
+    return (own := shape(word)) != word and sum(shape(cell) == own for cell in column) * 2 > len(column)
 
 
 def _spans(upper: Row, lower: Row) -> bool:
@@ -172,11 +194,7 @@ def _below_comments(rows: Sequence[Row]) -> int:
     last, first, below = rows[count - 1], rows[count], rows[count + 1 : count + _ROWS_BELOW]
     if len(last.cells) < len(first.cells) or (last.extent == 1 and first.extent > 1):
         return count
-    if (
-        len(last.cells) > len(first.cells)
-        and first.could_be_header
-        and all(len(r.cells) < len(last.cells) for r in below)
-    ):
+    if first.could_be_header and all(len(row.cells) < len(last.cells) for row in (first, *below)):
         return count
     if count > 1 and len(rows[count - 2].cells) == len(first.cells) and _are_units([last, first, *below]):
         return count - 2

@@ -19,9 +19,8 @@ def quote_value(value: str) -> str:
 
 
 def mismatch(name: str, dtype: pl.DataType, batch: TextBatch, row: int) -> str:
-    return (
-        f"{batch.locate(row)}: {quote_value(batch.cells[name][row])} in column '{name}' does not fit {type_name(dtype)}"
-    )
+    value = quote_value(batch.cells[name][row])
+    return f"{batch.locate(row)}: {value} in column '{name}' does not fit {type_name(dtype)}"
 
 
 def place_of(name: str, cell: str, batches: Iterable[TextBatch]) -> str:

@@ -32,6 +32,12 @@ class Row:
         return {place: cell.strip() for place, cell in enumerate(self.cells) if cell.strip()}
 
     @cached_property
+    def texts(self) -> dict[int, str]:
+        """Return the filled cells as written, but for the byte order mark of a file that was appended."""
+        cells = ((place, self.cells[place]) for place in self.filled)
+        return {place: cell[1:].strip('"') if cell[0] == "\ufeff" else cell for place, cell in cells}
+
+    @cached_property
     def extent(self) -> int:
         return max(self.filled) + 1
 

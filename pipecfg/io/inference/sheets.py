@@ -34,21 +34,14 @@ class Sheet(ABC):
     """A CSV file, one sheet of a workbook, or the like."""
 
     label: str  # for the `source` column
+    place: str  # for messages
     names: Sequence[str]
     size: int | None = None  # in bytes, for a sheet that can be read together with others
     partition: Mapping[str, str | None] = {}
-    text_columns: Collection[int] = ()  # those in which the file says of a cell with digits that it is no number
+    # Those in which the file says of a cell with digits that it is no number; True if it says that all is text.
+    text_columns: Mapping[int, bool] = {}
     ambiguous_marks: str = ","  # the marks that, as in 1,200, could as well group thousands as begin decimals here
-
-    @property
-    def place(self) -> str:
-        """Name the sheet in a message."""
-        return self.label
-
-    @property
-    def left_out(self) -> Sequence[str]:
-        """Describe the rows that are no part of the table, as far as they have been seen."""
-        return ()
+    left_out: Sequence[str] = ()  # describes the rows that are no part of the table, as far as they have been seen
 
     @property
     def assumed(self) -> Sequence[str]:
@@ -56,14 +49,13 @@ class Sheet(ABC):
         return ()
 
     @abstractmethod
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
-        """Yield all rows, with these columns in this order, under any names. Those in `verbatim` stay text."""
-
-    def typed_batches(
+    def batches(
         self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
     ) -> Iterator[TextBatch]:
-        """Work like `batches`, but a batch may have a column typed, if all its cells are plainly in these formats."""
-        return self.batches(columns, verbatim)
+        """Yield all rows, with these columns in this order, under any names.
+
+        Those in `verbatim` stay text. A batch may have a column typed, if all its cells are plainly in its format.
+        """
 
     def read_together(
         self, sheets: "Sequence[Sheet]", columns: Sequence[int], formats: Mapping[int, CellFormat]

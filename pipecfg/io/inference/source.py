@@ -46,7 +46,7 @@ class TextSource(Source):
         self._guesses = {
             name: TypeGuess.start(options, stack.ambiguous_marks, declared.get(name)) for name in stack.names
         }
-        self._guesses |= {name: self._guesses[name].without_numbers() for name in stack.text_columns}
+        self._guesses |= {name: self._guesses[name].of_text_cells(only) for name, only in stack.text_columns.items()}
         # These columns decide which rows there are, so every query uses them.
         self._reject_columns = [name for name, dtype in declared.items() if options.rejects and dtype != TEXT]
         sample, whole = stack.sample()

@@ -87,9 +87,8 @@ class NoValues(Spelling):
         values = self.parse(cells) if self.dtype == EMPTY else cells
         if cells.null_count() == len(cells):
             return values, None
-        mismatches = (
-            (cells.str.strip_chars() != "").fill_null(False) if self.dtype == EMPTY else trim(cells).is_not_null()
-        )
+        filled = cells.str.strip_chars() != "" if self.dtype == EMPTY else trim(cells).is_not_null()
+        mismatches = filled.fill_null(False)
         return values, mismatches if mismatches.any() else None
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 
 import polars as pl
@@ -16,6 +15,8 @@ from pipecfg.tables.columns import TEXT
 
 SAMPLED_SHEETS = 16
 RUN_BYTES = 2 << 20  # of small files that are read as one
+
+Names = Sequence[str]
 
 
 class SheetStack:
@@ -38,9 +39,10 @@ class SheetStack:
         if options.source is not None:
             self.names.append(options.source)
         self.has_several_sheets = len(sheets) > 1
-        self.text_columns = {
-            header[index] for sheet, header in zip(sheets, headers, strict=True) for index in sheet.text_columns
-        }
+        self.text_columns: dict[str, bool] = {}
+        for sheet, header in zip(sheets, headers, strict=True):
+            for index, is_all in sheet.text_columns.items():
+                self.text_columns[header[index]] = is_all or self.text_columns.get(header[index], False)
         self.ambiguous_marks = "".join(sorted({mark for sheet in sheets for mark in sheet.ambiguous_marks}))
 
     def batches(
@@ -56,7 +58,7 @@ class SheetStack:
                 yield self._complete(together[0], sheets, own, names, together[1])
                 continue
             for sheet in sheets:
-                for batch in sheet.typed_batches(columns, texts, typed):
+                for batch in sheet.batches(columns, texts, typed):
                     yield self._complete(batch, [sheet], own, names)
 
     def _runs(self) -> Iterator[tuple[list[Sheet], dict[str, int]]]:
@@ -85,17 +87,12 @@ class SheetStack:
         """Yield each sheet as a stack of its own, but for small ones in whose column some cell passes the test."""
         for sheets, positions in self._runs():
             passed = [False] * len(sheets)
-            if (
-                name in positions
-                and len(sheets) > 1
-                and (both := sheets[0].read_together(sheets, [positions[name]], {}))
-            ):
+            are_small = name in positions and len(sheets) > 1
+            if are_small and (both := sheets[0].read_together(sheets, [positions[name]], {})):
                 mask = test(unnamed_column(self._complete(both[0], sheets, [name], [name]).cells, name)).to_list()
                 passed = [any(mask[start:stop]) for start, stop in pairwise([0, *accumulate(both[1])])]
             for sheet in (sheet for sheet, skipped in zip(sheets, passed, strict=True) if not skipped):
-                stack = copy(self)
-                stack._sheets, stack.ambiguous_marks = [(sheet, positions)], sheet.ambiguous_marks
-                yield stack
+                yield self._only(sheet, positions, sheet.ambiguous_marks)
 
     def sample(self) -> tuple[pl.DataFrame, bool]:
         """Return the first rows of the first sheets and of those with a new column, and whether that is all."""
@@ -112,18 +109,15 @@ class SheetStack:
 
     def spans(self, size: int | None) -> Iterator["SheetStack"]:
         for sheet, positions in self._sheets:
-            for span in sheet.spans(size):
-                stack = copy(self)
-                stack._sheets = [(span, positions)]
-                yield stack
+            yield from (self._only(span, positions, self.ambiguous_marks) for span in sheet.spans(size))
+
+    def _only(self, sheet: Sheet, positions: dict[str, int], ambiguous_marks: str) -> "SheetStack":
+        stack = copy(self)
+        stack._sheets, stack.ambiguous_marks = [(sheet, positions)], ambiguous_marks
+        return stack
 
     def _complete(
-        self,
-        batch: TextBatch,
-        sheets: Sequence[Sheet],
-        own: Sequence[str],
-        names: Sequence[str],
-        heights: Sequence[int] = (),
+        self, batch: TextBatch, sheets: Sequence[Sheet], own: Names, names: Names, heights: Sequence[int] = ()
     ) -> TextBatch:
         """Add the columns that the sheets lack. Several sheets come with their numbers of rows."""
         columns = dict(zip(own, batch.cells, strict=True))
@@ -142,14 +136,10 @@ class SheetStack:
             )
         bad_rows = []
         for row in batch.bad_rows:
-            cells_by_name = self._constants(sheets[0]) | dict(zip(self._header_of(sheets[0]), row.cells, strict=False))
-            bad_rows.append(row._replace(cells=[cells_by_name.get(name) or "" for name in names]))
-        return replace(
-            batch, cells=make_frame([columns[name].alias(name) for name in names], height), bad_rows=bad_rows
-        )
+            header = next(positions for sheet, positions in self._sheets if sheet is sheets[0])
+            by_name = self._constants(sheets[0]) | dict(zip(header, row.cells, strict=False))
+            bad_rows.append(row._replace(cells=[by_name.get(name) or "" for name in names]))
+        return TextBatch(make_frame([columns[name].alias(name) for name in names], height), batch.locate, bad_rows)
 
     def _constants(self, sheet: Sheet) -> dict[str, str | None]:
         return {**sheet.partition, **({} if self._source is None else {self._source: sheet.label})}
-
-    def _header_of(self, sheet: Sheet) -> Collection[str]:
-        return next(positions for each, positions in self._sheets if each is sheet)

@@ -1,6 +1,5 @@
 """Works out a CSV file's separator and header from its first lines."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,9 @@ from itertools import islice
 from pipecfg.errors import DataError
 from pipecfg.io.formats.csv.parser import LINE, CsvRecord, Dialect, count_lines, records
 from pipecfg.io.formats.csv.quotes import escapes_with_backslashes
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
+from pipecfg.io.inference.footer import is_total
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head, skip_settings
+from pipecfg.io.inference.later_headers import LaterHeaders
 from pipecfg.io.inference.rows import DECIMAL_COMMA, Row
 from pipecfg.io.inference.sheets import column_names
 from pipecfg.io.read_options import ReadOptions, parse_separator
@@ -30,6 +31,8 @@ class CsvLayout:
     ambiguous_marks: str
     left_out: Sequence[str] = ()  # describes the lines above the first row that are no header, unless `skip` names them
     advice: str = ""  # for rows that are too long
+    later: LaterHeaders | None = None
+    total: tuple[Row, str] | None = None  # the first row if it is labelled so, and the text up to its end
 
 
 @dataclass(frozen=True)
@@ -56,10 +59,6 @@ class _Candidate:
                 score += 1 if len(row.cells) >= head.extent else 0.6
         return score * (0.9 if head.values or head.is_prose else 1)
 
-    @property
-    def typed_rows(self) -> int:
-        return sum(bool(row.values) for row in self.rows[self.header + 1 :])
-
 
 def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: str | None) -> CsvLayout:
     """Return the layout of a file that begins with `text`, and whose suffix may imply a separator."""
@@ -80,27 +79,32 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
     place = f"{label}, line {lines_above + record.line + 1}"
     if "\0" in text[start + record.start : start + record.end]:
         raise DataError(f"{place}: this is not text, or it is UTF-16 without a mark; set `format:` or `encoding:`")
-    left_out, advice = list[str](), ""
+    left_out, advice, later, total = list[str](), "", None, None
     if isinstance(options.header, tuple):
         header = list(options.header)
     elif has_header:
         if record.unclosed is not None:
             raise DataError(f"{place}: a quote opens and is never closed")
         head = read_head(candidate.rows, candidate.header, options, place)
-        body, start = candidate.rows[head.body :], start + found[head.body - 1].end
+        body = candidate.rows[head.body :]
+        if options.footer != 0:
+            later = LaterHeaders(candidate.rows, head, bool(options.skip), "line")
+            total = (body[0], text[: start + found[head.body].end]) if body and is_total(body[0]) else None
+        start += found[head.body - 1].end
         header = _header_cells(candidate, head.names, body)
         numbers = [lines_above + each.line + 1 for each in found]
         left_out = describe_head("line", numbers, head)
         if body and header[1:] and all(len(row.cells) == len(header) + 1 for row in body):
-            names = json.dumps(column_names(label, ["row", *header]), ensure_ascii=False)
-            skip = count_lines(text[:start])
-            advice = f"If the header lacks a name for the first column, set `skip: {skip}` and `header: {names}`"
+            settings = skip_settings(count_lines(text[:start]), column_names(label, ["row", *header]))
+            advice = f"If the header lacks a name for the first column, set {settings}"
     else:
         header = [""] * max(row.extent for row in body)
     above = text[:start]
     ambiguous_marks = _ambiguous_marks(candidate.dialect, body)
     columns, size = column_names(label, header), len(above.encode())
-    return CsvLayout(candidate.dialect, columns, size, count_lines(above), ambiguous_marks, left_out, advice)
+    return CsvLayout(
+        candidate.dialect, columns, size, count_lines(above), ambiguous_marks, left_out, advice, later, total
+    )
 
 
 def filled_rows(text: str, dialect: Dialect) -> Iterator[tuple[CsvRecord, Row]]:
@@ -117,11 +121,8 @@ def _best_candidate(
     text: str, separator: str | None, suffix_separator: str | None, search: bool, multiline: bool
 ) -> _Candidate | None:
     first_line = re.split("[\r\n]", text.lstrip(), maxsplit=1)[0]
-    if (
-        suffix_separator not in (None, ",")
-        and not set(first_line) & set(_SEPARATORS)
-        and str(suffix_separator) not in text
-    ):
+    is_unseparated = not set(first_line) & set(_SEPARATORS) and str(suffix_separator) not in text
+    if is_unseparated and suffix_separator not in (None, ","):
         separator = separator or suffix_separator  # a single column, whose values may hold anything
     marks = separator or [mark for mark in _SEPARATORS if mark in text or mark == ","]
     dialects = [Dialect(mark, backslashes=escapes_with_backslashes(text, mark), multiline=multiline) for mark in marks]
@@ -130,7 +131,7 @@ def _best_candidate(
         return None
     top = max(candidate.score for candidate in candidates)
     tied = [candidate for candidate in candidates if candidate.score == top]
-    best = max(tied, key=lambda candidate: candidate.typed_rows) if tied[1:] else tied[0]
+    best = max(tied, key=lambda each: sum(bool(r.values) for r in each.rows[each.header + 1 :]) if tied[1:] else 0)
     if best.score == 0 and separator is None:
         aligned = _parse_with(text, Dialect(" ", multiline=multiline), search)
         may_align = suffix_separator is None or "  " in text or text.startswith("#")
@@ -156,10 +157,8 @@ def _parse_with(text: str, dialect: Dialect, search: bool) -> _Candidate | None:
 def _is_spaced(text: str, candidate: _Candidate) -> bool:
     """Return whether a space follows the separators of the header and of the rows, as in `name, n`."""
     mark = re.escape(candidate.dialect.separator)
-    lines = [re.sub('"[^"]*"', " ", text[each.start : each.end]) for each in candidate.found[candidate.header :]]
-    return candidate.rows[candidate.header].is_prose and not any(
-        re.search(rf"{mark}[^\s{mark}]", line) for line in lines
-    )
+    lines = (re.sub('"[^"]*"', " ", text[each.start : each.end]) for each in candidate.found[candidate.header :])
+    return candidate.rows[candidate.header].is_prose and not re.search(rf"{mark}[^\s{mark}]", "".join(lines))
 
 
 def _is_aligned_numbers(candidate: _Candidate) -> bool:
@@ -181,8 +180,7 @@ def _header_cells(candidate: _Candidate, names: Sequence[str], body: Sequence[Ro
 
 def _ambiguous_marks(dialect: Dialect, body: Sequence[Row]) -> str:
     """Return the marks that may group thousands or begin decimals. Semicolons suggest decimal commas; commas do not."""
-    if dialect.separator == ";" or any(
-        "," in cell and DECIMAL_COMMA.fullmatch(cell) for row in body for cell in row.cells
-    ):
+    cells = (cell for row in body for cell in row.cells if "," in cell)
+    if dialect.separator == ";" or any(map(DECIMAL_COMMA.fullmatch, cells)):
         return ".,"
     return "" if dialect.separator == "," else ","

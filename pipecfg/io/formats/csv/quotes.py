@@ -2,7 +2,6 @@
 
 import re
 from itertools import takewhile
-from typing import NamedTuple
 
 import polars as pl
 
@@ -27,19 +26,13 @@ def escapes_with_backslashes(text: str, separator: str) -> bool:
     return sum(bool(escaped.fullmatch(line)) - bool(doubled.fullmatch(line)) for line in lines) > 0
 
 
-class JoinedRows(NamedTuple):
-    """The lines, from 0, in which a quoted cell opens and closes."""
+def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] | None:
+    r"""Return the lines, from 0, in which a quoted cell opens and closes, if each could be a row with a stray quote.
 
-    first: int
-    last: int
-    have_values: bool  # both have numbers or dates in the same columns, as the lines of an address would not
+    The lines of an address could not: they have no values, and a space follows their commas.
 
-
-def joined_rows(block: bytes, dialect: Dialect, width: int) -> JoinedRows | None:
-    r"""Return the likeliest quoted cell whose lines could each be a row with a stray quote.
-
-    >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'1,"a\nb",6\n', Dialect(","), 3)
-    (JoinedRows(first=0, last=1, have_values=True), None)
+    >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'a,"b\nc, d"\n', Dialect(","), 2)
+    ((0, 1), None)
     """
     if width < 2 or b'"' not in block:
         return None
@@ -51,13 +44,15 @@ def joined_rows(block: bytes, dialect: Dialect, width: int) -> JoinedRows | None
     pairs = odd.select(number, "is_full", last=number.shift(-1), closes_full=pl.col("is_full").shift(-1))
     found = []
     for first, last in pairs.filter("is_full", "closes_full").select(number, "last").head(100).rows():
-        one, other = (Row(dialect.split(lines["text"][each].replace('"', " "))) for each in (first, last))
-        if one.values == other.values:
-            found.append(JoinedRows(first, last, bool(one.values)))
+        opening, closing = lines["text"][first], lines["text"][last]
+        one, other = (Row(dialect.split(each.replace('"', " "))) for each in (opening, closing))
+        quoted = opening.rpartition('"')[2] + "\n" + closing.partition('"')[0]
+        is_prose = not dialect.spaced and f"{dialect.separator} " in quoted
+        if one.values == other.values and (one.values or not is_prose):
+            found.append((first, last))
     if not found:
         return None
     whole = block.decode()  # only the parser can tell a quote that opens a cell from one in `3" pipe`
-    above = takewhile(lambda record: record.line <= found[-1].first, records(whole, dialect))
+    above = takewhile(lambda record: record.line <= found[-1][0], records(whole, dialect))
     spans = {(each.line, each.line + count_lines(whole[each.start : each.end].rstrip("\r\n"))) for each in above}
-    joined = (each for each in found if (each.first, each.last) in spans)
-    return max(joined, key=lambda each: each.have_values, default=None)
+    return next((each for each in found if each in spans), None)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import accumulate
 
 import polars as pl
@@ -21,10 +21,13 @@ from pipecfg.io.formats.csv.formulas import unmark, unmark_name
 from pipecfg.io.formats.csv.layout import CsvLayout, filled_rows, find_layout
 from pipecfg.io.formats.csv.parser import LINE, CsvRecord, count_lines
 from pipecfg.io.formats.csv.quotes import joined_rows
-from pipecfg.io.formats.csv.splitter import Split, Splitter
+from pipecfg.io.formats.csv.repeats import without_repeats
+from pipecfg.io.formats.csv.splitter import Split, Splitter, holds
 from pipecfg.io.formats.registry import suffix_of
 from pipecfg.io.inference import footer, lines
 from pipecfg.io.inference.guess import missing_text_columns
+from pipecfg.io.inference.header import skip_settings
+from pipecfg.io.inference.later_headers import REPEATS
 from pipecfg.io.inference.messages import quote_value
 from pipecfg.io.inference.rows import Row
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch
@@ -52,7 +55,7 @@ class CsvSheet(Sheet):
     size: int
 
     def __init__(self, file: File, options: ReadOptions, plain_layouts: PlainLayouts) -> None:
-        self.label, self.partition = file.label, file.partition
+        self.label, self.place, self.partition = file.label, file.label, file.partition
         self._text = lines.TextFile(file, options.encoding)
         suffix_separator = SUFFIX_SEPARATORS.get((options.format or suffix_of(file.name)).lower())
         head = self._head(options.skip or 0)
@@ -64,12 +67,12 @@ class CsvSheet(Sheet):
                 plain_layouts[header, suffix_separator] = layout
         self._layout, self._options = layout, options
         self.names, self.ambiguous_marks = list(map(unmark_name, layout.names)), layout.ambiguous_marks
-        self.size, self._footer_rows = file.size, options.footer
+        self.size, self.left_out = file.size, layout.left_out
         self._whole = self  # of which this sheet may be a span
         self._footer_bytes: int | None = None  # until the end has been seen
-        self._below: list[str] = []
-        self._joined: list[str] = []
         self._has_na = bool(_NA.search(head))
+        if layout.total:
+            self._skip_total(*layout.total)
 
     @cached_property
     def _missing_text(self) -> Collection[int]:
@@ -79,17 +82,10 @@ class CsvSheet(Sheet):
         return [index for index in found if self.names[index].casefold() not in declared]
 
     @property
-    def left_out(self) -> Sequence[str]:
-        return [*self._layout.left_out, *self._below]
-
-    @property
     def assumed(self) -> Sequence[str]:
-        return [*self._text.assumed, *self._joined]
+        return self._text.assumed
 
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
-        return self.typed_batches(columns, verbatim, {})
-
-    def typed_batches(
+    def batches(
         self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
     ) -> Iterator[TextBatch]:
         if self._has_na and self.size > BLOCK_BYTES:  # the scanner spares `_with_nulls` most of its work
@@ -113,9 +109,9 @@ class CsvSheet(Sheet):
             body = b"".join(blocks)
             bodies.append(body if body.endswith(b"\n") or not body else body + b"\n")
         split = Splitter(self._layout, columns, formats).split_fast(b"".join(bodies))
-        if split is None or split.rest or split.lines != split.cells.height:
+        if split is None or split.rest or split.may_repeat or split.lines != split.cells.height:
             return None
-        if any(sheet._has_na for sheet in alike) and any(map(_holds_na, split.cells)):
+        if any(sheet._has_na for sheet in alike) and any(holds(cells, "NA") for cells in split.cells):
             return None
         heights = [body.count(b"\n") for body in bodies]
         starts = [0, *accumulate(heights)]
@@ -127,10 +123,9 @@ class CsvSheet(Sheet):
         return TextBatch(unmark(split.cells), locate), heights
 
     def sample(self) -> tuple[TextBatch, bool]:
-        columns = range(len(self.names))
-        splitter, blocks = Splitter(self._layout, columns), self._body(SAMPLE_BYTES)
+        splitter, blocks = Splitter(self._layout, range(len(self.names))), self._body(SAMPLE_BYTES)
         block, following = next(blocks, b"") + next(blocks, b""), next(blocks, None)
-        split = splitter.split_fast(block) or splitter.split_strict(block)[0]
+        block, split = self._without_headers(splitter, block, splitter.split(block), self._layout.lines)
         return self._batch(splitter, block, split, self._layout.lines), following is None and not split.rest
 
     def spans(self, size: int | None) -> Sequence[Sheet]:
@@ -161,7 +156,7 @@ class CsvSheet(Sheet):
     def _body(self, size: int, footer_bytes: int | None = None) -> Iterator[bytes]:
         """Yield the blocks of text between the header and the footer, which is found on the way if it is not known."""
         footer_bytes = self._footer_bytes if footer_bytes is None else footer_bytes
-        reach = TAIL_BYTES * (1 + (self._footer_rows or 0)) if footer_bytes is None else footer_bytes
+        reach = TAIL_BYTES * (1 + (self._options.footer or 0)) if footer_bytes is None else footer_bytes
         held, length = deque[bytes](), 0
         for block in self._below_header(size):
             held.append(block)
@@ -181,40 +176,53 @@ class CsvSheet(Sheet):
     def _find_footer(self, tail: bytes, is_all: bool) -> int:
         """Return the length of the footer, given the end of the file."""
         text = tail.decode() if is_all else _from_a_row(tail.decode(errors="ignore"), self._layout.dialect.multiline)
-        if self._footer_rows is None and self._ends_plainly(text):
+        told = self._options.footer
+        if told is None and self._ends_plainly(text):
             return 0
         found = list(filled_rows(text, self._layout.dialect))
-        if self._footer_rows is not None:
-            if self._footer_rows > len(found):
-                raise DataError(f"{self.label} has fewer rows than the {self._footer_rows:,} of `footer`")
-            return len(text[found[-self._footer_rows][0].start :].encode()) if self._footer_rows else 0
-        if any(record.unclosed is not None for record, _ in found):
-            return 0
-        rows, width = [row for _, row in found[-footer.LAST_ROWS :]], len(self.names)
-        count = notes = footer.count_notes(rows, width)
-        total = None
 
         def length(count: int) -> int:
             return len(text[found[-count][0].start :].encode()) if count else 0
 
         @cache
-        def line_of(count: int) -> int:
+        def number(count: int) -> int:
             blocks = self._body(BLOCK_BYTES, length(count))
-            return self._layout.lines + sum(count_lines(block.decode()) for block in blocks)
+            return self._layout.lines + 1 + sum(count_lines(block.decode()) for block in blocks)
 
-        def columns(places: Sequence[int], count: int) -> Iterator[pl.DataFrame]:
-            return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, length(count)), {}, False))
-
-        if footer.has_total(rows, notes, width, columns, lambda count: self._locate(line_of(count))):
-            count += 1
-            total = f"line {line_of(count) + 1}"
-        elif not notes and _is_cut_off(text, rows, width):
+        if told is not None:
+            if told > len(found):
+                raise DataError(f"{self.label} has fewer rows than the {told:,} of `footer`")
+            return length(told)
+        if any(record.unclosed is not None for record, _ in found):
+            return 0
+        rows, width = [row for _, row in found[-footer.LAST_ROWS :]], len(self.names)
+        count, said = footer.find_footer(
+            rows, width, lambda places, count: self._cells(places, length(count)), number, self.label, "line"
+        )
+        if not count and _is_cut_off(text, rows, width):
             raise DataError(
-                f"{self._locate(line_of(1))}: the file seems cut off, as its last line is short and has no end; "
-                "set `footer: 1` to leave that line out, or `footer: 0` to keep it"
+                f"{self.label}, line {number(1)}: the file seems cut off, as its last line is short and has no end; "
+                f"set `footer: 1` to leave that line out, or {footer.KEEP} it"
             )
-        self._below = footer.describe_footer(total, notes, "line")
+        self._leave_out(*said)
         return length(count)
+
+    def _skip_total(self, row: Row, text: str) -> None:
+        """Start below the first row, with which the text ends, if it is a total."""
+        layout, lines = self._layout, count_lines(text)
+        self._layout = replace(layout, start=len(text.encode()), lines=lines)
+        cells = partial(self._cells, footer_bytes=None if self._options.footer else 0)
+        place, settings = f"{self.label}, line {lines}", skip_settings(lines, self.names)
+        if footer.starts_with_total(row, lambda places, _: cells(places), place, settings):
+            self._leave_out(f"the total in line {lines}")
+        else:
+            self._layout = layout
+
+    def _cells(self, places: Sequence[int], footer_bytes: int | None) -> Iterator[pl.DataFrame]:
+        return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, footer_bytes), {}, False))
+
+    def _leave_out(self, *said: str) -> None:
+        self._whole.left_out = list(dict.fromkeys([*self._whole.left_out, *said]))
 
     def _ends_plainly(self, text: str) -> bool:
         """Parse the last line alone, which is all that most files need."""
@@ -238,10 +246,9 @@ class CsvSheet(Sheet):
             if rest:
                 block = rest + block
                 split = splitter.split_fast(block)
-            split = split or splitter.split_strict(block)[0]
-            yield self._batch(
-                splitter, block, self._with_nulls(splitter, columns, block, split) if has_na else split, line
-            )
+            block, split = self._without_headers(splitter, block, split or splitter.split_strict(block)[0], line)
+            split = self._with_nulls(splitter, columns, block, split) if has_na else split
+            yield self._batch(splitter, block, split, line)
             if split.unclosed is not None:
                 raise self._unclosed(line + split.unclosed, "is not closed at the end of a cell")
             line, rest = line + split.lines, split.rest
@@ -250,42 +257,44 @@ class CsvSheet(Sheet):
         if rest:
             raise self._unclosed(line, "is never closed")
 
+    def _without_headers(self, splitter: Splitter, block: bytes, split: Split, line: int) -> tuple[bytes, Split]:
+        """Leave out the lines that repeat the header, and refuse a second table. A typed column has neither."""
+        if later := self._layout.later:
+            is_typed = (int(each.name) in later.header.words for each in split.cells if each.dtype != pl.String)
+            may_have = split.may_repeat or (split.lines > split.cells.height and not any(is_typed))
+            if may_have and (rows := without_repeats(block, later, self._layout, self.label, line)) is not block:
+                self._leave_out(REPEATS)
+                return rows, splitter.split(rows)
+        return block, split
+
     def _with_nulls(self, splitter: Splitter, columns: Sequence[int], block: bytes, split: Split) -> Split:
         """Make NA null in the columns where it spells missing text, unless it is quoted."""
         found = [
             position
             for position, (index, cells) in enumerate(zip(columns, split.cells, strict=True))
-            if _holds_na(cells) and index in self._whole._missing_text
+            if holds(cells, "NA") and index in self._whole._missing_text
         ]
         if not found:
             return split
         cells = bare = split.cells
         if b'"NA"' in block:
-            marked = block.replace(b'"NA"', b'"NA?"')
-            bare = (splitter.split_fast(marked) or splitter.split_strict(marked)[0]).cells
+            bare = splitter.split(block.replace(b'"NA"', b'"NA?"')).cells
         nulled = (cells.to_series(each).set((bare.to_series(each) == "NA").fill_null(False), None) for each in found)
         return replace(split, cells=cells.with_columns(nulled))
 
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
         may_join = split.may_join and (split.lines > split.cells.height or not block.endswith(b"\n"))
-        if may_join and self._options.multiline is None:
-            self._report_joined_rows(block, line)
+        dialect, width = self._layout.dialect, len(self.names)
+        if may_join and self._options.multiline is None and (found := joined_rows(block, dialect, width)):
+            raise DataError(
+                f"{self._locate(line + found[0])}: a quote opens here and closes in line {line + found[1] + 1}, but "
+                "each of the two lines looks like a row; set `multiline: false` to read them as rows, "
+                "or `multiline: true` for one row"
+            )
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
         cells = unmark(split.cells) if b"'" in block else split.cells
         return TextBatch(cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
-
-    def _report_joined_rows(self, block: bytes, line: int) -> None:
-        if (found := joined_rows(block, self._layout.dialect, len(self.names))) is None:
-            return
-        first, last = line + found.first + 1, line + found.last + 1
-        if found.have_values:
-            raise DataError(
-                f"{self._locate(first - 1)}: a quote opens here and closes in line {last}, but each of the two lines "
-                "looks like a row; set `multiline: false` to read them as rows, or `multiline: true` for one row"
-            )
-        note = f"took lines {first} to {last} for one row, since a quote opens in one and closes in the other"
-        self._joined = self._joined or [note]
 
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
@@ -305,10 +314,6 @@ class CsvSheet(Sheet):
 
     def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"
-
-
-def _holds_na(cells: pl.Series) -> bool:
-    return cells.dtype == pl.String and (cells == "NA").any()
 
 
 def _is_cut_off(tail: str, rows: Sequence[Row], width: int) -> bool:

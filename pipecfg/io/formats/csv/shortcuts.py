@@ -5,6 +5,7 @@ import re
 from pipecfg.io.formats.csv.layout import CsvLayout, filled_rows
 from pipecfg.io.formats.csv.parser import Dialect
 from pipecfg.io.formats.csv.quotes import escapes_with_backslashes
+from pipecfg.io.inference.footer import TOTAL
 from pipecfg.io.inference.rows import Row
 from pipecfg.io.read_options import ReadOptions
 
@@ -32,8 +33,8 @@ def has_same_layout(text: str, header: str, layout: CsvLayout) -> bool:
     decimal_comma = _QUOTED_DECIMAL_COMMA if separator == "," else _DECIMAL_COMMA
     if separator != ";" and decimal_comma.search(text, len(header)):
         return False
-    row = _only_row(text[len(header) : text.find("\n", len(header)) + 1 or None], layout.dialect)
-    return row is not None and len(row.cells) == len(layout.names) and row.has_data
+    row = _only_row(line := text[len(header) : text.find("\n", len(header)) + 1 or None], layout.dialect)
+    return row is not None and len(row.cells) == len(layout.names) and row.has_data and not TOTAL.match(line)
 
 
 def _only_row(line: str, dialect: Dialect) -> Row | None:

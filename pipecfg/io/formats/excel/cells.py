@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from enum import IntEnum
 from typing import NamedTuple
 
 import polars as pl
@@ -15,16 +16,23 @@ from pipecfg.errors import DataError
 MAX_EXTENT = 200_000_000  # rows times columns, from A1 to the last value
 DAY = 86_400_000  # in milliseconds, which is as fine as a workbook's times go
 
-# Kinds of cell. Dates, booleans and errors are PLAIN, since their spelling says what they are; so may whole numbers
-# be. The last two are formulas without a saved value, and with one from before pipecfg replaced a sheet.
-PLAIN, NUMBER, STRING, UNCALCULATED, STALE = range(5)
 CELL_SCHEMA = pl.Schema({"row": pl.Int32(), "column": pl.Int32(), "text": pl.String(), "kind": pl.Int8()})
 
 # A comment in a sheet that pipecfg wrote, which is gone once another program has saved the file.
-WRITTEN_MARK = re.compile(r"<!--pipecfg wrote rows (\d+) to (\d+), with default formats in ([A-Z ]*)-->")
+WRITTEN_MARK = re.compile(
+    r"<!--pipecfg wrote rows (\d+) to (\d+), with default formats in ([A-Z ]*), text in ([A-Z ]*)-->"
+)
 
 
-class MergedRange(NamedTuple):
+class Kind(IntEnum):
+    PLAIN = 0  # a date, boolean or error, whose spelling says what it is; a whole number may be so too
+    NUMBER = 1
+    STRING = 2
+    UNCALCULATED = 3  # a formula without a saved value
+    STALE = 4  # a formula with a value from before pipecfg replaced a sheet
+
+
+class Area(NamedTuple):
     rows: range
     columns: range
 
@@ -32,9 +40,10 @@ class MergedRange(NamedTuple):
 @dataclass(frozen=True)
 class Cells:
     listed: pl.DataFrame  # as in CELL_SCHEMA; rows and columns count from 1
-    merges: Sequence[MergedRange] = ()
-    totals: Sequence[MergedRange] = ()  # the totals rows of the sheet's own tables
+    merges: Sequence[Area] = ()
+    totals: Sequence[Area] = ()  # the totals rows of the sheet's own tables
     written: range | None = None  # the rows of the header and the body, if the sheet is as pipecfg wrote it
+    written_text: Sequence[int] = ()  # the columns that were text then
 
 
 class Workbook(ABC):
@@ -45,10 +54,6 @@ class Workbook(ABC):
 
     @abstractmethod
     def cells(self, name: str) -> Cells: ...
-
-
-def written_mark(header_row: int, last_row: int, defaults: Sequence[str]) -> str:
-    return f"<!--pipecfg wrote rows {header_row} to {last_row}, with default formats in {' '.join(defaults)}-->"
 
 
 def column_letters(column: int) -> str:
@@ -64,14 +69,14 @@ def column_number(letters: str) -> int:
     return column_number(letters[:-1]) * 26 + ord(letters[-1]) - ord("A") + 1 if letters else 0
 
 
-def cell_range(address: str) -> MergedRange:
+def cell_range(address: str) -> Area:
     """
     >>> cell_range("B2:$AA$3")
-    MergedRange(rows=range(2, 4), columns=range(2, 28))
+    Area(rows=range(2, 4), columns=range(2, 28))
     """
     corners = [(int(row), column_number(column)) for column, row in re.findall(r"([A-Z]{1,3})\$?(\d+)", address)]
     (top, bottom), (left, right) = map(sorted, zip(corners[0], corners[-1], strict=True))
-    return MergedRange(range(top, bottom + 1), range(left, right + 1))
+    return Area(range(top, bottom + 1), range(left, right + 1))
 
 
 def check_extent(place: str, rows: int, columns: int) -> None:
@@ -100,22 +105,22 @@ def without_covered(cells: Cells) -> Cells:
     return replace(cells, listed=cells.listed.join(covered, on=["row", "column"], how="anti", maintain_order="left"))
 
 
-def with_labels_filled(body: pl.DataFrame, merges: Sequence[MergedRange]) -> pl.DataFrame:
+def with_labels_filled(body: pl.DataFrame, merges: Sequence[Area]) -> pl.DataFrame:
     """Repeat a label that is merged down over several rows in each of them.
 
     A number is a label only in the first column. Elsewhere it is an amount that the rows share, which must count once.
     """
     if not (merges := [merge for merge in merges if len(merge.rows) > 1]):
         return body
-    is_number = (pl.col("kind") == NUMBER) | (
-        (pl.col("kind") == PLAIN) & pl.col("text").str.contains("^(-?[1-9][0-9]*|0)$")
+    is_number = (pl.col("kind") == Kind.NUMBER) | (
+        (pl.col("kind") == Kind.PLAIN) & pl.col("text").str.contains("^(-?[1-9][0-9]*|0)$")
     )
     labels = body.filter(~is_number | (pl.col("column") == pl.col("column").min())).rename({"row": "top"})
     below = _merged_cells(body, merges).filter(pl.col("row") > pl.col("top"), pl.col("column") == pl.col("left"))
     return pl.concat([body, below.join(labels, on=["top", "column"]).select(body.columns)])
 
 
-def _merged_cells(listed: pl.DataFrame, merges: Sequence[MergedRange]) -> pl.DataFrame:
+def _merged_cells(listed: pl.DataFrame, merges: Sequence[Area]) -> pl.DataFrame:
     """Return the places of merged cells in the rows and columns that have values, each with its range's corner."""
     rows, columns = (listed[name].unique().sort().to_list() for name in ("row", "column"))
 

@@ -3,24 +3,15 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import (
-    CELL_SCHEMA,
-    NUMBER,
-    PLAIN,
-    STRING,
-    Cells,
-    Workbook,
-    check_extent,
-    format_number,
-)
+from pipecfg.io.formats.excel.cells import CELL_SCHEMA, Cells, Kind, Workbook, check_extent, format_number
 
 if TYPE_CHECKING:
-    from fastexcel import ExcelSheet
+    from fastexcel import DType, ExcelSheet
 
 _ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Null": "#NULL!", "Num": "#NUM!", "Ref": "#REF!"}
 
@@ -39,13 +30,14 @@ class FastexcelWorkbook(Workbook):
             return self._book.load_sheet(name, header_row=None, n_rows=0).visible == "visible"
 
     def cells(self, name: str) -> Cells:
-        # As text, numbers are rounded to nine places; as numbers, the text 007 is 7. Together they tell the cell.
-        texts = self._texts(name)
-        with self._explain_errors():
-            sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="float")
-            numbers = _grid_to_cells(sheet.to_polars(), _first_column(sheet), "number", pl.Float64())
-        both = texts.join(numbers, on=["row", "column"], how="left", maintain_order="left")
-        found = [(row, column, *_cell_text(text, number)) for row, column, text, _, number in both.iter_rows()]
+        # As text, numbers are rounded to nine places; as numbers, the text 12 is 12; as booleans, all text is null.
+        cells = self._texts(name)
+        for kind, dtype in (("float", pl.Float64()), ("boolean", pl.Boolean())):
+            with self._explain_errors():
+                sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes=cast("DType", kind))
+                values = _grid_to_cells(sheet.to_polars(), _first_column(sheet), kind, dtype)
+            cells = cells.join(values, on=["row", "column"], how="left", maintain_order="left")
+        found = [(row, column, *_cell_text(*values)) for row, column, *values in cells.iter_rows()]
         return Cells(pl.DataFrame(found, CELL_SCHEMA, orient="row"))
 
     def _texts(self, name: str) -> pl.DataFrame:
@@ -53,17 +45,14 @@ class FastexcelWorkbook(Workbook):
             sheet = self._book.load_sheet(name, header_row=None, skip_rows=0, dtypes="string")
             check_extent(f"{self._label}, sheet '{name}'", sheet.height, sheet.width)
             texts, errors = sheet.to_arrow_with_errors()
-        listed = _grid_to_cells(pl.DataFrame(texts), _first_column(sheet), "text", pl.String()).filter(
-            pl.col("text") != ""
-        )
+        left = _first_column(sheet)
+        listed = _grid_to_cells(pl.DataFrame(texts), left, "text", pl.String()).filter(pl.col("text") != "")
         failed = [
-            (error.position[0] + 1, error.position[1] + _first_column(sheet), _ERRORS.get(match[1], "#VALUE!"), PLAIN)
+            (error.position[0] + 1, error.position[1] + left, _ERRORS.get(match[1], "#VALUE!"))
             for error in (errors.errors if errors else ())
             if (match := re.search(r"Error\((\w+)\)", error.detail))
         ]
-        return pl.concat(
-            [listed.with_columns(kind=pl.lit(PLAIN, pl.Int8)), pl.DataFrame(failed, CELL_SCHEMA, orient="row")]
-        )
+        return pl.concat([listed, pl.DataFrame(failed, listed.schema, orient="row")])
 
     @contextmanager
     def _explain_errors(self) -> Iterator[None]:
@@ -94,9 +83,9 @@ def _grid_to_cells(grid: pl.DataFrame, left: int, name: str, dtype: pl.DataType)
     return pl.concat([pl.DataFrame(schema=schema), *columns]).drop_nulls(name)
 
 
-def _cell_text(text: str, number: float | None) -> tuple[str, int]:
-    if number is not None and text == f"{number:.9f}".rstrip("0").rstrip("."):
-        return format_number(number), NUMBER
+def _cell_text(text: str, number: float | None, as_boolean: bool | None) -> tuple[str, int]:
+    if number is not None and as_boolean is not None:
+        return (text, Kind.PLAIN) if text in ("true", "false") else (format_number(number), Kind.NUMBER)
     if re.fullmatch(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d(\.\d+)?", text):
-        return re.sub("^(1899-12-31|1904-01-01) | 00:00:00$", "", text), PLAIN  # a bare time falls on day 0
-    return text, PLAIN if text in ("true", "false") else STRING
+        return re.sub("^(1899-12-31|1904-01-01) | 00:00:00$", "", text), Kind.PLAIN  # a bare time falls on day 0
+    return text, Kind.STRING

@@ -5,7 +5,7 @@ from functools import cached_property
 from xml.etree import ElementTree
 from zipfile import ZipFile
 
-from pipecfg.io.formats.excel.cells import Cells, MergedRange
+from pipecfg.io.formats.excel.cells import Area, Cells
 from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
 from pipecfg.io.formats.excel.package import explain_damage
 
@@ -21,14 +21,14 @@ class OdsWorkbook(FastexcelWorkbook):
         return replace(super().cells(name), merges=self._merges.get(name, ()))
 
     @cached_property
-    def _merges(self) -> dict[str | None, list[MergedRange]]:
+    def _merges(self) -> dict[str | None, list[Area]]:
         with explain_damage(self._label):
             xml = self._archive.read("content.xml")
             sheets = ElementTree.fromstring(xml).iter(f"{_TABLE}table") if b"-spanned=" in xml else ()
             return {sheet.get(f"{_TABLE}name"): _merged_ranges(sheet) for sheet in sheets}
 
 
-def _merged_ranges(sheet: ElementTree.Element) -> list[MergedRange]:
+def _merged_ranges(sheet: ElementTree.Element) -> list[Area]:
     def count(element: ElementTree.Element, what: str) -> int:
         return int(element.get(f"{_TABLE}number-{what}", 1))
 
@@ -38,7 +38,7 @@ def _merged_ranges(sheet: ElementTree.Element) -> list[MergedRange]:
         for cell in row:
             height, width = count(cell, "rows-spanned"), count(cell, "columns-spanned")
             if height * width > 1:
-                merges.append(MergedRange(range(top, top + height), range(left, left + width)))
+                merges.append(Area(range(top, top + height), range(left, left + width)))
             left += count(cell, "columns-repeated")
         top += count(row, "rows-repeated")
     return merges

@@ -26,7 +26,8 @@ def old_columns(package: XlsxPackage, sheet: str, names: Sequence[str]) -> dict[
     tab = next((each for each in package.tabs if each.lower() == sheet.lower()), None)
     if tab is None or package.tabs[tab].link.kind != "worksheet":
         return {}
-    head, formats = _Head(package, tab), _formats(package)
+    head = _Head(package, tab)
+    formats = [None if code.lower() in ("", "general") else code for code in package.number_formats(_STANDARD)]
     header, old_names = head.find_header(names)
     places = {name: place for place, name in old_names.items()}
     columns = {}
@@ -91,11 +92,3 @@ def _shared_strings(package: XlsxPackage, count: int) -> list[str]:
     with package.open(package.shared["sharedStrings"]) as stream:
         strings = (element for _, element in ElementTree.iterparse(stream) if element.tag.endswith("}si"))
         return list(map(_text_of, islice(strings, count)))
-
-
-def _formats(package: XlsxPackage) -> list[str | None]:
-    """Return each style's number format, or None if it is General."""
-    styles = package.tree(package.shared["styles"])
-    own = {int(each.attrib["numFmtId"]): each.get("formatCode") for each in styles.iterfind("{*}numFmts/{*}numFmt")}
-    codes = [(_STANDARD | own).get(int(each.get("numFmtId", 0))) for each in styles.iterfind("{*}cellXfs/{*}xf")]
-    return [None if code and code.lower() == "general" else code for code in codes]

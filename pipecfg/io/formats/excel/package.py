@@ -2,7 +2,7 @@
 
 import posixpath
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, NamedTuple
 from urllib.parse import unquote
@@ -56,6 +56,13 @@ class XlsxPackage:
         return [
             self.tree(link.part) for link in self.links(self.tabs[sheet].link.part).values() if link.kind == "table"
         ]
+
+    def number_formats(self, built_in: Mapping[int, str]) -> list[str]:
+        """Return each style's number format, which is empty for an id that is neither defined nor among these."""
+        styles = self.tree(self.shared["styles"]) if "styles" in self.shared else ElementTree.Element("")
+        own = styles.iterfind("{*}numFmts/{*}numFmt")
+        codes = {**built_in, **{int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in own}}
+        return [codes.get(int(style.get("numFmtId", 0)), "") for style in styles.iterfind("{*}cellXfs/{*}xf")]
 
     def links(self, part: str) -> dict[str, Relationship]:
         if links_part(part).lower() not in self.parts:

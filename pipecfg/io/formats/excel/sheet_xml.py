@@ -11,7 +11,7 @@ from datetime import date, datetime
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import DAY, column_letters, epoch, written_mark
+from pipecfg.io.formats.excel.cells import DAY, column_letters, epoch
 from pipecfg.io.formats.excel.sheet import MAX_CHARACTERS, Sheet
 from pipecfg.tables.columns import FLOAT, TEXT
 
@@ -19,6 +19,7 @@ STYLED_CELL = re.compile(r'<c r="([A-Z]+)(\d+)" s="(\d+)"')
 
 _DIGITS = 15  # that Excel keeps of a number
 _BATCH_CELLS = 200_000
+_TEXT_TYPES = (TEXT, pl.Categorical, pl.Enum)
 _UNWRITABLE = [*range(9), 11, 12, *range(14, 32), 0xFFFE, 0xFFFF]
 _ESCAPES = {"&": "&amp;", "<": "&lt;", ">": "&gt;", "\r": "&#13;"} | {chr(n): f"_x{n:04X}_" for n in _UNWRITABLE}
 _ROW = pl.col("row").cast(TEXT)
@@ -27,8 +28,10 @@ _ROW = pl.col("row").cast(TEXT)
 def sheet_xml(sheet: Sheet, blank: str, from_1904: bool) -> Iterator[str]:
     """Yield the XML in chunks. Each column takes the style of its first empty cell in `blank`."""
     columns = {column_letters(number): name for number, name in enumerate(sheet.columns, 1)}
-    defaults = [letter for letter, name in columns.items() if sheet.columns[name].is_default]
-    mark = written_mark(sheet.header_row, sheet.last_row, defaults)
+    defaults = " ".join(letter for letter, name in columns.items() if sheet.columns[name].is_default)
+    texts = " ".join(letter for letter, dtype in zip(columns, sheet.rows.dtypes, strict=True) if dtype in _TEXT_TYPES)
+    rows_written = f"rows {sheet.header_row} to {sheet.last_row}"
+    mark = f"<!--pipecfg wrote {rows_written}, with default formats in {defaults}, text in {texts}-->"
     xml = _with_labels(blank, sheet, columns).replace("<sheetData", f"{mark}<sheetData", 1)
     if sheet.rows.is_empty():
         yield xml

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,25 +12,22 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.files import File
-from pipecfg.io.formats.excel.cells import (
-    NUMBER,
-    STALE,
-    STRING,
-    UNCALCULATED,
-    Cells,
-    MergedRange,
-    column_letters,
-    with_labels_filled,
-)
+from pipecfg.io.formats.excel.cells import Area, Cells, Kind, column_letters, with_labels_filled
 from pipecfg.io.inference import footer
 from pipecfg.io.inference.guess import TypeGuess
-from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head
+from pipecfg.io.inference.header import MAX_ROWS_ABOVE, describe_head, find_header, read_head, skip_settings
+from pipecfg.io.inference.later_headers import MAX_GAPS, REPEATS, ROWS_AHEAD, LaterHeaders
 from pipecfg.io.inference.rows import DECIMAL_COMMA, Row
 from pipecfg.io.inference.sheets import BadRow, Sheet, TextBatch, column_names, make_frame
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.scanner import CellFormat
 
 SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
 _HEAD_ROWS = MAX_ROWS_ABOVE + 30  # from which the header is found
+_UNUSABLE = {
+    Kind.UNCALCULATED: "no saved value",
+    Kind.STALE: "a saved value from before pipecfg replaced a sheet that it uses",
+}
 
 Head = dict[int, dict[int, str]]  # text by row and column
 
@@ -38,19 +35,19 @@ Head = dict[int, dict[int, str]]  # text by row and column
 class Worksheet(Sheet):
     def __init__(self, file: File, name: str, label: str, cells: Cells, options: ReadOptions) -> None:
         self.label, self.partition, self._options = label, file.partition, options
-        self._location = f"{file.label}, sheet '{name}'"
+        self.place = f"{file.label}, sheet '{name}'"
         listed = cells.listed.filter(pl.col("row") > (options.skip or 0))
         written = cells.written if options.skip is None and options.header in (None, True) else None
         if not written:
             listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
         if listed.is_empty() and not isinstance(options.header, tuple):
-            raise DataError(f"{self._location} is empty" + " below the rows of `skip`" * bool(options.skip))
+            raise DataError(f"{self.place} is empty" + " below the rows of `skip`" * bool(options.skip))
         header_names: dict[int, str] = {}
-        self._left_out: list[str] = []
+        self.left_out: list[str] = []
         if written and not options.header_rows:  # nothing has to be inferred
             header_names = dict(listed.filter(pl.col("row") == written[0]).select("column", "text").iter_rows())
             listed = listed.filter(pl.col("row") > written[0])
-            self._left_out += ["the title in row 1"] * (written[0] > 1)
+            self.left_out += ["the title in row 1"] * (written[0] > 1)
         elif options.header in (None, True):
             header_names, listed = self._without_header(listed, cells.merges)
         if options.footer is None:
@@ -62,33 +59,21 @@ class Worksheet(Sheet):
             first = min(self._columns, default=1)
             self._columns = list(range(first, first + len(options.header)))
             header_names = dict(zip(self._columns, options.header, strict=True))
-        self.names = column_names(self._location, [header_names.get(column, "") for column in self._columns])
+        self.names = column_names(self.place, [header_names.get(column, "") for column in self._columns])
         too_long = _in_row_with(~pl.col("column").is_in(self._columns))
         self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
         if written and not options.header_rows and not options.footer:  # rows without values count too
             body = pl.int_range(written.start + 1, written.stop, dtype=pl.Int32, eager=True)
             self._rows = pl.concat([self._rows, body.alias("row")]).unique().sort()
-        strings = listed.filter(pl.col("kind") == STRING, ~pl.col("text").is_in(list(options.nulls)))
-        if written:  # a number that is too long for a cell was written as text
-            is_long = pl.col("text").str.contains(r"^-?(?:[0-9]\.?){16,}$")
-            has_numbers = pl.col("column").is_in(listed.filter(pl.col("kind") != STRING)["column"].unique().implode())
-            strings = strings.filter(~(is_long & has_numbers))
-        like_number = pl.col("text").str.contains("(?i)[0-9]|^[-+]?inf(inity)?$" if written else "[0-9]")
-        with_digits = set(strings.filter(like_number)["column"].unique())
-        self.text_columns = [index for index, column in enumerate(self._columns) if column in with_digits]
+        strings = listed.filter(pl.col("kind") == Kind.STRING, ~pl.col("text").is_in(list(options.nulls)))
+        with_digits = strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique()
+        texts = set(cells.written_text if written else with_digits)
+        self.text_columns = {index: bool(written) for index, column in enumerate(self._columns) if column in texts}
         if strings["text"].str.contains(f"^{DECIMAL_COMMA.pattern}$").any():
             self.ambiguous_marks = ".,"
         self._no_cells = listed.clear()
         self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
-
-    @property
-    def place(self) -> str:
-        return self._location
-
-    @property
-    def left_out(self) -> Sequence[str]:
-        return self._left_out
 
     @cached_property
     def _by_column(self) -> dict[int, pl.DataFrame]:
@@ -109,7 +94,9 @@ class Worksheet(Sheet):
             self._body = path
             vars(self).pop("_by_column", None)
 
-    def batches(self, columns: Sequence[int], verbatim: Collection[int] = ()) -> Iterator[TextBatch]:
+    def batches(
+        self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
+    ) -> Iterator[TextBatch]:
         for index in columns:
             self._refuse_uncalculated(self._cells(index))
         yield self._batch(columns, verbatim)
@@ -117,9 +104,7 @@ class Worksheet(Sheet):
     def sample(self) -> tuple[TextBatch, bool]:
         return self._batch(range(len(self.names)), ()), True
 
-    def _without_header(
-        self, listed: pl.DataFrame, merges: Sequence[MergedRange]
-    ) -> tuple[dict[int, str], pl.DataFrame]:
+    def _without_header(self, listed: pl.DataFrame, merges: Sequence[Area]) -> tuple[dict[int, str], pl.DataFrame]:
         """Return the name of each column, and the cells below the names and any units."""
         head = _texts_by_row(listed, listed["row"].unique().sort().head(_HEAD_ROWS))
         columns = sorted({column for cells in head.values() for column in cells})
@@ -128,40 +113,62 @@ class Worksheet(Sheet):
         options = self._options
         if len(merged := _merged_rows(numbers, rows, index, merges)) > 1 and not options.header_rows:
             index, options = merged[0], replace(options, header_rows=len(merged))
-        found = read_head(rows, index, options, f"{self._location}, row {numbers[index]}")
+        found = read_head(rows, index, options, f"{self.place}, row {numbers[index]}")
         header = range(numbers[found.rows[0]], numbers[found.rows[-1]] + 1)
         self._refuse_uncalculated(listed.filter(pl.col("row").is_between(header[0], header[-1])))
-        self._left_out += describe_head("row", numbers, found)
+        self.left_out += describe_head("row", numbers, found)
         body = listed.filter(pl.col("row") > numbers[found.body - 1])
+        names = {column: name for column, name in zip(columns, found.names, strict=False) if name}
         if any(merge.rows[0] in header for merge in merges):
-            return _header_names(head, header, merges, set(body["column"].unique())), body
-        return {column: name for column, name in zip(columns, found.names, strict=False) if name}, body
+            names = _header_names(head, header, merges, set(body["column"].unique()))
+        if options.footer == 0:
+            return names, body
+        above = body["row"].unique().sort()[: -options.footer if options.footer else None]
+        body = self._without_repeats(body, above, LaterHeaders(rows, found, bool(options.skip), "row"), columns)
+        if len(above) > 2 and rows[found.body :] and footer.is_total(rows[found.body]):
+            first = numbers[found.body]
+            cells = partial(_columns_above, body.filter(pl.col("row") > first), above, columns)
+            settings = skip_settings(first, column_names(self.place, [names.get(each, "") for each in columns]))
+            if footer.starts_with_total(rows[found.body], cells, f"{self.place}, row {first}", settings):
+                self.left_out.append(f"the total in row {first}")
+                body = body.filter(pl.col("row") > first)
+        return names, body
+
+    def _without_repeats(
+        self, body: pl.DataFrame, numbers: pl.Series, later: LaterHeaders, columns: Sequence[int]
+    ) -> pl.DataFrame:
+        """Leave out those of the rows that repeat the header. Refuse a second table."""
+        words = [line.cells[min(line.words)] for line in later.lines]
+        alike = numbers.is_in(body.filter(pl.col("text").is_in(words))["row"].implode())
+        starts = sorted({*alike.arg_true(), *(numbers.diff() > 1).arg_true().head(MAX_GAPS)})
+        from_above = pl.concat([numbers.head(1), numbers])  # the first row stands in for the one above it
+        windows = [from_above.slice(start, 1 + ROWS_AHEAD) for start in starts]
+        texts = _texts_by_row(body, pl.concat([numbers.clear(), *windows]))
+        rows = dict(zip(texts, _rows(texts, columns), strict=True))
+        repeats = [
+            ahead[0]
+            for above, *ahead in windows
+            if later.is_repeat(rows[above], [rows[each] for each in ahead], self.place, ahead.__getitem__)
+        ]
+        self.left_out += [REPEATS] * bool(repeats)
+        return body.filter(~pl.col("row").is_in(repeats)) if repeats else body
 
     def _without_footer(self, body: pl.DataFrame, names: Collection[int]) -> pl.DataFrame:
         numbers, count = body["row"].unique().sort(), self._options.footer
         if count is None:
             columns = sorted({*names, *body["column"].unique()})
             rows = _rows(_texts_by_row(body, numbers.tail(footer.LAST_ROWS)), columns, padded=True)
-            count = notes = footer.count_notes(rows, len(columns))
-            total = None
-
-            def cells(places: Sequence[int], count: int) -> list[list[pl.Series]]:
-                above = body.filter(pl.col("row") < numbers[-count])
-                return [[above.filter(pl.col("column") == columns[place])["text"] for place in places]]
-
-            if footer.has_total(
-                rows, notes, len(columns), cells, lambda count: f"{self._location}, row {numbers[-count]}"
-            ):
-                count, total = notes + 1, f"row {numbers[-notes - 1]}"
-            self._left_out += footer.describe_footer(total, notes, "row")
+            cells = partial(_columns_above, body, numbers, columns)
+            count, said = footer.find_footer(rows, len(columns), cells, lambda at: numbers[-at], self.place, "row")
+            self.left_out += said
         if count > len(numbers):
-            raise DataError(f"{self._location} has fewer rows than the {count:,} of `footer`")
+            raise DataError(f"{self.place} has fewer rows than the {count:,} of `footer`")
         return body.filter(pl.col("row") < numbers[-count]) if count else body
 
-    def _without_totals(self, body: pl.DataFrame, totals: Sequence[MergedRange]) -> pl.DataFrame:
+    def _without_totals(self, body: pl.DataFrame, totals: Sequence[Area]) -> pl.DataFrame:
         """Leave out the rows that the sheet's own tables call their totals."""
         for rows, columns in totals:
-            self._left_out += footer.describe_footer(f"row {rows[0]}", 0, "row")
+            self.left_out.append(f"the total in row {rows[0]}")
             body = body.filter((pl.col("row") != rows[0]) | ~pl.col("column").is_between(columns[0], columns[-1]))
         return body
 
@@ -170,15 +177,14 @@ class Worksheet(Sheet):
 
     def _batch(self, columns: Sequence[int], verbatim: Collection[int]) -> TextBatch:
         texts = [self._texts(self._cells(index), index in verbatim).alias(str(index)) for index in columns]
-        return TextBatch(
-            make_frame(texts, len(self._rows)), partial(_locate_row, self._location, self._rows), self._bad_rows()
-        )
+        place, rows = self.place, self._rows
+        return TextBatch(make_frame(texts, len(rows)), lambda index: f"{place}, row {rows[index]}", self._bad_rows())
 
     def _texts(self, cells: pl.DataFrame, verbatim: bool) -> pl.Series:
         """Return a column as text. Number cells are written so that they cannot be misread beside text cells."""
         text = number = pl.col("text")
-        is_number = (pl.col("kind") == NUMBER) & ~text.is_in(list(self._options.nulls))
-        if self._decimal_mark(cells.filter(pl.col("kind") != NUMBER)["text"]) == ",":
+        is_number = (pl.col("kind") == Kind.NUMBER) & ~text.is_in(list(self._options.nulls))
+        if self._decimal_mark(cells.filter(pl.col("kind") != Kind.NUMBER)["text"]) == ",":
             number = text.str.replace(".", ",", literal=True)
         elif not verbatim:
             number = text.str.replace(r"^(-?[1-9][0-9]{0,2}\.[0-9]{3})$", "${1}0")  # 1.2340 has no thousands mark
@@ -197,19 +203,16 @@ class Worksheet(Sheet):
         for (row,), cells in self._too_long.sort("row", "column").group_by("row", maintain_order=True):
             texts = dict(cells.select("column", "text").iter_rows())
             problem = (
-                f"{self._location}, row {row}: {texts[max(texts)]!r} in column {column_letters(max(texts))} "
+                f"{self.place}, row {row}: {texts[max(texts)]!r} in column {column_letters(max(texts))} "
                 f"is beyond the {len(self.names)} names of `header`; add a name, or set `skip:` or `rejects:`"
             )
             rows.append(BadRow(self._rows.search_sorted(row), [texts.get(c, "") for c in self._columns], problem))
         return rows
 
     def _refuse_uncalculated(self, cells: pl.DataFrame) -> None:
-        for row, column, _, kind in cells.filter(pl.col("kind").is_in([UNCALCULATED, STALE])).head(1).iter_rows():
-            problem = (
-                "a saved value from before pipecfg replaced a sheet that it uses" if kind == STALE else "no saved value"
-            )
+        for row, column, _, kind in cells.filter(pl.col("kind").is_in(list(_UNUSABLE))).head(1).iter_rows():
             raise DataError(
-                f"{self._location}, row {row}: the formula in {column_letters(column)}{row} has {problem}; "
+                f"{self.place}, row {row}: the formula in {column_letters(column)}{row} has {_UNUSABLE[kind]}; "
                 "recalculate the workbook in Excel or LibreOffice and save it"
             )
 
@@ -218,8 +221,12 @@ def _in_row_with(cell: pl.Expr) -> pl.Expr:
     return pl.col("row").is_in(pl.col("row").filter(cell).unique().implode())
 
 
-def _locate_row(sheet: str, rows: pl.Series, index: int) -> str:
-    return f"{sheet}, row {rows[index]}"
+def _columns_above(
+    body: pl.DataFrame, rows: pl.Series, columns: Sequence[int], places: Sequence[int], count: int
+) -> list[list[pl.Series]]:
+    """Return the cells at these places, of all the rows but so many at the end, as one batch."""
+    above = body.filter(pl.col("row") <= rows[-count - 1])
+    return [[above.filter(pl.col("column") == columns[place])["text"] for place in places]]
 
 
 def _texts_by_row(listed: pl.DataFrame, rows: pl.Series) -> Head:
@@ -238,7 +245,7 @@ def _rows(texts: Head, columns: Sequence[int], padded: bool = False) -> list[Row
     return rows
 
 
-def _merged_rows(numbers: Sequence[int], rows: Sequence[Row], header: int, merges: Sequence[MergedRange]) -> list[int]:
+def _merged_rows(numbers: Sequence[int], rows: Sequence[Row], header: int, merges: Sequence[Area]) -> list[int]:
     """Return the index of the header's row, with those of the rows that its cells are merged into."""
     top = bottom = numbers[header]
     for merge in merges:
@@ -250,7 +257,7 @@ def _merged_rows(numbers: Sequence[int], rows: Sequence[Row], header: int, merge
     return [index for index in found if index <= header or not has_values]
 
 
-def _header_names(head: Head, rows: range, merges: Sequence[MergedRange], used: set[int]) -> dict[int, str]:
+def _header_names(head: Head, rows: range, merges: Sequence[Area], used: set[int]) -> dict[int, str]:
     """Return the words above each column, from top to bottom. A merged cell stands above all its used columns."""
     words: dict[int, list[str]] = {}
     header = {row: cells for row, cells in head.items() if row in rows}

@@ -7,16 +7,7 @@ import polars as pl
 import xlrd
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import (
-    CELL_SCHEMA,
-    NUMBER,
-    PLAIN,
-    STRING,
-    Cells,
-    MergedRange,
-    Workbook,
-    format_number,
-)
+from pipecfg.io.formats.excel.cells import CELL_SCHEMA, Area, Cells, Kind, Workbook, format_number
 from pipecfg.io.formats.excel.number_formats import BUILT_IN, formatter_of
 from pipecfg.io.notices import report
 
@@ -27,7 +18,8 @@ class XlsWorkbook(Workbook):
             book = _open(content, encoding)
             if book.biff_version < 80 and book.codepage is None and encoding is None:
                 book = _open(content, "cp1252")
-                if any(isinstance(value, str) and not value.isascii() for value in _all_values(book)):
+                values = (cell.value for sheet in book.sheets() for row in sheet.get_rows() for cell in row)
+                if not all(str(value).isascii() for value in values):
                     report(f"{label} names no code page, so it is read as Windows-1252; `encoding` sets another")
         except UnicodeError as error:
             raise DataError(f"{label} has text that is not in its code page; set `encoding`, such as cp1251") from error
@@ -46,10 +38,7 @@ class XlsWorkbook(Workbook):
 
     def cells(self, name: str) -> Cells:
         sheet = self._book.sheet_by_name(name)
-        merges = [
-            MergedRange(range(top + 1, bottom + 1), range(left + 1, right + 1))
-            for top, bottom, left, right in sheet.merged_cells
-        ]
+        merges = [Area(range(y + 1, bottom + 1), range(x + 1, right + 1)) for y, bottom, x, right in sheet.merged_cells]
         return Cells(pl.DataFrame(list(self._values(sheet)), CELL_SCHEMA, orient="row"), merges)
 
     def _values(self, sheet: xlrd.sheet.Sheet) -> Iterator[tuple[int, int, str, int]]:
@@ -57,13 +46,14 @@ class XlsWorkbook(Workbook):
             for column, cell in enumerate(cells, 1):
                 if cell.ctype in (xlrd.XL_CELL_NUMBER, xlrd.XL_CELL_DATE):
                     formatter = self._formatters.get(cell.xf_index)
-                    yield row, column, (formatter or format_number)(float(cell.value)), PLAIN if formatter else NUMBER
+                    kind = Kind.PLAIN if formatter else Kind.NUMBER
+                    yield row, column, (formatter or format_number)(float(cell.value)), kind
                 elif cell.ctype == xlrd.XL_CELL_BOOLEAN:
-                    yield row, column, "true" if cell.value else "false", PLAIN
+                    yield row, column, "true" if cell.value else "false", Kind.PLAIN
                 elif cell.ctype == xlrd.XL_CELL_ERROR:
-                    yield row, column, xlrd.error_text_from_code.get(cell.value, "#VALUE!"), PLAIN
+                    yield row, column, xlrd.error_text_from_code.get(cell.value, "#VALUE!"), Kind.PLAIN
                 elif cell.value:
-                    yield row, column, cell.value, STRING
+                    yield row, column, cell.value, Kind.STRING
 
 
 def _open(content: bytes, encoding: str | None) -> xlrd.Book:
@@ -75,7 +65,3 @@ def _open(content: bytes, encoding: str | None) -> xlrd.Book:
         ragged_rows=True,
         ignore_workbook_corruption=True,  # several libraries that write the format mark sectors as used twice
     )
-
-
-def _all_values(book: xlrd.Book) -> Iterator[object]:
-    return (cell.value for sheet in book.sheets() for row in sheet.get_rows() for cell in row)

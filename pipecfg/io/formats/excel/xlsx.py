@@ -7,19 +7,7 @@ from string import ascii_uppercase, digits
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.formats.excel.cells import (
-    NUMBER,
-    PLAIN,
-    STALE,
-    STRING,
-    UNCALCULATED,
-    WRITTEN_MARK,
-    Cells,
-    MergedRange,
-    cell_range,
-    check_extent,
-    column_letters,
-)
+from pipecfg.io.formats.excel.cells import WRITTEN_MARK, Area, Cells, Kind, cell_range, check_extent, column_letters
 from pipecfg.io.formats.excel.fastexcel_workbook import FastexcelWorkbook
 from pipecfg.io.formats.excel.number_formats import BUILT_IN, formatter_of
 from pipecfg.io.formats.excel.package import XlsxPackage, explain_damage
@@ -62,16 +50,22 @@ class XlsxWorkbook(FastexcelWorkbook):
             mark = WRITTEN_MARK.match(xml.str.extract(WRITTEN_MARK.pattern, 0).item() or "")
             strings = _find_all(xml, _STRING_CELL).select(_cell_position()).drop_nulls()
         if exact["row"].has_nulls():  # some programs leave out the addresses of cells
-            if (exact["kind"] == UNCALCULATED).any():
+            if (exact["kind"] == Kind.UNCALCULATED).any():
                 raise DataError(f"{place} has a formula without a saved value; recalculate the workbook and save it")
             return Cells(super().cells(name).listed, merges, totals)
         others = self._texts(name).join(exact, on=["row", "column"], how="anti", maintain_order="left")
-        listed = pl.concat([_with_kind(others, strings, STRING), exact])
+        position = pl.col("row").cast(pl.Int64) * 2**16 + pl.col("column")
+        is_string = position.is_in(strings.select(position).to_series().implode())
+        kind = pl.when(is_string).then(Kind.STRING).otherwise(Kind.PLAIN).cast(pl.Int8)
+        listed = pl.concat([others.with_columns(kind=kind), exact])
         if stale := self._stale.get(name.lower()):
             places = pl.DataFrame(sorted(stale), strings.schema, orient="row")
             current = listed.join(places, on=["row", "column"], how="anti", maintain_order="left")
-            listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(STALE, pl.Int8))])
-        return Cells(listed, merges, totals, range(int(mark[1]), int(mark[2]) + 1) if mark else None)
+            listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(Kind.STALE, pl.Int8))])
+        if mark is None:
+            return Cells(listed, merges, totals)
+        written = range(int(mark[1]), int(mark[2]) + 1)
+        return Cells(listed, merges, totals, written, [_columns()[letters] for letters in mark[4].split()])
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
         """Return the numbers that are long, fractional or specially formatted, and formulas without a value."""
@@ -95,44 +89,32 @@ class XlsxWorkbook(FastexcelWorkbook):
         if self._saved_by_library and cells.filter("formula")["text"].is_in(["0", ""]).all():
             uncalculated = pl.col("formula")
         missing = cells.filter(uncalculated).select(
-            "row", "column", text=pl.lit("="), kind=pl.lit(UNCALCULATED, pl.Int8)
+            "row", "column", text=pl.lit("="), kind=pl.lit(Kind.UNCALCULATED, pl.Int8)
         )
         return pl.concat([missing, self._formatted(cells.filter(~uncalculated, type == "n", text != ""))])
 
     def _formatted(self, numbers: pl.DataFrame) -> pl.DataFrame:
         text, is_formatted = pl.col("text"), pl.col("style").is_in(list(self._formatters)).fill_null(False)
         shortest = text.cast(pl.Float64, strict=False).cast(pl.String).str.strip_suffix(".0")
-        plain = numbers.filter(~is_formatted).select(
-            "row",
-            "column",
-            text=pl.when(text.str.contains("^-?[0-9]+$")).then(text).otherwise(shortest.fill_null(text)),
-            kind=pl.lit(NUMBER, pl.Int8),
-        )
-        parts = [plain]
+        plain = pl.when(text.str.contains("^-?[0-9]+$")).then(text).otherwise(shortest.fill_null(text))
+        parts = [numbers.filter(~is_formatted).select("row", "column", text=plain, kind=pl.lit(Kind.NUMBER, pl.Int8))]
         for (style,), cells in numbers.filter(is_formatted).group_by("style"):
             values = cells["text"].unique()
             formatted = text.replace_strict(values, [self._formatters[style](float(value)) for value in values])
-            parts.append(cells.select("row", "column", formatted, kind=pl.lit(PLAIN, pl.Int8)))
+            parts.append(cells.select("row", "column", formatted, kind=pl.lit(Kind.PLAIN, pl.Int8)))
         return pl.concat(parts)
 
     def _custom_formats(self) -> dict[str, str]:
         """Return the number format of each style whose cells may be, or be taken for, something else than a number."""
-        if "styles" not in self._package.shared:
-            return {}
-        styles = self._package.tree(self._package.shared["styles"])
-        own = styles.iterfind("{*}numFmts/{*}numFmt")
-        codes = BUILT_IN | {int(each.attrib["numFmtId"]): each.get("formatCode", "") for each in own}
-        used = (codes.get(int(style.get("numFmtId", 0)), "") for style in styles.iterfind("{*}cellXfs/{*}xf"))
+        used = self._package.number_formats(BUILT_IN)
         return {str(index): code for index, code in enumerate(used) if re.search("(?i)[dmyhs]|a/p|^000+$", code)}
 
-    def _totals(self, name: str) -> list[MergedRange]:
+    def _totals(self, name: str) -> list[Area]:
         tables = (table for table in self._package.tables(name) if table.get("totalsRowCount", "0") != "0")
-        return [
-            MergedRange(rows[-1:], columns) for rows, columns in (cell_range(each.attrib["ref"]) for each in tables)
-        ]
+        return [Area(rows[-1:], columns) for rows, columns in (cell_range(each.attrib["ref"]) for each in tables)]
 
 
-def _subtotals(xml: pl.Series) -> list[MergedRange]:
+def _subtotals(xml: pl.Series) -> list[Area]:
     """Return the row right below a filtered table, if its formulas sum all the rows of that table."""
     area = xml.str.extract(r'<autoFilter ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"').item()
     if area is None:
@@ -142,13 +124,7 @@ def _subtotals(xml: pl.Series) -> list[MergedRange]:
     end = xml.str.extract(rf"<f(?:\s[^>]*)?>{formula}</f>").item()
     if end is None or not xml.str.contains(rf'<c r="[A-Z]+{int(end) + 1}"[^>]*><f(?:\s[^>]*)?>{formula}').item():
         return []
-    return [MergedRange(range(int(end) + 1, int(end) + 2), columns)]
-
-
-def _with_kind(listed: pl.DataFrame, places: pl.DataFrame, kind: int) -> pl.DataFrame:
-    position = pl.col("row").cast(pl.Int64) * 2**16 + pl.col("column")
-    is_among = position.is_in(places.select(position).to_series().implode())
-    return listed.with_columns(kind=pl.when(is_among).then(pl.lit(kind, pl.Int8)).otherwise("kind"))
+    return [Area(range(int(end) + 1, int(end) + 2), columns)]
 
 
 def _find_all(xml: pl.Series, pattern: str) -> pl.DataFrame:

@@ -88,7 +88,38 @@ def save_ods(path, rows, merged=()):
         )
 
 
+def save_xlsb(path, rows):
+    def record(code, layout="", *values, text=b""):
+        data = struct.pack(f"<{layout}", *values) + text
+        return bytes([code] if code < 128 else [code & 127 | 128, code >> 7]) + bytes([len(data)]) + data
+
+    def wide(text):
+        return struct.pack("<I", len(text)) + text.encode("utf-16-le")
+
+    sheet = record(0x81) + record(0x94, "4I", 0, len(rows) - 1, 0, len(rows[0]) - 1) + record(0x91)
+    for y, row in enumerate(rows):
+        sheet += record(0, "I13x", y)
+        for x, value in enumerate(row):
+            sheet += (
+                record(6, "2I", x, 0, text=wide(value)) if isinstance(value, str) else record(5, "2Id", x, 0, value)
+            )
+    book = record(0x9C, "2I", 0, 1, text=wide("r") + wide("S")) + record(0x90) + record(0x9D, "26x") + record(0x84)
+    link = '<Relationships><Relationship Id="r" Type="{}" Target="{}"/></Relationships>'
+    kinds = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("_rels/.rels", link.format(f"{kinds}/officeDocument", "xl/workbook.bin"))
+        archive.writestr("xl/workbook.bin", book)
+        archive.writestr("xl/_rels/workbook.bin.rels", link.format(f"{kinds}/worksheet", "worksheets/sheet1.bin"))
+        archive.writestr("xl/worksheets/sheet1.bin", sheet + record(0x92) + record(0x82))
+
+
 SAVERS = {"in.xlsx": save_xlsx, "in.xls": save_xls, "in.ods": save_ods}
+
+
+@pytest.mark.parametrize(("name", "save"), [*SAVERS.items(), ("in.xlsb", save_xlsb)])
+def test_a_text_cell_is_no_number(tmp_path, read, name, save):
+    save(tmp_path / name, [["code", "n"], ["12", 12], ["1.5", 1.5]])
+    assert read(name) == [("12", 12), ("1.5", 1.5)]
 
 
 @pytest.mark.parametrize("name", ["in.xlsx", "in.xls"])

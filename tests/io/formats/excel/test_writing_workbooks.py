@@ -158,3 +158,10 @@ def test_the_text_of_a_replaced_sheet_leaves_the_file(project):
         assert not any(b"private" in archive.read(name) for name in archive.namelist())
     assert list(project.result("- read: {path: r.xlsx, sheet: two}")["name"]) == ["both", "last"]
     assert list(openpyxl.load_workbook(project.folder / "r.xlsx")["two"].values) == [("name",), ("both",), ("last",)]
+
+
+def test_written_text_reads_back_as_text(tmp_path, collect):
+    texts = {"flag": "TRUE", "code": "12", "day": "2024-03-25", "gap": " "}
+    rows = pl.DataFrame({**texts, "long": 2**60, "early": date(1850, 1, 2)})
+    write(tmp_path / "out.xlsx", rows)
+    assert collect(open_files("out.xlsx", tmp_path, ReadOptions())).rows() == rows.rows()
