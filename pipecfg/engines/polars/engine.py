@@ -11,7 +11,8 @@ import polars as pl
 
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.polars.expressions import explain
-from pipecfg.engines.polars.operations import PolarsFrame, column_by_name, query, range_join, translate
+from pipecfg.engines.polars.expressions.base import column
+from pipecfg.engines.polars.operations import PolarsFrame, query, range_join, translate
 from pipecfg.engines.polars.ordering import required_order
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.protocols import TimedOut, deadline
@@ -115,13 +116,13 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
 
 
 def _pruned(frame: pl.LazyFrame, plan: Plan, used: set[str]) -> pl.LazyFrame:
-    return frame.select(column_by_name(name) for name in plan.columns if name in used)
+    return frame.select(column(name) for name in plan.columns if name in used)
 
 
 def _padded(rows: pl.DataFrame, plan: Plan) -> pl.LazyFrame:
     """Add nulls for the plan's columns that nothing uses."""
     nulls = (pl.lit(None, dtype).alias(name) for name, dtype in plan.columns.items() if name not in rows)
-    return rows.lazy().with_columns(nulls).select(map(column_by_name, plan.columns))
+    return rows.lazy().with_columns(nulls).select(map(column, plan.columns))
 
 
 def _with_deadline(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
@@ -155,7 +156,7 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
         if names or isinstance(plan, Filter):
             try:
                 (frame,) = _lazy_frames([Select(plan, plan.kept(names))] if names else [plan])
-                counts = (column_by_name(name).null_count().name.prefix("_") for name in names)
+                counts = (column(name).null_count().name.prefix("_") for name in names)
                 rows = frame.select(pl.len(), *counts).collect().item(0, 0)
                 if position > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
                     plan.materialized = _lazy_frames([plan])[0].collect()

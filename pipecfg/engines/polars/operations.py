@@ -9,6 +9,7 @@ import polars as pl
 from pipecfg.engines.duckdb import database
 from pipecfg.engines.duckdb.expressions import matching_rows
 from pipecfg.engines.polars import expressions
+from pipecfg.engines.polars.expressions.base import column
 from pipecfg.engines.polars.ordering import RowOrder
 from pipecfg.tables import plan as plans
 from pipecfg.tables.expr.tree import AggregateCall, Column
@@ -49,7 +50,7 @@ def _translate_ordered(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.
             return frame
         case plans.Sort():
             return frame.sort(
-                [column_by_name(key.column) for key in plan.keys],
+                [column(key.column) for key in plan.keys],
                 descending=[key.descending for key in plan.keys],
                 nulls_last=[key.nulls_last for key in plan.keys],
                 maintain_order=True,
@@ -71,13 +72,8 @@ def _translate_ordered(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.
     raise NotImplementedError(plan)
 
 
-def column_by_name(name: str) -> pl.Expr:
-    """Return the column of that name. `pl.col` would read `*` and `^…$` as patterns."""
-    return pl.selectors.by_name(name).as_expr() if name == "*" or name.startswith("^") else pl.col(name)
-
-
 def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> PolarsFrame:
-    left_keys, right_keys = ([column_by_name(name) for name in names] for names in zip(*plan.keys, strict=True))
+    left_keys, right_keys = ([column(name) for name in names] for names in zip(*plan.keys, strict=True))
     if plan.how in ("semi", "anti"):
         in_order = need and not left.order_columns
         frame = left.frame.join(
@@ -111,7 +107,7 @@ def query(plan: plans.Query, tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
 def range_join(plan: plans.RangeJoin, left: pl.DataFrame, right: pl.DataFrame) -> pl.DataFrame:
     ours, operators, theirs = zip(*plan.tests, strict=True)
     positions = matching_rows([left[name] for name in ours], operators, [right[name] for name in theirs], plan.how)
-    return pl.DataFrame([column for side, rows in zip((left, right), positions, strict=False) for column in side[rows]])
+    return pl.DataFrame([each for side, rows in zip((left, right), positions, strict=False) for each in side[rows]])
 
 
 def _build_side(left: PolarsFrame, right: PolarsFrame) -> Any:
@@ -145,7 +141,7 @@ def _asof_join(plan: Join, left: pl.LazyFrame, right: pl.LazyFrame) -> pl.LazyFr
     left, right = left.with_row_index(left_row), right.with_row_index(right_row)
     keys = {f"key {index}": pair for index, pair in enumerate(plan.keys)}
     left_keys, right_keys = (
-        frame.select(row, **{name: column_by_name(pair[side]) for name, pair in (keys | {"when": plan.asof}).items()})
+        frame.select(row, **{name: column(pair[side]) for name, pair in (keys | {"when": plan.asof}).items()})
         .drop_nulls()
         .sort("when", maintain_order=True)
         for side, (frame, row) in enumerate([(left, left_row), (right, right_row)])
