@@ -3,21 +3,34 @@
 from collections.abc import Iterable, Sequence
 
 from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
-from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan, Query, RangeJoin, Select, Sort
+from pipecfg.tables.plan import (
+    Aggregate,
+    Barrier,
+    Distinct,
+    Explode,
+    Filter,
+    Join,
+    Plan,
+    Query,
+    RangeJoin,
+    Select,
+    Sort,
+)
 
 
 def used_columns(plans: Sequence[Plan], roots: Iterable[Plan]) -> dict[Plan, set[str]]:
     """Return the columns of each plan that the roots need. `plans` must list parents first."""
     used = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
     for plan in reversed(plans):
-        if plan.materialized is None and plan.parents:
-            names = _input_columns(plan, used[plan])
+        if plan.materialized is None and plan.held is None and plan.parents:
+            names = input_columns(plan, used[plan])
             for parent in plan.parents:
                 used[parent] |= names & parent.columns.keys()
     return used
 
 
-def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
+def input_columns(plan: Plan, wanted: set[str]) -> set[str]:
+    """Return the columns of its parents that the plan needs, to give the `wanted` ones."""
     match plan:
         case Select():
             return _referenced_columns(plan.outputs[name] for name in wanted)
@@ -29,6 +42,8 @@ def _input_columns(plan: Plan, wanted: set[str]) -> set[str]:
             return wanted | {key.column for key in plan.keys}
         case Distinct():
             return wanted | set(plan.keys)
+        case Barrier():
+            return wanted | set(plan.names)
         case Explode():
             return wanted | set(plan.lists)
         case Join():

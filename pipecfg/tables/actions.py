@@ -28,12 +28,23 @@ class QueryResult:
     rows: int
 
 
+class Holder(Sink):
+    """Keeps a result on an engine's workers."""
+
+    @abstractmethod
+    def hand_over(self, plan: Plan, rows: int) -> None:
+        """Make the rows that were staged those of the plan."""
+
+
 class Engine(Protocol):
     def compute(self, wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[QueryResult]:
         """Compute each plan, into its sink if it has one."""
 
     def first_to_fail(self, roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
         """Return the operation that caused a query's error, and the error in the user's terms."""
+
+    def holder(self, plan: Plan) -> Holder | None:
+        """Return a sink for rows that have to be kept, unless they are best kept in this process."""
 
 
 class PendingAction(ABC):
@@ -61,6 +72,19 @@ class Materialize(PendingAction):
 
     def complete(self, result: QueryResult) -> None:
         self.table.plan.materialized = result.frame
+
+
+class Hold(Materialize):
+    """Keeps the rows wherever the engine computes them, until somebody asks for them."""
+
+    sink: Holder | None = None
+
+    def complete(self, result: QueryResult) -> None:
+        if self.sink:
+            self.sink.hand_over(self.table.plan, result.rows)
+            self.table.counted_rows = result.rows
+        else:
+            super().complete(result)
 
 
 class Count(PendingAction):
@@ -153,6 +177,8 @@ def execute(actions: Sequence[PendingAction], settings: EngineSettings, memory: 
     engine = engine_named(settings.name)
     with ExitStack() as staged:
         for action in actions:
+            if isinstance(action, Hold):
+                action.sink = engine.holder(action.table.plan)
             if action.sink:
                 staged.callback(action.sink.discard)
         start, outcome = perf_counter(), _compute(actions, engine, memory, cache)

@@ -30,6 +30,7 @@ class Plan:
     materialized: pl.DataFrame | None = field(
         default=None, init=False
     )  # its rows, once they have been computed in full
+    held: "Scan | None" = field(default=None, init=False)  # or their scan, if an engine's workers keep them
 
     @property
     def parents(self) -> Sequence["Plan"]:
@@ -250,6 +251,13 @@ class Explode(Derived):
         return {**self.parent.columns, **inner}
 
 
+@dataclass(eq=False, repr=False)
+class Barrier(Derived):
+    """The same rows. The columns `names` are computed for each of them, whatever later operations drop."""
+
+    names: Sequence[str]
+
+
 def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """Yield each root and its ancestors once, parents first. It does not recurse, since chains can be very long."""
     seen: set[int] = set()
@@ -265,7 +273,7 @@ def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -
 
 def to_compute(*plans: Plan) -> list[Plan]:
     """Return the operations that have to run for these plans."""
-    return list(ancestry(plans, lambda plan: plan.parents if plan.materialized is None else ()))
+    return list(ancestry(plans, lambda plan: plan.parents if plan.materialized is None and not plan.held else ()))
 
 
 def spare_name(name: str, *tables: Container[str]) -> str:

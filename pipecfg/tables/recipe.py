@@ -38,8 +38,9 @@ class Recipe:
             each.computed = True
 
     def _is_current(self) -> bool:
-        plan = self._plan
-        return plan is not None and (self._built_after == len(self._schema_changes) or plan.materialized is not None)
+        if (plan := self._plan) is None:
+            return False
+        return self._built_after == len(self._schema_changes) or plan.materialized is not None or bool(plan.held)
 
     def _rebuild(self) -> None:
         token, changes = current_step.set(self.origin), len(self._schema_changes)

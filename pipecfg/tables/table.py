@@ -10,7 +10,7 @@ import polars as pl
 from pipecfg.errors import ColumnTypeError, StepError, UnknownColumn, UsageError
 from pipecfg.protocols import Frame, Table, UnknownUntilRun, current_step
 from pipecfg.spec.model import StepSpec
-from pipecfg.tables.actions import Count, Evaluate, Materialize, flush_with, row_count
+from pipecfg.tables.actions import Count, Evaluate, Hold, Materialize, flush_with, row_count
 from pipecfg.tables.columns import EMPTY, Columns, find_column, type_name
 from pipecfg.tables.convert.records import frame_from_records, without_categories
 from pipecfg.tables.forks import refuse_if_forked
@@ -97,7 +97,7 @@ class LazyTable(Recipe, Table):
 
     def schedule(self, keep: int | None) -> None:
         if self.plan.materialized is None and not self.is_pending:
-            (Materialize(self) if keep is None else Evaluate(self)).defer()
+            (Hold(self) if keep is None else Evaluate(self)).defer()
             if keep:
                 Materialize(self.first(keep)).defer()
         self.computed |= self.plan.materialized is not None
@@ -107,8 +107,9 @@ class LazyTable(Recipe, Table):
         if self.computed and self.known_rows is not None:
             return
         try:
-            if not isinstance(self.plan, Scan):  # whose columns are typed only if something uses them
-                self.collect()
+            # A scan's columns are typed only if something uses them.
+            if self.plan.materialized is None and not isinstance(self.plan, Scan):
+                flush_with(Hold(self))
         except StepError as error:
             if not (step and error.number < step.number and isinstance(error.__cause__, SourceError)):
                 raise

@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import polars as pl
 
 from pipecfg.engines.column_usage import used_columns
+from pipecfg.engines.evaluation import Targets, as_needed, compute_as_needed
 from pipecfg.engines.polars.expressions import explain
 from pipecfg.engines.polars.expressions.base import column
 from pipecfg.engines.polars.operations import PolarsFrame, query, range_join, translate
@@ -18,8 +19,20 @@ from pipecfg.io.scan_cancellation import stop_readers_on_exit
 from pipecfg.protocols import TimedOut, deadline
 from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.expr.tree import Column
-from pipecfg.tables.plan import Aggregate, Explode, Filter, Join, Plan, Query, RangeJoin, Scan, Select, to_compute
-from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
+from pipecfg.tables.plan import (
+    Aggregate,
+    Barrier,
+    Explode,
+    Filter,
+    Join,
+    Plan,
+    Query,
+    RangeJoin,
+    Scan,
+    Select,
+    to_compute,
+)
+from pipecfg.tables.source_sink import SchemaChanged, SourceError
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
 # operations, counted that way, a frame is computed on its own.
@@ -32,8 +45,16 @@ _BUDGET_FRACTION = (
 )
 
 
-def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = None) -> list[QueryResult]:
+def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     """Compute each plan, into its sink if it has one."""
+    return compute_as_needed(targets, lambda needed: _compute(needed, memory))
+
+
+def holder(plan: Plan) -> None:
+    """Results are held in this process."""
+
+
+def _compute(targets: Targets, memory: int | None) -> list[QueryResult]:
     scans = (
         plan
         for plan in to_compute(*(plan for plan, _ in targets))
@@ -50,7 +71,7 @@ def compute(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None = No
 
 
 @stop_readers_on_exit()
-def _run_query(targets: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[QueryResult]:
+def _run_query(targets: Targets, memory: int | None) -> list[QueryResult]:
     heights: list[list[int]] = [[] for _ in targets]
     try:
         with _memory_budget(memory):
@@ -100,6 +121,9 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
             )
             result = query(plan, tables) if isinstance(plan, Query) else range_join(plan, *tables)
             frame, order_columns, size = PolarsFrame(_padded(result, plan), size=int(result.estimated_size()))
+        elif isinstance(plan, Barrier):
+            frame, order_columns, size = rows[plan.parent]
+            frame = _barrier(frame, plan, used[plan] | set(plan.names), order_columns)
         else:
             frame, order_columns, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
             sizes = [rows[parent].size for parent in plan.parents]
@@ -125,6 +149,14 @@ def _padded(rows: pl.DataFrame, plan: Plan) -> pl.LazyFrame:
     return rows.lazy().with_columns(nulls).select(map(column, plan.columns))
 
 
+def _barrier(frame: pl.LazyFrame, plan: Plan, used: set[str], order_columns: Sequence[str]) -> pl.LazyFrame:
+    """Pass the used columns through a step that Polars cannot see into. The others become nulls."""
+    kept = frame.select(*(column(name) for name in plan.columns if name in used), *order_columns)
+    nulls = (pl.lit(None, dtype).alias(name) for name, dtype in plan.columns.items() if name not in used)
+    opaque = kept.map_batches(lambda rows: rows, streamable=True, validate_output_schema=False)
+    return opaque.with_columns(nulls).select(*map(column, plan.columns), *order_columns)
+
+
 def _with_deadline(end: float, frame: pl.LazyFrame) -> pl.LazyFrame:
     """Raise TimedOut from inside the query after `end`. No signal reaches a running query, so it checks the clock."""
 
@@ -147,7 +179,7 @@ def _cache(frame: pl.LazyFrame) -> pl.LazyFrame:
 @stop_readers_on_exit()
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
     """Compute each operation of a failed query in turn. Return the first that fails, and the reason."""
-    for position, plan in enumerate(to_compute(*roots), 1):
+    for position, plan in enumerate(to_compute(*as_needed(roots)), 1):
         if plan.materialized is not None or not isinstance(plan, Scan | Select | Filter | Aggregate | Query):
             continue
         names = list(plan.columns) if isinstance(plan, Scan | Query) else []

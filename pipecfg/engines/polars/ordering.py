@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from pipecfg.tables.expr.tree import Column, depends_on_order
-from pipecfg.tables.plan import Aggregate, Distinct, Explode, Filter, Join, Plan, Select, Sort, Union
+from pipecfg.tables.plan import Aggregate, Barrier, Distinct, Explode, Filter, Join, Plan, Select, Sort, Union
 
 MAX_NUMBERED = 4  # row numbers have 32 bits, and are compared as one of 128
 
@@ -26,7 +26,9 @@ def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Coun
     """Return the row order that each plan must deliver. `plans` must list parents first."""
     tables: dict[Plan, int] = {}  # how many numbered inputs it would have
     for plan in plans:
-        carried = plan.parents[:1] if isinstance(plan, Select | Filter | Join) and plan.materialized is None else ()
+        carried = (
+            plan.parents[:1] if isinstance(plan, Select | Filter | Barrier | Join) and plan.materialized is None else ()
+        )
         carried = plan.parents if carried and isinstance(plan, Join) and plan.how in ("inner", "left") else carried
         tables[plan] = sum(tables[parent] for parent in carried) or 1
     required = dict.fromkeys(plans, RowOrder.NONE) | dict.fromkeys(roots, RowOrder.SORTED)
@@ -44,7 +46,7 @@ def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Coun
 def _can_number(plan: Plan) -> bool:
     if isinstance(plan, Join):
         return plan.how in ("inner", "left", "semi", "anti") and not plan.asof
-    return isinstance(plan, Select | Filter) and not _is_order_sensitive(plan)
+    return isinstance(plan, Select | Filter | Barrier) and not _is_order_sensitive(plan)
 
 
 def _is_order_sensitive(plan: Plan) -> bool:
@@ -64,7 +66,7 @@ def _required_of_parents(plan: Plan, need: RowOrder) -> list[RowOrder]:
             return [RowOrder.SORTED if need and not _has_no_ties(plan) else RowOrder.NONE]
         case Join(asof=None, how="semi" | "anti"):
             return [need, RowOrder.NONE]
-        case Select() | Filter() | Join(asof=None) | Union() | Explode():
+        case Select() | Filter() | Barrier() | Join(asof=None) | Union() | Explode():
             return [need] * len(plan.parents)
         case Distinct() if set(plan.keys) == set(plan.columns):
             return [need]
@@ -74,7 +76,7 @@ def _required_of_parents(plan: Plan, need: RowOrder) -> list[RowOrder]:
 def _has_no_ties(sort: Sort) -> bool:
     """Return whether the sort keys include all the keys of an aggregate or distinct beneath it."""
     names, plan = {key.column for key in sort.keys}, sort.parent
-    while isinstance(plan, Select | Filter):
+    while isinstance(plan, Select | Filter | Barrier):
         if isinstance(plan, Select):
             names = {
                 expression.name

@@ -7,26 +7,27 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from pipecfg.engines.column_usage import used_columns
+from pipecfg.engines.evaluation import Targets, compute_as_needed
 from pipecfg.engines.polars import engine as local
 from pipecfg.engines.polars.ordering import RowOrder, required_order
 from pipecfg.engines.spark import errors, session, sinks, sources
 from pipecfg.engines.spark.cancellation import run_cancellable
+from pipecfg.engines.spark.checkpoints import CheckpointSink, CheckpointSource
 from pipecfg.engines.spark.frames import SparkFrame, computed_now, from_polars, to_polars
 from pipecfg.engines.spark.operations import FEW_ROWS, limit, translate
 from pipecfg.engines.spark.polars_fallback import WorkerError
 from pipecfg.engines.spark.spark_sql import SqlTranslator
 from pipecfg.errors import DataError
 from pipecfg.protocols import current_step
-from pipecfg.tables.actions import QueryResult
-from pipecfg.tables.plan import Join, Limit, Plan, Query, RangeJoin, Scan, Sort, to_compute
+from pipecfg.tables.actions import Holder, QueryResult
+from pipecfg.tables.plan import Aggregate, Explode, Join, Limit, Plan, Query, RangeJoin, Scan, Sort, to_compute
 from pipecfg.tables.source_sink import Sink, SourceError
-
-Targets = Sequence[tuple[Plan, Sink | None]]
 
 # Spark plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
 # operations, counted that way, a frame is computed on its own.
 MAX_WEIGHT = 60
 MAX_ORDER_COLUMNS = 8  # columns
+MAX_FETCHED_ROWS = 10_000  # of a result that nobody has asked for; so few can still be read after the session has ended
 
 
 def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
@@ -36,24 +37,53 @@ def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     origin = current_step.get() or next((plan.origin for plan in reversed(plans) if plan.origin), None)
     token = current_step.set(origin)  # whose run says where Spark is
     try:
-        return run_cancellable(lambda: _run_with_overflow_retry(targets))
+        return run_cancellable(lambda: compute_as_needed(targets, _run_with_overflow_retry))
     finally:
         current_step.reset(token)
 
 
 def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
-    plans = to_compute(*roots)
     if isinstance(error, WorkerError):
-        message, plan_id = error.args
-        return next((plan for plan in plans if id(plan) == plan_id), None), message
-    return local.first_to_fail(roots if _fits_on_driver(plans) else [], error)
+        return error.culprit, error.args[0]
+    return local.first_to_fail(roots if _fits_on_driver(to_compute(*roots)) else [], error)
+
+
+def holder(plan: Plan) -> Holder | None:
+    """Return a sink that keeps the rows on the workers, unless they will be few."""
+    plans = to_compute(plan)
+    if _fits_on_driver(plans):
+        return None
+    rows: dict[Plan, float] = {}  # a generous estimate
+    for each in plans:
+        if each.materialized is not None:
+            rows[each] = each.materialized.height
+        elif each.held or isinstance(each, Scan):
+            made_of = each.source.made_of if isinstance(each, Scan) else None
+            rows[each] = sum(file.size for file in made_of[0]) if made_of else math.inf
+        elif isinstance(each, Aggregate) and not each.keys:
+            rows[each] = 1
+        elif isinstance(each, Limit) and each.rows is not None:
+            rows[each] = min(each.rows, rows[each.parent])
+        elif isinstance(each, Join | RangeJoin):
+            rows[each] = (1 + rows[each.parent]) * (1 + rows[each.right])
+        else:
+            rows[each] = math.inf if isinstance(each, Explode) else sum(rows[parent] for parent in each.parents)
+    return _WorkerHolder() if rows[plan] > MAX_FETCHED_ROWS else None
+
+
+class _WorkerHolder(CheckpointSink, Holder):
+    def hand_over(self, plan: Plan, rows: int) -> None:
+        if rows > MAX_FETCHED_ROWS:
+            plan.held = Scan(CheckpointSource(self.frame))
+        else:
+            plan.materialized = run_cancellable(lambda: to_polars(self.frame, plan.columns))
 
 
 def _fits_on_driver(plans: Sequence[Plan]) -> bool:
     """Return whether all the rows are on the driver already, and cannot become many."""
     max_rows: dict[Plan, int] = {}
     for plan in plans:
-        if plan.materialized is None and isinstance(plan, Scan):
+        if plan.materialized is None and (isinstance(plan, Scan) or plan.held):
             return False
         sizes = (
             [plan.materialized.height]
@@ -91,6 +121,8 @@ def _run_query(targets: Targets, translator: SqlTranslator) -> list[QueryResult]
                 )
                 results = [_result(plan, sink, frames) for plan, sink in targets]
         except (DataError, WorkerError) as error:
+            if isinstance(error, WorkerError):
+                error.culprit = next((plan for plan in to_compute(*roots) if id(plan) == error.args[1]), None)
             for source in () if isinstance(error, SourceError) else scanned:  # a wrong guess may be the cause
                 sources.finish(source, failed=True)
             raise

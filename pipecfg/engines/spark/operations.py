@@ -29,6 +29,8 @@ def translate(plan: Plan, used: set[str], ordered: bool, translator: SqlTranslat
         case plans.Aggregate():
             outputs = {name: expression for name, expression in plan.outputs.items() if name in used}
             return evaluator.aggregate(frame, plan.keys, outputs, ordered=ordered)
+        case plans.Barrier():
+            return _barrier(frame, plan.names)
         case plans.Sort():
             return frame.with_order_of(_sorted(frame, plan.keys)) if ordered else frame
         case plans.Limit():
@@ -44,6 +46,12 @@ def translate(plan: Plan, used: set[str], ordered: bool, translator: SqlTranslat
         case plans.RangeJoin():
             return _join_on(plan.tests, plan.how, frame, _with_new_names(parents[1]))
     raise NotImplementedError(plan)
+
+
+def _barrier(frame: SparkFrame, names: Sequence[str]) -> SparkFrame:
+    """Add a test of the columns that is always true. It is not deterministic, so Spark moves nothing past it."""
+    values = ", ".join(frame.names[name] for name in names)
+    return replace(frame, data=frame.data.where(f"(hash({values}) | spark_partition_id() | 1) <> 0"))
 
 
 def _sorted(frame: SparkFrame, keys: Sequence[Order]) -> DataFrame:

@@ -10,6 +10,7 @@ from pipecfg.engines.spark.frames import SparkFrame, internal_name, map_partitio
 from pipecfg.engines.spark.spark_sql import cast_sql
 from pipecfg.tables.columns import INTEGER, Columns
 from pipecfg.tables.expr.tree import AggregateCall, Column, Expression
+from pipecfg.tables.plan import Plan
 
 Query = Callable[[pl.LazyFrame], pl.LazyFrame]
 Batches = Iterator[pl.DataFrame]
@@ -17,6 +18,8 @@ Batches = Iterator[pl.DataFrame]
 
 class WorkerError(pl.exceptions.PolarsError):
     """A Polars error on a worker. Its arguments are the message and the `id` of the operation that failed."""
+
+    culprit: Plan | None = None  # that operation, once the driver has found it
 
 
 def select(

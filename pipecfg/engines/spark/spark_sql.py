@@ -8,13 +8,15 @@ from decimal import Decimal
 import polars as pl
 
 from pipecfg.engines.polars.expressions.casts import is_safe_cast
+from pipecfg.engines.polars.expressions.compiler import can_fail
 from pipecfg.engines.spark.types import spark_type
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, MAX_DIGITS, TEXT
-from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Literal, Window, walk
 
 MAX_LENGTH = 2_000  # a part that is used twice is spelled twice, so the text can grow very fast
 
 _COMPARISONS = {**{sign: sign for sign in ("=", "<>", "<", "<=", ">", ">=")}, "is_not_distinct": "<=>"}
+_NULL_IF_LEFT_IS = {"=", "<>", "<", "<=", ">", ">=", "+", "-", "*", "/"}
 _DATE_PARTS = ("year", "quarter", "month", "day")
 
 
@@ -61,6 +63,9 @@ class SqlTranslator:
             if sum(map(len, values)) > MAX_LENGTH:
                 return None
         sql = self._call(node, [argument.type for argument in arguments], values)
+        if sql and node.function in _NULL_IF_LEFT_IS and any(map(can_fail, walk(arguments[1]))):
+            # Spark would skip the right operand, and its overflow, where the left is null.
+            sql = f"if({values[0]} is null and hash({values[1]}) = 0, null, {sql})"
         return sql and f"({sql})"
 
     def _call(self, node: Call, types: Sequence[pl.DataType], values: Sequence[str]) -> str | None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import polars as pl
 
+from pipecfg.engines import has_workers
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.errors import DataError
 from pipecfg.run.step_context import RunningStep
@@ -30,6 +31,7 @@ class CachedPass:
 
     def __init__(self, cache: RunCache, actions: Sequence[PendingAction], engine: Engine, memory: int | None) -> None:
         self.cache, self.actions, self.engine, self.memory = cache, actions, engine, memory
+        self._has_workers = has_workers(cache.run.pending.engine)  # then only few rows are worth fetching
         self._reported: set[tuple[str, bool]] = set()
         self._excluded: set[Plan] = set()
         for plan in ancestry((action.table.plan for action in actions), lambda plan: plan.parents):
@@ -48,7 +50,8 @@ class CachedPass:
             pass
         extras, results = self._compute(remaining, self._worth_storing(roots))
         for plan, result in zip(extras, results[len(remaining) :], strict=True):
-            self._store(plan, result)
+            if not self._has_workers or result.rows <= MAX_LIMIT_ROWS:
+                self._store(plan, result)
         for action, plan, result in zip(remaining, roots, results, strict=False):
             if action.sink is None or isinstance(action, Evaluate):
                 self._store(plan, result, only_count=action.sink is not None)
@@ -62,8 +65,9 @@ class CachedPass:
         """
         engine, requests = self.engine, [(action.table.plan, action.sink) for action in actions]
         if extras:
+            wanted = (Limit(plan, MAX_LIMIT_ROWS + 1) if self._has_workers else plan for plan in extras)
             try:
-                return extras, engine.compute([*requests, *((plan, None) for plan in extras)], self.memory)
+                return extras, engine.compute([*requests, *((plan, None) for plan in wanted)], self.memory)
             except SchemaChanged:
                 raise
             except (DataError, pl.exceptions.PolarsError):  # perhaps in a row that only the cache wanted

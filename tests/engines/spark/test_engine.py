@@ -173,3 +173,52 @@ def test_only_a_run_needs_java(project, monkeypatch):
         with pytest.raises(ConfigError, match=r"the Spark engine needs .*install"):
             pc.execute()
     assert project.result(config, engine="polars") == 1
+
+
+@pytest.fixture
+def fetched(spark, monkeypatch):
+    """The number of rows of each table that is brought to the driver, where more than three are many."""
+    from pipecfg.engines.spark import engine
+
+    heights, to_polars = [], engine.to_polars
+
+    def fetch(*arguments):
+        heights.append((rows := to_polars(*arguments)).height)
+        return rows
+
+    monkeypatch.setattr(engine, "to_polars", fetch)
+    monkeypatch.setattr(engine, "MAX_FETCHED_ROWS", 3)
+    return heights
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["", ", retry: 2"])
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_large_result_comes_to_the_driver_when_it_is_read(options, cache, project, fetched, monkeypatch):
+    monkeypatch.setattr("pipecfg.state.cache.plans.MAX_LIMIT_ROWS", 2)
+    ODD.write_parquet(project.folder / "in.parquet")
+    config = f"- read: in.parquet\n- aggregate: {{by: id, n: count(*)}}\n- {{sort: id desc{options}}}"
+    with project.context(config, engine="spark", history=True, cache=cache) as pc:
+        store = pc.execute()
+    assert max(fetched, default=0) <= 3
+    (project.folder / "in.parquet").unlink()
+    assert store["main"]["id"].tolist() == [7, 6, 5, 4, 3, 2, 1, 0]
+
+
+@pytest.mark.slow
+def test_a_result_that_is_not_read_still_fails_the_run(project, fetched):
+    ODD.write_parquet(project.folder / "in.parquet")
+    assert project.failure("- read: in.parquet\n- derive: {x: S + 1}\n- sort: id", engine="spark").line == 3
+
+
+@pytest.mark.slow
+def test_random_values_are_drawn_once_and_stay_on_the_workers(project, fetched):
+    ODD.write_parquet(project.folder / "in.parquet")
+    config = """
+        - drawn: [read: in.parquet, derive: {x: random()}, select: x, write: one.csv]
+        - again: [use: "context:drawn", {write: two.csv, retry: 2}]
+    """
+    with project.context(config, engine="spark") as pc:
+        pc.execute()
+    assert not fetched
+    assert project.read("one.csv") == project.read("two.csv")

@@ -44,6 +44,11 @@ def is_safe_cast(source: pl.DataType, target: pl.DataType) -> bool:
     return source.is_temporal() and getattr(target, "time_unit", None) == "us"
 
 
+def is_safe_widening(source: pl.DataType, target: pl.DataType) -> bool:
+    """Return whether `widen` succeeds for every value."""
+    return is_safe_cast(source, target) and (source == EMPTY or source.is_float() or not target.is_float())
+
+
 def compile_cast(value: pl.Expr, source: pl.DataType, target: pl.DataType, function: str, share: Share) -> pl.Expr:
     if source == target:
         return value

@@ -49,6 +49,8 @@ def can_fail(node: Expression) -> bool:
         return True
     if node.function == "cast":
         return not casts.is_safe_cast(node.arguments[0].type, node.type)
+    if node.function == "widen":
+        return not casts.is_safe_widening(node.arguments[0].type, node.type)
     return node.function in _FALLIBLE or (node.function in _CAN_OVERFLOW and not node.type.is_float())
 
 
