@@ -157,3 +157,10 @@ def test_a_value_that_has_waited_is_the_same(project):
 @pytest.mark.parametrize("seed", range(10))
 def test_random_steps_fare_alike_on_both_engines(seed, project):
     assert random_result(project, seed, "spark", "cast") == random_result(project, seed, "polars", "cast")
+
+
+@pytest.mark.parametrize("value", ["random()", "uuid()"])
+def test_each_row_draws_its_own_random_value(value, project):
+    assert (
+        len(set(outcome(project, ("derive: {k: 1}", f"derive: {{n: {value}}}"), "polars", pl.concat([ROWS] * 9)))) == 27
+    )

@@ -46,7 +46,8 @@ def scalar(node: DuckCall, values: Sequence[pl.Expr], wanted: pl.Expr) -> pl.Exp
             return results
         return results.gather(pl.select(pl.when(is_wanted).then(is_wanted.cum_sum().cast(INTEGER) - 1)).to_series())
 
-    return _record([*values, wanted]).map_batches(compute, node.type, is_elementwise=True)
+    # Polars calls an elementwise function of constants for one row, and repeats the result.
+    return _record([*values, wanted]).map_batches(compute, node.type, is_elementwise=not node.sql.volatile)
 
 
 def aggregate(node: DuckAggregate, values: Sequence[pl.Expr], reduce: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
