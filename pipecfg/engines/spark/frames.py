@@ -30,7 +30,9 @@ def unique_name() -> str:
 def computed_now(data: DataFrame) -> DataFrame:
     """Compute the rows, and keep them on the workers."""
     spark, view = data.sparkSession, f"pipecfg{unique_name()}"
-    data.createTempView(view)  # Spark Connect cannot ask for the checkpoint of a deep plan itself
+    # Spark Connect cannot ask for the checkpoint of a deep plan itself.
+    # The filter makes the view another plan than `data`, which would else be unpersisted when the view is dropped.
+    data.where("true").createTempView(view)
     try:
         return spark.table(view).localCheckpoint()
     finally:

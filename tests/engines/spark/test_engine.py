@@ -222,3 +222,4 @@ def test_random_values_are_drawn_once_and_stay_on_the_workers(project, fetched):
         pc.execute()
     assert not fetched
     assert project.read("one.csv") == project.read("two.csv")
+    assert len(set(project.read("one.csv").split())) == 1 + ODD.height
