@@ -12,8 +12,9 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from pipecfg.errors import DataError, UsageError
-from pipecfg.io.atomic import changes, merging, partitions, parts, proofs
+from pipecfg.errors import DataError
+from pipecfg.io.atomic import changes, merging, old_files, partitions, parts, proofs
+from pipecfg.io.atomic.output_format import output_format
 from pipecfg.io.atomic.parts import Batch, BatchWriter, GetRemoval, Part, PartSink, PartWriter
 from pipecfg.io.atomic.single_file import NewFile, SingleFile
 from pipecfg.io.atomic.staging import copy_permissions
@@ -22,11 +23,9 @@ from pipecfg.io.atomic.workers import Map, Workers, Workspace
 from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.registry import (
     COMPRESSIONS,
-    DEFAULT_FOLDER_FORMAT,
     DELTA,
     JSON,
     PARQUET,
-    STANDARD_FORMATS,
     format_by_suffix,
     format_of,
 )
@@ -74,21 +73,7 @@ class FileSink(PartSink):
         name = PurePath(self._target.name)
         self._compression = name.suffix.lower() if name.suffix.lower() in COMPRESSIONS else None
         self._uncompressed_name = name.stem if self._compression else name.name
-        if options.format:
-            format = format_of(self.label, options.format)
-        else:
-            by_suffix = format_by_suffix(name.name)
-            format = by_suffix or (DEFAULT_FOLDER_FORMAT if self._is_folder else format_of(self.label))
-        if not (format.sink or format.save or format.write):
-            raise UsageError(f"the format '{format.name}' can only be read, not written", self.label)
-        _check_options(format, options)
-        if self._compression and (self._is_folder or not format.compression):
-            what = "a partitioned folder" if self._is_folder else format.name
-            raise UsageError(f"{what} cannot be written as {self._compression}; leave that suffix out", self.label)
-        if self._is_folder and not format.partitions:
-            others = ", ".join(sorted(each.name for each in STANDARD_FORMATS if each.partitions))
-            raise UsageError(f"a folder is written as {others}, not as {format.name}; name a file", self.label)
-        _check_mode(format, options, self._is_folder)
+        format = output_format(self.label, name.name, self._compression, self._is_folder, options)
         self._format, self._item = format, LoopItem()
         self._options = format.check_write(self._uncompressed_name, options) if format.check_write else options
         self._adds_rows = changes.adds_rows(options)  # so they wait for their turn
@@ -223,7 +208,7 @@ class FileSink(PartSink):
             paths = (path for path, _ in self._target.entries() if format_by_suffix(path.name) == self._format)
             files = [self._target.file(path.as_posix()) for path in paths]
             old = self._workers.run(
-                partial(merging.columns_among, self.label, self._format, files, self._options, markers)
+                partial(old_files.columns_among, self.label, self._format, files, self._options, markers)
             )
         return [name for name in self._columns if name in old or name not in markers or not old]
 
@@ -297,31 +282,6 @@ class FileSink(PartSink):
 
     def _spooled(self) -> pl.LazyFrame:
         return pl.scan_ipc(self._output, glob=False, hive_partitioning=False)
-
-
-def _check_options(format: Format, options: WriteOptions) -> None:
-    """Refuse the options that mean nothing for this format."""
-
-    def takes(format: Format, option: str) -> bool:
-        return format.partitions if option == "partition_by" else option in format.write_options
-
-    for name in ("separator", "sheet", "partition_by", "formulas"):
-        if getattr(options, name) not in (None, ()) and not takes(format, name):
-            others = ", ".join(each.name for each in STANDARD_FORMATS if takes(each, name))
-            raise UsageError(f"`{name}` does not apply to {format.name}, only to {others}", name)
-
-
-def _check_mode(format: Format, options: WriteOptions, is_folder: bool) -> None:
-    """Refuse a mode that this kind of target cannot have."""
-    title = format.title or format.name
-    if options.mode == "replace_partitions" and not options.partition_by:
-        raise UsageError("`mode: replace_partitions` needs `partition_by`", options.mode)
-    if options.mode == "append" and not (is_folder or format.append):
-        message = f"`mode: append` takes a CSV file, a JSON Lines file or a folder (a path that ends in /), not {title}"
-        raise UsageError(message, options.mode)
-    if (options.key or options.where) and not (format is PARQUET or format.drop_rows):
-        what, near = ("`where`", "where") if options.where else ("`mode: upsert`", "upsert")
-        raise UsageError(f"{what} takes Parquet, CSV, JSON Lines, Delta Lake or a database, not {format.name}", near)
 
 
 def _target(location: str, folder: Path, options: WriteOptions) -> WriteTarget:

@@ -10,7 +10,7 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.archives import compress, unpack
-from pipecfg.io.atomic import changes, merging, proofs
+from pipecfg.io.atomic import changes, old_files, proofs
 from pipecfg.io.atomic.parts import scan_spools
 from pipecfg.io.atomic.workers import StoredFile, Workspace
 from pipecfg.io.files import DiskFile
@@ -90,9 +90,9 @@ class SingleFile:
         """Write the old rows that stay, and then the new ones. Return False if that would change nothing."""
         rest = output.with_name(f"{self.name}.rest")
         if self.format.append and (markers := changes.markers(self.columns, options)):
-            names = merging.text_columns(self.label, self.format, old, options, markers)
+            names = old_files.text_columns(self.label, self.format, old, options, markers)
             rows = changes.without_markers(rows, names, options) if names else rows
-        if removal and merging.remove_rows(self.label, self.format, old, rest, options, removal).any():
+        if removal and old_files.remove_rows(self.label, self.format, old, rest, options, removal).any():
             old = rest
         elif changes.is_empty(rows):
             return False
@@ -101,7 +101,7 @@ class SingleFile:
             if not changes.is_empty(rows):
                 self.format.append(rows, output, options)
             return True
-        kept = merging.scan(old)
+        kept = old_files.scan(old)
         if not changes.is_empty(rows):
             rows = changes.without_markers(rows, kept.collect_schema().names(), options)
             columns = changes.merged_columns(self.label, rows.collect_schema(), kept.collect_schema(), options)

@@ -1,6 +1,7 @@
 """Spark's workers write to an object store themselves, and leave there what one machine leaves."""
 
 import io
+import pickle
 import subprocess
 import sys
 import time
@@ -253,3 +254,31 @@ def test_a_delta_table_with_rules_is_left_to_deltalake(project, caplog):
     with pytest.raises(StepError, match="failed validation"):
         write(project, "path: t, mode: append", ROW | {"v": [-1]})
     assert sorted(pl.read_delta(project.folder / "t")["id"]) == [1, 2, 3, 4, 6]
+
+
+@pytest.mark.parametrize("target", ["t.parquet", "t/", "t, format: delta"])
+def test_a_loop_item_does_not_replace_the_rows_of_another(project, s3, target):
+    pl.DataFrame(OLD).write_parquet(project.folder / "in.parquet")
+    config = f"""
+        - each:
+            - read: in.parquet
+            - filter: id = ${{item}} + 1
+            - write: {{path: {s3.url}/{target}, mode: replace, where: "id between ${{item}} and ${{item}} + 1"}}
+          foreach: [1, 2]
+    """
+    assert "the same rows" in str(project.failure(config, engine="spark"))
+
+
+def test_storage_reaches_the_workers_and_is_in_no_row(project, s3, s3_server, monkeypatch):
+    from pipecfg.engines.spark import sinks
+
+    collect, results = sinks.collect_results, []
+    monkeypatch.setattr(sinks, "collect_results", lambda *each: results.append(collect(*each)) or results[-1])
+    for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(f"AWS_{name}")
+    storage = f"storage: {{endpoint_url: '{s3_server}', key: someone, secret: hush-hush}}"
+    for target in ("a/", "b, format: delta"):
+        for rows in (OLD, ROW | {"id": [1]}):
+            write(project, f"path: {s3.url}/{target}, mode: upsert, key: id, {storage}", rows)
+        assert len(project.json(f"- read: {{path: {s3.url}/{target}, {storage}}}")) == 4
+    assert results and b"hush" not in pickle.dumps(results)

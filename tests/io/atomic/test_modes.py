@@ -3,7 +3,7 @@
 import gzip
 import os
 import shutil
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 
 import duckdb
@@ -194,3 +194,12 @@ def test_formulas(project, caplog):
     assert project.json("- read: r.csv") == [{"=name": text} for text in texts]
     write(project, {"=name": texts}, "path: r.csv, formulas: keep")
     assert pl.read_csv(project.folder / "r.csv").to_dict(as_series=False) == {"=name": texts}
+
+
+@pytest.mark.parametrize("target", ["r.parquet", "r, format: delta"])
+def test_a_change_may_bring_a_column_that_the_target_lacks(project, target):
+    options = f"path: {target}, new_columns: add"
+    write(project, {"id": [1, 2]}, options)
+    write(project, {"id": [2], "at": [datetime(2024, 3, 1, 9)]}, f"{options}, mode: upsert, key: id")
+    write(project, {"id": [3], "n": [1]}, f"{options}, mode: replace, where: n = 1")
+    assert sorted(row[0] for row in read(project, target.split(",")[0])) == [1, 2, 3]

@@ -9,7 +9,7 @@ from typing import Any
 import polars as pl
 
 from pipecfg.io.atomic import changes
-from pipecfg.io.atomic.merging import partition_goes
+from pipecfg.io.atomic.old_files import partition_goes
 from pipecfg.io.atomic.parts import GetRemoval, split_batch
 from pipecfg.io.atomic.workers import StoredFile, Workspace
 from pipecfg.io.formats.delta.types import as_compared, as_stored

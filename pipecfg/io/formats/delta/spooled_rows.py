@@ -43,8 +43,8 @@ class SpooledRows:
         if removal and removal.keys is not None:
             doomed = removal.keys
         elif removal:
-            names = [name for name in removal.columns if name in stored] or list(stored)[:1]
-            values = changes.only(self.place.scan(table), names).unique().collect()
+            own = (old := self.place.scan(table)).collect_schema().names()
+            values = changes.only(old, [name for name in removal.columns if name in own] or own[:1]).unique().collect()
             doomed = values.filter(removal.mask(self.place.label, as_compared(values.lazy(), removal)))
         else:
             doomed = changes.only(new, keys).unique().collect() if replaces_partitions else pl.DataFrame()
