@@ -163,6 +163,23 @@ def s3(s3_server):
     return Bucket(s3_server)
 
 
+@pytest.fixture
+def fetched(s3, monkeypatch):
+    """The path and the size of each object or range that the server sends."""
+    from moto.s3.responses import S3Response
+
+    sent, respond = [], S3Response.key_response
+
+    def record(self, request, *arguments):
+        response = respond(self, request, *arguments)
+        if request.method == "GET":
+            sent.append((request.path, len(response[2])))
+        return response
+
+    monkeypatch.setattr(S3Response, "key_response", record)
+    return sent
+
+
 @pytest.fixture(autouse=True)
 def _spark_where_marked(request):
     if request.node.get_closest_marker("spark"):

@@ -28,6 +28,7 @@ class CompressedFile(File):
     def __init__(self, archive: File, label: str, name: str, decompress: Decompressor) -> None:
         self.label, self.name, self.size, self.partition = label, name, archive.size, archive.partition
         self._archive, self._decompress = archive, decompress
+        self.in_store, self.stamp = archive.in_store, archive.stamp
 
     @property
     def is_preview(self) -> bool:

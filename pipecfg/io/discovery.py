@@ -15,11 +15,22 @@ from pipecfg.errors import DataError, NotFound
 from pipecfg.io.archives import unpack
 from pipecfg.io.atomic.journal import JOURNAL, half_written_error
 from pipecfg.io.files import File, snapshot
-from pipecfg.io.formats.registry import COMPRESSIONS, DELTA, PARQUET, format_by_suffix, format_of, suffix_of
+from pipecfg.io.formats.registry import (
+    COMPRESSIONS,
+    CSV,
+    DELTA,
+    JSON,
+    JSON_LINES,
+    PARQUET,
+    format_by_suffix,
+    format_of,
+    suffix_of,
+)
 from pipecfg.io.locations import Location, is_url
 from pipecfg.io.notices import report
 from pipecfg.io.table_folders import InDeltaTable, local_names, refuse_reading, remote_names
 from pipecfg.io.urls import RemoteFile, RemotePath
+from pipecfg.io.workers import has_workers, is_large
 from pipecfg.security.confinement import guard
 
 if TYPE_CHECKING:
@@ -116,13 +127,15 @@ def download_files(
 ) -> list[File]:
     """Download the files for `read`, or only the `new` ones, in name order. `format` picks among those of a folder.
 
-    Parquet files in an object store are left there, to be fetched in parts, unless the run is going to change them.
+    Files that can be read in parts are left in their store, unless the run is going to change them.
     """
     place = Location(remote.label, Path())
-    may_stay = remote.has_ranges and not new and not any(place.overlaps(Location(each, Path())) for each in outputs())
+    may_stay = remote.is_readable_anywhere and not any(place.overlaps(Location(each, Path())) for each in outputs())
     if (listing := remote.list_files()) is None:
-        if may_stay and _is_parquet(remote.label, format):
-            return [RemoteFile(remote, remote.label, remote.path, remote.version_of(remote.path))]
+        if may_stay and (has_workers() or _is_parquet(remote.label, format)):
+            version = remote.version_of(remote.path)
+            if (kept := _kept([RemoteFile(remote, remote.label, remote.path, version)], format, new)) is not None:
+                return kept
         [file] = remote.download()
         return [file] if new is None or new.wants(file.label, uuid4().hex, lambda: file) else []
     root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
@@ -138,11 +151,12 @@ def download_files(
         if new:
             return []
         raise DataError(f"no file to read was found at {remote.label}")
-    if new:
+    names = {remote.label_of(path.as_posix()): path.as_posix() for path in paths}
+    stored = [RemoteFile(remote, label, f"{root}/{name}", listing[1][name]) for label, name in names.items()]
+    if may_stay and (kept := _kept(stored, format, new)) is not None:
+        paths, files = [Path(names[file.label]) for file in kept], kept
+    elif new:
         paths, files = _download_new(remote, root, {path: listing[1][path.as_posix()] for path in paths}, new)
-    elif may_stay and all(_is_parquet(path.name, format) for path in paths):
-        names = [path.as_posix() for path in paths]
-        files = [RemoteFile(remote, remote.label_of(name), f"{root}/{name}", listing[1][name]) for name in names]
     else:
         files = remote.download(root, [path.as_posix() for path in paths])
     if len(files) > 1:
@@ -153,6 +167,27 @@ def download_files(
     for file, path in zip(files, paths, strict=True):
         file.partition = values_in(path.parts[:-1])
     return files
+
+
+def _kept(files: list[RemoteFile], format: str | None, new: "NewFiles | None") -> list[File] | None:
+    """Return the files to read, or the `new` ones, if they are to stay in their store.
+
+    Parquet files do, since a query may need little of them. Text does if it is for the workers to read.
+    """
+    is_parquet = all(_is_parquet(file.name, format) for file in files)
+    if is_parquet and files[0].remote.has_ranges and not new:
+        return [*files]
+    if not (has_workers() and (is_parquet or all(_is_text(file.name, format) for file in files))):
+        return None
+    stamps: dict[File, str] = {file: str(file.version) if file.stamp else uuid4().hex for file in files}
+    stamps = {file: stamp for file, stamp in stamps.items() if not (new and new.is_known(file.label, stamp))}
+    if not is_large(sum(file.size for file in stamps), in_store=True):
+        return None
+    return new.in_store(stamps) if new else [*files]
+
+
+def _is_text(name: str, format: str | None) -> bool:
+    return (format_of(name, format) if format else format_by_suffix(name)) in (CSV, JSON, JSON_LINES)
 
 
 def _is_parquet(name: str, format: str | None) -> bool:
@@ -183,7 +218,7 @@ def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[
     """Replace each archive by the tables in it. `format` picks among an archive's members."""
     tables: list[File] = []
     for file in files:
-        members = [file] if isinstance(file, RemoteFile) else unpack(file)
+        members = unpack(file)
         if len(members) > 1:
             paths = [PurePosixPath(member.label.removeprefix(f"{file.label}/")) for member in members]
             refuse_reading(label, {path.parent for path in paths}, partial(_member_names, paths))

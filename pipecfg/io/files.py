@@ -32,6 +32,8 @@ class File(ABC):
     partition: Mapping[str, str | None] = {}  # from the key=value folders above it
     charset: str | None = None  # that the server which sent it names
     start = 0  # where it is part of a larger file
+    in_store = False  # it has not been downloaded, so other machines can read it too
+    stamp: str | None = None  # a store's own version of it, which differs if the bytes do
 
     @property
     def stored(self) -> "File":
@@ -76,7 +78,7 @@ class MemoryFile(File):
         return io.BytesIO(self._content)
 
     def chunks(self, size: int) -> Iterator[bytes]:
-        return _line_chunks(lambda count, start: self._content[start : start + count], size, self.size)
+        return line_chunks(lambda count, start: self._content[start : start + count], size, self.size)
 
     def content(self) -> bytes:
         return self._content
@@ -115,12 +117,12 @@ class DiskFile(File):
                 self.check()
                 return chunk
 
-            yield from _line_chunks(read, size, self.size)
+            yield from line_chunks(read, size, self.size)
 
     def spans(self, size: int) -> Sequence[File]:
         boundaries = [0]
         with self.open() as stream:
-            for offset in range(size, self.size, size):
+            for offset in even_cuts(self.size, size):
                 stream.seek(offset)
                 if stream.readline(1 << 20).endswith(b"\n") and boundaries[-1] < stream.tell() < self.size:
                     boundaries.append(stream.tell())
@@ -198,6 +200,16 @@ class PreviewFile(File):
         return self._stored.spans(size)
 
 
+def even_cuts(total: int, size: int) -> list[int]:
+    """Return the offsets that divide so many bytes into equal parts of about this size.
+
+    >>> even_cuts(100, 30), even_cuts(100, 90)
+    ([33, 66], [])
+    """
+    count = round(total / size)
+    return [total * number // count for number in range(1, count)]
+
+
 def head_only(files: Sequence[File]) -> bool:
     """Return whether a format must not read these files whole: the checker has opened them, and they are large."""
     if not files[0].is_preview:
@@ -216,7 +228,7 @@ def _reading(label: str) -> Iterator[None]:
         raise DataError(f"{label} cannot be read: {error.strerror}") from error
 
 
-def _line_chunks(read: Callable[[int, int], bytes], size: int, total: int) -> Iterator[bytes]:
+def line_chunks(read: Callable[[int, int], bytes], size: int, total: int) -> Iterator[bytes]:
     """Yield chunks that end with a line if one ends nearby, which spares a text reader from copying them."""
     start, near = 0, min(size, 16 << 10)
     while start < total:

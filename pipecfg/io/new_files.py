@@ -1,7 +1,8 @@
-"""Picks the files that an incremental `read` has not had yet."""
+"""Picks the files or the rows that an incremental `read` has not had yet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import date, datetime
 from functools import partial
 
 import polars as pl
@@ -11,10 +12,19 @@ from pipecfg.errors import DataError, UsageError
 from pipecfg.io.files import File, MemoryFile
 from pipecfg.io.notices import report
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
+from pipecfg.io.workers import on_workers
 from pipecfg.protocols import Increment, NothingNew
-from pipecfg.tables.source_sink import SchemaChanged, Source
+from pipecfg.tables.columns import DATE, INTEGER, TIMESTAMP, TIMESTAMPTZ
+from pipecfg.tables.expr.functions import call
+from pipecfg.tables.expr.tree import Column, Literal
+from pipecfg.tables.plan import Filter, Plan
+from pipecfg.tables.source_sink import SchemaChanged, Source, Work
 
 IsNewFile = Callable[[str, str, Callable[[], str]], bool]  # as in `Increment`
+
+
+class _DigestNeeded(Exception):
+    """The stamp of a file does not tell whether it is new."""
 
 
 class NewFiles:
@@ -28,6 +38,26 @@ class NewFiles:
         """Return whether a file is new. `stamp` must have been taken before `fetch` is called."""
         return self._is_new_file(label, stamp, partial(self._note, label, fetch))
 
+    def is_known(self, label: str, stamp: str) -> bool:
+        """Return whether the run can tell from the stamp alone that it has had a file."""
+
+        def digest() -> str:
+            raise _DigestNeeded
+
+        try:
+            return not self._is_new_file(label, stamp, digest)
+        except _DigestNeeded:
+            return False
+
+    def in_store(self, stamps: Mapping[File, str]) -> list[File]:
+        """Return the new ones of these files, whose bytes the workers compare. A later change is an error to read."""
+        digests = on_workers([Work(partial(_digest, file), file.size) for file in stamps])
+        return [
+            file
+            for (file, stamp), digest in zip(stamps.items(), digests, strict=True)
+            if self._is_new_file(file.label, stamp, partial(str, digest))
+        ]
+
     def verified(self, files: Sequence[File]) -> list[File]:
         """Return the wanted files as they will be read. An empty one is left until it has been filled."""
         for file in files:
@@ -40,6 +70,16 @@ class NewFiles:
     def _note(self, label: str, fetch: Callable[[], File]) -> str:
         self._digests[label] = _digest(fetch())
         return self._digests[label]
+
+
+def without_old_rows(increment: Increment, plan: Plan) -> Plan:
+    """Leave out the rows below the mark, if that is of the column's own kind. The run sorts out any others."""
+    since, dtype = increment.since, plan.columns.get(increment.column or "")
+    moment = TIMESTAMPTZ if getattr(since, "tzinfo", None) else TIMESTAMP
+    if dtype is None or dtype != {int: INTEGER, date: DATE, datetime: moment}.get(type(since)):
+        return plan
+    column = Column(dtype, increment.column or "")
+    return Filter(plan, call("or", call(">=", column, Literal(dtype, since)), call("is_null", column)))
 
 
 def without_appended(files: Sequence[File], increment: Increment, open_file: Callable[[File], Source]) -> list[File]:

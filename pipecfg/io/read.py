@@ -27,7 +27,7 @@ from pipecfg.io.discovery import (
     unpack_files,
 )
 from pipecfg.io.files import File, PreviewFile
-from pipecfg.io.formats.registry import DELTA, format_of
+from pipecfg.io.formats.registry import DELTA, PARQUET, format_of
 from pipecfg.io.locations import Location, is_url, public_url
 from pipecfg.io.new_files import NewFiles, without_appended
 from pipecfg.io.read_options import ReadOptions
@@ -235,7 +235,7 @@ def _open(label: str, stored: Sequence[File], options: ReadOptions) -> Source:
         raise UsageError(message, label)
     [format] = formats.values()
     options.check_format(format.title or format.name, format.read_options)
-    if isinstance(files[0], RemoteFile):
+    if format is PARQUET and isinstance(files[0], RemoteFile):
         from pipecfg.io.formats.parquet.remote import RemoteParquetSource
 
         return RemoteParquetSource(label, cast(list[RemoteFile], files), options)

@@ -1,18 +1,21 @@
 """Lists and downloads the files at a URL: with httpx for HTTP, and with fsspec for other schemes."""
 
+import io
 import os
 import re
 import tempfile
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
 
 from pipecfg.errors import DataError, Refused, UsageError
-from pipecfg.io.files import DiskFile, File, RangeStream, snapshot
+from pipecfg.io.files import DiskFile, File, RangeStream, even_cuts, line_chunks, snapshot
 from pipecfg.io.locations import URL, is_web, public_url
 from pipecfg.io.store_credentials import portable_storage
 from pipecfg.security.confinement import guard
@@ -20,6 +23,7 @@ from pipecfg.security.redaction import CREDENTIAL
 
 TIMEOUT = 60  # seconds without an answer
 TAIL_BYTES = 64 << 10  # as many as pyarrow asks for to find a footer
+MIN_REQUEST_BYTES, MAX_REQUEST_BYTES = 256 << 10, 64 << 20  # for a file that is read in order
 _VERSION = ("size", "ETag", "etag", "mtime", "modify")  # what stores tell of a file that changes when it does
 
 
@@ -91,9 +95,15 @@ class RemotePath:
         """Whether it is in an object store, which gives any part of a file."""
         return not is_web(self._url) and bool(self._file_system.async_impl)
 
+    @property
+    def is_readable_anywhere(self) -> bool:
+        """Whether other machines can read any part of its files."""
+        return not is_web(self._url) and self._url.partition(":")[0].lower() not in ("memory", "ftp")
+
     def version_of(self, path: str) -> list[Any]:
         """Return what `list_files` would tell of a file, its size first."""
         with self._wrap_errors():
+            self._file_system.invalidate_cache(path)
             return list(map(self._file_system.info(path).get, _VERSION))
 
     def fetch(self, path: str, start: int, end: int) -> bytes:
@@ -170,14 +180,24 @@ class RemotePath:
 
 
 class RemoteFile(File):
-    """A file that stays in its store. Each read is a request, but for its last bytes, which are kept."""
+    """A file that stays in its store, or a range of it."""
+
+    in_store = True
 
     def __init__(self, remote: RemotePath, label: str, path: str, version: list[Any]) -> None:
         self.remote, self.label, self.name, self.path = remote, label, label, path
         self.version, self.size = version, version[0]
+        self.stamp = repr([label, *version]) if any(version[1:]) else None
         self._tail = b""
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_tail": b""}
+
     def open(self) -> BinaryIO:
+        return io.BufferedReader(RangeStream(_ReadAhead(self).read, self.size), MIN_REQUEST_BYTES // 4)
+
+    def open_sparse(self) -> BinaryIO:
+        """Return a stream for which each read is a request, but for the last bytes. It does not notice a change."""
         return cast(BinaryIO, RangeStream(self._read, self.size))
 
     def _read(self, count: int, start: int) -> bytes:
@@ -186,6 +206,66 @@ class RemoteFile(File):
         if (offset := start - self.size + len(self._tail)) >= 0:
             return self._tail[offset : offset + count]
         return self.remote.fetch(self.path, start, min(start + count, self.size))
+
+    def fetch(self, start: int, end: int) -> bytes:
+        """Return some bytes, and make sure that they are those of the version which was listed."""
+        try:
+            return self.remote.fetch(self.path, start, end)
+        finally:
+            # A store may quote a tag in one answer and not in another, or leave a field out.
+            pairs = zip(self.version, self.remote.version_of(self.path), strict=True)
+            if any(None not in pair and len({str(each).strip('"') for each in pair}) > 1 for pair in pairs):
+                raise DataError(f"{self.label} has changed while it was being read; run the pipeline again")
+
+    def chunks(self, size: int) -> Iterator[bytes]:
+        if self.size < self.version[0]:
+            return self._own_lines(size)
+        return line_chunks(_ReadAhead(self, behind=size).read, size, self.size)
+
+    def spans(self, size: int) -> Sequence[File]:
+        """Split the file without reading it. A range has the lines that begin in it."""
+        spans = []
+        for start, stop in pairwise([0, *even_cuts(self.size, size), self.size]):
+            spans.append(span := copy(self))
+            span.start, span.size = start, stop - start
+        return spans
+
+    def _own_lines(self, size: int) -> Iterator[bytes]:
+        position, last, total = max(self.start - 1, 0), self.start + self.size - 1, self.version[0]
+        has_begun = not self.start
+        while position < total and (has_begun or position < last):
+            beyond = max(position, last) + max(TAIL_BYTES, position - last)  # most last lines end within the request
+            end = position + MAX_REQUEST_BYTES if beyond - position > MAX_REQUEST_BYTES * 1.25 else beyond
+            data = self.fetch(position, min(end, total))
+            after_last = data.find(b"\n", max(last - position, 0)) + 1
+            start, stop = 0 if has_begun else data.find(b"\n") + 1, after_last or len(data)
+            has_begun = has_begun or start > 0
+            while has_begun and start < stop:
+                cut = stop if stop - start <= size else data.rfind(b"\n", start, start + size) + 1 or start + size
+                yield data[start:cut]
+                start = cut
+            position, data = total if after_last else min(end, total), b""
+
+
+class _ReadAhead:
+    """Reads a file in requests that grow for as long as it is read in order. It may be asked for bytes `behind`."""
+
+    def __init__(self, file: RemoteFile, behind: int = 0) -> None:
+        self._file, self._behind = file, behind
+        self._data, self._start, self._fetched = b"", 0, 0
+
+    def read(self, count: int, start: int) -> bytes:
+        end = self._start + len(self._data)
+        if not self._start <= start <= end + self._behind:
+            self._data, self._start, self._fetched, end = b"", start, 0, start
+        if end < min(start + count, self._file.size):
+            ahead = self._fetched * (4 if self._fetched > 4 * MIN_REQUEST_BYTES else 1)
+            stop = max(start + count, end + min(max(ahead, MIN_REQUEST_BYTES), MAX_REQUEST_BYTES))
+            first = max(start - self._behind, self._start)
+            self._data = self._data[first - self._start :]
+            self._data += self._file.fetch(end, min(stop, self._file.size))
+            self._start, self._fetched = first, self._fetched + stop - end
+        return self._data[start - self._start : start - self._start + count]
 
 
 def _secrets_in(options: Mapping[str, Any]) -> Iterator[str]:

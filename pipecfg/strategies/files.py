@@ -8,7 +8,9 @@ from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.io.conditions import Condition
 from pipecfg.io.locations import is_web
 from pipecfg.io.loop_writes import LoopItem
+from pipecfg.io.new_files import without_old_rows
 from pipecfg.io.read import OpenSources, ReadOptions, open_new_files
+from pipecfg.io.workers import has_workers
 from pipecfg.io.write_options import Mode, WriteOptions
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
 from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
@@ -106,6 +108,8 @@ def read(
     if note := opened.note():
         context.note(note)
     rows = LazyTable(lambda: Scan(opened))
+    if path and context.increment and has_workers():  # or all the old rows would be brought to the driver
+        rows = rows.then(partial(without_old_rows, context.increment))
     if context.rejects:
         rejected = opened.rejected()
         rejected.made_of = opened.made_of and (opened.made_of[0], (opened.made_of[1], "rejected"))

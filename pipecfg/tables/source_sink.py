@@ -1,8 +1,9 @@
 """The two ends of a plan: where rows come from, and where they go."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import polars as pl
 
@@ -10,7 +11,24 @@ from pipecfg.errors import DataError
 from pipecfg.protocols import Receipt
 from pipecfg.tables.columns import TEXT, Columns
 
-Piece = Callable[[], Iterator[pl.DataFrame]]  # some consecutive rows of a source; it can be pickled
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Work(Generic[Value]):
+    """A call that can be pickled for another process."""
+
+    call: Callable[[], Value]
+    size: int  # roughly, the bytes that it reads
+
+    def __call__(self) -> Value:
+        return self.call()
+
+
+Notes = Mapping[str, tuple[Sequence[str], Sequence[str]]]  # for a file, what was left out and what was assumed
+PieceRows = Generator[pl.DataFrame, None, Notes | None]
+Piece = Work[PieceRows]  # some consecutive rows of a source
+Predicate = Callable[[], pl.Expr | None]  # gives a test that every wanted row passes
 
 
 class Source(ABC):
@@ -34,12 +52,23 @@ class Source(ABC):
         """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
         return self.scan()
 
-    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+    def shared_bytes(self) -> int:
+        """Return the size of a source without `made_of`, if it is for other processes to read in `pieces`."""
+        return 0
+
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
         """Split the rows into pieces of `size` bytes, or else of one file, that other processes can read.
 
-        A piece relies on the guessed types and on where it starts. If any fails, only `scan` can tell what is wrong.
+        A piece relies on the guessed types and on where it starts, so only a whole file's error means anything.
         """
         return None
+
+    def correct(self, names: Sequence[str]) -> bool:
+        """After a piece has failed: find out how these columns are to be read. Return whether a guess was wrong."""
+        return False
+
+    def take_notes(self, notes: Notes) -> None:  # noqa: B027
+        """Keep for `note` what a piece has left out or assumed."""
 
     def version(self) -> str | None:
         """Return a text that differs if the rows do; None if that cannot be told."""
@@ -48,8 +77,9 @@ class Source(ABC):
         if self.made_of is None:
             return str(self.scan().select(pl.len(), pl.struct(pl.all()).hash().sum().alias(" sum")).collect().row(0))
         digest = xxh3_128()
-        for chunk in (chunk for file in self.made_of[0] for chunk in file.chunks(8 << 20)):
-            digest.update(chunk)
+        for file in self.made_of[0]:
+            for chunk in [file.stamp.encode()] if file.stamp else file.chunks(8 << 20):
+                digest.update(chunk)
         return digest.hexdigest()
 
     def finish(self) -> None:  # noqa: B027

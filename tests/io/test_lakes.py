@@ -250,23 +250,6 @@ def test_delta_on_spark(project):
     assert sorted(pl.read_delta(project.folder / "u")["id"]) == [2, 3]
 
 
-@pytest.fixture
-def fetched(s3, monkeypatch):
-    """The path and the size of each object or range that the server sends."""
-    from moto.s3.responses import S3Response
-
-    sent, respond = [], S3Response.key_response
-
-    def record(self, request, *arguments):
-        response = respond(self, request, *arguments)
-        if request.method == "GET":
-            sent.append((request.path, len(response[2])))
-        return response
-
-    monkeypatch.setattr(S3Response, "key_response", record)
-    return sent
-
-
 def put(s3, key, rows, **options):
     pl.DataFrame(rows).write_parquet(data := io.BytesIO(), **options)
     s3.client.put_object(Bucket=s3.name, Key=key, Body=data.getvalue())

@@ -16,6 +16,7 @@ from pipecfg.engines.spark.checkpoints import CheckpointSink, CheckpointSource
 from pipecfg.engines.spark.frames import SparkFrame, computed_now, from_polars, to_polars
 from pipecfg.engines.spark.operations import FEW_ROWS, limit, translate
 from pipecfg.engines.spark.polars_fallback import WorkerError
+from pipecfg.engines.spark.pushdown import required_conditions
 from pipecfg.engines.spark.spark_sql import SqlTranslator
 from pipecfg.errors import DataError
 from pipecfg.protocols import current_step
@@ -124,7 +125,7 @@ def _run_query(targets: Targets, translator: SqlTranslator) -> list[QueryResult]
             if isinstance(error, WorkerError):
                 error.culprit = next((plan for plan in to_compute(*roots) if id(plan) == error.args[1]), None)
             for source in () if isinstance(error, SourceError) else scanned:  # a wrong guess may be the cause
-                sources.finish(source, failed=True)
+                sources.finish(source, error)
             raise
         with errors.translate_errors():
             for source in scanned:
@@ -144,6 +145,7 @@ def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: Exit
     plans = to_compute(*roots)
     consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
+    conditions = required_conditions(plans, roots)
     frames: dict[Plan, SparkFrame] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
@@ -153,7 +155,7 @@ def build_frames(roots: Sequence[Plan], translator: SqlTranslator, cleanup: Exit
         elif isinstance(plan, Query):  # which has no table, or the step would have been refused
             frame = from_polars(local.compute([(plan, None)])[0].frame, names)
         elif isinstance(plan, Scan):
-            frame = sources.scan(plan.source, used[plan])
+            frame = sources.scan(plan.source, used[plan], conditions[plan])
         elif (
             isinstance(plan, Limit)
             and isinstance(sort := plan.parent, Sort)

@@ -1,17 +1,16 @@
 """Reads sources as distributed tables. The workers read large files in pieces; the driver reads and sends the rest.
 
-The workers only report whether a piece could be read. If one could not, the driver scans the source: it corrects a type
-or raises the exact error, and if it finds nothing wrong, the next slower read mode is used.
+A piece that fails does not tell why. The workers then find the true types. If those were right, they read whole files
+instead of ranges, and if one of these fails, the driver reads that one to raise the exact error.
 """
 
+import json
 import logging
 import threading
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
 from weakref import WeakKeyDictionary
 
 import polars as pl
@@ -20,13 +19,14 @@ from pyspark.sql.functions import collect_set
 
 from pipecfg.engines.spark.checkpoints import CheckpointSource
 from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions
+from pipecfg.engines.spark.pushdown import as_predicate, filter_all, infallible
 from pipecfg.engines.spark.tasks import Tasks, task_bytes
 from pipecfg.errors import DataError
-from pipecfg.io import files
-from pipecfg.io.locations import is_url
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
-from pipecfg.tables.columns import INTEGER, Columns
-from pipecfg.tables.source_sink import SchemaChanged, Source
+from pipecfg.io.workers import shared_bytes
+from pipecfg.tables.columns import INTEGER, TEXT, Columns
+from pipecfg.tables.expr.tree import Expression
+from pipecfg.tables.source_sink import Notes, Piece, PieceRows, SchemaChanged, Source, SourceError
 
 _ROW_BITS = 40  # a row's position is its task's number, followed by its own
 _REPORT = internal_name("_report")
@@ -42,41 +42,56 @@ class _ReadMode(IntEnum):
 @dataclass(frozen=True)
 class _WorkerScan:
     names: Sequence[str]
-    tasks: Tasks[Iterator[pl.DataFrame]]
+    pieces: Sequence[Piece]
+    tasks: Tasks[PieceRows]
     reports: Observation  # from the tasks that have been read to their end
+    failure: str  # the error that a task raises
 
 
 _read_modes: WeakKeyDictionary[Source, _ReadMode] = WeakKeyDictionary()
 _unfinished: WeakKeyDictionary[Source, list[_WorkerScan]] = WeakKeyDictionary()
 
 
-def scan(source: Source, used: set[str]) -> SparkFrame:
+def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) -> SparkFrame:
+    """Return the source's rows. Those that do not meet the `conditions` may be left out."""
     names = [name for name in source.columns if name in used]
     if isinstance(source, CheckpointSource):
         return source.frame.select_columns(names)
-    size = sum(file.size for file in source.made_of[0]) if source.made_of and not is_url(source.label) else 0
-    mode = _read_modes.get(source, _ReadMode.SPANS)
-    if size > files.MAX_HELD_BYTES and mode < _ReadMode.DRIVER:
-        pieces = source.pieces(names, task_bytes(size) if mode is _ReadMode.SPANS else None)
-        if pieces:
-            worker_scan = _WorkerScan(names, Tasks(pieces, [size // len(pieces)] * len(pieces)), Observation())
-            _unfinished.setdefault(source, []).append(worker_scan)
-            rows = size // (4 * len(source.columns) + 4)
-            return _read_on_workers(worker_scan, {name: source.columns[name] for name in names}, rows)
-    with stop_readers_on_exit():
-        wanted = pl.selectors.by_name(names or list(source.columns)[:1])
-        return from_polars(source.scan_of(used).select(wanted).collect(engine="streaming"), names)
+    columns, mode = {name: source.columns[name] for name in names}, _read_modes.get(source, _ReadMode.SPANS)
+    size = shared_bytes(source.made_of[0]) if source.made_of else source.shared_bytes()
+    pieces = None
+    if size and mode < _ReadMode.DRIVER:
+        span_bytes = task_bytes(size) if mode is _ReadMode.SPANS else None
+        pieces = source.pieces(names, span_bytes, lambda: as_predicate(conditions, columns))
+    if pieces is None:
+        with stop_readers_on_exit():
+            rows = filter_all(source.scan_of(used), infallible(conditions))
+            wanted = pl.selectors.by_name(names or list(source.columns)[:1])
+            return from_polars(rows.select(wanted).collect(engine="streaming"), names)
+    if not pieces:
+        return from_polars(pl.DataFrame(schema=columns))
+    failure = f"Spark's workers could not read a part of {source.label}"
+    worker_scan = _WorkerScan(names, pieces, Tasks(pieces), Observation(), failure)
+    _unfinished.setdefault(source, []).append(worker_scan)
+    estimated_rows = sum(piece.size for piece in pieces) // (4 * len(source.columns) + 4)
+    return _read_on_workers(worker_scan, columns, infallible(conditions), estimated_rows)
 
 
-def finish(source: Source, failed: bool = False) -> None:
-    """Verify the source after a query. Call it after a failure too, since a wrongly guessed type may be the cause."""
+def finish(source: Source, error: Exception | None = None) -> None:
+    """Verify the source after a query. Call it after an `error` too, since a wrongly guessed type may be the cause."""
     for worker_scan in _unfinished.pop(source, ()):
-        if not _all_pieces_readable(worker_scan, failed):
-            _read_on_driver(source, worker_scan.names)
-            _read_modes[source] = mode = _ReadMode(_read_modes.get(source, _ReadMode.SPANS) + 1)
-            if mode is _ReadMode.DRIVER:
+        mode = _read_modes.get(source, _ReadMode.SPANS)
+        has_failed = mode is _ReadMode.SPANS and str(error) == worker_scan.failure
+        unreadable = None if has_failed else _first_unreadable(source, worker_scan, error)
+        if not (has_failed or unreadable):
+            continue
+        source.finish()  # the files may have changed
+        if not source.correct(worker_scan.names):
+            if unreadable and mode is _ReadMode.FILES:
+                _read_on_driver(source, unreadable)
                 logging.getLogger("pipecfg").warning(f"Spark's workers cannot read {source.label}, so it is sent")
-            raise SchemaChanged
+            _read_modes[source] = _ReadMode(mode + 1)
+        raise SchemaChanged
     source.finish()
 
 
@@ -85,24 +100,27 @@ def abandon(source: Source) -> None:
     source.abandon()
 
 
-def _read_on_workers(worker_scan: _WorkerScan, columns: Columns, estimated_rows: int) -> SparkFrame:
+def _read_on_workers(
+    worker_scan: _WorkerScan, columns: Columns, conditions: Sequence[Expression], estimated_rows: int
+) -> SparkFrame:
     """Return the rows. Each task ends with one more, its report, which Spark observes and then drops."""
     start, tasks_of = worker_scan.tasks.start(range(len(worker_scan.tasks.groups)), estimated_rows)
-    order_column, names = internal_name(start.order[0]), list(columns)
-    with_report = {**columns, _REPORT: INTEGER}
+    order_column, names, failure = internal_name(start.order[0]), list(columns), worker_scan.failure
+    with_report = {**columns, _REPORT: TEXT}
     blank = pl.DataFrame(schema={**with_report, order_column: INTEGER}).clear(1)
 
     def read(batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         try:
             for number, pieces in tasks_of(batches):
-                first = number << _ROW_BITS
-                for rows in (rows for piece in pieces for rows in piece()):
+                first, notes = number << _ROW_BITS, list[Notes]()
+                for rows in (rows for piece in pieces for rows in _noting(piece(), notes)):
+                    rows = filter_all(rows.lazy(), conditions).collect() if conditions else rows
                     positions = pl.int_range(first, first + rows.height, dtype=INTEGER, eager=True).alias(order_column)
                     yield pl.DataFrame([*map(rows.get_column, names), positions, blank[_REPORT].clear(rows.height)])
                     first += rows.height
-                yield blank.with_columns(pl.Series(_REPORT, [number]))
-        except Exception as error:  # its own line numbers and types mean nothing, and `finish` finds the true cause
-            raise DataError(f"Spark's workers could not read a part of the input ({type(error).__name__})") from None
+                yield blank.with_columns(pl.Series(_REPORT, [json.dumps([number, notes])]))
+        except Exception:  # its own line numbers and types mean nothing, and `finish` finds the true cause
+            raise DataError(failure) from None
 
     frame = map_partitions(start, read, with_report)
     report = frame.names[_REPORT]
@@ -110,9 +128,21 @@ def _read_on_workers(worker_scan: _WorkerScan, columns: Columns, estimated_rows:
     return replace(frame, data=data).select_columns(names)
 
 
-def _reports(observation: Observation) -> list[int]:
-    """Return what the tasks of a successful query have reported."""
-    reports: list[int] = []
+def _noting(rows: PieceRows, notes: list[Notes]) -> Iterator[pl.DataFrame]:
+    if noted := (yield from rows):
+        notes.append(noted)
+
+
+def _notes_of(rows: PieceRows) -> list[Notes]:
+    notes: list[Notes] = []
+    for _ in _noting(rows, notes):
+        pass
+    return notes
+
+
+def _reports(observation: Observation) -> dict[int, list[Notes]]:
+    """Return the notes of the tasks that a successful query has read to their end."""
+    reports: list[str] = []
 
     def wait() -> None:
         with suppress(Exception):  # Spark had no need of the source
@@ -120,19 +150,23 @@ def _reports(observation: Observation) -> list[int]:
 
     (thread := threading.Thread(target=wait, daemon=True)).start()
     thread.join(_REPORT_TIMEOUT)
-    return reports
+    return dict(sorted(map(json.loads, reports)))
 
 
-def _all_pieces_readable(worker_scan: _WorkerScan, failed: bool) -> bool:
-    """Read the pieces that the query skipped, so that a `limit` hides no error. Return whether all can be read."""
-    tasks, done = worker_scan.tasks, set(() if failed else _reports(worker_scan.reports))
-    if not (unread := [number for number in range(len(tasks.groups)) if number not in done]):
-        return True
-    return len(tasks.run(unread, partial(deque, maxlen=0))) == sum(len(tasks.groups[number]) for number in unread)
+def _first_unreadable(source: Source, worker_scan: _WorkerScan, error: Exception | None) -> Piece | None:
+    """Read the pieces that the query skipped, so that a `limit` hides no error. Return the first that fails."""
+    tasks, reports = worker_scan.tasks, {} if error else _reports(worker_scan.reports)
+    unread = [number for number in range(len(tasks.groups)) if number not in reports]
+    read = tasks.run(unread, _notes_of) if unread else {}
+    for index in (index for number in unread for index in tasks.groups[number] if index not in read):
+        return worker_scan.pieces[index]
+    for notes in (notes for each in (*reports.values(), *read.values()) for notes in each):
+        source.take_notes(notes)
+    return None
 
 
-def _read_on_driver(source: Source, names: Sequence[str]) -> None:
-    with stop_readers_on_exit():
-        counts = pl.selectors.by_name(names).null_count().name.prefix("_")
-        source.scan_of(names).select(pl.len(), counts).collect(engine="streaming")
-    source.finish()
+def _read_on_driver(source: Source, piece: Piece) -> None:
+    try:
+        _notes_of(piece())
+    except DataError as error:
+        raise SourceError(source, str(error)) from error

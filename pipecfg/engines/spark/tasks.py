@@ -5,23 +5,25 @@ import pickle
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 import polars as pl
-import pyarrow as pa
 from pyspark.sql.functions import broadcast
 
 from pipecfg.engines.spark import session
-from pipecfg.engines.spark.frames import SparkFrame, internal_name, unique_name
+from pipecfg.engines.spark.cancellation import run_cancellable
+from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, unique_name
 from pipecfg.engines.spark.partition_results import collect_results
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.urls import RemotePath
+from pipecfg.tables.source_sink import Work
 
 Value = TypeVar("Value")
 Call = Callable[[], Value]
 TaskReader = Callable[[Iterator[pl.DataFrame]], Iterator[tuple[int, list[Call[Value]]]]]
 
-TASK_BYTES = 128 << 20  # of input, at most
+MIN_TASK_BYTES, MAX_TASK_BYTES = 256 << 10, 128 << 20  # of input
 CALL_BYTES = 64 << 10  # what opening a file counts for
 MAX_CLOSURE_BYTES = 1 << 20  # of calls that go to every task; more are joined to the tasks as rows
 
@@ -29,13 +31,24 @@ MAX_CLOSURE_BYTES = 1 << 20  # of calls that go to every task; more are joined t
 def task_bytes(total: int) -> int:
     """Return the size of a task, such that so many bytes keep all slots busy for a whole number of rounds."""
     slots = session.parallelism()
-    return total // (slots * (total // (slots * TASK_BYTES) + 1)) + 1
+    return max(total // (slots * (total // (slots * MAX_TASK_BYTES) + 1)) + 1, MIN_TASK_BYTES)
+
+
+def run_on_workers(work: Sequence[Work[Value]]) -> dict[int, Value]:
+    """Return the results of the work that succeeds, by index."""
+
+    def run() -> dict[int, Value]:
+        tasks = Tasks(work)
+        return tasks.run(range(len(tasks.groups)))
+
+    return run_cancellable(run) if work else {}
 
 
 class Tasks(Generic[Value]):
-    """Consecutive calls, in groups of about equal size. `sizes` are the bytes that each call reads."""
+    """Consecutive calls, in groups of about equal size."""
 
-    def __init__(self, calls: Sequence[Call[Value]], sizes: Sequence[int]) -> None:
+    def __init__(self, work: Sequence[Work[Value]]) -> None:
+        sizes = [each.size for each in work]
         step, reached = task_bytes(sum(sizes) + CALL_BYTES * len(sizes)), 0
         groups: dict[int, list[int]] = {}
         for index, size in enumerate(sizes):
@@ -43,7 +56,7 @@ class Tasks(Generic[Value]):
             reached += size + CALL_BYTES
         self.groups = list(groups.values())  # the calls' indices
         self._pickler = _Pickler()
-        self._packed = [self._pickler.dumps([calls[index] for index in group]) for group in self.groups]
+        self._packed = [self._pickler.dumps([work[index].call for index in group]) for group in self.groups]
 
     def start(self, numbers: Sequence[int], rows: int = 0) -> tuple[SparkFrame, TaskReader[Value]]:
         """Return a frame with a partition for each of these tasks, and what gives a partition's number and calls.
@@ -51,21 +64,21 @@ class Tasks(Generic[Value]):
         Spark sizes a range by its length, whatever is filtered out. So it takes the frame to have these many `rows`,
         and does not broadcast what is made of a large one.
         """
-        spark, place, column, pickler = session.spark(), unique_name(), unique_name(), self._pickler
-        packed, step = [self._packed[number] for number in numbers], rows // len(numbers) + 1
-        data = spark.range(0, step * len(numbers), 1, len(numbers)).where(f"id % {step} = 0")
-        data = data.selectExpr(f"id div {step} as {place}")
-        if as_rows := sum(map(len, packed)) > MAX_CLOSURE_BYTES:
-            table = pa.table({place: pa.array(range(len(packed)), pa.int64()), column: packed})
-            data, packed = data.join(broadcast(spark.createDataFrame(table)), place, "left"), []
+        packed, step, pickler = [self._packed[number] for number in numbers], rows // len(numbers) + 1, self._pickler
+        data = session.spark().range(0, step * len(numbers), 1, len(numbers)).where(f"id % {step} = 0")
+        place = unique_name()
+        frame = SparkFrame(data.selectExpr(f"id div {step} as {place}"), {}, (place,), {}, is_sorted=True)
+        if sum(map(len, packed)) > MAX_CLOSURE_BYTES:
+            sent, packed = from_polars(pl.DataFrame({"calls": packed})), []
+            data = frame.data.join(broadcast(sent.data.withColumnRenamed(sent.order[0], place)), place, "left")
+            frame = replace(sent, data=data, order=(place,))
 
         def read(batches: Iterator[pl.DataFrame]) -> Iterator[tuple[int, list[Call[Value]]]]:
             for row in (row for batch in batches for row in batch.iter_rows(named=True)):
                 index = row[internal_name(place)]
-                yield numbers[index], pickler.loads(row["calls"] if as_rows else packed[index])
+                yield numbers[index], pickler.loads(packed[index] if packed else row["calls"])
 
-        names, columns = ({"calls": column}, {"calls": pl.Binary()}) if as_rows else ({}, {})
-        return SparkFrame(data, names, (place,), columns, is_sorted=True), read
+        return frame, read
 
     def run(self, numbers: Sequence[int], then: Callable[[Value], Any] = lambda value: value) -> dict[int, Any]:
         """Make the calls of these tasks, and return the results by index. A task ends at its first failure."""
@@ -99,7 +112,7 @@ class _Pickler:
 
         class Pickler(pickle.Pickler):
             def persistent_id(self, each: object) -> int | None:
-                if type(each) not in (RemotePath, ReadOptions):
+                if not isinstance(each, (RemotePath, ReadOptions)):
                     return None
                 if places.setdefault(id(each), len(kept)) == len(kept):
                     kept.append(each)

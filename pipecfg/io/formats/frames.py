@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Container, Mapping, Sequence
+from copy import copy
 from itertools import accumulate
 from typing import BinaryIO
 
@@ -49,6 +50,13 @@ class StackedSchema:
         """Refuse to use a column that seems to have another name in some of the files."""
         for name in (name for name in self._suspected_renames if name in used):
             raise SourceError(source, self._suspected_renames[name])
+
+    def only(self, index: int) -> "StackedSchema":
+        """Return what conforms the file at `index` alone, as the first. It is small enough to send with each piece."""
+        one = copy(self)
+        one._labels, one._names = [self._labels[index]], [self._names[index]]
+        one.constants = {name: each.gather(index) for name, each in self.constants.items()}
+        return one
 
     def conform(self, index: int, rows: pl.LazyFrame) -> pl.LazyFrame:
         """Return the rows of the file at `index` with all the stacked columns, in their common types."""

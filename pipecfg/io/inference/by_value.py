@@ -30,6 +30,7 @@ class WrittenColumn(Written):
     _options: ReadOptions
     _marks: str  # that are ambiguous
     _floats: Spelling | None = None  # its spelling, if it is guessed to hold floats
+    _different: Callable[[], pl.Series] | None = None  # gives its `different_cells` in a quicker way
 
     @classmethod
     def in_memory(cls, name: str, cells: pl.Series) -> "WrittenColumn":
@@ -87,8 +88,13 @@ class WrittenColumn(Written):
         return (unnamed_column(batch.cells, self._name) for batch in self._batches())
 
     def _different_cells(self) -> pl.Series:
-        parts = (cells.drop_nulls().unique(maintain_order=True) for cells in self._cells())
-        return pl.concat([pl.Series(dtype=TEXT), *parts]).unique(maintain_order=True)
+        return self._different() if self._different else different_cells(self._cells())
+
+
+def different_cells(parts: Iterable[pl.Series]) -> pl.Series:
+    """Return each cell that is not null once, in order of first appearance."""
+    own = (cells.drop_nulls().unique(maintain_order=True) for cells in parts)
+    return pl.concat([pl.Series(dtype=TEXT), *own]).unique(maintain_order=True)
 
 
 def read_text(cells: pl.Series, dtype: pl.DataType, convention: str, unit: str) -> pl.Series:

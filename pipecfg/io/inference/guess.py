@@ -77,7 +77,7 @@ class TypeGuess:
 
         while (values := read(spellings[0])) is None:
             pass
-        for alternative in self._alternatives(spellings):
+        for alternative in self.alternatives(spellings):
             if (others := read(alternative)) is not None:
                 is_same = (spellings[0], alternative) == (self.spellings[0], self.alternative)
                 value = (is_same and self.ambiguous_value) or self._first_ambiguous_value(cells, values, others)
@@ -108,7 +108,8 @@ class TypeGuess:
             return replace(spelling, dtype=self.declared)
         return spelling
 
-    def _alternatives(self, spellings: list[Spelling]) -> list[Spelling]:
+    def alternatives(self, spellings: list[Spelling]) -> list[Spelling]:
+        """Return those of the spellings that are of the first one's kind, but have another convention."""
         first = spellings[0]
         if not first.convention or (isinstance(first, NumberSpelling) and not self.ambiguous_marks):
             return []

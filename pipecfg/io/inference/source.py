@@ -6,29 +6,33 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import partial, reduce
 from operator import or_
+from typing import Any, TypeVar
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError
+from pipecfg.io import workers
 from pipecfg.io.inference import messages
-from pipecfg.io.inference.by_value import WrittenColumn
+from pipecfg.io.inference.by_value import WrittenColumn, different_cells
 from pipecfg.io.inference.dates import DateTimeSpelling
 from pipecfg.io.inference.guess import TypeGuess
 from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame, unnamed_column
 from pipecfg.io.inference.spellings import NoValues, Spelling
 from pipecfg.io.inference.stack import SheetStack
+from pipecfg.io.inference.surveys import learn_in_parts
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scan_cancellation import stoppable
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, TIMESTAMP, Columns, find_column, parse_type
-from pipecfg.tables.source_sink import Piece, SchemaChanged, Source, SourceError
+from pipecfg.tables.source_sink import Notes, Piece, PieceRows, Predicate, SchemaChanged, Source, SourceError, Work
 from pipecfg.tables.written import reading_of, remembering
 
 # To count rows, Polars asks for the narrowest column, and a table without columns needs one.
 NO_COLUMN = "\0"
 _NOTED_FILES = 3
 
+Value = TypeVar("Value")
 TextRows = list[list[str | None]]
 Batches = Callable[[], Iterator[TextRows]]
 Mismatches = dict[str, pl.Series]  # masks, for the columns that have any
@@ -38,6 +42,7 @@ class TextSource(Source):
     """Guesses types from a sample, and checks every cell that a query reads against the guess."""
 
     def __init__(self, label: str, sheets: Sequence[Sheet], options: ReadOptions) -> None:
+        self._taken_notes: dict[str, tuple[Sequence[str], Sequence[str]]] = {}
         self.label, self._rejects, self._options = label, options.rejects, options
         self._stack = stack = SheetStack(sheets, options)
         declared = {find_column(name, stack.names): parse_type(kind) for name, kind in options.types}
@@ -80,20 +85,42 @@ class TextSource(Source):
             validate_output_schema=False,
         ).drop(NO_COLUMN)
 
-    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
         planned, spellings = self.columns, self._prepare(names)
         if self.columns != planned:
             raise SchemaChanged
         blank: dict[str, Spelling] = {name: NoValues() for name, dtype in planned.items() if dtype == EMPTY}
-        return [partial(span._rows, blank | spellings) for span in self._spans(size)] or None
+        return self._work(TextSource._piece, (blank | spellings,), size) or None
 
-    def _spans(self, size: int | None) -> Iterator["TextSource"]:
-        """Split the source into ranges whose column types are fixed: a value that does not fit is an error."""
-        settled = set(self.columns)
+    def _piece(self, spellings: Mapping[str, Spelling]) -> PieceRows:
+        yield from self._rows(spellings)
+        return self._stack.noted()
+
+    def correct(self, names: Sequence[str]) -> bool:
+        names = [*names, *(name for name, dtype in self.columns.items() if dtype == EMPTY and name not in names)]
+        before = [self._guesses[name].spelling for name in names]
+        self._infer_types(names)
+        return before != [self._guesses[name].spelling for name in names]
+
+    def take_notes(self, notes: Notes) -> None:
+        for place, (left_out, assumed) in notes.items():
+            before = self._taken_notes.get(place, ((), ()))
+            self._taken_notes[place] = [*before[0], *left_out], [*before[1], *assumed]
+
+    def _bytes_for_workers(self) -> int:
+        return workers.bytes_to_spread(self.made_of[0]) if self.made_of else 0
+
+    def _work(self, method: Callable[..., Value], arguments: tuple[Any, ...], size: int | None) -> list[Work[Value]]:
+        """Return a call of the method for each range. Its types are fixed, so a value that does not fit is an error."""
+        bare = copy(self)
+        bare._final, bare._lock, bare.made_of = set(self.columns), nullcontext(), None
+        bare._sample, bare._taken_notes = self._sample.clear(), {}
+        work = []
         for stack in self._stack.spans(size):
-            span = copy(self)
-            span._stack, span._final, span._lock, span.made_of = stack, settled, nullcontext(), None
-            yield span
+            span = copy(bare)
+            span._stack = stack
+            work.append(Work(partial(method, span, *arguments), stack.size))
+        return work
 
     def finish(self) -> None:
         with self._lock:
@@ -127,7 +154,7 @@ class TextSource(Source):
             return messages.why_text(column, guess.allowed, self._stack.batches([column], [column]))
 
     def note(self) -> str | None:
-        notes = self._stack.notes()
+        notes = self._stack.notes(self._taken_notes)
         if len(notes) > _NOTED_FILES:
             notes[_NOTED_FILES:] = [f"and the like in {len(notes) - _NOTED_FILES:,} more"]
         if days_first := [f"'{name}'" for name in self._guesses if self._assumes_day_first(name)]:
@@ -149,9 +176,9 @@ class TextSource(Source):
             RejectedSource(self, self._rejected_rows, self._rejected_by_file) if self._rejects else super().rejected()
         )
 
-    def _rejected_by_file(self) -> list[Batches]:
+    def _rejected_by_file(self) -> list[Work[Iterator[TextRows]]]:
         self._infer_types(self._reject_columns)
-        return [span._rejected_rows for span in self._spans(None)]
+        return self._work(TextSource._rejected_rows, (), None)
 
     def _rejected_rows(self) -> Iterator[TextRows]:
         """Yield the rows that `scan` leaves out, in order, as text, each followed by its problem."""
@@ -206,6 +233,10 @@ class TextSource(Source):
         """Refuse to read one file's numbers or dates by a convention that only other files show."""
         is_usual = spelling.convention == "." and not self._stack.ambiguous_marks
         if not spelling.convention or is_usual or (name, spelling) in self._evident:
+            return
+        if self._bytes_for_workers():
+            workers.on_workers(self._work(TextSource._require_own_evidence, (name, spelling), None))
+            self._evident.add((name, spelling))
             return
         for stack in self._stack.sheets_without(name, self._guesses[name].shows_convention):
             own = TypeGuess.start(self._options, stack.ambiguous_marks, self._guesses[name].declared)
@@ -271,6 +302,11 @@ class TextSource(Source):
             if hint is not None:
                 self._learn(hint.cells, [name for name in names if hint.cells[name].dtype == TEXT])
             pending = names
+            if size := self._bytes_for_workers():
+                pending, guesses = [], {name: self._guesses[name] for name in names}
+                self._guesses |= learn_in_parts(
+                    guesses, lambda start: workers.over_spans(size, partial(self._work, TextSource._learned, (start,)))
+                )
             while pending := [name for name in pending if not self._guesses[name].is_text]:
                 before = {name: (self._guesses[name].spelling, self._guesses[name].alternative) for name in pending}
                 for batch in self._stack.batches(list(dict.fromkeys([*pending, *self._reject_columns]))):
@@ -280,6 +316,17 @@ class TextSource(Source):
                 pending = [name for name in pending if after[name] not in (before[name], (before[name][0], None))]
             self._final.update(names)
             self.columns = self._types()
+
+    def _learned(self, start: Mapping[str, TypeGuess]) -> dict[str, TypeGuess]:
+        """Return the true types of a range."""
+        self._guesses, self._final = {**self._guesses, **start}, set()
+        self._infer_types(list(start))
+        return {name: self._guesses[name] for name in start}
+
+    def _different_cells(self, name: str) -> pl.Series:
+        if size := self._bytes_for_workers():
+            return different_cells(workers.over_spans(size, partial(self._work, TextSource._different_cells, (name,))))
+        return different_cells(unnamed_column(batch.cells, name) for batch in self._stack.batches([name]))
 
     def _learn(self, cells: pl.DataFrame, names: Sequence[str]) -> None:
         if self._reject_columns:
@@ -305,7 +352,9 @@ class TextSource(Source):
         if (name, spelling) not in self._known_types:
             batches = partial(self._stack.batches, [name])
             sample, marks = unnamed_column(self._sample, name), self._stack.ambiguous_marks
-            written = WrittenColumn(name, sample, batches, self._options, marks, spelling)
+            written = WrittenColumn(
+                name, sample, batches, self._options, marks, spelling, partial(self._different_cells, name)
+            )
             self._known_types[name, spelling] = remembering(spelling.dtype, written)
         return self._known_types[name, spelling]
 
@@ -313,9 +362,7 @@ class TextSource(Source):
     def _attribute_errors(self) -> Iterator[None]:
         try:
             yield
-        except SourceError:
-            raise
-        except DataError as error:
+        except DataError as error:  # which may have named one of its ranges
             raise SourceError(self, str(error)) from error
 
 
@@ -351,7 +398,7 @@ def _typed(spellings: Mapping[str, Spelling], batch: TextBatch) -> tuple[TextBat
 class RejectedSource(Source):
     """The rows that a source leaves out. In `batches`, each is followed by what is wrong with it."""
 
-    def __init__(self, source: Source, batches: Batches, by_file: Callable[[], list[Batches]]) -> None:
+    def __init__(self, source: Source, batches: Batches, by_file: Callable[[], list[Work[Iterator[TextRows]]]]) -> None:
         self._by_file = by_file
         self.label, self._names, self._batches = source.label, [*source.columns, "_error"], batches
         self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
@@ -359,9 +406,9 @@ class RejectedSource(Source):
     def scan(self) -> pl.LazyFrame:
         return register_io_source(stoppable(self._produce), schema=dict(self.columns), is_pure=True)
 
-    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
         """A file each, since a problem names its line."""
-        return [partial(_rejected_tables, self._names, batches) for batches in self._by_file()] or None
+        return [Work(partial(_rejected_tables, self._names, each), each.size) for each in self._by_file()] or None
 
     def _produce(
         self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
@@ -370,8 +417,9 @@ class RejectedSource(Source):
             yield rows if asked is None else _only(asked, rows, {})
 
 
-def _rejected_tables(names: Sequence[str], batches: Batches) -> Iterator[pl.DataFrame]:
+def _rejected_tables(names: Sequence[str], batches: Batches) -> PieceRows:
     for batch in batches():
         cells = pl.DataFrame(batch, {str(position): TEXT for position in range(len(names))}, orient="row")
         # Rejects that are read again have an `_error` already, which the new one replaces.
         yield pl.DataFrame(dict(zip(names, cells, strict=True)))
+    return None

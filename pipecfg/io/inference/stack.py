@@ -12,6 +12,7 @@ from pipecfg.io.inference.sheets import Sheet, TextBatch, make_frame, unnamed_co
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scanner import CellFormat
 from pipecfg.tables.columns import TEXT
+from pipecfg.tables.source_sink import Notes
 
 SAMPLED_SHEETS = 16
 RUN_BYTES = 2 << 20  # of small files that are read as one
@@ -74,14 +75,23 @@ class SheetStack:
                 size += own_size
             yield run, positions
 
-    def notes(self) -> list[str]:
-        """Say for each sheet what was left out or assumed, if anything."""
+    @property
+    def size(self) -> int:
+        return sum(sheet.size or 0 for sheet, _ in self._sheets)
+
+    def notes(self, elsewhere: Notes) -> list[str]:
+        """Say for each sheet what was left out or assumed, if anything, here or by those who read it `elsewhere`."""
         notes = []
         for sheet, _ in self._sheets:
-            left_out = [f"left out {' and '.join(sheet.left_out)}"] if sheet.left_out else []
-            if said := [*left_out, *sheet.assumed]:
+            own, others = (sheet.left_out, sheet.assumed), elsewhere.get(sheet.place, ((), ()))
+            left_out, assumed = (dict.fromkeys([*one, *other]) for one, other in zip(own, others, strict=True))
+            if said := [*[f"left out {' and '.join(left_out)}"] * bool(left_out), *assumed]:
                 notes.append(f"{sheet.place}: {', '.join(said)}")
         return notes
+
+    def noted(self) -> Notes:
+        sheets = (sheet for sheet, _ in self._sheets)
+        return {sheet.place: (sheet.left_out, sheet.assumed) for sheet in sheets if sheet.left_out or sheet.assumed}
 
     def sheets_without(self, name: str, test: Callable[[pl.Series], pl.Series]) -> Iterator["SheetStack"]:
         """Yield each sheet as a stack of its own, but for small ones in whose column some cell passes the test."""

@@ -78,7 +78,9 @@ def _field_digest(part: Any, seen: dict[int, str]) -> str:
 
 def file_digest(file: File) -> str:
     if file not in _FILE_DIGESTS:
-        if not isinstance(file, DiskFile):
+        if file.stamp:
+            _FILE_DIGESTS[file] = digest(file.stamp)
+        elif not isinstance(file, DiskFile):
             _FILE_DIGESTS[file] = digests.chunks_digest(file.chunks(8 << 20))
         else:
             result = (

@@ -27,7 +27,7 @@ def reads_here(monkeypatch):
 
     labels, read_on_driver = [], sources._read_on_driver
     monkeypatch.setattr(
-        sources, "_read_on_driver", lambda source, names: labels.append(source.label) or read_on_driver(source, names)
+        sources, "_read_on_driver", lambda source, piece: labels.append(source.label) or read_on_driver(source, piece)
     )
     return labels
 
@@ -82,7 +82,7 @@ def test_a_wrong_bet_changes_nothing(project, reads_here, content):
     (project.folder / "a.csv").write_bytes(content)
     found = same(project, "- read: a.csv\n- cast: {id: integer}")
     assert isinstance(found, dict)
-    assert reads_here == ["a.csv"]
+    assert not reads_here
 
 
 def test_a_ragged_row_is_named_by_its_line_even_past_a_limit(project):
@@ -133,6 +133,19 @@ def test_a_query_reads_each_piece_once(project, second_reads, monkeypatch, closu
     project.write("a.csv", orders())
     project.write("b.csv", "amount,word\n1,one\n2,two\n")
     same(project, "- b: [read: b.csv]\n- a: [read: a.csv, join: {table: 'context:b', on: amount}, limit: 5]")
+    assert not second_reads
+
+
+@pytest.mark.slow
+def test_a_filter_reaches_no_source_that_is_used_twice(project, second_reads):
+    project.write("a.csv", orders())
+    same(
+        project,
+        """
+        - all: [read: a.csv, select: [id, amount]]
+        - few: [use: "context:all", filter: id < 3, join: {table: "context:all", on: {amount: id}}]
+        """,
+    )
     assert not second_reads
 
 

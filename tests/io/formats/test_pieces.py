@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from contextlib import suppress
 
 import polars as pl
 import pytest
@@ -44,3 +45,14 @@ def test_pieces_add_up(tmp_path, monkeypatch, name, text):
             assert found.equals(whole)
             cut += len(pieces) > 1
     assert cut > 10
+
+
+def test_a_footer_is_never_read_as_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_HELD_BYTES", 0)
+    (tmp_path / "a.csv").write_text("id,n\n" + "1,2\n" * 40 + "\nSource: the shop\nNote: in euros\n")
+    source, read = open_files("a.csv", tmp_path, ReadOptions()), 0
+    for size in range(20, 200, 9):
+        with suppress(DataError):
+            assert sum(rows.height for piece in source.pieces(["id"], size) for rows in piece()) == 40
+            read += 1
+    assert read > 10

@@ -5,7 +5,6 @@ from bisect import bisect_right
 from codecs import BOM_UTF8
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial
@@ -35,6 +34,7 @@ from pipecfg.io.inference.source import TextSource
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import SUFFIX_SEPARATORS, ReadOptions
 from pipecfg.io.scanner import CellFormat
+from pipecfg.io.workers import open_each
 
 HEAD_BYTES = 256 << 10  # from which the layout is found
 SAMPLE_BYTES = 256 << 10  # from which types are guessed
@@ -47,8 +47,7 @@ PlainLayouts = dict[tuple[str, str | None], CsvLayout]  # of earlier files, by t
 
 
 def open_csv(label: str, files: Sequence[File], options: ReadOptions) -> TextSource:
-    plain_layouts: PlainLayouts = {}
-    return TextSource(label, [CsvSheet(file, options, plain_layouts) for file in files], options)
+    return TextSource(label, open_each(partial(CsvSheet, options=options, plain_layouts={}), files), options)
 
 
 class CsvSheet(Sheet):
@@ -131,17 +130,12 @@ class CsvSheet(Sheet):
     def spans(self, size: int | None) -> Sequence[Sheet]:
         """Split at line ends. A range that ends inside quotes raises, so if none does, each began with a row."""
         sheets: list[CsvSheet] = []
-        for text in self._text.spans(size and max(size, self._layout.start + len(BOM_UTF8))):
+        for text in (texts := self._text.spans(size and max(size, 2 * (self._layout.start + len(BOM_UTF8))))):
             sheet = copy(self)
             sheet._text, sheet._layout = text, replace(self._layout, start=0) if sheets else self._layout
-            sheet._footer_bytes = 0
+            sheet._footer_bytes, sheet.size = 0, self.size // len(texts)
             sheets.append(sheet)
-        last = sheets[-1]
-        last._footer_bytes = self._footer_bytes
-        if size and self.size <= 2 * size * len(sheets):  # a short way, and only this process can report a footer
-            # A range can fail where the file would not, as by its encoding. Its reader fails too, and finds the cause.
-            with suppress(DataError):
-                deque(last._body(BLOCK_BYTES), maxlen=0)
+        sheets[-1]._footer_bytes = None
         return sheets
 
     def _head(self, skip: int) -> str:
@@ -165,8 +159,14 @@ class CsvSheet(Sheet):
                 length -= len(held[0])
                 yield held.popleft()
         if footer_bytes is None:
-            tail = b"".join(block[-reach:] for block in held)[-reach:]
-            footer_bytes = self._footer_bytes = self._whole._find_footer(tail, is_all=length < reach)
+            if length < reach and self._text is not self._whole._text:  # this range is too short to tell
+                deque(self._whole._body(BLOCK_BYTES), maxlen=0)
+                if (footer_bytes := self._whole._footer_bytes or 0) > length:
+                    raise DataError(f"the footer of {self.label} begins above its last range")
+            else:
+                tail = b"".join(block[-reach:] for block in held)[-reach:]
+                footer_bytes = self._whole._find_footer(tail, is_all=length < reach)
+            self._footer_bytes, self.left_out = footer_bytes, self._whole.left_out
         length -= footer_bytes
         for block in held:
             if length > 0:
@@ -222,7 +222,7 @@ class CsvSheet(Sheet):
         return (batch.cells for batch in self._batches(places, self._body(BLOCK_BYTES, footer_bytes), {}, False))
 
     def _leave_out(self, *said: str) -> None:
-        self._whole.left_out = list(dict.fromkeys([*self._whole.left_out, *said]))
+        self.left_out = self._whole.left_out = list(dict.fromkeys([*self._whole.left_out, *said]))
 
     def _ends_plainly(self, text: str) -> bool:
         """Parse the last line alone, which is all that most files need."""

@@ -71,12 +71,7 @@ class Place:
             os.makedirs(os.path.join(self.uri, DELTA.marker), exist_ok=True)
 
     def scan(self, table: Any) -> pl.LazyFrame:
-        return pl.scan_delta(table, storage_options=self.storage, credential_provider=None if self.keyed else "auto")
-
-    @property
-    def keyed(self) -> bool:
-        """Whether `storage` says who is asking, so that no credentials are to be looked for."""
-        return bool({"aws_access_key_id", "aws_skip_signature"}.intersection(self.storage or ()))
+        return pl.scan_delta(table, **scan_options(self.uri, self.remote.storage) if self.remote else {})
 
     @contextmanager
     def explaining(self, verb: str) -> Iterator[None]:
@@ -88,6 +83,13 @@ class Place:
             text = self.remote.error_message(error) if self.remote else str(error)
             text = " ".join(re.sub(r"\x1b\[[\d;]*m|↳", "", text).split())
             raise DataError(f"cannot {verb} {self.label}: {text}") from None
+
+
+def scan_options(uri: str, storage: Mapping[str, Any]) -> dict[str, Any]:
+    """Return Polars' arguments for a store. If `storage` says who is asking, no credentials are looked for."""
+    options = _store_options(uri, storage)
+    is_keyed = "aws_access_key_id" in options or "aws_skip_signature" in options
+    return {"storage_options": options, "credential_provider": None if is_keyed else "auto"}
 
 
 def _store_options(uri: str, storage: Mapping[str, Any]) -> dict[str, str]:

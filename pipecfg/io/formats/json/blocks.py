@@ -53,6 +53,7 @@ class JsonFile:
         self._head_only, self._block_bytes = head_only, SAMPLE_BYTES if head_only else BLOCK_BYTES
         self._file, self._document = file, lines.TextFile(file, options.encoding, cut_at_commas=True)
         self._text = lines.TextFile(file, options.encoding)
+        self.size = file.size
         head = next((block for block in self._pieces(HEAD_BYTES) if block.strip()), b"")
         if not head and format_of(file.name, options.format) is JSON:
             raise DataError(f"{file.label} is empty")
@@ -67,9 +68,9 @@ class JsonFile:
 
     def spans(self, size: int | None) -> Iterator["JsonFile"]:
         """Split a JSON Lines file into ranges. Their blocks still name the whole file."""
-        for text in self._text.spans(size if self._by_line else None):
+        for text in (texts := self._text.spans(size if self._by_line else None)):
             span = copy(self)
-            span._text = text
+            span._text, span.size = text, self.size // len(texts)
             yield span
 
     def _pieces(self, size: int) -> Iterator[bytes]:

@@ -4,14 +4,16 @@ Left to itself, that reader drops late and repeated keys, and turns values of an
 """
 
 import json
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field
 from functools import partial
 
 import polars as pl
 
 from pipecfg.errors import DataError
+from pipecfg.io import workers
 from pipecfg.io.files import File
 from pipecfg.io.formats.json.blocks import JsonBlock, JsonFile
 from pipecfg.io.formats.json.parser import InvalidJson, parse, rows_of
@@ -19,6 +21,7 @@ from pipecfg.io.formats.json.shapes import JsonShape
 from pipecfg.io.inference import lines
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.tables.source_sink import Work
 
 FIRST_LINES = 50  # of a block, which are parsed before the pattern is made anew for the others
 MAX_COMPARED_KEYS = 500  # beyond that, no file is searched for renamed ones
@@ -56,21 +59,33 @@ class JsonInspector:
     def __init__(self, files: Sequence[File], options: ReadOptions, head_only: bool) -> None:
         self.shape, self._rejects = JsonShape(frozenset(options.nulls)), options.rejects
         self.decimals: dict[str, str] = {}  # the mark for a column's numbers, where they are read as text
-        self._files = [JsonFile(file, options, head_only) for file in (files[:1] if head_only else files)]
+        self._files = workers.open_each(
+            partial(JsonFile, options=options, head_only=head_only), files[:1] if head_only else files
+        )
+        self._has_several_files, self._notes = len(self._files) > 1, list[str]()
         self._renames = dict(options.rename) if isinstance(options.rename, tuple) else {}
         self.keys: dict[str, set[str]] = {}  # of each file, if there are several
         self._pattern: str | None = None
         self._held: list[JsonBlock] = []  # the only block, if it is a large object, which is costly to find again
-        self._summaries: list[BlockSummary] | None = self._summarize()
+        self._summaries: list[BlockSummary] | None = None
+        if size := workers.bytes_to_spread(files):
+            self._survey(size)
+        else:
+            self._summaries = self._summarize()
         self._unsupported_numbers = self.shape.has_unsupported_numbers()
 
     def parts(self, names: Sequence[str]) -> Iterator[ParsedBlock]:
         """Yield the valid rows, block by block, with these columns in their stored types."""
-        summaries = self._summarize() if self._summaries is None else self._summaries
-        return map_ahead(partial(self._read, names), zip(self._blocks(), summaries, strict=True))
+        if self._summaries is None:
+            return map_ahead(partial(self._read, names), self._inspected())
+        return map_ahead(partial(self._read, names), zip(self._blocks(), self._summaries, strict=True))
 
     def notes(self) -> list[str]:
-        return [note for file in self._files for note in file.notes()]
+        return self._notes or [note for file in self._files for note in file.notes()]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self._files)
 
     def spans(self, size: int | None) -> Iterator[tuple[int, "JsonInspector"]]:
         """Split into ranges, each after the index of its file. A range has other blocks, so it is inspected again."""
@@ -78,12 +93,34 @@ class JsonInspector:
             for span in file.spans(size):
                 inspector = copy(self)
                 inspector._files, inspector._summaries, inspector._held = [span], None, []
+                inspector.keys, inspector._notes = {}, []
                 yield position, inspector
+
+    def _survey(self, size: int) -> None:
+        """Have the workers inspect the files."""
+
+        def work(span_bytes: int | None) -> list[Work[tuple[JsonShape, dict[str, set[str]], list[str]]]]:
+            return [Work(span._surveyed, span.size) for _, span in self.spans(span_bytes)]
+
+        for shape, keys, notes in workers.over_spans(size, work):
+            self.shape.merge(shape)
+            self._notes += notes
+            for label, own in keys.items():
+                self.keys.setdefault(label, set()).update(own)
+
+    def _surveyed(self) -> tuple[JsonShape, dict[str, set[str]], list[str]]:
+        self.shape = deepcopy(self.shape)  # which the ranges share, and is still empty
+        deque(self._inspected(), maxlen=0)
+        return self.shape, self.keys, self.notes()
+
+    def _inspected(self) -> Iterator[tuple[JsonBlock, BlockSummary]]:
+        for block, count, unmatched in map_ahead(self._prefilter, self._blocks()):
+            yield block, self._inspect(block, count, unmatched)
 
     def _summarize(self) -> list[BlockSummary]:
         summaries = []
-        for block, count, unmatched in map_ahead(self._prefilter, self._blocks()):
-            summaries.append(self._inspect(block, count, unmatched))
+        for block, summary in self._inspected():
+            summaries.append(summary)
             self._held = [block] if len(summaries) == 1 and block.large_object else []
         return summaries
 
@@ -112,7 +149,7 @@ class JsonInspector:
             pattern = rf"^[ \t\r]*{self.shape.record_pattern()}[ \t\r]*$"
             self._pattern = pattern if len(pattern) < MAX_PATTERN else None
             self._learn(block, self._unmatched(unmatched.slice(FIRST_LINES)), summary)
-        if len(self._files) > 1 and len(self.shape.fields) <= MAX_COMPARED_KEYS:
+        if self._has_several_files and len(self.shape.fields) <= MAX_COMPARED_KEYS:
             seen = self.keys.setdefault(block.file.label, set())
             seen.update(summary.renames.values())
             seen.update([key for key in self.shape.fields if key not in seen and _may_have(block.text, key)])

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterator
 from enum import Enum, auto
-from itertools import count
 from typing import Any
 
 import polars as pl
@@ -53,12 +52,12 @@ _PATTERNS = {
 class JsonShape:
     """The kinds and keys of the values seen at one path. `nulls` are the texts that count as null."""
 
-    def __init__(self, nulls: frozenset[str], depth: int = 0, keys: Iterator[int] | None = None) -> None:
+    def __init__(self, nulls: frozenset[str], depth: int = 0, keys: list[str] | None = None) -> None:
         self.kinds: set[ValueKind] = set()
         self.fields: dict[str, JsonShape] = {}
         self.item: JsonShape | None = None
         self.as_text = False  # whatever its kinds
-        self._nulls, self._depth, self._keys = nulls, depth, keys or count(1)
+        self._nulls, self._depth, self._keys = nulls, depth, [] if keys is None else keys  # of all paths
 
     def learn(self, value: Any) -> None:
         if value is None or (self._nulls and self._is_null(value)):
@@ -71,6 +70,15 @@ class JsonShape:
             self.item = self.item or self._inner()
             for inner in value:
                 self.item.learn(inner)
+
+    def merge(self, later: "JsonShape") -> None:
+        """Learn what has been seen at the same path in later values."""
+        self.kinds |= later.kinds
+        for key, field in later.fields.items():
+            (self.fields.get(key) or self._new_field(key)).merge(field)
+        if later.item:
+            self.item = self.item or self._inner()
+            self.item.merge(later.item)
 
     @property
     def is_record(self) -> bool:
@@ -147,7 +155,8 @@ class JsonShape:
         return isinstance(value, str) and value.strip() in self._nulls
 
     def _new_field(self, key: str) -> "JsonShape":
-        if next(self._keys) > MAX_COLUMNS:
+        self._keys.append(key)
+        if len(self._keys) > MAX_COLUMNS:
             raise DataError(f"there are over {MAX_COLUMNS:,} different keys, which is the limit for columns")
         return self.fields.setdefault(key, self._inner())
 

@@ -1,32 +1,36 @@
 """JSON files as a source of typed rows. Strings, at any depth, are typed by the code that types a CSV file's cells."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError, UsageError
+from pipecfg.io import workers
 from pipecfg.io.files import File, head_only
 from pipecfg.io.formats.json.inspector import JsonInspector, ParsedBlock
 from pipecfg.io.formats.json.nested import fields_of, items_of, with_fields, with_items
 from pipecfg.io.formats.json.parser import to_json_text
 from pipecfg.io.formats.json.shapes import JsonShape, ValueKind
 from pipecfg.io.inference import messages
-from pipecfg.io.inference.by_value import WrittenColumn
+from pipecfg.io.inference.by_value import WrittenColumn, different_cells
 from pipecfg.io.inference.guess import TypeGuess, infer_column
 from pipecfg.io.inference.renames import suspected_renames
 from pipecfg.io.inference.sheets import TextBatch
-from pipecfg.io.inference.source import NO_COLUMN, Batches, RejectedSource, TextRows, apply_pushdown
+from pipecfg.io.inference.source import NO_COLUMN, RejectedSource, TextRows, apply_pushdown
 from pipecfg.io.inference.spellings import NoValues, TextSpelling
+from pipecfg.io.inference.surveys import learn_in_parts, still_holds
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.scan_cancellation import stoppable
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, find_column, parse_type
-from pipecfg.tables.source_sink import Piece, Source, SourceError
+from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, Source, SourceError, Work
 from pipecfg.tables.written import reading_of, remembering
 
+Value = TypeVar("Value")
 JsonPath = tuple[str | None, ...]  # a column, then a key for each record and None for each list on the way in
 
 
@@ -39,6 +43,7 @@ class JsonSource(Source):
     def __init__(self, label: str, files: Sequence[File], options: ReadOptions) -> None:
         self.label, self._files, self._options = label, list(files), options
         self.partial = head_only(files)
+        self._positions = {file.label: position for position, file in enumerate(files)}
         self._inspector = JsonInspector(files, options, self.partial)
         self._shapes = shapes = self._inspector.shape.fields
         headers = {name: [key for key in shapes if key in own] for name, own in self._inspector.keys.items()}
@@ -62,13 +67,21 @@ class JsonSource(Source):
                 self._declare(name, shape, declared[name])
             else:
                 self._guesses |= dict.fromkeys(_strings(shape, (name,)), _dates_or_text(options))
-        self._infer_types()
+        if size := workers.bytes_to_spread(files):
+            self._guesses = learn_in_parts(
+                self._guesses,
+                lambda start: workers.over_spans(size, partial(self._work, JsonSource._learned, (start,))),
+            )
+        else:
+            self._infer_types()
         # These columns decide which rows there are, so every query uses them.
         self._reject_columns = [name for name in declared if options.rejects and (name,) in self._guesses]
         self.columns = {name: declared.get(name) or self._type(shape, (name,)) for name, shape in shapes.items()}
         for name in (name for name in shapes if name not in declared and self.columns[name] == TEXT):
             batches = partial(_column_batches, self._inspector, name)
-            written = WrittenColumn(name, pl.Series(dtype=TEXT), batches, options, ",")
+            written = WrittenColumn(
+                name, pl.Series(dtype=TEXT), batches, options, ",", None, partial(self._different_cells, name)
+            )
             self.columns[name] = remembering(TEXT, written)
         self.columns |= {name: each.dtype for name, each in self._constants.items()}
         self._used: set[str] = set()  # by queries since the last `finish`
@@ -79,15 +92,27 @@ class JsonSource(Source):
         rows = stoppable(self._produce)
         return register_io_source(rows, schema=schema, is_pure=True, explain_name=self.label).drop(NO_COLUMN)
 
-    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
-        return [partial(span._rows, names) for span in self._spans(size)]
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
+        self._refuse(names)
+        return self._work(JsonSource._rows, (names,), size)
 
-    def _spans(self, size: int | None) -> Iterator["JsonSource"]:
+    def _work(self, method: Callable[..., Value], arguments: tuple[Any, ...], size: int | None) -> list[Work[Value]]:
+        """Return a call of the method for each range."""
+        work = []
         for position, inspector in self._inspector.spans(size):
-            span = copy(self)
-            span._inspector, span._files, span.made_of = inspector, [self._files[position]], None
-            span._constants = {name: each.slice(position, 1) for name, each in self._constants.items()}
-            yield span
+            span, file = copy(self), self._files[position]
+            span._inspector, span._files, span._positions, span.made_of = inspector, [file], {file.label: 0}, None
+            span._constants = {name: each.gather(position) for name, each in self._constants.items()}
+            work.append(Work(partial(method, span, *arguments), inspector.size))
+        return work
+
+    def _different_cells(self, name: str) -> pl.Series:
+        if size := workers.bytes_to_spread(self._files):
+            return different_cells(workers.over_spans(size, partial(self._work, JsonSource._own_cells, (name,))))
+        return self._own_cells(name)
+
+    def _own_cells(self, name: str) -> pl.Series:
+        return different_cells(_cells(part, (name,)) for part in self._inspector.parts([name]))
 
     def finish(self) -> None:
         unseen, self._used = self._used - self._inspected, set()
@@ -107,8 +132,8 @@ class JsonSource(Source):
             return super().rejected()
         return RejectedSource(self, self._rejected_rows, self._rejected_by_file)
 
-    def _rejected_by_file(self) -> list[Batches]:
-        return [span._rejected_rows for span in self._spans(None)]
+    def _rejected_by_file(self) -> list[Work[Iterator[TextRows]]]:
+        return self._work(JsonSource._rejected_rows, (), None)
 
     def _rejected_rows(self) -> Iterator[TextRows]:
         """Yield the rows that `scan` leaves out, as text, each with its problem, which quotes a broken line."""
@@ -144,12 +169,10 @@ class JsonSource(Source):
         self._used.update(asked)
         yield from apply_pushdown(self._rows(asked), keep, limit)
 
-    def _rows(self, asked: Sequence[str]) -> Iterator[pl.DataFrame]:
+    def _rows(self, asked: Sequence[str]) -> PieceRows:
         names = [name for name in dict.fromkeys([*asked, *self._reject_columns]) if name in self._shapes]
+        self._refuse(names)
         try:
-            self._refuse_ambiguous(names)
-            for name in (name for name in names if name in self._suspected_renames):
-                raise DataError(self._suspected_renames[name])
             for part in self._inspector.parts(names):
                 constants = {NO_COLUMN: pl.Series([None]), **self._constants_of(part)}
                 columns = {name: each.new_from_index(0, part.summary.rows) for name, each in constants.items()}
@@ -166,6 +189,16 @@ class JsonSource(Source):
         except DataError as error:
             raise SourceError(self, str(error)) from error
         self._inspected.update(names)
+        return None
+
+    def _refuse(self, names: Sequence[str]) -> None:
+        """Refuse to read columns that could mean two things, or that seem to have another name in some files."""
+        try:
+            self._refuse_ambiguous([*names, *self._reject_columns])
+            for name in (name for name in [*names, *self._reject_columns] if name in self._suspected_renames):
+                raise DataError(self._suspected_renames[name])
+        except DataError as error:
+            raise SourceError(self, str(error)) from error
 
     def _typed(self, shape: JsonShape, path: JsonPath, stored: pl.Series) -> tuple[pl.Series, pl.Series | None]:
         """Return the typed values, and a mask of those that do not fit a declared type, if any."""
@@ -209,7 +242,13 @@ class JsonSource(Source):
                     before.setdefault(path, self._guesses[path])
                 if all(self._guesses[path].is_text for path in pending):
                     return
-            pending = [path for path, guess in before.items() if not _still_holds(guess, self._guesses[path])]
+            pending = [path for path, guess in before.items() if not still_holds(guess, self._guesses[path])]
+
+    def _learned(self, start: Mapping[JsonPath, TypeGuess]) -> dict[JsonPath, TypeGuess]:
+        """Return the true types of a range."""
+        self._guesses = dict(start)
+        self._infer_types()
+        return self._guesses
 
     def _refuse_ambiguous(self, names: Sequence[str]) -> None:
         for path, guess in self._guesses.items():
@@ -231,17 +270,13 @@ class JsonSource(Source):
         return values
 
     def _constants_of(self, part: ParsedBlock) -> dict[str, pl.Series]:
-        return {name: each.slice(self._files.index(part.block.file), 1) for name, each in self._constants.items()}
+        return {name: each.slice(self._positions[part.block.file.label], 1) for name, each in self._constants.items()}
 
 
 def _dates_or_text(options: ReadOptions) -> TypeGuess:
     """Return a guess between dates and text. JSON tells "1" from 1 and "true" from true, but has no dates."""
     dates = tuple(each for each in TypeGuess.start(options, ",").allowed if each.dtype.is_temporal())
     return TypeGuess((NoValues(TEXT), *dates, TextSpelling()), dates)
-
-
-def _still_holds(before: TypeGuess, after: TypeGuess) -> bool:
-    return after.spelling == before.spelling and after.alternative in (before.alternative, None)
 
 
 def _strings(shape: JsonShape, path: JsonPath) -> Iterator[JsonPath]:

@@ -4,7 +4,7 @@ import base64
 import io
 import json
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ from pipecfg.io.urls import RemoteFile
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.columns import MAX_DIGITS, TEXT
-from pipecfg.tables.source_sink import Piece, Source, SourceError
+from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, Source, SourceError, Work
 from pipecfg.tables.written import Categories, remembering
 
 if TYPE_CHECKING:
@@ -60,20 +60,16 @@ class ParquetSource(Source):
         self._stacked.refuse_renamed(self, used)
         return self.scan()
 
-    def pieces(self, names: Sequence[str], size: int | None) -> list[Piece] | None:
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
         self._stacked.refuse_renamed(self, names)
         self.finish()
         pieces: list[Piece] = []
         for index, each in enumerate(self._files):
             step = each.height * (size or each.file.size) // each.file.size + 1
-            pieces += [partial(self._piece, index, names, start, step) for start in range(0, each.height, step)]
+            read = partial(_piece, each, self._stacked.only(index), names or list(self.columns)[:1])
+            starts = range(0, each.height, step)
+            pieces += [Work(partial(read, start, step), each.file.size // len(starts)) for start in starts]
         return pieces or None
-
-    def _piece(self, index: int, names: Sequence[str], start: int, count: int) -> Iterator[pl.DataFrame]:
-        self._files[index].file.check()
-        wanted = pl.selectors.by_name(names or list(self.columns)[:1])
-        yield from self._rows(index).select(wanted).slice(start, count).collect_batches()
-        self._files[index].file.check()
 
     def finish(self) -> None:
         try:
@@ -174,6 +170,13 @@ class ParquetFile:
             return schema if all(map(_is_valid, schema.values())) else None, _NO_ROWS in footer.getvalue()
         except (*_POLARS_ERRORS, OSError, ValueError):
             return None, False
+
+
+def _piece(each: ParquetFile, stacked: StackedSchema, names: Sequence[str], start: int, count: int) -> PieceRows:
+    each.file.check()
+    yield from stacked.conform(0, each.scan()).select(pl.selectors.by_name(names)).slice(start, count).collect_batches()
+    each.file.check()
+    return None
 
 
 def _is_valid(dtype: pl.DataType) -> bool:

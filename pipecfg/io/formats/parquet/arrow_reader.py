@@ -101,11 +101,7 @@ class ArrowReader:
     def _open(self, int96_unit: str | None = None) -> Iterator[Any]:
         file = self._file
         try:
-            with (
-                file.stored.open()
-                if isinstance(file.stored, DiskFile | RemoteFile)
-                else pa.BufferReader(file.stored.content()) as stream
-            ):
+            with _stream(file.stored) as stream:
                 yield pq.ParquetFile(
                     stream,
                     metadata=self.footer if isinstance(file, RemoteFile) else None,
@@ -117,6 +113,12 @@ class ArrowReader:
             cause = str(error).partition("\n")[0]
             problem = "is empty" if file.size == 0 else f"is not a readable Parquet file: {cause}"
             raise DataError(f"{file.label} {problem}") from error
+
+
+def _stream(file: File) -> Any:
+    if isinstance(file, RemoteFile):
+        return file.open_sparse()
+    return file.open() if isinstance(file, DiskFile) else pa.BufferReader(file.content())
 
 
 def _read(parquet: Any, columns: Sequence[str] | None) -> Iterator[Any]:

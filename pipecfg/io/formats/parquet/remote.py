@@ -1,29 +1,32 @@
 """Parquet files in an object store. A query fetches only the partitions, row groups and columns that it needs."""
 
-import io
 import json
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
+from functools import partial
 from typing import Any
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
 from pipecfg.errors import DataError
+from pipecfg.io import workers
 from pipecfg.io.atomic.changes import only
+from pipecfg.io.files import File
 from pipecfg.io.formats.frames import StackedSchema
 from pipecfg.io.formats.parquet import ParquetFile
 from pipecfg.io.formats.parquet.arrow_reader import ArrowReader
 from pipecfg.io.formats.partition_keys import from_text
+from pipecfg.io.formats.pruning import ORDERED, Bounds, as_tree, may_hold
 from pipecfg.io.formats.widening import usual_schema, usual_type
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.urls import RemoteFile
-from pipecfg.tables.columns import DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
-from pipecfg.tables.source_sink import SchemaChanged, Source, SourceError
+from pipecfg.tables.columns import FLOAT, TEXT
+from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, SchemaChanged, Source, SourceError, Work
 
 REQUESTS_AT_ONCE = 16
-Bounds = Mapping[str, tuple[pl.Series, pl.Series]]  # a column's least and greatest value in each part; null if unknown
 
 
 class RemoteParquetSource(Source):
@@ -32,11 +35,33 @@ class RemoteParquetSource(Source):
     def __init__(self, label: str, files: Sequence[RemoteFile], options: ReadOptions) -> None:
         self.label, self._files, self._options = label, files, options
         self.size, self.columns = sum(file.size for file in files), {}
-        self._opened: dict[int, tuple[ParquetFile, dict[str, pl.DataType]]] = {}
+        self._opened: dict[int, ParquetFile] = {}
+        self._schemas: dict[int, dict[str, pl.DataType]] = {}
         self._open([len(files) - 1])
 
     def scan(self) -> pl.LazyFrame:
         return register_io_source(self._batches, schema=pl.Schema(self.columns), is_pure=True)
+
+    def shared_bytes(self) -> int:
+        return workers.shared_bytes(self._files)
+
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
+        """A piece is a share of a file's row groups. Its reader finds out which of those are wanted."""
+        test, pieces = as_tree(wanted()), list[Piece]()
+        for index in self._choose(test, names):
+            one, file = copy(self), self._files[index]
+            one._files, one._stacked, one._opened, one._schemas = [file], self._stacked.only(index), {}, {}
+            count = max(round(file.size / size), 1) if size else 1
+            pieces += [Work(partial(one._share, names, test, part, count), file.size // count) for part in range(count)]
+        return pieces
+
+    def _share(self, names: Sequence[str], test: Any, part: int, count: int) -> PieceRows:
+        groups = self._groups(0, test)
+        own = groups[len(groups) * part // count : len(groups) * (part + 1) // count]
+        for _, rows, _ in map_ahead(self._fetch, [(0, each, self._unused(names)) for each in own]):
+            yield only(self._stacked.conform(0, rows), names or list(self.columns)[:1]).collect()
+        self._opened.clear()
+        return None
 
     def confirm(self) -> bool:
         return self._open(range(len(self._files)))
@@ -55,16 +80,20 @@ class RemoteParquetSource(Source):
 
     def _open(self, indices: Sequence[int]) -> bool:
         """Fetch the footers of these files. Return whether that has changed the columns."""
-        if not (unseen := [index for index in indices if index not in self._opened]):
+        if not (unseen := [index for index in indices if index not in self._schemas]):
             return False
-        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            files = list(pool.map(ParquetFile, [self._files[index] for index in unseen]))
-        self._opened |= {index: (file, usual_schema(file.scan())) for index, file in zip(unseen, files, strict=True)}
-        last = self._opened[len(self._files) - 1]
-        schemas = [self._opened.get(index, last)[1] for index in range(len(self._files))]
+        files = [self._files[index] for index in unseen]
+        if len(files) > workers.MAX_OPENED_FILES and workers.has_workers():
+            self._schemas |= zip(unseen, workers.open_each(_schema_of, files), strict=True)
+        else:
+            with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+                self._opened |= zip(unseen, pool.map(ParquetFile, files), strict=True)
+            self._schemas |= {index: usual_schema(self._opened[index].scan()) for index in unseen}
+        last = self._schemas[len(self._files) - 1]
+        schemas = [self._schemas.get(index, last) for index in range(len(self._files))]
         self._stacked = StackedSchema(self.label, self._files, schemas, self._options)
         before, self.columns = self.columns, self._stacked.columns
-        self.partial = len(self._opened) < len(self._files)
+        self.partial = len(self._schemas) < len(self._files)
         return list(before.items()) != list(self.columns.items())
 
     def _batches(
@@ -73,14 +102,10 @@ class RemoteParquetSource(Source):
         names = list(self.columns) if wanted is None else wanted
         used = {*names, *(predicate.meta.root_names() if predicate is not None else ())}
         # A limit counts the rows before the predicate, so none of those may be passed over.
-        test = _as_tree(predicate) if limit is None else None
+        test = as_tree(predicate) if limit is None else None
         try:
-            chosen = _may_hold(test, self._partition_bounds(), len(self._files)).arg_true().to_list()
-            if self._open(chosen):
-                raise SchemaChanged
-            self._stacked.refuse_renamed(self, used)
-            unused = () if self._options.rename else self.columns.keys() - used
-            parts = [(index, groups, unused) for index in chosen for groups in self._groups(index, test)]
+            unused = self._unused(used)
+            parts = [(index, each, unused) for index in self._choose(test, used) for each in self._groups(index, test)]
             for frame in map_ahead(self._fetch, parts):
                 rows = self._stacked.conform(frame[0], frame[1]).slice(0, limit)
                 yield only(rows if predicate is None else rows.filter(predicate), names).collect()
@@ -91,13 +116,29 @@ class RemoteParquetSource(Source):
         except DataError as error:
             raise SourceError(self, str(error)) from error
 
+    def _choose(self, test: Any, used: Container[str]) -> list[int]:
+        """Return the files whose partitions may hold a wanted row. Raise `SchemaChanged` if they bring new columns."""
+        chosen: list[int] = may_hold(test, self._partition_bounds(), len(self._files)).arg_true().to_list()
+        try:
+            if self._open(chosen):
+                raise SchemaChanged
+        except DataError as error:
+            raise SourceError(self, str(error)) from error
+        self._stacked.refuse_renamed(self, used)
+        return chosen
+
+    def _unused(self, used: Container[str]) -> Container[str]:
+        return () if self._options.rename else {name for name in self.columns if name not in used}
+
     def _fetch(self, part: tuple[int, list[int], Container[str]]) -> tuple[int, pl.LazyFrame, int]:
         index, groups, unused = part
         rows = self._reader(index).read_groups(groups, unused)
-        return index, self._opened[index][0].completed(rows.lazy()), rows.height
+        return index, self._opened[index].completed(rows.lazy()), rows.height
 
     def _reader(self, index: int) -> ArrowReader:
-        reader = self._opened[index][0].arrow
+        if index not in self._opened:
+            self._opened[index] = ParquetFile(self._files[index])
+        reader = self._opened[index].arrow
         assert reader
         return reader
 
@@ -106,7 +147,7 @@ class RemoteParquetSource(Source):
         bounds = {}
         for key in self._files[last].partition.keys() - self._reader(last).schema.keys():
             texts = pl.Series([file.partition.get(key) for file in self._files], dtype=TEXT)
-            is_described = key in self._opened[last][1]
+            is_described = key in self._schemas[last]
             values = from_text(texts, self.columns[key]) if is_described else self._stacked.constants[key]
             bounds[key] = values, values
         return {} if self._options.rename else bounds
@@ -121,7 +162,7 @@ class RemoteParquetSource(Source):
         bounds = {}
         for place, leaf in enumerate(reader.footer.schema if test and not self._options.rename else ()):
             name, dtype = leaf.path, reader.schema.get(leaf.path)
-            if dtype not in _ORDERED or leaf.physical_type == "INT96" or usual_type(dtype) != self.columns.get(name):
+            if dtype not in ORDERED or leaf.physical_type == "INT96" or usual_type(dtype) != self.columns.get(name):
                 continue
             found = [group.column(place).statistics for group in groups]
             try:
@@ -135,51 +176,8 @@ class RemoteParquetSource(Source):
                 continue
             # NaN is the greatest float, but statistics leave it out.
             bounds[name] = least, (greatest + float("nan") if dtype == FLOAT else greatest)
-        return [[group] for group in _may_hold(test, bounds, len(groups)).arg_true()]
+        return [[group] for group in may_hold(test, bounds, len(groups)).arg_true()]
 
 
-_ORDERED = (INTEGER, pl.Int32, pl.Int16, pl.Int8, FLOAT, TEXT, DATE, TIMESTAMP, TIMESTAMPTZ)
-_MIRRORED = {"Gt": "Lt", "GtEq": "LtEq", "Lt": "Gt", "LtEq": "GtEq", "Eq": "Eq"}
-
-
-def _as_tree(predicate: pl.Expr | None) -> Any:
-    """Return a predicate as Polars' JSON, which is its only form that can be taken apart."""
-    try:
-        return None if predicate is None else json.loads(predicate.meta.serialize(format="json"))
-    except (pl.exceptions.PolarsError, ImportError):  # it calls a function that cannot be pickled
-        return None
-
-
-def _expression(tree: Any) -> pl.Expr:
-    return pl.Expr.deserialize(io.StringIO(json.dumps(tree)), format="json")
-
-
-def _may_hold(tree: Any, bounds: Bounds, count: int) -> pl.Series:
-    """Return for each part whether a predicate may be true for a row of it. In any doubt it may."""
-    always = pl.repeat(True, count, eager=True)
-    binary = tree.get("BinaryExpr", {}) if isinstance(tree, dict) else {}
-    if (operator := binary.get("op")) in ("And", "LogicalAnd", "Or", "LogicalOr"):
-        left, right = (_may_hold(binary[side], bounds, count) for side in ("left", "right"))
-        return left & right if operator.endswith("And") else left | right
-    if tree is None or "Anonymous" in json.dumps(tree):
-        return always
-    names = set((expression := _expression(tree)).meta.root_names())
-    if not names or not names <= bounds.keys():
-        return always
-    try:
-        if all(bounds[name][0] is bounds[name][1] for name in names):  # each part has one value
-            values = pl.DataFrame({name: bounds[name][0] for name in names})
-            unknown = pl.any_horizontal(pl.all().is_null())
-            return values.select(expression.fill_null(False) | unknown).to_series()
-        if operator not in _MIRRORED:
-            return always
-        column, value = _expression(binary["left"]), _expression(binary["right"])
-        if not column.meta.is_column():
-            column, value, operator = value, column, _MIRRORED[operator]
-        if not column.meta.is_column() or value.meta.root_names():
-            return always
-        least, greatest = map(pl.lit, bounds[names.pop()])
-        tests = {"Gt": greatest > value, "GtEq": greatest >= value, "Lt": least < value, "LtEq": least <= value}
-        return pl.select(tests.get(operator, tests["GtEq"] & tests["LtEq"]).fill_null(True)).to_series()
-    except pl.exceptions.PolarsError:  # the query itself tells whether that is an error
-        return always
+def _schema_of(file: File) -> dict[str, pl.DataType]:
+    return usual_schema(ParquetFile(file).scan())
