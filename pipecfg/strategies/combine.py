@@ -98,11 +98,11 @@ def _refuse_many_to_many(left: LazyTable, right: LazyTable, keys: Sequence[Pair]
         return joined(repeated(0, one), repeated(1, other), keys, "semi")
 
     def count_both(repeated_in_smaller: int) -> None:
-        if repeated_in_smaller and (found := LazyTable(in_both, left, right).collect()).height:
+        if repeated_in_smaller and (count := len(found := LazyTable(in_both, left, right))):
             raise DataError(
-                f"{quoted(names[0])} is repeated in both tables, for {counting(found.height, 'key')}, so the join "
+                f"{quoted(names[0])} is repeated in both tables, for {counting(count, 'key')}, so the join "
                 "would multiply their rows. Add to 'on', make one side distinct, or set `expect: many-to-many`\n"
-                + grid(found.head(SHOWN_ROWS))
+                + grid(found.first(SHOWN_ROWS).collect())
             )
 
     smaller = int(_input_bytes(right.plan) <= _input_bytes(left.plan))
