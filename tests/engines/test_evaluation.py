@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 from pipecfg import StepError
+from pipecfg.engines.evaluation import as_needed
 
 ROWS = pl.DataFrame({"id": [1, 2, 3], "k": ["a", "b", "a"], "s": ["1", "2", "x"], "big": [1, 2, 2**63 - 1]})
 KEYS = "- keys: [use: {value: [{id: 1, w: 10}, {id: 2, w: 20}, {id: 9, w: 90}]}]"
@@ -164,3 +165,10 @@ def test_each_row_draws_its_own_random_value(value, project):
     assert (
         len(set(outcome(project, ("derive: {k: 1}", f"derive: {{n: {value}}}"), "polars", pl.concat([ROWS] * 9)))) == 27
     )
+
+
+@pytest.mark.parametrize("step", ["filter: id > 1.5", "derive: {id: id + 1}, filter: id > 2"])
+def test_a_plan_in_which_no_error_can_hide_is_left_to_the_optimiser(step, project):
+    ROWS.write_parquet(project.folder / "in.parquet")
+    plan = project.context(f"- t: [read: in.parquet, {step}]").check().jobs["t"].output.plan
+    assert as_needed([plan]) == [plan]

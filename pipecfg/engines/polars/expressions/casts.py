@@ -37,8 +37,8 @@ def is_safe_cast(source: pl.DataType, target: pl.DataType) -> bool:
     if source in (target, EMPTY) or target in (TEXT, FLOAT, BOOLEAN, DATE):
         return source == target or not _is_text(source) or target == TEXT
     if isinstance(target, pl.Decimal) and (source.is_integer() or isinstance(source, pl.Decimal)):
-        whole, scale = (source.precision - source.scale, source.scale) if isinstance(source, pl.Decimal) else (20, 0)
-        return target.scale >= scale and target.precision - target.scale >= whole
+        digits = source if isinstance(source, pl.Decimal) else pl.Decimal(19 if source == INTEGER else 20, 0)
+        return target.scale >= digits.scale and target.precision - target.scale >= digits.precision - digits.scale
     if target == pl.Int64:
         return source in (pl.Int8, pl.Int16, pl.Int32, pl.UInt8, pl.UInt16, pl.UInt32, BOOLEAN)
     return source.is_temporal() and getattr(target, "time_unit", None) == "us"
