@@ -52,6 +52,8 @@ def coerce(value: Any, annotation: Any, locate: Callable[[Path], Path], convert:
         return value
     if origin in (Union, UnionType) and (only := _union_member(value, parts)) is not None:
         return coerce(value, only, locate, convert)
+    if origin in (Union, UnionType) and convert is not to_user and any(map(is_typeddict, parts)):
+        return _refuse(value, _describe_type(annotation))  # pydantic may not read the mapping's keys, and pass anything
     if is_lazy(annotation) or frame_of(annotation):
         value = list(value) if is_one_shot(value) else value
         table = as_table(value) if is_tabular(value) else _refuse(value, "a table")
@@ -170,7 +172,7 @@ def _describe_type(annotation: Any) -> str:
         return " or ".join(dict.fromkeys(_describe_type(each) for each in get_args(annotation) if each is not NoneType))
     if get_origin(annotation) is Annotated:
         return _describe_type(get_args(annotation)[0])
-    kind = get_origin(annotation) or annotation
+    kind = dict if is_typeddict(annotation) else get_origin(annotation) or annotation
     names = {str: "text", int: "an integer", float: "a number", bool: "yes or no", list: "a list", dict: "a mapping"}
     if is_lazy(kind) or frame_of(kind):
         return "a table"

@@ -2,7 +2,8 @@
 
 SUBJECTS = {
     "files": ("read", "write"),
-    "columns": ("select", "drop", "rename", "derive", "cast", "fill", "unnest"),
+    "columns": ("select", "drop", "rename", "derive", "fill", "unnest"),
+    "casts": ("cast",),
     "rows": ("filter", "sort", "limit", "distinct", "explode"),
     "combine": ("join", "union"),
     "groups": ("aggregate", "pivot", "unpivot", "describe"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql, Validator
@@ -41,6 +41,15 @@ def listed(names: Names | None, columns: Columns) -> Sequence[str]:
 
 def find_columns(names: Names | None, columns: Columns) -> list[str]:
     return list(dict.fromkeys(find_column(name, columns) for name in listed(names, columns)))
+
+
+def resolve_keys(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in mapping.items():
+        if (column := find_column(name, plan.columns)) in found:
+            raise UsageError(f"column '{column}' is named twice", name)
+        found[column] = value
+    return found
 
 
 def find_pairs(keys: Keys | None, left: Columns, right: Columns) -> list[tuple[str, str]]:

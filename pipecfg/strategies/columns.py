@@ -11,19 +11,16 @@ from pipecfg.plugins import strategy
 from pipecfg.protocols import Sql
 from pipecfg.spec.scalars import as_text
 from pipecfg.sql.scope import struct_field
-from pipecfg.strategies.arguments import Formula, Names, TypeName, about, computed_once, find_columns
-from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, TEXT, TIMESTAMP, find_column, parse_type, type_name
+from pipecfg.strategies.arguments import Formula, Names, about, computed_once, find_columns, resolve_keys
+from pipecfg.tables.columns import DATE, EMPTY, TIMESTAMP, type_name
 from pipecfg.tables.convert.records import series_from_values
-from pipecfg.tables.expr.by_value import read_as
 from pipecfg.tables.expr.coercion import widened_type
-from pipecfg.tables.expr.functions import call, explicit_cast
+from pipecfg.tables.expr.functions import call
 from pipecfg.tables.expr.literals import fold_cast, literal
-from pipecfg.tables.expr.tree import Call, Expression, Literal, referenced_columns
-from pipecfg.tables.plan import InMemory, Plan, Select
-from pipecfg.tables.rules import Rule, enforce
+from pipecfg.tables.expr.tree import Expression, Literal, referenced_columns
+from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.table import LazyTable
 from pipecfg.tables.unions import widen
-from pipecfg.tables.written import reading_of
 
 
 @strategy(lazy=True)
@@ -64,21 +61,12 @@ def rename(input: LazyTable, /, **names: str) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        new = _resolve_keys(names, plan)
+        new = resolve_keys(names, plan)
         return Select(
             plan, _require_unique_names([(new.get(name, name), expression) for name, expression in plan.kept().items()])
         )
 
     return input.then(build)
-
-
-def _resolve_keys(mapping: dict[str, Any], plan: Plan) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in mapping.items():
-        if (column := find_column(name, plan.columns)) in found:
-            raise UsageError(f"column '{column}' is named twice", name)
-        found[column] = value
-    return found
 
 
 def _require_unique_names(columns: list[tuple[str, Expression]]) -> dict[str, Expression]:
@@ -136,53 +124,6 @@ def _require_one_spelling(formulas: Mapping[str, Sql], plan: Plan) -> None:
                     )
 
 
-@strategy(lazy=True, rejects=True)
-def cast(input: LazyTable, /, **types: TypeName) -> LazyTable:
-    """Change columns' types. It fails where a value would change, such as 2.6 or 'x' to integer.
-
-    Text may be spelled in any way that `read` knows, such as `$1,200.50` or `25 Mar 2024`. In text from a database
-    or from Parquet, the decimal mark is a point.
-
-    - cast: {id: text, amount: "decimal(10,2)"}
-    """
-
-    def casts(plan: Plan) -> dict[str, Expression]:
-        found = {name: parse_type(kind) for name, kind in _resolve_keys(types, plan).items()}
-        return {name: _exact_cast(plan, name, dtype) for name, dtype in found.items()}
-
-    def rules(plan: Plan) -> tuple[Plan, list[Rule]]:
-        return plan, [
-            Rule(
-                _became_null(plan.column(name), new), f"'{name}' cannot become {type_name(new.type)} unchanged", [name]
-            )
-            for name, new in casts(plan).items()
-            if new.type not in (TEXT, plan.columns[name])
-        ]
-
-    return enforce(input, rules, may_reject=True).then(lambda plan: Select(plan, plan.kept() | casts(plan)))
-
-
-def _exact_cast(plan: Plan, name: str, dtype: pl.DataType) -> Expression:
-    column = plan.column(name)
-    plain = explicit_cast(column, dtype, "exact_cast")
-    if column.type != TEXT or not (dtype.is_numeric() or dtype.is_temporal()):
-        return plain
-    if isinstance(plan, InMemory):
-        from pipecfg.io.inference.by_value import WrittenColumn
-
-        reading = WrittenColumn.in_memory(name, plan.frame[name]).reading()
-    else:
-        reading = reading_of(column.type)
-    spelled = read_as(column, dtype, reading)
-    if reading and reading.convention == ",":  # where a point is no decimal mark
-        return spelled
-    return Call(dtype, "coalesce", (spelled, plain) if reading and dtype.is_temporal() else (plain, spelled))
-
-
-def _became_null(before: Expression, after: Expression) -> Expression:
-    return call("and", call("not", Call(BOOLEAN, "is_null", (before,))), Call(BOOLEAN, "is_null", (after,)))
-
-
 @strategy(lazy=True)
 def fill(input: LazyTable, /, every_column: Any = None, **values: Any) -> LazyTable:
     """Put a value in the place of each null. A value alone goes into every column that it fits as it is.
@@ -196,7 +137,7 @@ def fill(input: LazyTable, /, every_column: Any = None, **values: Any) -> LazyTa
 def filled(plan: Plan, values: object) -> dict[str, Expression]:
     """Return the columns that a `fill` changes. `values` is a mapping by column, or one value for all that it fits."""
     if isinstance(values, Mapping):
-        found = _resolve_keys({as_text(name): value for name, value in values.items()}, plan)
+        found = resolve_keys({as_text(name): value for name, value in values.items()}, plan)
     else:
         found = {name: values for name, dtype in plan.columns.items() if values is not None and _fits(values, dtype)}
     return {name: _fill_nulls(plan, name, value) for name, value in found.items()}

@@ -18,7 +18,7 @@ from pipecfg.errors import DataError, PipelineError
 from pipecfg.protocols import EngineSettings, Receipt, StrategyContext, current_step
 from pipecfg.tables.expr.functions import count_rows
 from pipecfg.tables.plan import Aggregate, Plan, Scan, to_compute
-from pipecfg.tables.recipe import Recipe, replan
+from pipecfg.tables.recipe import Recipe, recover, replan
 from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 
 
@@ -211,7 +211,8 @@ def _compute(
             replan(action.table for action in actions)
         except (Exception, pl.exceptions.PanicException) as cause:
             plans = to_compute(*(plan for plan, _ in targets))
-            if not [plan for plan in plans if isinstance(plan, Scan) and plan.source.recover(cause)]:
+            recovered = [plan for plan in plans if isinstance(plan, Scan) and plan.source.recover(cause)]
+            if not (recovered or recover(action.table for action in actions)):
                 error = cause if isinstance(cause, Exception) else _panic_error(str(cause))
                 return actions[0].sink.explain(error) if len(actions) == 1 and actions[0].sink else error
         for action in actions:

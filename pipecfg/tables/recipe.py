@@ -33,6 +33,10 @@ class Recipe:
     def sources(self) -> list[Source]:
         return [each.source for each in to_compute(*(p.plan for p in self.parents)) if isinstance(each, Scan)]
 
+    def correct_guess(self) -> bool:
+        """Replace what `build` or a later step has only assumed of the rows by the truth. Return whether it did."""
+        return False
+
     def mark_computed(self) -> None:
         for each in ancestry([self], lambda table: () if table.computed else table.parents):
             each.computed = True
@@ -55,6 +59,20 @@ class Recipe:
             raise
         finally:
             current_step.reset(token)
+
+
+def recover(tables: Iterable[Recipe]) -> bool:
+    """After a query failed: have these tables and their ancestors correct their guesses. Return whether any did."""
+    changed = False
+    for table in ancestry(tables, lambda table: () if table.computed else table.parents):
+        token = current_step.set(table.origin)
+        try:
+            if table.correct_guess():
+                replan([table])
+                changed = True
+        finally:
+            current_step.reset(token)
+    return changed
 
 
 def replan(tables: Iterable[Recipe]) -> None:

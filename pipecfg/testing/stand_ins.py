@@ -167,7 +167,7 @@ def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = Non
     if source and source not in table.type_names():
         table = as_table([row | {source: Path(name).name} for row in table])
     if present := keyfilter(table.type_names().__contains__, types or {}):
-        from pipecfg.strategies.columns import cast
+        from pipecfg.strategies.casts import cast
 
         return cast(table, **present)  # type: ignore[arg-type]
     return table

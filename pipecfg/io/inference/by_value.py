@@ -10,10 +10,10 @@ import polars as pl
 from pipecfg.io.inference import messages
 from pipecfg.io.inference.dates import DateTimeSpelling, StrftimeSpelling
 from pipecfg.io.inference.guess import TypeGuess
-from pipecfg.io.inference.numbers import NumberSpelling, narrowest_type
+from pipecfg.io.inference.numbers import NumberSpelling, narrowest_type, round_trips, units_of
 from pipecfg.io.inference.sheets import TextBatch, unnamed_column
 from pipecfg.io.inference.spellings import Spelling, trim
-from pipecfg.io.read_options import DATE_ORDERS, ReadOptions
+from pipecfg.io.read_options import ReadOptions
 from pipecfg.tables.columns import DATE, FLOAT, TEXT, TIMESTAMP
 from pipecfg.tables.written import Reading, Written
 
@@ -31,11 +31,6 @@ class WrittenColumn(Written):
     _marks: str  # that are ambiguous
     _floats: Spelling | None = None  # its spelling, if it is guessed to hold floats
     _different: Callable[[], pl.Series] | None = None  # gives its `different_cells` in a quicker way
-
-    @classmethod
-    def in_memory(cls, name: str, cells: pl.Series) -> "WrittenColumn":
-        batch = TextBatch(cells.to_frame(name), lambda row: f"row {row + 1}")
-        return cls(name, cells.alias(""), lambda: [batch], ReadOptions(), ",")
 
     def reading(self) -> Reading | None:
         return self._reading
@@ -72,8 +67,7 @@ class WrittenColumn(Written):
             dtype = narrowest_type(spelling.digits(trim(cells)))
         else:
             dtype = DATE if (values == values.dt.truncate("1d")).all() else TIMESTAMP
-        convention = spelling.format if isinstance(spelling, StrftimeSpelling) else spelling.convention
-        return Reading(dtype, convention, guess.unit, odd_cell, doubt)
+        return Reading(dtype, _convention(spelling), guess.unit, odd_cell, doubt)
 
     def _usual_kind(self) -> TypeGuess | None:
         """Return a guess for numbers or for dates, if most of the first values are such."""
@@ -97,18 +91,43 @@ def different_cells(parts: Iterable[pl.Series]) -> pl.Series:
     return pl.concat([pl.Series(dtype=TEXT), *own]).unique(maintain_order=True)
 
 
+def declared_reading(name: str, cells: pl.Series, dtype: pl.DataType, options: ReadOptions) -> Reading:
+    """Return how the `cast` step reads these cells as a number or date type. Cells of another kind have no say."""
+    cells = cells.alias("")
+    guess = TypeGuess.start(options, ",", dtype).learn(cells)
+    if guess.is_text or guess.ambiguous_value:
+        return Reading(dtype, "", doubt=messages.unclear_cast(name, guess))
+    if guess.unit:
+        units = units_of(trim(cells.filter(~guess.unreadable(cells)))).drop_nulls().unique(maintain_order=True)
+        if len(units) > 1:
+            return Reading(dtype, "", doubt=f"column '{name}' has values in {units[0]}, but also in {units[1]}")
+    return Reading(dtype, _convention(guess.spelling), guess.unit)
+
+
+def _convention(spelling: Spelling) -> str:
+    return spelling.format if isinstance(spelling, StrftimeSpelling) else spelling.convention
+
+
 def read_text(cells: pl.Series, dtype: pl.DataType, convention: str, unit: str) -> pl.Series:
-    """Read text as a number or date type, with null where it does not fit or could mean two dates.
+    """Read text as a number or date type, with null where it does not fit, or needs a convention and has none.
 
     >>> read_text(pl.Series(["(€1.200,50)", "$5"]), FLOAT, ",", "€").to_list()
     [-1200.5, None]
+    >>> read_text(pl.Series(["1.200", "1,200"]), FLOAT, "", "").to_list()
+    [1.2, None]
     """
     cells = cells.alias("")
-    if dtype.is_numeric():
-        return NumberSpelling(dtype, convention or ".", declared=True, unit=unit).read(cells)[0]
     if "%" in convention:
         return replace(StrftimeSpelling.of(convention), dtype=dtype).read(cells)[0]
-    if convention:
+    if dtype.is_temporal():
         return DateTimeSpelling(dtype, convention, told=True, declared=True).read(cells)[0]
-    one, other = (DateTimeSpelling(dtype, order, declared=True).read(cells)[0] for order in DATE_ORDERS)
-    return pl.select(pl.when((one == other).fill_null(True)).then(pl.coalesce(one, other))).to_series()
+    spelling = NumberSpelling(dtype, convention or ".", declared=True, unit=unit)
+    if (values := spelling.parse_plain(cells)) is not None:
+        return values
+    if not convention:
+        cells = cells.set(cells.str.contains(",", literal=True).fill_null(False), None)
+    values = spelling.read(cells)[0]
+    if dtype == FLOAT and len(large := cells.filter(values.abs() >= 2**53).unique()):  # where whole numbers round
+        rounded = [not round_trips(digits) for digits in spelling.digits(trim(large))]
+        values = values.set(cells.is_in(large.filter(rounded).implode()).fill_null(False), None)
+    return values

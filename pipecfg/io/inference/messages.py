@@ -9,13 +9,15 @@ from pipecfg.io.inference.guess import TypeGuess
 from pipecfg.io.inference.sheets import TextBatch, unnamed_column
 from pipecfg.io.inference.spellings import Spelling, trim
 from pipecfg.tables.columns import TEXT, type_name
+from pipecfg.text import truncate
 
 _DECIMAL_OPTIONS = '`decimal: "."` or `decimal: ","`'
 _DATE_OPTIONS = "`dates: day-first` or `dates: month-first`"
+_CONTRADICTS = "spells its values in ways that contradict each other"
 
 
 def quote_value(value: str) -> str:
-    return repr(value if len(value) <= 60 else value[:60] + "…")
+    return repr(truncate(value, 60))
 
 
 def mismatch(name: str, dtype: pl.DataType, batch: TextBatch, row: int) -> str:
@@ -42,7 +44,19 @@ def ambiguous(name: str, guess: TypeGuess, batches: Iterable[TextBatch]) -> str:
 
 def mixed(label: str, name: str, guess: TypeGuess) -> str:
     options = _DECIMAL_OPTIONS if (guess.declared or guess.spelling.dtype).is_numeric() else _DATE_OPTIONS
-    return f"{label}: column '{name}' spells its values in ways that contradict each other; set {options}"
+    return f"{label}: column '{name}' {_CONTRADICTS}; set {options}"
+
+
+def unclear_cast(name: str, guess: TypeGuess) -> str:
+    """Say why the `cast` step finds no convention for a column, and how it is given one."""
+    assert guess.declared
+    if guess.declared.is_numeric():
+        doubt, options, example = "decimals or a thousands mark", _DECIMAL_OPTIONS, 'decimal: ","'
+    else:
+        doubt, options, example = "the day or the month first", _DATE_OPTIONS, "dates: day-first"
+    cause = f"is ambiguous: '{guess.ambiguous_value}' could have {doubt}" if guess.ambiguous_value else _CONTRADICTS
+    target = f'{{type: "{type_name(guess.declared)}", {example}}}'
+    return f"column '{name}' {cause}; set {options} beside its type, as in `{name}: {target}`"
 
 
 def why_text(name: str, spellings: Sequence[Spelling], batches: Iterable[TextBatch]) -> str | None:

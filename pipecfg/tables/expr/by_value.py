@@ -13,7 +13,7 @@ def by_value(expression: Expression) -> Expression:
     reading = reading_of(expression.type)
     if reading is None or reading.odd_cell:
         return expression
-    return _read("read_text", expression, reading.dtype, reading)
+    return read_as(expression, reading.dtype, reading)
 
 
 def for_ordering(expression: Expression) -> Expression:
@@ -37,14 +37,8 @@ def for_cast(expression: Expression, target: pl.DataType, function: str) -> Expr
     return value if can_cast(value.type, target) else expression
 
 
-def read_as(text: Expression, target: pl.DataType, reading: Reading | None) -> Expression:
-    """Return the text as `types` would read it, with null where it does not fit."""
-    if reading is None or reading.dtype.is_numeric() != target.is_numeric():
-        reading = Reading(target, "")
-    return _read("try_read_text", text, target, reading)
-
-
-def _read(function: str, text: Expression, target: pl.DataType, reading: Reading) -> Expression:
+def read_as(text: Expression, target: pl.DataType, reading: Reading, function: str = "read_text") -> Expression:
+    """Return the text as `types` would read it. Where it does not fit, that fails; `try_read_text` gives null."""
     if reading.doubt:
         raise UsageError(reading.doubt)
     return Call(target, function, (text, Literal(TEXT, reading.convention), Literal(TEXT, reading.unit)))

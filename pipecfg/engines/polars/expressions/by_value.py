@@ -19,7 +19,14 @@ def _try_read_text(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
 def _read_text(site: CallSite, text: pl.Expr, *_: pl.Expr) -> pl.Expr:
     from pipecfg.io.inference.spellings import trimmed
 
-    return fail_if_null(site.share(_try_read_text(site, text)), trimmed(text), type_name(site.type))
+    value = site.share(_try_read_text(site, text))
+    return fail_if_null(value, trimmed(pl.when(value.is_null()).then(text)), type_name(site.type))
 
 
-FUNCTIONS = {"read_text": _read_text, "try_read_text": _try_read_text}
+def _spells_value(site: CallSite, text: pl.Expr) -> pl.Expr:
+    from pipecfg.io.inference.spellings import trimmed
+
+    return trimmed(text).is_not_null()
+
+
+FUNCTIONS = {"read_text": _read_text, "try_read_text": _try_read_text, "spells_value": _spells_value}
