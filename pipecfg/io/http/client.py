@@ -15,6 +15,7 @@ from pipecfg.io.http.response import HttpResponse, read_body, retry_after
 from pipecfg.io.locations import public_url
 from pipecfg.protocols import StepContext
 from pipecfg.security.confinement import guard
+from pipecfg.text import truncate
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -171,8 +172,7 @@ class HttpClient:
 
     def _excerpt(self, text: str) -> str:
         """Return a server's text, redacted and shortened. Shortening it first could show half of a secret."""
-        text = " ".join(self.spec.redact(self.context.mask(text)).split())
-        return text if len(text) <= 300 else f"{text[:300]}…"
+        return truncate(" ".join(self.spec.redact(self.context.mask(text)).split()), 300)
 
 
 @cache

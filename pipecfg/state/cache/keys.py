@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
@@ -16,7 +16,7 @@ from pipecfg.errors import UsageError
 from pipecfg.protocols import Table
 from pipecfg.run.call import StepCall
 from pipecfg.run.step_context import RunningStep
-from pipecfg.spec.templates import Placeholder, ResourceReference, resolve
+from pipecfg.spec.templates import Placeholder, ResourceReference, path_prefixes, resolve
 from pipecfg.state.cache.digests import Uncacheable, digest
 from pipecfg.state.cache.fingerprint import Fingerprint
 from pipecfg.state.cache.paths import file_digests, is_remote
@@ -210,13 +210,7 @@ def _uses_own_results(placeholder: Placeholder, stored: set[str], *, has_previou
         return True
     if placeholder.references is None:
         return bool(stored)
-    return any(name in stored for path in placeholder.references for name in _prefixes(path))
-
-
-def _prefixes(path: str) -> Iterator[str]:
-    while path:
-        yield path
-        path = path.rpartition(".")[0]
+    return any(name in stored for path in placeholder.references for name in path_prefixes(path))
 
 
 def _is_too_broad(text: str, folder: Path) -> bool:

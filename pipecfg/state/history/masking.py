@@ -8,6 +8,7 @@ from copy import deepcopy
 from pipecfg.errors import UsageError
 from pipecfg.security.redaction import CREDENTIAL, CREDENTIAL_ENTRY, MASK, Secrets
 from pipecfg.spec.scalars import as_text
+from pipecfg.text import truncate
 
 _TRUNCATED_URL = r"(://[^\s:/@]*:)[^\s@]*…"  # before the @ by which its password would be known
 
@@ -31,8 +32,7 @@ class HistoryMask:
         if text not in self._masked:
             whole = self._secrets.mask(text).encode(errors="backslashreplace").decode()
             self._masked[text] = re.sub(_TRUNCATED_URL, rf"\1{MASK}…", whole) if "…" in whole else whole
-        masked = self._masked[text]
-        return masked if len(masked) <= limit else f"{masked[:limit]}…"
+        return truncate(self._masked[text], limit)
 
     def finds(self, text: str) -> bool:
         return self.with_credentials(text, len(text)) != text

@@ -28,6 +28,7 @@ from pipecfg.state.marks.identity import current_mark, marks_of, new_mark, write
 from pipecfg.state.marks.new_rows import Progress, new_rows
 from pipecfg.state.marks.refusals import refuse_moved_file, refuse_repeating, refuse_replacing
 from pipecfg.state.marks.store import Mark, MarkStore
+from pipecfg.text import counting
 
 
 class Loads:
@@ -97,7 +98,7 @@ class Loads:
             count = fetch(action, call, settings, mark, others, path)
             if count and before and not _has_every_file_anew(before, mark):
                 refuse_replacing(self._pipeline, call, context)
-            context.log.info(f"{count:,} new row{'s' * (count != 1)}" if count else "nothing new")
+            context.log.info(counting(count, "new row") if count else "nothing new")
             seen = self._journal.file.save(mark.seen) if mark.seen else None
             for name in filter(None, (path.name if count else None, seen, ".", "..")):
                 sync(path.parent / name)
