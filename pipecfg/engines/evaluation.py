@@ -99,8 +99,10 @@ class _Rows:
     waiting: Mapping[str, str] = field(default_factory=dict)  # for each column that waits, its hidden name
     stages: tuple[_Stage, ...] = ()
     hidden: tuple[str, ...] = ()
+    copied: Mapping[str, str] = field(default_factory=dict)  # the columns that a hidden one is known to equal
 
     def on(self, plan: Plan) -> "_Rows":
+        """Return the same waiting values for the rows of another plan, which may have changed the other columns."""
         return _Rows(plan, self.waiting, self.stages, self.hidden)
 
 
@@ -162,7 +164,7 @@ class _Rewrite:
         values = {name: value for name, value in outputs.items() if name in self._used[plan]}
         fixed = {name for name, value in values.items() if not _can_move(value)}
         rows = _computed(rows, set[str]().union(*(referenced_columns(values[name]) for name in fixed)))
-        waiting, later, inputs = dict[str, str](), dict[str, Expression](), dict(rows.waiting)
+        waiting, later, inputs = dict[str, str](), dict[str, Expression](), {**rows.copied, **rows.waiting}
         for name, value in values.items():
             if isinstance(value, Column):
                 waiting |= {name: rows.waiting[value.name]} if value.name in rows.waiting else {}
@@ -170,11 +172,13 @@ class _Rewrite:
                 waiting[name] = _hidden_name()
                 later[waiting[name]] = value
                 inputs |= {each: _hidden_name() for each in sorted(referenced_columns(value)) if each not in inputs}
-        copies = {new: rows.plan.column(name) for name, new in inputs.items() if name not in rows.waiting}
+        ready = {name: new for name, new in inputs.items() if name not in rows.waiting}
+        copies = {new: rows.plan.column(name) for name, new in ready.items() if name not in rows.copied}
+        copied = {name: new for name, new in ready.items() if outputs.get(name) == rows.plan.column(name)}
         nulls = {name: Literal(plan.columns[name], None) for name in waiting}
         new = _with_parents(plan, [rows.plan], outputs={**outputs, **nulls, **rows.plan.kept(rows.hidden), **copies})
         stages = (*rows.stages, _Stage(plan.origin, _renamed(later, inputs))) if later else rows.stages
-        return _Rows(self._with_barrier(new, plan, risky & fixed), waiting, stages, (*rows.hidden, *copies))
+        return _Rows(self._with_barrier(new, plan, risky & fixed), waiting, stages, (*rows.hidden, *copies), copied)
 
     def _join(self, plan: Join | RangeJoin, left: _Rows, right: _Rows) -> _Rows:
         if plan.how in ("semi", "anti"):

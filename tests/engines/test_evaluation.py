@@ -20,6 +20,7 @@ PASSING = {
     "sort: k desc, limit: 2": [2, 1],
     "distinct: k": [1, 2],
     "derive: {n: n * 2}, rename: {id: key}, filter: key < 3": [2, 4],
+    "derive: {n: n + id}, derive: {n: n + id}, derive: {id: -id}, derive: {n: n + id}, limit: 2": [2, 4],
     "derive: {r: row_number() over ()}, filter: r < 3": [1, 2],
     "join: {table: 'context:keys', on: id}": [1, 2],
     "join: {table: 'context:keys', on: id, how: semi}": [1, 2],
