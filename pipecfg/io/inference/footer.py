@@ -58,7 +58,7 @@ def find_footer(
 
 def starts_with_total(row: Row, columns: Columns, place: str, settings: str) -> bool:
     """Return whether the first row is a total of those that `columns` gives. `settings` would leave it out."""
-    if not _holds_sums(row, columns, 0, least=2):
+    if not _holds_sums(row, columns, 0, is_first=True):
         return False
     if not TOTAL.fullmatch(next(iter(row.filled.values())).rstrip(":")):  # Total revenue, above costs and profit
         raise DataError(f"{place} holds the sums of the rows below it; set {settings} to leave it out, or {KEEP} it")
@@ -137,8 +137,11 @@ def _is_unlabelled(row: Row) -> bool:
     return any(re.search("[1-9]", row.filled[place]) for place in _numbers(row))
 
 
-def _holds_sums(row: Row, columns: Columns, count: int, least: int = 1) -> bool:
-    """Return whether the row holds sums of at `least` so many values, and at most some means beside them."""
+def _holds_sums(row: Row, columns: Columns, count: int, is_first: bool = False) -> bool:
+    """Return whether the row holds sums, and at most some means beside them.
+
+    A first row is more often data, so a sum of one value, or of zero, does not show that it is a total.
+    """
     places = _numbers(row)
     spellings = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in ".,"]
     sums = {(spelling, place): 0.0 for spelling in spellings for place in places}
@@ -154,10 +157,11 @@ def _holds_sums(row: Row, columns: Columns, count: int, least: int = 1) -> bool:
         counted = [
             (text, sums[spelling, place], counts[spelling, place])
             for place, text in zip(places, stated, strict=True)
-            if any(counts[each, place] >= least for each in spellings)
+            if any(counts[each, place] > is_first for each in spellings)
         ]
         others = [each for each in counted if not _agrees(*each)]
-        if len(others) < len(counted) and all(_agrees(text, total / (size or 1), 0) for text, total, size in others):
+        has_sum = any(each[1] or not is_first for each in counted if each not in others)
+        if has_sum and all(_agrees(text, total / (size or 1), 0) for text, total, size in others):
             return True
     return False
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
@@ -110,7 +111,10 @@ def _is_data(row: Row, body: Sequence[Row]) -> bool:
         return False
     if not (fitting := row.values & columns):
         others = [other for other in body if other.texts != row.texts or row.extent == 1]
-        return any(_is_among(row.filled[at], [each.filled.get(at, "") for each in others], at) for at in row.words)
+        is_doubled = bool(body) and body[0].texts == row.texts  # further down, it may be the header of a joined file
+        return is_doubled or any(
+            _is_among(row.filled[at], [each.filled.get(at, "") for each in others], at) for at in row.words
+        )
     if any(all(other.kind(place) != row.kind(place) for other in below) for place in fitting):
         return False  # such as dates above numbers
     years = [row.filled[place] for place in sorted(row.years)]
@@ -119,13 +123,17 @@ def _is_data(row: Row, body: Sequence[Row]) -> bool:
 
 
 def _is_among(word: str, column: Sequence[str], place: int) -> bool:
-    """Return whether the word recurs in its column, or has the shape of most cells: an address, or a numbered code."""
+    """Return whether the word is one of its column's categories, or an address or a code like most cells."""
 
     def shape(cell: str) -> str:
         return "@" if _ADDRESS.fullmatch(cell) else re.sub(r"\d+", "#", cell)
 
+    if {*column} == {word, ""}:  # a form's check box
+        return False
     if column.count(word) > (place == 0):  # a list of fields may have one called `name`
-        return True
+        counts = Counter(filter(None, [word, *column]))
+        if sum(count for count in counts.values() if count > 1) * 2 > counts.total():
+            return True
     return (own := shape(word)) != word and sum(shape(cell) == own for cell in column) * 2 > len(column)
 
 

@@ -124,6 +124,7 @@
 - {name: ditto marks as one cell, csv: *ditto, options: {multiline: true}, table: [[k, v, n], [a, x, 1], [b, ",2\nc,", 3]]}
 - {name: ditto marks among words, csv: "k,v,w\na,x,y\nb,\",z\nc,\",q\n", says: "line 3: .*line 4.*`multiline: false`"}
 - {name: an address of two lines, csv: "k,v\na,\"High St\nHull, UK\"\n", table: [[k, v], [a, "High St\nHull, UK"]]}
+- {name: a letter, csv: "text,kind\n\"Hi team,\n\nSee you\",mail\n", table: [[text, kind], ["Hi team,\n\nSee you", mail]]}
 - {name: a quote that stays open, csv: "k,n\n\"a,b\",1\n\"c,2", options: {multiline: false}, table: [[k, n], ["a,b", 1], ['"c', 2]]}
 - {name: units, csv: "t,rain\ns,mm\n1,2\n", table: [[t, rain], [1, 2]]}
 - {name: a code for a missing value is no unit, csv: "k,n\nAUS,m\nBEL,2\n", table: [[k, n], [AUS, m], [BEL, "2"]]}
@@ -131,6 +132,7 @@
 - {name: no header and mail addresses, csv: "Ann,ann@a.org\nBo,bo@b.de\n", says: "header: false"}
 - {name: no header and codes, csv: "A-17,nail\nA-204,screw\n", says: "header: false"}
 - {name: no header and a word that recurs, csv: &towns "Ann,Rome\nBo,Oslo\nCy,Rome\n", says: "header: false"}
+- {name: no header and sorted twins, csv: "a,x\na,x\na,x\nb,y\nb,y\n", says: "header: false"}
 - {name: a name that recurs as told, csv: *towns, options: {header: true}, table: [[Ann, Rome], [Bo, Oslo], [Cy, Rome]]}
 - {name: joined files of words, csv: "\uFEFFk,v\na,b\n\uFEFFk,v\nc,d\n", table: [[k, v], [a, b], [c, d]]}
 - {name: a list of fields, csv: "name,type\nid,int\nname,text\n", table: [[name, type], [id, int], [name, text]]}

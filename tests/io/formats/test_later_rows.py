@@ -23,6 +23,7 @@ DRESSED = [
 ]
 REFUSED = [
     ("Page 1\nk,n\na,1\nb,2\nPage 2\nk,n\nc,4\n", "6 repeats the header"),
+    ("k,n\na,1\nb,2\nPage 1 of 2\nk,n\nc,4\n", "5 repeats the header"),
     ("k,n\na,1\nTotal,1\nk,n\nb,2\nc,4\n", "4 repeats the header"),
     ("k,n\na,1\nb,2\n\ntown,size\nRome,7\n", "5 looks like the header of a second table; set `skip: 4`"),
     ("k,n\na,1\nb,2\n,\nTowns\ntown,mayor\nRome,Bo\n", "6 looks like the header of a second table"),
@@ -33,7 +34,13 @@ REFUSED = [
 ORDINARY = [
     "k,n\nTotal,9\na,1\nb,2\n",
     "k,n\nTotal assets,5\nDebts and equity,5\n",
+    "firm,spills\nTotal,0\nShell,0\nBP,0\n",
+    "firm,year,spills\nTotal,2020,0\nShell,2020,0\nBP,2020,0\n",
     "k,v\nk,a\nb,c\n",
+    "key,en,de\nhi,Hello,Hallo\nlang,en,de\nbye,Bye,Ade\n",
+    "Who,Mail,Phone\nAnn,Mail,\nBo,,Phone\nCy,Mail,Phone\n",
+    "Red,Green\nRed,\n,Green\nRed,Green\nRed,\n",
+    "site,lead\nA,5\nA,7\n\nB,ND\nB,2\n",
     "word\napple\nword\n",
     "k,v\na,b\n\nc,d\ne,f\n",
     "k,n\na,1\n\nb,n/a\nc,2\n",
@@ -95,6 +102,10 @@ def test_joined_files_give_the_same_for_any_columns_and_pieces(as_large, opened,
     for name in clean.columns:
         pieces = pickle.loads(pickle.dumps(source.pieces([name], 50)))
         assert pl.concat(rows for piece in pieces for rows in piece()).equals(clean.select(name))
+
+
+def test_a_joined_file_may_end_in_empty_cells(opened, collect):
+    assert collect(opened("k,n\na,1\nb,\nk,n\nc,2\n")).rows() == [("a", 1), ("b", None), ("c", 2)]
 
 
 def test_lines_below_a_repeated_header_keep_their_numbers(opened, collect):

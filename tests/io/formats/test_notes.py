@@ -17,7 +17,7 @@ from pipecfg.errors import DataError
          "left out line 1 above the header and the units in line 3 and the total in line 6 and 1 line at the end"),
         (b"k,n\n\xa3,1\n", "read it as Windows-1252"),
         (b"k,day\na,04.03.2024\n", "took the day to be before the month in 'day'"),
-        (b'k,v\na,"1 High St\nHull, UK"\n', None),
+        (b'k,v\na,"Hi\nBye,"\n', "took lines 2 to 3 for one row, since a quote opens in one and closes in the other"),
         (b'k,v,n\na,3" pipe,1\nb,5" pipe,2\nc,"x\ny,z,w",3\n', None),
         (b'k,v,n\na,"two\nlines",2\n', None),
     ],

@@ -2,6 +2,7 @@
 
 import re
 from itertools import takewhile
+from typing import NamedTuple
 
 import polars as pl
 
@@ -26,13 +27,19 @@ def escapes_with_backslashes(text: str, separator: str) -> bool:
     return sum(bool(escaped.fullmatch(line)) - bool(doubled.fullmatch(line)) for line in lines) > 0
 
 
-def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] | None:
-    r"""Return the lines, from 0, in which a quoted cell opens and closes, if each could be a row with a stray quote.
+class JoinedRows(NamedTuple):
+    """The lines, from 0, in which a quoted cell opens and closes."""
 
-    The lines of an address could not: they have no values, and a space follows their commas.
+    first: int
+    last: int
+    are_rows: bool  # by their numbers or dates, or by ditto marks; the lines of a letter or an address have neither
 
-    >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'a,"b\nc, d"\n', Dialect(","), 2)
-    ((0, 1), None)
+
+def joined_rows(block: bytes, dialect: Dialect, width: int) -> JoinedRows | None:
+    r"""Return the likeliest quoted cell whose lines could each be a row with a stray quote.
+
+    >>> joined_rows(b'1,"a,5\n2,b",6\n', Dialect(","), 3), joined_rows(b'1,"a\nb",6\n', Dialect(","), 3)
+    (JoinedRows(first=0, last=1, are_rows=True), None)
     """
     if width < 2 or b'"' not in block:
         return None
@@ -44,15 +51,15 @@ def joined_rows(block: bytes, dialect: Dialect, width: int) -> tuple[int, int] |
     pairs = odd.select(number, "is_full", last=number.shift(-1), closes_full=pl.col("is_full").shift(-1))
     found = []
     for first, last in pairs.filter("is_full", "closes_full").select(number, "last").head(100).rows():
-        opening, closing = lines["text"][first], lines["text"][last]
-        one, other = (Row(dialect.split(each.replace('"', " "))) for each in (opening, closing))
-        quoted = opening.rpartition('"')[2] + "\n" + closing.partition('"')[0]
-        is_prose = not dialect.spaced and f"{dialect.separator} " in quoted
-        if one.values == other.values and (one.values or not is_prose):
-            found.append((first, last))
+        both = lines["text"][first], lines["text"][last]
+        one, other = (Row(dialect.split(each.replace('"', " "))) for each in both)
+        are_dittos = all('"' in map(str.strip, each.split(dialect.separator)) for each in both)
+        if one.values == other.values:
+            found.append(JoinedRows(first, last, bool(one.values) or are_dittos))
     if not found:
         return None
     whole = block.decode()  # only the parser can tell a quote that opens a cell from one in `3" pipe`
-    above = takewhile(lambda record: record.line <= found[-1][0], records(whole, dialect))
+    above = takewhile(lambda record: record.line <= found[-1].first, records(whole, dialect))
     spans = {(each.line, each.line + count_lines(whole[each.start : each.end].rstrip("\r\n"))) for each in above}
-    return next((each for each in found if each in spans), None)
+    joined = (each for each in found if (each.first, each.last) in spans)
+    return max(joined, key=lambda each: each.are_rows, default=None)

@@ -31,7 +31,8 @@ def without_repeats(block: bytes, later: LaterHeaders, layout: CsvLayout, label:
             found := [*islice(filled_rows(text[start : start + _REACH], layout.dialect), ROWS_AHEAD)]
         ):
             records, rows = zip(*found, strict=True)
-            last = text[max(done, start - _REACH) : start].rstrip(fillers + "\n").rpartition(line_end)[2]
+            before = text[max(done, start - _REACH) : start]
+            last = before[before.rstrip(fillers + "\n").rfind(line_end) + 1 :].partition(line_end)[0]
             above = next((row for _, row in filled_rows(last, layout.dialect) if last.count('"') % 2 == 0), None)
             if later.is_repeat(above, rows, label, partial(number, start, records)):
                 kept += [text[done:start], re.sub("[^\r\n]+", " ", text[start : (done := start + records[0].end)])]

@@ -69,6 +69,7 @@ class CsvSheet(Sheet):
         self.size, self.left_out = file.size, layout.left_out
         self._whole = self  # of which this sheet may be a span
         self._footer_bytes: int | None = None  # until the end has been seen
+        self._joined: list[str] = []
         self._has_na = bool(_NA.search(head))
         if layout.total:
             self._skip_total(*layout.total)
@@ -82,7 +83,7 @@ class CsvSheet(Sheet):
 
     @property
     def assumed(self) -> Sequence[str]:
-        return self._text.assumed
+        return [*self._text.assumed, *self._joined]
 
     def batches(
         self, columns: Sequence[int], verbatim: Collection[int], formats: Mapping[int, CellFormat]
@@ -284,17 +285,24 @@ class CsvSheet(Sheet):
 
     def _batch(self, splitter: Splitter, block: bytes, split: Split, line: int) -> TextBatch:
         may_join = split.may_join and (split.lines > split.cells.height or not block.endswith(b"\n"))
-        dialect, width = self._layout.dialect, len(self.names)
-        if may_join and self._options.multiline is None and (found := joined_rows(block, dialect, width)):
-            raise DataError(
-                f"{self._locate(line + found[0])}: a quote opens here and closes in line {line + found[1] + 1}, but "
-                "each of the two lines looks like a row; set `multiline: false` to read them as rows, "
-                "or `multiline: true` for one row"
-            )
+        if may_join and self._options.multiline is None:
+            self._report_joined_rows(block, line)
         offsets = cache(lambda: splitter.split_strict(block)[1])  # only needed for messages
         bad_rows = [BadRow(position, row.cells, self._too_long(row, line)) for position, row in split.too_long]
         cells = unmark(split.cells) if b"'" in block else split.cells
         return TextBatch(cells, lambda row: self._locate(line + offsets()[row]), bad_rows)
+
+    def _report_joined_rows(self, block: bytes, line: int) -> None:
+        if (found := joined_rows(block, self._layout.dialect, len(self.names))) is None:
+            return
+        first, last = line + found.first + 1, line + found.last + 1
+        if found.are_rows:
+            raise DataError(
+                f"{self._locate(first - 1)}: a quote opens here and closes in line {last}, but each of the two lines "
+                "looks like a row; set `multiline: false` to read them as rows, or `multiline: true` for one row"
+            )
+        note = f"took lines {first} to {last} for one row, since a quote opens in one and closes in the other"
+        self._joined = self._joined or [note]
 
     def _too_long(self, record: CsvRecord, line: int) -> str:
         count, separator = len(self.names), self._layout.dialect.separator
