@@ -108,7 +108,9 @@ class Attempts(NamedTuple):
         if theirs == loads or (_selection(journal) == selection and _targets(theirs) == _targets(loads)):
             run, whole, input = attempt = self._taken_over(journal, input)
             if _loads(run, whole.select(_selection(journal))) == theirs:
-                log.warning(f"finishing the load that the run of {journal.header['identity'][1]} began")
+                is_own = run.environment.overrides != self.settings
+                advice = ", with its own settings; `--resume --set` mends one" if is_own else ""
+                log.warning(f"finishing the load that the run of {journal.header['identity'][1]} began{advice}")
                 self._finish(journal, attempt)
                 return
         if shared := _appends(theirs) & _appends(loads):

@@ -67,9 +67,10 @@ def marks_of(stored: list[Mark], pipeline: CompiledPipeline, call: StepCall, sou
     return [each for each in stored if each.job not in others and (each.source == source or is_of_step(each.source))]
 
 
-def origin_of(mark: Mark) -> str:
-    """Return the database, URL, path or function of a mark's source, without its table and settings."""
-    return re.split(r": | with | #\d| for ", mark.source)[0]
+def is_table_and_query(one: Mark, other: Mark) -> bool:
+    """Return whether one mark's source is a query, and the other's a table of the same database."""
+    (database, _, part), (other_database, _, other_part) = (each.source.partition(": ") for each in (one, other))
+    return database == other_database and part.startswith("a query") != other_part.startswith("a query")
 
 
 def steps_fed_by(pipeline: CompiledPipeline, source: BoundStep) -> Iterator[BoundStep]:

@@ -5,6 +5,7 @@ If the run fails after a write, the next one gets the same batches from the jour
 
 from collections.abc import Callable
 from dataclasses import asdict
+from os.path import basename
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from pipecfg.state.journal.files import Record
 from pipecfg.state.journal.journal import Journal
 from pipecfg.state.marks.identity import current_mark, marks_of, new_mark, writers_after
 from pipecfg.state.marks.new_rows import Progress, new_rows
-from pipecfg.state.marks.refusals import refuse_moved_file, refuse_repeating, refuse_replacing
+from pipecfg.state.marks.refusals import refuse_moved_files, refuse_repeating, refuse_replacing
 from pipecfg.state.marks.store import Mark, MarkStore
 from pipecfg.text import counting
 
@@ -134,9 +135,8 @@ class Loads:
         is_new, after = new_rows(
             rows, settings.column, before, settings.start, settings.overlap, appends=bool(mark.appends)
         )
-        for other in others if is_new.any() and not settings.new_source else ():
-            if other.moved > mark.moved:
-                refuse_repeating(rows.filter(is_new), settings, mark, other)
+        if others and is_new.any() and not settings.new_source:
+            refuse_repeating(rows.filter(is_new), settings, mark, others, RunningStep(call))
         if is_new.all():
             everything.rename(path)
         else:
@@ -158,14 +158,11 @@ class Loads:
 
         marks = sorted([*others, mark], key=lambda each: each.moved)
         had = {key(name): entry for each in marks for name, entry in each.state.get("files", {}).items()}
-        by_digest = {digest: name for name, (_, digest) in had.items() if others and not mark.state}
 
         def is_new(name: str, stamp: str, digest: Callable[[], str]) -> bool:
             old = had.get(key(name))
             files[name] = old if old and old[0] == stamp else [stamp, digest()]
-            if not old:
-                refuse_moved_file(name, by_digest.get(files[name][1]))
-            elif mark.appends:
+            if old and mark.appends:
                 appended[name] = old[1]
             return not old or old[1] != files[name][1]  # a file that was only touched is not new
 
@@ -183,6 +180,11 @@ class Loads:
             count = _save(action(with_mark(call, None, increment)), path)
         except NothingNew:
             count = 0
+        if count and others and not mark.state:
+            earlier = {(basename(name), digest): name for name, (_, digest) in had.items()}
+            new = {name: (basename(name), digest) for name, (_, digest) in files.items() if key(name) not in had}
+            copies = {name: earlier[each] for name, each in new.items() if each in earlier}
+            refuse_moved_files(copies, len(new), RunningStep(call))
         if count:
             filled = pl.scan_ipc(path, glob=False).select(pl.selectors.string().count()).collect()
             texts = tuple(sorted({*texts, *(each.name for each in filled if each.item())}))

@@ -109,10 +109,9 @@ def test_a_trial_against_another_database_moves_no_real_mark(project):
     assert ids(project) == [1]
 
 
-def test_each_setting_of_a_query_may_have_its_own_mark(project):
+def test_each_setting_of_a_query_has_its_own_mark(project):
     add(project, (1, 20), (2, 10))
-    load = READ % "{column: at, new_source: separate}" + APPEND
-    config = "environment: {id: 1}\npipeline:" + load.replace("table: s", "query: 'select * from s where id = ${id}'")
+    config = "environment: {id: 1}\npipeline:" + LOAD.replace("table: s", "query: 'select * from s where id = ${id}'")
     for id in (1, 2, 1, 2):
         project.result(config, environment={"id": id})
     assert ids(project) == [1, 2]
@@ -328,6 +327,22 @@ def test_a_changed_setting_repeats_no_row(project):
     assert ids(project) == [1, 2, 3]
 
 
+def test_an_earlier_day_is_loaded_with_a_warning(project):
+    add(project, (1, 10), (2, 20), (3, 30), (4, 5))
+    config = UNTIL.replace("at <=", "at =")
+    warned = ["may repeat" in project.command("run", config, f"--set=until={at}").stderr for at in (10, 30, 20)]
+    assert warned == [False, False, True]
+    config = config.replace("incremental: at", "incremental: {column: at, new_source: separate}")
+    assert "may repeat" not in project.command("run", config, "--set=until=5").stderr
+    assert ids(project) == [1, 2, 3, 4]
+
+
+def test_a_query_in_place_of_a_table_repeats_no_row(project):
+    add(project, (1, 10), (2, 20))
+    project.result(LOAD)
+    assert "may repeat" in str(project.failure(LOAD.replace("table: s}", "query: select * from s where id = 1}")))
+
+
 def test_a_source_that_goes_on_above_the_mark_is_taken_but_not_the_old_one_after_it(project):
     add(project, (1, 10))
     project.result(LOAD)
@@ -371,6 +386,24 @@ def test_another_glob_appends_no_file_again(project):
     (project.folder / "inbox").rename(project.folder / "moved")
     assert "whose rows have been appended" in str(project.failure(FILES % "moved" + APPEND))
     assert ids(project) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_each_days_folder_may_have_the_same_file(project, clears):
+    for day in (1, 2):
+        project.write(f"{day}/same.csv", "id\n0\n")
+        project.write(f"{day}/own.csv", f"id\n{day}\n")
+        said = project.command("run", FILES % f"{day}/*.csv" + APPEND).stderr
+        if clears:
+            shutil.rmtree(project.folder / str(day))
+    assert "appended again" in said and ids(project) == [0, 0, 1, 2]
+
+
+def test_a_report_on_each_batch_needs_no_mode(project):
+    for id in (1, 2):
+        add(project, (id, id))
+        project.result(LOAD + "- aggregate: {top: max(id)}\n- write: report.csv")
+    assert (ids(project), project.read("report.csv")) == ([1, 2], "top\n2\n")
 
 
 @pytest.mark.parametrize(
