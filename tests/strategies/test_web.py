@@ -294,5 +294,5 @@ def test_a_wrong_cursor_path_does_not_end_paging(project, serve, more):
 
 
 def test_an_only_page_may_lack_its_cursor(project, serve):
-    only = reply({"rows": [1], "nextSyncToken": "x", "has_more": False, "total": 1, "pages": 1})
+    only = reply({"rows": [1], "nextSyncToken": "x", "has_more": False, "total": 1, "pages": 1, "quota": {"total": 99}})
     assert project.result(step(serve(only), records="rows", next={"param": "c", "from": "nextPageToken"})) == [1]

@@ -25,6 +25,7 @@ _MORE = (
 )
 _TOTAL = r"x?total(count|results|records|items|rows|size|elements|entries|hits)?|(odata)?count"
 _PAGES = r"x?totalpages|pagecount|(num|last)pages?|pages"
+_ENVELOPE = r"(?i)meta|pag|info|data|result|response|hits"  # where a count is of the rows, unlike `quota.total`
 
 
 async def fetch_all_records(client: HttpClient, path: str, pagination: Pagination, max_pages: int) -> list[Any]:
@@ -80,7 +81,9 @@ def _refuse_other_cursor(page: Any, rows: int, cursor_path: str, response: HttpR
         raise DataError(f"{problem}, but its Link header names a next page; leave 'next' out to follow that")
     headers = ((name, value) for name, value in response.raw.headers.items() if "total" in name)
     for path, value in [*_filled_paths(page), *headers]:
-        key, number = _last_key(path), int(value) if str(value).isdecimal() else 0
+        key, parents = _last_key(path), path.split(".")[:-1]
+        is_of_page = all(re.search(_ENVELOPE, each) or each in cursor_path.split(".") for each in parents)
+        number = int(value) if is_of_page and str(value).isdecimal() else 0
         is_counted = (re.fullmatch(_TOTAL, key) and number > rows) or (re.fullmatch(_PAGES, key) and number > 1)
         if is_counted or re.fullmatch(_MORE, key) or get_close_matches(key, [_last_key(cursor_path)], cutoff=0.8):
             raise DataError(f"{problem}, but its '{path}' shows that more follow; check 'from' against the API")
