@@ -109,8 +109,8 @@ class Secrets:
     def mask(self, text: str) -> str:
         return self.mask_parts(without_passwords(text))
 
-    def mask_parts(self, text: str) -> str:
-        """Mask the secrets and their fragments."""
+    def mask_parts(self, text: str, *, is_data: bool = False) -> str:
+        """Mask the secrets and their fragments. In data, a short one within a longer word is chance."""
         if not self._spellings:
             return text
         spellings = list(self._spellings)
@@ -121,11 +121,19 @@ class Secrets:
         for length, fragments in list(self._fragments.items()):
             starts = range(len(text) - length + 1)
             spans += [(start, start + length) for start in starts if text[start : start + length].lower() in fragments]
-        pieces, position = list[str](), 0
+        merged: list[list[int]] = []
         for start, end in sorted(spans):
-            if start >= position:
+            if merged and start < merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], end)
+            else:
+                merged.append([start, end])
+        pieces, position = list[str](), 0
+        for start, end in merged:
+            is_within_word = text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
+            is_short = end - start < FRAGMENT_LENGTH and not re.search(pattern, text[start:end])
+            if not (is_data and is_short and is_within_word):
                 pieces += text[position:start], MASK
-            position = max(position, end)
+                position = end
         return "".join(pieces) + text[position:]
 
     def mask_values(self, message: str, config: Iterable[str]) -> str:

@@ -18,7 +18,7 @@ _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*')
 
 def mask_text(text: str, secrets: Secrets) -> str:
     if secrets.in_sql:
-        return secrets.mask_parts(text)
+        return secrets.mask_parts(text, is_data=True)
     for spelling in _longest_first(secrets):
         text = text.replace(spelling, MASK)
     return text
@@ -26,7 +26,7 @@ def mask_text(text: str, secrets: Secrets) -> str:
 
 def mask_bytes(data: bytes, secrets: Secrets) -> bytes:
     if secrets.in_sql:
-        return secrets.mask_parts(data.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+        return mask_text(data.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
     for spelling in _longest_first(secrets):
         data = data.replace(spelling.encode(errors="surrogateescape"), MASK.encode())
     return data

@@ -107,8 +107,10 @@ def test_no_rows_show_what_sql_made_from_a_secret(project, serve, monkeypatch):
     assert "are not kept" in run["messages"][0]["text"]
 
     made = "{up: upper(key), part: \"'k=' || left(key, 5)\", back: reverse(key), list: '[upper(key)]'}"
+    made = made.replace("}", ", chance: \"'undermined'\"}")
     steps = f"- read: a.csv\n- derive:\n    key: ${{secret('KEY')}}\n- derive: {made}\n"
     masked = [{"n": 1, "key": "***", "up": "***", "part": "k=***", "back": "***", "list": ["***"]}]
+    masked[0]["chance"] = "undermined"
     for text in (f"pipeline:\n{steps}- use: ${{previous | list}}\n", f"pipeline:\n{steps}"):
         project.write("p.yaml", text)
         assert (run := api.post("pipelines/p/run").json())["result"] == masked
