@@ -181,6 +181,8 @@ def _kept(files: list[RemoteFile], format: str | None, new: "NewFiles | None") -
         return None
     stamps: dict[File, str] = {file: str(file.version) if file.stamp else uuid4().hex for file in files}
     stamps = {file: stamp for file, stamp in stamps.items() if not (new and new.is_known(file.label, stamp))}
+    if not stamps:
+        return []
     if not is_large(sum(file.size for file in stamps), in_store=True):
         return None
     return new.in_store(stamps) if new else [*files]

@@ -73,8 +73,13 @@ def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) 
     failure = f"Spark's workers could not read a part of {source.label}"
     worker_scan = _WorkerScan(names, pieces, Tasks(pieces), Observation(), failure)
     _unfinished.setdefault(source, []).append(worker_scan)
-    estimated_rows = sum(piece.size for piece in pieces) // (4 * len(source.columns) + 4)
-    return _read_on_workers(worker_scan, columns, infallible(conditions), estimated_rows)
+    size = sum(piece.size for piece in pieces) * _width({**columns, _REPORT: TEXT}) // _width(source.columns)
+    return _read_on_workers(worker_scan, columns, infallible(conditions), size)
+
+
+def _width(columns: Columns) -> int:
+    """Return the bytes that Spark counts for a row with its position."""
+    return 16 + sum(20 if dtype == TEXT else 8 for dtype in columns.values())
 
 
 def finish(source: Source, error: Exception | None = None) -> None:
@@ -101,10 +106,10 @@ def abandon(source: Source) -> None:
 
 
 def _read_on_workers(
-    worker_scan: _WorkerScan, columns: Columns, conditions: Sequence[Expression], estimated_rows: int
+    worker_scan: _WorkerScan, columns: Columns, conditions: Sequence[Expression], estimated_bytes: int
 ) -> SparkFrame:
     """Return the rows. Each task ends with one more, its report, which Spark observes and then drops."""
-    start, tasks_of = worker_scan.tasks.start(range(len(worker_scan.tasks.groups)), estimated_rows)
+    start, tasks_of = worker_scan.tasks.start(range(len(worker_scan.tasks.groups)), estimated_bytes)
     order_column, names, failure = internal_name(start.order[0]), list(columns), worker_scan.failure
     with_report = {**columns, _REPORT: TEXT}
     blank = pl.DataFrame(schema={**with_report, order_column: INTEGER}).clear(1)

@@ -58,13 +58,17 @@ class Tasks(Generic[Value]):
         self._pickler = _Pickler()
         self._packed = [self._pickler.dumps([work[index].call for index in group]) for group in self.groups]
 
-    def start(self, numbers: Sequence[int], rows: int = 0) -> tuple[SparkFrame, TaskReader[Value]]:
+    def start(self, numbers: Sequence[int], size: int = 0) -> tuple[SparkFrame, TaskReader[Value]]:
         """Return a frame with a partition for each of these tasks, and what gives a partition's number and calls.
 
-        Spark sizes a range by its length, whatever is filtered out. So it takes the frame to have these many `rows`,
-        and does not broadcast what is made of a large one.
+        Spark sizes a range by its length, whatever is filtered out. So it takes what is made of the frame to have
+        this `size` in bytes, and broadcasts only a small table.
         """
-        packed, step, pickler = [self._packed[number] for number in numbers], rows // len(numbers) + 1, self._pickler
+        packed, step, pickler = (
+            [self._packed[number] for number in numbers],
+            size // 8 // len(numbers) + 1,
+            self._pickler,
+        )
         data = session.spark().range(0, step * len(numbers), 1, len(numbers)).where(f"id % {step} = 0")
         place = unique_name()
         frame = SparkFrame(data.selectExpr(f"id div {step} as {place}"), {}, (place,), {}, is_sorted=True)

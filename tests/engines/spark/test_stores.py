@@ -3,8 +3,10 @@
 import gzip
 import io
 import json
+import re
 import struct
 import zlib
+from contextlib import redirect_stdout
 from datetime import datetime
 from functools import partial
 
@@ -17,7 +19,9 @@ from polars.testing import assert_frame_equal
 
 from pipecfg import StepError
 from pipecfg.io import workers
-from pipecfg.io.urls import RemotePath
+from pipecfg.io.formats.csv.sheet import open_csv
+from pipecfg.io.read import ReadOptions
+from pipecfg.io.urls import RemoteFile, RemotePath
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
@@ -262,6 +266,31 @@ def test_incremental_loads(project, s3, driver, monkeypatch, by):
     assert sum(saved) < ROWS + 5
 
 
+def test_a_file_that_has_been_loaded_is_not_fetched_again(project, s3, fetched):
+    put(s3, "a.csv", orders())
+    config = f"- read: {s3.url}/a.csv\n  incremental: files\n- select: id\n- write: {{path: out.csv, mode: append}}"
+    for _ in range(2):
+        fetched.clear()
+        assert project.command("run", config, "--engine", "spark").exit_code == 0
+    assert not fetched
+    assert pl.read_csv(project.folder / "out.csv").height == ROWS
+
+
+def test_spark_knows_the_size_of_a_source(s3):
+    from pipecfg.engines.spark import sources
+
+    put(s3, "a.csv", content := orders())
+    remote, options = RemotePath(f"{s3.url}/a.csv"), ReadOptions()
+    file = RemoteFile(remote, "a.csv", remote.path, remote.version_of(remote.path))
+    source = open_csv("a.csv", [file], options)
+    source.made_of = [file], options
+    with redirect_stdout(plan := io.StringIO()):
+        sources.scan(source, set(source.columns)).data.explain("cost")
+    sources.abandon(source)
+    number, unit = re.search(r"sizeInBytes=([\d.]+) ([KM])iB", plan.getvalue()).groups()
+    assert 0.5 < float(number) * {"K": 2**10, "M": 2**20}[unit] / len(content) < 2
+
+
 def test_the_cache_goes_by_the_stores_versions(project, s3, driver):
     config = f"- read: {s3.url}/a.csv\n- aggregate: {{total: sum(amount)}}"
     for amount in (1, 2):
@@ -275,9 +304,6 @@ def test_the_cache_goes_by_the_stores_versions(project, s3, driver):
 
 def test_no_credentials_are_among_the_calls_that_become_rows(s3, s3_server):
     from pipecfg.engines.spark.tasks import Tasks
-    from pipecfg.io.formats.csv.sheet import open_csv
-    from pipecfg.io.read import ReadOptions
-    from pipecfg.io.urls import RemoteFile
 
     put(s3, "a.csv", "n\n1\n")
     options = ReadOptions(storage={"endpoint_url": s3_server, "key": "someone", "secret": "hush-hush"})
