@@ -4,6 +4,7 @@ A child's peak memory starts at its parent's, so this process loads no table: co
 """
 
 import argparse
+import ctypes
 import os
 import shlex
 import shutil
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 import tomllib
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -21,12 +23,18 @@ HERE = Path(__file__).absolute().parent
 BENCH = HERE.parents[1] / ".bench"
 RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 TIMEOUT_SECONDS = 300
+PR_SET_CHILD_SUBREAPER = 36
 ENVIRONMENT = {
     **os.environ,
     # `python` is the peers'; `pipecfg` is the one beside this interpreter.
     "PATH": os.pathsep.join([str(BENCH / "peers/bin"), str(Path(sys.executable).parent), os.environ["PATH"]]),
     "PYTHONDONTWRITEBYTECODE": "",
     "PIPECFG_HOME": ".pipecfg",
+    "SPARK_LOCAL_IP": "127.0.0.1",
+    "AWS_ACCESS_KEY_ID": "bench",
+    "AWS_SECRET_ACCESS_KEY": "bench",
+    "AWS_DEFAULT_REGION": "us-east-1",
+    "AWS_EC2_METADATA_DISABLED": "true",
     "DO_NOT_TRACK": "1",
     "KEDRO_DISABLE_TELEMETRY": "true",
     "HAMILTON_TELEMETRY_ENABLED": "false",
@@ -56,7 +64,7 @@ class Contestant:
 
 def contestants(workload, entry, options):
     defaults = {"folder": workload} | {
-        key: value for key, value in entry.items() if key not in ("contestants", "title")
+        key: value for key, value in entry.items() if key not in ("contestants", "title", "store")
     }
     everyone = [
         Contestant(name, BENCH / "scratch" / workload / name, **defaults | own)
@@ -84,17 +92,39 @@ def measure(contestant, command):
     home, environment = contestant.home, ENVIRONMENT | contestant.env
     with open(home / "stdout", "wb") as stdout, open(home / "stderr", "wb") as stderr:
         start = time.perf_counter()
-        with subprocess.Popen(shlex.split(command), cwd=home, env=environment, stdout=stdout, stderr=stderr) as process:
+        with subprocess.Popen(
+            shlex.split(command), cwd=home, env=environment, stdout=stdout, stderr=stderr, process_group=0
+        ) as process:
             timer = threading.Timer(TIMEOUT_SECONDS, process.kill)
             timer.daemon = True
             timer.start()
             _, status, usage = os.wait4(process.pid, 0)
+            usages = [usage, *left_behind(process.pid)]
             seconds = time.perf_counter() - start
             timer.cancel()
     if status:
         ending = f"status {os.waitstatus_to_exitcode(status)} after {seconds:.0f} s"
         raise Failure(f"`{command}` in {home} ended with {ending}\n{(home / 'stderr').read_text()[-1500:]}")
-    return Run(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * RSS_UNIT / 1e6)
+    cpu = sum(each.ru_utime + each.ru_stime for each in usages)
+    return Run(seconds, cpu, sum(each.ru_maxrss for each in usages) * RSS_UNIT / 1e6)
+
+
+def left_behind(group):
+    """Wait for what a contestant has left running, such as Spark's JVM, and yield the usage of each."""
+    with suppress(ChildProcessError):
+        while True:
+            yield os.wait4(-group, 0)[2]
+
+
+@contextmanager
+def serving(racers):
+    command = [sys.executable, HERE / "store.py", BENCH / racers[0].data]
+    with subprocess.Popen(command, env=ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as store:
+        if not (endpoint := store.stdout.readline().strip()):
+            raise Failure("the store did not start")
+        for contestant in racers:
+            contestant.env = contestant.env | {"AWS_ENDPOINT_URL": endpoint, "AWS_ENDPOINT_URL_S3": endpoint}
+        yield
 
 
 def take_turn(contestant):
@@ -154,12 +184,15 @@ def parse_options(workloads):
 def main():
     workloads = tomllib.loads((HERE / "workloads.toml").read_text())
     options = parse_options(workloads)
+    if sys.platform == "linux":  # so that orphans become this process's children
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)
     table, summary, failed = [], {}, []
     for name in options.names:
         if racers := contestants(name, workloads[name], options):
             print(f"running {name}", file=sys.stderr)
             try:
-                runs = race(racers, options.rounds)
+                with serving(racers) if workloads[name].get("store") else nullcontext():
+                    runs = race(racers, options.rounds)
             except Failure as failure:
                 print(f"{name}: {failure}", file=sys.stderr)
                 failed.append(name)
