@@ -71,7 +71,7 @@ class Materialize(PendingAction):
         table.is_pending = True
 
     def complete(self, result: QueryResult) -> None:
-        self.table.plan.materialized = result.frame
+        self.table.plan.materialized, self.table.plan.held = result.frame, None
 
 
 class Hold(Materialize):

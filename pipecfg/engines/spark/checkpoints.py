@@ -1,11 +1,14 @@
 """Checkpoints: rows that stay on the workers between two queries."""
 
 from dataclasses import replace
+from typing import Any
 
 import polars as pl
+from pyspark.sql import SparkSession
 
 from pipecfg.engines.spark.cancellation import run_cancellable
 from pipecfg.engines.spark.frames import SparkFrame, computed_now, from_polars, to_polars
+from pipecfg.errors import DataError
 from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
 from pipecfg.tables.plan import Scan
 from pipecfg.tables.source_sink import Sink, Source
@@ -27,7 +30,16 @@ class CheckpointSource(Source):
     def __init__(self, frame: SparkFrame) -> None:
         self.frame, self.columns = frame, frame.columns
 
+    def require_session(self) -> None:
+        spark: Any = self.frame.data.sparkSession
+        if spark._sc._jsc is None if isinstance(spark, SparkSession) else spark.is_stopped:
+            raise DataError(
+                "its rows were kept on Spark's workers, and that session has ended, as it does when a run has another "
+                "master or other settings; run the pipeline again, and read or write the result before then"
+            )
+
     def scan(self) -> pl.LazyFrame:
+        self.require_session()
         return to_polars(self.frame, self.columns).lazy()
 
     def table(self, rows: int | None = None) -> LazyTable:

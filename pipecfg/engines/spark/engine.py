@@ -35,6 +35,9 @@ def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     plans = to_compute(*(plan for plan, _ in targets))
     if _fits_on_driver(plans):
         return local.compute(targets, memory)
+    for scan in (plan.held or plan for plan in plans if plan.materialized is None):
+        if isinstance(scan, Scan) and isinstance(scan.source, CheckpointSource):
+            scan.source.require_session()  # before its run's settings end a later run's session
     origin = current_step.get() or next((plan.origin for plan in reversed(plans) if plan.origin), None)
     token = current_step.set(origin)  # whose run says where Spark is
     try:

@@ -206,6 +206,25 @@ def test_a_large_result_comes_to_the_driver_when_it_is_read(options, cache, proj
 
 
 @pytest.mark.slow
+def test_a_result_that_has_ended_with_its_session_says_so_and_spares_the_next(project):
+    pl.select(id=pl.int_range(20_000)).write_parquet(project.folder / "in.parquet")
+    program = """
+        import pytest
+        from pipecfg import PipelineContext, StepError
+
+        def run(parts):
+            execution = {"engine": "spark", "spark": {"spark.sql.shuffle.partitions": parts}}
+            return PipelineContext({"execution": execution, "pipeline": [{"read": "in.parquet"}]}).execute()
+
+        old, new = run(1), run(2)
+        with pytest.raises(StepError, match="that session has ended"):
+            old["main"]
+        assert len(new["main"]) == 20_000
+    """
+    subprocess.run([sys.executable, project.write("runs.py", program)], cwd=project.folder, check=True, timeout=300)
+
+
+@pytest.mark.slow
 def test_a_result_that_is_not_read_still_fails_the_run(project, fetched):
     ODD.write_parquet(project.folder / "in.parquet")
     assert project.failure("- read: in.parquet\n- derive: {x: S + 1}\n- sort: id", engine="spark").line == 3
