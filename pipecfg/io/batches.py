@@ -1,14 +1,18 @@
-"""Iterates over a table in batches without holding all its rows."""
+"""Saves a table to a file and reads it back, whole or in batches, without holding all its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
 
+from pipecfg.io.files import DiskFile
 from pipecfg.io.spool import Spool, batch_rows
+from pipecfg.io.workers import is_large
 from pipecfg.protocols import Table
 from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
-from pipecfg.tables.source_sink import Sink
+from pipecfg.tables.plan import Scan
+from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, Sink, Source, Work
 from pipecfg.tables.table import LazyTable, to_table
 
 
@@ -31,6 +35,16 @@ def save_rows(table: Table, path: Path) -> int:
     return action.table.counted_rows or 0
 
 
+def saved_rows(path: Path, label: str) -> LazyTable:
+    """Return the table that `save_rows` has written. It can still be read when the file has been removed."""
+    if not is_large(path.stat().st_size, in_store=False):
+        return to_table(pl.read_ipc(path))
+    source = _ArrowSource(DiskFile(label, path, keep_open=True))
+    table = LazyTable(lambda: Scan(source))
+    table.computed, table.counted_rows = True, source.height
+    return table
+
+
 def _slices(spool: Spool, count: int, size: int) -> Iterator[pl.DataFrame]:
     try:
         for start in range(0, count, size):
@@ -38,6 +52,29 @@ def _slices(spool: Spool, count: int, size: int) -> Iterator[pl.DataFrame]:
             yield rows.slice(start, size).collect()
     finally:
         spool.remove()
+
+
+class _ArrowSource(Source):
+    def __init__(self, file: DiskFile) -> None:
+        self._file, self.label, self.size, self.made_of = file, file.label, file.size, ([file], None)
+        self.columns = dict(self.scan().collect_schema())
+        self.height = int(self.scan().select(pl.len()).collect().item())
+
+    def scan(self) -> pl.LazyFrame:
+        if self._file.path.exists():
+            return pl.scan_ipc(self._file.path, glob=False, hive_partitioning=False)
+        return pl.scan_ipc(self._file.content())  # Polars' threads would share the position of an open file
+
+    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
+        if not self._file.path.exists():
+            return None
+        step = self.height * (size or self._file.size) // self._file.size + 1
+        starts, read = range(0, self.height, step), partial(self._piece, names or list(self.columns)[:1], step)
+        return [Work(partial(read, start), self._file.size // len(starts)) for start in starts]
+
+    def _piece(self, names: Sequence[str], count: int, start: int) -> PieceRows:
+        yield from self.scan().select(pl.selectors.by_name(names)).slice(start, count).collect_batches()
+        return None
 
 
 class _ArrowSink(Sink):

@@ -38,7 +38,7 @@ def translate(plan: Plan, used: set[str], ordered: bool, translator: SqlTranslat
         case plans.Distinct():
             return _distinct(frame, plan.keys)
         case plans.Union():
-            return _union([frame.select_columns(name for name in plan.columns if name in used) for frame in parents])
+            return union([frame.select_columns(name for name in plan.columns if name in used) for frame in parents])
         case plans.Explode():
             return _explode(frame, plan)
         case plans.Join():
@@ -84,7 +84,7 @@ def _distinct(frame: SparkFrame, keys: Sequence[str]) -> SparkFrame:
     return replace(frame, data=data.where(f"{number} = 1").drop(number), is_sorted=False)
 
 
-def _union(frames: Sequence[SparkFrame]) -> SparkFrame:
+def union(frames: Sequence[SparkFrame]) -> SparkFrame:
     names = {name: unique_name() for name in frames[0].names}
     order = tuple(unique_name() for _ in range(1 + max(len(frame.order) for frame in frames)))
     parts = [

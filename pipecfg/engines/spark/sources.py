@@ -17,8 +17,9 @@ import polars as pl
 from pyspark.sql import Observation
 from pyspark.sql.functions import collect_set
 
-from pipecfg.engines.spark.checkpoints import CheckpointSource
+from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint
 from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions
+from pipecfg.engines.spark.operations import union
 from pipecfg.engines.spark.pushdown import as_predicate, filter_all, infallible
 from pipecfg.engines.spark.tasks import Tasks, task_bytes
 from pipecfg.errors import DataError
@@ -28,6 +29,7 @@ from pipecfg.tables.columns import INTEGER, TEXT, Columns
 from pipecfg.tables.expr.tree import Expression
 from pipecfg.tables.source_sink import Notes, Piece, PieceRows, SchemaChanged, Source, SourceError
 
+MAX_SENT_CELLS = 8_000_000  # at a time
 _ROW_BITS = 40  # a row's position is its task's number, followed by its own
 _REPORT = internal_name("_report")
 _REPORT_TIMEOUT = 10  # seconds; Spark may drop the event that brings the reports
@@ -56,6 +58,7 @@ def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) 
     """Return the source's rows. Those that do not meet the `conditions` may be left out."""
     names = [name for name in source.columns if name in used]
     if isinstance(source, CheckpointSource):
+        source.require_session()
         return source.frame.select_columns(names)
     columns, mode = {name: source.columns[name] for name in names}, _read_modes.get(source, _ReadMode.SPANS)
     size = shared_bytes(source.made_of[0]) if source.made_of else source.shared_bytes()
@@ -67,7 +70,7 @@ def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) 
         with stop_readers_on_exit():
             rows = filter_all(source.scan_of(used), infallible(conditions))
             wanted = pl.selectors.by_name(names or list(source.columns)[:1])
-            return from_polars(rows.select(wanted).collect(engine="streaming"), names)
+            return _send(rows.select(wanted), names)
     if not pieces:
         return from_polars(pl.DataFrame(schema=columns))
     failure = f"Spark's workers could not read a part of {source.label}"
@@ -75,6 +78,16 @@ def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) 
     _unfinished.setdefault(source, []).append(worker_scan)
     size = sum(piece.size for piece in pieces) * _width({**columns, _REPORT: TEXT}) // _width(source.columns)
     return _read_on_workers(worker_scan, columns, infallible(conditions), size)
+
+
+def _send(rows: pl.LazyFrame, names: Sequence[str]) -> SparkFrame:
+    """Send the rows in parts. The workers keep each but the last, so that the driver never holds them all."""
+    parts: list[SparkFrame] = []
+    for part in rows.collect_batches(chunk_size=MAX_SENT_CELLS // max(len(names), 1)):
+        parts[-1:] = [*map(checkpoint, parts[-1:]), from_polars(part, names)]
+    if len(parts) > 1:
+        return replace(union(parts), is_sorted=True)
+    return parts[0] if parts else from_polars(pl.DataFrame(schema=rows.collect_schema()), names)
 
 
 def _width(columns: Columns) -> int:

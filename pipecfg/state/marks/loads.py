@@ -14,8 +14,9 @@ import polars as pl
 from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.errors import DataError, PipelineError
-from pipecfg.io.batches import save_rows
+from pipecfg.io.batches import save_rows, saved_rows
 from pipecfg.io.locations import Location
+from pipecfg.io.spool import batch_rows
 from pipecfg.protocols import Increment, NothingNew, Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.events import Event
@@ -26,7 +27,7 @@ from pipecfg.state.home import home_of, sync
 from pipecfg.state.journal.files import Record
 from pipecfg.state.journal.journal import Journal
 from pipecfg.state.marks.identity import current_mark, marks_of, new_mark, writers_after
-from pipecfg.state.marks.new_rows import Progress, new_rows
+from pipecfg.state.marks.new_rows import Progress, new_rows, where
 from pipecfg.state.marks.refusals import refuse_moved_files, refuse_repeating, refuse_replacing
 from pipecfg.state.marks.store import Mark, MarkStore
 from pipecfg.text import counting
@@ -47,7 +48,7 @@ class Loads:
             self._journal.add(self._batches[key], durable=True)
         name = self._batches[key]["rows"]
         with RunningStep(call):
-            return as_table(pl.read_ipc(self._journal.file.folder / name) if name else [])
+            return saved_rows(self._journal.file.folder / name, "the saved batch") if name else as_table([])
 
     def on_error(self, event: Event) -> None:
         self._failed.add(event.spec.id)
@@ -131,18 +132,18 @@ class Loads:
         low = before.lower_bound(settings.start, settings.overlap)
         everything = path.with_suffix(".all")
         _save(action(with_mark(call, low, Increment(settings.column, low))), everything)
-        rows = pl.read_ipc(everything)
+        rows = pl.scan_ipc(everything, glob=False, hive_partitioning=False)
         is_new, after = new_rows(
             rows, settings.column, before, settings.start, settings.overlap, appends=bool(mark.appends)
         )
         if others and is_new.any() and not settings.new_source:
-            refuse_repeating(rows.filter(is_new), settings, mark, others, RunningStep(call))
+            refuse_repeating(where(rows, is_new), settings, mark, others, RunningStep(call))
         if is_new.all():
             everything.rename(path)
         else:
-            rows.filter(is_new).write_ipc(path)
+            where(rows, is_new).sink_ipc(path, record_batch_size=batch_rows(rows.collect_schema().len()))
             everything.unlink()
-        if rows.height:
+        if len(is_new):
             state, mark.seen = after.dump()
             mark.state = {"column": settings.column, **state}
         return int(is_new.sum())

@@ -18,7 +18,7 @@ _ISO = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 _CODE = re.compile(r"(?!\d\d?-\w+-\d{2,4}$)[\w-]+")  # such as a ULID; but not a date that starts with its day
 _PARSERS: dict[str, Any] = {"int": int, "float": float, "Decimal": Decimal, "str": str}
 _PARSERS |= {"date": ComparableDate.fromisoformat, "datetime": datetime.fromisoformat}
-_POSITION, _REPEAT = " position", " repeat"  # working columns
+_POSITION, _REPEAT, _WANTED = " position", " repeat", " wanted"  # working columns
 _NEVER = timedelta(days=50 * 365)  # a time this far ahead, such as 9999-12-31, means "no end" and is no mark
 
 Overlap = timedelta | float | None
@@ -57,12 +57,16 @@ class Progress:
 
 
 def new_rows(
-    rows: pl.DataFrame, column: str, before: Progress, start: object, overlap: Overlap, *, appends: bool
+    rows: pl.LazyFrame, column: str, before: Progress, start: object, overlap: Overlap, *, appends: bool
 ) -> tuple[pl.Series, Progress]:
-    """Return which rows are new, and the progress once they have been loaded."""
-    if not rows.height:
+    """Return which rows are new, and the progress once they have been loaded.
+
+    Only that column and the rows at the two marks are brought into memory.
+    """
+    if rows.head(1).collect().is_empty():
         return pl.Series(dtype=pl.Boolean), before
-    values, low = rows[find_column(column, rows.schema)], before.lower_bound(start, overlap)
+    values = rows.select(pl.selectors.by_name(find_column(column, rows.collect_schema()))).collect().to_series()
+    low = before.lower_bound(start, overlap)
     positions = _positions(values, before.mark)
     in_range = _from(positions, low, values.name)
     after = Progress(_highest(values.filter(in_range), positions.filter(in_range), before.mark), low)
@@ -78,7 +82,7 @@ def new_rows(
             else positions.is_null()
         )
         places = (in_range & is_known).arg_true()
-        doubtful = _as_text(rows[places]).with_columns(places.alias(_POSITION))
+        doubtful = _as_text(where(rows, in_range & is_known).collect()).with_columns(places.alias(_POSITION))
         shared = [name for name in doubtful.columns if name in seen.columns and name != _POSITION]
         ours, theirs = (
             each.with_columns(pl.int_range(pl.len()).over(pl.struct(shared)).alias(_REPEAT))
@@ -87,11 +91,16 @@ def new_rows(
         keys = [*shared, _REPEAT]
         is_new = in_range.clone().scatter(ours.join(theirs, on=keys, how="semi", nulls_equal=True)[_POSITION], False)
         unmatched = theirs.join(ours, on=keys, how="anti", nulls_equal=True).drop(_REPEAT)
-    after.seen = _as_text(rows.filter(at_edge)).with_columns(positions.filter(at_edge).alias(_POSITION))
+    after.seen = _as_text(where(rows, at_edge).collect()).with_columns(positions.filter(at_edge).alias(_POSITION))
     if appends and unmatched is not None:  # a row that the source has left out this time may come back
         kept = unmatched.filter(_from(unmatched[_POSITION], after.floor, values.name))
         after.seen = pl.concat([after.seen, kept], how="diagonal_relaxed")
     return is_new, after
+
+
+def where(rows: pl.LazyFrame, mask: pl.Series) -> pl.LazyFrame:
+    """Filter the rows by a mask, in a way that streams."""
+    return pl.concat([rows, mask.to_frame(_WANTED).lazy()], how="horizontal").filter(_WANTED).drop(_WANTED)
 
 
 def _from(positions: pl.Series, low: object, name: str) -> pl.Series:

@@ -26,7 +26,7 @@ _COMPARED_MARKS = 5  # the latest; a source that is new each day leaves a mark e
 
 
 def refuse_repeating(
-    rows: pl.DataFrame, settings: Settings, mark: Mark, others: list[Mark], context: RunningStep
+    rows: pl.LazyFrame, settings: Settings, mark: Mark, others: list[Mark], context: RunningStep
 ) -> None:
     """Refuse rows that the step has appended under another mark, and warn of those that it may have.
 

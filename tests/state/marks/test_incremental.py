@@ -473,3 +473,17 @@ def test_resume_may_mend_the_setting_of_a_load(project, monkeypatch):
 def test_a_load_of_version_1_is_not_finished_with_other_settings(project, version_1):
     with pytest.raises(PipelineError, match="another --set"):
         project.result(f"environment: {{n: 1}}\n{version_1}", environment={"n": 2})
+
+
+@pytest.mark.parametrize("incremental", ["files", "at"])
+def test_a_large_batch_is_scanned_and_can_be_read_after_the_run(project, monkeypatch, incremental):
+    monkeypatch.setattr("pipecfg.io.files.MAX_HELD_BYTES", 0)
+    monkeypatch.setattr("polars.read_ipc", None)
+    config = f"""
+        - new: [{{read: in/, incremental: {incremental}}}]
+        - load: [use: "context:new", select: id, write: {{path: out.csv, mode: append}}]
+    """
+    for name, rows, new in [("a", "1,10\n2,20\n", [10, 20]), ("b", "3,20\n4,30\n", [20, 30])]:
+        project.write(f"in/{name}.csv", f"id,at\n{rows}")
+        assert project.context(config).execute()["new"]["at"].tolist() == new
+    assert project.read("out.csv") == "id\n1\n2\n3\n4\n"
