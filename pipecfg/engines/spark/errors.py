@@ -14,6 +14,7 @@ from pipecfg.errors import DataError
 # Spark's messages quote values from the data, which must never be taken for one of ours and unpickled.
 MARK = secrets.token_hex(16)
 _CAUSE = re.compile(r"(?m)^(?:Caused by|.*most recent failure: .*?\)|): (?:[\w.$]+(?:Exception|Error): )?(.+)")
+_SET_PYTHON = "set spark.pyspark.python under 'execution: spark' to the Python that has pipecfg there"
 _OVERFLOW = re.compile(r"ARITHMETIC_OVERFLOW|NUMERIC_VALUE_OUT_OF_RANGE|CAST_OVERFLOW|ArithmeticException")
 
 
@@ -56,8 +57,14 @@ def _parse_error(text: str) -> BaseException:
         return DataError("one of Spark's Python workers ended abruptly; it may have run out of memory")
     if "OutOfMemoryError" in text:
         return DataError("Spark ran out of memory; raise spark.executor.memory, or locally spark.driver.memory")
-    if found := re.search(r"No module named '(pipecfg|polars|pyarrow)", text):
-        return DataError(f"Spark's workers lack {found[1]}; install pipecfg[spark] on each of them")
+    if found := re.search(r"No module named '(pipecfg|polars|pyarrow|pandas)", text):
+        return DataError(f"Spark's workers lack {found[1]}; install pipecfg[spark] on each of them, and {_SET_PYTHON}")
+    if found := re.search(r'Cannot run program "(.*?)"', text):
+        return DataError(f"Spark's workers cannot start {found[1]}; {_SET_PYTHON}")
+    if re.search(r"Checkpoint block \S+ not found", text):
+        return DataError("a worker of Spark was lost with rows that cannot be made again; run the pipeline again")
+    if re.search("All masters are unresponsive|is already stopped|stopped SparkContext", text):
+        return DataError("the Spark session has ended; its master may be out of reach")
     lines = text.strip().splitlines() or [""]
     reason = (
         lines[-1]

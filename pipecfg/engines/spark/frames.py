@@ -6,7 +6,7 @@ from itertools import accumulate, count
 
 import polars as pl
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.functions import expr
 from pyspark.sql.types import StructField, StructType
 
@@ -30,10 +30,13 @@ def unique_name() -> str:
 def computed_now(data: DataFrame) -> DataFrame:
     """Compute the rows, and keep them on the workers."""
     spark, view = data.sparkSession, f"pipecfg{unique_name()}"
-    # Spark Connect cannot ask for the checkpoint of a deep plan itself.
-    # The filter makes the view another plan than `data`, which would else be unpersisted when the view is dropped.
-    data.where("true").createTempView(view)
+    if isinstance(spark, SparkSession):
+        return data.localCheckpoint()
+    # Spark Connect cannot ask for the checkpoint of a deep plan, and reports nothing that a checkpoint has observed.
+    rows = data.where("true")  # another plan than `data`, since dropping the view unpersists it
+    rows.createTempView(view)
     try:
+        rows.persist().count()
         return spark.table(view).localCheckpoint()
     finally:
         spark.catalog.dropTempView(view)

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -29,6 +30,7 @@ Mask = Callable[[str], str]
 _SQL_DEFAULTS = {
     "spark.sql.ansi.enabled": "true",
     "spark.sql.session.timeZone": "UTC",
+    "spark.sql.adaptive.maxShuffledHashJoinLocalMapThreshold": "64m",  # a join whose parts are so small needs no sort
     "spark.sql.execution.arrow.maxRecordsPerBatch": "65536",
     "spark.sql.execution.arrow.localRelationThreshold": "1m",  # a smaller table is worked on by the driver alone
 }
@@ -133,17 +135,21 @@ def launch_settings(settings: Settings, mask: Mask) -> list[tuple[str, str]]:
 
 
 def _launch(settings: Settings, mask: Mask) -> object:
-    """Start the JVM with its output discarded. It exits by itself when this process closes its input."""
+    """Start the JVM with its output hidden. It exits by itself when this process closes its input."""
     public = launch_settings(settings, mask)
     if settings.get("spark.master", "" if _may_have_default_master() else "local").startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
     os.environ.setdefault("SPARK_DRIVER_MEMORY", f"{max(memory // 4 >> 20, 2048)}m")  # any setting outranks it
-    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    try:
-        return launch_gateway(SparkConf(loadDefaults=False).setAll(public), silent)  # type: ignore[no-untyped-call]
-    except PySparkRuntimeError:
-        raise DataError("Spark did not start; it needs Java 17 or later, and a valid 'master' and settings") from None
+    conf = SparkConf(loadDefaults=False).setAll(public)
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        try:
+            return launch_gateway(conf, {"stdout": subprocess.DEVNULL, "stderr": output})  # type: ignore[no-untyped-call]
+        except PySparkRuntimeError:
+            output.seek(0)
+            found = re.search(r"(?:Exception|Error): (.+)", output.read())
+            reason = found[1] if found else "it needs Java 17 or later, and a valid 'master' and settings"
+            raise DataError(f"Spark did not start: {reason}") from None
 
 
 def _may_have_default_master() -> bool:

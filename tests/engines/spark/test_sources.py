@@ -133,6 +133,7 @@ def test_a_query_reads_each_piece_once(project, second_reads, monkeypatch, closu
     project.write("a.csv", orders())
     project.write("b.csv", "amount,word\n1,one\n2,two\n")
     same(project, "- b: [read: b.csv]\n- a: [read: a.csv, join: {table: 'context:b', on: amount}, limit: 5]")
+    same(project, "- read: a.csv\n- sort: amount")  # whose result stays on the workers
     assert not second_reads
 
 
