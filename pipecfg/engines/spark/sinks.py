@@ -1,15 +1,15 @@
 """Writes distributed tables to sinks. The workers write files in parts; all else passes through the driver."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import polars as pl
 
-from pipecfg.engines.spark import errors, session
+from pipecfg.engines.spark import errors
 from pipecfg.engines.spark.checkpoints import CheckpointSink, checkpoint, ensure_sorted
-from pipecfg.engines.spark.frames import SparkFrame, internal_name, unique_name
+from pipecfg.engines.spark.frames import SparkFrame
 from pipecfg.engines.spark.partition_results import collect_results, iter_results
+from pipecfg.engines.spark.tasks import map_on_workers
 from pipecfg.io.atomic.parts import PartSink
 from pipecfg.io.spool import Spool
 from pipecfg.tables.actions import QueryResult
@@ -17,7 +17,6 @@ from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
 
 PART_BYTES = 128 << 20  # in a worker's memory
-TASKS_PER_CORE = 4  # so that one large file does not keep the others waiting
 
 
 def stage(sink: Sink, frame: SparkFrame, columns: Columns) -> QueryResult:
@@ -29,23 +28,11 @@ def stage(sink: Sink, frame: SparkFrame, columns: Columns) -> QueryResult:
         sink.frame = checkpoint(frame)
         with errors.translate_errors():
             return QueryResult(pl.DataFrame(), sink.frame.data.count())
-    if isinstance(sink, PartSink) and columns and (write := sink.stage_parts(columns, _map_on_workers)):
+    if isinstance(sink, PartSink) and columns and (write := sink.stage_parts(columns, map_on_workers)):
         rebatch = partial(_rebatch, dict(columns))
         sink.join(written := collect_results(frame, lambda batches: map(write, rebatch(batches))))
         return QueryResult(pl.DataFrame(), sum(batch.rows for batch in written))
     return _stage_on_driver(sink, frame, columns)
-
-
-def _map_on_workers(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    """Return the function's result for each item, in order. The items travel with the function, not as rows."""
-    tasks, number = min(len(items), TASKS_PER_CORE * session.parallelism()) if len(items) > 1 else 1, unique_name()
-    with errors.translate_errors():
-        numbers = session.spark().range(0, len(items), 1, tasks).toDF(number)
-
-    def work(batches: Iterator[pl.DataFrame]) -> Iterator[Any]:
-        return (function(items[each]) for batch in batches for each in batch[internal_name(number)])
-
-    return collect_results(SparkFrame(numbers, {}, (number,), {}, is_sorted=True), work)
 
 
 def _rebatch(columns: Columns, batches: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:

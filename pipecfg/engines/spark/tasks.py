@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import polars as pl
@@ -25,6 +26,7 @@ TaskReader = Callable[[Iterator[pl.DataFrame]], Iterator[tuple[int, list[Call[Va
 
 MIN_TASK_BYTES, MAX_TASK_BYTES = 256 << 10, 128 << 20  # of input
 CALL_BYTES = 64 << 10  # what opening a file counts for
+ROUNDS = 4  # of tasks for work of unknown sizes, so that one large file does not keep the others waiting
 MAX_CLOSURE_BYTES = 1 << 20  # of calls that go to every task; more are joined to the tasks as rows
 
 
@@ -42,6 +44,18 @@ def run_on_workers(work: Sequence[Work[Value]]) -> dict[int, Value]:
         return tasks.run(range(len(tasks.groups)))
 
     return run_cancellable(run) if work else {}
+
+
+def map_on_workers(function: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
+    """Return the function's result for each item, in order, or raise its error. A task gets only its own items."""
+    size = MAX_TASK_BYTES * min(len(items), ROUNDS * session.parallelism()) // len(items)
+    tasks = Tasks([Work(partial(_itself, item), size) for item in items])
+    results = run_cancellable(partial(tasks.run, range(len(tasks.groups)), function, must_succeed=True))
+    return [results[index] for index in range(len(items))]
+
+
+def _itself(value: Value) -> Value:
+    return value
 
 
 class Tasks(Generic[Value]):
@@ -84,13 +98,16 @@ class Tasks(Generic[Value]):
 
         return frame, read
 
-    def run(self, numbers: Sequence[int], then: Callable[[Value], Any] = lambda value: value) -> dict[int, Any]:
+    def run(
+        self, numbers: Sequence[int], then: Callable[[Value], Any] = _itself, must_succeed: bool = False
+    ) -> dict[int, Any]:
         """Make the calls of these tasks, and return the results by index. A task ends at its first failure."""
         (start, read), pickler = self.start(numbers), self._pickler
+        failures = () if must_succeed else (Exception, pl.exceptions.PanicException)
 
         def work(batches: Iterator[pl.DataFrame]) -> Iterator[tuple[int, bytes]]:
             results = []
-            with suppress(Exception, pl.exceptions.PanicException):
+            with suppress(*failures):
                 for number, calls in read(batches):
                     own: list[Any] = []
                     results.append((number, own))
