@@ -238,8 +238,9 @@ def _condition(sql: Sql | None) -> Condition | None:
         return None
     from pipecfg.sql.bind import bind_condition
     from pipecfg.sql.parse import column_names
+    from pipecfg.tables.expr.clock import StoppedClock
 
-    return Condition(str(sql), column_names(sql), partial(bind_condition, sql))
+    return Condition(str(sql), column_names(sql), StoppedClock(partial(bind_condition, sql)))
 
 
 def _require_within(rows: LazyTable, where: Condition) -> None:

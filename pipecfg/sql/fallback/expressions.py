@@ -21,6 +21,7 @@ from pipecfg.sql.parse import call_arguments
 from pipecfg.sql.scope import Scope
 from pipecfg.tables.columns import EMPTY, INTEGER
 from pipecfg.tables.expr.by_value import by_value, for_ordering
+from pipecfg.tables.expr.clock import read_clock
 from pipecfg.tables.expr.intervals import has_months
 from pipecfg.tables.expr.signatures import PERCENTILES
 from pipecfg.tables.expr.tree import (
@@ -85,7 +86,7 @@ def delegate(node: exp.Expr, scope: Scope, bind: Binder, cause: Unsupported, *, 
     if isinstance(node, exp.Collate):  # which the comparison around it must see
         return replace(call, sql=replace(call.sql, real_type="VARCHAR"))
     if not call.arguments and (name or node.key) in catalogue.CLOCKS and not stands_in(call):  # one time for all rows
-        return Literal(call.type, _one_row(call).item())
+        return read_clock(name or node.key, Literal(call.type, _one_row(call).item()))
     if not isinstance(cause, UnknownSyntax) and call.type != EMPTY:
         try:  # DuckDB reads a pattern or a date part only once it has a row
             _one_row(call)

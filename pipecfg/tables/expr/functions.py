@@ -9,6 +9,7 @@ import polars as pl
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.tables.columns import BOOLEAN, DATE, EMPTY, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ, type_name, zone_of
 from pipecfg.tables.expr.by_value import for_cast
+from pipecfg.tables.expr.clock import read_clock
 from pipecfg.tables.expr.coercion import (
     cast,
     coerce,
@@ -181,9 +182,9 @@ def _simplify(node: Call) -> Expression:
         case "date", (timestamp,):
             return explicit_cast(timestamp, DATE)
         case "today", _:
-            return literal(date.today())
+            return read_clock("today", literal(date.today()))
         case "now", _:
-            return literal(datetime.now().astimezone())
+            return read_clock("now", literal(datetime.now().astimezone()))
         case function, (count,) if node.type == INTERVAL and function.startswith("to_"):
             return interval_of(count, date_part(function.removeprefix("to_")))
     return node
