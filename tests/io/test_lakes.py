@@ -15,6 +15,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from pipecfg.errors import PipelineError, StepError
+from pipecfg.io.formats.delta.sink import DeltaSink
 from pipecfg.security.confinement.base import Confinement, use_guard
 from pipecfg.security.confinement.rules import ConfinedGuard
 
@@ -241,6 +242,51 @@ def test_a_confined_run_stays_in_its_folder(project, tmp_path):
             with pytest.raises(PipelineError, match="outside"):
                 project.result(f"- {steps}")
         assert "'storage' cannot be used" in project.faults("- read: {path: s3://lake/t, storage: {anon: true}}")[0][1]
+
+
+@pytest.mark.parametrize("engine", ["polars", pytest.param("spark", marks=[pytest.mark.spark, pytest.mark.slow])])
+@pytest.mark.parametrize(
+    ("settings", "value", "values"),
+    [
+        ("mode: replace", 0.5, [0.5]),
+        ("mode: upsert, key: id", 1, [10, 20, 30, 1]),
+        ("mode: replace, where: id = 9", 1, [10, 20, 30, 1]),
+        ("mode: append", 1, [10, 20, 30, 90, 1]),
+        ("mode: append, new_columns: add", 0.5, [10, 20, 30, 90]),
+    ],
+)
+def test_a_delta_write_allows_for_a_commit_that_gets_ahead(project, monkeypatch, engine, settings, value, values):
+    write(project, "path: t, format: delta", OLD)
+    theirs, change = [pa.table({"id": [9], "k": ["z"], "v": [90]})], DeltaSink._change
+
+    def change_later(*arguments):
+        if theirs:
+            deltalake.write_deltalake(project.folder / "t", theirs.pop(), mode="append")
+        change(*arguments)
+
+    monkeypatch.setattr(DeltaSink, "_change", change_later)
+    config = f"- use: {{value: [{{id: 9, k: y, v: {value}}}]}}\n- write: {{path: t, {settings}}}"
+    if value in values:
+        project.result(config, engine=engine)
+    else:
+        assert "another writer has changed it" in str(project.failure(config, engine=engine))
+    assert sorted(pl.read_delta(project.folder / "t")["v"]) == sorted(values)
+
+
+@pytest.mark.parametrize("settings", ["mode: upsert, key: id", "mode: replace", "mode: append, new_columns: add"])
+def test_no_rows_are_doubled_in_a_table_whose_log_spells_names_as_spark_does(project, settings):
+    write(project, TARGETS["delta partitions"], OLD | {"k": ["é"] * 3})
+    (project.folder / "t/k=%C3%A9").rename(project.folder / "t/k=é")
+    project.write(log := f"t/_delta_log/{0:020}.json", project.read(log).replace("%25C3%25A9", "é"))
+    with pytest.raises(StepError, match="cannot remove 'k=é/"):
+        write(project, f"path: t, {settings}", OLD | {"v": [0.5] * 3})
+    write(project, "path: t, mode: append", OLD)
+    assert len(rows_of(project, "path: t")) == 6
+
+
+def test_text_that_delta_takes_for_a_null_partition_is_refused(project):
+    with pytest.raises(StepError, match="would be null"):
+        write(project, TARGETS["delta partitions"], OLD | {"k": ["a", "__HIVE_DEFAULT_PARTITION__", None]})
 
 
 @pytest.mark.spark

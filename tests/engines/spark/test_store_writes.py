@@ -7,6 +7,7 @@ import sys
 import time
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from types import SimpleNamespace
 
 import deltalake
 import polars as pl
@@ -19,6 +20,7 @@ from s3fs import S3FileSystem
 from pipecfg import StepError
 from pipecfg.io.atomic import remote_parts
 from pipecfg.io.atomic.targets import RemoteTarget
+from pipecfg.tables.expr import functions
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
@@ -235,15 +237,58 @@ def test_delta_files_have_statistics_and_values_that_other_readers_take(project)
         }
     )
     for keys in ("", ", partition_by: [naive, instant, odd name.x, money, text, flag]"):
-        write(project, f"path: t, format: delta, mode: replace{keys}", rows)
-        table = deltalake.DeltaTable(project.folder / "t")
+        write(project, f"path: t{len(keys)}, format: delta{keys}", rows)
+        table = deltalake.DeltaTable(project.folder / f"t{len(keys)}")
         assert_frame_equal(pl.DataFrame(table.to_pyarrow_table(engine="datafusion")).sort("id"), rows)
         for name in rows.columns[:-1]:
             for value in rows[name].drop_nulls():
                 assert pl.scan_delta(table).filter(pl.col(name) == value).collect().height == 1
         actions = pl.DataFrame(table.get_add_actions(flatten=True))
         assert (actions["num_records"].sum(), actions["min.id"].min(), actions["max.id"].max()) == (2, 1, 2)
-    assert table.version() == 1
+
+
+def test_a_delta_table_stays_itself_and_each_write_is_one_commit(project):
+    deltalake.write_deltalake(path := project.folder / "t", pa.table(OLD | {"k": [0.0, float("nan"), 1.5, None]}))
+    deltalake.DeltaTable(path).alter.add_feature(deltalake.TableFeatures.AppendOnly, True)
+    first, row = deltalake.DeltaTable(path), ROW | {"k": [-0.0]}
+    changes = [
+        ("mode: replace, partition_by: k", pl.read_delta(path), [1, 2, 3, 4]),
+        ("mode: append, new_columns: add", row | {"a": [1]}, [1, 2, 3, 4, 6]),
+        ("mode: replace_partitions, new_columns: add", row | {"id": [7], "b": [2]}, [2, 3, 4, 7]),
+    ]
+    for version, (settings, rows, ids) in enumerate(changes, first.version() + 1):
+        write(project, f"path: t, {settings}", rows)
+        table, stored = deltalake.DeltaTable(path), pl.read_delta(path).sort("id")
+        assert (table.version(), table.metadata().id, table.protocol()) == (
+            version,
+            first.metadata().id,
+            first.protocol(),
+        )
+        assert stored["id"].to_list() == ids and set(stored.columns) >= set(pl.DataFrame(rows).columns)
+    assert stored["b"].to_list() == [None, None, None, 2]
+
+
+def test_a_delta_commit_whose_answer_is_lost_keeps_its_files(project, s3, monkeypatch):
+    write(project, settings := f"path: {s3.url}/t, format: delta, mode: append", ROW, "polars")
+    commit = deltalake.DeltaTable.create_write_transaction
+
+    def lose_the_answer(*arguments, **options):
+        commit(*arguments, **options)
+        raise deltalake.exceptions.CommitFailedError("timed out")
+
+    monkeypatch.setattr(deltalake.DeltaTable, "create_write_transaction", lose_the_answer)
+    with pytest.raises(StepError, match="timed out"):
+        write(project, settings, ROW)
+    assert len(project.json(f"- read: {s3.url}/t")) == 2
+
+
+def test_a_condition_has_the_clock_of_the_driver(project, monkeypatch):
+    monkeypatch.setattr(functions, "date", SimpleNamespace(today=lambda: date(2001, 1, 2)))
+    write(project, "path: t/", {"id": [1, 2], "day": [date(2001, 1, 1), date(2001, 1, 2)]}, "polars")
+    write(project, "path: t/, mode: replace, where: day = current_date", {"id": [3], "day": [date(2001, 1, 2)]})
+    rows = {"id": [4, 5], "day": [date(2001, 1, 1), date(2001, 1, 3)]}
+    write(project, "path: t/, mode: upsert, key: id, delete_when: day < today()", rows)
+    assert [row["id"] for row in project.json("- read: t")] == [1, 3, 5]
 
 
 def test_a_delta_table_with_rules_is_left_to_deltalake(project, caplog):

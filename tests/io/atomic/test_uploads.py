@@ -78,10 +78,12 @@ def test_a_server_that_renames_nothing(project, memory, monkeypatch):
 
 
 def test_a_journal_of_the_first_version_is_carried_out(project, memory):
-    memory.pipe("box/out/.pipecfg-new/0", b"k,n\nc,3\n")
-    memory.pipe("box/out/.pipecfg-half-written", b'{"version": 1, "move": ["part-0.csv"], "delete": []}')
+    journal = b'{"version": 1, "move": ["part-0.csv", "part-1.csv"], "delete": ["part-2.csv"]}'
+    files = {"part-0.csv": b"k,n\nc,3\n", ".pipecfg-new/1": b"k,n\nd,4\n", "part-2.csv": b"k,n\nold,0\n"}
+    memory.pipe({f"box/out/{name}": text for name, text in (files | {".pipecfg-half-written": journal}).items()})
     project.result(f"{ROWS}- write: {{path: 'memory://box/out/', format: csv, mode: append}}")
-    assert [row["n"] for row in project.json("- read: memory://box/out")] == [3, 1, 2]
+    assert [row["n"] for row in project.json("- read: memory://box/out")] == [3, 4, 1, 2]
+    assert not memory.glob("box/out/.pipecfg*")
 
 
 def test_a_journal_takes_files_only_from_a_folder_of_parts(project, memory):

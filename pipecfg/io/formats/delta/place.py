@@ -82,6 +82,8 @@ class Place:
         except Exception as error:  # the library has many kinds, which may show a store's URL
             text = self.remote.error_message(error) if self.remote else str(error)
             text = " ".join(re.sub(r"\x1b\[[\d;]*m|↳", "", text).split())
+            if text == "Failed to commit transaction: 0":  # which is the number of retries that it was allowed
+                text = "another writer has changed it meanwhile; run the pipeline again"
             raise DataError(f"cannot {verb} {self.label}: {text}") from None
 
 

@@ -17,6 +17,7 @@ from pipecfg.io.atomic.parts import Batch, BatchWriter, PartSink
 from pipecfg.io.atomic.staging import StagingFolder, take_turn
 from pipecfg.io.atomic.targets import RemoteTarget
 from pipecfg.io.atomic.workers import Map, PartFolder, Workers
+from pipecfg.io.formats.delta.commits import application, check_removable, is_overtaken
 from pipecfg.io.formats.delta.data_files import DataFile, Layout, can_partition
 from pipecfg.io.formats.delta.place import Place
 from pipecfg.io.formats.delta.spooled_rows import SpooledRows
@@ -32,6 +33,7 @@ from pipecfg.protocols import Receipt, current_step
 from pipecfg.security.confinement import guard
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, zone_of
 
+MAX_ATTEMPTS = 5  # at a change that other writers get ahead of
 _OWN_PART = re.compile(r"part-\d{5}-[0-9a-f-]{36}-c\d{3}\..*parquet(#\d+)?")
 
 
@@ -107,7 +109,7 @@ class DeltaSink(PartSink):
     def was_committed(self, receipt: Receipt) -> bool:
         with self._place.explaining("write"):
             table = self._place.open()
-            return table is not None and table.transaction_version(_application(receipt)) is not None
+            return table is not None and table.transaction_version(application(receipt)) is not None
 
     def commit(self, staged: pl.DataFrame) -> None:
         place, options = self._place, self._options
@@ -125,22 +127,39 @@ class DeltaSink(PartSink):
         with place.explaining("write"), take_turn(Path(tempfile.gettempdir()), place.uri):
             if place.remote:
                 self._target().clear_leftovers()
-            table = place.open()
-            keys = options.partition_by or _keys_of(table)
-            new = self._new_rows(table, keys, rows)
-            if options.mode == "replace_partitions" and not keys:
-                raise UsageError("`mode: replace_partitions` needs `partition_by`", options.mode)
+            for attempt in range(MAX_ATTEMPTS):
+                if self._attempt(rows, is_first=not attempt):
+                    return
+        raise DataError(f"other writers kept changing {self.label} while it was being written; run the pipeline again")
+
+    def _attempt(self, rows: pl.LazyFrame, is_first: bool) -> bool:
+        """Change the table as it is now. Return False if another commit gets ahead."""
+        from deltalake.exceptions import CommitFailedError
+
+        table, options = self._place.open(), self._options
+        keys = options.partition_by or _keys_of(table)
+        new = self._new_rows(table, keys, rows)
+        if options.mode == "replace_partitions" and not keys:
+            raise UsageError("`mode: replace_partitions` needs `partition_by`", options.mode)
+        if is_first:
             self._claim(new, keys, rows)
+        try:
             self._change(table, keys, new)
+        except CommitFailedError:
+            # An append is not tried again, since the commit that got ahead may be its own, whose answer was lost.
+            if options.mode != "append" and is_overtaken(table, self._place.open()):
+                return False
+            raise
+        return True
 
     def _new_rows(self, table: Any, keys: Sequence[str], rows: pl.LazyFrame) -> NewRows:
         place, options = self._place, self._options
         if self._batches is None:
-            return SpooledRows(place, self._spool.folder, *changes.split_change(rows, options), self._begin)
+            return SpooledRows(place, self._spool.folder, *changes.split_change(rows, options), self.receipt)
         files = [file for batch in self._batches for file in batch.parts]
         removal = parts.removal_of(self._workers, self._batches, self._columns, options)
         target = self._target() if place.remote else None
-        new = StagedFiles(place, target, self._workers, self._layout, files, removal, self._begin)
+        new = StagedFiles(place, target, self._workers, self._layout, files, removal, self.receipt)
         if reason := obstacle(place, table, self._layout.columns, keys, options):
             self._warn(f"the rows pass through the driver, since {reason}")
             return new.spooled(self._spool.folder)
@@ -152,6 +171,8 @@ class DeltaSink(PartSink):
             self._prepare_folder()
         elif mode == "create":
             raise exists_error(self.label)
+        elif mode != "append":
+            check_removable(self.label, table)
         if table is None or (mode in (None, "replace") and not options.where):
             if mode is None and old_keys:
                 self._refuse_losing_partitions(table, new, old_keys)
@@ -218,22 +239,10 @@ class DeltaSink(PartSink):
         merged = changes.merged_columns(self.label, own, old, self._options)
         wider = {name: dtype for name, dtype in merged.items() if name in old and dtype != old[name]}
         if wider:
+            check_removable(self.label, table)
             stored |= wider
             new.widen(table, stored, keys)
         return stored | {name: dtype for name, dtype in merged.items() if name not in stored}
-
-    def _begin(self) -> Any:
-        """Return what records the batch in the commit that follows."""
-        from deltalake import CommitProperties, Transaction
-
-        if self.receipt is None:
-            return None
-        self.receipt.begin(_application(self.receipt))
-        return CommitProperties(app_transactions=[Transaction(_application(self.receipt), 1)])
-
-
-def _application(receipt: Receipt) -> str:
-    return f"pipecfg-{receipt.id}"
 
 
 def _keys_of(table: Any) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Has `deltalake` write rows that are on this machine into a table."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,10 @@ from typing import Any
 import polars as pl
 
 from pipecfg.io.atomic import changes
+from pipecfg.io.formats.delta.commits import begin, enable_types
 from pipecfg.io.formats.delta.place import Place
-from pipecfg.io.formats.delta.types import as_compared, as_stored, delta_schema, enable_types
+from pipecfg.io.formats.delta.types import as_compared, as_stored, delta_schema
+from pipecfg.protocols import Receipt
 from pipecfg.tables.columns import BOOLEAN, Columns
 from pipecfg.tables.plan import spare_name
 
@@ -21,7 +23,7 @@ class SpooledRows:
     scratch: Path
     rows: pl.LazyFrame
     removal: changes.Removal | None
-    begin: Callable[[], Any]  # returns the properties of the last commit, just before it
+    receipt: Receipt | None
 
     def distinct(self, names: Sequence[str]) -> pl.DataFrame:
         return changes.only(self.rows, names).unique().collect()
@@ -33,10 +35,12 @@ class SpooledRows:
         return not changes.is_empty(changes.only(self.place.scan(table), [name]).drop_nulls())
 
     def widen(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
-        self._write(table, self._saved(self.place.scan(table), stored, keys), "overwrite", keys, is_last=False)
+        rows = self._saved(self.place.scan(table), stored, keys)
+        self._write(table, rows, "overwrite", keys, begin(None, must_be_next=True))
 
     def replace(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
-        self._write(table, self._saved(self.rows, stored, keys), "error" if table is None else "overwrite", keys)
+        rows, mode = self._saved(self.rows, stored, keys), "error" if table is None else "overwrite"
+        self._write(table, rows, mode, keys, begin(self.receipt, must_be_next=True))
 
     def add(self, table: Any, stored: Columns, keys: Sequence[str], replaces_partitions: bool) -> None:
         new, removal = self._saved(self.rows, stored, keys), self.removal
@@ -51,7 +55,9 @@ class SpooledRows:
         if doomed.height:
             self._merge(table, new, self._saved(doomed.lazy(), {name: stored[name] for name in doomed.columns}))
         elif not changes.is_empty(new):
-            self._write(table, new, "append", keys)
+            self._write(
+                table, new, "append", keys, begin(self.receipt, must_be_next=bool(removal) or replaces_partitions)
+            )
 
     def _saved(self, rows: pl.LazyFrame, columns: Columns, keys: Sequence[str] = ()) -> pl.LazyFrame:
         """Compute the rows with the types that are stored, so that any error comes before the table is touched."""
@@ -59,7 +65,7 @@ class SpooledRows:
         as_stored(self.place.label, rows, columns, keys).sink_ipc(path, compat_level=pl.CompatLevel.oldest())
         return pl.scan_ipc(path, glob=False, hive_partitioning=False)
 
-    def _write(self, table: Any, rows: pl.LazyFrame, mode: Any, keys: Sequence[str], is_last: bool = True) -> None:
+    def _write(self, table: Any, rows: pl.LazyFrame, mode: Any, keys: Sequence[str], properties: Any) -> None:
         from deltalake import write_deltalake
 
         if table is None:
@@ -72,7 +78,7 @@ class SpooledRows:
             partition_by=list(keys) or None,
             schema_mode=schema_mode,
             storage_options=self.place.storage,
-            commit_properties=self.begin() if is_last else None,
+            commit_properties=properties,
         )
 
     def _merge(self, table: Any, new: pl.LazyFrame, doomed: pl.LazyFrame) -> None:
@@ -92,7 +98,7 @@ class SpooledRows:
             target_alias="t",
             merge_schema=len(names) > len(table.schema().fields),
             streamed_exec=False,  # so that it can tell from the values which files to leave unread
-            commit_properties=self.begin(),
+            commit_properties=begin(self.receipt, must_be_next=False),  # a merge finds its own conflicts
         )
         inserts = {_quoted(name): f"s.{_quoted(name)}" for name in names}
         merge.when_matched_delete().when_not_matched_insert(inserts, predicate=f"not s.{goes}").execute()

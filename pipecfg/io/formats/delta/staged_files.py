@@ -1,9 +1,10 @@
 """Commits the files that Spark's workers have written to a Delta Lake table, as add and remove actions."""
 
+import math
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -18,11 +19,13 @@ from pipecfg.io.atomic.parts import GetRemoval
 from pipecfg.io.atomic.targets import RemoteTarget
 from pipecfg.io.atomic.workers import StoredFile, Workers, Workspace
 from pipecfg.io.discovery import NULL_PARTITION
+from pipecfg.io.formats.delta.commits import begin, enable_types, is_overtaken
 from pipecfg.io.formats.delta.data_files import DataFile, Layout, RowRemover, can_partition
 from pipecfg.io.formats.delta.place import Place
 from pipecfg.io.formats.delta.spooled_rows import SpooledRows
-from pipecfg.io.formats.delta.types import delta_schema, enable_types
+from pipecfg.io.formats.delta.types import delta_schema
 from pipecfg.io.write_options import WriteOptions
+from pipecfg.protocols import Receipt
 from pipecfg.tables.columns import DATE, TEXT, Columns
 
 _COLUMN_RULES = re.compile(r'"(nullable|containsNull)":false|"delta\.[\w.]+":')
@@ -40,8 +43,8 @@ def obstacle(place: Place, table: Any, own: Columns, keys: Sequence[str], option
     settings, schema = table.metadata().configuration, table.schema().to_json()
     if _COLUMN_RULES.search(schema) or any(name.startswith("delta.constraints.") for name in settings):
         return "the table has constraints or generated columns"
-    if replaces:
-        return None
+    if replaces:  # `deltalake` takes other keys for finished files only as a new table, with a new id and protocol
+        return None if list(keys) == table.metadata().partition_columns else "the table gets other partition keys"
     if _OTHER_TYPES.search(schema):
         return "the table has a column of a type that Polars writes as another"
     if (options.key or options.where) and settings.get("delta.enableChangeDataFeed", "").lower() == "true":
@@ -64,14 +67,14 @@ class StagedFiles:
     layout: Layout  # of the files, which were written before the table's was certain
     files: Sequence[DataFile]
     removal: GetRemoval | None
-    begin: Callable[[], Any]  # returns the properties of the last commit, just before it
+    receipt: Receipt | None
 
     def spooled(self, scratch: Path) -> SpooledRows:
         """Bring the rows to this machine."""
         space = Workspace(self.workers.parts, scratch)
         rows = [pl.LazyFrame(schema=dict(self.layout.columns)), *(self.layout.scan(space, each) for each in self.files)]
         removal = self.removal(space) if self.removal else None
-        return SpooledRows(self.place, scratch, pl.concat(rows), removal, self.begin)
+        return SpooledRows(self.place, scratch, pl.concat(rows), removal, self.receipt)
 
     def distinct(self, names: Sequence[str]) -> pl.DataFrame:
         if tuple(names) == tuple(self.layout.keys):
@@ -91,27 +94,33 @@ class StagedFiles:
     def widen(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
         layout = Layout(self.place.label, stored, keys)
         files = self._converted(list(self._old_files(table).values()), self._old_layout(table), layout)
-        self._commit(table, layout, files, None, is_last=False)
+        self._commit(table, delta_schema(stored), keys, files, None, None)
         table.update_incremental()
 
     def replace(self, table: Any, stored: Columns, keys: Sequence[str]) -> None:
-        layout = Layout(self.place.label, stored, keys)
-        self._commit(table, layout, self._fitted(layout), None)
+        files = self._fitted(Layout(self.place.label, stored, keys))
+        self._commit(table, delta_schema(stored), keys, files, None, self.receipt)
 
     def add(self, table: Any, stored: Columns, keys: Sequence[str], replaces_partitions: bool) -> None:
         layout = Layout(self.place.label, stored, keys)
         new, rests, removed = self._fitted(layout), list[DataFile](), {}
+        old = self._old_files(table) if self.removal or replaces_partitions else {}
         if self.removal:
-            old = self._old_files(table)
             found = self.workers.map(RowRemover(layout, self.removal).rest_of, list(old.values()))
             removed = {name: old[name] for name, rest in zip(old, found, strict=True) if rest is not None}
             rests = [file for rest in found for file in rest or ()]
         elif replaces_partitions:
-            replaced = {tuple(_texts(each).values()) for each in new}
-            old = self._old_files(table)
-            removed = {name: each for name, each in old.items() if tuple(_texts(each).values()) in replaced}
-        if new or removed:
-            self._commit(table, layout, [*rests, *new], removed)
+            replaced = set(map(_partition, new))
+            removed = {name: each for name, each in old.items() if _partition(each) in replaced}
+        if not (new or removed):
+            return
+        files, schema = [*rests, *new], _with_columns(table.schema(), stored)
+        if removed and schema != table.schema():  # `deltalake` can only do both in one commit if all files go
+            kept = [each for name, each in old.items() if name not in removed]
+            self._commit(table, schema, keys, [*self._converted(kept, layout, layout), *files], None, self.receipt)
+        else:
+            must_be_next = bool(self.removal) or replaces_partitions
+            self._commit(table, schema, keys, files, removed, self.receipt, must_be_next)
 
     def _fitted(self, layout: Layout) -> Sequence[DataFile]:
         """Return the new files as the table needs them. A file may lack a column, which is then null."""
@@ -150,42 +159,56 @@ class StagedFiles:
     def _commit(
         self,
         table: Any,
-        layout: Layout,
+        schema: Any,
+        keys: Sequence[str],
         files: Sequence[DataFile],
         removed: Mapping[str, DataFile] | None,
-        is_last: bool = True,
+        receipt: Receipt | None,
+        must_be_next: bool = True,
     ) -> None:
         """Move the files into the table and commit them. If `removed` is None, all old files go."""
         from deltalake.exceptions import CommitFailedError
         from deltalake.transaction import AddAction, RemoveAction, create_table_with_add_actions
 
-        now, write_id, keys, schema = int(time.time() * 1000), uuid4(), list(layout.keys), delta_schema(layout.columns)
+        now, write_id = int(time.time() * 1000), uuid4()
         named = {
             f"{_folder(each)}part-{number % 100_000:05}-{write_id}-c{number // 100_000:03}.snappy.parquet": each
             for number, each in enumerate(files)
         }
         adds = [AddAction(name, each.size, _texts(each), now, True, each.statistics) for name, each in named.items()]
         removes = [RemoveAction(name, True, now, each.size, _texts(each)) for name, each in (removed or {}).items()]
-        # Of deltalake's calls, only the one that creates a table sets partition keys.
-        creates = table is None or keys != table.metadata().partition_columns
         try:
             self._move_in(table, {name: each.file for name, each in named.items()})
-            if not creates:
-                _prepare_columns(table, schema, removed is None)
-            options: dict[str, Any] = {"partition_by": keys, "commit_properties": self.begin() if is_last else None}
+            if table is not None:
+                enable_types(table, schema)
+            properties = begin(receipt, must_be_next=must_be_next)
         except BaseException:
-            self._take_out(list(named))
+            self._take_out(named)
             raise
+        options: dict[str, Any] = {"partition_by": list(keys), "commit_properties": properties}
         try:
-            if creates:
-                options |= _settings_to_keep(table) | {"storage_options": self.place.storage}
-                create_table_with_add_actions(self.place.uri, schema, adds, **options)
+            if table is None:
+                create_table_with_add_actions(
+                    self.place.uri, schema, adds, storage_options=self.place.storage, **options
+                )
+            elif removed is None:
+                table.create_write_transaction(adds, "overwrite", schema, **options)
+            elif schema != table.schema():  # only an overwrite takes new columns, so this is one of no files
+                no_files: Any = [(schema.fields[0].name, "in", [])]
+                table.create_write_transaction(adds, "overwrite", schema, partition_filters=no_files, **options)
             else:
-                mode = "overwrite" if removed is None else "append"
-                table.create_write_transaction([*removes, *adds], mode, schema, **options)
-        except CommitFailedError:  # after any other error, the commit may have taken place
-            self._take_out(list(named))
+                table.create_write_transaction([*removes, *adds], "append", schema, **options)
+        except CommitFailedError:
+            if self._cannot_land(table, named):
+                self._take_out(named)
             raise
+
+    def _cannot_land(self, table: Any, names: Collection[str]) -> bool:
+        """Return whether a failed commit of these files is sure not to count. A store's answer may have been lost."""
+        if not self.target:
+            return True
+        latest = self.place.open()
+        return is_overtaken(table, latest) and self._old_files(latest).keys().isdisjoint(names)
 
     def _move_in(self, table: Any, files: Mapping[str, StoredFile]) -> None:
         if self.target:
@@ -197,29 +220,26 @@ class StagedFiles:
             (path := Path(self.place.uri, name)).parent.mkdir(parents=True, exist_ok=True)
             shutil.move(file, path)
 
-    def _take_out(self, names: Sequence[str]) -> None:
+    def _take_out(self, files: Mapping[str, DataFile]) -> None:
+        """Undo `_move_in`, so that another attempt has the parts. A store has only copied them."""
         with suppress(Exception):  # no reader sees what is left, and a vacuum deletes it
             if self.target:
-                self.target.delete(names)
-            for name in () if self.target else names:
-                Path(self.place.uri, name).unlink(missing_ok=True)
+                self.target.delete(files)
+            for name, each in () if self.target else files.items():
+                shutil.move(Path(self.place.uri, name), each.file)
 
 
-def _settings_to_keep(table: Any) -> dict[str, Any]:
-    """Return the options with which a new table takes the place of this one, if there is one."""
-    if table is None:
-        return {}
-    old = table.metadata()
-    return {"mode": "overwrite", "name": old.name, "description": old.description, "configuration": old.configuration}
+def _with_columns(old: Any, columns: Columns) -> Any:
+    """Return a table's schema, whose fields keep their comments, with those of these columns that it lacks."""
+    from deltalake import Schema
+
+    names = {field.name for field in old.fields}
+    return Schema([*old.fields, *(field for field in delta_schema(columns).fields if field.name not in names)])
 
 
-def _prepare_columns(table: Any, schema: Any, replaces: bool) -> None:
-    """Commit what `deltalake` cannot commit together with files: more columns, or a feature that a type needs."""
-    old = {field.name for field in table.schema().fields}
-    if not replaces and (added := [field for field in schema.fields if field.name not in old]):
-        table.alter.add_columns(added)
-    else:
-        enable_types(table, schema)
+def _partition(file: DataFile) -> tuple[Any, ...]:
+    """Return a file's partition values so that they compare as in SQL, where -0.0 is 0.0 and NaN is itself."""
+    return tuple(value if value == value else math.nan for value in file.values.row(0))
 
 
 def _texts(file: DataFile) -> dict[str, str | None]:

@@ -7,6 +7,7 @@ import polars as pl
 
 from pipecfg.errors import DataError
 from pipecfg.io.atomic import changes
+from pipecfg.io.discovery import NULL_PARTITION
 from pipecfg.io.formats.widening import parts_of, usual_type, widen
 from pipecfg.tables.columns import EMPTY, TEXT, Columns, type_name
 
@@ -21,20 +22,14 @@ def delta_schema(stored: Columns) -> Any:
     return Schema.from_arrow(pl.DataFrame(schema=dict(stored)).to_arrow(compat_level=pl.CompatLevel.oldest()).schema)
 
 
-def enable_types(table: Any, schema: Any) -> None:
-    """Commit the feature that timestamps without a zone need, if the table is about to get its first."""
-    from deltalake import TableFeatures
-
-    if '"timestamp_ntz"' in schema.to_json() and "timestampNtz" not in (table.protocol().writer_features or ()):
-        table.alter.add_feature(TableFeatures.TimestampWithoutTimezone, allow_protocol_versions_increase=True)
-
-
 def as_stored(label: str, rows: pl.LazyFrame, columns: Columns, keys: Sequence[str] = ()) -> pl.LazyFrame:
     """Return the rows with these columns, for a table that has these partition `keys`."""
     own = rows.collect_schema()
     for key in (key for key in keys if own.get(key) == TEXT):
-        if not changes.is_empty(changes.only(rows, [key]).filter(pl.first() == "")):
-            raise DataError(f"'{key}' holds empty text, which would be null as a partition of {label}")
+        for (text,) in (
+            changes.only(rows, [key]).filter(pl.first().is_in(["", NULL_PARTITION])).head(1).collect().rows()
+        ):
+            raise DataError(f"'{key}' holds {text or 'empty text'}, which would be null as a partition of {label}")
     return rows.select(
         _exactly(pl.nth(own.names().index(name)), own[name], dtype, name)
         if name in own
