@@ -354,9 +354,7 @@ def _may_fail(value: Expression) -> bool:
 def _fails_for_some_rows(node: Expression) -> bool:
     if isinstance(node, DuckAggregate | DuckWindow):
         return True
-    node = node.function if isinstance(node, Window) else node
-    if isinstance(node, AggregateCall):
-        return node.function == "sum" and not node.type.is_float()
+    # A sum's overflow does not count: looking for it in the groups that a filter drops would take computing them all.
     return can_fail(node) and any(isinstance(each, Column | AggregateCall | Window) for each in walk(node))
 
 

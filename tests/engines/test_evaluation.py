@@ -94,7 +94,7 @@ def test_a_bad_value_that_a_step_needs_fails_its_own_step(name, kind, steps, pro
     [
         (("derive: {n: id}", "join: {table: 'context:keys', on: id}, filter: big + 1 > 2"), [2]),
         (("derive: {n: id}", "filter: id < 3, filter: 'factorial(big) > 1'"), [2]),
-        (("aggregate: {by: k, n: sum(big)}", "filter: k = 'b'"), 5),
+        (("aggregate: {by: k, n: sum(big)}", "filter: k = 'a'"), 5),
         (("derive: {n: 'nullif(id, 3)'}", "derive: {n: n + big * 2}"), 6),
     ],
     ids=str,
@@ -168,7 +168,16 @@ def test_each_row_draws_its_own_random_value(value, project):
     )
 
 
-@pytest.mark.parametrize("step", ["filter: id > 1.5", "derive: {id: id + 1}, filter: id > 2"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        "filter: id > 1.5",
+        "derive: {id: id + 1}, filter: id > 2",
+        "filter: id % 2 = 0 and id // 2 > 0, limit: 1",
+        "aggregate: {by: k, n: sum(id)}, filter: k = 'a'",
+        "derive: {n: sum(id) over (partition by k)}, filter: k = 'a'",
+    ],
+)
 def test_a_plan_in_which_no_error_can_hide_is_left_to_the_optimiser(step, project):
     ROWS.write_parquet(project.folder / "in.parquet")
     plan = project.context(f"- t: [read: in.parquet, {step}]").check().jobs["t"].output.plan

@@ -51,6 +51,10 @@ def can_fail(node: Expression) -> bool:
         return not casts.is_safe_cast(node.arguments[0].type, node.type)
     if node.function == "widen":
         return not casts.is_safe_widening(node.arguments[0].type, node.type)
+    if node.function == "%" and node.type.is_integer():
+        return False
+    if node.function == "//" and isinstance(divisor := node.arguments[1], Literal):
+        return divisor.value == -1
     return node.function in _FALLIBLE or (node.function in _CAN_OVERFLOW and not node.type.is_float())
 
 
