@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 import polars as pl
+from pyspark import StorageLevel
 from pyspark.sql import DataFrame
 
 from pipecfg.engines.spark import errors
@@ -36,7 +37,12 @@ def collect_results(frame: SparkFrame, work: PartitionFunction[Value]) -> list[V
 def iter_results(frame: SparkFrame, work: PartitionFunction[Value]) -> Iterator[Value]:
     """Yield the values that `work` yields. The driver holds only one partition's at a time."""
     with errors.translate_errors():
-        yield from (pickle.loads(row[0]) for row in _pickled_results(frame, work).toLocalIterator())
+        results = _pickled_results(frame, work).persist(StorageLevel.DISK_ONLY)
+        try:
+            results.count()  # the iterator alone would run one task at a time, and bring no source's reports
+            yield from (pickle.loads(row[0]) for row in results.toLocalIterator())
+        finally:
+            results.unpersist()
 
 
 def _pickled_results(frame: SparkFrame, work: PartitionFunction[Value]) -> DataFrame:

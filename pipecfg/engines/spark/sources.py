@@ -15,8 +15,9 @@ from weakref import WeakKeyDictionary
 
 import polars as pl
 from pyspark.sql import Observation
-from pyspark.sql.functions import collect_set
+from pyspark.sql.functions import collect_set, concat_ws, count
 
+from pipecfg.engines.spark import session
 from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint
 from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions
 from pipecfg.engines.spark.operations import union
@@ -32,7 +33,7 @@ from pipecfg.tables.source_sink import Notes, Piece, PieceRows, SchemaChanged, S
 MAX_SENT_CELLS = 8_000_000  # at a time
 _ROW_BITS = 40  # a row's position is its task's number, followed by its own
 _REPORT = internal_name("_report")
-_REPORT_TIMEOUT = 10  # seconds; Spark may drop the event that brings the reports
+_USUAL_WAIT, _REPORT_TIMEOUT = 0.5, 10  # seconds; Spark may drop the event that brings the reports
 
 
 class _ReadMode(IntEnum):
@@ -142,7 +143,8 @@ def _read_on_workers(
 
     frame = map_partitions(start, read, with_report)
     report = frame.names[_REPORT]
-    data = frame.data.observe(worker_scan.reports, collect_set(report).alias(report)).where(f"{report} is null")
+    lines = concat_ws("\n", collect_set(report)).alias(report)  # PySpark 3.5 cannot give back a list
+    data = frame.data.observe(worker_scan.reports, lines).where(f"{report} is null")
     return replace(frame, data=data).select_columns(names)
 
 
@@ -160,15 +162,25 @@ def _notes_of(rows: PieceRows) -> list[Notes]:
 
 def _reports(observation: Observation) -> dict[int, list[Notes]]:
     """Return the notes of the tasks that a successful query has read to their end."""
-    reports: list[str] = []
+    if (lines := _observed(observation, _USUAL_WAIT)) is None:
+        # Spark 3.5 says nothing of a source that it had no need of. It answers in order, so ask about a later query.
+        session.spark().range(1).observe(later := Observation(), count("id").cast("string")).collect()
+        _observed(later, _REPORT_TIMEOUT)
+        lines = _observed(observation, _USUAL_WAIT)
+    return dict(sorted(map(json.loads, (lines or "").splitlines())))
+
+
+def _observed(observation: Observation, seconds: float) -> str | None:
+    """Return the text that Spark has observed, or None if it has not answered in time."""
+    texts: list[str] = []
 
     def wait() -> None:
         with suppress(Exception):  # Spark had no need of the source
-            reports.extend(*observation.get.values())
+            texts.extend(observation.get.values())
 
     (thread := threading.Thread(target=wait, daemon=True)).start()
-    thread.join(_REPORT_TIMEOUT)
-    return dict(sorted(map(json.loads, reports)))
+    thread.join(seconds)
+    return None if thread.is_alive() else "".join(texts)
 
 
 def _first_unreadable(source: Source, worker_scan: _WorkerScan, error: Exception | None) -> Piece | None:
