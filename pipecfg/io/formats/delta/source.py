@@ -36,6 +36,11 @@ class DeltaSource(Source):
             with (place := Place(location, options.storage)).explaining("read"):
                 if (table := place.open(options.version)) is None:
                     raise DataError(f"no Delta Lake table was found at {place.label}")
+                if place.remote and "%" in table.table_uri:  # Polars would look for the files at the escaped path
+                    raise DataError(
+                        f"{place.label} cannot be read: in a store, the path of a Delta Lake table cannot have "
+                        "spaces, % or letters outside ASCII"
+                    )
                 self._tables.append((place, table))
                 self._scans.append(place.scan(table))
                 self._scans[-1].explain()  # which refuses the features that Polars cannot read
