@@ -4,7 +4,7 @@ import glob
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -129,63 +129,77 @@ def download_files(
 
     Files that can be read in parts are left in their store, unless the run is going to change them.
     """
-    place = Location(remote.label, Path())
-    may_stay = remote.is_readable_anywhere and not any(place.overlaps(Location(each, Path())) for each in outputs())
     if (listing := remote.list_files()) is None:
-        if may_stay and (has_workers() or _is_parquet(remote.label, format)):
-            version = remote.version_of(remote.path)
-            if (kept := _kept([RemoteFile(remote, remote.label, remote.path, version)], format, new)) is not None:
+        if remote.is_readable_anywhere and (has_workers() or _is_parquet(remote.label, format)):
+            stored = [RemoteFile(remote, remote.label, remote.path, remote.version_of(remote.path))]
+            if (kept := _kept(stored, format, outputs, new)) is not None:
                 return kept
         [file] = remote.download()
         return [file] if new is None or new.wants(file.label, uuid4().hex, lambda: file) else []
-    root, paths = listing[0], [path for path in map(Path, listing[1]) if not _is_in_bookkeeping(path)]
+    (root, versions), listed = listing, dict[Path, list[str]]()
+    for name in versions:
+        listed.setdefault(Path(name.lstrip("/")), []).append(name)  # in a store, a//b and a/b are two files
+    paths = [path for path in listed if not _is_in_bookkeeping(path)]
     folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
     refuse_reading(remote.label, folders, partial(remote_names, remote))
     # Each look is a request, so partitions are not asked: a journal is above them, or else in the listing.
     tops = {PurePosixPath(root), *(_above_partitions(each) for each in folders)}
     _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
-    if any(PurePosixPath(path).name == JOURNAL for path in listing[1]):
+    if any(PurePosixPath(path).name == JOURNAL for path in versions):
         raise half_written_error(remote.label)
     paths = _without_outputs(remote.label, paths, Path(), partial(_remote_identity, remote), outputs)
     if not (paths := _without_strays(remote.label, _tables_among(remote.label, paths, format), format)):
         if new:
             return []
         raise DataError(f"no file to read was found at {remote.label}")
-    names = {remote.label_of(path.as_posix()): path.as_posix() for path in paths}
-    stored = [RemoteFile(remote, label, f"{root}/{name}", listing[1][name]) for label, name in names.items()]
-    if may_stay and (kept := _kept(stored, format, new)) is not None:
-        paths, files = [Path(names[file.label]) for file in kept], kept
-    elif new:
-        paths, files = _download_new(remote, root, {path: listing[1][path.as_posix()] for path in paths}, new)
-    else:
-        files = remote.download(root, [path.as_posix() for path in paths])
+    names = {remote.label_of(name): name for path in paths for name in listed[path]}
+    stored = [RemoteFile(remote, label, f"{root}/{name}", versions[name]) for label, name in names.items()]
+    if (files := _kept(stored, format, outputs, new) if remote.is_readable_anywhere else None) is None:
+        if new:
+            files = _download_new(remote, root, {name: versions[name] for name in names.values()}, new)
+        else:
+            files = remote.download(root, list(names.values()))
     if len(files) > 1:
         _refuse_half_written(remote.label, tops, lambda path: remote.has_file(path.as_posix()))
-        _, versions = remote.list_files() or ("", {})
-        if any(versions.get(path.as_posix()) != listing[1][path.as_posix()] for path in paths):
+        _, now = remote.list_files() or ("", {})
+        if any(now.get(names[file.label]) != versions[names[file.label]] for file in files):
             raise DataError(f"{remote.label} has changed while it was being read; run the pipeline again")
-    for file, path in zip(files, paths, strict=True):
-        file.partition = values_in(path.parts[:-1])
+    for file in files:
+        file.partition = values_in(names[file.label].split("/")[:-1])
     return files
 
 
-def _kept(files: list[RemoteFile], format: str | None, new: "NewFiles | None") -> list[File] | None:
+def _kept(files: list[RemoteFile], format: str | None, outputs: Outputs, new: "NewFiles | None") -> list[File] | None:
     """Return the files to read, or the `new` ones, if they are to stay in their store.
 
     Parquet files do, since a query may need little of them. Text does if it is for the workers to read.
     """
     is_parquet = all(_is_parquet(file.name, format) for file in files)
-    if is_parquet and files[0].remote.has_ranges and not new:
+    if is_parquet and files[0].remote.has_ranges and not new and not _will_change(files, outputs):
         return [*files]
-    if not (has_workers() and (is_parquet or all(_is_text(file.name, format) for file in files))):
+    if not has_workers():
         return None
     stamps: dict[File, str] = {file: str(file.version) if file.stamp else uuid4().hex for file in files}
     stamps = {file: stamp for file, stamp in stamps.items() if not (new and new.is_known(file.label, stamp))}
     if not stamps:
         return []
-    if not is_large(sum(file.size for file in stamps), in_store=True):
+    if not is_large(size := sum(file.size for file in stamps), in_store=True):
         return None
-    return new.in_store(stamps) if new else [*files]
+    if not (is_parquet or all(_is_text(file.name, format) for file in files)):
+        reason = "the workers read only CSV, JSON and Parquet files"
+    elif _will_change(files, outputs):
+        reason = "this pipeline also writes there"
+    else:
+        return new.in_store(stamps) if new else [*files]
+    if is_large(size, in_store=False):
+        report(f"{files[0].remote.label} goes through the driver, since {reason}")
+    return None
+
+
+def _will_change(files: Sequence[RemoteFile], outputs: Outputs) -> bool:
+    place = Location(files[0].remote.label, Path())
+    near = [output for each in outputs() if place.overlaps(output := Location(each, Path()))]
+    return any(output.overlaps(Location(file.label, Path())) for output in near for file in files)
 
 
 def _is_text(name: str, format: str | None) -> bool:
@@ -197,23 +211,18 @@ def _is_parquet(name: str, format: str | None) -> bool:
     return found is PARQUET and not name.lower().endswith(COMPRESSIONS)
 
 
-def _download_new(
-    remote: RemotePath, root: str, versions: Mapping[Path, object], new: "NewFiles"
-) -> tuple[list[Path], list[File]]:
-    """Return the paths and the copies of the new files. One whose version the run knows is not downloaded."""
-    copies: dict[Path, File] = {}
+def _download_new(remote: RemotePath, root: str, versions: Mapping[str, object], new: "NewFiles") -> list[File]:
+    """Return copies of the new files. One whose version the run knows is not downloaded."""
 
-    def fetch(path: Path) -> File:
-        if path not in copies:
-            [copies[path]] = remote.download(root, [path.as_posix()], held_bytes=1 << 16)
-        return copies[path]
+    @cache
+    def fetch(name: str) -> File:
+        return remote.download(root, [name], held_bytes=1 << 16)[0]
 
-    paths = [
-        path
-        for path, version in versions.items()
-        if new.wants(remote.label_of(path.as_posix()), str(version), partial(fetch, path))
+    return [
+        fetch(name)
+        for name, version in versions.items()
+        if new.wants(remote.label_of(name), str(version), partial(fetch, name))
     ]
-    return paths, list(map(fetch, paths))
 
 
 def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[File]:
@@ -308,7 +317,7 @@ def _identity(base: Path, path: Path) -> str:
 
 
 def _remote_identity(remote: RemotePath, path: Path) -> str:
-    return remote.label_of("/".join(path.parts)).rstrip("/")
+    return Location(remote.label_of("/".join(path.parts)), Path()).identity
 
 
 def _real_folders(base: Path, folders: Iterable[Path]) -> set[Path]:

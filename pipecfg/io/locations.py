@@ -119,7 +119,7 @@ class Location:
         if self.is_local:
             return _real(self.path)
         if self.kind != "database":
-            return public_url(self.text).rstrip("/")
+            return re.sub("^s3a:", "s3:", public_url(self.text)).rstrip("/")
         scheme, _, rest = re.split("[?;]", public_url(self.text.strip()))[0].partition("://")
         if scheme.startswith("sqlite"):
             return _real(self.folder / os.path.expanduser(rest[1:]))

@@ -47,3 +47,23 @@ def test_a_change_midway_is_an_error(stored):
     stored(b"newer\n" * 99)
     with pytest.raises(DataError, match="has changed while it was being read"):
         list(chunks)
+
+
+@pytest.mark.parametrize("step", ["", "\n  incremental: files"])
+def test_keys_that_a_disk_would_take_for_one_are_all_read(project, s3, step):
+    for number, key in enumerate(["in/./a.csv", "in//a.csv", "in/a.csv", "in/k=1//a.csv"]):
+        s3.write(key, f"n\n{number}\n")
+    rows = project.json(f"- read: {s3.url}/in{step}\n- sort: n")
+    assert [(row["n"], row["k"]) for row in rows] == [(0, None), (1, None), (2, None), (3, 1)]
+
+
+@pytest.mark.parametrize(("read", "written"), [("s3a", "s3"), ("s3", "s3a")])
+def test_an_output_is_not_read_back_under_the_other_scheme(project, s3, read, written):
+    s3.write("in/a.csv", "n\n1\n")
+    for _ in range(2):
+        assert project.json(f"- read: {read}://{s3.name}/in\n- write: {written}://{s3.name}/in/out.csv") == [{"n": 1}]
+
+
+def test_a_delta_table_at_a_path_that_polars_cannot_open(project, s3):
+    project.result(f"- write: {{path: {s3.url}/a b, format: delta}}", input=[{"n": 1}])
+    assert "cannot have spaces" in str(project.failure(f"- read: {s3.url}/a b"))

@@ -125,6 +125,25 @@ def test_a_bad_line_is_named(s3, same, fetched, driver, last, options, problem):
     assert sum(driver) < 2 * len(good)
 
 
+@pytest.mark.parametrize("step", ["write: out.csv", "write: out.json", "filter: id > 0", "filter: 1 = 0"])
+def test_a_source_is_read_once(project, s3, fetched, monkeypatch, step):
+    monkeypatch.setattr("pipecfg.engines.spark.sources._REPORT_TIMEOUT", None)
+    put(s3, "a.csv", content := orders())
+    with project.context(f"- read: {s3.url}/a.csv\n- {step}", engine="spark") as pc:
+        pc.execute()
+    assert 1 < sum(size for _, size in fetched) / len(content) < 1.5
+
+
+def test_only_files_that_the_run_replaces_go_through_the_driver(project, s3, driver, monkeypatch, caplog):
+    monkeypatch.setattr("pipecfg.io.files.MAX_HELD_BYTES", 1 << 20)
+    put(s3, "in/a.csv", content := orders())
+    config = f"- read: {s3.url}/in/a*\n- limit: 1\n- write: {s3.url}/in/"
+    project.result(f"{config}all.csv", engine="spark")
+    assert sum(driver) < len(content) / 2
+    project.result(config.replace("a*", "a.csv") + "a.csv", engine="spark")
+    assert "a.csv goes through the driver, since this pipeline also writes there" in caplog.text
+
+
 def test_rejects(s3, same, driver):
     put(s3, "a.csv", content := orders("1,2,3,4\nseven,1,x\n"))
     tables, _ = same(f"- csv: [{{read: {{path: {s3.url}/a.csv, types: {{id: integer}}}}, rejects: bad}}]")
