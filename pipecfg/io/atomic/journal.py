@@ -72,10 +72,17 @@ class JournaledFolder:
         system = self._file_system
         if journal := self._read():
             moves, stale = journal
+            waiting = self._existing(moves)
+            for source in moves.keys() - waiting:  # an object store only copies, so it still has every part
+                if PARTS in source and (system.async_impl or not system.exists(f"{self._path}/{moves[source]}")):
+                    raise DataError(
+                        f"a write to {self._path} was cut off, and its files in {PARTS} have been deleted since; "
+                        f"delete {JOURNAL} there, and write the folder anew with `mode: replace`"
+                    )
             for_each(
                 system,
                 lambda source: self._move(self._absolute(source), f"{self._path}/{moves[source]}"),
-                filter(self._existing(moves).__contains__, moves),
+                filter(waiting.__contains__, moves),
             )
             for_each(system, self._delete, stale)
             system.rm_file(self._journal)

@@ -91,3 +91,14 @@ def test_a_journal_takes_files_only_from_a_folder_of_parts(project, memory):
     memory.pipe({"box/other.csv": b"n\n1\n", "box/out/.pipecfg-half-written": journal})
     assert "not a journal" in str(project.failure(ROWS + PARTITIONS))
     assert memory.exists("box/other.csv")
+
+
+def test_a_journal_whose_parts_are_gone_deletes_no_old_file(project, memory):
+    journal = b'{"version": 2, "move": ["part-1.csv"], "from": ["../.pipecfg-parts/1-a/2-b"], "delete": ["part-0.csv"]}'
+    memory.pipe({"box/out/part-0.csv": b"k,n\nc,3\n", "box/out/.pipecfg-half-written": journal})
+    append = f"{ROWS}- write: {{path: 'memory://box/out/', format: csv, mode: append}}"
+    assert "have been deleted" in str(project.failure(append))
+    assert memory.exists("box/out/part-0.csv")
+    memory.pipe("box/.pipecfg-parts/1-a/2-b", b"k,n\nd,4\n")
+    project.result(append)
+    assert [row["n"] for row in project.json("- read: memory://box/out")] == [4, 1, 2]
