@@ -96,7 +96,7 @@ def take_turn(folder: Path, name: str) -> Iterator[None]:
                     break
             if lock is not None:
                 os.close(lock)
-            elif os.path.lexists(path) and (path.is_symlink() or not os.access(path, os.R_OK | os.X_OK)):
+            elif path.is_symlink() or _is_closed(path):
                 raise PermissionError(f"the lock {path} cannot be opened")
         try:
             yield
@@ -105,6 +105,15 @@ def take_turn(folder: Path, name: str) -> Iterator[None]:
                 path.rmdir()
             if lock is not None:
                 os.close(lock)
+
+
+def _is_closed(folder: Path) -> bool:
+    """Return whether a folder is there but cannot be opened. One call tells both, since it may go at any moment."""
+    try:
+        os.listdir(folder)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return False
 
 
 def _can_lock(folder: Path) -> bool:
