@@ -17,15 +17,16 @@ import polars as pl
 from pyspark.sql import Observation
 from pyspark.sql.functions import collect_set, concat_ws, count
 
-from pipecfg.engines.spark import session
+from pipecfg.engines.spark import errors, session
 from pipecfg.engines.spark.checkpoints import CheckpointSource, checkpoint
 from pipecfg.engines.spark.frames import SparkFrame, from_polars, internal_name, map_partitions
 from pipecfg.engines.spark.operations import union
 from pipecfg.engines.spark.pushdown import as_predicate, filter_all, infallible
 from pipecfg.engines.spark.tasks import Tasks, task_bytes
 from pipecfg.errors import DataError
+from pipecfg.io.locations import is_url
 from pipecfg.io.scan_cancellation import stop_readers_on_exit
-from pipecfg.io.workers import shared_bytes
+from pipecfg.io.workers import is_large, shared_bytes
 from pipecfg.tables.columns import INTEGER, TEXT, Columns
 from pipecfg.tables.expr.tree import Expression
 from pipecfg.tables.source_sink import Notes, Piece, PieceRows, SchemaChanged, Source, SourceError
@@ -67,6 +68,9 @@ def scan(source: Source, used: set[str], conditions: Sequence[Expression] = ()) 
     if size and mode < _ReadMode.DRIVER:
         span_bytes = task_bytes(size) if mode is _ReadMode.SPANS else None
         pieces = source.pieces(names, span_bytes, lambda: as_predicate(conditions, columns))
+        if pieces is None and is_large(size, in_store=False):
+            _warn_of_sending(source, "it cannot be split for them")
+            _read_modes[source] = _ReadMode.DRIVER
     if pieces is None:
         with stop_readers_on_exit():
             rows = filter_all(source.scan_of(used), infallible(conditions))
@@ -108,7 +112,7 @@ def finish(source: Source, error: Exception | None = None) -> None:
         if not source.correct(worker_scan.names):
             if unreadable and mode is _ReadMode.FILES:
                 _read_on_driver(source, unreadable)
-                logging.getLogger("pipecfg").warning(f"Spark's workers cannot read {source.label}, so it is sent")
+                _warn_of_sending(source, _why_unreadable(source, unreadable))
             _read_modes[source] = _ReadMode(mode + 1)
         raise SchemaChanged
     source.finish()
@@ -200,3 +204,19 @@ def _read_on_driver(source: Source, piece: Piece) -> None:
         _notes_of(piece())
     except DataError as error:
         raise SourceError(source, str(error)) from error
+
+
+def _why_unreadable(source: Source, piece: Piece) -> str:
+    """Return what keeps the workers from a piece that the driver can read."""
+    if not is_url(source.label):
+        return "they do not have the same files at that path"
+    try:
+        with errors.translate_errors():
+            Tasks([piece]).run([0], _notes_of, must_succeed=True)
+    except Exception as error:  # only our own messages are sure to hold no credentials
+        return str(error) if isinstance(error, DataError) else type(error).__name__
+    return "the failure has not come again"
+
+
+def _warn_of_sending(source: Source, reason: str) -> None:
+    logging.getLogger("pipecfg").warning(f"Spark's workers cannot read {source.label}, so it is sent: {reason}")

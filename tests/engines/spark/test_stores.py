@@ -144,6 +144,14 @@ def test_only_files_that_the_run_replaces_go_through_the_driver(project, s3, dri
     assert "a.csv goes through the driver, since this pipeline also writes there" in caplog.text
 
 
+def test_workers_that_cannot_reach_the_store_say_why(project, s3, monkeypatch, caplog):
+    monkeypatch.setattr(workers, "MAX_FETCHED_BYTES", 0)
+    monkeypatch.setattr("pipecfg.io.urls.portable_storage", lambda *_: {"endpoint_url": "nowhere"})
+    put(s3, "a.parquet", parquet({"n": [1]}))
+    assert project.result(f"- read: {s3.url}/a.parquet", engine="spark")["n"].tolist() == [1]
+    assert re.search("so it is sent: .*Invalid endpoint: nowhere", caplog.text)
+
+
 def test_rejects(s3, same, driver):
     put(s3, "a.csv", content := orders("1,2,3,4\nseven,1,x\n"))
     tables, _ = same(f"- csv: [{{read: {{path: {s3.url}/a.csv, types: {{id: integer}}}}, rejects: bad}}]")
