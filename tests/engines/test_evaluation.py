@@ -182,3 +182,11 @@ def test_a_plan_in_which_no_error_can_hide_is_left_to_the_optimiser(step, projec
     ROWS.write_parquet(project.folder / "in.parquet")
     plan = project.context(f"- t: [read: in.parquet, {step}]").check().jobs["t"].output.plan
     assert as_needed([plan]) == [plan]
+
+
+@pytest.mark.parametrize("join", ["cross join r b", "join r b on a.id = b.one", "left join r b on a.id = b.one"])
+def test_a_join_follows_left_rows_that_are_all_equal(join, project):
+    ROWS.write_parquet(project.folder / "l.parquet")
+    pl.DataFrame({"n": [7, 8], "one": 1}).write_parquet(project.folder / "r.parquet")
+    steps = f"read: l.parquet, derive: {{id: 1}}, sql: 'select a.id, b.n from input a {join}'"
+    assert project.result(f"- r: [read: r.parquet]\n- pairs: [{steps}]")["n"].tolist() == [7, 8] * 3

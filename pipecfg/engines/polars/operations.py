@@ -67,7 +67,7 @@ def _translate_ordered(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.
             return (
                 _asof_join(plan, *parents)
                 if plan.asof
-                else frame.join(parents[1], how="cross", maintain_order="left_right")
+                else _unseen(frame).join(parents[1], how="cross", maintain_order="left_right")
             )
     raise NotImplementedError(plan)
 
@@ -88,7 +88,7 @@ def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> 
     if need == RowOrder.NUMBERED:
         left, right = _with_row_numbers(left, "left"), _with_row_numbers(right, "right")
     order: Literal["left_right", "none"] = "left_right" if need == RowOrder.SORTED else "none"
-    frame = left.frame.join(
+    frame = (_unseen(left.frame) if need == RowOrder.SORTED else left.frame).join(
         right.frame,
         left_on=left_keys,
         right_on=right_keys,
@@ -98,6 +98,18 @@ def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> 
         build_side=side,
     )
     return PolarsFrame(frame, left.order_columns + right.order_columns)
+
+
+def _unseen(left: pl.LazyFrame) -> pl.LazyFrame:
+    """Hide how a join's left rows are made. If Polars sees that they are equal, it orders by the right row alone."""
+    return left.map_batches(
+        lambda rows: rows,
+        streamable=True,
+        predicate_pushdown=True,
+        projection_pushdown=True,
+        slice_pushdown=True,
+        validate_output_schema=False,
+    )
 
 
 def query(plan: plans.Query, tables: Sequence[pl.DataFrame]) -> pl.DataFrame:
