@@ -33,6 +33,7 @@ from pipecfg.io.new_files import NewFiles, without_appended
 from pipecfg.io.read_options import ReadOptions
 from pipecfg.io.table_folders import InDeltaTable, is_table_folder
 from pipecfg.io.urls import RemoteFile, RemotePath
+from pipecfg.io.workers import start_workers
 from pipecfg.protocols import Increment, NothingNew, UnknownUntilRun
 from pipecfg.tables.columns import TEXT
 from pipecfg.tables.source_sink import Source
@@ -143,6 +144,7 @@ class OpenSources:
         if is_url(location):
             if head_only:
                 raise UnknownUntilRun
+            start_workers()  # which takes seconds, as listing and sampling do
             return open_files(location, folder, options, outputs)
         return _open_tables(
             location, folder, options, partial(self._open_local, location, folder, options, head_only, outputs)

@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 MAX_FETCHED_BYTES = 2 << 20  # of a store's files, that are left to this process
 MAX_OPENED_FILES = 32  # in a store, whose heads or footers this process reads itself
-_DEALERS = {"spark": "pipecfg.engines.spark.tasks"}  # each has `task_bytes` and `run_on_workers`
+_DEALERS = {"spark": "pipecfg.engines.spark.tasks"}  # each has `start_soon`, `task_bytes` and `run_on_workers`
 
 
 def _workers() -> Any:
@@ -32,6 +32,12 @@ def _workers() -> Any:
 
 def has_workers() -> bool:
     return _workers() is not None
+
+
+def start_workers() -> None:
+    """Let the workers start in the background, if the run has any."""
+    if workers := _workers():
+        workers.start_soon()
 
 
 def is_large(size: int, in_store: bool) -> bool:

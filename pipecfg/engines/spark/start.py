@@ -137,10 +137,13 @@ def launch_settings(settings: Settings, mask: Mask) -> list[tuple[str, str]]:
 def _launch(settings: Settings, mask: Mask) -> object:
     """Start the JVM with its output hidden. It exits by itself when this process closes its input."""
     public = launch_settings(settings, mask)
-    if settings.get("spark.master", "" if _may_have_default_master() else "local").startswith("local"):
+    if settings.get("spark.master", "" if _has_site_settings() else "local").startswith("local"):
         os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 0
     os.environ.setdefault("SPARK_DRIVER_MEMORY", f"{max(memory // 4 >> 20, 2048)}m")  # any setting outranks it
+    java_options = [*settings.values(), *(value for name, value in os.environ.items() if "JAVA" in name)]
+    if not (_has_site_settings() or any("GC" in each for each in java_options)):  # Java refuses a second collector
+        os.environ.setdefault("SPARK_SUBMIT_OPTS", "-XX:+UseParallelGC")  # the quickest for batch work
     conf = SparkConf(loadDefaults=False).setAll(public)
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
@@ -152,6 +155,6 @@ def _launch(settings: Settings, mask: Mask) -> object:
             raise DataError(f"Spark did not start: {reason}") from None
 
 
-def _may_have_default_master() -> bool:
+def _has_site_settings() -> bool:
     variables = ("MASTER", "PYSPARK_GATEWAY_PORT", "PYSPARK_SUBMIT_ARGS", "SPARK_CONF_DIR")
     return any(map(os.getenv, variables)) or os.path.isdir(os.path.join(_find_spark_home(), "conf"))

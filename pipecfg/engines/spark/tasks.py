@@ -2,9 +2,11 @@
 
 import io
 import pickle
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -28,6 +30,16 @@ MIN_TASK_BYTES, MAX_TASK_BYTES = 256 << 10, 128 << 20  # of input
 CALL_BYTES = 64 << 10  # what opening a file counts for
 ROUNDS = 4  # of tasks for work of unknown sizes, so that one large file does not keep the others waiting
 MAX_CLOSURE_BYTES = 1 << 20  # of calls that go to every task; more are joined to the tasks as rows
+
+
+def start_soon() -> None:
+    """Start the session and its planner in the background."""
+
+    def start() -> None:
+        with suppress(Exception):  # the first query meets it again
+            session.parallelism()
+
+    threading.Thread(target=copy_context().run, args=(start,), daemon=True).start()
 
 
 def task_bytes(total: int) -> int:
