@@ -2,9 +2,8 @@
 
 import glob
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -14,23 +13,19 @@ from uuid import uuid4
 from pipecfg.errors import DataError, NotFound
 from pipecfg.io.archives import unpack
 from pipecfg.io.atomic.journal import JOURNAL, half_written_error
+from pipecfg.io.downloads import Outputs, download_new, is_plain_parquet, left_in_store
 from pipecfg.io.files import File, snapshot
 from pipecfg.io.formats.registry import (
-    COMPRESSIONS,
-    CSV,
     DELTA,
-    JSON,
-    JSON_LINES,
-    PARQUET,
     format_by_suffix,
     format_of,
     suffix_of,
 )
-from pipecfg.io.locations import Location, is_url
+from pipecfg.io.locations import Location
 from pipecfg.io.notices import report
-from pipecfg.io.table_folders import InDeltaTable, local_names, refuse_reading, remote_names
+from pipecfg.io.table_folders import local_names, refuse_reading, remote_names
 from pipecfg.io.urls import RemoteFile, RemotePath
-from pipecfg.io.workers import has_workers, is_large
+from pipecfg.io.workers import has_workers
 from pipecfg.security.confinement import guard
 
 if TYPE_CHECKING:
@@ -39,7 +34,6 @@ if TYPE_CHECKING:
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 Named = TypeVar("Named", Path, File)
-Outputs = Callable[[], Collection[str]]  # gives the identities of the files and folders that the run is yet to write
 
 
 class MissingFile(NotFound):
@@ -84,13 +78,6 @@ def list_files(location: str, folder: Path, outputs: Outputs = tuple) -> dict[st
     return dict(sorted(found.items()))
 
 
-def require_files(location: str, folder: Path, format: str | None = None) -> None:
-    """Raise `MissingFile` if `read` would find nothing at a local location. No file is opened, and no URL is tried."""
-    if not is_url(location):
-        with suppress(InDeltaTable):
-            _find_tables(location, _expand(location, folder), format, tuple)
-
-
 def find_local_files(location: str, folder: Path, format: str | None, outputs: Outputs = tuple) -> list[LocalFile]:
     """Return the files for `read`, in name order. `format` picks among those of a folder."""
     expansion = _expand(location, folder)
@@ -130,9 +117,9 @@ def download_files(
     Files that can be read in parts are left in their store, unless the run is going to change them.
     """
     if (listing := remote.list_files()) is None:
-        if remote.is_readable_anywhere and (has_workers() or _is_parquet(remote.label, format)):
+        if remote.is_readable_anywhere and (has_workers() or is_plain_parquet(remote.label, format)):
             stored = [RemoteFile(remote, remote.label, remote.path, remote.version_of(remote.path))]
-            if (kept := _kept(stored, format, outputs, new)) is not None:
+            if (kept := left_in_store(stored, format, outputs, new)) is not None:
                 return kept
         [file] = remote.download()
         return [file] if new is None or new.wants(file.label, uuid4().hex, lambda: file) else []
@@ -154,9 +141,9 @@ def download_files(
         raise DataError(f"no file to read was found at {remote.label}")
     names = {remote.label_of(name): name for path in paths for name in listed[path]}
     stored = [RemoteFile(remote, label, f"{root}/{name}", versions[name]) for label, name in names.items()]
-    if (files := _kept(stored, format, outputs, new) if remote.is_readable_anywhere else None) is None:
+    if (files := left_in_store(stored, format, outputs, new) if remote.is_readable_anywhere else None) is None:
         if new:
-            files = _download_new(remote, root, {name: versions[name] for name in names.values()}, new)
+            files = download_new(remote, root, {name: versions[name] for name in names.values()}, new)
         else:
             files = remote.download(root, list(names.values()))
     if len(files) > 1:
@@ -167,62 +154,6 @@ def download_files(
     for file in files:
         file.partition = values_in(names[file.label].split("/")[:-1])
     return files
-
-
-def _kept(files: list[RemoteFile], format: str | None, outputs: Outputs, new: "NewFiles | None") -> list[File] | None:
-    """Return the files to read, or the `new` ones, if they are to stay in their store.
-
-    Parquet files do, since a query may need little of them. Text does if it is for the workers to read.
-    """
-    is_parquet = all(_is_parquet(file.name, format) for file in files)
-    if is_parquet and files[0].remote.has_ranges and not new and not _will_change(files, outputs):
-        return [*files]
-    if not has_workers():
-        return None
-    stamps: dict[File, str] = {file: str(file.version) if file.stamp else uuid4().hex for file in files}
-    stamps = {file: stamp for file, stamp in stamps.items() if not (new and new.is_known(file.label, stamp))}
-    if not stamps:
-        return []
-    if not is_large(size := sum(file.size for file in stamps), in_store=True):
-        return None
-    if not (is_parquet or all(_is_text(file.name, format) for file in files)):
-        reason = "the workers read only CSV, JSON and Parquet files"
-    elif _will_change(files, outputs):
-        reason = "this pipeline also writes there"
-    else:
-        return new.in_store(stamps) if new else [*files]
-    if is_large(size, in_store=False):
-        report(f"{files[0].remote.label} goes through the driver, since {reason}")
-    return None
-
-
-def _will_change(files: Sequence[RemoteFile], outputs: Outputs) -> bool:
-    place = Location(files[0].remote.label, Path())
-    near = [output for each in outputs() if place.overlaps(output := Location(each, Path()))]
-    return any(output.overlaps(Location(file.label, Path())) for output in near for file in files)
-
-
-def _is_text(name: str, format: str | None) -> bool:
-    return (format_of(name, format) if format else format_by_suffix(name)) in (CSV, JSON, JSON_LINES)
-
-
-def _is_parquet(name: str, format: str | None) -> bool:
-    found = format_of(name, format) if format else format_by_suffix(name)
-    return found is PARQUET and not name.lower().endswith(COMPRESSIONS)
-
-
-def _download_new(remote: RemotePath, root: str, versions: Mapping[str, object], new: "NewFiles") -> list[File]:
-    """Return copies of the new files. One whose version the run knows is not downloaded."""
-
-    @cache
-    def fetch(name: str) -> File:
-        return remote.download(root, [name], held_bytes=1 << 16)[0]
-
-    return [
-        fetch(name)
-        for name, version in versions.items()
-        if new.wants(remote.label_of(name), str(version), partial(fetch, name))
-    ]
 
 
 def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[File]:

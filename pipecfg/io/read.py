@@ -19,13 +19,13 @@ from pipecfg.errors import DataError, UsageError
 from pipecfg.io.discovery import (
     LocalFile,
     MissingFile,
-    Outputs,
     download_files,
     find_delta_tables,
     find_local_files,
     hold_files,
     unpack_files,
 )
+from pipecfg.io.downloads import Outputs
 from pipecfg.io.files import File, PreviewFile
 from pipecfg.io.formats.registry import DELTA, PARQUET, format_of
 from pipecfg.io.locations import Location, is_url, public_url

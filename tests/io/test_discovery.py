@@ -12,7 +12,7 @@ import zstandard
 
 from pipecfg.errors import DataError, UsageError
 from pipecfg.io import archives, files
-from pipecfg.io.discovery import MissingFile, list_files, require_files
+from pipecfg.io.discovery import MissingFile, list_files
 from pipecfg.io.files import protect
 from pipecfg.tables.source_sink import SourceError
 
@@ -214,9 +214,8 @@ def test_listing_files_of_any_kind(tmp_path):
     assert list(list_files("d", tmp_path)) == ["_SUCCESS", "b.png", "sub/a.md"]
     assert list_files("d/s*", tmp_path) == {"sub/a.md": tmp_path / "d/sub/a.md"}
     assert list(list_files("d/b.png", tmp_path)) == ["b.png"]
-    for find in (list_files, require_files):
-        with pytest.raises(MissingFile, match=r"Did you mean 'd/b\.png'"):
-            find("d/b.pn", tmp_path)
+    with pytest.raises(MissingFile, match=r"Did you mean 'd/b\.png'"):
+        list_files("d/b.pn", tmp_path)
 
 
 @pytest.mark.parametrize("source", ["m", "m/*.csv", "m/**/*"])

@@ -15,8 +15,8 @@ from pipecfg.io.inference import messages
 from pipecfg.io.inference.guess import TypeGuess, infer_column
 from pipecfg.io.inference.renames import renamed_headers, suspected_renames
 from pipecfg.io.inference.sheets import TextBatch, unnamed_column
-from pipecfg.io.inference.source import RejectedSource, TextRows
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.rejected_rows import RejectedSource, TextRows
 from pipecfg.protocols import UnknownUntilRun
 from pipecfg.tables.columns import EMPTY, TEXT, common_type, find_column, parse_type, type_name
 from pipecfg.tables.source_sink import Source, SourceError

@@ -1,7 +1,7 @@
 """Sheets of text as a source of typed rows."""
 
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from functools import partial, reduce
@@ -23,7 +23,9 @@ from pipecfg.io.inference.stack import SheetStack
 from pipecfg.io.inference.surveys import learn_in_parts
 from pipecfg.io.parallel import map_ahead
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.rejected_rows import RejectedSource, TextRows
 from pipecfg.io.scan_cancellation import stoppable
+from pipecfg.io.scans import apply_pushdown, asked_columns
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, TIMESTAMP, Columns, find_column, parse_type
 from pipecfg.tables.source_sink import Notes, Piece, PieceRows, Predicate, SchemaChanged, Source, SourceError, Work
 from pipecfg.tables.written import reading_of, remembering
@@ -33,8 +35,6 @@ NO_COLUMN = "\0"
 _NOTED_FILES = 3
 
 Value = TypeVar("Value")
-TextRows = list[list[str | None]]
-Batches = Callable[[], Iterator[TextRows]]
 Mismatches = dict[str, pl.Series]  # masks, for the columns that have any
 
 
@@ -213,7 +213,9 @@ class TextSource(Source):
         if any(spelling.dtype != planned[name] for name, spelling in spellings.items()):
             raise SchemaChanged
         self._record_use(spellings)
-        yield from apply_pushdown((_only(asked, rows, planned) for rows in self._rows(blank | spellings)), keep, limit)
+        yield from apply_pushdown(
+            (asked_columns(asked, rows, planned) for rows in self._rows(blank | spellings)), keep, limit
+        )
 
     def _record_use(self, spellings: Mapping[str, Spelling]) -> None:
         with self._lock:
@@ -366,24 +368,6 @@ class TextSource(Source):
             raise SourceError(self, str(error)) from error
 
 
-def apply_pushdown(batches: Iterable[pl.DataFrame], keep: pl.Expr | None, limit: int | None) -> Iterator[pl.DataFrame]:
-    """Apply the limit and the filter that Polars leaves to a source."""
-    for rows in batches:
-        if limit is not None:
-            rows = rows.head(limit)
-            limit -= rows.height
-        yield rows if keep is None else rows.filter(keep)
-        if limit == 0:
-            return
-
-
-def _only(asked: Sequence[str], rows: pl.DataFrame, planned: Columns) -> pl.DataFrame:
-    columns = {column.name: column for column in rows}
-    for name in (name for name in asked if name not in columns):
-        columns[name] = pl.Series(name, [None], planned.get(name, EMPTY)).new_from_index(0, rows.height)
-    return make_frame([columns[name] for name in asked], rows.height)
-
-
 def _typed(spellings: Mapping[str, Spelling], batch: TextBatch) -> tuple[TextBatch, pl.DataFrame, Mismatches]:
     columns, mismatches = [], {}
     for name, spelling in spellings.items():
@@ -393,33 +377,3 @@ def _typed(spellings: Mapping[str, Spelling], batch: TextBatch) -> tuple[TextBat
         if mask is not None:
             mismatches[name] = mask
     return batch, make_frame(columns, batch.cells.height), mismatches
-
-
-class RejectedSource(Source):
-    """The rows that a source leaves out. In `batches`, each is followed by what is wrong with it."""
-
-    def __init__(self, source: Source, batches: Batches, by_file: Callable[[], list[Work[Iterator[TextRows]]]]) -> None:
-        self._by_file = by_file
-        self.label, self._names, self._batches = source.label, [*source.columns, "_error"], batches
-        self.columns = dict.fromkeys([*source.columns, "_error"], TEXT)
-
-    def scan(self) -> pl.LazyFrame:
-        return register_io_source(stoppable(self._produce), schema=dict(self.columns), is_pure=True)
-
-    def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
-        """A file each, since a problem names its line."""
-        return [Work(partial(_rejected_tables, self._names, each), each.size) for each in self._by_file()] or None
-
-    def _produce(
-        self, asked: list[str] | None, keep: pl.Expr | None, limit: int | None, _: int | None
-    ) -> Iterator[pl.DataFrame]:
-        for rows in apply_pushdown(_rejected_tables(self._names, self._batches), keep, limit):
-            yield rows if asked is None else _only(asked, rows, {})
-
-
-def _rejected_tables(names: Sequence[str], batches: Batches) -> PieceRows:
-    for batch in batches():
-        cells = pl.DataFrame(batch, {str(position): TEXT for position in range(len(names))}, orient="row")
-        # Rejects that are read again have an `_error` already, which the new one replaces.
-        yield pl.DataFrame(dict(zip(names, cells, strict=True)))
-    return None

@@ -20,7 +20,8 @@ from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scala
 from pipecfg.state.home import home_of
 from pipecfg.state.journal.definitions import digest
 from pipecfg.state.journal.files import JournalFile, Record, dead_journals
-from pipecfg.state.journal.journal import Journal, serialized
+from pipecfg.state.journal.journal import Journal
+from pipecfg.state.journal.values import serialized
 
 log = logging.getLogger("pipecfg")
 _BY_HAND = "Finish it with --resume and the values that it had, or give it up with `pipecfg marks FILE --abandon`"

@@ -1,7 +1,6 @@
 """Records a run's writes, calls and inputs as they happen, and answers from the record when the run is resumed."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,13 +13,13 @@ from pipecfg.run.call import StepCall
 from pipecfg.run.events import Event
 from pipecfg.run.state import Run
 from pipecfg.run.step_context import RunningStep
-from pipecfg.security.redaction import CREDENTIAL, Secrets
+from pipecfg.security.redaction import Secrets
 from pipecfg.spec.model import Config
 from pipecfg.spec.templates import ResourceReference
 from pipecfg.state.journal.definitions import Definition, Definitions, digest, place_of, plain
 from pipecfg.state.journal.files import JournalFile, Record
+from pipecfg.state.journal.values import has_credentials, serialized
 
-MAX_KEPT_CELLS = 200_000  # of a table that a call returns; keeping more would slow every run for the few that fail
 REPEAT = "if it may be repeated, add --repeat"
 RUN_AGAIN = "so finishing would mix two versions. Undo the change, or run without --resume"
 
@@ -336,30 +335,6 @@ class _Receipt(Receipt):
             raise CannotResume(
                 f"an earlier run ended in the middle of this step, which may or may not have taken effect; {advice}"
             )
-
-
-def serialized(value: object, secrets: Secrets) -> tuple[object, list[bytes]] | None:
-    """Return a value as JSON and Parquet; None if it is large, holds a secret or cannot be stored exactly."""
-    from pipecfg.state.cache.digests import Uncacheable
-    from pipecfg.state.cache.serialize import Serializer
-
-    if isinstance(value, list | tuple | dict | str) and len(value) > MAX_KEPT_CELLS // 10:
-        return None
-    if any(each.known_rows is None or each.known_rows * len(each.names) > MAX_KEPT_CELLS for each in tables_in(value)):
-        return None
-    try:
-        return (serializer := Serializer(secrets))(value), serializer.tables
-    except (Uncacheable, PipelineError):
-        return None
-
-
-def has_credentials(value: Any) -> bool:
-    """Return whether a mapping in the value has a key such as `access_token`, as the answer to a login has."""
-    if isinstance(value, dict):
-        return any(
-            re.search(CREDENTIAL, str(key), re.IGNORECASE) or has_credentials(item) for key, item in value.items()
-        )
-    return isinstance(value, list | tuple) and any(map(has_credentials, value))
 
 
 def _is_same(record: Record, definition: Definition | None) -> bool:

@@ -21,11 +21,13 @@ from pipecfg.io.inference.by_value import WrittenColumn, different_cells
 from pipecfg.io.inference.guess import TypeGuess, infer_column
 from pipecfg.io.inference.renames import suspected_renames
 from pipecfg.io.inference.sheets import TextBatch
-from pipecfg.io.inference.source import NO_COLUMN, RejectedSource, TextRows, apply_pushdown
+from pipecfg.io.inference.source import NO_COLUMN
 from pipecfg.io.inference.spellings import NoValues, TextSpelling
 from pipecfg.io.inference.surveys import learn_in_parts, still_holds
 from pipecfg.io.read_options import ReadOptions
+from pipecfg.io.rejected_rows import RejectedSource, TextRows
 from pipecfg.io.scan_cancellation import stoppable
+from pipecfg.io.scans import apply_pushdown
 from pipecfg.tables.columns import EMPTY, FLOAT, TEXT, find_column, parse_type
 from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, Source, SourceError, Work
 from pipecfg.tables.written import reading_of, remembering
