@@ -27,12 +27,13 @@ from pipecfg.tables.expr.tree import (
     Expression,
     Literal,
     Window,
+    and_parts,
     children,
     is_rowwise,
     is_volatile,
     referenced_columns,
     walk,
-    with_children,
+    with_renamed_columns,
 )
 from pipecfg.tables.plan import (
     Aggregate,
@@ -177,7 +178,7 @@ class _Rewrite:
         copied = {name: new for name, new in ready.items() if outputs.get(name) == rows.plan.column(name)}
         nulls = {name: Literal(plan.columns[name], None) for name in waiting}
         new = _with_parents(plan, [rows.plan], outputs={**outputs, **nulls, **rows.plan.kept(rows.hidden), **copies})
-        stages = (*rows.stages, _Stage(plan.origin, _renamed(later, inputs))) if later else rows.stages
+        stages = (*rows.stages, _Stage(plan.origin, with_renamed_columns(later, inputs))) if later else rows.stages
         return _Rows(self._with_barrier(new, plan, risky & fixed), waiting, stages, (*rows.hidden, *copies), copied)
 
     def _join(self, plan: Join | RangeJoin, left: _Rows, right: _Rows) -> _Rows:
@@ -202,7 +203,7 @@ def _filter(plan: Filter, rows: _Rows) -> _Rows:
 
     if not is_risky(plan.condition):
         return rows.on(_with_parents(plan, [rows.plan]))
-    for test in sorted(_conjuncts(plan.condition), key=is_risky) if _can_move(plan.condition) else [plan.condition]:
+    for test in sorted(and_parts(plan.condition), key=is_risky) if _can_move(plan.condition) else [plan.condition]:
         rows = _computed(rows, referenced_columns(test))
         if _may_fail(test):
             marked = _select(rows.plan, {(mask := _hidden_name()): test}, plan.origin)
@@ -210,12 +211,6 @@ def _filter(plan: Filter, rows: _Rows) -> _Rows:
         else:
             rows = rows.on(_with_parents(plan, [rows.plan], condition=test))
     return rows
-
-
-def _conjuncts(test: Expression) -> list[Expression]:
-    if isinstance(test, Call) and test.function == "and":
-        return [part for argument in test.arguments for part in _conjuncts(argument)]
-    return [test]
 
 
 def _union(plan: Union, parents: Sequence[_Rows]) -> _Rows:
@@ -254,7 +249,7 @@ def _set_apart(rows: _Rows) -> tuple[_Rows, Column]:
     columns = {new.get(name, name): column for name, column in rows.plan.kept().items()}
 
     def marked(stage: _Stage) -> _Stage:
-        values = _renamed(stage.outputs, new).items()
+        values = with_renamed_columns(stage.outputs, new).items()
         return _Stage(stage.origin, {new[n]: Call(v.type, "case", (mark, v, Literal(v.type, None))) for n, v in values})
 
     waiting = {name: new[hidden] for name, hidden in rows.waiting.items()}
@@ -369,19 +364,6 @@ def _is_ready(plan: Plan) -> bool:
 
 def _hidden_name() -> str:
     return f"__pipecfg_waiting_{next(_numbers)}"
-
-
-def _renamed(outputs: Outputs, names: Mapping[str, str]) -> Outputs:
-    done: dict[int, Expression] = {}
-
-    def change(node: Expression) -> Expression:
-        if id(node) not in done:
-            done[id(node)] = (
-                Column(node.type, names[node.name]) if isinstance(node, Column) else with_children(node, change)
-            )
-        return done[id(node)]
-
-    return {name: change(value) for name, value in outputs.items()}
 
 
 def _select(plan: Plan, outputs: Outputs, origin: Origin, without: Iterable[str] = ()) -> Plan:

@@ -1,9 +1,8 @@
 """Finds the conditions that a source's rows must meet to be of any use, so that it can pass over the others."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import reduce
 
 import polars as pl
@@ -13,14 +12,14 @@ from pipecfg.engines.polars.expressions import filter_rows
 from pipecfg.engines.polars.expressions.compiler import can_fail
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.expr.tree import (
-    Call,
     Column,
     DuckCall,
     Expression,
+    and_parts,
     is_rowwise,
     referenced_columns,
     walk,
-    with_children,
+    with_renamed_columns,
 )
 from pipecfg.tables.plan import Filter, Join, Plan, Select, Sort, Union
 
@@ -41,11 +40,11 @@ def required_conditions(plans: Sequence[Plan], roots: Sequence[Plan]) -> dict[Pl
 def _passed_down(plan: Plan, above: list[Expression]) -> list[tuple[Plan, list[Expression]]]:
     match plan:
         case Filter() if is_rowwise(plan.condition):
-            return [(plan.parent, [*filter(_is_simple, _conjuncts(plan.condition)), *above])]
+            return [(plan.parent, [*filter(_is_simple, and_parts(plan.condition)), *above])]
         case Select() if all(map(is_rowwise, plan.outputs.values())):
             names = {name: each.name for name, each in plan.outputs.items() if isinstance(each, Column)}
-            kept = (each for each in above if referenced_columns(each) <= names.keys())
-            return [(plan.parent, [_renamed(each, names) for each in kept])]
+            kept = {str(place): each for place, each in enumerate(above) if referenced_columns(each) <= names.keys()}
+            return [(plan.parent, list(with_renamed_columns(kept, names).values()))]
         case Sort() | Union():
             return [(parent, above) for parent in plan.parents]
         case Join(how="inner" | "left" | "semi" | "anti"):
@@ -54,30 +53,10 @@ def _passed_down(plan: Plan, above: list[Expression]) -> list[tuple[Plan, list[E
     return []
 
 
-def _conjuncts(condition: Expression) -> Iterator[Expression]:
-    if isinstance(condition, Call) and condition.function == "and":
-        for argument in condition.arguments:
-            yield from _conjuncts(argument)
-    else:
-        yield condition
-
-
 def _is_simple(condition: Expression) -> bool:
     nodes = list(walk(condition))
     is_small = len(nodes) <= MAX_NODES and not any(isinstance(node, DuckCall) for node in nodes)
     return is_small and bool(referenced_columns(condition))
-
-
-def _renamed(condition: Expression, names: Mapping[str, str]) -> Expression:
-    renamed: dict[int, Expression] = {}  # a node may be shared many times
-
-    def rename(node: Expression) -> Expression:
-        if id(node) not in renamed:
-            is_column = isinstance(node, Column)
-            renamed[id(node)] = replace(node, name=names[node.name]) if is_column else with_children(node, rename)  # type: ignore[attr-defined,call-arg]
-        return renamed[id(node)]
-
-    return rename(condition)
 
 
 def infallible(conditions: Sequence[Expression]) -> list[Expression]:

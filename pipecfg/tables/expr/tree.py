@@ -1,6 +1,6 @@
 """The typed expression tree that every engine computes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import polars as pl
@@ -232,3 +232,24 @@ def _type_family(dtype: pl.DataType) -> str | None:
     if isinstance(dtype, pl.Date | pl.Datetime):
         return "moment"
     return "interval" if isinstance(dtype, pl.Duration) else None
+
+
+def and_parts(test: Expression) -> list[Expression]:
+    """Split a condition at its ANDs."""
+    if isinstance(test, Call) and test.function == "and":
+        return [part for argument in test.arguments for part in and_parts(argument)]
+    return [test]
+
+
+def with_renamed_columns(outputs: Mapping[str, Expression], names: Mapping[str, str]) -> dict[str, Expression]:
+    """Return the expressions over columns of these new names. A node that is shared stays shared."""
+    done: dict[int, Expression] = {}
+
+    def change(node: Expression) -> Expression:
+        if id(node) not in done:
+            done[id(node)] = (
+                Column(node.type, names[node.name]) if isinstance(node, Column) else with_children(node, change)
+            )
+        return done[id(node)]
+
+    return {name: change(value) for name, value in outputs.items()}
