@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from pipecfg.tables.expr.tree import Column, Expression, referenced_columns
+import polars as pl
+
+from pipecfg.tables.expr.tree import AggregateCall, Call, Column, Expression, Window, children, referenced_columns
 from pipecfg.tables.plan import (
     Aggregate,
     Barrier,
@@ -15,6 +17,8 @@ from pipecfg.tables.plan import (
     RangeJoin,
     Select,
     Sort,
+    Union,
+    ancestry,
 )
 
 
@@ -22,7 +26,7 @@ def used_columns(plans: Sequence[Plan], roots: Iterable[Plan]) -> dict[Plan, set
     """Return the columns of each plan that the roots need. `plans` must list parents first."""
     used = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
     for plan in reversed(plans):
-        if plan.materialized is None and plan.held is None and plan.parents:
+        if not is_ready(plan):
             names = input_columns(plan, used[plan])
             for parent in plan.parents:
                 used[parent] |= names & parent.columns.keys()
@@ -62,3 +66,42 @@ def _referenced_columns(expressions: Iterable[Expression]) -> set[str]:
             for expression in expressions
         )
     )
+
+
+def certain_columns(plans: Sequence[Plan], roots: Sequence[Plan]) -> dict[Plan, set[str]]:
+    """Return the columns of each plan that no optimiser can skip in any row, since the roots are made from them."""
+    certain = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
+    for plan in reversed(plans):
+        if is_ready(plan):
+            continue
+        if isinstance(plan, Select | Aggregate):
+            certain[plan.parent] |= always_read(plan.outputs[name] for name in certain[plan] & plan.outputs.keys())
+            certain[plan.parent] |= certain[plan] - plan.outputs.keys()
+        elif isinstance(plan, Sort | Union | Explode):
+            for parent in plan.parents:
+                certain[parent] |= certain[plan]
+        elif isinstance(plan, Filter) and len(names := referenced_columns(plan.condition)) == 1:
+            certain[plan.parent] |= certain[plan] & names  # no row is dropped before that column is known
+        elif isinstance(plan, Join) and plan.how == "left":
+            certain[plan.parent] |= certain[plan] & plan.parent.columns.keys()
+    return certain
+
+
+def always_read(values: Iterable[Expression]) -> set[str]:
+    """Return the columns that the expressions read in every row."""
+
+    def operands(node: Expression) -> Sequence[Expression]:
+        if node.type == pl.Null or isinstance(node, Window) or (isinstance(node, AggregateCall) and node.where):
+            return ()
+        is_conditional = isinstance(node, Call) and node.function in ("case", "coalesce", "and", "or")
+        return children(node)[: 1 if is_conditional else None]
+
+    names, others = set(), []
+    for value in values:
+        names.add(value.name) if isinstance(value, Column) else others.append(value)
+    return names | {node.name for node in ancestry(others, operands) if isinstance(node, Column)}
+
+
+def is_ready(plan: Plan) -> bool:
+    """Return whether no other plan has to be computed for this one."""
+    return plan.materialized is not None or plan.held is not None or not plan.parents

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from pipecfg.engines.column_usage import input_columns, used_columns
+from pipecfg.engines.column_usage import always_read, certain_columns, input_columns, is_ready, used_columns
 from pipecfg.engines.polars.expressions.compiler import can_fail
 from pipecfg.errors import DataError
 from pipecfg.protocols import StrategyContext
@@ -28,7 +28,6 @@ from pipecfg.tables.expr.tree import (
     Literal,
     Window,
     and_parts,
-    children,
     is_rowwise,
     is_volatile,
     referenced_columns,
@@ -38,7 +37,6 @@ from pipecfg.tables.expr.tree import (
 from pipecfg.tables.plan import (
     Aggregate,
     Barrier,
-    Explode,
     Filter,
     Join,
     Limit,
@@ -48,7 +46,6 @@ from pipecfg.tables.plan import (
     Select,
     Sort,
     Union,
-    ancestry,
     to_compute,
 )
 from pipecfg.tables.source_sink import Sink, SourceError
@@ -111,10 +108,10 @@ class _Rewrite:
     def __init__(self, roots: Sequence[Plan], *, before_joins: bool) -> None:
         self._before_joins, self.computes_more = before_joins, False
         plans = to_compute(*roots)
-        self._used, self._certain = used_columns(plans, roots), _certain_columns(plans, roots)
+        self._used, self._certain = used_columns(plans, roots), certain_columns(plans, roots)
         rows: dict[Plan, _Rows] = {}
         for plan in plans:
-            if _is_ready(plan):
+            if is_ready(plan):
                 rows[plan] = _Rows(plan.held if plan.held and plan.materialized is None else plan)
                 continue
             result = self._operation(plan, *(rows[parent] for parent in plan.parents))
@@ -273,7 +270,7 @@ def _computed(rows: _Rows, names: Iterable[str], *, barrier: bool = True) -> _Ro
         read = set[str]().union(*map(referenced_columns, stage.outputs.values()))
         chain.append((stage, read - needed, risky))
         needed |= read
-        certain |= _always_read(value for name, value in stage.outputs.items() if name in certain or name in risky)
+        certain |= always_read(value for name, value in stage.outputs.items() if name in certain or name in risky)
     plan = rows.plan
     for (origin, outputs), spent, risky in reversed(chain):
         plan = _select(plan, outputs, origin, without=spent)
@@ -294,40 +291,6 @@ def _stages_for(stages: Sequence[_Stage], names: Iterable[str]) -> tuple[list[_S
             wanted.update(*map(referenced_columns, outputs.values()))
             found.append(_Stage(origin, outputs))
     return found[::-1], wanted
-
-
-def _certain_columns(plans: Sequence[Plan], roots: Sequence[Plan]) -> dict[Plan, set[str]]:
-    """Return the columns of each plan that no optimiser can skip in any row, since the roots are made from them."""
-    certain = {plan: set[str]() for plan in plans} | {root: set(root.columns) for root in roots}
-    for plan in reversed(plans):
-        if _is_ready(plan):
-            continue
-        if isinstance(plan, Select | Aggregate):
-            certain[plan.parent] |= _always_read(plan.outputs[name] for name in certain[plan] & plan.outputs.keys())
-            certain[plan.parent] |= certain[plan] - plan.outputs.keys()
-        elif isinstance(plan, Sort | Union | Explode):
-            for parent in plan.parents:
-                certain[parent] |= certain[plan]
-        elif isinstance(plan, Filter) and len(names := referenced_columns(plan.condition)) == 1:
-            certain[plan.parent] |= certain[plan] & names  # no row is dropped before that column is known
-        elif isinstance(plan, Join) and plan.how == "left":
-            certain[plan.parent] |= certain[plan] & plan.parent.columns.keys()
-    return certain
-
-
-def _always_read(values: Iterable[Expression]) -> set[str]:
-    """Return the columns that the expressions read in every row."""
-
-    def operands(node: Expression) -> Sequence[Expression]:
-        if node.type == pl.Null or isinstance(node, Window) or (isinstance(node, AggregateCall) and node.where):
-            return ()
-        is_conditional = isinstance(node, Call) and node.function in ("case", "coalesce", "and", "or")
-        return children(node)[: 1 if is_conditional else None]
-
-    names, others = set(), []
-    for value in values:
-        names.add(value.name) if isinstance(value, Column) else others.append(value)
-    return names | {node.name for node in ancestry(others, operands) if isinstance(node, Column)}
 
 
 def _cut_short(roots: Sequence[Plan]) -> Iterator[Plan]:
@@ -356,10 +319,6 @@ def _fails_for_some_rows(node: Expression) -> bool:
 def _can_move(value: Expression) -> bool:
     """Return whether a row gets the same value whenever it is computed, and whatever other rows there are."""
     return isinstance(value, Column) or (is_rowwise(value) and not is_volatile(value))
-
-
-def _is_ready(plan: Plan) -> bool:
-    return plan.materialized is not None or plan.held is not None or not plan.parents
 
 
 def _hidden_name() -> str:
