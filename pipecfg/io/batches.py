@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from pipecfg.io.files import DiskFile
-from pipecfg.io.spool import Spool, batch_rows
+from pipecfg.io.spool import Spool, batch_rows, scan_spooled
 from pipecfg.io.workers import is_large
 from pipecfg.protocols import Table
 from pipecfg.tables.actions import PendingAction, QueryResult, flush_with
@@ -48,7 +48,7 @@ def saved_rows(path: Path, label: str) -> LazyTable:
 def _slices(spool: Spool, count: int, size: int) -> Iterator[pl.DataFrame]:
     try:
         for start in range(0, count, size):
-            rows = pl.scan_ipc(spool.folder / "rows.arrow", glob=False, hive_partitioning=False)
+            rows = scan_spooled(spool.folder / "rows.arrow")
             yield rows.slice(start, size).collect()
     finally:
         spool.remove()
@@ -62,7 +62,7 @@ class _ArrowSource(Source):
 
     def scan(self) -> pl.LazyFrame:
         if self._file.path.exists():
-            return pl.scan_ipc(self._file.path, glob=False, hive_partitioning=False)
+            return scan_spooled(self._file.path)
         return pl.scan_ipc(self._file.content())  # Polars' threads would share the position of an open file
 
     def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:

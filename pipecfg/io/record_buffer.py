@@ -10,7 +10,7 @@ from uuid import uuid4
 import polars as pl
 
 from pipecfg.errors import DataError
-from pipecfg.io.spool import Spool
+from pipecfg.io.spool import Spool, scan_spooled
 from pipecfg.spec.scalars import as_text
 from pipecfg.tables.columns import EMPTY, TEXT, Columns
 from pipecfg.tables.convert.records import records_to_columns, series_from_values, series_to_values
@@ -34,7 +34,7 @@ class _RecordBatch:
 
     def scan(self) -> pl.LazyFrame:
         rows = self.rows
-        return pl.scan_ipc(rows, glob=False, hive_partitioning=False) if isinstance(rows, Path) else rows.lazy()
+        return scan_spooled(rows) if isinstance(rows, Path) else rows.lazy()
 
     def column(self, key: str) -> pl.Series:
         if key not in self.types:

@@ -5,6 +5,8 @@ import weakref
 from pathlib import Path
 from uuid import uuid4
 
+import polars as pl
+
 from pipecfg.io.atomic.staging import StagingFolder
 
 _BATCH_CELLS = 200_000
@@ -21,3 +23,8 @@ class Spool:
 def batch_rows(columns: int) -> int:
     """Return how many rows to put in a batch of a table with this many columns."""
     return max(100, min(50_000, _BATCH_CELLS // max(columns, 1)))
+
+
+def scan_spooled(paths: Path | list[Path]) -> pl.LazyFrame:
+    """Scan Arrow files of our own. Their paths are no patterns, and their folders no partitions."""
+    return pl.scan_ipc(paths, glob=False, hive_partitioning=False)

@@ -11,7 +11,7 @@ from pipecfg.engines.spark.frames import SparkFrame
 from pipecfg.engines.spark.partition_results import collect_results, iter_results
 from pipecfg.engines.spark.tasks import map_on_workers
 from pipecfg.io.atomic.parts import PartSink
-from pipecfg.io.spool import Spool
+from pipecfg.io.spool import Spool, scan_spooled
 from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
@@ -52,7 +52,7 @@ def _stage_on_driver(sink: Sink, frame: SparkFrame, columns: Columns) -> QueryRe
     try:
         for number, rows in enumerate(iter_results(frame, partial(_rebatch, dict(columns)))):
             rows.write_ipc(path := spool.folder / str(number))
-            tables.append(pl.scan_ipc(path, glob=False, hive_partitioning=False))
+            tables.append(scan_spooled(path))
             count += rows.height
         return QueryResult(sink.stage(pl.concat(tables)).collect(engine="streaming"), count)
     finally:

@@ -31,6 +31,7 @@ from pipecfg.io.formats.registry import (
 )
 from pipecfg.io.locations import Location, is_url, is_web
 from pipecfg.io.loop_writes import LoopItem
+from pipecfg.io.spool import scan_spooled
 from pipecfg.io.table_folders import is_table_folder
 from pipecfg.io.urls import RemotePath
 from pipecfg.io.write_options import WriteOptions
@@ -281,7 +282,7 @@ class FileSink(PartSink):
             raise self.explain(error) from None
 
     def _spooled(self) -> pl.LazyFrame:
-        return pl.scan_ipc(self._output, glob=False, hive_partitioning=False)
+        return scan_spooled(self._output)
 
 
 def _target(location: str, folder: Path, options: WriteOptions) -> WriteTarget:

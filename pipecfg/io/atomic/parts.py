@@ -15,6 +15,7 @@ from pipecfg.io.atomic.workers import Map, PartFolder, StoredFile, Workers, Work
 from pipecfg.io.formats.base import Format
 from pipecfg.io.formats.partition_keys import save_without_keys, to_text
 from pipecfg.io.formats.registry import PARQUET
+from pipecfg.io.spool import scan_spooled
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.tables.columns import Columns
 from pipecfg.tables.source_sink import Sink
@@ -120,7 +121,7 @@ def spool_part(space: Workspace, rows: pl.DataFrame) -> list[Part]:
 
 
 def scan_spools(space: Workspace, files: Sequence[StoredFile]) -> pl.LazyFrame:
-    return pl.scan_ipc(list(map(space.fetch, files)), glob=False, hive_partitioning=False)
+    return scan_spooled(list(map(space.fetch, files)))
 
 
 def split_batch(rows: pl.DataFrame, keys: Sequence[str]) -> Iterator[tuple[partitions.PartitionValues, pl.DataFrame]]:

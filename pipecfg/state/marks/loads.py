@@ -16,7 +16,7 @@ from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.errors import DataError, PipelineError
 from pipecfg.io.batches import save_rows, saved_rows
 from pipecfg.io.locations import Location
-from pipecfg.io.spool import batch_rows
+from pipecfg.io.spool import batch_rows, scan_spooled
 from pipecfg.protocols import Increment, NothingNew, Table
 from pipecfg.run.call import Action, StepCall
 from pipecfg.run.events import Event
@@ -132,7 +132,7 @@ class Loads:
         low = before.lower_bound(settings.start, settings.overlap)
         everything = path.with_suffix(".all")
         _save(action(with_mark(call, low, Increment(settings.column, low))), everything)
-        rows = pl.scan_ipc(everything, glob=False, hive_partitioning=False)
+        rows = scan_spooled(everything)
         is_new, after = new_rows(
             rows, settings.column, before, settings.start, settings.overlap, appends=bool(mark.appends)
         )

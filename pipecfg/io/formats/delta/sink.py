@@ -27,7 +27,7 @@ from pipecfg.io.formats.registry import format_by_suffix
 from pipecfg.io.formats.widening import usual_schema, usual_type
 from pipecfg.io.locations import Location
 from pipecfg.io.loop_writes import LoopItem
-from pipecfg.io.spool import Spool
+from pipecfg.io.spool import Spool, scan_spooled
 from pipecfg.io.write_options import WriteOptions
 from pipecfg.protocols import Receipt, current_step
 from pipecfg.security.confinement import guard
@@ -114,7 +114,7 @@ class DeltaSink(PartSink):
     def commit(self, staged: pl.DataFrame) -> None:
         place, options = self._place, self._options
         if self._batches is None:
-            rows = pl.scan_ipc(self._spool.folder / "rows", glob=False, hive_partitioning=False)
+            rows = scan_spooled(self._spool.folder / "rows")
         else:  # this process has only what a loop's items must compare
             rows = parts.claimed_by(self._batches, self._columns)
         if not self._batches and changes.says_nothing(rows, options):

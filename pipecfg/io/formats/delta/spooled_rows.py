@@ -12,6 +12,7 @@ from pipecfg.io.atomic import changes
 from pipecfg.io.formats.delta.commits import begin, enable_types
 from pipecfg.io.formats.delta.place import Place
 from pipecfg.io.formats.delta.types import as_compared, as_stored, delta_schema
+from pipecfg.io.spool import scan_spooled
 from pipecfg.protocols import Receipt
 from pipecfg.tables.columns import BOOLEAN, Columns
 from pipecfg.tables.plan import spare_name
@@ -63,7 +64,7 @@ class SpooledRows:
         """Compute the rows with the types that are stored, so that any error comes before the table is touched."""
         path = Path(tempfile.mkdtemp(dir=self.scratch), "rows")
         as_stored(self.place.label, rows, columns, keys).sink_ipc(path, compat_level=pl.CompatLevel.oldest())
-        return pl.scan_ipc(path, glob=False, hive_partitioning=False)
+        return scan_spooled(path)
 
     def _write(self, table: Any, rows: pl.LazyFrame, mode: Any, keys: Sequence[str], properties: Any) -> None:
         from deltalake import write_deltalake
