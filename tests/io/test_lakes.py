@@ -1,10 +1,7 @@
 """Every way to change a table, in files, folders and Delta Lake, on a disk and in a store."""
 
 import io
-import json
 import random
-import struct
-import zlib
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -18,6 +15,7 @@ from pipecfg.errors import PipelineError, StepError
 from pipecfg.io.formats.delta.sink import DeltaSink
 from pipecfg.security.confinement.base import Confinement, use_guard
 from pipecfg.security.confinement.rules import ConfinedGuard
+from tests.io.deletion_vectors import delete_rows_1_and_4
 
 TARGETS = {
     "csv": "path: t.csv",
@@ -413,18 +411,9 @@ def test_a_run_knows_the_delta_table_that_it_has_created(project):
     ],
 )
 def test_rows_in_a_deletion_vector_stay_deleted(project, change, ids):
-    """`deltalake` writes no vectors, so this one is made by hand: a roaring bitmap of the rows 1 and 4."""
     table = project.folder / "t"
     deltalake.write_deltalake(table, pa.table({"id": range(6)}), configuration={"delta.enableDeletionVectors": "true"})
-    bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 4)
-    (table / "deletion_vector_00000000-0000-0000-0000-000000000000.bin").write_bytes(
-        struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
-    )
-    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "sizeInBytes": len(bitmap), "cardinality": 2}
-    actions = map(json.loads, project.read(f"t/_delta_log/{0:020}.json").splitlines())
-    [file] = (each["add"] for each in actions if "add" in each)
-    commit = [{"remove": {"path": file["path"], "dataChange": True}}, {"add": file | {"deletionVector": vector}}]
-    project.write(f"t/_delta_log/{1:020}.json", "\n".join(map(json.dumps, commit)))
+    delete_rows_1_and_4(project)
 
     def found(steps=""):
         return sorted(row["id"] for row in project.json(f"- read: t\n{steps}"))

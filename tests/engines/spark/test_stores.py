@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import re
-import struct
 import zlib
 from contextlib import redirect_stdout
 from datetime import datetime
@@ -22,6 +21,7 @@ from pipecfg.io import workers
 from pipecfg.io.formats.csv.sheet import open_csv
 from pipecfg.io.read import ReadOptions
 from pipecfg.io.urls import RemoteFile, RemotePath
+from tests.io.deletion_vectors import delete_rows_1_and_4
 
 pytestmark = [pytest.mark.spark, pytest.mark.slow]
 
@@ -248,15 +248,7 @@ def test_rows_in_a_deletion_vector_stay_deleted(project, same, delta_stays_off_t
     table = project.folder / "t"
     rows, features = pa.table({"id": range(6), "k": ["a b%"] * 6}), {"delta.enableDeletionVectors": "true"}
     deltalake.write_deltalake(table, rows, partition_by="k", configuration=features)
-    bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 1, 4)  # of the rows 1 and 4
-    (table / "deletion_vector_00000000-0000-0000-0000-000000000000.bin").write_bytes(
-        struct.pack(">BI", 1, len(bitmap)) + bitmap + struct.pack(">I", zlib.crc32(bitmap))
-    )
-    vector = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "sizeInBytes": len(bitmap), "cardinality": 2}
-    actions = map(json.loads, project.read(f"t/_delta_log/{0:020}.json").splitlines())
-    [file] = (each["add"] for each in actions if "add" in each)
-    commit = [{"remove": {"path": file["path"], "dataChange": True}}, {"add": file | {"deletionVector": vector}}]
-    project.write(f"t/_delta_log/{1:020}.json", "\n".join(map(json.dumps, commit)))
+    delete_rows_1_and_4(project)
     assert same("- rows: [read: t]")[0]["rows"]["id"].to_list() == [0, 2, 3, 5]
 
 
