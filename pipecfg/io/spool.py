@@ -3,11 +3,13 @@
 import tempfile
 import weakref
 from pathlib import Path
+from typing import TYPE_CHECKING
 from uuid import uuid4
 
-import polars as pl
-
 from pipecfg.io.atomic.staging import StagingFolder
+
+if TYPE_CHECKING:
+    import polars as pl
 
 _BATCH_CELLS = 200_000
 
@@ -25,6 +27,8 @@ def batch_rows(columns: int) -> int:
     return max(100, min(50_000, _BATCH_CELLS // max(columns, 1)))
 
 
-def scan_spooled(paths: Path | list[Path]) -> pl.LazyFrame:
+def scan_spooled(paths: Path | list[Path]) -> "pl.LazyFrame":
     """Scan Arrow files of our own. Their paths are no patterns, and their folders no partitions."""
+    import polars as pl
+
     return pl.scan_ipc(paths, glob=False, hive_partitioning=False)
