@@ -248,15 +248,20 @@ def render_lineage(pipeline: CompiledPipeline, target: str, mask: Mask) -> str:
     table, column = _find_target(jobs, target)
     tracer, field = Tracer(jobs, table, pipeline.config.document.file, mask), PlanColumn(table.plan, column)
     sources = tracer.sources_of(field)
-    selectors: dict[Line, set[SourceColumn]] = {}
+    selectors: dict[tuple[Line, str], set[SourceColumn]] = {}
     for plan, keys in tracer.row_selectors(field):
         if bound := tracer.step_of(plan):
-            selectors.setdefault(_position(bound.spec, tracer.file), set()).update(concat(map(tracer.sources_of, keys)))
+            used = set(concat(map(tracer.sources_of, keys)))
+            # A list that is turned into rows gives them their values, and picks none.
+            used -= sources if isinstance(plan, Explode) else set()
+            selectors.setdefault((_position(bound.spec, tracer.file), _condition(bound)), set()).update(used)
     sections: dict[str, list[Line]] = {
         f"{target} is made from": [(text,) for text in _by_table(sources) or ["no column's values"]],
         "through": list(dict.fromkeys(_step_lines(tracer, field))),
         "These only decide which rows count": [
-            (*position, "; ".join(_by_table(only))) for position, keys in selectors.items() if (only := keys - sources)
+            (*position, "; ".join(_by_table(used)), condition)
+            for (position, condition), used in selectors.items()
+            if used
         ],
     }
     text = list(concat([title, *_indented_table(lines, mask)] for title, lines in sections.items() if lines))
@@ -320,6 +325,12 @@ def _step_lines(tracer: Tracer, target: PlanColumn) -> Iterator[Line]:
                 *_position(step, tracer.file, name),
                 f"{name} from {', '.join(inputs[column])}" if inputs[column] else name,
             )
+
+
+def _condition(step: BoundStep) -> str:
+    """Return a filter's condition as the config has it, or nothing for any other step."""
+    where = step.spec.arguments.get("where", step.spec.shorthand) if "where" in step.arguments else None
+    return f"where {as_written(where)}" if where else ""
 
 
 def _position(step: StepSpec, top: str, argument: str = "") -> Line:
