@@ -13,7 +13,7 @@ from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.tracebacks import user_frames
-from pipecfg.bind.values import as_table, from_user
+from pipecfg.bind.values import as_table, from_user, is_tabular
 from pipecfg.check.recovery import map_values, rebound, with_suggestion
 from pipecfg.engines import NEEDS_SPARK, has_workers
 from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
@@ -274,7 +274,7 @@ class _Attempt:
     def input_assuming(self, column: str) -> Table | None:
         """Return the previous table with this column added, or None if that is not the input or has it already."""
         previous = self.call.previous
-        if self.binding is None or self.binding.input is not None or isinstance(previous, Unknown):
+        if self.binding is None or self.binding.input is not None or not is_tabular(previous):
             return None
         table = as_table(previous)
         return None if column in table.names else table.assuming(column)

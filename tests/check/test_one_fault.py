@@ -23,3 +23,9 @@ def test_a_list_is_set_as_text(project):
     assert project.result(config, environment=values) == [["North", 7], "[a-z]"]
     [(_, message)] = project.faults(config, environment={"regions": "[North"})
     assert "set for 'regions' cannot be read" in message
+
+
+def test_an_unknown_column_of_a_sheet_in_a_job_without_input(project):
+    write = "write: {path: a.xlsx, sheets: {A: {table: 'context:rows', totals: [zebra]}}}"
+    [(line, message)] = project.faults(f"pipeline:\n- rows: [use: [n: 1]]\n- report: [{write}]\n")
+    assert line == 3 and "unknown column 'zebra'" in message
