@@ -120,8 +120,10 @@ def list_files(location: str, folder: Path, outputs: Outputs = tuple) -> dict[st
     if is_glob or folders:
         files = _without_outputs(location, files, root, partial(_identity, base), outputs)
         _refuse_half_written(location, _real_folders(base, [*folders, *(path.parent for path in files)]), local_kind)
-        _refuse_broken_links(base, files)
-    found = {path.relative_to(root).as_posix(): base / path for path in files if (base / path).is_file()}
+    regular = {path: whole for path in files if (whole := base / path).is_file()}
+    if is_glob or folders:
+        _refuse_broken_links(base, [path for path in files if path not in regular])
+    found = {"/".join(path.parts[len(root.parts) :]): whole for path, whole in regular.items()}
     if not found:
         raise _missing(location, base)
     return dict(sorted(found.items()))
@@ -164,8 +166,10 @@ def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[
     """Replace each archive by the tables in it. `format` picks among an archive's members."""
     tables: list[File] = []
     for file in files:
-        members = unpack(file) if PurePosixPath(file.name.lower()).suffix in COMPRESSIONS else [file]
-        if len(members) > 1:
+        if os.path.splitext(file.name.lower())[1] not in COMPRESSIONS:
+            tables.append(file)
+            continue
+        if len(members := unpack(file)) > 1:
             paths = [PurePosixPath(member.label.removeprefix(f"{file.label}/")) for member in members]
             refuse_reading(label, {path.parent for path in paths}, partial(_member_names, paths))
         taken = [member for member in members if _is_table(member.name, format)]

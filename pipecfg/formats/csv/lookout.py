@@ -37,8 +37,10 @@ class Lookout:
             return False
         names = self._layout.names[: self._layout.width]
         cells = cells if is_sample else self._split(block, range(len(names)))
+        if not (spoiled or lacks_lead or any(map(labels_in, cells))):  # the hint was part of another word
+            return False
         if self._is_small or cells.height < _ENOUGH_ROWS:
-            return bool(spoiled) or lacks_lead or any(map(labels_in, cells))
+            return True
         if find_unlike([cells], names, self._options, is_whole=False)[0]:
             return True
         self._watched -= spoiled  # text is usual there

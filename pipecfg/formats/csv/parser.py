@@ -173,7 +173,7 @@ def joined_rows(block: bytes, dialect: Dialect, width: int) -> JoinedRows | None
 
 
 def unmark_name(name: str) -> str:
-    return name[1:] if re.match(f"'{FORMULA}", name) else name
+    return name[1:] if name[:1] == "'" and re.match(FORMULA, name[1:]) else name
 
 
 def unmark(batch: pl.DataFrame) -> pl.DataFrame:

@@ -26,8 +26,8 @@ _TOTAL = re.compile(
 )
 _ENDS_IN_TOTAL = re.compile(rf"(?i)\W(?:(?:sub)?total[se]?|totaal|summe|gesamt|ergebnis|{_OTHERS})\W*(?:\(.*\))?$")
 # These find the words in a whole text at once. Polars is quicker with three spellings than with any letter case.
-_WORD = re.compile(f"{_STEMS}|{_OTHERS}")
-_ASCII_HINT = f"{_STEMS}|{_STEMS.upper()}|{'|'.join(map(str.capitalize, _STEMS.split('|')))}"
+_ASCII_WORDS, _OTHER_WORDS = _STEMS.split("|"), re.compile(_OTHERS)
+_ASCII_HINT = f"{_STEMS}|{_STEMS.upper()}|{'|'.join(map(str.capitalize, _ASCII_WORDS))}"
 _OTHER_HINT = f"{_OTHERS}|{_OTHERS.upper()}|{_OTHERS.title()}"
 _LONG_BYTES = 1 << 20
 _MAX_LABEL = 60  # characters
@@ -73,14 +73,15 @@ def is_text(cell: str) -> bool:
 
 
 def has_total_word(text: str) -> bool:
-    return bool(_WORD.search(text.lower()))
+    text = text.lower()
+    return any(map(text.__contains__, _ASCII_WORDS)) or (not text.isascii() and bool(_OTHER_WORDS.search(text)))
 
 
 def may_have_label(text: bytes) -> bool:
     """Do as `has_total_word` does, for a block. In a long one only the commonest word is worth the time."""
     whole = pl.Series([text]).cast(pl.String)
     if len(text) > _LONG_BYTES:
-        return whole.str.contains("otal|OTAL").any()
+        return whole.str.contains("[Tt]otal|TOTAL").any()
     return whole.str.contains(_ASCII_HINT).any() or (not is_ascii(text) and whole.str.contains(_OTHER_HINT).any())
 
 
