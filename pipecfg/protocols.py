@@ -178,6 +178,14 @@ class StrategyContext(StepContext):
         """Run another config, or check it while `checking`, and return its last result."""
 
     @abstractmethod
+    def map(self, function: "Callable[[StrategyContext, Any], Value]", items: Iterable[Any]) -> list[Value]:
+        """Return `function(context, item)` for each item, in order. As many run at once as the run's `parallel` allows.
+
+        Each call gets a context with pending work of its own, which is carried out when the call returns. After a
+        failure no more items start.
+        """
+
+    @abstractmethod
     def later_outputs(self) -> set[str]:
         """Return the identities of the files and folders that later steps write, and no earlier one."""
 
@@ -285,8 +293,10 @@ class CommitToken(ABC):
 
 current_step: ContextVar[StrategyContext | None] = ContextVar("current_step", default=None)
 deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # by `time.monotonic`
-# For each time limit around the current step: the work that has begun under `waited_for`, and whether it goes on.
+# For each time limit and group of threads around a step: what has begun under `waited_for`, and whether it goes on.
 awaited_work: ContextVar[tuple[dict[object, bool], ...]] = ContextVar("awaited_work", default=())
+# An event for the current thread, and for each that it works for. It is set when that thread is told to stop.
+stop_requests: ContextVar[tuple[Event, ...]] = ContextVar("stop_requests", default=())
 # An event for each run that is under way here, the outermost first. It is set when that run has ended.
 run_ends: ContextVar[tuple[Event, ...]] = ContextVar("run_ends", default=())
 
@@ -302,7 +312,7 @@ def raise_if_late() -> None:
 
 @contextmanager
 def waited_for(work: object) -> Iterator[None]:
-    """A timeout never leaves a step behind within this block, such as in the middle of a write."""
+    """Neither a timeout nor Ctrl-C leaves a step behind within this block, such as in the middle of a write."""
     limits = awaited_work.get()
     try:
         for begun in limits:

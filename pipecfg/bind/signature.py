@@ -23,6 +23,7 @@ from pipecfg.protocols import (
     StrategyContext,
     Table,
     Traits,
+    awaited_work,
     deadline,
     raise_if_late,
     waited_for,
@@ -127,7 +128,7 @@ class Strategy:
         function = self.traits.check if self.traits.check and context.checking else self.function
         if self.needs_spark:
             function = partial(_with_spark_errors, function, context)
-        if deadline.get() == inf:
+        if deadline.get() == inf and not awaited_work.get():
             return function(*positional, **named)
         return self._call_in_time(partial(function, *positional, **named), context)
 

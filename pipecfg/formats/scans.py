@@ -15,6 +15,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from pipecfg.column import EMPTY, TEXT, Columns
+from pipecfg.protocols import stop_requests, waited_for
 from pipecfg.tables.source_sink import Piece, PieceRows, Predicate, Source, Work
 
 Parameters = ParamSpec("Parameters")
@@ -54,6 +55,7 @@ class _Query:
     """What the scans of one query leave to its end. A source keeps none of it, so queries can share sources."""
 
     has_ended: bool = False
+    stop_requests: tuple[threading.Event, ...] = field(default_factory=stop_requests.get)
     readers: list[threading.Lock] = field(default_factory=list)  # each is locked while it makes a batch
     checks: list[tuple[Callable[[], None], bool]] = field(default_factory=list)  # with `even_if_failed`
 
@@ -70,7 +72,8 @@ def running_query(*, verify: bool = True) -> Iterator[None]:
     query, has_failed = _Query(), False
     token = _query.set(query)
     try:
-        yield
+        with waited_for(object()):
+            yield
     except (Exception, pl.exceptions.PanicException):
         has_failed = True
         raise
@@ -102,7 +105,7 @@ def stoppable(produce: Callable[Parameters, Iterator[pl.DataFrame]]) -> Callable
         query.readers.append(lock)
         while True:
             with lock:
-                if query.has_ended:
+                if query.has_ended or any(request.is_set() for request in query.stop_requests):
                     raise CancelledError  # just to end would pass for the last row
                 if (rows := next(batches, None)) is None:
                     return

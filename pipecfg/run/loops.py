@@ -104,8 +104,9 @@ def loop_of(action: Action, loop: StepCall) -> Iterator[Action]:
 
 def run_in_parallel(action: Action, calls: list[StepCall], threads: int) -> list[object]:
     """Run the calls on threads, each with pending work of its own, and return the outputs in order."""
-    if calls:
-        calls[0].run.pending.flush()
+    if not calls:
+        return []
+    calls[0].run.pending.flush()
 
     def run_apart(call: StepCall) -> object:
         pending = call.run.pending.fork()
@@ -113,7 +114,7 @@ def run_in_parallel(action: Action, calls: list[StepCall], threads: int) -> list
         pending.flush()
         return output
 
-    return in_parallel(run_apart, calls, threads)
+    return in_parallel(run_apart, calls, threads, calls[0].run.limit)
 
 
 def _calls_for(items: Iterable[object], call: StepCall) -> list[StepCall]:

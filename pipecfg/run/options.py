@@ -31,7 +31,7 @@ NESTING = {
     "cache": "options",
     "foreach": "loops",
     "incremental": "incremental",
-    "per": "records",
+    "per": "per",
     "retry": "failures",
     "timeout": "timeout",
 }

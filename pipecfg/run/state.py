@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from enum import IntEnum
@@ -33,7 +34,9 @@ from pipecfg.protocols import (
 )
 from pipecfg.run.events import Event, Listeners, PlanEvent, summarize
 from pipecfg.run.resources import Factory, Resources
+from pipecfg.run.step_views import StepLog, StoreView
 from pipecfg.run.store import Store
+from pipecfg.run.threads import Limit, in_parallel
 from pipecfg.security.redaction import Secrets
 from pipecfg.spec.model import Config, StepSpec
 from pipecfg.spec.templates import Template
@@ -143,6 +146,7 @@ class Run:
     listeners: Listeners = field(default_factory=Listeners)
     pending: PendingWork = field(default_factory=PendingWork)
     store: Store = field(default_factory=Store)
+    limit: Limit = field(default_factory=Limit)  # which a config that runs as a step shares
     shared: dict[object, Any] = field(default_factory=dict)  # see `StrategyContext.shared`
     left_out: Mapping[str, str] = field(default_factory=dict)  # the results of jobs that were not selected
     job_order: list[str] = field(default_factory=list)  # of all jobs, selected or not
@@ -255,11 +259,11 @@ class RunningStep(StrategyContext):
         jobs = self.run.job_order if self.run.left_out else []
         earlier = jobs[: jobs.index(self.job)] if self.job in jobs else []
         left_out = {name: job for name, job in self.run.left_out.items() if job in earlier}
-        return _StoreView(self.run.store.results, left_out, self.job)
+        return StoreView(self.run.store.results, left_out, self.job)
 
     @property
     def log(self) -> "logging.LoggerAdapter[Any]":
-        return _StepLog(self)
+        return StepLog(self)
 
     @property
     def resources(self) -> View:
@@ -290,6 +294,18 @@ class RunningStep(StrategyContext):
     def run_pipeline(self, path: Path, environment: Mapping[str, object], input: object) -> object:
         assert self.run.host.run_pipeline
         return self.run.host.run_pipeline(self, path, environment, input)
+
+    def map(self, function: Callable[[StrategyContext, Any], Value], items: Iterable[Any]) -> list[Value]:
+        def run_item(item: object) -> Value:
+            context = copy(self)
+            context.pending = self.pending.fork()
+            with context:
+                output = function(context, item)
+                context.pending.flush()
+            return output
+
+        self.pending.flush()
+        return in_parallel(run_item, items, self.run.limit.size or 1, self.run.limit)
 
     def later_outputs(self) -> set[str]:
         earlier, later = set[str](), set[str]()
@@ -388,50 +404,5 @@ class RunningStep(StrategyContext):
         return self.mask(str(value)) if isinstance(value, str | Sql) else value
 
 
-class _StoreView(View):
-    """The store, which never takes an earlier job that was left out for one that has no result."""
-
-    def __init__(self, results: Mapping[str, Any], left_out: Mapping[str, str], job: str) -> None:
-        super().__init__(results)
-        self._left_out, self._job = left_out, job
-
-    def __getitem__(self, name: str) -> Any:
-        self._require([name])
-        return super().__getitem__(name)
-
-    def __contains__(self, name: object) -> bool:
-        self._require([name])
-        return super().__contains__(name)
-
-    def __iter__(self) -> Iterator[str]:
-        self._require(self._left_out)
-        return super().__iter__()
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def _require(self, names: Iterable[Any]) -> None:
-        jobs = (self._left_out[name] for name in names if name in self._left_out and name not in self.raw)
-        if other := next(jobs, None):
-            raise UsageError(f"job '{other}' was not run; give job '{self._job}' the option `needs: [{other}]`")
-
-
 class _LoggedNotes(set[str]):
     """What a run has said already. The checker and the steps open the same files."""
-
-
-class _StepLog(logging.LoggerAdapter[Any]):
-    """Puts the job and the step on each record, and keeps secrets out of it."""
-
-    def __init__(self, step: RunningStep) -> None:
-        super().__init__(logging.getLogger("pipecfg"), {"job": step.job, "step": step.step})
-        self._mask = step.mask
-
-    def log(self, level: int, msg: object, *args: Any, **kwargs: Any) -> None:
-        if self.isEnabledFor(level):
-            text = logging.LogRecord("", level, "", 0, msg, args, None).getMessage()
-            if kwargs.pop("exc_info", None):
-                from traceback import format_exc
-
-                text += f"\n{format_exc().rstrip()}"
-            super().log(level, self._mask(text), **kwargs)

@@ -1,17 +1,20 @@
-"""Work on other threads, which can be asked to stop."""
+"""Work on other threads, which can be asked to stop, and the one limit on how much of it goes on at once."""
 
 import contextvars
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from pipecfg.errors import PipelineError
-from pipecfg.protocols import TimedOut, awaited_work, current_step
+from pipecfg.protocols import TimedOut, awaited_work, current_step, stop_requests
 
 GRACE = 1.0  # seconds that a step has to end in, once it is told to
 POLL = 0.02  # a waiting thread wakes this often, since only running Python code can be stopped
+
+Task = Callable[[], object]
 
 
 class Unstoppable(PipelineError):
@@ -22,9 +25,11 @@ class Unstoppable(PipelineError):
 
 
 class StoppableThread(threading.Thread):
-    def __init__(self, work: Callable[[], Any]) -> None:
+    def __init__(self, work: Task, on_end: Task = tuple) -> None:
         super().__init__(daemon=True)
-        self._work, self._variables = work, contextvars.copy_context()
+        self._work, self._on_end, self._variables = work, on_end, contextvars.copy_context()
+        self._stop_request = threading.Event()
+        self._variables.run(stop_requests.set, (*stop_requests.get(), self._stop_request))
         self._result: Any = None
         self.error: BaseException | None = None
         self.ended = threading.Event()
@@ -37,6 +42,7 @@ class StoppableThread(threading.Thread):
             self.error = error
         finally:
             self.ended.set()
+            self._on_end()
 
     def result(self) -> Any:
         if self.error:
@@ -44,11 +50,12 @@ class StoppableThread(threading.Thread):
         return self._result
 
     def interrupt(self, kind: type[BaseException]) -> None:
-        """Make the thread raise this at its next Python instruction."""
+        """Make the thread raise this at its next Python instruction, and cancel the query that it waits for."""
         import ctypes
 
         if not self.ended.is_set():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident or 0), ctypes.py_object(kind))
+            self._stop_request.set()
 
 
 def wait_for(threads: Sequence[StoppableThread], until: float | None = None) -> None:
@@ -59,13 +66,16 @@ def wait_for(threads: Sequence[StoppableThread], until: float | None = None) -> 
                 if until is not None and time.monotonic() >= until:
                     raise TimedOut
     except BaseException as reason:
-        for thread in threads:
-            thread.interrupt(type(reason))
-        if isinstance(reason, TimedOut):
-            _leave_behind(threads)
-        else:
-            _give_time_to_end(threads, {})
+        _stop(threads, reason)
         raise
+
+
+def _stop(threads: Sequence[StoppableThread], reason: BaseException) -> None:
+    for thread in threads:
+        thread.interrupt(type(reason))
+    have_ended = _give_time_to_end(threads, ({}, *awaited_work.get())[-1])
+    if isinstance(reason, TimedOut):
+        _leave_behind(threads, have_ended=have_ended)
 
 
 def _give_time_to_end(threads: Sequence[StoppableThread], awaited: dict[object, bool]) -> bool:
@@ -79,12 +89,11 @@ def _give_time_to_end(threads: Sequence[StoppableThread], awaited: dict[object, 
     return all(thread.ended.is_set() for thread in threads)
 
 
-def _leave_behind(threads: Sequence[StoppableThread]) -> None:
+def _leave_behind(threads: Sequence[StoppableThread], *, have_ended: bool) -> None:
     """Go on without the threads that stay blocked after a timeout.
 
     Such a thread raises `TimedOut` when it wakes. That only unwinds it: it stores nothing, and begins no write.
     """
-    have_ended = _give_time_to_end(threads, ({}, *awaited_work.get())[-1])
     for error in (thread.error for thread in threads):
         if error and isinstance(error.__cause__, Unstoppable):
             raise error
@@ -92,23 +101,118 @@ def _leave_behind(threads: Sequence[StoppableThread]) -> None:
         step.log.warning("the call that timed out is still blocked, so it is left behind; it ends when it wakes")
 
 
-def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> list[Any]:
+class Limit:
+    """How many jobs, loop items and tables may be under way at once, however they are nested.
+
+    Whoever starts threads waits for them, and so lends its own place to the first. Nested work can therefore always
+    go on, and only a further thread takes a place.
+    """
+
+    def __init__(self, size: int | None = None, outer: "Limit | None" = None) -> None:
+        """Without a size, each loop is bound only by its own `parallel`."""
+        self.size: int | None = min(filter(None, [size, outer and outer.size]), default=None)
+        self._outer, self._free = outer, None if size is None else [None] * (size - 1)
+
+    def take(self) -> bool:
+        """Take a place for one more thread, if there is one."""
+        if self._outer and not self._outer.take():
+            return False
+        try:
+            return self._free is None or self._free.pop() is None
+        except IndexError:
+            if self._outer:
+                self._outer.give_back()
+            return False
+
+    def give_back(self) -> None:
+        if self._free is not None:
+            self._free.append(None)
+        if self._outer:
+            self._outer.give_back()
+
+
+class _WorkUnderWay(dict[object, bool]):
+    """An entry of `awaited_work` that forgets what has ended, so that it holds no step's rows in memory."""
+
+    def __setitem__(self, work: object, goes_on: bool) -> None:
+        self.update({work: True}) if goes_on else self.pop(work, None)
+
+
+def run_tasks(
+    next_task: Callable[[], Task | None], most: int, limit: Limit, changed: threading.Event | None = None
+) -> None:
+    """Run tasks, up to `most` at once, until there is none to start and none under way. Then raise any error of theirs.
+
+    `next_task` is called from any thread. A task sets `changed` if it makes others ready before it has ended.
+    """
+    if 1 in (most, limit.size):
+        while task := next_task():
+            task()
+        return
+    changed, running, errors = changed or threading.Event(), list[StoppableThread](), list[Exception]()
+    places, is_stopped = 0, False
+
+    def work(task: Task | None) -> None:
+        while task and not is_stopped:
+            task()
+            task = next_task()
+
+    token = awaited_work.set((*awaited_work.get(), _WorkUnderWay()))
+    try:
+        while True:
+            changed.clear()
+            for thread in [thread for thread in running if thread.ended.is_set()]:
+                thread.join()
+                running.remove(thread)
+                try:
+                    thread.result()
+                except Exception as error:
+                    errors.append(error)
+            while len(running) < most and (len(running) <= places or limit.take()):
+                places = max(places, len(running))
+                if not (task := next_task()):
+                    break
+                running.append(StoppableThread(partial(work, task), changed.set))
+            if not running:
+                break
+            while places >= len(running):
+                places -= 1
+                limit.give_back()
+            changed.wait(POLL)
+    except BaseException as reason:
+        is_stopped = True
+        _stop(running, reason)
+        raise
+    finally:
+        awaited_work.reset(token)
+        for _ in range(places):
+            limit.give_back()
+    if errors:
+        raise errors[0]
+
+
+def in_parallel(function: Callable[[Any], Any], items: Iterable[Any], most: int, limit: Limit) -> list[Any]:
     """Return the results in order. After a failure no more items start, and the earliest one's error is raised."""
     items = list(items)
-    waiting = iter(enumerate(items))
+    waiting = iter(range(len(items)))
     results: list[Any] = [None] * len(items)
-    errors: dict[int, BaseException] = {}
+    errors: dict[int, Exception] = {}
 
-    def work() -> None:
-        for index, item in waiting:
-            try:
-                if not errors:
-                    results[index] = function(item)
-            except BaseException as error:
-                errors[index] = error
-                raise
+    def run_item(index: int) -> None:
+        try:
+            results[index] = function(items[index])
+        except Exception as error:
+            errors[index] = error
+            raise
 
-    wait_for([StoppableThread(work) for _ in range(min(threads, len(items)))])
+    def next_task() -> Task | None:
+        return None if errors or (index := next(waiting, None)) is None else partial(run_item, index)
+
+    try:
+        run_tasks(next_task, most, limit)
+    except Exception:
+        if not errors:
+            raise
     if errors:
         raise errors[min(errors)]
     return results

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 
 import polars as pl
@@ -16,7 +17,7 @@ from pipecfg.engines.polars.expressions.base import column, explain
 from pipecfg.engines.polars.operations import PolarsFrame, query, range_join, required_order, translate
 from pipecfg.expressions.tree import Column
 from pipecfg.formats.scans import running_query
-from pipecfg.protocols import TimedOut, deadline
+from pipecfg.protocols import TimedOut, deadline, stop_requests
 from pipecfg.tables.actions import QueryResult
 from pipecfg.tables.plan import (
     Aggregate,
@@ -75,7 +76,11 @@ def _run_query(targets: Targets, memory: int | None) -> list[QueryResult]:
 
 
 def _count_rows(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
+    requests = stop_requests.get()
+
     def count(rows: pl.DataFrame) -> pl.DataFrame:
+        if any(request.is_set() for request in requests):  # no signal reaches a query on another thread
+            raise CancelledError
         heights.append(rows.height)
         return rows
 
