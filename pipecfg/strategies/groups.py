@@ -7,19 +7,33 @@ import polars as pl
 from pipecfg.column import EMPTY, FLOAT, INTEGER, TEXT, find_column, reading_of, type_name
 from pipecfg.errors import ColumnTypeError, DataError, UsageError
 from pipecfg.expressions.coercion import by_value, cast
-from pipecfg.expressions.functions import aggregate_by_name, call, count_over, count_rows
+from pipecfg.expressions.functions import aggregate_by_name, call, count_over, count_rows, row_number_over
 from pipecfg.expressions.tree import AggregateCall, Call, Column, Expression, Literal, can_cast
 from pipecfg.plugins import strategy
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, computed_once, find_columns, listed
 from pipecfg.strategies.columns import filled
-from pipecfg.tables.combining import shared_type, widen
-from pipecfg.tables.plan import Aggregate, Explode, InMemory, Plan, Select, spare_name
+from pipecfg.tables.combining import joined, shared_type, widen
+from pipecfg.tables.plan import (
+    Aggregate,
+    Explode,
+    Filter,
+    InMemory,
+    Order,
+    Plan,
+    Select,
+    Sort,
+    spare_name,
+)
 from pipecfg.tables.rules import Rule, enforce, quoted
 from pipecfg.tables.table import LazyTable
 
 MAX_PIVOT_COLUMNS = 5_000
 _STATISTICS = {"nulls": INTEGER, "distinct": INTEGER, "min": TEXT, "max": TEXT, "mean": FLOAT}
+_QUARTILES = {"q1": 0.25, "median": 0.5, "q3": 0.75}
+_DESCRIPTION = {"column": TEXT, "type": TEXT, **_STATISTICS, **dict.fromkeys(_QUARTILES, FLOAT)}
+_DESCRIPTION |= {"commonest": TEXT, "why_text": TEXT}
+_COMMONEST = 3
 
 Groups = str | list[str | dict[str, Formula]] | dict[str, Formula]
 
@@ -214,6 +228,8 @@ def unpivot(
 def describe(input: LazyTable) -> LazyTable:
     """Give a row for each column: its `column` name, `type`, `nulls`, `distinct` values, `min`, `max` and `mean`.
 
+    Numbers also get their quartiles: `q1`, `median` and `q3`. `commonest` has up to three values that are repeated,
+    with their counts. `why_text` says why a column that is mostly numbers or dates was read as text.
     `min` and `max` are text, since the columns' types differ.
 
     - describe
@@ -221,33 +237,84 @@ def describe(input: LazyTable) -> LazyTable:
 
     def build(plan: Plan) -> Plan:
         if not plan.columns:
-            return InMemory(pl.DataFrame(schema={"column": TEXT, "type": TEXT, **_STATISTICS}))
+            return InMemory(pl.DataFrame(schema=_DESCRIPTION))
         found = [_statistics(column) for column in plan.kept().values()]
         totals = Aggregate(
             plan, (), {f"{name} {n}": statistics[name] for n, statistics in enumerate(found) for name in _STATISTICS}
         )
         lists: dict[str, Expression] = {
+            "at": Literal(pl.List(INTEGER), tuple(range(len(found)))),
             "column": Literal(pl.List(TEXT), tuple(plan.columns)),
             "type": Literal(pl.List(TEXT), tuple(map(type_name, plan.columns.values()))),
+            "why_text": Literal(pl.List(TEXT), tuple(map(_why_text, plan.columns.values()))),
         }
         for name, dtype in _STATISTICS.items():
             lists[name] = Call(
                 pl.List(dtype), "list_value", tuple(totals.column(f"{name} {n}") for n in range(len(found)))
             )
-        return Explode(Select(totals, lists), list(lists))
+        rows: Plan = Explode(Select(totals, lists), list(lists))
+        for more in (_quartiles(plan), _commonest(plan)):
+            rows = joined(rows, more, [("at", "at")], "left")
+        return Select(rows, rows.kept(_DESCRIPTION))
 
     return input.then(build).closed()
 
 
-def _statistics(column: Expression) -> dict[str, Expression]:
+def _has_text(dtype: pl.DataType) -> bool:
+    return can_cast(dtype, TEXT) and dtype != EMPTY
+
+
+def _value(column: Expression) -> Expression:
     reading = reading_of(column.type)
-    value = column if reading is None or reading.doubt else by_value(column)
+    return column if reading is None or reading.doubt else by_value(column)
+
+
+def _statistics(column: Expression) -> dict[str, Expression]:
+    value = _value(column)
     found: dict[str, Expression] = {name: Literal(dtype, None) for name, dtype in _STATISTICS.items()}
     found["nulls"] = call("-", count_rows(), AggregateCall(INTEGER, "count", (column,)))
     found["distinct"] = AggregateCall(INTEGER, "count", (column,), distinct=True)
-    for name in ("min", "max") if can_cast(column.type, TEXT) and column.type != EMPTY else ():
+    for name in ("min", "max") if _has_text(column.type) else ():
         function, arguments = (name, (column,)) if value is column else (f"arg_{name}", (column, value))
         found[name] = cast(AggregateCall(column.type, function, arguments), TEXT)
     if value.type.is_numeric():
         found["mean"] = aggregate_by_name("avg", value)
     return found
+
+
+def _cells(plan: Plan, values: dict[int, Expression], dtype: pl.DataType) -> Plan:
+    """Return a row for each `value` of these columns, with the place that its column is `at`."""
+    if not values:
+        return InMemory(pl.DataFrame(schema={"at": INTEGER, "value": dtype}))
+    items = Call(pl.List(dtype), "list_value", tuple(cast(value, dtype) for value in values.values()))
+    return Explode(Select(plan, {"at": Literal(pl.List(INTEGER), tuple(values)), "value": items}), ["at", "value"])
+
+
+def _quartiles(plan: Plan) -> Plan:
+    values = enumerate(map(_value, plan.kept().values()))
+    cells = _cells(plan, {at: value for at, value in values if value.type.is_numeric()}, FLOAT)
+    outputs = {
+        name: AggregateCall(FLOAT, "quantile_cont", (cells.column("value"), Literal(FLOAT, share)))
+        for name, share in _QUARTILES.items()
+    }
+    return Aggregate(cells, ["at"], outputs)
+
+
+def _commonest(plan: Plan) -> Plan:
+    """Return each column's `commonest` values, as text such as `DE (12), FR (7)`."""
+    cells = _cells(plan, {at: value for at, value in enumerate(plan.kept().values()) if _has_text(value.type)}, TEXT)
+    rows: Plan = Aggregate(cells, ["at", "value"], {"rows": AggregateCall(INTEGER, "count", (cells.column("value"),))})
+    rows = Filter(rows, call(">", rows.column("rows"), Literal(INTEGER, 1)))
+    rows = Sort(rows, [Order("rows", descending=True), Order("value")])
+    rows = Select(rows, rows.kept() | {"rank": row_number_over([rows.column("at")])})
+    rows = Filter(rows, call("<=", rows.column("rank"), Literal(INTEGER, _COMMONEST)))
+    entry = call("concat", rows.column("value"), Literal(TEXT, " ("), rows.column("rows"), Literal(TEXT, ")"))
+    return Aggregate(rows, ["at"], {"commonest": AggregateCall(TEXT, "string_agg", (entry, Literal(TEXT, ", ")))})
+
+
+def _why_text(dtype: pl.DataType) -> str | None:
+    if (reading := reading_of(dtype)) is None:
+        return None
+    kind = "number" if reading.dtype.is_numeric() else type_name(reading.dtype)
+    lost = f"its {reading.unit}" if reading.unit else "how it is written"
+    return reading.odd_cell or reading.doubt or f"a {kind} would lose {lost}; calculations read it by value"

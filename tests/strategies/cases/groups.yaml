@@ -113,6 +113,15 @@
     min: [a, "1", null, null]
     max: [b, "5", null, null]
     mean: [null, 3.0, null, null]
+    q1: [null, 2.0, null, null]
+    median: [null, 3.0, null, null]
+    q3: [null, 4.0, null, null]
+    commonest: [a (2), null, null, null]
+    why_text: [null, null, null, null]
+- name: describe gives the three commonest values
+  input: {n: [7, 7, 5, 5, 9, 9, 9, 6, 6, null, null, null, null]}
+  steps: "- describe\n- select: [q1, median, q3, commonest]"
+  expect: {q1: [6.0], median: [7.0], q3: [9.0], commonest: ["9 (3), 5 (2), 6 (2)"]}
 - name: pivot follows ordered categories
   input: {k: [a, a, b, a], "band::low < mid < high < top": [top, null, low, high], pay: [4, 0, 1, 3]}
   steps: "- pivot: {index: k, columns: band, values: pay}"

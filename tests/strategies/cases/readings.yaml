@@ -159,3 +159,10 @@
   other: "price,b\n$9.50,y\n"
   steps: "- join: {table: 'context:other', on: price, how: full}\n- sort: price\n- select: price"
   expect: {price: [$9.50, $10]}
+- name: describe says why a column is text
+  input: "n,price,f\n1,$5,2.4\n2,$1,2.40\nsoon,$3,1.5\n4,$7,1.25\n"
+  steps: "- describe\n- select: [median, commonest, why_text]"
+  expect:
+    median: [null, 4.0, 1.95]
+    commonest: [null, null, 2.4 (2)]
+    why_text: ["column 'n' is text because of 'soon' (input.csv, line 4)", a number would lose its $; calculations read it by value, null]
