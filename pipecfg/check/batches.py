@@ -98,6 +98,8 @@ def _output(step: BoundStep, previous: _Rows, stored: Mapping[str, _Rows]) -> _R
 def _of_batch_step(verb: str, arguments: Mapping[str, Any], rows: _Rows) -> _Rows:
     if verb == "limit":
         raise _Refusal("after `incremental`, `limit` would keep the first rows of each batch, and lose the others")
+    if verb == "match":
+        raise _Refusal("after `incremental`, `match` would not know which rows earlier batches have paired")
     if verb == "rename":
         return replace(
             rows, sources=_names([new for old, new in arguments.items() if _names(old) & rows.sources]) or rows.sources

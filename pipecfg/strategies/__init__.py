@@ -5,6 +5,7 @@ SUBJECTS = {
     "columns": ("select", "drop", "rename", "derive", "fill", "unnest", "cast"),
     "rows": ("filter", "sort", "limit", "distinct", "explode"),
     "combine": ("join", "union", "sql"),
+    "matching": ("match",),
     "groups": ("aggregate", "pivot", "unpivot", "describe"),
     "series": ("complete", "bin"),
     "checks": ("check",),

@@ -1,7 +1,9 @@
 """Write a pipeline.yaml, and its data, for a shape that must take time in step with its size: `KIND COUNT`."""
 
 import json
+import random
 import sys
+from datetime import date, timedelta
 from itertools import pairwise
 from pathlib import Path
 
@@ -41,6 +43,22 @@ def exists(count):
     return on_numbers(count, "sql: select id from input a where exists (from input b where b.id > a.v + 10)")
 
 
+def match(count):
+    """A thousand payments a day. One in ten is made twice, and the ledger lacks one in twenty."""
+    draw, bank, ledger = random.Random(0), [], []
+    for n in range(count):
+        if n % 10 != 1:
+            day, cents, payee = date(2020, 1, 1) + timedelta(n // 1000), draw.randrange(500_000), draw.randrange(999)
+        bank.append((n, day, cents / 100, f"SHOP {payee} LTD"))
+        booked = day + timedelta(draw.randint(-3, 3)), (cents + draw.randint(-1, 1) + 50 * (n % 20 == 5)) / 100
+        ledger.append((n, *booked, f"Shop {payee} Limited"))
+    draw.shuffle(ledger)
+    table("bank.csv", "id,day,amount,payee", bank)
+    table("ledger.csv", "id,day,amount,payee", ledger)
+    step = "match: {table: 'context:ledger', within: {amount: 0.01, day: 3 days}, similar: {payee: 0.85}}"
+    return ["pipeline:", "  - ledger: [read: ledger.csv]", f"  - pairs: [read: bank.csv, {step}, write: out/rows.csv]"]
+
+
 def pivot(count):
     table("in.csv", "row,label,v", ((n // count, f"c{n % count}", n) for n in range(400_000)))
     step = "pivot: {index: row, columns: label, values: v, aggregate: sum}"
@@ -75,6 +93,6 @@ def unclosed_quote(count):
     return ["pipeline:", "  - rows:", "      - read: in.csv", "      - write: out/rows.csv", "    on_failure: continue"]
 
 
-KINDS = aliases, case, windows, between, exists, pivot, foreach, per_record, json_items, unclosed_quote
+KINDS = aliases, case, windows, between, exists, match, pivot, foreach, per_record, json_items, unclosed_quote
 kind = {kind.__name__: kind for kind in KINDS}[sys.argv[1]]
 Path("pipeline.yaml").write_text("\n".join(kind(int(sys.argv[2]))) + "\n")
