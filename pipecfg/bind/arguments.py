@@ -22,6 +22,8 @@ from pipecfg.storage.locations import SOME_VALUE, Location, public_url
 
 Key = str | Placeholder | None  # under None stands a whole mapping of arguments, as in `rename: ${names}`
 
+_OPEN_NAME = re.compile(r"""(?<![\w"`])["`][\w-]*\Z""")
+
 
 class Binding(NamedTuple):
     """A step's values as the config has them, by parameter. An `input` of None means the previous output."""
@@ -102,7 +104,7 @@ class Binding(NamedTuple):
         access = self.strategy.locations[name]
         table, query = (self.arguments.get(argument) if argument else None for argument in (access.table, access.query))
         table = None if table is None else _pattern(table, scope)
-        query = SOME_VALUE.join(query.pieces) if isinstance(query, Template) else query
+        query = _with_names(query, scope) if isinstance(query, Template) else query
         query = query if isinstance(query, str) else None
         table = None if table and "*" in table else table
         return Location(text, folder, access.writes, access.kind, table, query, argument=name)
@@ -156,6 +158,16 @@ def _resolve_groups(value: object, scope: Scope) -> object:
     if isinstance(value, list):
         return [_resolve_groups(item, scope) for item in value]
     return resolve(value, scope, sql=isinstance(value, dict))
+
+
+def _with_names(sql: Template, scope: Scope) -> str:
+    """Return SQL with each `${}` filled in where it stands within a quoted name, and as `SOME_VALUE` elsewhere."""
+    text = sql.pieces[0]
+    for expression, piece in zip(sql.expressions, sql.pieces[1:], strict=True):
+        is_name = _OPEN_NAME.search(text[-100:])
+        value = _pattern(replace(sql, pieces=("", ""), expressions=(expression,)), scope) if is_name else "*"
+        text += (value if re.fullmatch(r"[\w -]+", value) else SOME_VALUE) + piece
+    return text
 
 
 def _pattern(value: object, scope: Scope) -> str:

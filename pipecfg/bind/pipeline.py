@@ -41,6 +41,7 @@ class BoundStep:
     output: object = field(default_factory=Unknown)
     results: set[str] = field(default_factory=set)  # the stored results that it names
     locations: list[Location] = field(default_factory=list)
+    touched: list[Location] = field(default_factory=list)  # those, table by table: from SQL, and behind views
     nested: list["CompiledPipeline"] = field(default_factory=list)  # the configs that it runs
 
     @property
@@ -63,6 +64,7 @@ class BoundJob(BoundStep):
     uses: set[str] = field(default_factory=set)  # the jobs whose own results it names
     results_from: set[str] = field(default_factory=set)  # those, and all others whose stored results it needs
     depends_on: set[str] = field(default_factory=set)  # those, and all others that must run before it
+    runs_after: set[str] = field(default_factory=set)  # the earlier jobs that touch what it does, if either writes
     missing: list[Fault] = field(default_factory=list)  # files and variables, which matter only if it is run
 
     @property

@@ -16,6 +16,7 @@ from pipecfg.bind.pipeline import CompiledPipeline, bind_job
 from pipecfg.bind.scope import Names, Unknown
 from pipecfg.bind.signature import strategy_of
 from pipecfg.check.dry_run import Dependencies
+from pipecfg.check.tables import Tables
 from pipecfg.check.walk import Walker, undefined_names, unsafe_deletions
 from pipecfg.errors import ConfigError, Fault, NotFound, Refused, UsageError
 from pipecfg.protocols import EngineSettings, UnknownUntilRun
@@ -42,7 +43,7 @@ def compile_pipeline(
     load_modules(run)
     dry = replace(run, pending=DryWork(run.pending.engine), store=Store(), resources=Resources({}))
     dry.resources.factories = {name: partial(_dry_resource, dry, name) for name in run.resources}
-    compiler = _Compiler(dry, dependencies or Dependencies())
+    compiler = _Compiler(dry, dependencies or Dependencies(Tables(may_ask=run.host.substitute is None)))
     run.steps = dry.steps = compiler.pipeline.steps
     if fault := compiler.step_read_as_job():
         compiler.pipeline.faults = [fault]  # all others would follow from it
@@ -154,7 +155,7 @@ class _Compiler:
         from pipecfg.check.order import Cycle, in_running_order
 
         try:
-            self.pipeline.jobs = in_running_order(self.pipeline.jobs, self.run)
+            self.pipeline.jobs = in_running_order(self.pipeline.jobs, self.run, self.walker.dependencies.tables)
         except Cycle as cycle:
             self.pipeline.faults.append(self.walker.fault(self.pipeline.jobs[cycle.job].spec, cycle))
             self._assume_results(self.pipeline.jobs)

@@ -15,6 +15,7 @@ from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import as_table, from_user, is_tabular
 from pipecfg.check.recovery import map_values, rebound, with_suggestion
+from pipecfg.check.tables import Reach, Tables
 from pipecfg.engines import NEEDS_SPARK, has_workers
 from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
 from pipecfg.protocols import Table, UnknownUntilRun
@@ -36,8 +37,10 @@ class InputState(Enum):
 class Dependencies:
     """Tracks which job depends on which through a location, and whether a location will still be as it is now."""
 
-    def __init__(self) -> None:
+    def __init__(self, tables: Tables) -> None:
+        self.tables = tables
         self._written: dict[Location, set[BoundJob]] = {}
+        self._used: dict[Location, set[BoundJob]] = {}  # all that is read or written, or may be
         self._after_function: set[BoundJob] = set()
         self._in_loop: set[BoundJob] = set()  # a job that is checked later may run before these
         self._outer_job: BoundJob | None = None  # the job that runs the config being checked as one of its steps
@@ -67,35 +70,45 @@ class Dependencies:
     def may_write_anything(self) -> None:
         """Record that the current step runs a config which only the run can tell."""
         assert self.job
-        for kind in ("path", "database"):
-            self._written.setdefault(Location("*", Path(), True, kind, known=False), set()).add(self.job)
+        self._note(self.job, Reach([Location("*", Path(), True, kind, known=False) for kind in ("path", "database")]))
 
-    def visit(self, job: BoundJob, strategy: Strategy, locations: list[Location]) -> InputState:
+    def visit(self, job: BoundJob, strategy: Strategy, locations: list[Location], reach: Reach) -> InputState:
         """Record what a step of this job reads and writes."""
         job = self.job = self._outer_job or job
-        state = self._visit_locations(job, locations) if locations else InputState.UNCHANGED
+        state = self._visit_reads(job, locations, reach) if locations else InputState.UNCHANGED
+        self._note(job, reach)
         if not strategy.traits.declared:
             self._after_function.add(job)
         return state
 
-    def _visit_locations(self, job: BoundJob, locations: list[Location]) -> InputState:
-        reads = [location for location in locations if not location.writes]
+    def _visit_reads(self, job: BoundJob, locations: list[Location], reach: Reach) -> InputState:
         writers = {
-            writer for read in reads for place, jobs in self._written.items() if place.overlaps(read) for writer in jobs
+            writer
+            for read in reach.touched
+            for place, jobs in (() if read.writes else self._written.items())
+            if place.overlaps(read)
+            for writer in jobs
         }
         job.depends_on |= {writer.name for writer in writers - {job}}
+        if not (reads := [location for location in locations if not location.writes]):
+            return InputState.UNCHANGED
         if writers or any(not read.known or not (read.is_local or read.kind == "database") for read in reads):
-            state = InputState.UNKNOWN
-        else:
-            unseen = job in self._after_function or job in self._in_loop or any(map(self._may_be_a_view, reads))
-            state = InputState.MAY_CHANGE if reads and unseen else InputState.UNCHANGED
-        for location in locations:
+            return InputState.UNKNOWN
+        unseen = job in self._after_function or job in self._in_loop or any(map(self._is_beside_a_write, reads))
+        return InputState.MAY_CHANGE if unseen else InputState.UNCHANGED
+
+    def _note(self, job: BoundJob, reach: Reach) -> None:
+        for location in (*reach.touched, *reach.unseen):
+            for place, jobs in self._used.items():
+                if (place.writes or location.writes) and place.overlaps(location):
+                    job.runs_after |= {other.name for other in jobs - {job}}
+            self._used.setdefault(location, set()).add(job)
+        for location in reach.touched:
             if location.writes:
                 self._written.setdefault(location, set()).add(job)
-        return state
 
-    def _may_be_a_view(self, read: Location) -> bool:
-        """Return whether it is in a database that an earlier step writes to, perhaps to a table behind it."""
+    def _is_beside_a_write(self, read: Location) -> bool:
+        """Return whether it is in a database that an earlier step writes to, which may change it unseen."""
         whole = replace(read, table=None, query=None)
         return read.kind == "database" and any(written.overlaps(whole) for written in self._written)
 
@@ -171,7 +184,9 @@ class _Attempt:
         locations = binding.foresee_locations(self.scope, self.context) if strategy.locations else []
         self.call.step.locations += (location for location in locations if location not in self.call.step.locations)
         may_appear = strategy.reads and self.dependencies.any_file_may_appear
-        state = self.dependencies.visit(self.job, strategy, locations)
+        reach = self.dependencies.tables.reach(locations, is_only_job=self._is_only_job()) if locations else Reach()
+        self.call.step.touched += (place for place in reach.touched if place not in self.call.step.touched)
+        state = self.dependencies.visit(self.job, strategy, locations, reach)
 
         needed = [*([] if traits.check else [input]), *self.arguments.values()]
         unknown = next((value for value in needed if isinstance(value, Unknown)), None)
@@ -194,6 +209,9 @@ class _Attempt:
 
                 for location in local:
                     list_files(location.local_text, location.folder)
+
+    def _is_only_job(self) -> bool:
+        return len(self.call.run.config.jobs) == 1 and not self.call.run.outer_job
 
     def _call(self, strategy: Strategy, input: object, *, may_change: bool) -> None:
         input = input.with_unknown_types() if isinstance(input, Table) and not self.types_known else input

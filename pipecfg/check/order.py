@@ -4,19 +4,28 @@ import heapq
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
+from pipecfg.check.tables import Tables
 from pipecfg.errors import Fault, UsageError
-from pipecfg.protocols import Sql
+from pipecfg.protocols import Sql, UnknownUntilRun
+from pipecfg.run.loops import MAX_CHECKED_ITEMS
 from pipecfg.run.state import Run, RunningStep, StepCall
 from pipecfg.spec.flow import FAILURE, SUCCESS, Flow
 from pipecfg.spec.model import Config
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Template, path_prefixes
+from pipecfg.spec.templates import Scope, Template, path_prefixes, resolve
 from pipecfg.storage.locations import Location
 
 Edges = dict[str, set[str]]  # for each job, those that must run before it
+
+
+class _Touch(NamedTuple):
+    job: str
+    location: Location
+    is_guess: bool  # the job does not name it
 
 
 class Cycle(UsageError):
@@ -25,14 +34,14 @@ class Cycle(UsageError):
         self.job = jobs[0]
 
 
-def in_running_order(jobs: Mapping[str, BoundJob], run: Run) -> dict[str, BoundJob]:
+def in_running_order(jobs: Mapping[str, BoundJob], run: Run, tables: Tables) -> dict[str, BoundJob]:
     """Return the jobs, each after those that it needs. Raises `Cycle` if there is no such order."""
     places, producers = {name: place for place, name in enumerate(jobs)}, _producers(jobs)
     before = {name: set(_named_jobs(job, producers, places, run)) for name, job in jobs.items()}
     is_one_file = len({job.spec.file for job in jobs.values()}) == 1
     if is_one_file and all(places[earlier_job] < places[name] for name in jobs for earlier_job in before[name]):
         return dict(jobs)
-    _order_at_locations(jobs, before, places, run)
+    _order_at_locations(jobs, before, places, _touched(jobs, run, tables))
     return {name: jobs[name] for name in _sorted(before, places)}
 
 
@@ -81,39 +90,66 @@ def _as_sql(value: object) -> Sql | None:
     return Sql((value,)) if isinstance(value, str) else None
 
 
-def _order_at_locations(jobs: Mapping[str, BoundJob], before: Edges, places: Mapping[str, int], run: Run) -> None:
+def _order_at_locations(
+    jobs: Mapping[str, BoundJob], before: Edges, places: Mapping[str, int], touched: list[_Touch]
+) -> None:
     """Order the jobs that touch one location, one of them writing, as far as that makes no cycle.
 
     Within a file they keep their order, since a job may be meant to read what the last run left. The order of files
-    says no such thing, so a reader waits for another file's writer.
+    says no such thing, so a reader waits for another file's writer. What is named counts before what is guessed.
     """
-    touched = [
-        (name, location) for name, job in jobs.items() for step in job.steps for location in _locations(step, run)
-    ]
-    writes = [(name, location) for name, location in touched if location.writes]
+    writes = [touch for touch in touched if touch.location.writes]
     candidates = set[tuple[int, int, int]]()  # priority, the place of the job that waits, and that of the other
-    for name, location in touched:
-        for writer, target in writes:
+    for name, location, is_guess in touched:
+        for writer, target, is_target_guess in writes:
             if writer == name or not target.overlaps(location):
                 continue
             is_sure = jobs[name].spec.file != jobs[writer].spec.file and "*" not in (location.identity, target.identity)
             earlier, later = sorted((places[name], places[writer]))
-            candidates.add((2, later, earlier))
+            candidates.add((4, later, earlier))
             if not location.writes and (is_sure or places[writer] == earlier):
-                candidates.add((places[writer] == later, places[name], places[writer]))
+                priority = 2 * (is_guess or is_target_guess) + (places[writer] == later)
+                candidates.add((priority, places[name], places[writer]))
     names = list(jobs)
     for _, waits, other in sorted(candidates):
         if names[other] not in before[names[waits]] and not _needs(names[other], names[waits], before):
             before[names[waits]].add(names[other])
 
 
-def _locations(step: BoundStep, run: Run) -> list[Location]:
+def _touched(jobs: Mapping[str, BoundJob], run: Run, tables: Tables) -> list[_Touch]:
+    locations = {
+        name: [location for step in job.steps for location in _locations(job, step, run)] for name, job in jobs.items()
+    }
+    tables.note_views(location for found in locations.values() for location in found)
+    touched = []
+    for name, reach in zip(locations, map(tables.reach, locations.values()), strict=True):
+        touched += [_Touch(name, place, place.kind == "database" and not place.table) for place in reach.touched]
+        touched += [_Touch(name, place, True) for place in reach.unseen]
+    return touched
+
+
+def _locations(job: BoundJob, step: BoundStep, run: Run) -> list[Location]:
     if not (step.binding and step.strategy.locations):
         return []
     if step.strategy.runs_config:
         return [Location("*", run.config.folder, True, kind, known=False) for kind in ("path", "database")]
-    scope = run.environment.scope({}, run.resources, item=Unknown(), previous=Unknown())
-    return step.binding.foresee_locations(scope, RunningStep(StepCall(run, step, None)))
+
+    def scope(item: object) -> Scope:
+        return run.environment.scope({}, run.resources, item=item, previous=Unknown())
+
+    items: list[object] = [Unknown()]
+    for setting in (loop.options["foreach"] for loop in (job, step) if loop.options.get("foreach") is not None):
+        items = [inner for item in items for inner in _items(setting, scope(item))]
+    context = RunningStep(StepCall(run, step, None))
+    return [location for item in items for location in step.binding.foresee_locations(scope(item), context)]
+
+
+def _items(foreach: object, scope: Scope) -> list[object]:
+    """Return a loop's items, as far as the checker goes through them."""
+    with suppress(UsageError, UnknownUntilRun):
+        if isinstance(items := resolve(foreach, scope), list) and 0 < len(items) <= MAX_CHECKED_ITEMS:
+            return items
+    return [Unknown()]
 
 
 def _needs(job: str, other: str, before: Edges) -> bool:

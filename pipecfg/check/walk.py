@@ -87,7 +87,7 @@ class Walker:
         dependencies, job = self.dependencies, self._job
         if call.reachability is Reachability.WILL_NOT_RUN:  # so its values need not exist, and it touches nothing
             call = rebound(call, replace_placeholders(call.spec, _unresolved))
-            dependencies, job = Dependencies(), BoundJob(job.spec)
+            dependencies, job = Dependencies(dependencies.tables), BoundJob(job.spec)
         step.may_run |= call.reachability is not Reachability.WILL_NOT_RUN
         errors, output = dry_run(call, step, job, dependencies)
         self._report(call, errors)

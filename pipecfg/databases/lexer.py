@@ -32,7 +32,7 @@ def lexemes(sql: str, dialect: str, modes: Collection[str] = ()) -> list[Lexeme]
     """
     from sqlglot.errors import TokenError
 
-    name = _SQLGLOT_NAMES.get(dialect, dialect)
+    name = sqlglot_name(dialect)
     kind, sqlglot_dialect = _tokenizer(name, "ANSI_QUOTES" in modes, "NO_BACKSLASH_ESCAPES" in modes)
     try:
         tokens = kind(sqlglot_dialect).tokenize(sql)
@@ -48,6 +48,10 @@ def lexemes(sql: str, dialect: str, modes: Collection[str] = ()) -> list[Lexeme]
         start, position = max(token.start, position), token.end + 1
         found.append(Lexeme(_KINDS.get(token.token_type.name, other), sql[start:position], token.text))
     return [*found, Lexeme("gap", sql[position:])] if position < len(sql) else found
+
+
+def sqlglot_name(dialect: str) -> str:
+    return _SQLGLOT_NAMES.get(dialect, dialect)
 
 
 @cache

@@ -40,6 +40,7 @@ def _check_models(models: dict[str, dict[str, object]]) -> None:
 
 
 DatabaseUrl = Annotated[Location, Access(writes=True, kind="database"), valid_url]
+Statements = Annotated[Location, Access(writes=True, kind="database", query="sql"), valid_url]
 ModelTable = Annotated[Location, Access(writes=True, kind="database", table="model")]
 Models = Annotated[dict[str, dict[str, FieldType | FieldSpec]], Validator(_check_models)]
 
@@ -97,7 +98,7 @@ def _check_execute(context: StrategyContext, *, input: Any = None, database: Loc
 
 
 @strategy(check=_check_execute, passes_on=True, gives_proof=True)
-def execute(context: StrategyContext, *, input: Any = None, database: DatabaseUrl, sql: Sql) -> Any:
+def execute(context: StrategyContext, *, input: Any = None, database: Statements, sql: Sql) -> Any:
     """Run statements in the database's own SQL, all in one transaction, and hand the input on.
 
     Each `${}` is a bound value, or a table's or a schema's name where it stands in double quotes in place of one.

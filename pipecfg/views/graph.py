@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from toolz import groupby
-
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.errors import PipelineError
 from pipecfg.spec.flow import FAILURE, SUCCESS, FlowPath
@@ -89,25 +87,24 @@ class Dataset:
 
 
 def datasets_of(step: BoundStep, mask: Mask, *, written: bool) -> list[Dataset]:
-    """Return one dataset for each argument that names what the step reads, or writes."""
-    locations = groupby(lambda place: place.argument, (place for place in step.locations if place.writes == written))
-    return [_dataset(step, group[0], len(group) == 1, mask) for group in locations.values()]
+    """Return what the step reads, or writes: for each item of a loop, and each table of its SQL or behind a view."""
+    places = step.touched or step.locations
+    return list(dict.fromkeys(_dataset(step, place, mask) for place in places if place.writes == written))
 
 
-def _dataset(step: BoundStep, location: Location, is_only: bool, mask: Mask) -> Dataset:
-    """A location that only the run can tell, or one of a loop's many, is named by its template."""
+def _dataset(step: BoundStep, location: Location, mask: Mask) -> Dataset:
+    """A location that only the run can tell is named by its template."""
     assert step.binding
-    arguments, is_known = step.binding.arguments, location.known and is_only
+    arguments, is_known = step.binding.arguments, location.known
     text = location.text if is_known else as_written(arguments[location.argument])
     identity = location.identity if is_known else text
     if location.kind != "database":
         return Dataset("url" if is_url(text) else "file", (identity,), public_url(mask(text)))
     parameter = step.strategy.locations[location.argument].table
-    table = location.table if location.table and is_only else as_written(arguments.get(parameter) or "")
+    table = location.table or as_written(arguments.get(parameter) or "")
     database = Location(mask(text), location.folder, kind="database").database
-    return Dataset(
-        "database", (identity, table), mask(table or ("any table" if location.writes else "a query")), database
-    )
+    name = mask(table or ("any table" if location.writes else "a query"))
+    return Dataset("database", (identity, table.casefold()), name, database)
 
 
 MAX_ARGUMENTS = 5

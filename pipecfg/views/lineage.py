@@ -65,13 +65,13 @@ class Tracer:
         self.file, self._mask = file, mask
         self._steps = {step.spec.id: step for job in jobs for step in job.steps}
         self._written_before: dict[str, LazyTable] = {}  # by the step that reads it back from a file
-        files: dict[Dataset | None, object] = {}
+        files: dict[tuple[Dataset, ...], object] = {}
         for step in self._steps.values():
             is_plain = step.arguments.keys() <= {"path", "format", "separator", "partition_by"}
-            if isinstance(rows := files.get(self._dataset(step, written=False)), LazyTable) and is_plain:
+            if isinstance(rows := files.get(self._datasets(step, written=False)), LazyTable) and is_plain:
                 self._written_before[step.spec.id] = rows
-            if dataset := self._dataset(step, written=True):
-                files[dataset] = step.output if is_plain else None
+            if datasets := self._datasets(step, written=True):
+                files[datasets] = step.output if is_plain else None
         tables = ancestry([table, *self._written_before.values()], lambda table: table.parents)
         self._tables = {table.plan: table for table in tables}
         self._interned: dict[PlanColumn, PlanColumn] = {}
@@ -148,17 +148,21 @@ class Tracer:
             if isinstance(column.plan, UnknownRows):
                 return SourceColumn("the run's input", column.name)
             return SourceColumn("rows in the config", column.name)
-        if dataset := self._dataset(bound, written=False):
+        if datasets := self._datasets(bound, written=False):
             caveat = UNREAD if isinstance(column.plan, UnknownRows) else ""
-            return SourceColumn(" in ".join(filter(None, [dataset.name, dataset.database])), column.name, caveat)
+            places = (
+                ", ".join(dataset.name for dataset in group) + (f" in {database}" if database else "")
+                for database, group in groupby(lambda dataset: dataset.database, datasets).items()
+            )
+            return SourceColumn(", ".join(places), column.name, caveat)
         if isinstance(column.plan, Scan):
             return SourceColumn(column.plan.source.label, column.name)
         step = bound.spec
         caveat = "only the run can tell" if bound.strategy.traits.declared else "your function hides"
         return SourceColumn(step.name + (f" (line {step.line})" if step.line else ""), column.name, f"{caveat} the way")
 
-    def _dataset(self, bound: BoundStep, *, written: bool) -> Dataset | None:
-        return None if bound.strategy.runs_config else next(iter(datasets_of(bound, self._mask, written=written)), None)
+    def _datasets(self, bound: BoundStep, *, written: bool) -> tuple[Dataset, ...]:
+        return () if bound.strategy.runs_config else tuple(datasets_of(bound, self._mask, written=written))
 
     def _written(self, plan: Plan) -> LazyTable | None:
         return self._written_before.get(plan.by.id) if isinstance(plan, UnknownRows) and plan.by else None

@@ -115,7 +115,8 @@ class Identities:
         if not step.binding:
             return []
         scope = self.scope(items, without_secrets=without_secrets)
-        return step.binding.foresee_locations(scope, RunningStep(StepCall(self._run, step, None)))
+        found = step.binding.foresee_locations(scope, RunningStep(StepCall(self._run, step, None)))
+        return [replace(place, query=None) for place in found]
 
     def label(self, location: Location) -> str:
         """Return a location's name for people."""

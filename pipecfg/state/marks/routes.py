@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.protocols import Sql
@@ -183,9 +184,10 @@ class Routes:
             by_files = any(is_by_files(source.options["incremental"]) for source in self.batches[write])
             is_part = arguments.get("mode") == "replace" and not by_files
             is_near = write in job.steps or (is_part and not step.is_incremental)
-            reads = (read for read in step.locations if not read.writes)
-            return is_near and any(read.overlaps(place) for read in reads for place in write.locations)
-        return _says(step, "" if write in job.steps or write.spec.job in job.depends_on else r"\b{}\b", write)
+            return is_near and _reads_from(step, write)
+        is_unparsed = any(place.kind == "database" and not place.table for place in step.touched)
+        is_near = write in job.steps or (is_unparsed and write.spec.job in job.depends_on)
+        return _reads_from(step, write) or _says(step, "" if is_near else r"\b{}\b", write)
 
     def in_step_with(self, write: BoundStep) -> list[BoundStep]:
         """Return the targets that must have the same mark, since they pass rows through a table that is emptied."""
@@ -277,6 +279,10 @@ def is_by_files(incremental: object) -> bool:
     return "column" not in incremental if isinstance(incremental, dict) else incremental == FILES
 
 
+def _reads_from(step: BoundStep, write: BoundStep) -> bool:
+    return any(read.overlaps(place) for read in step.touched if not read.writes for place in write.touched)
+
+
 def _is_handed_file(step: BoundStep, write: BoundStep) -> bool:
     """Return whether a call or an `execute` is given the path of a file that is written, as to upload it."""
     path = write.spec.arguments.get("path") or write.spec.shorthand
@@ -293,7 +299,7 @@ def _says(execute: BoundStep, pattern: str, write: BoundStep) -> bool:
     return any(
         re.search(pattern.format(re.escape((table.table or "").rpartition(".")[2])), text, re.IGNORECASE)
         for table in write.locations
-        if table.kind == "database" and any(map(table.overlaps, execute.locations))
+        if table.kind == "database" and any(table.overlaps(replace(place, query=None)) for place in execute.locations)
     )
 
 

@@ -1,0 +1,145 @@
+"""Finds the tables behind a step's location in a database: those that its SQL names, and those behind views."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from pipecfg.storage.locations import Location
+
+if TYPE_CHECKING:
+    from pipecfg.databases.catalogue import Catalogue
+    from pipecfg.databases.sql_tables import SqlTables
+
+
+@dataclass(frozen=True)
+class TableLocation(Location):
+    """One table of a database, or without a `table` any of them. In its name, a * stands for any text."""
+
+    schema: str = ""  # the default one, if it is known
+
+    def at(self, name: str) -> "TableLocation":
+        """Return a table of the same database, named without the default schema."""
+        schema, _, table = name.partition(".")
+        return replace(self, table=table if table and schema.casefold() == self.schema.casefold() else name)
+
+    def overlaps(self, other: Location) -> bool:
+        if not (isinstance(other, TableLocation) and self.table and other.table):
+            return super().overlaps(other)
+        is_same_database = self.identity == other.identity or not (self.known and other.known)
+        return is_same_database and all(map(_may_be_equal, self._parts(), other._parts()))
+
+    def _parts(self) -> tuple[str, str]:
+        schema, _, name = str(self.table).casefold().rpartition(".")
+        return schema or self.schema.casefold() or "*", name
+
+
+def _may_be_equal(one: str, other: str) -> bool:
+    if "*" in one:
+        return "*" in other or fnmatchcase(other, one)
+    return fnmatchcase(one, other) if "*" in other else one == other
+
+
+@dataclass
+class Reach:
+    """What a step touches, table by table."""
+
+    touched: list[Location] = field(default_factory=list)
+    unseen: list[Location] = field(default_factory=list)  # what it may touch besides, as through a trigger
+
+
+class Tables:
+    """Asks each database for its catalogue once, and knows the views that the pipeline's own statements create."""
+
+    def __init__(self, *, may_ask: bool) -> None:
+        self._may_ask = may_ask
+        self._catalogues: dict[tuple[str, str], Catalogue | None] = {}
+        self._new_views: dict[TableLocation, list[SqlTables]] = {}
+
+    def note_views(self, locations: Iterable[Location]) -> None:
+        for location in (location for location in locations if location.writes and location.query):
+            for name, use in _tables_in(location, str(location.query)).views.items():
+                uses = self._new_views.setdefault(self._whole(location).at(name), [])
+                uses += [] if use in uses else [use]
+
+    def reach(self, locations: list[Location], *, is_only_job: bool = False) -> Reach:
+        """Nothing waits for what the only job writes, so no database is asked about that."""
+        self.note_views(locations)
+        found = Reach()
+        for location in locations:
+            if location.kind != "database":
+                found.touched.append(location)
+            elif location.query is None and (location.table is None or (location.writes and is_only_job)):
+                found.touched.append(_as_table(location, location.table))
+            else:
+                self._add(location, found)
+        return Reach(list(dict.fromkeys(found.touched)), list(dict.fromkeys(found.unseen)))
+
+    def _add(self, location: Location, found: Reach) -> None:
+        whole, (catalogue, is_sure) = self._whole(location), self._catalogue(location)
+        if location.query:
+            use = _tables_in(location, location.query)
+            places = list(self._used_by(whole, use))
+            found.unseen += (whole.at(f"{schema}.*") for schema in use.schemas)
+            if not use.is_complete and location.text.startswith("duckdb"):  # whose SQL can name files
+                found.unseen.append(Location("*", location.folder, location.writes, known=False))
+        else:
+            places = list(self._behind(whole.at(str(location.table))))
+        found.touched += places
+        triggered = list(map(whole.at, catalogue.triggered))
+        if not is_sure or any(place.writes and any(map(place.overlaps, triggered)) for place in places):
+            found.unseen.append(whole)
+
+    def _used_by(self, whole: TableLocation, use: "SqlTables") -> Iterator[TableLocation]:
+        from pipecfg.databases.sql_tables import Action
+
+        for name in use.reads:
+            yield from self._behind(replace(whole.at(name), writes=False))
+        for action, name in use.changes if whole.writes else ():
+            yield from self._behind(whole.at(name)) if action in (Action.FILL, Action.DELETE) else [whole.at(name)]
+        if self._may_use_any(whole, use):
+            yield whole
+
+    def _behind(self, table: TableLocation) -> list[TableLocation]:
+        """Return a table, or a view and all that it stands for."""
+        found, hidden = [table], []
+        for place in found:
+            for use in self._views_at(place):
+                found += [inner for name in use.reads if (inner := table.at(name)) not in found]
+                hidden += [replace(table, table=None)] if self._may_use_any(table, use) else []
+        return found + hidden
+
+    def _views_at(self, place: TableLocation) -> Iterator["SqlTables"]:
+        """Yield what a view reads: as the database has it now, and as the pipeline defines it."""
+        schema, name = place._parts()
+        for view_schema, view, sql in self._catalogue(place)[0].views:
+            if _may_be_equal(name, view.casefold()) and _may_be_equal(schema, view_schema.casefold()):
+                yield _tables_in(place, sql or "?")  # MySQL hides the SQL from some users
+        yield from (use for view, uses in self._new_views.items() if view.overlaps(place) for use in uses)
+
+    def _may_use_any(self, location: Location, use: "SqlTables") -> bool:
+        return not (use.is_complete and use.functions.isdisjoint(self._catalogue(location)[0].functions))
+
+    def _whole(self, location: Location) -> TableLocation:
+        return replace(_as_table(location, None), schema=self._catalogue(location)[0].default_schema)
+
+    def _catalogue(self, location: Location) -> tuple["Catalogue", bool]:
+        """Return the database's catalogue, or else an empty one, and whether that can be relied on."""
+        from pipecfg.databases.catalogue import Catalogue, catalogue_of
+
+        if not (self._may_ask and location.known):
+            return Catalogue(), not self._may_ask
+        if (key := (location.identity, location.text)) not in self._catalogues:  # each user has a default schema
+            self._catalogues[key] = catalogue_of(location.text, location.folder)
+        return self._catalogues[key] or Catalogue(), self._catalogues[key] is not None
+
+
+def _as_table(location: Location, table: str | None) -> TableLocation:
+    text, folder, writes = location.text, location.folder, location.writes
+    return TableLocation(text, folder, writes, "database", table, None, location.known, location.argument)
+
+
+def _tables_in(location: Location, sql: str) -> "SqlTables":
+    from pipecfg.databases.sql_tables import tables_in
+
+    return tables_in(sql, location.text)
