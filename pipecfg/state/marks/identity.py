@@ -15,7 +15,7 @@ from pipecfg.run.loops import Item, Items
 from pipecfg.run.state import Run, RunningStep, StepCall
 from pipecfg.security.redaction import MASK, without_credential_entries, without_url_passwords
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Placeholder, Scope, Template, placeholders, resolve
+from pipecfg.spec.templates import Placeholder, ResourceReference, Scope, Template, placeholders, resolve
 from pipecfg.state.journal.definitions import digest, password_places, spell
 from pipecfg.state.marks.routes import Routes, effects_in, is_by_files, is_execute, is_standard, steps_of
 from pipecfg.state.marks.store import Owner
@@ -37,7 +37,7 @@ class Identities:
         self._timeless, self._public = run.environment.timeless(), run.environment.timeless(without_secrets=True)
         self._keys: dict[int, tuple[Sequence[object], list[str]]] = {}  # by the id of a loop's list
         self.rivals, self._unplaced = cache(self._find_rivals), cache(self._owner_of_any_item)
-        self._conditions = cache(self._find_conditions)
+        self._conditions, self._arguments = cache(self._find_conditions), cache(self._find_arguments)
 
     def owner(self, source: BoundStep, items: Items, target: BoundStep | None, more: Items) -> Owner:
         """`items` are the source's, and `more` those of the target's own loops. None stands for the run's result."""
@@ -48,6 +48,7 @@ class Identities:
             if (self._unplaced(*rival).job, self._unplaced(*rival).place) == (owner.job, self._unplaced(*place).place)
         ]
         owner.settings.update(self._conditions(source, target) if target else {})
+        owner.settings.update(self._arguments(target) if target else {})
         if target and target in self._routes.wholes:  # which may hold a trial's targets, and only this shows it
             owner.settings["targets"] = digest(repr(sorted(self._places_within(target))))
         return replace(
@@ -158,6 +159,19 @@ class Identities:
                     if text != MASK and (is_filter or _CONDITION.search(before)):
                         found[digest(expression)] = digest(text)
         return dict(sorted(found.items()))
+
+    def _find_arguments(self, target: BoundStep) -> dict[str, str]:
+        """Return, as digests, the settings that a function gets, by which it may choose where the rows go."""
+        if not target.binding or target.strategy.traits.declared:
+            return {}
+        given, resources = list(placeholders(dict(target.binding.arguments))), self._run.config.resources
+        used = [
+            resources[part.path] for part in given if isinstance(part, ResourceReference) and part.path in resources
+        ]
+        given += (part for resource in used for part in resource.placeholders())
+        scope = self.scope((), without_secrets=True)
+        values = (value for part in given for value in _values(part, scope))
+        return dict(sorted((digest(expression), digest(text)) for expression, _, text in values if text != MASK))
 
     def _quoted_names(self, execute: BoundStep) -> Iterator[str]:
         assert execute.binding
