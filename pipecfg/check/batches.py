@@ -21,6 +21,10 @@ if TYPE_CHECKING:
 
 _TOTALS = {"sum", "count", "count_if", "countif", "count_star", "avg", "mean", "fsum", "favg", "approx_distinct"}
 _ADVICE = "Load the rows first, and then read the target and work on that"
+_NEVER_STALE = (
+    "after `incremental`, `fresh` would be skipped just when no new rows come. "
+    "Give it a job of its own that reads the target"
+)
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,13 @@ def batch_faults(pipeline: CompiledPipeline, input: _Rows | None = None) -> Iter
         named = {name for step in job.steps for name in step.results}
         before = job.results_from - named if pipeline.follows_flow else {job.input_from or ""}
         rows = _merged([*(stored[name] for name in before if name in stored), input or _Rows()])
+        may_be_idle = bool(_merged([rows, *(stored[name] for name in named if name in stored)]).batches)
         for step in job.steps:
+            may_be_idle |= step.is_incremental
             if step.binding and step.may_run:
                 taken = rows
+                if may_be_idle and step.strategy.name == "check" and step.spec.arguments.get("fresh"):
+                    yield pipeline.config.fault(step.spec, UsageError(_NEVER_STALE, "fresh"))
                 try:
                     rows = _output(step, rows, stored)
                 except _Refusal as refusal:

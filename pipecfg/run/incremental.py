@@ -9,14 +9,17 @@ from pipecfg.bind.scope import Unknown
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Increment, Table, Validator
 from pipecfg.run.state import Action, LoadSettings, Reachability, StepCall
+from pipecfg.spec.scalars import parse_duration
 
 FILES = "files"
 
 
 def _parse_overlap(text: str) -> timedelta | float:
-    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)(?: ?(second|minute|hour|day|week)s?)?", text.strip())):
+    if re.fullmatch(r"\d+(\.\d+)?", text.strip()):
+        return float(text)
+    if (duration := parse_duration(text)) is None:
         raise UsageError(f"'overlap' is a number, or a time such as '2 hours', not '{text}'", "overlap")
-    return timedelta(**{f"{found[2]}s": float(found[1])}) if found[2] else float(found[1])
+    return duration
 
 
 class Settings(TypedDict):

@@ -1,7 +1,7 @@
 """Parse unquoted YAML scalars. Only the everyday spellings become numbers, dates, booleans or null."""
 
 import re
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 
 _KEYWORDS = {
     **dict.fromkeys(["", "~", "null", "Null", "NULL"]),
@@ -12,6 +12,7 @@ BOOLEAN_WORDS = {"yes": True, "true": True, "no": False, "false": False}
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,99}")
 _FLOAT = re.compile(r"-?((0|[1-9][0-9]{0,99})(\.[0-9]+)?|\.[0-9]+)([eE]([-+][0-3]?)?[0-9]{1,2})?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
+_DURATION = re.compile(r"([0-9]+(?:\.[0-9]+)?) ?(second|minute|hour|day|week)s?")
 
 
 class FloatLiteral(float):
@@ -104,3 +105,11 @@ def as_text(value: object) -> str:
         case dict():
             return "{" + ", ".join(f"{as_text(key)}: {as_text(item)}" for key, item in value.items()) + "}"
     return str(value)
+
+
+def parse_duration(text: str) -> timedelta | None:
+    """Return a length of time such as `2 hours`; None for any other text, and for more than 100 years."""
+    if not (found := _DURATION.fullmatch(text.strip())):
+        return None
+    unit = timedelta(**{f"{found[2]}s": 1})
+    return unit * float(found[1]) if float(found[1]) <= timedelta(days=36_525) / unit else None

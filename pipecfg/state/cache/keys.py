@@ -233,7 +233,7 @@ class StepKey:
         traits, self._declared[strategy.name] = strategy.traits, strategy
         if traits.effects or strategy.writes or not traits.cacheable:
             raise Uncacheable(f"'{strategy.name}' always runs")
-        if any(map(_NOW.search, texts)):
+        if any(map(_NOW.search, texts)) or (strategy.name == "check" and arguments.get("fresh")):
             raise Uncacheable(f"'{strategy.name}' uses the present time")
         if any(map(_RANDOM.search, texts)):
             raise Uncacheable(f"'{strategy.name}' draws random values")
