@@ -95,6 +95,8 @@ def _output(step: BoundStep, previous: _Rows, stored: Mapping[str, _Rows]) -> _R
         return _Rows()
     if verb == "sql":
         return _of_sql(arguments.get("query"), {name.casefold(): own for name, own in stored.items()} | {"input": rows})
+    if verb == "compare" and (rows.batches or others.batches):
+        raise _Refusal("after `incremental`, `compare` would take each row of another batch for one that is missing")
     if verb in ("join", "filter"):
         _refuse_joining([rows, others])
         if verb == "filter" or arguments.get("how") in ("semi", "anti"):

@@ -6,6 +6,7 @@ SUBJECTS = {
     "rows": ("filter", "sort", "limit", "distinct", "explode"),
     "combine": ("join", "union", "sql"),
     "matching": ("match",),
+    "comparing": ("compare",),
     "groups": ("aggregate", "pivot", "unpivot", "describe"),
     "series": ("complete", "bin"),
     "checks": ("check",),
