@@ -100,8 +100,8 @@ def grid(frame: pl.DataFrame) -> str:
     room, blocks = shutil.get_terminal_size((120, 0)).columns, [[""] * (frame.height + 2)]
     for column in printable(frame):
         cells = [_cell(column.name), *map(_cell, column.to_list())]
-        width = max(map(_width, cells))
-        gaps = [" " * (width - _width(cell)) for cell in cells]
+        width = max(map(display_width, cells))
+        gaps = [" " * (width - display_width(cell)) for cell in cells]
         head, *body = (
             gap + cell if column.dtype.is_numeric() else cell + gap for gap, cell in zip(gaps, cells, strict=True)
         )
@@ -117,5 +117,5 @@ def _cell(value: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def _width(text: str) -> int:
+def display_width(text: str) -> int:
     return sum(0 if unicodedata.combining(char) else 1 + (unicodedata.east_asian_width(char) in "WF") for char in text)

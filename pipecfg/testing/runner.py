@@ -28,7 +28,7 @@ from pipecfg.run.to_json import to_json
 from pipecfg.spec.flow import SUCCESS, Flow
 from pipecfg.spec.model import Config, JobSpec, StepSpec, TestSpec
 from pipecfg.spec.scalars import as_text
-from pipecfg.testing.stand_ins import StandIns, given_rows
+from pipecfg.testing.stand_ins import GivenStandIns, given_rows
 from pipecfg.text import truncate
 
 _GIVEN = "given rows"
@@ -75,11 +75,11 @@ class PipelineTest:
         return dict(self.pc.execute(self.case.input, self._jobs).raw)
 
     @contextmanager
-    def prepared(self) -> Iterator[StandIns]:
+    def prepared(self) -> Iterator[GivenStandIns]:
         """Put the stand-ins in place, and leave out the jobs that are not needed."""
         pc, case = self.pc, self.case
         with TemporaryDirectory() as scratch, pc:
-            stand_ins = StandIns(self.config, case, Path(scratch))
+            stand_ins = GivenStandIns(self.config, case, Path(scratch))
             pc.host.substitute = stand_ins.substitute
             pc.host.strategies[_GIVEN] = strategy_of(given_rows, _GIVEN, input=False)
             with pc.inspection() as run:
@@ -97,7 +97,7 @@ class PipelineTest:
             pc.config = replace(pc.config, jobs=tuple(jobs))
             yield stand_ins
 
-    def _with_given_rows(self, run: Run, stand_ins: StandIns) -> Iterator[JobSpec]:
+    def _with_given_rows(self, run: Run, stand_ins: GivenStandIns) -> Iterator[JobSpec]:
         """Yield the jobs. One that is given, and a read that is, lose their steps and so all that those need."""
         given, registry = self.case.given, run.registry
         reads = locations_read(run, self.case)

@@ -1,8 +1,8 @@
 """What a test calls in place of the declared strategies that read, write or have other effects."""
 
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from datetime import datetime
 from glob import glob
 from inspect import Parameter
@@ -17,6 +17,7 @@ from pipecfg.check.given import given_name, name_of
 from pipecfg.content import Content
 from pipecfg.errors import UsageError
 from pipecfg.plugins import strategy
+from pipecfg.preview.stand_ins import Arguments, StandIns, locations_in
 from pipecfg.protocols import StrategyContext
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import Config, TestSpec
@@ -25,27 +26,10 @@ from pipecfg.write.change import effect_of
 
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
 
-Arguments = Mapping[str, Any]
-Instead = Callable[[Strategy, Any, Arguments, StrategyContext], Any]
 
+class GivenStandIns(StandIns):
+    """These touch no target, so they know only what is given and what has been written whole."""
 
-@dataclass(frozen=True)
-class _StandIn(Strategy):
-    """Takes the same arguments as the strategy, and does something else with them."""
-
-    instead: Instead = field(kw_only=True)
-    real: Strategy = field(kw_only=True)
-
-    @classmethod
-    def of(cls, real: Strategy, instead: Instead, **changes: Any) -> Strategy:
-        parts = {field.name: getattr(real, field.name) for field in fields(Strategy)}
-        return cls(**parts | changes, real=real, instead=instead)
-
-    def call(self, input: object, arguments: Arguments, context: StrategyContext) -> Any:
-        return self.instead(self.real, input, arguments, context)
-
-
-class StandIns:
     def __init__(self, config: Config, case: TestSpec, scratch: Path) -> None:
         self._config, self._case, self._scratch = config, case, scratch
         self.unused = case.given.keys() - {job.name for job in config.jobs}
@@ -55,31 +39,25 @@ class StandIns:
         self._tables: dict[Location, Any] = {}  # likewise; None if rows were only added
         self._databases: dict[str, str] = {}  # the URL that stands in for each resource's
 
-    def substitute(self, real: Strategy, is_resource: bool) -> Strategy:
-        if not real.traits.declared:
-            return real
-        if is_resource:
-            return _StandIn.of(real, self._empty_database) if real.writes else real
-        if real.has_effects:
-            input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
-            traits = real.traits if real.traits.check or real.is_source else real.traits._replace(passes_on=True)
-            return _StandIn.of(real, self._skip, input=input, traits=traits)
-        return _StandIn.of(real, self._read) if real.is_source else real
+    def _changes(self, real: Strategy) -> dict[str, Any]:
+        input = real.input or Parameter("previous", Parameter.POSITIONAL_ONLY, annotation=Any)
+        traits = real.traits if real.traits.check or real.is_source else real.traits._replace(passes_on=True)
+        return {"input": input, "traits": traits}
 
-    def _empty_database(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
+    def _open_database(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
         guard().scratch(self._scratch)
-        [location] = _locations(arguments)
+        [location] = locations_in(arguments)
         url = self._databases.setdefault(location.identity, f"sqlite:///{self._scratch}/{len(self._databases)}.db")
         return real.call(input, {**arguments, location.argument: replace(location, text=url)}, context)
 
-    def _skip(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
+    def _act(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
         """Hand the input on, and remember it as what the step would have written."""
-        for source in _locations(arguments) if real.is_source else ():
+        for source in locations_in(arguments) if real.is_source else ():
             self.read.append(name_of(source))
             if name := given_name(source, self._config, self._case):
                 self.unused.discard(name)
                 return given_rows(self._case.given[name], records=arguments.get("records"))
-        targets = [place for place in _locations(arguments) if place.writes]
+        targets = [place for place in locations_in(arguments) if place.writes]
         if context.checking or (targets and all(target.text in self._databases.values() for target in targets)):
             return real.call(input, arguments, context)  # for its faults, or into the test's own database
         keeps_rows = effect_of(arguments).keeps_rows
@@ -96,7 +74,7 @@ class StandIns:
         return input
 
     def _read(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:
-        if len(sources := _locations(arguments)) != 1:
+        if len(sources := locations_in(arguments)) != 1:
             return real.call(input, arguments, context)
         [source] = sources
         self.read.append(name_of(source))
@@ -145,10 +123,6 @@ class StandIns:
             message = "a test changes no database, so this would miss what was written: give its table or its job"
             raise UsageError(message)
         return changed[-1] if changed else None
-
-
-def _locations(arguments: Arguments) -> list[Location]:
-    return [value for value in arguments.values() if isinstance(value, Location)]
 
 
 @strategy(lazy=True, rejects=True)
