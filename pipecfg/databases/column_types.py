@@ -26,6 +26,7 @@ from pipecfg.errors import DataError
 from pipecfg.tables.records import series_from_values
 from pipecfg.text import truncate
 
+UNTYPED_COMMENT = "pipecfg: text until its first values give it a type"
 WIDER_TYPES: dict[pl.DataType, list[pl.DataType]] = {DATE: [TIMESTAMP, TIMESTAMPTZ], TIMESTAMP: [TIMESTAMPTZ]}
 _TIMESTAMP_PATTERN = r"^\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d{1,6}0*)?"
 _NUMBER_PATTERN = r"^\s*[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,3})?\s*$"
@@ -41,6 +42,7 @@ class ColumnType:
     scale: int | None = None  # digits after the point, in seconds or in a number that has no `dtype`
     step: int | None = None  # in microseconds: an interval is cut to a multiple of it
     literals: str | None = None  # a pattern for values that the column holds and `dtype` does not, such as infinity
+    spelling: str | None = None  # a pattern for the values that it keeps as they are, as text or as hex digits
     has_default: bool = False  # the database fills it in a row that lacks it
     generated: bool = False  # the database computes it, and takes no value for it
     untyped: bool = False  # pipecfg made it for nulls of no type, and its first values may still give it one
@@ -49,6 +51,11 @@ class ColumnType:
     @property
     def is_json(self) -> bool:
         return self.name.lower() in ("json", "jsonb")
+
+    @property
+    def certain_dtype(self) -> pl.DataType | None:
+        """The type that it is read as whatever its values. NaN, infinity or a month would make it text."""
+        return None if self.dtype is None or self.literals or self.step else canonical_type(self.dtype)
 
 
 def type_parameters(name: str) -> list[int]:
@@ -164,6 +171,8 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
         )
     if column_type.item and isinstance(values.dtype, pl.List | pl.Array):
         return _cast_items(name, values.arr.to_list() if values.dtype == pl.Array else values, column_type.item)
+    if values.dtype == pl.Time and column_type.name.startswith("time") and column_type.dtype == pl.Duration:
+        values = values.cast(pl.Duration("ns"))  # MySQL has one type for both
     if column_type.literals and values.dtype == TEXT:
         is_literal = values.str.contains(column_type.literals).fill_null(False)
         if is_literal.any():
@@ -173,6 +182,9 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
     changed = converted.is_null() & values.is_not_null()
     if column_type.length is not None:
         changed |= converted.str.len_chars() > column_type.length
+    if column_type.spelling:
+        texts = converted.bin.encode("hex") if converted.dtype == pl.Binary else converted.cast(TEXT)
+        changed |= ~texts.str.contains(f"^(?:{column_type.spelling})$")
     if converted.dtype in (pl.Datetime, pl.Time):
         digits = 6 if column_type.scale is None else column_type.scale
         changed |= converted.dt.nanosecond() % 10 ** (9 - digits) != 0

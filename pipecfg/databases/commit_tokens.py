@@ -36,7 +36,7 @@ class Destination:
         try:
             with writable_transaction(self.url, self.folder, writes=False) as database:
                 return Marks(database, self.table).read()
-        except NotFound:  # a SQLite file
+        except NotFound:  # a database's file
             return {}
 
     def move(self, moves: Sequence[MarkMove]) -> None:
@@ -65,11 +65,16 @@ class Destination:
                 marks = Marks(database, self.table) if moves else None  # before statements change the default schema
                 if marks and marks.are_moved(moves):
                     return None
+                must_prove = bool(commit_token and commit_token.must_prove)
+                if database.commits_definitions and (marks or must_prove):  # later, they would commit the rows
+                    Marks(database, self.table).create()
+                    if marks:
+                        marks.identify()
                 result = change(database)
                 if marks:
                     marks.move(moves)
                 else:
-                    proof = self._proof(database, token_id, may_add_row=bool(commit_token and commit_token.must_prove))
+                    proof = self._proof(database, token_id, may_add_row=must_prove)
                     token_value = json.dumps({**proof, "result": result})
                     if commit_token:
                         commit_token.begin(token_value)

@@ -20,11 +20,13 @@ from sqlalchemy import (
     inspect,
     make_url,
 )
+from sqlalchemy.dialects import registry
 from sqlalchemy.exc import ArgumentError, NoSuchModuleError, SQLAlchemyError
 
-from pipecfg.databases.column_types import ColumnType, day_near
+from pipecfg.column import BOOLEAN, DATE, FLOAT, INTEGER, TIMESTAMP, TIMESTAMPTZ
+from pipecfg.databases.column_types import ColumnType, canonical_type, cast_lossless, day_near
 from pipecfg.databases.parameters import bind_parameters
-from pipecfg.errors import DataError, UsageError
+from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import credentials_in, is_credential
@@ -37,13 +39,19 @@ FetchedColumn = pl.Series | Sequence[Any]
 _STANDARD_CLASSES = {
     "sqlite": "pipecfg.databases.sqlite:Sqlite",
     "postgresql": "pipecfg.databases.postgres:Postgres",
+    "duckdb": "pipecfg.databases.duckdb:DuckDb",
+    **dict.fromkeys(["mysql", "mariadb"], "pipecfg.databases.mysql:MySql"),
 }
-_EXAMPLES = "such as sqlite:///shop.db or postgresql://user@host/shop"
+FILE_KINDS = {"sqlite": "SQLite", "duckdb": "DuckDB"}
+_EXACT_TYPES = (pl.Int16, pl.Int32, INTEGER, FLOAT, BOOLEAN, DATE, TIMESTAMP, TIMESTAMPTZ)  # ordered as in pipecfg
+_EXAMPLES = "such as duckdb:///shop.duckdb, sqlite:///shop.db or postgresql://user@host/shop"
 _DRIVER_PACKAGES = {
     "psycopg": "'path/to/pipecfg[postgres]'",
+    "pymysql": "'path/to/pipecfg[mysql]'",
     "MySQLdb": "mysqlclient",
     "mysql": "mysql-connector-python",
 }
+registry.register("duckdb.pipecfg", "pipecfg.databases.duckdb_driver", "Dialect")
 
 
 class Database:
@@ -61,6 +69,9 @@ class Database:
         with create_engine(url, poolclass=NullPool, connect_args=dict(cls.driver_options)).connect() as connection:
             yield connection
 
+    def commit(self) -> None:
+        self.connection.commit()
+
     @staticmethod
     def error_message(error: BaseException) -> str:
         """Return a driver's error as one line for the user."""
@@ -76,10 +87,15 @@ class Database:
         """Return the value of a `${}` as the driver is to bind it."""
         return value
 
+    def bind(self, query: Sql) -> tuple[str, list[object]]:
+        """Return a user's statement with the driver's placeholders, and the values for them."""
+        statement, values = bind_parameters(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
+        return statement, list(map(self.parameter, values))
+
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
         """Start a query. Return its rows, yet to be fetched, and each column's type."""
-        statement, values = bind_parameters(query, self.connection.dialect.name, self.connection.dialect.paramstyle)
-        result = self.execute(statement, *map(self.parameter, values), stream=True)
+        statement, values = self.bind(query)
+        result = self.execute(statement, *values, stream=True)
         return result, [ColumnType()] * len(result.keys()) if result.returns_rows else []
 
     def bulk_select(
@@ -88,13 +104,18 @@ class Database:
         """Return the columns of each batch of a table's SELECT, if there is a quicker way than `select`."""
         return None
 
+    def bulk_types(self, query: Sql) -> list[tuple[str, ColumnType]] | None:
+        """Return the columns of a user's query without running it, if `bulk_select` is to fetch its rows."""
+        return None
+
     def describe_query(self, query: Sql) -> Description | None:
         """Return a user's query's columns without running it, or None if the database has no way to."""
         return None
 
     def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
         """Return the declared types of a SELECT that can be a subquery, without running it; None if unknown."""
-        return None
+        columns = self.bulk_types(query) or []
+        return dict(columns) if 0 < len(columns) == len({name.casefold() for name, _ in columns}) else None
 
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
         """Return a condition that is true at least where pipecfg finds `column operator value` true; None if none is.
@@ -107,6 +128,17 @@ class Database:
         if isinstance(value, date):  # the column's time zone is not known
             value = date.fromisoformat(day_near(value, -2))
         return Sql((f"{column} >= ", ""), (value,))
+
+    def compared_exactly(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        """As `at_least_where`, for a database that compares integers, doubles, booleans and times as pipecfg does."""
+        if declared.dtype is None or declared.dtype not in _EXACT_TYPES:
+            return None
+        # In the column's own type, so that neither the session's time zone nor rounding has a say.
+        values = cast_lossless(pl.Series(value if isinstance(value, list) else [value]), canonical_type(declared.dtype))
+        if values.has_nulls() or (values.dtype == FLOAT and not values.is_finite().all()):
+            return Database.at_least_where(self, column, declared, operator, value) if isinstance(value, date) else None
+        test, bound = ("in", values.to_list()) if operator == "=" else (operator, values[0])
+        return Sql((f"{column} {test} ", ""), (bound,))
 
     def row_order(self, table: str, *, filtered: bool) -> str | None:
         """Return what to order by, to get rows as a scan of the whole table gives them, whichever index is used."""
@@ -134,7 +166,17 @@ class Database:
         return self.qualified(schema, name), self.has_table(schema, name)
 
     def qualified(self, schema: str | None, name: str) -> str:
-        return ".".join(self.quote(part) for part in (schema, name) if part is not None)
+        return self.quote(name) if schema is None else f"{self.quote_schema(schema)}.{self.quote(name)}"
+
+    def quote_schema(self, schema: str) -> str:
+        return self.quote(schema)
+
+    def unquote(self, table: str) -> tuple[str | None, str]:
+        """Return the schema and the name that `qualified` has joined."""
+        start, end = map(re.escape, self.quote(""))
+        parts = re.findall(f"{start}((?:[^{end}]|{end}{end})*){end}", table)
+        *schema, name = (part.replace(table[-1] * 2, table[-1]) for part in parts)
+        return schema[-1] if schema else None, name
 
     def has_table(self, schema: str | None, name: str) -> bool:
         return inspect(self.connection).has_table(name, schema)
@@ -142,7 +184,7 @@ class Database:
     def split_name(self, table: str) -> tuple[str | None, str]:
         """Split `schema.table`, unless a table has that whole name."""
         schema, _, name = table.partition(".")
-        is_one_name = not (schema and name) or inspect(self.connection).has_table(table)
+        is_one_name = not (schema and name) or self.has_table(None, table)
         return (None, table) if is_one_name else (schema, name)
 
     def table_names(self, table: str) -> list[str]:
@@ -170,7 +212,7 @@ def check_url(url: str) -> None:
 
 
 def parse_url(url: str) -> URL:
-    """Parse a URL, and choose the driver for SQLite and PostgreSQL."""
+    """Parse a URL, and choose the driver for the standard kinds of database."""
     try:
         parsed = make_url(url.strip())
     except (ArgumentError, ValueError):
@@ -181,11 +223,31 @@ def parse_url(url: str) -> URL:
         raise UsageError("in a database URL, write an @ that is part of the password or of another value as %40")
     if parsed.get_backend_name() in ("postgres", "postgresql"):
         return parsed.set(drivername="postgresql+psycopg")
-    if parsed.get_backend_name() == "sqlite":
+    if (kind := parsed.get_backend_name()) in FILE_KINDS:
         if parsed.host or parsed.username:
-            raise UsageError("a SQLite URL has three slashes, as in sqlite:///shop.db, or four before an absolute path")
-        return parsed.set(drivername="sqlite")
-    return parsed
+            slashes = f"three slashes, as in {kind}:///shop.db, or four before an absolute path"
+            raise UsageError(f"a {FILE_KINDS[kind]} URL has {slashes}")
+        return parsed.set(drivername="duckdb+pipecfg" if kind == "duckdb" else kind)
+    return parsed.set(drivername=f"{kind}+pymysql") if parsed.drivername in ("mysql", "mariadb") else parsed
+
+
+def database_file(name: str | None, folder: Path, *, writes: bool) -> Path | None:
+    """Return the file that a URL names, or None for a database in memory. Only a writer may find it missing."""
+    if not name or name == ":memory:":
+        if writes:
+            raise UsageError("a database in memory would lose the rows at once; name a file, as in sqlite:///shop.db")
+        return None
+    path = (folder / Path(name).expanduser()).absolute()
+    if writes:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotFound(f"there is no database file {name} in {folder}", name) from None
+    except OSError:
+        pass  # the driver will say why it cannot be opened
+    return path
 
 
 def database_label(url: str) -> str:
@@ -195,7 +257,7 @@ def database_label(url: str) -> str:
     ('postgresql://ann@db/shop', 'my shop.db')
     """
     parsed = parse_url(url)
-    if parsed.drivername == "sqlite":
+    if parsed.get_backend_name() in FILE_KINDS:
         return parsed.database or ":memory:"
     return str(URL.create(parsed.get_backend_name(), parsed.username, None, *parsed[3:6]))
 
@@ -207,8 +269,6 @@ def database_class(url: str) -> type[Database]:
         cls = resolve_name(_STANDARD_CLASSES[backend])
     elif entry := next(iter(entry_points(group="pipecfg.databases", name=backend)), None):
         cls = entry.load()
-    elif backend in ("mysql", "mariadb"):  # which only reads, so a plug-in that writes comes first
-        cls = resolve_name("pipecfg.databases.mysql:MySql")
     else:
         return Database
     if not (isinstance(cls, type) and issubclass(cls, Database)):
@@ -227,9 +287,9 @@ def transaction(url: str, folder: Path, *, writes: bool) -> Iterator[Database]:
     parsed, cls = parse_url(url), database_class(url)
     try:
         with cls.connect(parsed, folder, writes=writes) as connection:
-            yield cls(connection)
+            yield (database := cls(connection))
             if writes:
-                connection.commit()
+                database.commit()
     except (SQLAlchemyError, parsed.get_dialect().import_dbapi().Error) as error:
         message = cls.error_message(getattr(error, "orig", None) or error)
         failure = DataError(f"{database_label(url)}: {_redact(message, parsed)}")

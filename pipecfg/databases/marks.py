@@ -1,9 +1,20 @@
 """The table in which a database keeps the marks of its tables. Each schema that has such a table has its own."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
-from sqlalchemy import Column, ColumnElement, MetaData, String, Table, Text, delete, insert, literal, select, update
+from sqlalchemy import (
+    Column,
+    ColumnElement,
+    MetaData,
+    String,
+    Table,
+    delete,
+    insert,
+    literal,
+    quoted_name,
+    select,
+    update,
+)
 from sqlalchemy.schema import CreateTable
 
 from pipecfg.databases.writable import MARKS, Writable
@@ -25,9 +36,8 @@ class Marks:
             MetaData(),
             Column("target", database.table_id_type, primary_key=True),
             Column("id", String(255), primary_key=True),
-            Column("mark", Text, nullable=False),
-            schema=self._schema,
-            quote_schema=True,
+            Column("mark", database.mark_type, nullable=False),
+            schema=self._schema and quoted_name(database.quote_schema(self._schema), False),
         )
 
     def exist(self) -> bool:
@@ -66,7 +76,7 @@ class Marks:
         """Make the moves, if the marks are still those that the load has read."""
         if self.are_moved(moves):
             raise self._overtaken()
-        if (target := self._target(create=True)) is None:
+        if (target := self.identify()) is None:
             return  # a table that is not there has had nothing
         self.create()
         rows, execute = self.rows, self._database.connection.execute
@@ -81,18 +91,26 @@ class Marks:
         if any(move.before is None for move in moves) and (dropped := self._database.is_dropped_id("target")):
             self._database.execute(f"delete from {self._database.qualified(self._schema, MARKS)} where {dropped}")
 
+    def identify(self) -> str | None:
+        """Return the id of the table, if it is there. One without marks is given an id, if it needs one."""
+        return self._target(create=not self.read())
+
     def create(self) -> None:
         """Create the table of marks, unless it is there."""
         if not self.exist():
+            self._database.create_schema(self._schema)
             self._database.lock_table(self._database.qualified(self._schema, MARKS))
             if not self.exist():
                 self._database.connection.execute(CreateTable(self.rows))
 
     def forget(self) -> None:
-        """Delete what a dropped table of the same name has left, where only the name tells a table."""
-        with suppress(CannotKeepMarks):
-            if self.read():
-                self._database.connection.execute(delete(self.rows).where(self._of(self._target())))
+        """Before a table is created, delete what a dropped one has left, where only the name may tell a table."""
+        database = self._database
+        if not self._table or database.is_dropped_id("target") or not self.exist():
+            return
+        if not database.missing_grant(self._schema, exists=True):
+            target = database.table_id(database.find_table(self._table)[0], create=False)
+            database.connection.execute(delete(self.rows).where(self._of(target)))
 
     def _of(self, target: str | None) -> ColumnElement[bool]:
         return self.rows.c.target == literal(target, self.rows.c.target.type)

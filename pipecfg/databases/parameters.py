@@ -46,7 +46,9 @@ def bind_parameters(query: Sql, dialect: str, paramstyle: str, modes: Collection
     return re.sub(VALUE_MARKER, lambda marker: placeholder.format(marker["index"]), text), binder.parameters
 
 
-def split_statements(sql: Sql, dialects: Sequence[str] = ("postgresql", "sqlite")) -> list[Sql]:
+def split_statements(
+    sql: Sql, dialects: Sequence[str] = ("postgresql", "sqlite"), modes: Collection[str] = ()
+) -> list[Sql]:
     """Return each statement without the comments before it, as the first dialect that can read the SQL finds them.
 
     SQL that none can read is one statement, and its database will say what is wrong.
@@ -57,17 +59,26 @@ def split_statements(sql: Sql, dialects: Sequence[str] = ("postgresql", "sqlite"
     text = sql.with_markers()
     for dialect in dialects:
         with suppress(UsageError):
-            parts = [re.split(VALUE_MARKER, statement) for statement in _statements(lexemes(text, dialect))]
-            return [Sql(tuple(part[::2]), tuple(sql.values[int(index)] for index in part[1::2])) for part in parts]
+            return [from_markers(statement, sql.values) for statement in _statements(lexemes(text, dialect, modes))]
     return [sql]
+
+
+def from_markers(text: str, values: Sequence[object]) -> Sql:
+    """Return the SQL of a text that has some of the markers of SQL with these values."""
+    parts = re.split(VALUE_MARKER, text)
+    return Sql(tuple(parts[::2]), tuple(values[int(index)] for index in parts[1::2]))
 
 
 def _statements(found: Sequence[Lexeme]) -> list[str]:
     statements: list[list[Lexeme]] = [[]]
-    depth = 0  # of the `begin` of a trigger or a function, and of `case`
+    depth, previous = 0, ""  # of the `begin` of a trigger or a function, and of `case`
     for lexeme in found:
         word = lexeme.word
-        depth += word == "case" or (word == "begin" and bool(_ROUTINE.match(_words(statements[-1]))))
+        if previous == "end":  # MySQL's `end if` closes no `begin`, and its `end case` opens nothing
+            depth += word in ("if", "loop", "while", "repeat")
+        else:
+            depth += word == "case" or (word == "begin" and bool(_ROUTINE.match(_words(statements[-1]))))
+        previous = previous if lexeme.kind == "gap" else word
         depth -= word == "end" and depth > 0
         if word == ";" and not depth:
             statements.append([])

@@ -16,9 +16,9 @@ import sqlalchemy as sa
 from sqlalchemy import URL, ColumnElement, Connection, CursorResult, NullPool, Row, TableClause, create_engine
 from sqlalchemy.dialects.postgresql import REGCLASS
 
-from pipecfg.column import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
+from pipecfg.column import TEXT
 from pipecfg.databases import postgres_catalog as catalog
-from pipecfg.databases.column_types import ColumnType, canonical_type, cast_lossless, day_near
+from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, day_near
 from pipecfg.databases.database import DESCRIBE_TIMEOUT, Description, FetchedColumn
 from pipecfg.databases.parameters import bind_parameters
 from pipecfg.databases.postgres_types import column_type, copy_out, for_copy, register_loaders
@@ -27,7 +27,6 @@ from pipecfg.errors import DataError
 from pipecfg.protocols import Sql, report
 
 _MAX_NAME_BYTES = 63
-_EXACT_TYPES = (pl.Int16, pl.Int32, INTEGER, FLOAT, BOOLEAN, DATE, TIMESTAMP, TIMESTAMPTZ)  # ordered as in pipecfg
 _MAX_COLUMNS = 1600  # dropped ones count too
 # How values are spelled. They end with the transaction, since a pooler hands the session on to its next client.
 _SETTINGS = "set local datestyle = 'ISO'; set local intervalstyle = 'postgres'; set local extra_float_digits = 3"
@@ -116,7 +115,7 @@ class Postgres(Writable):
 
     def describe_query(self, query: Sql) -> Description | None:
         self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")
-        return [(name, _certain_dtype(declared)) for name, declared in self._planned_columns(query)]
+        return [(name, declared.certain_dtype) for name, declared in self._planned_columns(query)]
 
     def result_types(self, query: Sql) -> dict[str, ColumnType] | None:
         columns = self._planned_columns(query)
@@ -142,13 +141,7 @@ class Postgres(Writable):
             return Sql((f"""{column} {'collate "C" ' * (operator != "=")}{test} """, ""), (value,))
         if base == "numeric" and isinstance(sample, int | Decimal):
             return Sql((f"{column} {test} ", f" or {column} = 'NaN'"), (value,))
-        if base in ("money", "oid") or declared.dtype not in _EXACT_TYPES or declared.dtype is None:
-            return None
-        # In the column's own type, so that neither the session's time zone nor rounding has a say.
-        values = cast_lossless(pl.Series(value if isinstance(value, list) else [value]), canonical_type(declared.dtype))
-        if values.has_nulls():
-            return super().at_least_where(column, declared, operator, value) if isinstance(value, date) else None
-        return Sql((f"{column} {test} ", ""), (values.to_list() if operator == "=" else values[0],))
+        return None if base in ("money", "oid") else self.compared_exactly(column, declared, operator, value)
 
     def row_order(self, table: str, *, filtered: bool) -> str | None:
         relation = self._relation(table)
@@ -229,7 +222,12 @@ class Postgres(Writable):
 
     @contextmanager
     def staging(
-        self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]], counter: str | None = None
+        self,
+        table: str,
+        names: Sequence[str],
+        batches: Iterable[Sequence[pl.Series]],
+        counter: str | None = None,
+        key: Sequence[str] = (),
     ) -> Iterator[str]:
         with super().staging(table, names, batches, counter) as staging:
             self.execute(f"analyze {staging}")  # nothing else tells the planner a temporary table's size
@@ -306,7 +304,7 @@ class Postgres(Writable):
 
     def note_untyped(self, table: str, names: Sequence[str]) -> None:
         for name in names:
-            self.execute(f"comment on column {table}.{self.quote(name)} is '{catalog.UNTYPED}'")
+            self.execute(f"comment on column {table}.{self.quote(name)} is '{UNTYPED_COMMENT}'")
 
     def create_index(self, table: str, names: Sequence[str]) -> None:
         self.execute(f"create index on {table} ({self.quote_all(names)})")
@@ -359,8 +357,3 @@ def _driver_connection(connection: Connection) -> psycopg.Connection[Any]:
     driver = connection.connection.driver_connection
     assert isinstance(driver, psycopg.Connection)
     return driver
-
-
-def _certain_dtype(declared: ColumnType) -> pl.DataType | None:
-    """Return the type that a column is read as whatever its values. NaN, infinity or a month would make it text."""
-    return None if declared.dtype is None or declared.literals or declared.step else canonical_type(declared.dtype)

@@ -1,6 +1,7 @@
 """The queries by which PostgreSQL's catalog is asked about a table."""
 
-UNTYPED = "pipecfg: text until its first values give it a type"  # a column's comment
+from pipecfg.databases.column_types import UNTYPED_COMMENT
+
 RELATION = """
     select relkind as kind, relhasrules as has_rules, relnatts as used_columns,
         row_security_active(oid) as hides_rows,
@@ -12,7 +13,7 @@ COLUMNS = f"""
     with recursive typed as (
         select attnum, attname, atttypid as type, atttypmod as size, attcollation,
             atthasdef or attidentity <> '' as has_default, attgenerated <> '' as generated,
-            coalesce(atttypid = 'text'::regtype and col_description(attrelid, attnum) = '{UNTYPED}', false)
+            coalesce(atttypid = 'text'::regtype and col_description(attrelid, attnum) = '{UNTYPED_COMMENT}', false)
             and (select pg_has_role(relowner, 'usage') from pg_class where oid = attrelid)
             and not exists (
                 select from pg_depend where refobjid = attrelid and refobjsubid = attnum

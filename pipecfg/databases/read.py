@@ -29,7 +29,6 @@ from pipecfg.databases.database import (
     parse_url,
     transaction,
 )
-from pipecfg.databases.mysql import MySql
 from pipecfg.databases.parameters import split_statements
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.expressions.signatures import MIRRORED
@@ -71,7 +70,7 @@ def read_database(
         types = database.result_types(whole) if increment or narrowing else None
         if increment and types:
             select = from_mark(database, whole, increment, types)
-        elif increment and type(database) in (Database, MySql) and not isinstance(increment.since, str):
+        elif increment and type(database) is Database and not isinstance(increment.since, str):
             names = dict(database.describe_table(target) or ())  # the mark's own type stands for the column's
             select = from_mark(database, whole, increment, dict.fromkeys(names, ColumnType()))
         elif narrowing and types:
@@ -91,6 +90,9 @@ def read_database(
 
 def fetch(database: Database, label: str, query: Sql, types: dict[str, ColumnType] | None = None) -> Source:
     """Fetch all rows. `types` are given for the SELECT of a table."""
+    if not types and (own := database.bulk_types(query)):
+        names, kinds = zip(*own, strict=True)
+        types = dict(zip(deduplicate_names(names, start=2), kinds, strict=True))
     if types and (batches := database.bulk_select(query, list(types.values()))):
         with closing(batches):
             return _QueryResult(label, types, batches)
@@ -104,7 +106,8 @@ def fetch(database: Database, label: str, query: Sql, types: dict[str, ColumnTyp
 
 
 def _fetch_query(database: Database, label: str, query: Sql, increment: Increment | None) -> Source:
-    if increment and increment.since is not None and len(statements := split_statements(query)) == 1:
+    statements = split_statements(query, [database.connection.dialect.name]) if increment else []
+    if increment and increment.since is not None and len(statements) == 1:
         whole = joined("select * from (", statements[0], "\n) as pipecfg_rows")
         types = database.result_types(statements[0])
         if types and (select := from_mark(database, whole, increment, types)) is not whole:
@@ -134,7 +137,7 @@ def describe(url: str, folder: Path, table: str | None, query: Sql | None) -> di
     """Return the columns that `read_database` would give, each with its type if no value can change that.
 
     No row is fetched and nothing is changed. The result is None if the database cannot be reached in a few seconds,
-    cannot tell, or rejects the query. A missing table or SQLite file raises `NotFound`.
+    cannot tell, or rejects the query. A missing table or file raises `NotFound`.
     """
     guard().database(url, folder)
     check_url(url)

@@ -15,7 +15,7 @@ from sqlalchemy import Engine, create_engine
 from pipecfg.column import BOOLEAN, TEXT, TIMESTAMP, TIMESTAMPTZ, find_column, parse_type
 from pipecfg.databases.column_types import ColumnType, cast_for_column, cast_lossless
 from pipecfg.databases.commit_tokens import Destination
-from pipecfg.databases.database import database_class, database_label, parse_url
+from pipecfg.databases.database import FILE_KINDS, database_class, database_label, parse_url
 from pipecfg.databases.marks import Marks
 from pipecfg.databases.writable import Writable, require_writable, writable_transaction
 from pipecfg.errors import DataError, UsageError
@@ -125,7 +125,7 @@ class DatabaseResource:
         with self._engine_lock:
             if self._engine is None:
                 parsed, folder = parse_url(self.url), guard().database(self.url, self._folder)
-                if parsed.drivername == "sqlite" and parsed.database not in (None, "", ":memory:"):
+                if parsed.get_backend_name() in FILE_KINDS and parsed.database not in (None, "", ":memory:"):
                     parsed = parsed.set(database=str(folder / Path(str(parsed.database)).expanduser()))
                 options = database_class(self.url).driver_options
                 self._engine = guard().engine(create_engine(parsed, connect_args=dict(options)))
@@ -147,8 +147,8 @@ class DatabaseResource:
                 database.lock_table(database.find_table(name)[0])
                 target, exists = database.find_table(name)
                 if not exists:
-                    database.create_table(target, _column_definitions(database, self.models[name]))
                     Marks(database, name).forget()
+                    database.create_table(target, _column_definitions(database, self.models[name]))
                 self._checked_columns(database, target, name)
 
     def insert(
@@ -203,7 +203,7 @@ def _column_definitions(database: Writable, model: Mapping[str, ModelField]) -> 
         + " not null" * field.required
         for name, field in model.items()
     }
-    created_at = f"{database.timestamptz_type} not null default current_timestamp"
+    created_at = f"{database.timestamptz_type} not null default {database.now}"
     return {"id": database.id_definition, **fields, "created_at": created_at}
 
 
@@ -232,5 +232,8 @@ def _insert_returning_ids(database: Writable, target: str, names: list[str], col
     columns = [series.alias(str(index)) for index, series in enumerate([*columns, pl.int_range(count, eager=True)])]
     batches = ([series.slice(start, size) for series in columns] for start in range(0, count, size))
     with database.staging(target, names, batches, _POSITION) as staging:
-        select = f"select {quoted}, current_timestamp from {staging} order by {_POSITION} returning id"
-        return list(database.insert_from(target, [*names, "created_at"], select).scalars())
+        select, names = f"select {quoted}, {database.now} from {staging}", [*names, "created_at"]
+        if database.connection.dialect.insert_returning:
+            return list(database.insert_from(target, names, f"{select} order by {_POSITION} returning id").scalars())
+        selects = (f"{select} where {_POSITION} = {position}" for position in range(count))
+        return [database.insert_from(target, names, row).lastrowid for row in selects]

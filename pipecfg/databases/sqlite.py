@@ -18,7 +18,7 @@ from sqlalchemy.exc import OperationalError
 
 from pipecfg.column import EMPTY, TEXT, Columns
 from pipecfg.databases.column_types import ColumnType, day_near
-from pipecfg.databases.database import Description
+from pipecfg.databases.database import Description, database_file
 from pipecfg.databases.parameters import bind_parameters
 from pipecfg.databases.sqlite_schema import (
     UNTYPED,
@@ -32,7 +32,7 @@ from pipecfg.databases.sqlite_schema import (
     to_stored_values,
 )
 from pipecfg.databases.writable import MARKS, Writable
-from pipecfg.errors import DataError, NotFound, UsageError
+from pipecfg.errors import DataError
 from pipecfg.protocols import Sql
 from pipecfg.security.confinement import guard
 
@@ -66,21 +66,11 @@ class Sqlite(Writable):
     @classmethod
     @contextmanager
     def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
-        name = url.database or ":memory:"
-        name = name.removeprefix("file:") if "uri" in url.query else name
-        path = (folder / Path(name).expanduser()).absolute()
-        if name == ":memory:":
-            if writes:
-                raise UsageError(
-                    "a database in memory would lose the rows at once; name a file, as in sqlite:///shop.db"
-                )
-        elif writes:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        elif _is_absent(path):
-            raise NotFound(f"there is no database file {name} in {folder}", name)
+        name = (url.database or "").removeprefix("file:") if "uri" in url.query else url.database
+        path = database_file(name, folder, writes=writes)
         # A reader too needs "rw", to roll back what a killed writer left.
         options = {"mode": "rwc" if writes else "rw", "timeout": _BUSY_TIMEOUT, **url.query, "uri": "true"}
-        url = url.set(database="file::memory:" if name == ":memory:" else path.as_uri(), query=options)
+        url = url.set(database=path.as_uri() if path else "file::memory:", query=options)
         with guard().engine(create_engine(url, poolclass=NullPool)).connect() as connection:
             connection.info["writes"] = writes
             if writes:
@@ -174,6 +164,9 @@ class Sqlite(Writable):
 
     def lock_table(self, table: str) -> None:
         """Do nothing: `begin immediate` has locked the whole file."""
+
+    def create_schema(self, schema: str | None) -> None:
+        """Do nothing: a dot is part of a table's name."""
 
     def schema_of(self, table: str | None) -> None:
         return None
@@ -370,15 +363,6 @@ def _by_value(column: ColumnElement[Any], dtype: pl.DataType) -> ColumnElement[A
     if not dtype.is_temporal():
         return column
     return func.pipecfg_time(column) if dtype == pl.Time else func.pipecfg_moment(column)
-
-
-def _is_absent(path: Path) -> bool:
-    """Return whether there is no such file. One that cannot be looked at is for the driver to complain of."""
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
-    return False
 
 
 def _unquote(table: str) -> str:

@@ -106,7 +106,7 @@ def edit_table(sql: str, columns: Sequence[str], types: Mapping[str, str], dropp
     for name, part in zip(columns, parts, strict=False):
         if name in dropped:
             continue
-        if mentions(part, dropped):
+        if mentions(_with_type(part, ""), dropped):
             raise DataError(f"the definition of column '{name}' needs a column that the new rows lack")
         definitions.append(_with_type(part, types[name]) if name in types else part)
     definitions += [' "{}" {}'.format(name.replace('"', '""'), types[name]) for name in types if name not in columns]

@@ -54,6 +54,9 @@ class StagedRows:
         same = self._same(key)
         if others := [name for name in self.dtypes if name not in key]:
             self.database.update_from(self.target, self.rows, others, same)
+        if self.database.indexes_staging:  # MySQL opens a temporary table only once in a statement
+            self.database.run(delete(self.rows).where(same))
+            return
         matched = _select(self.rows, key).where(same).correlate(None)
         self.database.run(delete(self.rows).where(tuple_(*(self.rows.c[name] for name in key)).in_(matched)))
 
@@ -71,8 +74,11 @@ class StagedRows:
     def _unequal_conditions(self) -> Iterator[ColumnElement[bool]]:
         """Yield conditions that together find the target's rows that equal none of the staged, which have no nulls.
 
-        An outer join is used, since `not exists` and `not in` may make a database compare each pair of rows.
+        Without an index an outer join is used, since `not exists` may make a database compare each pair of rows.
         """
+        if self.database.indexes_staging:
+            yield ~select(self.rows.c[0]).where(self._same(self.dtypes)).correlate(self.target).exists()
+            return
         key = [self.target.c[name] for name in self.dtypes]
         pairs = self.target.outerjoin(self.rows, self._same(self.dtypes))
         yield tuple_(*key).in_(select(*key).select_from(pairs).where(self.rows.c[0].is_(None)).correlate(None))

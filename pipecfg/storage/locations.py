@@ -139,7 +139,7 @@ class Location:
     @property
     def database(self) -> str:
         """The database's name for people."""
-        return re.split("[?;]", public_url(self.text))[0].removeprefix("sqlite:///")
+        return re.sub("^(sqlite|duckdb):///", "", re.split("[?;]", public_url(self.text))[0])
 
     @cached_property
     def identity(self) -> str:
@@ -151,7 +151,7 @@ class Location:
         if self.kind != "database":
             return re.sub("^s3a:", "s3:", public_url(self.text)).rstrip("/")
         scheme, _, rest = re.split("[?;]", public_url(self.text.strip()))[0].partition("://")
-        if scheme.startswith("sqlite"):
+        if scheme.startswith(("sqlite", "duckdb")):
             return _real(self.folder / os.path.expanduser(rest[1:]))
         server, _, name = rest.partition("/")
         return f"database:{_DEFAULT_PORT.sub('', _LOOPBACK.sub('', server.lower()))}/{name}"
@@ -167,7 +167,7 @@ class Location:
     def overlaps(self, other: "Location") -> bool:
         """Return whether the two may have a file or a table in common."""
         if (self.kind == "database") != (other.kind == "database"):
-            return self.known and other.known and self.identity == other.identity  # a SQLite file
+            return self.known and other.known and self.identity == other.identity  # a database's file
         if not (self._covers(other) or other._covers(self)):
             return False
         if self.kind != "database" or self._tables is None or other._tables is None:

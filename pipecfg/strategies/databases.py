@@ -3,13 +3,15 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import dropwhile
 from types import GeneratorType
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import polars as pl
 
 from pipecfg.databases.commit_tokens import Destination
-from pipecfg.databases.parameters import bind_parameters, split_statements
+from pipecfg.databases.database import parse_url
+from pipecfg.databases.parameters import split_statements
 from pipecfg.databases.resource import DatabaseResource, ModelField
 from pipecfg.databases.writable import Writable, require_writable
 from pipecfg.errors import DataError, UsageError
@@ -20,6 +22,8 @@ from pipecfg.strategies.files import valid_url
 from pipecfg.tables.table import to_table
 
 _ENDS_TRANSACTION = re.compile(r"(begin|start|commit|end|abort|rollback(?!.*\bto\b)|prepare\s+transaction)\b", re.I)
+_CHANGES_ROWS = re.compile(r"(insert|update|delete|replace|load|call|with)\b", re.I)
+_DEFINES = re.compile(r"(create|alter|drop|rename|truncate|grant|revoke|analyze|optimize|lock)\b(?!\s+temporary)", re.I)
 FieldType = Annotated[str, Validator(lambda name: ModelField(name).dtype)]
 
 
@@ -93,7 +97,7 @@ def insert(context: StrategyContext, *, input: Any = None, database: ModelTable,
 def _check_execute(context: StrategyContext, *, input: Any = None, database: Location, sql: Sql) -> Any:
     require_writable(database.text, "database")
     with about("sql"):
-        _statements_of(sql)
+        _statements_of(sql, database.text)
     return input
 
 
@@ -111,14 +115,15 @@ def execute(context: StrategyContext, *, input: Any = None, database: Statements
     """
     require_writable(database.text, "database")
     with about("sql"):
-        change = partial(_run_statements, _statements_of(sql))
+        once = bool(context.mark_moves or (context.receipt and context.receipt.must_prove))
+        change = partial(_run_statements, _statements_of(sql, database.text), once=once)
         Destination(database.text, database.folder, None).commit_once(change, context.mark_moves, context.receipt)
     context.wrote(f"statements in {database.database}")
     return input
 
 
-def _statements_of(sql: Sql) -> list[Sql]:
-    if not (statements := split_statements(sql)):
+def _statements_of(sql: Sql, url: str) -> list[Sql]:
+    if not (statements := split_statements(sql, [parse_url(url).get_backend_name(), "postgresql"])):
         raise UsageError("'sql' holds no statement")
     words = (_ENDS_TRANSACTION.match(statement.pieces[0]) for statement in statements)
     if word := next(filter(None, words), None):
@@ -126,11 +131,19 @@ def _statements_of(sql: Sql) -> list[Sql]:
     return statements
 
 
-def _run_statements(statements: Sequence[Sql], database: Writable) -> None:
-    dialect = database.connection.dialect
+def _run_statements(statements: Sequence[Sql], database: Writable, *, once: bool) -> None:
+    """Run statements. With `once`, a later try must not find some of their rows committed."""
+    if once and database.commits_definitions:
+        later = dropwhile(lambda statement: not _CHANGES_ROWS.match(statement.pieces[0]), statements)
+        if word := next(filter(None, (_DEFINES.match(statement.pieces[0]) for statement in later)), None):
+            raise UsageError(
+                f"this database commits at '{word[0]}', so after a failure the statements before it would run twice; "
+                "put it first, or in an `execute` of its own",
+                word[0],
+            )
     for statement in statements:
-        text, values = bind_parameters(statement, dialect.name, dialect.paramstyle)
-        with database.execute(text, *map(database.parameter, values)) as result:
+        text, values = database.bind(statement)
+        with database.execute(text, *values) as result:
             for _ in result if result.returns_rows else ():  # SQLite does the work as the rows are fetched
                 pass
 

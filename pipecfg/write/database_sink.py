@@ -87,7 +87,7 @@ class DatabaseSink(Sink):
             change.insert.sink_ipc(self._spool.folder / "new.arrow")
             change = replace(change, insert=scan_spooled(self._spool.folder / "new.arrow"))
         # Without an index, each later batch of a load would scan the table for its partitions.
-        table.apply(change, indexed=self.options.partition_by if self.moves else ())
+        table.apply(change, indexed=self.options.partition_by if self.moves else (), keeps_marks=bool(self.moves))
 
     def _claim(self, rows: pl.LazyFrame, quoted: str) -> None:
         """Raise if another item of the loop has replaced some of the rows that this one replaces."""

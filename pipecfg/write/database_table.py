@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 from sqlalchemy import ColumnElement, false, or_, select
 
-from pipecfg.column import EMPTY, TEXT, Columns, find_column, only
+from pipecfg.column import BOOLEAN, EMPTY, TEXT, Columns, find_column, only
 from pipecfg.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_for_column
 from pipecfg.databases.marks import Marks
 from pipecfg.databases.read import fetch, restricted
@@ -22,10 +22,10 @@ from pipecfg.storage.files import batch_rows
 from pipecfg.tables.source_sink import Source
 from pipecfg.write.change import Change, Effect
 from pipecfg.write.columns import is_untyped
-from pipecfg.write.description import Selection, TargetTable, is_empty
+from pipecfg.write.description import Selection, TargetTable, cast_exactly, is_empty
 
 _POSITION = "pipecfg_position"
-_KEEPS_SPELLING = re.compile("text|varchar|character varying|json", re.IGNORECASE)
+_KEEPS_SPELLING = re.compile(r"\w*text|varchar|character varying|json", re.IGNORECASE)
 
 
 class DatabaseTable(TargetTable):
@@ -111,14 +111,18 @@ class DatabaseTable(TargetTable):
             return False
         return True
 
-    def apply(self, change: Change, *, indexed: Sequence[str] = ()) -> None:
-        """Make a change. A table that it creates gets an index on the `indexed` columns."""
+    def apply(self, change: Change, *, indexed: Sequence[str] = (), keeps_marks: bool = False) -> None:
+        """Make a change. A table that it creates gets an index on the `indexed` columns, and an id for its marks."""
         database, is_new = self._database, self.columns is None
         self._change_columns(change)
+        if is_new and keeps_marks:
+            Marks(database, self._name).identify()
+        if is_new and indexed:
+            database.create_index(self._quoted, indexed)
         if change.delete:
             self._delete(change.delete)
         if change.update is not None:
-            with self._staged(change.update.lazy()) as staged:
+            with self._staged(change.update.lazy(), change.key) as staged:
                 staged.update(change.key)
                 if missed := staged.any_key(change.key):
                     raise DataError(f"{self.label} spells the row ({missed}) in another way, so it cannot be updated")
@@ -126,16 +130,14 @@ class DatabaseTable(TargetTable):
         if names and not is_empty(change.insert):
             self._insert(change.insert, () if is_new or self._effect.keeps_versions else change.key)
             database.advance_sequences(self._quoted, names)
-        if is_new and indexed:
-            database.create_index(self._quoted, indexed)
 
     def _change_columns(self, change: Change) -> None:
         database, table, columns = self._database, self._quoted, change.columns
         if self.columns is None:
             if not columns.added:
                 raise DataError(f"{self.label} cannot be created from rows that have no columns")
-            database.create_table(table, self._sql_types(columns.added), change.key)
             Marks(database, self._name).forget()
+            database.create_table(table, self._sql_types(columns.added), change.key)
         else:
             database.add_columns(table, self._sql_types(columns.added))
         if columns.widened:
@@ -197,7 +199,7 @@ class DatabaseTable(TargetTable):
         if not (key or uniques):
             self._database.bulk_insert(self._quoted, names, self._batches(rows))
             return
-        with self._staged(rows) as staged:
+        with self._staged(rows, key) as staged:
             is_collated = any(self._declared[name].dtype in (None, TEXT) for name in key)
             if is_collated and (repeated := staged.repeated_key(key)):
                 raise DataError(f"the key is repeated in the new rows ({repeated}), as {self.label} compares them")
@@ -209,12 +211,14 @@ class DatabaseTable(TargetTable):
             staged.insert()
 
     @contextmanager
-    def _staged(self, rows: pl.LazyFrame) -> Iterator[StagedRows]:
+    def _staged(self, rows: pl.LazyFrame, key: Sequence[str] = ()) -> Iterator[StagedRows]:
+        """Stage rows that are to be matched by their `key`, or else by all their columns."""
         dtypes = dict(rows.collect_schema())
         for name in dtypes:
             if (declared := self._declared[name].dtype) and declared.is_temporal():
                 dtypes[name] = declared
-        with self._database.staging(self._quoted, list(dtypes), self._batches(rows)) as staging:
+        names = list(dtypes)
+        with self._database.staging(self._quoted, names, self._batches(rows), key=key or names) as staging:
             yield StagedRows(self._database, self._table, table_clause(staging, dtypes), dtypes)
 
     def _batches(self, rows: pl.LazyFrame) -> Iterator[list[pl.Series]]:
@@ -224,15 +228,18 @@ class DatabaseTable(TargetTable):
 
     def clear_for(self, rows: pl.LazyFrame) -> None:
         """Delete all rows, and alter the columns that do not suit these. The others keep their names and places."""
-        self._database.delete_rows(self._table)
         own, declared = dict(rows.collect_schema()), self._declared
         if not (own and self._database.can_alter(self._quoted)):
+            self._database.delete_rows(self._table)
             return
         sources = _sources(list(own), list(declared))
         kept = [name for name, old in declared.items() if name in sources or old.has_default or old.generated]
         unchanged = [name for name in kept if name not in sources or self._suits(declared[name], rows, sources[name])]
         changed = {name: own[source] for name, source in sources.items() if name not in unchanged}
-        if dropped := [f"'{name}'" for name in declared if name not in kept]:
+        dropped = [f"'{name}'" for name in declared if name not in kept]
+        if not ((changed or dropped) and self._database.commits_definitions):
+            self._database.delete_rows(self._table)
+        if dropped:
             lost = f"the new rows lack {', '.join(dropped)}, which {self._quoted} loses"
             report(f"{lost}, with any index or constraint on it")
         if changed or dropped:
@@ -243,8 +250,10 @@ class DatabaseTable(TargetTable):
     def _suits(self, column: ColumnType, rows: pl.LazyFrame, name: str) -> bool:
         """Return whether a column is of the same kind as the new values, and holds them all."""
         dtype = rows.collect_schema()[name]
-        if column.generated or column.untyped or is_untyped(dtype):  # the planner refuses it, or gives it a type
+        if column.generated or is_untyped(dtype):  # the planner refuses the former
             return True
+        if column.untyped:  # the planner gives it a type, but only after the rows have been deleted
+            return not self._database.commits_definitions
         new, old = canonical_type(dtype), column.dtype and canonical_type(column.dtype)
         if old is None:  # `numeric`, an array, or in SQLite no type at all
             same_kind = new == TEXT or (isinstance(new, pl.List | pl.Array) if column.item else new.is_numeric())
@@ -253,6 +262,7 @@ class DatabaseTable(TargetTable):
                 old in (new, *WIDER_TYPES.get(new, ()))
                 or (old.is_numeric() and new.is_numeric())
                 or (new.is_nested() and column.is_json)
+                or (new, column.name) in ((BOOLEAN, "tinyint(1)"), (pl.Time, "time(6)"))  # as MySQL has them
                 or (new == TEXT and (old.is_temporal() or old.is_decimal()))
             )
         has_values = only(rows, [name]).select(pl.first().count().alias("count")).collect().item()
@@ -264,6 +274,8 @@ def _cast(name: str, column: ColumnType, values: pl.Series) -> pl.Series:
         column = replace(column, dtype=canonical_type(column.dtype))
     if values.dtype == pl.Struct({}) and not column.is_json:
         values = pl.repeat(None, len(values), eager=True).alias(values.name)
+    if column.dtype and column.dtype.is_nested():
+        return cast_exactly("the database", name, column.dtype, values).alias(values.name)
     return cast_for_column(name, values, column)
 
 

@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 from uuid import uuid4
 
+import duckdb
 import polars as pl
 import psycopg
 import pytest
@@ -56,6 +57,17 @@ class MySqlDb(Db):
                 result = connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
                 rows = list(map(tuple, result)) if result.returns_rows else None
         return rows
+
+
+class DuckDb(Db):
+    def sql(self, *statements):
+        with duckdb.connect(self.project.folder / "shop.duckdb") as connection:
+            return [connection.execute(statement).fetchall() for statement in statements][-1]
+
+
+@pytest.fixture
+def duck(project):
+    return DuckDb(project, "duckdb:///shop.duckdb")
 
 
 @pytest.fixture

@@ -16,7 +16,8 @@ from pipecfg.errors import UsageError
         ("sqlite://shop.db", "three slashes"),
         ("nosuch://ann:sesame@host/shop", "unknown kind of database 'nosuch'"),
         ("postgres://ann:sesame@host/shop", r"pip install 'path/to/pipecfg\[postgres\]'"),
-        ("mysql+pymysql://ann:sesame@host/shop", "pip install pymysql"),
+        ("mysql://ann:sesame@host/shop", r"pip install 'path/to/pipecfg\[mysql\]'"),
+        ("duckdb://shop.duckdb", "three slashes"),
     ],
 )
 def test_bad_urls(url, message, monkeypatch):

@@ -260,7 +260,8 @@ def test_an_installed_packages_strategy_is_refused(project, outside, monkeypatch
     "url",
     [
         *("sqlite:///../outside/secret.db", "sqlite:///OUT/secret.db", "sqlite:///~/secret.db"),
-        *("sqlite:///file:OUT/secret.db?uri=true", "sqlite:///shop.db?vfs=unix-none", "duckdb:///a.db"),
+        *("sqlite:///file:OUT/secret.db?uri=true", "sqlite:///shop.db?vfs=unix-none", "oracle:///a.db"),
+        *("duckdb:///../outside/secret.db", "duckdb:///OUT/a.db", "duckdb:///a.db?enable_external_access=true"),
         *("sqlite:///linked/deep/secret.db", "postgresql:///shop?host=OUT"),
     ],
 )

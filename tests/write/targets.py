@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.databases.conftest import postgres  # noqa: F401 - a fixture
+from tests.databases.conftest import mysql, postgres  # noqa: F401 - fixtures
 
 TYPED = {"types", "fixed_columns"}
 KINDS = {
@@ -18,6 +18,8 @@ KINDS = {
     "delta partitions": ({"path": "t", "format": "delta", "partition_by": "k"}, TYPED | {"records"}),
     "sqlite": ({"database": "sqlite:///shop.db", "table": "t"}, TYPED),
     "postgres": ({"database": None, "table": "t"}, TYPED),
+    "duckdb": ({"database": "duckdb:///shop.duckdb", "table": "t"}, TYPED | {"records"}),
+    "mysql": ({"database": None, "table": "t"}, TYPED),
 }
 
 
@@ -26,8 +28,8 @@ class Target:
 
     def __init__(self, project, request, kind, where="disk"):
         self.project, self.place, self.engine = project, dict(KINDS[kind][0]), "spark" if where == "spark" else "polars"
-        if kind == "postgres":
-            self.place["database"] = request.getfixturevalue("postgres").url
+        if kind in ("postgres", "mysql"):
+            self.place["database"] = request.getfixturevalue(kind).url
         if where == "s3":
             self.place["path"] = f"{request.getfixturevalue('s3').url}/{self.place['path']}"
 

@@ -11,7 +11,7 @@ import yaml
 from deltalake import Field, Schema
 
 from pipecfg import StepError
-from tests.write.targets import KINDS, Target, elsewhere, postgres  # noqa: F401 - a fixture
+from tests.write.targets import KINDS, Target, elsewhere, mysql, postgres  # noqa: F401 - fixtures
 
 CASES = {case["name"]: case for case in yaml.safe_load(Path(__file__).with_name("changes.yaml").read_text())}
 ELSEWHERE = [("partitions", "spark"), ("csv partitions", "spark"), ("delta partitions", "spark"), ("partitions", "s3")]

@@ -56,7 +56,7 @@ class Guard:
         """Check a store's options, which can name another server, a local file or the machine's own credentials."""
 
     def database(self, url: str, folder: Path) -> Path:
-        """Check a database URL. Return the folder at which a SQLite file's name starts."""
+        """Check a database URL. Return the folder at which its file's name starts."""
         return folder
 
     def engine(self, engine: T) -> T:

@@ -26,6 +26,7 @@ _SEPARATOR = re.compile(r"/+|~+")
 _PATH_PARAMETER = re.compile(r"path|file|dir|folder|root|base|top|location|source|src|target|dest", re.IGNORECASE)
 _PLAIN_TYPES = (str, bytes, Number, date, time, timedelta, list, tuple, set, range, Mapping, type(None))
 _NOT_ALLOWED = "the server's operator has not allowed it"
+_FILE_DATABASES = {"sqlite": "SQLite", "duckdb": "DuckDB"}
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _ALLOWED_PRAGMAS = {
     *("table_info", "table_xinfo", "table_list", "index_info", "index_xinfo", "index_list", "foreign_key_list"),
@@ -88,7 +89,7 @@ class ConfinedGuard(Guard):
 
         def identity(text: str, start: Path) -> tuple[Any, str]:
             address = whole = make_url(text.strip())
-            if address.get_backend_name() == "sqlite" and address.database:
+            if address.get_backend_name() in _FILE_DATABASES and address.database:
                 whole = address.set(database=os.path.join(real_path(start), address.database))
             return address, whole.render_as_string(hide_password=False)
 
@@ -99,10 +100,10 @@ class ConfinedGuard(Guard):
         if used in (identity(allowed, self.paths.root)[1] for allowed in self.confinement.databases):
             return folder
         name = address.database or ":memory:"
-        if address.get_backend_name() != "sqlite":
+        if not (kind := _FILE_DATABASES.get(address.get_backend_name())):
             self.refuse("database", used, f"this {address.get_backend_name()} database cannot be used: {_NOT_ALLOWED}")
         elif address.query.keys() - {"timeout"} or name.startswith("file:"):
-            self.refuse("database", used, "over HTTP, a SQLite URL is a plain file name, with no option but timeout")
+            self.refuse("database", used, f"over HTTP, a {kind} URL is a plain file name, with no option but timeout")
         elif self.paths.uploads and self.paths.is_upload(name):
             return self.paths.uploads
         elif ("scratch", str(Path(name).parent)) in self.granted:
@@ -161,7 +162,7 @@ class ConfinedGuard(Guard):
     def _check_function_text(self, text: str, folder: Path) -> None:
         """Check text that is passed to a user's function, which may both read and write what it names."""
         if _URL.match(text):
-            is_database = re.match(r"(sqlite|postgres|mysql|mariadb|mssql|oracle)[\w+]*://", text)
+            is_database = re.match(r"(sqlite|duckdb|postgres|mysql|mariadb|mssql|oracle)[\w+]*://", text)
             self.database(text, folder) if is_database else self.url(text)
             return
         requested = Path(text if len(text) <= MAX_PATH else os.path.normpath(text))

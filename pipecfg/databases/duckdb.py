@@ -1,0 +1,207 @@
+"""A DuckDB file, which is open only during a transaction, since it takes one writing process."""
+
+import os
+import re
+import threading
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import polars as pl
+from sqlalchemy import URL, Connection, CursorResult, Row, create_engine
+
+from pipecfg.column import EMPTY, TEXT, type_name
+from pipecfg.databases.column_types import ColumnType, canonical_type
+from pipecfg.databases.database import Description, FetchedColumn, database_file
+from pipecfg.databases.duckdb_driver import OF_TABLE
+from pipecfg.databases.duckdb_types import column_type, fetch_batches, result_type, type_sql
+from pipecfg.databases.parameters import split_statements
+from pipecfg.databases.sqlite_schema import edit_table, mentions
+from pipecfg.databases.table_ids import TaggedTables
+from pipecfg.errors import DataError, Refused, UsageError
+from pipecfg.protocols import Sql, raise_if_late
+from pipecfg.security.confinement import guard
+
+_INSTALLS = re.compile(r"(force\s+)?install\b|update\s+extensions\b", re.IGNORECASE)
+_file_locks: dict[str, threading.RLock] = {}
+
+
+class DuckDb(TaggedTables):
+    id_definition = "bigint primary key default nextval('pipecfg_ids')"
+
+    @classmethod
+    @contextmanager
+    def connect(cls, url: URL, folder: Path, *, writes: bool) -> Iterator[Connection]:
+        """Open the file. Threads take turns at it, as DuckDB would fail the second of two writers."""
+        path = database_file(url.database, folder, writes=writes)
+        name = os.path.realpath(path) if path else ":memory:"
+        lock = _file_locks.setdefault(name, threading.RLock())
+        while not lock.acquire(timeout=0.05):
+            raise_if_late()
+        try:
+            engine = create_engine(url.set(database=name), connect_args={"read_only": not writes})
+            with engine.connect() as connection:
+                if not guard().confines:
+                    connection.exec_driver_sql("set file_search_path = ?", (str(folder.absolute()),))
+                yield connection
+        except Exception as error:
+            if str(error) == "Query interrupted":  # which DuckDB raises in place of what a signal's handler did
+                raise KeyboardInterrupt from None
+            if guard().confines and isinstance(getattr(error, "orig", error), duckdb.PermissionException):
+                raise Refused("over HTTP, DuckDB may use no other file, no URL and no extension") from None
+            raise
+        finally:
+            lock.release()
+
+    @staticmethod
+    def error_message(error: BaseException) -> str:
+        """Return the message without DuckDB's name for its kind, and without the SQL that it quotes."""
+        return " ".join(re.sub(r"^[A-Za-z ]+ Error: |\s+LINE \d+:.*", "", str(error), flags=re.DOTALL).split())
+
+    @cached_property
+    def _driver(self) -> duckdb.DuckDBPyConnection:
+        session = self.connection.connection
+        session.cursor()  # which begins the transaction
+        driver: duckdb.DuckDBPyConnection = session.driver
+        return driver
+
+    @cached_property
+    def _catalog(self) -> str:
+        return str(self.execute("select current_database()").scalar())
+
+    def quote_schema(self, schema: str) -> str:
+        """Name the file too where DuckDB could take the schema for a file, as with `raw` in raw.duckdb."""
+        is_ambiguous = schema.lower() in (self._catalog.lower(), "temp", "system")
+        return f"{self.quote(self._catalog)}." * is_ambiguous + self.quote(schema)
+
+    def bind(self, query: Sql) -> tuple[str, list[object]]:
+        if _INSTALLS.match(query.pieces[0]):
+            raise UsageError("a pipeline downloads no DuckDB extension; install it once with DuckDB itself")
+        return super().bind(query)
+
+    def _one_select(self, query: Sql) -> tuple[str, list[object]]:
+        """Bind a query. DuckDB would run any number of statements, a `commit` or a `copy` among them."""
+        statements = split_statements(query, ["duckdb"])
+        if len(statements) != 1:
+            raise UsageError("the query must be one statement", "query")
+        statement, values = self.bind(statements[0])
+        try:
+            self._driver.extract_statements(f"select * from ({statement}\n)")
+        except duckdb.ParserException:
+            self._driver.extract_statements(statement)  # for its own error
+            raise UsageError("the query must be one that gives rows, such as a SELECT", "query") from None
+        return statement, values
+
+    def bulk_types(self, query: Sql) -> list[tuple[str, ColumnType]]:
+        statement, values = self._one_select(query)
+        rows = self._driver.sql(statement, params=values)
+        return list(zip(rows.columns, map(result_type, rows.types), strict=True))
+
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Generator[Sequence[FetchedColumn], None, None]:
+        yield from fetch_batches(self._driver, *self._one_select(query))
+
+    def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
+        statement, values = self._one_select(query)
+        return self.execute(statement, *values), [kind for _, kind in self.bulk_types(query)]
+
+    def describe_query(self, query: Sql) -> Description:
+        return [(name, kind.certain_dtype) for name, kind in self.bulk_types(query)]
+
+    def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        if declared.dtype == TEXT and isinstance(value[0] if isinstance(value, list) else value, str):
+            text = f'cast({column} as varchar) collate "binary"' if operator != "=" else f"cast({column} as varchar)"
+            return Sql((f"{text} {'in' if operator == '=' else operator} ", ""), (value,))
+        return self.compared_exactly(column, declared, operator, value)
+
+    def _entries(self, kind: str, table: str) -> Sequence[Row[Any]]:
+        """Return what the catalog has on a table's columns, indexes and so on."""
+        return self.execute(f"select * from duckdb_{kind}() where {OF_TABLE}", *self.unquote(table)).all()
+
+    def definition(self, table: str) -> str:
+        return next((str(row.sql) for row in self._entries("tables", table)), "")
+
+    def column_types(self, table: str) -> dict[str, ColumnType]:
+        rows = self._driver.sql(f"select * from {table}")
+        columns = {row.column_name: row for row in self._entries("columns", table)}
+        return {
+            name: replace(
+                column_type(kind),
+                has_default=columns[name].column_default is not None,
+                generated=columns[name].is_generated,
+            )
+            for name, kind in zip(rows.columns, rows.types, strict=True)
+        }
+
+    def sql_type(self, name: str, dtype: pl.DataType) -> str:
+        if spelt := type_sql(dtype if dtype == EMPTY else canonical_type(dtype)):
+            return spelt
+        raise DataError(f"the database cannot hold '{name}', which is {type_name(dtype)}; make text of it first")
+
+    def lock_table(self, table: str) -> None:
+        """Do nothing: `connect` has locked the whole file."""
+
+    def create_table(self, table: str, types: Mapping[str, str], key: Sequence[str] = ()) -> None:
+        if self.id_definition in types.values():
+            self.execute("create sequence if not exists pipecfg_ids")
+        super().create_table(table, types, key)
+
+    def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
+        for batch in batches:
+            self._driver.register("pipecfg_batch", pl.DataFrame(batch).to_arrow(compat_level=pl.CompatLevel.newest()))
+            self.insert_from(table, names, "select * from pipecfg_batch")
+            self._driver.unregister("pipecfg_batch")
+
+    def advance_sequences(self, table: str, names: Sequence[str]) -> None:
+        for row in self._entries("columns", table):
+            if row.column_name in names and (call := re.fullmatch(r"nextval\(('.*')\)", row.column_default or "")):
+                highest = self.execute(f"select max({self.quote(row.column_name)}) from {table}").scalar()
+                if isinstance(highest, int) and highest > self.execute(f"select nextval({call[1]})").scalar_one():
+                    self.execute(f"select setval({call[1]}, {highest})")
+
+    def add_check(self, table: str, check: str) -> None:
+        schema, name = self.unquote(table)
+        query = f"select 1 from duckdb_constraints() where {OF_TABLE.replace('table_name', 'referenced_table')}"
+        if not self.execute(query, schema, name).first():  # a table that a foreign key refers to cannot be dropped
+            definition = f"{self.definition(table).rpartition(')')[0]}, {check})"
+            self._create_anew(table, definition, keeps_rows=True)
+
+    def widen_columns(self, table: str, types: Mapping[str, str]) -> None:
+        old = self.column_types(table)
+        # A float of 32 bits means the digits that it shows.
+        values = {name: f"cast({self.quote(name)} as varchar)" for name in types if old[name].dtype == pl.Float32}
+        self._create_anew(table, edit_table(self.definition(table), list(old), types, ()), values, keeps_rows=True)
+
+    def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
+        old = list(self.column_types(table))
+        changed = {name: sql_type for name, sql_type in types.items() if name not in unchanged}
+        dropped = [name for name in old if name not in types]
+        self._create_anew(table, edit_table(self.definition(table), old, changed, dropped), keeps_rows=False)
+
+    def _create_anew(
+        self, table: str, definition: str, values: Mapping[str, str] | None = None, *, keeps_rows: bool
+    ) -> None:
+        """Give a table another definition. DuckDB alters no column of a key, and none of a table with an index."""
+        old, [entry] = self._entries("columns", table), self._entries("tables", table)
+        indexes, triggers = self._entries("indexes", table), self._entries("triggers", table)
+        stored = [row.column_name for row in old if not row.is_generated]
+        if keeps_rows:
+            kept = ", ".join((values or {}).get(name) or self.quote(name) for name in stored)
+            self.execute(f"create temp table pipecfg_old_rows as select {kept} from {table}")
+        self.execute(f"drop table {table}")
+        # Its own text may not tell the schema from the file.
+        self.execute(re.sub(r'^CREATE TABLE (?:"[^"]*"|[^"(])+', lambda _: f"create table {table}", definition))
+        if keeps_rows:
+            self.insert_from(table, stored, "select * from pipecfg_old_rows")
+            self.execute("drop table pipecfg_old_rows")
+        names = self.column_types(table)
+        dropped = [row.column_name for row in old if row.column_name not in names]
+        comments = {f"column {table}.{self.quote(row.column_name)}": row for row in old if row.column_name in names}
+        for subject, row in {f"table {table}": entry, **comments}.items():
+            if row.comment is not None:
+                self.execute("comment on {} is '{}'".format(subject, row.comment.replace("'", "''")))
+        for row in (*(index for index in indexes if not mentions(index.sql, dropped)), *triggers):
+            self.execute(row.sql)
