@@ -161,13 +161,15 @@ class Distinct(Derived):
 class Join(Derived):
     """Rows follow the left table, then the right. The two share no column name, and paired keys have one type.
 
-    With `asof`, a left row meets only the last right row whose value is at or before its own.
+    With `asof`, a left row meets only the last right row whose value is at or before its own. With `nulls_match`,
+    a null key is a value like any other.
     """
 
     right: Plan
     keys: Sequence[tuple[str, str]]
     how: How
     asof: tuple[str, str] | None = None
+    nulls_match: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -58,6 +58,7 @@ class Source(ABC):
     partial = False  # only the head of its files has been read, so it may have more columns
     guesses = False  # its types and conventions are final only when every cell has been read
     is_fetched = False  # it holds its rows, so a scan costs little
+    is_columnar = False  # Polars reads it by itself: it knows its statistics, and reads columns again quickly
     made_of: tuple[Sequence[Any], object] | None = None  # the files and the settings that alone decide its rows
 
     @cached_property
@@ -71,6 +72,10 @@ class Source(ABC):
     def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
         return self.scan()
+
+    def stated_height(self) -> int | None:
+        """Return the number of rows, if the files state it."""
+        return None
 
     def shared_bytes(self) -> int:
         """Return the size of a source without `made_of`, if it is for other processes to read in `pieces`."""

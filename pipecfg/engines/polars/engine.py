@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 
@@ -14,7 +14,7 @@ from pipecfg.engines import default_variables
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.evaluation import Targets, as_needed, compute_as_needed
 from pipecfg.engines.polars.expressions.base import column, explain
-from pipecfg.engines.polars.operations import PolarsFrame, query, range_join, required_order, translate
+from pipecfg.engines.polars.operations import PolarsFrame, RowOrder, query, range_join, required_order, translate
 from pipecfg.expressions.tree import Column
 from pipecfg.formats.scans import running_query
 from pipecfg.protocols import TimedOut, deadline, stop_requests
@@ -101,32 +101,41 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
                 1,
             )
             continue
-        if isinstance(plan, Scan):
-            frame, order_columns, size = PolarsFrame(plan.source.scan_of(used[plan]), size=plan.source.size)
-            if plan.source.columns != plan.columns:  # another query has corrected them
-                raise SchemaChanged
-        elif isinstance(plan, Query | RangeJoin):  # which DuckDB computes from whole tables
-            tables = pl.collect_all(
-                [_pruned(rows[parent].frame, parent, used[parent]) for parent in plan.parents], engine="streaming"
-            )
-            result = query(plan, tables) if isinstance(plan, Query) else range_join(plan, *tables)
-            frame, order_columns, size = PolarsFrame(_padded(result, plan), size=int(result.estimated_size()))
-        elif isinstance(plan, Barrier):
-            frame, order_columns, size = rows[plan.parent]
-            frame = _barrier(frame, plan, used[plan] | set(plan.names), order_columns)
-        else:
-            frame, order_columns, _ = translate(plan, need[plan], *(rows[parent] for parent in plan.parents))
-            sizes = [rows[parent].size for parent in plan.parents]
-            size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
+        frame, order_columns, size, has_statistics = _operation(
+            plan, need[plan], used, [rows[parent] for parent in plan.parents]
+        )
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
         if weights[plan] > MAX_WEIGHT:
             frame, weights[plan] = frame.collect().lazy(), 1
-        elif consumers[plan] > 1:
+        elif consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar):
             frame = _cache(frame)
-        rows[plan] = PolarsFrame(frame, order_columns, size)
+        rows[plan] = PolarsFrame(frame, order_columns, size, has_statistics)
     return [rows[root].frame for root in roots]
+
+
+def _operation(
+    plan: Plan, need: RowOrder, used: Mapping[Plan, set[str]], parents: Sequence[PolarsFrame]
+) -> PolarsFrame:
+    if isinstance(plan, Scan):
+        frame = plan.source.scan_of(used[plan])
+        if plan.source.columns != plan.columns:  # another query has corrected them
+            raise SchemaChanged
+        return PolarsFrame(frame, size=plan.source.size, has_statistics=plan.source.is_columnar)
+    if isinstance(plan, Query | RangeJoin):  # which DuckDB computes from whole tables
+        inputs = [_pruned(rows.frame, parent, used[parent]) for rows, parent in zip(parents, plan.parents, strict=True)]
+        tables = pl.collect_all(inputs, engine="streaming")
+        result = query(plan, tables) if isinstance(plan, Query) else range_join(plan, *tables)
+        return PolarsFrame(_padded(result, plan), size=int(result.estimated_size()))
+    if isinstance(plan, Barrier):
+        frame, order_columns, size, _ = parents[0]
+        return PolarsFrame(_barrier(frame, plan, used[plan] | set(plan.names), order_columns), order_columns, size)
+    sizes = [rows.size for rows in parents]
+    size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
+    return translate(plan, need, *parents)._replace(
+        size=size, has_statistics=all(rows.has_statistics for rows in parents)
+    )
 
 
 def _pruned(frame: pl.LazyFrame, plan: Plan, used: set[str]) -> pl.LazyFrame:
@@ -139,7 +148,7 @@ def _padded(rows: pl.DataFrame, plan: Plan) -> pl.LazyFrame:
     return rows.lazy().with_columns(nulls).select(map(column, plan.columns))
 
 
-def _barrier(frame: pl.LazyFrame, plan: Plan, used: set[str], order_columns: Sequence[str]) -> pl.LazyFrame:
+def _barrier(frame: pl.LazyFrame, plan: Plan, used: set[str], order_columns: Collection[str]) -> pl.LazyFrame:
     """Pass the used columns through a step that Polars cannot see into. The others become nulls."""
     kept = frame.select(*(column(name) for name in plan.columns if name in used), *order_columns)
     nulls = (pl.lit(None, dtype).alias(name) for name, dtype in plan.columns.items() if name not in used)

@@ -5,10 +5,10 @@ beneath it number their inputs' rows instead, and are then free to hold the smal
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from enum import IntEnum
-from functools import reduce
-from typing import Any, Literal, NamedTuple
+from itertools import count
+from typing import Any, NamedTuple
 
 import polars as pl
 
@@ -26,14 +26,17 @@ from pipecfg.tables.plan import (
     Filter,
     Join,
     Plan,
+    Scan,
     Select,
     Sort,
     Union,
     spare_name,
 )
 
-MAX_NUMBERED = 4  # row numbers have 32 bits, and are compared as one of 128
+NUMBER_BITS, POSITION_BITS = 32, 128  # of a row's number, and of all of a joined row's numbers together
 ROW_NUMBER = "__pipecfg_number_"
+_LOOKUP_DEPTH = 2  # of joins within joined tables, that are searched for a unique key
+_numbers = count()
 
 
 class RowOrder(IntEnum):
@@ -46,17 +49,14 @@ class RowOrder(IntEnum):
 
 def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Counter[Plan]) -> dict[Plan, RowOrder]:
     """Return the row order that each plan must deliver. `plans` must list parents first."""
-    tables: dict[Plan, int] = {}  # how many numbered inputs it would have
+    numbered: dict[Plan, list[Plan]] = {}  # the inputs whose row numbers it would carry
     for plan in plans:
-        carried = (
-            plan.parents[:1] if isinstance(plan, Select | Filter | Barrier | Join) and plan.materialized is None else ()
-        )
-        carried = plan.parents if carried and isinstance(plan, Join) and plan.how in ("inner", "left") else carried
-        tables[plan] = sum(tables[parent] for parent in carried) or 1
+        carried = _ordering_parents(plan) if consumers[plan] == 1 and _can_number(plan) else ()
+        numbered[plan] = [table for parent in carried for table in numbered[parent]][: POSITION_BITS + 1] or [plan]
     required = dict.fromkeys(plans, RowOrder.NONE) | dict.fromkeys(roots, RowOrder.SORTED)
     for plan in reversed(plans):
         if required[plan] == RowOrder.NUMBERED and (
-            consumers[plan] > 1 or tables[plan] > MAX_NUMBERED or not _can_number(plan)
+            numbered[plan] == [plan] or sum(_bits(numbered[plan])) > POSITION_BITS
         ):
             required[plan] = RowOrder.SORTED
         if plan.materialized is None:
@@ -65,7 +65,35 @@ def required_order(plans: Sequence[Plan], roots: Sequence[Plan], consumers: Coun
     return required
 
 
+def _ordering_parents(plan: Plan, depth: int = _LOOKUP_DEPTH) -> Sequence[Plan]:
+    """Return the parents whose order shows in the plan's. A joined table's does not if a row has one match at most."""
+    if isinstance(plan, Join) and not plan.asof and plan.how not in ("right", "full"):
+        keys = {theirs for _, theirs in plan.keys}
+        is_lookup = plan.how in ("semi", "anti") or (depth > 0 and _is_unique(plan.right, keys, depth - 1))
+        return plan.parents[:1] if is_lookup else plan.parents
+    return plan.parents
+
+
+def _bits(tables: Collection[Plan]) -> list[int]:
+    """Return how many bits the row numbers of each table take. Its rows are counted only if room is short."""
+    if len(tables) * NUMBER_BITS <= POSITION_BITS:
+        return [NUMBER_BITS] * len(tables)
+    return [NUMBER_BITS if (rows := _most_rows(table)) is None else max(rows.bit_length(), 1) for table in tables]
+
+
+def _most_rows(plan: Plan) -> int | None:
+    while plan.materialized is None and (
+        isinstance(plan, Select | Filter | Barrier) or (isinstance(plan, Join) and len(_ordering_parents(plan)) == 1)
+    ):
+        plan = plan.parent
+    if plan.materialized is not None:
+        return plan.materialized.height
+    return plan.source.stated_height() if isinstance(plan, Scan) else None
+
+
 def _can_number(plan: Plan) -> bool:
+    if plan.materialized is not None:
+        return False
     if isinstance(plan, Join):
         return plan.how in ("inner", "left", "semi", "anti") and not plan.asof
     return isinstance(plan, Select | Filter | Barrier) and not _is_order_sensitive(plan)
@@ -85,8 +113,12 @@ def _required_of_parents(plan: Plan, need: RowOrder) -> list[RowOrder]:
         case Aggregate():
             return [RowOrder.NUMBERED if need and plan.keys else RowOrder.NONE]
         case Sort():
-            return [RowOrder.SORTED if need and not _has_no_ties(plan) else RowOrder.NONE]
-        case Join(asof=None, how="semi" | "anti"):
+            return [
+                RowOrder.SORTED
+                if need and not _is_unique(plan.parent, {key.column for key in plan.keys})
+                else RowOrder.NONE
+            ]
+        case Join() if len(_ordering_parents(plan)) == 1:
             return [need, RowOrder.NONE]
         case Select() | Filter() | Barrier() | Join(asof=None) | Union() | Explode():
             return [need] * len(plan.parents)
@@ -95,16 +127,14 @@ def _required_of_parents(plan: Plan, need: RowOrder) -> list[RowOrder]:
     return [RowOrder.SORTED] * len(plan.parents)
 
 
-def _has_no_ties(sort: Sort) -> bool:
-    """Return whether the sort keys include all the keys of an aggregate or distinct beneath it."""
-    names, plan = {key.column for key in sort.keys}, sort.parent
-    while isinstance(plan, Select | Filter | Barrier):
+def _is_unique(plan: Plan, names: set[str], depth: int = _LOOKUP_DEPTH) -> bool:
+    """Return whether no two rows are equal in these columns, which hold all the keys of an aggregate or distinct."""
+    while isinstance(plan, Select | Filter | Barrier | Join):
+        if isinstance(plan, Join) and len(_ordering_parents(plan, depth)) > 1:
+            return False
         if isinstance(plan, Select):
-            names = {
-                expression.name
-                for name, expression in plan.outputs.items()
-                if name in names and isinstance(expression, Column)
-            }
+            values = (plan.outputs[name] for name in names & plan.outputs.keys())
+            names = {value.name for value in values if isinstance(value, Column)}
         plan = plan.parent
     return isinstance(plan, Aggregate | Distinct) and names >= set(plan.keys)
 
@@ -113,12 +143,15 @@ class PolarsFrame(NamedTuple):
     """A lazy frame, with what is known of its row order and size."""
 
     frame: pl.LazyFrame
-    order_columns: tuple[str, ...] = ()  # the columns that tell the rows' order, if they do not stand in it
+    order_columns: Mapping[
+        str, Plan
+    ] = {}  # if the rows are not in order: the columns that tell it, and what they number
     size: int | None = None  # roughly, in bytes, of the largest table that they come from
+    has_statistics: bool = False  # Polars knows how large its tables are, and orders the joins by itself
 
 
 def translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
-    frame, order_columns, _ = parents[0]
+    frame, order_columns = parents[0][:2]
     match plan:
         case plans.Select():
             carried = {name: Column(pl.UInt32(), name) for name in order_columns}
@@ -165,30 +198,26 @@ def _translate_ordered(plan: Plan, ordered: bool, *parents: pl.LazyFrame) -> pl.
 
 def _join(plan: Join, need: RowOrder, left: PolarsFrame, right: PolarsFrame) -> PolarsFrame:
     left_keys, right_keys = ([column(name) for name in names] for names in zip(*plan.keys, strict=True))
+    on: dict[str, Any] = {
+        "left_on": left_keys,
+        "right_on": right_keys,
+        "how": plan.how,
+        "nulls_equal": plan.nulls_match,
+    }
     if plan.how in ("semi", "anti"):
         in_order = need and not left.order_columns
-        frame = left.frame.join(
-            right.frame,
-            left_on=left_keys,
-            right_on=right_keys,
-            how=plan.how,
-            maintain_order="left" if in_order else "none",
-        )
+        frame = left.frame.join(right.frame, **on, maintain_order="left" if in_order else "none")
         return PolarsFrame(frame, left.order_columns)
-    side: Any = "auto" if need == RowOrder.SORTED else _build_side(left, right)
+    if need == RowOrder.SORTED:
+        return PolarsFrame(_unseen(left.frame).join(right.frame, **on, coalesce=False, maintain_order="left_right"))
+    side = _build_side(left, right)
     if need == RowOrder.NUMBERED:
-        left, right = _with_row_numbers(left, "left"), _with_row_numbers(right, "right")
-    order: Literal["left_right", "none"] = "left_right" if need == RowOrder.SORTED else "none"
-    frame = (_unseen(left.frame) if need == RowOrder.SORTED else left.frame).join(
-        right.frame,
-        left_on=left_keys,
-        right_on=right_keys,
-        how=plan.how,
-        coalesce=False,
-        maintain_order=order,
-        build_side=side,
-    )
-    return PolarsFrame(frame, left.order_columns + right.order_columns)
+        left = _with_row_numbers(left, plan.parent)
+        right = _with_row_numbers(right, plan.right) if len(_ordering_parents(plan)) > 1 else right
+    # Polars would reorder the joins so that one of several keys is used alone, which may pair nearly all rows.
+    frame = _unseen(left.frame) if len(plan.keys) > 1 else left.frame
+    frame = frame.join(right.frame, **on, coalesce=False, maintain_order="none", build_side=side)
+    return PolarsFrame(frame, {**left.order_columns, **right.order_columns})
 
 
 def _unseen(left: pl.LazyFrame) -> pl.LazyFrame:
@@ -217,23 +246,26 @@ def range_join(plan: plans.RangeJoin, left: pl.DataFrame, right: pl.DataFrame) -
 
 def _build_side(left: PolarsFrame, right: PolarsFrame) -> Any:
     """Choose the join side to hold in memory. Left to itself, Polars would buffer much of both to find out."""
-    if left.size is None or right.size is None:
+    if left.size is None or right.size is None or (left.has_statistics and right.has_statistics):
         return "auto"
     return "force_right" if right.size * 3 < left.size else "force_left" if left.size * 3 < right.size else "auto"
 
 
-def _with_row_numbers(rows: PolarsFrame, side: str) -> PolarsFrame:
-    frame, order_columns = rows[:2] if rows.order_columns else (rows.frame.with_row_index(ROW_NUMBER), (ROW_NUMBER,))
-    return PolarsFrame(
-        frame.rename({name: name + side for name in order_columns}), tuple(name + side for name in order_columns)
-    )
+def _with_row_numbers(rows: PolarsFrame, plan: Plan) -> PolarsFrame:
+    if rows.order_columns:
+        return rows
+    name = f"{ROW_NUMBER}{next(_numbers)}"
+    return PolarsFrame(rows.frame.with_row_index(name), {name: plan})
 
 
-def _aggregate_in_row_order(plan: plans.Aggregate, frame: pl.LazyFrame, order_columns: tuple[str, ...]) -> pl.LazyFrame:
-    wide = pl.UInt64() if len(order_columns) <= 2 else pl.UInt128()
-    position = reduce(
-        lambda high, low: high * 2**32 + low, (pl.col(name).fill_null(0).cast(wide) for name in order_columns)
-    )
+def _aggregate_in_row_order(
+    plan: plans.Aggregate, frame: pl.LazyFrame, order_columns: Mapping[str, Plan]
+) -> pl.LazyFrame:
+    bits = _bits(order_columns.values())
+    wide = pl.UInt64() if sum(bits) <= 64 else pl.UInt128()
+    position, *lower = (pl.col(name).fill_null(0).cast(wide) for name in order_columns)
+    for number, width in zip(lower, bits[1:], strict=True):
+        position = position * 2**width + number
     outputs = {**plan.outputs, ROW_NUMBER: AggregateCall(wide, "min", (Column(wide, ROW_NUMBER),))}
     groups = compiler.aggregate(frame.with_columns(position.alias(ROW_NUMBER)), plan.keys, outputs, ordered=False)
     return groups.sort(ROW_NUMBER).drop(ROW_NUMBER)

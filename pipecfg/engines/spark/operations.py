@@ -124,7 +124,8 @@ def _join(plan: Join, left: SparkFrame, right: SparkFrame) -> SparkFrame:
     right = _with_new_names(right)  # the two may be one table
     if plan.asof:
         return _asof_join(plan, left, right)
-    return _join_on([(ours, "=", theirs) for ours, theirs in plan.keys], plan.how, left, right)
+    sign = "<=>" if plan.nulls_match else "="
+    return _join_on([(ours, sign, theirs) for ours, theirs in plan.keys], plan.how, left, right)
 
 
 def _join_on(tests: Sequence[tuple[str, str, str]], how: plans.How, left: SparkFrame, right: SparkFrame) -> SparkFrame:

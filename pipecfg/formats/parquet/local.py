@@ -46,6 +46,7 @@ class ParquetSource(Source):
         self.label, self._files = label, [ParquetFile(file) for file in files]
         self._stacked = StackedSchema(label, files, [self._schema(file) for file in self._files], options)
         self.columns = dict(self._stacked.columns)
+        self.is_columnar = not any(part.arrow for part in self._files)
         for name in set.intersection(*(part.categorical for part in self._files)):
             if self.columns.get(name) == TEXT:
                 labels = [partial(part.categories, name) for part in self._files]
@@ -59,6 +60,9 @@ class ParquetSource(Source):
     def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         self._stacked.refuse_renamed(self, used)
         return self.scan()
+
+    def stated_height(self) -> int:
+        return sum(part.height for part in self._files)
 
     def pieces(self, names: Sequence[str], size: int | None, wanted: Predicate = lambda: None) -> list[Piece] | None:
         self._stacked.refuse_renamed(self, names)

@@ -13,6 +13,7 @@ from pipecfg.sql.query.joins import (
     QueryState,
     apply_filters,
     decorrelate,
+    equi_join,
     find_all,
     inner_join,
     strip_suffixes,
@@ -20,13 +21,13 @@ from pipecfg.sql.query.joins import (
 )
 from pipecfg.tables import plan as plans
 from pipecfg.tables.combining import sorted_by
-from pipecfg.tables.plan import Distinct, Filter, Join, Limit, Order, Plan, Select
+from pipecfg.tables.plan import Distinct, Filter, Limit, Order, Plan, Select
 
 
 def build_plan(state: QueryState, select: BoundSelect, domain: Domain | None = None) -> tuple[Plan, list[Column]]:
     """Return the plan and its column for each output. With a domain, evaluate the SELECT for each domain row."""
     plan = inner_join(state, [domain.plan, *select.sources] if domain else select.sources, select.conditions)
-    domain_keys = [plan.column(domain.key)] if domain else []
+    domain_keys = list(domain.keys) if domain else []
     values = [_partition_windows(value, domain_keys) for value in select.post_group_expressions()]
     if select.keys is not None:
         plan, values = _group(state, plan, select.keys, values, domain, select.stages)
@@ -94,9 +95,19 @@ def _group(
         aggregate: Column(aggregate.type, name) for aggregate, name in zip(aggregates, results, strict=True)
     }
     if domain and not keys:  # an aggregate over no rows still gives a row
-        plan, key = plans.Aggregate(plan, [domain.key], results), state.unique_name("combination")
-        totals = Select(plan, {key: plan.column(domain.key), **plan.kept(results)})
-        plan = Join(domain.plan, totals, [(domain.key, key)], "left")
+        plan, copies = (
+            plans.Aggregate(plan, domain.names, results),
+            {state.unique_name(key.name): key for key in domain.keys},
+        )
+        totals = Select(plan, {**copies, **plan.kept(results)})
+        plan = equi_join(
+            state,
+            domain.plan,
+            totals,
+            zip(domain.keys, map(totals.column, copies), strict=True),
+            "left",
+            nulls_match=True,
+        )
         counts = [
             aggregate
             for aggregate in aggregates

@@ -6,12 +6,21 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipecfg.column import EMPTY, INTEGER, TEXT
-from pipecfg.expressions.functions import aggregate_call, call, row_number_over
+from pipecfg.column import EMPTY, FLOAT, INTEGER, TEXT
+from pipecfg.expressions.functions import call, row_number_over
 from pipecfg.expressions.signatures import MIRRORED
-from pipecfg.expressions.tree import Call, Column, Expression, SortKey, Window, referenced_columns, walk, with_children
+from pipecfg.expressions.tree import (
+    Call,
+    Column,
+    Expression,
+    SortKey,
+    children,
+    referenced_columns,
+    walk,
+    with_children,
+)
 from pipecfg.tables.combining import shared_type, stacked, widen
-from pipecfg.tables.plan import Aggregate, Filter, How, Join, Plan, RangeJoin, Select
+from pipecfg.tables.plan import Aggregate, Distinct, Filter, How, Join, Plan, RangeJoin, Select
 
 
 @dataclass
@@ -104,12 +113,23 @@ def conjuncts(condition: Expression) -> list[Expression]:
 def apply_filters(state: QueryState, plan: Plan, conditions: Sequence[Expression]) -> Plan:
     """Filter the plan by the conditions. Those with subqueries come last, so that they see fewer rows."""
     nested = [predicate for predicate in conditions if find_all([predicate], SubqueryCall)]
-    for stage in ([predicate for predicate in conditions if predicate not in nested], nested):
-        if stage:
-            wider, tests = decorrelate(state, plan, stage)
-            kept = Filter(wider, call("and", *tests) if len(tests) > 1 else tests[0])
-            plan = kept if wider is plan else Select(kept, plan.kept())
-    return plan
+    plan = _filter(state, plan, [predicate for predicate in conditions if predicate not in nested])
+    for predicate in nested:
+        if isinstance(predicate, SubqueryCall) and predicate.semi_join:
+            plan = predicate.semi_join(plan, predicate.arguments)
+    return _filter(state, plan, [predicate for predicate in nested if not _is_semi_join(predicate)])
+
+
+def _filter(state: QueryState, plan: Plan, conditions: Sequence[Expression]) -> Plan:
+    if not conditions:
+        return plan
+    wider, tests = decorrelate(state, plan, conditions)
+    kept = Filter(wider, call("and", *tests) if len(tests) > 1 else tests[0])
+    return kept if wider is plan else Select(kept, plan.kept())
+
+
+def _is_semi_join(condition: Expression) -> bool:
+    return isinstance(condition, SubqueryCall) and condition.semi_join is not None
 
 
 def inner_join(state: QueryState, sources: Sequence[Plan], conditions: Sequence[Expression]) -> Plan:
@@ -117,7 +137,11 @@ def inner_join(state: QueryState, sources: Sequence[Plan], conditions: Sequence[
     remaining = list(conditions)
 
     def push_filters(plan: Plan) -> Plan:
-        ready = [predicate for predicate in remaining if _can_evaluate(predicate, plan)]
+        ready = [
+            test
+            for test in remaining
+            if all(_can_evaluate(part, plan) for part in (children(test) if _is_semi_join(test) else [test]))
+        ]
         remaining[:] = [predicate for predicate in remaining if predicate not in ready]
         return apply_filters(state, plan, ready)
 
@@ -165,17 +189,18 @@ def outer_join(state: QueryState, left: Plan, right: Plan, conditions: Sequence[
     return plan
 
 
-def equi_join(state: QueryState, left: Plan, right: Plan, pairs: Iterable[KeyPair], how: How) -> Plan:
+def equi_join(
+    state: QueryState, left: Plan, right: Plan, pairs: Iterable[KeyPair], how: How, nulls_match: bool = False
+) -> Plan:
     """Join on pairs of equal expressions, each widened to a common type."""
     left_keys, right_keys = [], []
     for left_key, right_key in pairs:
         dtype = shared_type([("one key", left_key.type), ("the other", right_key.type)], "cast one of them to join")
         left_keys.append(widen(left_key, INTEGER if dtype == EMPTY else dtype))
         right_keys.append(widen(right_key, left_keys[-1].type))
-    keys = [(state.unique_name("key"), state.unique_name("key")) for _ in left_keys]
-    left = Select(left, left.kept() | {name: value for (name, _), value in zip(keys, left_keys, strict=True)})
-    right = Select(right, right.kept() | {name: value for (_, name), value in zip(keys, right_keys, strict=True)})
-    return Join(left, right, keys, how)
+    (left, ours), (right, theirs) = state.add_columns(left, left_keys), state.add_columns(right, right_keys)
+    keys = dict.fromkeys((one.name, other.name) for one, other in zip(ours, theirs, strict=True))
+    return Join(left, right, list(keys), how, nulls_match=nulls_match)
 
 
 def range_join(
@@ -237,12 +262,16 @@ def _equi_keys(conditions: Iterable[Expression], left: Plan, right: Plan) -> dic
 class Domain:
     """The distinct combinations of outer values that a correlated subquery is evaluated for, all at once.
 
-    `key` numbers them, which lets nulls be matched too. The outer rows have that number as `outer_key`.
+    Its `keys` tell them apart, and the outer rows have the same values as `outer_keys`. Nulls match there.
     """
 
     plan: Plan
-    key: str
-    outer_key: str
+    keys: Sequence[Column]
+    outer_keys: Sequence[Column]
+
+    @property
+    def names(self) -> list[str]:
+        return [key.name for key in self.keys]
 
 
 @dataclass(frozen=True)
@@ -250,11 +279,13 @@ class SubqueryCall(Call):
     """A subquery in an expression.
 
     Its arguments are the outer values that it knows as `correlated`, then the values that it is compared with. `join`
-    returns the plan with the joins that the subquery needs, and the subquery's value.
+    returns the plan with the joins that the subquery needs, and the subquery's value. `semi_join` returns the rows for
+    which it is true, where one join does that.
     """
 
     correlated: tuple[str, ...]
     join: Callable[[Plan, Domain | None, Sequence[Column]], tuple[Plan, Expression]]
+    semi_join: Callable[[Plan, Sequence[Expression]], Plan] | None = None
 
 
 def decorrelate(state: QueryState, plan: Plan, values: Sequence[Expression]) -> tuple[Plan, list[Expression]]:
@@ -279,9 +310,11 @@ def decorrelate(state: QueryState, plan: Plan, values: Sequence[Expression]) -> 
 def _domain(state: QueryState, plan: Plan, correlated: dict[str, Column]) -> tuple[Plan, Domain | None]:
     if not correlated:
         return plan, None
-    plan, [row] = state.add_columns(plan, [row_number_over(())])
-    plan, [first] = state.add_columns(
-        plan, [Window(INTEGER, aggregate_call("min", [row], "min"), tuple(correlated.values()))]
-    )
-    key = state.unique_name("combination")
-    return plan, Domain(Select(Filter(plan, call("=", row, first)), {key: first, **correlated}), key, first.name)
+    # A float's copy forgets how it was written, since 2.4 and 2.40 are one value here, and not two codes.
+    floats = {name: state.unique_name(name) for name, column in correlated.items() if column.type == FLOAT}
+    copies = {copy: Column(FLOAT, correlated[name].name) for name, copy in floats.items()}
+    outer_copies = {state.unique_name(copy): column for copy, column in copies.items()}
+    plan = Select(plan, plan.kept() | outer_copies) if copies else plan
+    others = {name: column for name, column in correlated.items() if name not in floats}
+    rows = Distinct(Select(plan, correlated | copies), [*others, *copies])
+    return plan, Domain(rows, list(map(rows.column, rows.keys)), [*others.values(), *map(plan.column, outer_copies)])

@@ -19,6 +19,7 @@ from pipecfg.sql.query.joins import (
     QueryState,
     SubqueryCall,
     equi_join,
+    find_all,
     inner_join,
     is_inequality,
     range_join,
@@ -74,9 +75,9 @@ def bind_subquery(
         return SubqueryCall(dtype, "a subquery", tuple(outer.used), correlated, partial(_scalar, state, select))
     pairs = zip(subjects, select.outputs, strict=True)
     compared = [unify([bind_node(item, scope), Column(value.type, name)], "in")[0] for item, (name, value) in pairs]
-    test = SubqueryCall(
-        BOOLEAN, "a subquery", (*outer.used, *compared), correlated, partial(_any, state, select, operator)
-    )
+    is_lookup = operator == "=" and not correlated and not find_all(compared, SubqueryCall)
+    join, semi_join = partial(_any, state, select, operator), partial(_among, state, select) if is_lookup else None
+    test = SubqueryCall(BOOLEAN, "a subquery", (*outer.used, *compared), correlated, join, semi_join)
     return call("not", test) if is_all else test
 
 
@@ -93,10 +94,16 @@ def _join_aggregates(
 ) -> tuple[Plan, list[Column]]:
     """Join aggregates of the subquery's rows to the plan. With a domain, they are null where it has no rows."""
     results = {state.unique_name("total"): aggregate for aggregate in aggregates}
-    totals = Aggregate(rows, [domain.key] if domain else [], results)
-    keys = [(plan.column(domain.outer_key), totals.column(domain.key))] if domain else []
-    joined = equi_join(state, plan, totals, keys, "left" if keys else "cross")
-    return Select(joined, joined.kept([*plan.columns, *results])), list(map(joined.column, results))
+    return _join_columns(state, plan, Aggregate(rows, domain.names if domain else [], results), domain, list(results))
+
+
+def _join_columns(
+    state: QueryState, plan: Plan, rows: Plan, domain: Domain | None, names: Sequence[str]
+) -> tuple[Plan, list[Column]]:
+    """Add these columns of `rows`, which has one row, or at most one for each of the domain's."""
+    keys = list(zip(domain.outer_keys, domain.keys, strict=True)) if domain else []
+    joined = equi_join(state, plan, rows, keys, "left" if keys else "cross", nulls_match=True)
+    return Select(joined, joined.kept([*plan.columns, *names])), list(map(joined.column, names))
 
 
 def _exists(
@@ -123,10 +130,21 @@ def _scalar(
     state: QueryState, select: BoundSelect, plan: Plan, domain: Domain | None, _: Sequence[Column]
 ) -> PlanAndValue:
     rows, [value] = build_plan(state, select, domain)
+    if domain and select.keys == []:
+        rows = Select(rows, rows.kept(domain.names) | {(name := state.unique_name("total")): value})
+        plan, [only] = _join_columns(state, plan, rows, domain, [name])
+        return plan, only
     plan, [first, count] = _join_aggregates(state, plan, rows, domain, aggregate_by_name("first", value), count_rows())
     if select.keys != [] and select.limit not in (0, 1):
         state.scalar_subquery_checks.append(Select(Filter(plan, call(">", count, literal(1))), {"rows": count}))
     return plan, first if first.type == value.type else coerce(first, value.type)
+
+
+def _among(state: QueryState, select: BoundSelect, plan: Plan, compared: Sequence[Expression]) -> Plan:
+    """Return the rows for which `x IN (…)` is true."""
+    rows, outputs = build_plan(state, select)
+    pairs = ((value, coerce(output, value.type)) for value, output in zip(compared, outputs, strict=True))
+    return equi_join(state, plan, rows, pairs, "semi")
 
 
 def _any(
@@ -139,12 +157,13 @@ def _any(
     counts = count_rows(), aggregate_by_name("count", values[0])
     plan, [count, non_null, *bounds] = _join_aggregates(state, plan, rows, domain, *counts, *ends)
     if operator == "=":
-        outer_keys = [*compared, *([plan.column(domain.outer_key)] if domain else [])]
-        inner_keys = {
-            state.unique_name("value"): value for value in [*values, *([rows.column(domain.key)] if domain else [])]
-        }
-        options = Distinct(Select(rows, inner_keys), list(inner_keys))
-        plan = equi_join(state, plan, options, zip(outer_keys, options.kept().values(), strict=True), "left")
+        outer_keys = [*compared, *(domain.outer_keys if domain else ())]
+        inner_keys = {state.unique_name("value"): value for value in [*values, *(domain.keys if domain else ())]}
+        options: Plan = Distinct(Select(rows, inner_keys), list(inner_keys))
+        for name in list(inner_keys)[: len(values)]:
+            options = Filter(options, call("not", call("is_null", options.column(name))))
+        keys = zip(outer_keys, options.kept().values(), strict=True)
+        plan = equi_join(state, plan, options, keys, "left", nulls_match=True)
         found = call("not", call("is_null", plan.column(next(iter(inner_keys)))))
     else:
         found = call("or", *(call(operator, compared[0], bound) for bound in bounds))

@@ -1,5 +1,6 @@
 from datetime import date, timedelta
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 from random import Random
 
@@ -100,8 +101,43 @@ def test_equalities_in_where_spare_the_cross_product(query):
     plan = Planner({name: InMemory(frame) for name, frame in shop().items()}, lenient=False).plan(
         parse_query(Sql((query,)))
     )
-    crossed = [each.right for each in to_compute(plan) if isinstance(each, Join) and each.how == "cross"]
-    assert all(getattr(each.parent, "keys", None) == [] for each in crossed)  # only a subquery's one row of totals
+    crossed = [node.right for node in to_compute(plan) if isinstance(node, Join) and node.how == "cross"]
+    assert all(getattr(right, "keys", None) == [] for right in crossed)  # only a subquery's one row of totals
+
+
+@pytest.mark.parametrize(
+    "values",
+    [[2.5, None, 2.5, float("nan"), -0.0, 0.0], [[1], None, [1], [], [None], [2]], [None] * 6],
+    ids=["floats", "lists", "nulls"],
+)
+def test_a_subquery_is_correlated_by_any_value(values, project):
+    query = """select id, (select count(*) from t as o where o.x is not distinct from t.x) as alike,
+        id in (select id from t as o where o.x is not distinct from t.x and id > 1) as found from t"""
+    compare(project, " ".join(query.split()), {"t": pl.DataFrame({"id": range(6), "x": values})})
+
+
+def test_a_subquery_compares_numbers_that_are_spelt_in_two_ways(project):
+    (project.folder / "t.csv").write_text("id,price\n1,2.4\n2,2.40\n3,3.5\n")
+    query = "select id, (select count(*) from t as o where o.price > t.price and o.id > 0 limit 1) as n from t"
+    exists = "select id from t where exists (from t as o where o.price * 2 > t.price + 3.6)"
+    assert project.json(config(exists, {"t": "read: t.csv"})) == [{"id": 1}, {"id": 2}]
+    assert [row["n"] for row in project.json(config(query, {"t": "read: t.csv"}))] == [1, 1, 0]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+@pytest.mark.parametrize("seed", range(3))
+def test_groups_of_many_joined_tables_come_in_order_of_first_appearance(seed, suffix, project):
+    pick, names = Random(seed).choices, "abcdef"
+    tables = {n: pl.DataFrame({f"{n}_key": pick(range(4), k=9), n: pick(range(3), k=9)}) for n in names}
+    for name, frame in tables.items():
+        getattr(frame, f"write_{suffix}")(project.folder / f"{name}.{suffix}")
+    joins = " ".join(f"join {right} on {left}_key = {right}_key" for left, right in pairwise(names))
+    query = f"select b, e, f, count(*) as n from a {joins} group by b, e, f"
+    expected = tables["a"]
+    for name in names[1:]:
+        expected = expected.join(tables[name], left_on="a_key", right_on=f"{name}_key", maintain_order="left_right")
+    found = project.json(config(query, {name: f"read: {name}.{suffix}" for name in names}))
+    assert found == expected.group_by("b", "e", "f", maintain_order=True).len("n").to_dicts()
 
 
 @pytest.mark.parametrize("query", queries("answers.sql"))

@@ -273,6 +273,8 @@ def select(frame: pl.LazyFrame, columns: Mapping[str, Expression]) -> pl.LazyFra
     """Return exactly these columns, for the same rows in the same order."""
     compiler = ExpressionCompiler(TempColumns("row"))
     values = [compiler.compile(expression).alias(name) for name, expression in columns.items()]
+    if all(isinstance(expression, Column) for expression in columns.values()):
+        return frame.select(values)  # through which Polars still knows a file's statistics, and can reorder joins
     # with_columns stretches a constant over the rows, where select would give one row.
     return compiler.temp_columns.add_to(frame).with_columns(values).select(map(column, columns))
 
