@@ -22,6 +22,7 @@ from pipecfg.protocols import EngineName, EngineSettings, Function, Table
 from pipecfg.run.resources import Factory, Wait
 from pipecfg.run.runner import Keep, Runner, new_run
 from pipecfg.run.state import Cache, Host, Run
+from pipecfg.run.threads import MAX_PARALLEL
 from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import Secrets
 from pipecfg.spec.document import read_text
@@ -68,8 +69,15 @@ class PipelineContext:
         engine: EngineName | None = None,
         history: bool | int = False,
         cache: bool = False,
+        parallel: int | None = None,
+        keep_going: bool | None = None,
     ) -> None:
-        """`config` is a path, YAML text or a mapping. `environment` and `engine` override what it declares."""
+        """`config` is a path, YAML text or a mapping.
+
+        `environment`, `engine`, `parallel` and `keep_going` override what it declares.
+        """
+        if parallel is not None and not (isinstance(parallel, int) and 1 <= parallel <= MAX_PARALLEL):
+            raise ValueError(f"parallel is a whole number from 1 to {MAX_PARALLEL:,}, not {parallel!r}")
         if engine not in (None, *get_args(EngineName)):
             raise ValueError(f"engine is {' or '.join(map(repr, get_args(EngineName)))}, not {engine!r}")
         if isinstance(config, str) and _is_yaml(config):
@@ -79,6 +87,7 @@ class PipelineContext:
         self.reloads_from = path if path and path.is_file() else None  # a pipe can be read only once
         self.host = Host(run_pipeline=_run_subpipeline, new_cache=_new_cache, cache_tables=cache)
         self.host.engine = EngineSettings(engine) if engine else None
+        self.host.parallel, self.host.keep_going = parallel, keep_going
         self.history = bool(history)
         self.keep = Keep()
         self._queued_id = None if isinstance(history, bool) else history  # of a run in history, to carry out
@@ -153,6 +162,7 @@ class PipelineContext:
         """Check, then run. Each job's first step gets `input`.
 
         With `jobs`, run these and those that they depend on. With `only`, have the effects of these jobs alone.
+        A name that ends in `+` adds the jobs downstream.
         With `resume`, finish the last failed run; "repeat" also makes the calls again whose outcome is in doubt.
         """
         __tracebackhide__ = True
@@ -215,6 +225,7 @@ class PipelineContext:
 
     def _execute(self, input: object, selection: Selection, resume: Resume, wait: Wait | None = None) -> View:
         self._reload()
+        self.host.run_load = partial(_run_load, repeat=resume == "repeat")
         first = self._latest = self._new_run(wait)
         runs: list[Run] = []
 
@@ -299,6 +310,12 @@ def _attempts(run: Run, *functions: Any) -> "Attempts":
     from pipecfg.state.attempts import Attempts
 
     return Attempts(run.config, run.environment.overrides, *functions)
+
+
+def _run_load(
+    run: Run, whole: CompiledPipeline, selected: CompiledPipeline, input: object, execute: Any, *, repeat: bool
+) -> None:
+    _attempts(run, None, execute).load(run, whole, selected, input, repeat)
 
 
 def _is_yaml(text: str) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from types import TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,13 @@ class ConfigError(PipelineError):
         return any(fault.refused for fault in self.faults)
 
 
+class Outcome(NamedTuple):
+    """How a job has ended."""
+
+    status: str  # succeeded, failed, unfinished or not run
+    reason: str = ""
+
+
 class StepError(PipelineError):
     """A step failed. `input`, `arguments` and `rows` (the bad ones, if any) are there for debugging."""
 
@@ -89,9 +96,16 @@ class StepError(PipelineError):
         self.full_traceback: TracebackType | None = None  # of the cause, with the frames of libraries
         self.number = 0  # of the step, in the order of the run
         self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
+        self.others: list[StepError] = []  # of further jobs, under `parallel` or `keep_going`
+        self.outcomes: dict[str, Outcome] = {}  # of each job, likewise
 
     def __str__(self) -> str:
-        return str(self.fault)
+        return "\n".join(str(error.fault) for error in self.failures)
+
+    @property
+    def failures(self) -> list["StepError"]:
+        """This one and the `others`, in the order of their jobs."""
+        return [self, *self.others]
 
     def __reduce__(self) -> tuple[Any, ...]:
         details = {name: _picklable(partial(self.details.get, name)) for name in ("input", "rows")}
@@ -120,6 +134,12 @@ class StepError(PipelineError):
     @property
     def rows(self) -> Any:
         return self.details.get("rows")
+
+
+def headlines(error: BaseException) -> list[str]:
+    """Return the first line of an error's message, or of each failure that it stands for."""
+    failures = error.failures if isinstance(error, StepError) else [error]
+    return [str(failure).partition("\n")[0] for failure in failures]
 
 
 class UsageError(PipelineError):

@@ -52,6 +52,11 @@ class Table(ABC):
 
     @property
     @abstractmethod
+    def is_lazy(self) -> bool:
+        """Whether each use of its rows would compute them, since they are not in memory."""
+
+    @property
+    @abstractmethod
     def names(self) -> list[str]:
         """The column names."""
 

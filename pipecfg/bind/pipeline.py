@@ -20,7 +20,7 @@ from pipecfg.storage.locations import Location
 
 
 class Selection(NamedTuple):
-    """Which jobs to run, by their names or by globs; None for all."""
+    """Which jobs to run, by their names or by globs, with `+` for those downstream too; None for all."""
 
     jobs: tuple[str, ...] | None = None
     only: bool = False  # the jobs whose results they name then have no effects, and no others run
@@ -124,11 +124,13 @@ class CompiledPipeline:
             return self
         wanted, faults = set[str](), []
         for pattern in selection.jobs:
+            with_downstream = pattern.endswith("+") and pattern not in self.jobs
+            pattern = pattern.removesuffix("+") if with_downstream else pattern
             found = [pattern] if pattern in self.jobs else fnmatch.filter(self.jobs, pattern)
             if not found and self.jobs:
                 problem = f"no job matches '{pattern}'" if "*" in pattern else f"there is no job '{pattern}'"
                 faults.append(self.config.document.fault(None, str(UsageError(problem, pattern, self.jobs))))
-            wanted.update(found)
+            wanted.update(self._with_downstream(found) if with_downstream else found)
         jobs = self._with_upstream(wanted, lambda job: job.results_from if selection.only else job.depends_on)
         left_out = {result: name for name, job in self.jobs.items() if name not in jobs for result in job.stores}
         muted = jobs.keys() - wanted if selection.only else set()
@@ -144,6 +146,12 @@ class CompiledPipeline:
             return takewhile(job.name.__ne__, self.jobs) if job.sees_store else job.results_from
 
         return replace(self, jobs=self._with_upstream(names, looked_at))
+
+    def _with_downstream(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
+        for job in self.jobs.values():
+            found.update([] if found.isdisjoint(job.depends_on) else [job.name])
+        return found
 
     def _with_upstream(
         self, names: Iterable[str], upstream: Callable[[BoundJob], Iterable[str]]

@@ -93,7 +93,7 @@ class Strategy:
     @cached_property
     def sees_store(self) -> bool:
         """Whether it may look at any stored result, which a declared strategy would have to name."""
-        return not self.traits.declared and any(map(_takes_context, self.signature))
+        return not self.traits.declared and any(map(takes_context, self.signature))
 
     @cached_property
     def needs_spark(self) -> bool:
@@ -120,7 +120,7 @@ class Strategy:
             elif parameter.name in self.parameters:
                 value = named.pop(parameter.name, parameter.default)
             else:
-                value = context if _takes_context(parameter) else spark_workers(context.pending.engine).spark()
+                value = context if takes_context(parameter) else spark_workers(context.pending.engine).spark()
             if parameter.kind is Parameter.POSITIONAL_ONLY:
                 positional.append(value)
             else:
@@ -170,7 +170,7 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
     parameters = {
         parameter.name: parameter
         for parameter in signature
-        if not (_takes_context(parameter) or _takes_spark_session(parameter))
+        if not (takes_context(parameter) or _takes_spark_session(parameter))
     }
     locations = {
         name: part
@@ -220,7 +220,7 @@ def _input_parameter(parameters: Mapping[str, Parameter]) -> Parameter | None:
     return next((parameter for parameter in parameters.values() if parameter.default is None), None)
 
 
-def _takes_context(parameter: Parameter) -> bool:
+def takes_context(parameter: Parameter) -> bool:
     kind = parameter.annotation
     return kind is StepContext or kind is StrategyContext or kind == StepContext | None
 

@@ -156,6 +156,10 @@ def tables_in(value: object) -> list[Table]:
     return found
 
 
+def is_computed(value: object) -> bool:
+    return all(table.computed for table in tables_in(value))
+
+
 class View(Mapping[str, Any]):
     """A read-only mapping of the run's values, as the user's code gets them.
 

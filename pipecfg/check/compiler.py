@@ -248,6 +248,8 @@ def _check_nested(run: Run, step: RunningStep, input: object) -> object:
         faults = ConfigError([*pipeline.faults, *pipeline.missing])
         kind = Refused if faults.refused else UsageError if pipeline.faults else NotFound
         raise kind(f"{name} has faults:\n{faults}")
+    if pipeline.incremental_steps:
+        return None
     may_end_anywhere = pipeline.follows_flow or any(
         inner_step.strategy.traits.ends_run for inner_step in pipeline.steps()
     )
@@ -262,9 +264,23 @@ def _run_nested(run: Run, step: RunningStep, input: object) -> object:
     run.listeners.append(SimpleNamespace(after_step=partial(outer.listeners.emit, "after_inner_step")))
     pipeline = compile_pipeline(run, input)
     pipeline.raise_faults(*pipeline.missing)
+    run.limit, run.keeps_going = outer.limit, outer.keeps_going
+
+    def execute(run: Run, pipeline: CompiledPipeline, input: object) -> None:
+        Runner(run, pipeline, Keep(every_result=False), muted=step.call.muted).execute(input)
+
+    if pipeline.incremental_steps:
+        if outer.loads and outer.loads.is_within_target:
+            raise UsageError("a config with 'incremental' cannot come after another load's rows; give it its own job")
+        if run.host.keeps_state and run.host.run_load:
+            selected = replace(pipeline, muted=set(pipeline.jobs)) if step.call.muted else pipeline
+            run.host.run_load(run, pipeline, selected, input, execute)
+        else:
+            execute(run, pipeline, input)
+        return None  # its marks have moved, so a step that failed on the new rows would never get them again
     if outer.journal:
         run.path = (outer.journal.key_of(step.call),)
         outer.journal.attach(run, pipeline, step.call)
     run.loads = outer.loads if outer.loads and outer.loads.is_within_target else None
-    Runner(run, pipeline, Keep(every_result=False), muted=step.call.muted).execute(input)
+    execute(run, pipeline, input)
     return run.store.last_result

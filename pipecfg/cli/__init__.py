@@ -3,7 +3,7 @@
 import atexit
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -12,8 +12,11 @@ import click
 
 from pipecfg import __version__
 from pipecfg.bind.tracebacks import user_traceback
-from pipecfg.errors import ConfigError, PipelineError, StepError, UsageError
-from pipecfg.text import escape_unprintable
+from pipecfg.errors import ConfigError, Outcome, PipelineError, StepError, UsageError
+from pipecfg.text import escape_unprintable, truncate
+
+_STATUSES = ("succeeded", "failed", "unfinished", "not run")
+_SHOWN_SUCCESSES = 10
 
 
 class ErrorHandlingGroup(click.Group):
@@ -33,8 +36,7 @@ class ErrorHandlingGroup(click.Group):
                 click.echo(f"{len(error.faults)} faults", err=True)
             ctx.exit(2)
         except StepError as error:
-            place = {"file": error.file, "line": error.line, "job": error.job, "step": error.step}
-            _print_error(f"{error}\n{error.frames}".rstrip(), **place)
+            print_failures(error)
             ctx.exit(1)
         except PipelineError as error:
             _print_error(str(error))
@@ -61,6 +63,29 @@ def debugging() -> Iterator[None]:
             _print_error(str(error))
             pdb.post_mortem(frames)
         raise
+
+
+def print_failures(error: StepError) -> None:
+    for failure in error.failures:
+        place = {"file": failure.file, "line": failure.line, "job": failure.job, "step": failure.step}
+        _print_error(f"{failure.fault}\n{failure.frames}".rstrip(), **place)
+    print_outcomes(error.outcomes)
+
+
+def print_outcomes(outcomes: Mapping[str, Outcome]) -> None:
+    """Print how jobs side by side have ended: a line for those that share a status and a reason."""
+    if write_record := getattr(sys.stderr, "write_record", None):  # each success has had its record
+        for job, (status, reason) in outcomes.items():
+            if status != "succeeded":
+                write_record("error", f"{status}: {reason or job}", job=job, status=status)
+        return
+    groups: dict[Outcome, list[str]] = {}
+    for job, outcome in sorted(outcomes.items(), key=lambda entry: _STATUSES.index(entry[1].status)):
+        groups.setdefault(outcome, []).append(job)
+    for (status, reason), jobs in groups.items():
+        shown = _SHOWN_SUCCESSES if status == "succeeded" else len(jobs)
+        names = ", ".join(jobs[:shown]) + (f" and {len(jobs) - shown:,} more" if len(jobs) > shown else "")
+        click.echo(escape_unprintable(f"{status:10} {names}{f': {truncate(reason, 100)}' if reason else ''}"), err=True)
 
 
 def _ignore_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:

@@ -107,8 +107,8 @@ def marks(
     file: Path, name: str | None, reset: bool, job: str | None, settings: tuple[str, ...], env_file: Path | None
 ) -> None:
     """Show what each target of a pipeline's loads has had. NAME limits that to a job or a target."""
+    from pipecfg.state.marks.locks import config_lock
     from pipecfg.state.marks.report import Report
-    from pipecfg.state.marks.store import loads_lock
 
     if name and job:
         raise click.UsageError("give either a NAME or --job")
@@ -117,7 +117,7 @@ def marks(
         pipeline.raise_faults()
         run.pending = DryWork()  # so that no resource creates its tables
         try:
-            with loads_lock(home_of(pc.config.folder), pc.config.key) if reset else nullcontext():
+            with config_lock(home_of(pc.config.folder), pc.config.key) if reset else nullcontext():
                 found = Report(run, pipeline, name or job)
                 lines = [f"cleared {counting(found.reset(), 'mark')}"] if reset else found.lines()
         except UsageError as error:

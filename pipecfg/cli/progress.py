@@ -4,10 +4,10 @@ import io
 import json
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import UTC, datetime
-from threading import Lock
+from threading import Lock, get_ident
 from typing import Any, Self, TextIO
 
 import click
@@ -16,37 +16,55 @@ from pipecfg.bind.pipeline import BoundJob
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.context import PipelineContext
-from pipecfg.errors import PipelineError
-from pipecfg.protocols import Table
-from pipecfg.run.events import NOT_CACHED, Event, summarize
+from pipecfg.errors import Outcome, PipelineError
+from pipecfg.protocols import Table, current_step
+from pipecfg.run.events import NOT_CACHED, Event, JobsEvent, summarize
 from pipecfg.run.to_json import to_json
 from pipecfg.spec.model import JobSpec
 from pipecfg.text import counting
 
+SHOWN_JOBS = 10  # of those that are running
+
 
 @contextmanager
-def log_to_stderr(pc: PipelineContext, *, verbose: bool = False) -> Iterator[None]:
-    """Send logs, and whatever a step prints, to standard error, with secrets masked."""
+def log_to_stderr(
+    pc: PipelineContext, *, verbose: bool = False, names_jobs: Callable[[], bool] = bool
+) -> Iterator[None]:
+    """Send logs, and whatever a step prints, to standard error, with secrets masked.
+
+    While `names_jobs` is true, a line from a step's own code is written whole, after the name of its job.
+    """
 
     class MaskedStream:
         def __init__(self, stream: TextIO) -> None:
-            self._stream = stream
+            self.stream, self.unfinished = stream, dict[tuple[int, str], str]()  # by thread and job
 
         def write(self, text: str) -> int:
-            return self._stream.write(pc.secrets.mask(text))
+            if not (names_jobs() and (step := current_step.get())):
+                return self.stream.write(pc.secrets.mask(text))
+            *lines, rest = pc.secrets.mask(self.unfinished.pop(key := (get_ident(), step.job), "") + text).split("\n")
+            self.unfinished.update({key: rest} if rest else {})
+            for line in lines:
+                self.write_line(line, job=step.job)
+            return len(text)
+
+        def write_line(self, line: str, level: int = logging.INFO, **place: str) -> None:
+            name = logging.getLevelName(level).lower()
+            if write_record := getattr(self.stream, "write_record", None):  # under --log-format json
+                write_record(name, line, **place)
+                return
+            job, kind = f"{place['job']}: " if "job" in place else "", f"{name}: " if level > logging.INFO else ""
+            line = line.replace("\n", f"\n{job}") if names_jobs() else line
+            self.stream.write(f"{job}{kind}{line}\n")
 
         def __getattr__(self, name: str) -> Any:
-            return getattr(self._stream, name)
+            return getattr(self.stream, name)
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if write_record := getattr(sys.stderr, "write_record", None):  # under --log-format json
-                place = {name: getattr(record, name) for name in ("job", "step") if hasattr(record, name)}
-                write_record(record.levelname.lower(), pc.secrets.mask(self.format(record)), **place)
-                return
-            level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
-            job = f"{record.job}: " if hasattr(record, "job") else ""
-            print(f"{job}{level}{self.format(record)}", file=sys.stderr)
+            origin = record if hasattr(record, "job") or not names_jobs() else current_step.get()
+            place = {name: getattr(origin, name) for name in ("job", "step") if hasattr(origin, name)}
+            stream.write_line(pc.secrets.mask(self.format(record)), record.levelno, **place)
 
     stream: Any = MaskedStream(sys.stderr)
     logger, handler = logging.getLogger("pipecfg"), Handler()
@@ -59,20 +77,33 @@ def log_to_stderr(pc: PipelineContext, *, verbose: bool = False) -> Iterator[Non
     finally:
         logging.root.removeHandler(handler)
         logger.setLevel(level)
+        for (_, job), rest in list(stream.unfinished.items()):
+            stream.write_line(rest, job=job)
+
+
+def _say(line: str, level: str = "info", **fields: object) -> None:
+    """Write a line of progress in one piece, since other threads may write too."""
+    stream = getattr(sys.stderr, "stream", sys.stderr)
+    if write_record := getattr(stream, "write_record", None):
+        write_record(level, line, **fields)
+    else:
+        stream.write(f"{line}\n")
 
 
 class ProgressReporter:
-    """Prints a line for each job that is known to have succeeded. On a terminal, it also shows the running step."""
+    """Prints a line for each job that is known to have succeeded. On a terminal, it also shows the running steps."""
 
     reads_no_rows = True  # so a read may leave out what the next steps have no use for
 
-    def __init__(self, *, verbose: bool) -> None:
-        self.last_job = ""
-        self.write_messages: list[str] = []
+    def __init__(self, mask: Callable[[str], str], *, verbose: bool) -> None:
+        self.succeeded: list[str] = []
         self.jobs_ending_in_write: set[str] = set()
-        self._verbose = verbose
-        self._skipped: object = None
-        self._writes = False  # the latest step
+        self._mask, self._verbose = mask, verbose
+        self._places: dict[str, int] = {}  # of the jobs, if they run side by side
+        self._wrote: list[tuple[str, str]] = []  # each message with its job
+        self._skipped: dict[str, object] = {}  # by job
+        self._writes: dict[str, bool] = {}  # whether each job's latest step does
+        self._running: dict[str, str] = {}  # the step of each job
         self._spinner: Any = None
         self._printed: set[str] = set()
 
@@ -91,28 +122,47 @@ class ProgressReporter:
             for line in self.write_messages:
                 click.echo(line, err=True)
 
+    def is_side_by_side(self) -> bool:
+        return bool(self._places)
+
+    def _place(self, job: str) -> int:
+        return self._places.get(job, len(self._places))
+
+    @property
+    def last_job(self) -> str:
+        return max(reversed(self.succeeded), key=self._place, default="")
+
+    @property
+    def write_messages(self) -> list[str]:
+        return [line for _, line in sorted(self._wrote, key=lambda entry: self._place(entry[0]))]
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        """Those of the jobs that have succeeded side by side."""
+        return dict.fromkeys(filter(set(self.succeeded).__contains__, self._places), Outcome("succeeded"))
+
+    def before_jobs(self, event: JobsEvent) -> None:
+        self._places = {name: place for place, name in enumerate(event.jobs)}
+
     def before_step(self, event: Event) -> None:
         self.jobs_ending_in_write.discard(event.job)
-        self._writes = bool(event.strategy and event.strategy.writes and event.strategy.traits.passes_on)
-        if self._spinner:
-            from rich.text import Text
-
-            self._spinner.update(Text(f"{event.job}: {event.step}"))
+        self._writes[event.job] = bool(event.strategy and event.strategy.writes and event.strategy.traits.passes_on)
+        self._show(event.job, event.step)
         if self._verbose:
             description = f": {event.spec.options['description']}" if "description" in event.spec.options else ""
-            print(f"{event.job}: {event.step} (line {event.spec.line}){description}", file=sys.stderr)
-            print(f"  in:  {summarize(event.raw_input)}", file=sys.stderr)
+            self._print(f"{event.job}: {event.step} (line {event.spec.line}){description}")
+            self._print_detail(event, f"in:  {summarize(event.raw_input)}")
 
     def after_step(self, event: Event) -> None:
         if self._verbose:
-            print(f"  out: {summarize(event.raw)}", file=sys.stderr)
-        if self._writes and self._skipped is not event.spec:
+            self._print_detail(event, f"out: {summarize(event.raw)}")
+        if self._writes.get(event.job) and self._skipped.get(event.job) is not event.spec:
             self.jobs_ending_in_write.add(event.job)
 
     def on_skip(self, event: Event) -> None:
-        self._skipped = event.spec
+        self._skipped[event.job] = event.spec
         if self._verbose:
-            print(f"{event.job}: {event.step} is skipped", file=sys.stderr)
+            self._print(f"{event.job}: {event.step} is skipped")
 
     def on_cache(self, event: Event) -> None:
         subject = event.job if isinstance(event.spec, JobSpec) else f"{event.job}: {event.step}"
@@ -124,20 +174,42 @@ class ProgressReporter:
             line = f"{subject} runs: {event.reason}" if self._verbose else ""
         if line and (self._verbose or line not in self._printed):
             self._printed.add(line)
-            print(line, file=sys.stderr)
+            self._print(line)
 
     def after_write(self, event: Event) -> None:
         rows = "" if event.rows is None else f" ({counting(event.rows, 'row')})"
-        self.write_messages.append(f"wrote {event.target}{rows}")
+        self._wrote.append((event.job, f"wrote {event.target}{rows}"))
 
     def after_job(self, event: Event) -> None:
-        self.last_job = event.job
+        self.succeeded.append(event.job)
         rows = event.raw.known_rows if isinstance(event.raw, Table) else event.rows
         line = f"ok  {event.job}" + ("" if rows is None else f" ({counting(rows, 'row')})")
-        if write_record := getattr(sys.stderr, "write_record", None):
-            write_record("info", line, job=event.job, status="succeeded", rows=rows)
-        else:
-            print(line, file=sys.stderr)
+        self._print(line, job=event.job, status="succeeded", rows=rows)
+        self._show(event.job, None)
+
+    def after_failed_job(self, event: Event) -> None:
+        if event.error:
+            self._print(f"failed  {event.job}", "warning", job=event.job)
+        self._show(event.job, None)
+
+    def _show(self, job: str, step: str | None) -> None:
+        """Have the terminal show that a job is at this step, or has ended."""
+        if not self._spinner or not (step or self._places):
+            return
+        from rich.text import Text
+
+        self._running.pop(job, None) if self._places else self._running.clear()
+        self._running.update({job: step} if step else {})
+        running = list(self._running.items())
+        lines = [f"{job}: {step}" for job, step in sorted(running[-SHOWN_JOBS:], key=lambda pair: self._place(pair[0]))]
+        more = [f"and {len(running) - SHOWN_JOBS:,} more"] if len(running) > SHOWN_JOBS else []
+        self._spinner.update(Text("\n  ".join([*lines, *more])))
+
+    def _print(self, line: str, level: str = "info", **fields: object) -> None:
+        _say(self._mask(line), level, **fields)
+
+    def _print_detail(self, event: Event, line: str) -> None:
+        self._print(f"{event.job}:   {line}" if self._places else f"  {line}")
 
 
 class JsonLog(io.TextIOBase):

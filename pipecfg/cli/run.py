@@ -12,7 +12,7 @@ import click
 
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.signature import Strategy, takes_sql
-from pipecfg.cli import debugging
+from pipecfg.cli import debugging, print_outcomes
 from pipecfg.cli.options import (
     complete_job_name,
     complete_strategy_name,
@@ -27,6 +27,7 @@ from pipecfg.context import PipelineContext
 from pipecfg.errors import UsageError
 from pipecfg.protocols import EngineName
 from pipecfg.run.runner import Keep
+from pipecfg.run.threads import MAX_PARALLEL
 from pipecfg.spec.document import Document
 from pipecfg.spec.model import Config, JobSpec, StepSpec
 from pipecfg.spec.scalars import parse_scalar
@@ -41,7 +42,7 @@ from pipecfg.spec.scalars import parse_scalar
     multiple=True,
     metavar="NAME",
     shell_complete=complete_job_name,
-    help="Run only the jobs of this name or glob, and those that they depend on.",
+    help="Run only the jobs of this name or glob, and those that they depend on. NAME+ adds those downstream.",
 )
 @click.option(
     "--only",
@@ -54,6 +55,13 @@ from pipecfg.spec.scalars import parse_scalar
 @click.option(
     "--repeat", is_flag=True, help="As --resume, but call functions again, and steps whose outcome is in doubt."
 )
+@click.option(
+    "--parallel",
+    type=click.IntRange(1, MAX_PARALLEL),
+    metavar="N",
+    help="Run up to N jobs at once, if they do not depend on one another.",
+)
+@click.option("--keep-going", is_flag=True, help="Let a failure stop only the jobs that depend on it.")
 @environment_options
 @result_options
 @click.option("--engine", type=click.Choice(get_args(EngineName)), help="Compute tables with this, whatever FILE says.")
@@ -70,6 +78,8 @@ def run(
     only: tuple[str, ...],
     resume: bool,
     repeat: bool,
+    parallel: int | None,
+    keep_going: bool,
     settings: tuple[str, ...],
     env_file: Path | None,
     input: object,
@@ -94,7 +104,15 @@ def run(
 
     def make_context() -> PipelineContext:
         environment, history = environment_overrides(settings, env_file), bool(file) and not no_history
-        return PipelineContext(config, environment=environment, engine=engine, history=history, cache=cache or watch)
+        return PipelineContext(
+            config,
+            environment=environment,
+            engine=engine,
+            history=history,
+            cache=cache or watch,
+            parallel=parallel,
+            keep_going=keep_going or None,
+        )
 
     def run_once(pc: PipelineContext) -> None:
         with debugging() if debug else nullcontext():
@@ -111,7 +129,8 @@ def run(
 def run_and_show(
     pc: PipelineContext, input: object, format: str | None, verbose: bool = False, **selection: Any
 ) -> None:
-    with pc, ProgressReporter(verbose=verbose) as progress, log_to_stderr(pc, verbose=verbose):
+    progress = ProgressReporter(pc.secrets.mask, verbose=verbose)
+    with pc, progress, log_to_stderr(pc, verbose=verbose, names_jobs=progress.is_side_by_side):
         pc.hook(progress)
         pc.keep = Keep(every_result=False, rows_of_last=None if format else PREVIEW_ROWS)
         pc.execute(input, **selection)
@@ -122,6 +141,7 @@ def run_and_show(
         click.echo(pc.secrets.mask(preview(result)))
     for line in progress.write_messages:
         click.echo(line, err=bool(format) or hasattr(sys.stderr, "write_record"))
+    print_outcomes(progress.outcomes)
 
 
 @click.command()

@@ -13,6 +13,7 @@ import click
 
 from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.user_modules import UserModules
+from pipecfg.cli import print_failures
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, PipelineError, StepError
 from pipecfg.run.events import Event
@@ -112,9 +113,10 @@ class WatchLoop:
             before = self._file_states(self._inputs) | before
             pc.hook(self)
             self._run_and_record(run, pc)
+        except StepError as error:
+            print_failures(error)
         except PipelineError as error:
-            message = f"{error}\n{error.frames}".rstrip() if isinstance(error, StepError) else str(error)
-            click.echo("\n".join(map(escape_unprintable, message.split("\n"))), err=True)
+            click.echo("\n".join(map(escape_unprintable, str(error).split("\n"))), err=True)
         return before
 
     def _run_and_record(self, run: Callable[[PipelineContext], None], pc: PipelineContext) -> None:

@@ -54,13 +54,19 @@ class PlanEvent(NamedTuple):
     computed: Callable[[], Iterable[StepSpec]]  # those steps
 
 
+class JobsEvent(NamedTuple):
+    """The start of jobs that may run side by side, or go on after a failure. Their events then come in any order."""
+
+    jobs: list[str]  # in the order in which they would run alone
+
+
 class Listeners(list[object]):
     wait: Callable[[Awaitable[Any]], Any]  # for those that are async
 
     def emit_error(self, error: StepError) -> None:
         self.emit("on_error", Event(error.spec, error=error))
 
-    def emit(self, name: str, event: Event | PlanEvent) -> None:
+    def emit(self, name: str, event: Event | PlanEvent | JobsEvent) -> None:
         for listener in self:
             method = getattr(listener, name, None)
             if method and (answer := method(event)) is not None and isawaitable(answer):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
+from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.scope import Unknown
 from pipecfg.errors import UsageError
 from pipecfg.protocols import Increment, Table, Validator
@@ -44,8 +45,9 @@ def check_incremental(action: Action, call: StepCall, *, incremental: Any) -> An
     output = action(call.doubted(Reachability.MAY_FAIL) if column is None else call)  # an inbox may be empty
     if not call.step.binding and call.spec.job == call.spec.name:
         raise UsageError("'incremental' is an option of the step that reads, not of its job", "incremental")
-    if call.run.outer_job:
-        raise UsageError("'incremental' cannot be in a config that runs as a step; `include` its job", "incremental")
+    if call.run.outer_job and not any(step.binding and _may_take_rows(step) for step in call.run.steps()):
+        problem = "a config that runs as a step must itself write what 'incremental' gives"
+        raise UsageError(f"{problem}; move the write into it, or `include` its job", "incremental")
     if column is None and not (call.step.binding and call.step.strategy.reads and call.step.strategy.traits.lazy):
         raise UsageError("`incremental: files` goes with a `read` of files", "incremental")
     if column and isinstance(output, Table) and not output.open and call.run.host.keeps_state:
@@ -53,6 +55,10 @@ def check_incremental(action: Action, call: StepCall, *, incremental: Any) -> An
 
         find_column(column, dict.fromkeys(output.names))
     return output
+
+
+def _may_take_rows(step: BoundStep) -> bool:
+    return not step.is_incremental and (step.strategy.has_effects or step.strategy.runs_config)
 
 
 def with_mark(call: StepCall, mark: object, increment: Increment | None) -> StepCall:

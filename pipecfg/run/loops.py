@@ -14,14 +14,13 @@ from pipecfg.protocols import Table, TimedOut, Validator
 from pipecfg.run.options import replayable
 from pipecfg.run.state import Action, Reachability, RunningStep, StepCall
 from pipecfg.run.store import Store
-from pipecfg.run.threads import in_parallel
+from pipecfg.run.threads import MAX_PARALLEL, in_parallel
 from pipecfg.spec.templates import Placeholder, path_prefixes
 from pipecfg.storage.locations import as_loop
 
 if TYPE_CHECKING:
     from pipecfg.tables.combining import LazyStack
 
-MAX_PARALLEL = 1_000
 MAX_CHECKED_ITEMS = 50  # a longer list is checked once, with an unknown item
 ITEMS = " items"  # their key among a step's names, which no template can spell
 

@@ -1,4 +1,4 @@
-"""Runs a compiled pipeline: its jobs in order or along a flow, and then its `finally`."""
+"""Runs a compiled pipeline: its jobs in order, side by side or along a flow, and then its `finally`."""
 
 import logging
 import signal
@@ -10,22 +10,26 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.scope import Environment
 from pipecfg.bind.user_modules import UserModules
-from pipecfg.bind.values import tables_in
+from pipecfg.bind.values import is_computed, tables_in
 from pipecfg.engines import to_install
-from pipecfg.errors import ConfigError, StepError
+from pipecfg.errors import ConfigError, StepError, headlines
 from pipecfg.protocols import EngineSettings, Stop, Table, TimedOut, deadline, run_ends
 from pipecfg.run.events import Event
 from pipecfg.run.options import replayable, run_eagerly, with_options
 from pipecfg.run.resources import Resources, Wait
 from pipecfg.run.state import Action, Host, Run, RunningStep, StepCall, call_outside_steps
 from pipecfg.run.steps import run_step
+from pipecfg.run.threads import Limit
 from pipecfg.spec.model import Config
+
+if TYPE_CHECKING:
+    from pipecfg.run.jobs import Scheduler
 
 
 class Keep(NamedTuple):
@@ -75,12 +79,14 @@ class Runner:
         self._used = {name for job in pipeline.jobs.values() for name in job.uses}  # computed only as far as needed
         self._stopped = False
         self._unconfirmed: deque[_Finished] = deque()
+        self._scheduler: Scheduler | None = None  # of the latest attempt, unless the jobs simply run in order
 
     def execute(self, input: object) -> None:
         run = self.run
         if advice := to_install(run.pending.engine):
             raise ConfigError([run.config.document.fault(None, advice)])
         run.left_out = self.pipeline.left_out
+        self._apply_settings()
         if run.host.cache_tables:
             run.pending.cache = run.cache
         with _under_way(), _sigterm_unwinds() if self.pipeline.finally_ or run.resources else nullcontext():
@@ -95,6 +101,17 @@ class Runner:
             with _sigterm_deferred():
                 self._clean_up(input)
 
+    def _apply_settings(self) -> None:
+        """The program's settings overrule the config's. One that runs as a step has the outer run's to start from."""
+        run, host, options = self.run, self.run.host, self.pipeline.options
+        if host.substitute:  # stand-ins take the steps in order
+            return
+        parallel, keep_going = (None, None) if run.outer_job else (host.parallel, host.keep_going)
+        if parallel := parallel or cast(int | None, options.get("parallel")):
+            run.limit = Limit(parallel, run.limit)
+        settings = keep_going, options.get("keep_going"), run.keeps_going
+        run.keeps_going = bool(next(setting for setting in settings if setting is not None))
+
     def _run_attempts(self, input: object) -> None:
         settings = self.run.config.sections.get("execution")
         if settings:
@@ -106,6 +123,10 @@ class Runner:
         store = self.run.store
         store.roll_back(call.number)
         self._unconfirmed.clear()
+        is_apart = (self.run.limit.size or 1) > 1 or self.run.keeps_going
+        if is_apart and len(self.pipeline.jobs) > 1 and not self.pipeline.config.flow:
+            self._run_apart(call.previous)
+            return
         try:
             try:
                 if self.pipeline.follows_flow:
@@ -122,9 +143,17 @@ class Runner:
                 store.roll_back(error.number)
                 # Only then: an interrupt may have cut any of the pending writes short.
                 for _, event, number in self._unconfirmed:
-                    if _is_computed(event.raw) and number < error.number:
+                    if is_computed(event.raw) and number < error.number:
                         self.run.listeners.emit("after_job", event)
             raise
+
+    def _run_apart(self, input: object) -> None:
+        from pipecfg.run.jobs import Scheduler
+
+        frees = not (self.keep.every_result or self.run.loads)
+        self._scheduler = Scheduler(self.run, self.pipeline, self._schedule, muted=self.muted, frees=frees)
+        self._scheduler.execute(input)
+        self._stopped = self._scheduler.has_stopped
 
     def _run_in_order(self, input: object) -> None:
         store, jobs = self.run.store, list(self.pipeline.jobs.values())
@@ -153,30 +182,30 @@ class Runner:
         store.put(name, output)
         store.last_job = name
         if last or not (self.pipeline.follows_flow or name in self._used):
-            self._schedule(job, output, last=last)
+            self._schedule(self.run, job, output, last=last)
         rows = output.known_rows if isinstance(output, Table) else None
-        event = Event(job.spec, None if _is_computed(output) else output, rows=rows)
+        event = Event(job.spec, None if is_computed(output) else output, rows=rows)
         self._unconfirmed.append(_Finished(job, event, store.stored_at[name]))
         self._confirm()
 
-    def _schedule(self, job: BoundStep, output: object, *, last: bool) -> None:
+    def _schedule(self, run: Run, job: BoundStep, output: object, *, last: bool) -> None:
         if tables := tables_in(output):
-            with RunningStep(StepCall(self.run, job, None)):
+            with RunningStep(StepCall(run, job, None)):
                 for table in tables:
                     table.schedule(None if self.keep.every_result else self.keep.rows_of_last if last else 0)
 
     def _compute_the_rest(self) -> None:
         """Compute the results that a later job might have needed, but did not."""
         for job, event, _ in reversed(self._unconfirmed):
-            if not _is_computed(event.raw):
-                self._schedule(job, event.raw, last=event.job == self.run.store.last_job)
+            if not is_computed(event.raw):
+                self._schedule(self.run, job, event.raw, last=event.job == self.run.store.last_job)
             self.run.pending.flush()
         self.run.pending.flush()
         self._confirm()
 
     def _confirm(self) -> None:
         """Announce the jobs that can no longer fail."""
-        while self._unconfirmed and not self.run.pending.actions and _is_computed(self._unconfirmed[0].event.raw):
+        while self._unconfirmed and not self.run.pending.actions and is_computed(self._unconfirmed[0].event.raw):
             self.run.listeners.emit("after_job", self._unconfirmed.popleft().event)
 
     def _clean_up(self, input: object) -> None:
@@ -192,8 +221,8 @@ class Runner:
         run = self.run
         run.pending.discard()
         try:
-            if isinstance(error, StepError):
-                run.listeners.emit_error(error)
+            for failure in self._all_failures(error):
+                run.listeners.emit_error(failure)
             self._run_finally(input, error)
         except StepError as second:
             run.listeners.emit_error(second)
@@ -201,11 +230,21 @@ class Runner:
         finally:
             run.resources.close(error)
 
+    def _all_failures(self, error: BaseException) -> list[StepError]:
+        """Return the failure of each job, and have the error that ends the run tell of them all."""
+        failures = self._scheduler.failures() if self._scheduler else []
+        if not isinstance(error, StepError):
+            return failures
+        if self._scheduler:
+            error.others = [failure for failure in failures if failure is not error]
+            error.outcomes = self._scheduler.outcomes()
+        return error.failures
+
     def _run_finally(self, input: object, error: BaseException | None) -> None:
         if job := self.pipeline.finally_:
             environment = self.run.environment
             status = "succeeded" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
-            reason = environment.secrets.mask(str(error)).partition("\n")[0] if status == "failed" else None
+            reason = environment.secrets.mask("; ".join(headlines(error))) if isinstance(error, Exception) else None
             try:
                 # It runs again after a resumed run, unless it is part of a step that has succeeded.
                 run = self.run
@@ -218,10 +257,6 @@ class Runner:
                     variables.run(run_eagerly, run_step, StepCall(run, job, input, muted=self.muted))
             except Stop:
                 self.run.pending.flush()
-
-
-def _is_computed(value: object) -> bool:
-    return all(table.computed for table in tables_in(value))
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import Refused, UsageError
 from pipecfg.protocols import EngineName, EngineSettings, Validator
 from pipecfg.run.failures import Attempts, OnFailure, Policy, at_least
+from pipecfg.run.loops import Parallel
 from pipecfg.run.state import Run, RunningStep, StepCall
 from pipecfg.run.timeout import Seconds
 from pipecfg.security.confinement import guard
@@ -51,6 +52,8 @@ class Execution(TypedDict, total=False):
     memory: Annotated[str, Validator(size_in_bytes)]
     timeout: Seconds
     max_retries: Annotated[int, at_least(0, "'max_retries'")]
+    parallel: Parallel
+    keep_going: bool
 
 
 class ErrorHandling(TypedDict, total=False):
@@ -85,7 +88,8 @@ def apply_execution(run: Run) -> dict[str, object]:
     run.pending.engine = EngineSettings(name, imposed.master or execution.get("master"), settings)
     run.pending.memory = size_in_bytes(execution["memory"]) if "memory" in execution else None
     retries = execution.get("max_retries")
-    return {"timeout": execution.get("timeout"), "retry": retries + 1 if retries else None}
+    options = {name: execution.get(name) for name in ("timeout", "parallel", "keep_going")}
+    return options | {"retry": retries + 1 if retries else None}
 
 
 def default_options(run: Run) -> dict[str, object]:

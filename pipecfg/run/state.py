@@ -92,6 +92,9 @@ class Loads(Protocol):
     def is_within_target(self) -> bool:
         """Whether all that runs now counts as one target, as a nested config does."""
 
+    def dependencies(self) -> Mapping[str, set[str]]:
+        """Return, for each job, the jobs that the marks need to have run before it, if they stand before it."""
+
     def run_step(self, action: "Action", call: "StepCall") -> object:
         """Run a step or a job with its options, unless there is nothing new for it."""
 
@@ -130,12 +133,15 @@ class Host:
     run_pipeline: Callable[..., object] | None = None  # checks or runs another config as a step
     new_cache: Callable[["Run"], Cache | None] | None = None  # None if no cache may be used
     keeps_state: bool = True  # whether runs may move marks and be resumed
+    parallel: int | None = None  # it overrules the config, as does `keep_going`
+    keep_going: bool | None = None
+    run_load: Callable[..., None] | None = None  # carries out a config that runs as a step and has incremental steps
     cache_tables: bool = False  # whether the cache also covers steps that do not ask for it
 
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """One run of a config. A loop's item gets a copy with its own `store`, `journal` and, on a thread, `pending`."""
+    """One run of a config. A loop's item, or a job beside others, gets a copy with its own `store` and the like."""
 
     config: Config
     host: Host
@@ -147,6 +153,7 @@ class Run:
     pending: PendingWork = field(default_factory=PendingWork)
     store: Store = field(default_factory=Store)
     limit: Limit = field(default_factory=Limit)  # which a config that runs as a step shares
+    keeps_going: bool = False  # a failure stops only the jobs that depend on it
     shared: dict[object, Any] = field(default_factory=dict)  # see `StrategyContext.shared`
     left_out: Mapping[str, str] = field(default_factory=dict)  # the results of jobs that were not selected
     job_order: list[str] = field(default_factory=list)  # of all jobs, selected or not

@@ -1,6 +1,6 @@
 """The results of a run, or of one item of a loop, by name."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from itertools import count
 
@@ -21,7 +21,8 @@ class Rejected:
 class Store:
     """A store is changed by one line of work only, so within it, what was stored later follows from what came before.
 
-    Work that must not see or undo another's, as the items of a loop, gets a `fork` each.
+    Work that must not see or undo another's, as the items of a loop, gets a `fork` each. Jobs side by side
+    get one each from `after`.
     """
 
     def __init__(self, results: MutableMapping[str, object] | None = None) -> None:
@@ -33,6 +34,7 @@ class Store:
         self._outer: Store | None = None
         self._lasting: set[str] = set()  # the names that outlast a fork
         self._of_rejects: set[str] = set()
+        self._rejected_before: list[Rejected] = []  # by the jobs whose results it sees
 
     @property
     def last_result(self) -> object:
@@ -62,7 +64,8 @@ class Store:
         """Store, as one table, all the rows that were set aside under this name."""
         from pipecfg.tables.rules import all_rejects
 
-        self.put(name, all_rejects([entry.table for entry in self.rejected if entry.name == name]), lasting=True)
+        entries = (*self._rejected_before, *self.rejected)
+        self.put(name, all_rejects([entry.table for entry in entries if entry.name == name]), lasting=True)
         self._of_rejects.add(name)
 
     def remove(self, name: str) -> None:
@@ -91,6 +94,27 @@ class Store:
         fork = Store(ChainMap({}, self.results))
         fork.next_number, fork._outer = self.next_number, self
         return fork
+
+    def after(self, earlier: Iterable["Store"]) -> "Store":
+        """Return a store for a job, which sees the results in the stores of these earlier jobs."""
+        seen = Store()
+        seen.take_over(earlier, 0)
+        store = Store(ChainMap({}, seen.results))
+        store.next_number, store._rejected_before = self.next_number, seen.rejected
+        return store
+
+    def take_over(self, jobs: Iterable["Store"], number: int) -> None:
+        """Take over all that these jobs have stored, in this order, as if it had been stored at that number."""
+        rejects = Counter[str]()
+        for store in jobs:
+            self.results.update({name: store.results[name] for name in store.stored_at})
+            self.stored_at |= dict.fromkeys(store.stored_at, number)
+            self.rejected += store.rejected
+            self.last_job = store.last_job or self.last_job
+            rejects.update(store._of_rejects & store.stored_at.keys())
+        for name in (name for name, stores in rejects.items() if stores > 1):
+            self.put_rejects(name)
+            self.stored_at[name] = number
 
     @property
     def leaves_something(self) -> bool:

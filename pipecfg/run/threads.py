@@ -11,6 +11,7 @@ from typing import Any
 from pipecfg.errors import PipelineError
 from pipecfg.protocols import TimedOut, awaited_work, current_step, stop_requests
 
+MAX_PARALLEL = 1_000
 GRACE = 1.0  # seconds that a step has to end in, once it is told to
 POLL = 0.02  # a waiting thread wakes this often, since only running Python code can be stopped
 
@@ -110,7 +111,7 @@ class Limit:
 
     def __init__(self, size: int | None = None, outer: "Limit | None" = None) -> None:
         """Without a size, each loop is bound only by its own `parallel`."""
-        self.size: int | None = min(filter(None, [size, outer and outer.size]), default=None)
+        self.size: int | None = min(filter(None, [size, outer.size if outer else None]), default=None)
         self._outer, self._free = outer, None if size is None else [None] * (size - 1)
 
     def take(self) -> bool:

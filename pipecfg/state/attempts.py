@@ -60,12 +60,13 @@ class Attempts(NamedTuple):
     def load(self, run: Run, whole: CompiledPipeline, pipeline: CompiledPipeline, input: object, repeat: bool) -> None:
         """Carry out a run that has incremental steps. Its targets know what they lack, so it needs no journal."""
         from pipecfg.state.marks.loads import Load
+        from pipecfg.state.marks.locks import target_locks
         from pipecfg.state.marks.passes import Pass
-        from pipecfg.state.marks.store import loads_lock
+        from pipecfg.state.marks.routes import Routes
 
-        with loads_lock(self._home, self.config.key):
+        with target_locks(run, routes := Routes(whole), pipeline):
             self._supersede(pipeline)
-            run.loads = Pass(Load(run, whole, pipeline, repeats=repeat))
+            run.loads = Pass(Load(run, routes, pipeline, repeats=repeat))
             self.start_unrecorded(run, whole, pipeline, input)
 
     def resume(self, input: object, selection: Selection, *, repeat: bool) -> None:

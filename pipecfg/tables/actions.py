@@ -142,7 +142,7 @@ class Engine(Protocol):
 
 class PendingAction(ABC):
     sink: Sink | None = None
-    writes = False
+    writes = is_done = False
 
     def __init__(self, table: Recipe) -> None:
         self.table, self.origin = table, current_step.get() or table.origin
@@ -357,6 +357,7 @@ def _complete(action: PendingAction, result: QueryResult) -> None:
         error = _failure(action.origin, cause)
     else:
         action.table.mark_computed()
+        action.is_done = True
         return
     finally:
         current_step.reset(token)

@@ -126,6 +126,10 @@ class LazyTable(Recipe, Table):
             self._plan.materialized.height if self._plan and self._plan.materialized is not None else self.counted_rows
         )
 
+    @property
+    def is_lazy(self) -> bool:
+        return self.origin is not None and (self._plan is None or self._plan.materialized is None)
+
     def collect(self) -> pl.DataFrame:
         """Return the rows. They are computed together with the pending work, and kept for whoever asks next."""
         if self.plan.materialized is None:

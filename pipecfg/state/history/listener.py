@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from itertools import count
+from math import inf
 from threading import RLock, get_ident
 from time import perf_counter
 from typing import Any
@@ -10,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from pipecfg.errors import Fault, StepError
 from pipecfg.protocols import Table
-from pipecfg.run.events import Event, PlanEvent, summarize
+from pipecfg.run.events import Event, JobsEvent, PlanEvent, summarize
 from pipecfg.spec.model import JobSpec, StepSpec
 
 MAX_ENTRIES = {"steps": 1000, "plans": 200, "files": 200, "errors": 20}
@@ -65,9 +66,14 @@ class StatsListener:
         self._uncounted = WeakKeyDictionary[Table, list[StepStats]]()  # weak, so that history holds no rows in memory
         self._lazy: dict[int, StepStats] = {}
         self._last_error: StepError | None = None
+        self._failures: set[StepError] = set()  # of jobs side by side, which are kept however many they are
+        self._places: dict[str, int] = {}  # of the jobs, if they run side by side
 
     def now(self) -> float:
         return round(perf_counter() - self._started, 6)
+
+    def before_jobs(self, event: JobsEvent) -> None:
+        self._places = {name: place for place, name in enumerate(event.jobs)}
 
     def before_step(self, event: Event) -> None:
         if stats := self.stats.get(event.spec.id):
@@ -128,11 +134,30 @@ class StatsListener:
                 for thread in [thread for thread, running in self._running.items() if running[0] is failed_step]:
                     self._end_call(thread, lazy=failed_step.lazy)
                 failed_step.status = "failed"
-                for stats in (
-                    [*self._lazy.values(), running[0] if running else failed_step] if failed_step.in_plan else ()
-                ):
+                begun = [*self._lazy.values(), running[0] if running else failed_step]
+                if self._places:  # other jobs have their own ends
+                    begun = [stats for stats in begun if stats.spec.job == event.job]
+                    begun += (stats for stats in self._steps_in(event.job) if stats.status == "unfinished")
+                for stats in begun if failed_step.in_plan else ():
                     if stats.order > failed_step.order:
                         stats.undo_planned()
+
+    def after_failed_job(self, event: Event) -> None:
+        """End the calls of a job beside others. Without an error, another job's failure has cut it off."""
+        with self.lock:
+            for thread, (stats, *_) in list(self._running.items()):
+                if stats.spec.job == event.job:
+                    stats.transition("unfinished", "running")
+                    self._end_call(thread, lazy=stats.lazy)
+            if event.error:
+                self._failures.add(event.error)
+                self.stats[event.spec.id].transition("not run", "succeeded")
+            for stats in () if event.error else self._steps_in(event.job):
+                if stats.lazy or stats.status == "unfinished":
+                    stats.undo_planned()
+
+    def _steps_in(self, job: str) -> list[StepStats]:
+        return [stats for spec in self.jobs if spec.name == job for stats in self.steps_of(self.stats[spec.id])]
 
     def after_plan(self, event: PlanEvent) -> None:
         with self.lock:
@@ -178,7 +203,7 @@ class StatsListener:
 
     def after_run(self, error: BaseException | None) -> None:
         with self.lock:
-            if isinstance(error, StepError) and error is not self._last_error:
+            if isinstance(error, StepError) and self._last_error not in error.failures:
                 self.on_error(Event(error.spec, error=error))
             final_status = (
                 "succeeded" if error is None else "unfinished" if isinstance(error, StepError) else "interrupted"
@@ -189,6 +214,9 @@ class StatsListener:
             for thread, (stats, *_) in list(self._running.items()):
                 self._end_call(thread, lazy=stats.lazy)
             self._record_row_counts(*self._uncounted)
+            if self._places:  # so that timing does not change the record
+                places = {stats.index: self._places.get(stats.spec.job) for stats in self.stats.values()}
+                self.lists["files"].sort(key=lambda file: inf if (place := places.get(file["step"])) is None else place)
 
     def steps_of(self, stats: StepStats) -> list[StepStats]:
         return [self.stats[step.id] for step in stats.spec.steps] if isinstance(stats.spec, JobSpec) else []
@@ -231,8 +259,8 @@ class StatsListener:
 
     def _add_error(self, error: StepError, *, retried: bool) -> None:
         fault = error.fault.seen_from(self.file)
-        self._add("errors", {"line": fault.line, "message": fault.message, "frames": error.frames})
-        self.lists["errors"][-1]["retried"] = retried
+        entry = {"line": fault.line, "message": fault.message, "frames": error.frames, "retried": retried}
+        self.lists["errors"].append(entry) if error in self._failures and not retried else self._add("errors", entry)
 
     def _add(self, kind: str, entry: dict[str, Any]) -> None:
         """Append an entry. At the limit, keep the first ones and the last, which may be what ended the run."""

@@ -8,7 +8,7 @@ from threading import Event, Thread
 from typing import Any, Self
 
 from pipecfg.bind.pipeline import CompiledPipeline
-from pipecfg.errors import ConfigError
+from pipecfg.errors import ConfigError, headlines
 from pipecfg.run.state import Run
 from pipecfg.state.history.listener import MAX_ENTRIES, StatsListener, StepStats, safe_brief
 from pipecfg.state.history.masking import HistoryMask
@@ -71,10 +71,10 @@ class RunRecorder:
             self._listener.add_faults(error.faults)
         status = "succeeded" if error is None else "failed" if isinstance(error, Exception) else "interrupted"
         mask = HistoryMask(self._secrets, self._text, self._overrides)
-        headline = mask(str(error), 500).partition("\n")[0] if status == "failed" else None
-        if headline:
-            headline = headline.removeprefix(f"{Path(self._config.document.file).parent}/")
-        self._history.finish(id, self._details(partial=False), status, self._listener.now(), headline)
+        folder = f"{Path(self._config.document.file).parent}/"
+        lines = headlines(error) if isinstance(error, Exception) else None
+        headline = lines and "; ".join(mask(line, 500).removeprefix(folder) for line in lines)
+        self._history.finish(id, self._details(partial=False), status, self._listener.now(), headline or None)
 
     def _save_progress(self) -> None:
         saved = None

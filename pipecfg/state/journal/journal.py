@@ -67,6 +67,7 @@ class Journal:
         changes = (record["changes"] for record in records if record["kind"] == "code")
         self._code = CodeDigests(self.version, dict(ChainMap(*changes)))
         self._upstream: dict[str, set[str]] = {}
+        self._restarts = False  # `max_retries` may start the run again
 
     @property
     def version(self) -> int:
@@ -82,7 +83,7 @@ class Journal:
         self._retried |= set(pipeline.steps() if outer and outer.step in self._retried else retried_steps(pipeline))
         if not run.path:
             run.listeners.append(self)
-            self._jobs = pipeline.jobs
+            self._jobs, self._restarts = pipeline.jobs, bool(pipeline.options.get("retry"))
             for job in pipeline.jobs.values():
                 earlier = (self._upstream.get(name, ()) for name in job.depends_on)
                 self._upstream[job.name] = set(pipeline.jobs) if pipeline.follows_flow else {job.name}.union(*earlier)
@@ -329,9 +330,12 @@ class Journal:
         """
         if not (tried := self._tried.get(key)) or "repeatable" not in tried:
             return tried
-        mode, later = context.arguments.get("mode"), dropwhile(lambda record: record is not tried, self._tried.values())
+        mode, records = context.arguments.get("mode"), list(self._tried.values())
+        later = dropwhile(lambda record: record is not tried, records)
+        # Unless the whole run starts again, another job's write has only come beside this one.
+        later_writes = (record for record in later if self._restarts or record["job"] == tried["job"])
         creates = mode == "create" or (mode is None and context.arguments.get("database") is not None)
-        is_built_on = any(record["kind"] != "failed" and "repeatable" not in record for record in list(later))
+        is_built_on = any(record["kind"] != "failed" and "repeatable" not in record for record in later_writes)
         return tried if creates or is_built_on else None
 
     def _call_function(

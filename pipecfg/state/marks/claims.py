@@ -94,7 +94,7 @@ class Claims:
         return list(self._claims.get(feed, {}).values())
 
     def forget_reads(self) -> None:
-        self._stored = {}
+        self._stored = {}  # not cleared, since another job may be looking at it
 
     def target(self, step: BoundStep | None, items: Items) -> Target:
         return find_target(self._run, self._routes, self.identities, step, items)
@@ -120,10 +120,10 @@ class Claims:
 
     def read(self, target: Target) -> Stored:
         """Return a target's marks, as they were when the job began."""
-        if (target.state.target, bool(target.own_keeper)) not in self._stored:
+        if (stored := self._stored.get((target.state.target, bool(target.own_keeper)))) is None:
             stored = _parsed(self.texts(target), target)
             self._stored[target.state.target, bool(target.own_keeper)] = stored
-        return self._stored[target.state.target, bool(target.own_keeper)]
+        return stored
 
     def texts(self, target: Target) -> dict[str, str]:
         """Ask for a target's marks. An upsert whose database has no place for them gets one in the state folder."""

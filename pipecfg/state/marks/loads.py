@@ -1,9 +1,11 @@
 """What a load has come to so far in a run: its feeds, its marks, and what a detour (see `passes`) may need again."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from threading import get_ident
 from typing import NamedTuple
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
@@ -34,12 +36,12 @@ class Outcome:
 
 
 class Load:
-    def __init__(self, run: Run, whole: CompiledPipeline, selected: CompiledPipeline, *, repeats: bool) -> None:
+    def __init__(self, run: Run, routes: Routes, selected: CompiledPipeline, *, repeats: bool) -> None:
         """`repeats` allows a step whose outcome is in doubt to be done again."""
-        routes = Routes(whole)
         self._run, self.routes, self._selected, self.repeats = run, routes, selected, repeats
         self.claims = Claims(run, routes)
         self.errors: list[StepError] = []  # those that have been forgiven, since the run goes on
+        self._forgiven: dict[int, StepError] = {}  # the latest on each thread
         self.jobs: dict[BoundJob, tuple[StepCall, object]] = {}  # the latest call and output of each, in order
         self.remembered: dict[tuple[BoundStep, Path, object], Remembered] = {}  # with the batches that a step has had
         self._feeds: dict[tuple[object, ...], Feed] = {}
@@ -52,6 +54,23 @@ class Load:
     def on_error(self, event: Event) -> None:
         assert event.error
         self.errors.append(event.error)
+        self._forgiven[get_ident()] = event.error
+
+    def dependencies(self) -> dict[str, set[str]]:
+        routes, found = self.routes, defaultdict[str, set[str]](set)
+        takers: dict[BoundStep, set[str]] = {}
+        for target, leads in routes.leads.items():
+            job = routes.job_of(target)
+            found[job.name] |= {step.spec.job for step in leads}
+            if call := routes.answered_by.get(target):  # whose marks move after the last of those that take its answer
+                found[job.name] |= takers.setdefault(call, set())
+                takers[call].add(job.name)
+            for loop in (loop for loop in (job, target) if "foreach" in loop.options):
+                for source in routes.sources[target]:  # which asks for the mark of each item
+                    found[source.spec.job] |= {
+                        step.spec.job for name in loop.results for step in routes.stored.get(name, ())
+                    }
+        return found
 
     def keys(self, items: Items) -> tuple[str, ...]:
         return tuple(map(self.claims.identities.key_of, items))
@@ -206,7 +225,7 @@ class Load:
         finally:
             hands_on = step.binding and outcome.output is call.previous and not self.routes.is_staging(step)
             if not failure and not hands_on and self.was_forgiven(call, outcome.output, errors):
-                failure = self.errors[-1]
+                failure = self._forgiven[get_ident()]
             if failure:
                 first = next((place for place, inner in enumerate(steps) if inner.spec is failure.spec), 0)
                 self._failed |= {(inner, path) for inner in steps[first:]}
@@ -214,7 +233,9 @@ class Load:
     def was_forgiven(self, call: StepCall, output: object, errors: int) -> bool:
         """Return whether a step's own `on_failure` has handled an error that came after so many others."""
         is_failure = output is call.previous or (isinstance(output, dict) and output.get("success") is False)
-        return "on_failure" in call.step.options and len(self.errors) > errors and is_failure
+        return (
+            "on_failure" in call.step.options and is_failure and self._forgiven.get(get_ident()) in self.errors[errors:]
+        )
 
     def is_cut_off(self, call: StepCall) -> bool:
         """Return whether a write would get a failure in place of its batch. One with a `when` sees to that itself."""

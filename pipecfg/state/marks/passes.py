@@ -45,6 +45,9 @@ class Pass:
     def is_within_target(self) -> bool:
         return self.claims is not None and self.goal in self.load.routes.wholes
 
+    def dependencies(self) -> Mapping[str, set[str]]:
+        return self.load.dependencies()
+
     def next_batch(self, action: Action, call: StepCall, settings: LoadSettings) -> Table:
         if self.batches is None:
             batch = self.load.open_feed(action, call, settings).oldest

@@ -3,9 +3,7 @@
 A change to a mark's fields, or to the meaning of its progress, takes a new `MARK_VERSION` and a fixture.
 """
 
-import fcntl
 import json
-import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -15,7 +13,6 @@ from typing import Any
 
 from pipecfg.errors import DataError
 from pipecfg.protocols import MarkMove
-from pipecfg.state.journal.definitions import digest
 from pipecfg.storage.state_folder import create_home
 
 MARK_VERSION = 1
@@ -128,22 +125,3 @@ def _connect(home: Path, *, writes: bool) -> Iterator[sqlite3.Connection]:
         raise DataError(f"the marks in {path} cannot be used: {error}") from None
     except OSError as error:
         raise DataError(f"{home} cannot hold the marks: {error.strerror}; set PIPECFG_HOME") from None
-
-
-@contextmanager
-def loads_lock(home: Path, config: str) -> Iterator[None]:
-    """Wait until no other run of the config is loading, and keep the others waiting within the block."""
-    try:
-        lock = (create_home(home) / f"marks-{digest(config)}.lock").open("a")
-    except OSError:  # a target that keeps its own marks refuses a run that another has overtaken
-        lock = None
-    if lock is None:
-        yield
-        return
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            logging.getLogger("pipecfg").warning("waiting for another run of this pipeline to end")
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
