@@ -30,6 +30,8 @@ from pipecfg.spec.load import load, load_text
 from pipecfg.spec.model import Config
 
 if TYPE_CHECKING:
+    from pipecfg.preview.diff import Diff
+    from pipecfg.preview.trace import Trace
     from pipecfg.state.attempts import Attempts
     from pipecfg.state.history.recorder import RunRecorder
 
@@ -97,6 +99,7 @@ class PipelineContext:
         self._overrides = dict(environment or {})
         self._listeners: list[object] = []
         self._unused_modules: list[UserModules] = []  # what a check has imported, for the next run to take over
+        self._starts_with: Run | None = None  # whose id and times its runs take
         self._latest = self._new_run()
 
     def __enter__(self) -> Self:
@@ -183,6 +186,54 @@ class PipelineContext:
         except PipelineError as error:
             raise shortened(error)  # noqa: B904 - it is the same error
         return store
+
+    def trace(
+        self,
+        input: object = None,
+        jobs: Jobs = None,
+        *,
+        where: str | None = None,
+        line: int | None = None,
+        limit: int | None = 20,
+    ) -> "Trace":
+        """Count the rows after each step, and those for which `where` is true. Only your own functions have effects.
+
+        With `line`, also give the first `limit` rows after that step.
+        """
+        from pipecfg.preview.runs import trace
+
+        self._reload()
+        return trace(self.config, self.host, partial(self._rehearse, self._new_run(), input), jobs, where, line, limit)
+
+    def diff(
+        self, input: object = None, jobs: Jobs = None, *, base: str | Path | None = None, key: str | Iterable[str] = ()
+    ) -> "Diff":
+        """Tell what a run would change in each target. Only your own functions have effects.
+
+        `base` is another config or a git revision, whose run is compared with this one's. `key` pairs the rows.
+        """
+        from pipecfg.preview.runs import diff
+
+        self._reload()
+        names = [key] if isinstance(key, str) else list(key)
+        return diff(self.config, self.host, partial(self._rehearse, self._new_run(), input), jobs, base, names)
+
+    def _rehearse(
+        self, start: Run, input: object, config: Config, host: Host, keep: Keep, listeners: Iterable[object], jobs: Jobs
+    ) -> Run:
+        """Run this config or another version of it, without this context's hooks and history."""
+        known = self.config.environment.keys() - config.environment.keys()  # to this version alone
+        overrides = {name: value for name, value in self._overrides.items() if name.partition(".")[0] not in known}
+        with PipelineContext(config, environment=overrides) as pc:
+            pc.host, pc.keep, pc._listeners, pc._files, pc._starts_with = (
+                host,
+                keep,
+                list(listeners),
+                self._files,
+                start,
+            )
+            pc.execute(input, jobs)
+        return pc._latest
 
     def check(self) -> CompiledPipeline:
         """Raise `ConfigError` with every fault that can be found without running."""
@@ -288,6 +339,9 @@ class PipelineContext:
         modules = next((imported for imported in unused if imported.is_current()), None)
         run = new_run(self.config, self.host, self._overrides, wait, modules)
         run.files = self._files
+        if start := self._starts_with:
+            run.started = start.started
+            run.environment.identify(start.environment.identity)
         run.listeners += self._listeners
         return run
 

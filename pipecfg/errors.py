@@ -95,6 +95,7 @@ class StepError(PipelineError):
         self.frames = ""  # of the user's own code, as in a traceback
         self.full_traceback: TracebackType | None = None  # of the cause, with the frames of libraries
         self.number = 0  # of the step, in the order of the run
+        self.trace: Any = None  # from `PipelineContext.trace`: the steps up to this one
         self.details: Mapping[str, Any] = {}  # read on demand, since a table may yet have to be computed
         self.others: list[StepError] = []  # of further jobs, under `parallel` or `keep_going`
         self.outcomes: dict[str, Outcome] = {}  # of each job, likewise

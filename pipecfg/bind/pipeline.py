@@ -234,7 +234,7 @@ def _with_sql_files(spec: StepSpec, strategy: Strategy, config: Config) -> StepS
 def _read(name: object, config: Config) -> Document:
     if not isinstance(name, str) or not name.lower().endswith(".sql"):
         raise UsageError("'file' must name a file that ends in .sql, with no ${…} in its name", "file")
-    path = guard().path(name, config.folder) / name
+    path = guard().path(name, config.modules_folder or config.folder) / name
     if not path.is_file():
         others = (
             os.path.join(os.path.dirname(name), other.name)

@@ -224,7 +224,7 @@ def run_subpipeline(step: RunningStep, path: Path, environment: Mapping[str, obj
     outer = step.run
     if path.resolve() in outer.files:
         raise UsageError(f"this is a cycle: {' runs '.join(file.name for file in (*outer.files, path))}")
-    config = load(os.path.relpath(path))
+    config = (outer.host.load_config or load)(os.path.relpath(path))
     engine = step.pending.engine if step.pending.engine != EngineSettings() else outer.host.engine
     with guard_nested(path, config):
         run = new_run(config, replace(outer.host, engine=engine), environment, outer.resources.wait)

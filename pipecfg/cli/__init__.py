@@ -106,6 +106,8 @@ COMMANDS = {  # each module has a click command of that name
     "run": "pipecfg.cli.run",
     "check": "pipecfg.cli.check",
     "test": "pipecfg.cli.check",
+    "trace": "pipecfg.cli.preview",
+    "diff": "pipecfg.cli.preview",
     "init": "pipecfg.cli.reference",
     "call": "pipecfg.cli.run",
     "strategies": "pipecfg.cli.reference",

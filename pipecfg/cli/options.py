@@ -30,10 +30,14 @@ def environment_options(command: Function) -> Function:
     return settings(file(command))
 
 
-def result_options(command: Function) -> Function:
+def input_option(command: Function) -> Function:
     input = click.option("--input", callback=_parse_json, metavar="JSON", help="What each job's first step gets.")
+    return input(command)
+
+
+def result_options(command: Function) -> Function:
     format = click.option("--format", type=click.Choice(["json", "csv"]), help="Print all of the result like this.")
-    return input(format(command))
+    return input_option(format(command))
 
 
 config_option = click.option(

@@ -32,6 +32,7 @@ class Event:
     rows: int | None = None
     hit: bool = False  # whether the cache had the result
     reason: str = ""  # why, or why not
+    call: Any = None  # the `StepCall` that has given the output
 
     @property
     def job(self) -> str:

@@ -136,6 +136,8 @@ class Host:
     parallel: int | None = None  # it overrules the config, as does `keep_going`
     keep_going: bool | None = None
     run_load: Callable[..., None] | None = None  # carries out a config that runs as a step and has incremental steps
+    moves_marks: bool = True  # if not, a load goes by its marks, and leaves them and the state folder as they are
+    load_config: Callable[[str], Config] | None = None  # gives a config that runs as a step, if not its file's
     cache_tables: bool = False  # whether the cache also covers steps that do not ask for it
 
 

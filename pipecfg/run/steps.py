@@ -34,8 +34,8 @@ def run_steps(job: StepCall, steps: Iterable[BoundStep], previous: object) -> ob
     emit = job.run.listeners.emit
     for step in steps:
         emit("before_step", Event(step.spec, raw_input=previous, strategy=step.strategy))
-        previous = run_step(job.of(step, previous))
-        emit("after_step", Event(step.spec, previous))
+        previous = run_step(call := job.of(step, previous))
+        emit("after_step", Event(step.spec, previous, call=call))
     return previous
 
 

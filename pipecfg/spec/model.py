@@ -106,7 +106,8 @@ class Config:
     has_flow: bool = False  # even if it has a fault
     finally_: JobSpec | None = None
     modules: Mapping[str, int | None] = field(default_factory=dict)  # what `strategies` lists, with its line
-    modules_folder: Path | None = None  # where those are found, if not in `folder`
+    modules_folder: Path | None = None  # where those and its SQL files are found, if not in `folder`
+    known_as: str | None = None  # the `key` of the config of which it is another version
     tests: tuple[TestSpec, ...] = ()
     triggers: tuple["Trigger", ...] = ()
     includes: tuple[str, ...] = ()  # the patterns
@@ -115,7 +116,7 @@ class Config:
     @property
     def key(self) -> str:
         """What the config's marks and unfinished runs are kept under."""
-        return Path(self.document.file).name + (
+        return self.known_as or Path(self.document.file).name + (
             f" {self.name}" if self.document.file == "<config>" and self.name else ""
         )
 

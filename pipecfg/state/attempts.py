@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import date, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -64,8 +64,10 @@ class Attempts(NamedTuple):
         from pipecfg.state.marks.passes import Pass
         from pipecfg.state.marks.routes import Routes
 
-        with target_locks(run, routes := Routes(whole), pipeline):
-            self._supersede(pipeline)
+        routes = Routes(whole)
+        with target_locks(run, routes, pipeline) if run.host.moves_marks else nullcontext():
+            if run.host.moves_marks:
+                self._supersede(pipeline)
             run.loads = Pass(Load(run, routes, pipeline, repeats=repeat))
             self.start_unrecorded(run, whole, pipeline, input)
 

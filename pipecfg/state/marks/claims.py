@@ -64,7 +64,7 @@ class Claim:
 
     def move_to(self, text: str | None) -> None:
         """Move the mark without writing any row."""
-        if moves := self.moves_to(text):
+        if self.target.state.may_move and (moves := self.moves_to(text)):
             self.target.keeper.move(moves)
             self.text = text
 
@@ -97,7 +97,9 @@ class Claims:
         self._stored = {}  # not cleared, since another job may be looking at it
 
     def target(self, step: BoundStep | None, items: Items) -> Target:
-        return find_target(self._run, self._routes, self.identities, step, items)
+        target = find_target(self._run, self._routes, self.identities, step, items)
+        target.state = replace(target.state, may_move=self._run.host.moves_marks)
+        return target
 
     def owner(self, feed: Feed, step: BoundStep | None, items: Items) -> Owner:
         """Return the owner of the mark that a target, within these loops, has for a feed."""
@@ -140,7 +142,7 @@ class Claims:
 
     def _find(self, feed: Feed, target: Target, items: Items) -> Claim:
         owner, stored = self.owner(feed, target.step, items), self.read(target)
-        if not target.own_keeper:
+        if not target.own_keeper and target.state.may_move:
             _require_state_folder(target)
         if id := self._choose(feed, target, items, owner, stored):
             text, mark = stored[id]

@@ -85,12 +85,15 @@ class StateKeeper:
 
     home: Path
     target: str
+    may_move: bool = True  # if not, no mark of the target moves, wherever it lies
 
     def read(self) -> dict[str, str]:
         query = "select id, mark from target_marks where target = ?"
         return dict(select(self.home, "target_marks", query, self.target))
 
     def move(self, moves: Sequence[MarkMove]) -> None:
+        if not self.may_move:
+            return
         with _connect(self.home, writes=True) as connection:
             for id, _, after in moves:
                 connection.execute("delete from target_marks where target = ? and id = ?", (self.target, id))

@@ -86,7 +86,7 @@ class OldMarks:
     def __init__(self, run: Run, routes: Routes, identities: Identities) -> None:
         self._run, self._routes, self._identities = run, routes, identities
         self._home = home_of(run.config.folder)
-        self._carried = StateKeeper(self._home, "carried over")
+        self._carried = StateKeeper(self._home, "carried over", run.host.moves_marks)
         self._saved: dict[Path, Fetched] = {}
 
     def find(self, feed: Feed, target: Target, items: Items, owner: Owner) -> Carried | None:
@@ -174,7 +174,7 @@ class OldMarks:
                 if entry.load is load
                 for place in ["", *entry.appends]
             }
-            if wanted <= load.used:
+            if wanted <= load.used and self._carried.may_move:
                 (load.folder / "journal").unlink(missing_ok=True)
                 shutil.rmtree(load.folder, ignore_errors=True)
 

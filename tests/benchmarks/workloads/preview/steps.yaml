@@ -1,0 +1,13 @@
+pipeline:
+  - orders:
+      - read: data/orders.csv
+      - select: [o_orderkey, o_orderpriority]
+  - revenue:
+      - read: data/lineitem.csv
+      - filter: l_quantity < 25
+      - derive: {revenue: l_extendedprice * (1 - l_discount)}
+      - filter: l_shipdate >= date '1995-01-01'
+      - join: {table: "context:orders", on: {l_orderkey: o_orderkey}}
+      - aggregate: {by: [o_orderpriority, l_shipmode], revenue: sum(revenue)}
+      - sort: revenue desc
+      - write: out/revenue.csv
