@@ -17,7 +17,7 @@ from pipecfg.expressions.tree import Call, Expression
 from pipecfg.plugins import strategy
 from pipecfg.protocols import StrategyContext
 from pipecfg.strategies.arguments import Keys, about, find_pairs
-from pipecfg.tables.actions import Materialize, flush_with
+from pipecfg.tables.actions import Hold, flush_with
 from pipecfg.tables.combining import Pair, joined, shared_type, widen
 from pipecfg.tables.plan import Join, Plan, Select, spare_name
 from pipecfg.tables.table import LazyTable, to_table
@@ -70,10 +70,10 @@ def match(
 
     left, right = input.then(partial(compared, 0), table).parents
     sides = [left.then(partial(compared, side), right) for side in (0, 1)]
-    if not context.checking:
-        left.schedule(None)
-        right.schedule(None)
-        flush_with(*map(Materialize, sides))
+    # The pairs name rows by their numbers, so each table must be computed only once.
+    waiting = [side for side in dict.fromkeys([left, right]) if side.plan.materialized is None and not side.plan.held]
+    if waiting and not context.checking:
+        flush_with(*map(Hold, waiting))
     frames = [pl.DataFrame(schema=dict(side.columns)) if context.checking else side.collect() for side in sides]
     found = criteria(left.plan, right.plan)
     keys = [name for name in found.values if name not in found.outputs]
