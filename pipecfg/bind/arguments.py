@@ -1,7 +1,7 @@
 """A step's arguments, matched to its strategy's parameters once, and filled in for each call."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Annotated, NamedTuple, Union, cast, get_origin
 
 from pipecfg.bind.coerce import ArgumentTypeError, coerce
 from pipecfg.bind.scope import FROM_TABLE, Names
-from pipecfg.bind.signature import Strategy, takes_named_sql, takes_sql, takes_table
+from pipecfg.bind.signature import Strategy, sql_fields, takes_named_sql, takes_sql, takes_table
 from pipecfg.bind.values import from_user, to_user
 from pipecfg.errors import UsageError
 from pipecfg.protocols import StepContext, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import StepSpec
 from pipecfg.spec.scalars import as_text
-from pipecfg.spec.templates import Placeholder, Scope, Template, resolve, sql_value
+from pipecfg.spec.templates import FIELD, Placeholder, Scope, Template, resolve, sql_value
 from pipecfg.storage.locations import SOME_VALUE, Location, public_url
 
 Key = str | Placeholder | None  # under None stands a whole mapping of arguments, as in `rename: ${names}`
@@ -64,7 +64,9 @@ class Binding(NamedTuple):
             values = {as_text(name): sql_value(item) if is_sql else item for name, item in mapping.items()}
             return {name: self._coerce(name, parameter, item, context) for name, item in values.items()}
         name = as_text(resolve(key, scope))
-        if value is not None or parameter.default is not None:
+        if isinstance(value, dict) and (fields := sql_fields(parameter)):
+            value = {resolve(own, scope): _resolve_fields(item, fields, scope) for own, item in value.items()}
+        elif value is not None or parameter.default is not None:
             value = _resolve_groups(value, scope) if takes_named_sql(parameter) else resolve(value, scope, sql=is_sql)
         if parameter.name not in self.strategy.locations or (value is None and parameter.default is None):
             return {name: self._coerce(name, parameter, value, context)}
@@ -85,6 +87,9 @@ class Binding(NamedTuple):
             except (UsageError, UnknownUntilRun):
                 pattern = _pattern(self.arguments[name], scope)
                 location = replace(self._make_location(name, pattern, scope, context.folder), known=False)
+            if isinstance(location, Location) and "split_by" in self.arguments and FIELD.search(location.text):
+                start = "./" if FIELD.match(location.text) else ""  # a leading * could be any folder
+                location = replace(location, text=start + FIELD.sub("*", location.text), known=False)
             found += [location] if isinstance(location, Location) else []
         return found
 
@@ -158,6 +163,13 @@ def _resolve_groups(value: object, scope: Scope) -> object:
     if isinstance(value, list):
         return [_resolve_groups(item, scope) for item in value]
     return resolve(value, scope, sql=isinstance(value, dict))
+
+
+def _resolve_fields(value: object, sql: Container[str], scope: Scope) -> object:
+    """Fill in a mapping of which only these fields are SQL, such as a sheet's `highlight`."""
+    if not isinstance(value, dict):
+        return resolve(value, scope)
+    return {resolve(field, scope): resolve(item, scope, sql=field in sql) for field, item in value.items()}
 
 
 def _with_names(sql: Template, scope: Scope) -> str:

@@ -200,7 +200,15 @@ def takes_table(parameter: Parameter) -> bool:
 
 
 def takes_sql(parameter: Parameter) -> bool:
-    return any(part is Sql for part in annotation_parts(parameter.annotation)) and not takes_named_sql(parameter)
+    has_sql = any(part is Sql for part in annotation_parts(parameter.annotation))
+    return has_sql and not (takes_named_sql(parameter) or sql_fields(parameter))
+
+
+def sql_fields(parameter: Parameter) -> set[str]:
+    """Return the fields that take SQL in the typed mappings that the parameter takes."""
+    mappings = filter(typing.is_typeddict, annotation_parts(parameter.annotation))
+    fields = (field for mapping in mappings for field in mapping.__annotations__.items())
+    return {name for name, annotation in fields if any(part is Sql for part in annotation_parts(annotation))}
 
 
 def takes_named_sql(parameter: Parameter) -> bool:

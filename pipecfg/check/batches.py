@@ -89,6 +89,11 @@ def _output(step: BoundStep, previous: _Rows, stored: Mapping[str, _Rows]) -> _R
     verb = strategy.name if strategy.traits.declared else ""
     if verb == "write":
         _check_write(arguments, rows)
+        if arguments.get("split_by") and not arguments.get("mode") and (rows.batches or others.batches):
+            raise _Refusal(
+                "after `incremental`, `split_by` would replace each file with only the new rows; "
+                "`mode: replace` says that this is meant"
+            )
     if strategy.traits.passes_on:
         return rows
     if strategy.reads and not strategy.runs_config:

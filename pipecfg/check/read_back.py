@@ -14,7 +14,9 @@ from pipecfg.spec.templates import Template
 def read_back_errors(call: StepCall, step: BoundStep) -> Iterator[UsageError]:
     """Yield an error if a `write` whose path changes lies within a folder or glob that an earlier step reads."""
     binding, run = step.binding, call.run
-    if not (binding and step.spec.name == "write" and isinstance(binding.arguments.get("path"), Template)):
+    if not (binding and step.spec.name == "write"):
+        return
+    if not (isinstance(binding.arguments.get("path"), Template) or "split_by" in binding.arguments):
         return
     scope = run.environment.timeless().scope({}, run.resources, item=Unknown(), previous=Unknown())
     patterns = [location for location in binding.foresee_locations(scope, RunningStep(call)) if not location.known]

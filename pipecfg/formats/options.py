@@ -134,6 +134,8 @@ class Layout:
     formats: Mapping[str, str] = field(default_factory=dict)
     totals: tuple[str, ...] = ()
     charts: "tuple[Chart, ...]" = ()
+    subtotals: str | None = None  # the column that groups the rows
+    highlight: Mapping[str, Expression] = field(default_factory=dict)
 
 
 Mode = typing.Literal["create", "append", "replace", "upsert", "replace_partitions", "history"]

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 Scope = Mapping[str, Any]
 RESOURCES = " resources"  # their key in a scope, which no template can spell
 MAX_TEXT = 10_000_000
+FIELD = re.compile(r"\{([^{}]*)\}")  # in a path with `split_by`: stands for each value of a column
 
 _REFERENCE = re.compile(r"(context|resource):(\S.*)")
 _OPENING = re.compile(r"\$?\$\{")

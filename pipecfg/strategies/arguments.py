@@ -111,3 +111,6 @@ class SheetSpec(TypedDict, total=False):
     formats: dict[str, str]
     totals: Names
     chart: Charts
+    subtotals: str
+    highlight: dict[str, Formula]
+    shared: bool

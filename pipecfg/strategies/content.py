@@ -109,10 +109,15 @@ def _to_bytes(value: Any, suffix: str) -> bytes:
 def _save_into(label: str, contents: Sequence[Content], context: StrategyContext) -> None:
     if not contents:
         return
-    folder = Path(os.path.realpath(context.path(label)))
-    files = _targets(label, folder, contents)
-    add_files(label, folder, {target: content.data for target, content in files.items()})
+    save_all(label, context.path(label), contents)
     context.wrote(Path(label, contents[0].name).as_posix() if len(contents) == 1 else label)
+
+
+def save_all(label: str, folder: Path, contents: Sequence[Content]) -> None:
+    """Put files into a local folder, all or nothing."""
+    with _os_errors(f"cannot write {label}"):
+        files = _targets(label, folder := Path(os.path.realpath(folder)), contents)
+        add_files(label, folder, {target: content.data for target, content in files.items()})
 
 
 def _targets(label: str, folder: Path, contents: Sequence[Content]) -> dict[Path, Content]:

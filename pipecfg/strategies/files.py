@@ -1,19 +1,17 @@
 """Strategies that read and write tables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import chain
 from typing import Annotated, Any, Literal, cast
 
-from pipecfg.column import EMPTY, TEXT, Columns, find_column, type_name
-from pipecfg.errors import ColumnTypeError, DataError, NotFound, UsageError
+from pipecfg.column import EMPTY, TEXT, type_name
+from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.expressions.functions import call
 from pipecfg.formats.charts import is_continuous
-from pipecfg.formats.excel.number_formats import check_format, suits
-from pipecfg.formats.excel.sheet import MAX_CHARACTERS
 from pipecfg.formats.new_files import without_old_rows
-from pipecfg.formats.options import Condition, Layout, Mode, WriteOptions
+from pipecfg.formats.options import Condition, Mode, WriteOptions
 from pipecfg.formats.read import OpenSources, ReadOptions, open_new_files
 from pipecfg.formats.registry import EXCEL, format_of
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
@@ -21,8 +19,8 @@ from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
 from pipecfg.security.confinement import guard
 from pipecfg.storage.locations import LoopItem, is_web
 from pipecfg.storage.workers import has_workers
-from pipecfg.strategies.arguments import Charts, ChartSpec, Formula, Names, SheetSpec, TypeName, about, find_columns
-from pipecfg.strategies.charts import measures, resolve_chart, with_values
+from pipecfg.strategies.arguments import Charts, Formula, Names, SheetSpec, TypeName, about, find_columns
+from pipecfg.strategies.sheets import lay_out, sheet_specs
 from pipecfg.tables.actions import Count, Write
 from pipecfg.tables.plan import Filter, Plan, Scan, Select
 from pipecfg.tables.rules import set_aside
@@ -198,6 +196,9 @@ def write(
     missing_columns: Literal["keep", "clear", "fail"] | None = None,
     delete_missing: bool = False,
     at: str | None = None,
+    subtotals: str | None = None,
+    highlight: dict[str, Formula] | None = None,
+    split_by: Names | None = None,
 ) -> LazyTable | None:
     """Write the table to a file or a `database`, all or nothing, and hand it on. Missing folders are made.
 
@@ -213,16 +214,22 @@ def write(
     `formulas: keep` writes text such as `=1+1` into CSV without a `'` before it. `storage` has an object store's
     options.
 
-    A sheet takes a `title`, number `formats`, `totals` and a `chart` in the words of `plot`: beside `path`, or beside
-    its `table` under `sheets`. See [reports](workbooks.md#reports).
+    A sheet takes a `title`, number `formats`, `totals`, `subtotals` for each value of a column, a condition to
+    `highlight` a column's cells by, and a `chart` in the words of `plot`: beside `path`, or beside its `table` under
+    `sheets`. See [reports](workbooks.md#reports).
+
+    `split_by` writes [a file for each value](writing.md#a-file-for-each-value) of a column that the path has in braces.
+    Each sheet gets only that value's rows, unless it says `shared: true`.
 
     - write: out/orders.parquet
     - write: {path: out/orders.xlsx, title: Orders, formats: {amount: "$#,##0.00"}, totals: amount}
+    - write: {path: "out/{country}.xlsx", split_by: country, subtotals: status, highlight: {amount: amount > 100}}
     - write: {database: "sqlite:///shop.db", table: orders, mode: upsert, key: id}
     """
     for_files = _without_unset(format=format, sheet=sheet, sheets=sheets, separator=separator, formulas=formulas)
-    for_files |= _without_unset(decimal=decimal, encoding=encoding)
+    for_files |= _without_unset(decimal=decimal, encoding=encoding, split_by=split_by)
     layout = _without_unset(title=title, formats=formats, totals=totals, chart=chart)
+    layout |= _without_unset(subtotals=subtotals, highlight=highlight)
     _require_one_location("write", path, for_files | layout, database, _without_unset(table=table))
     from pipecfg.write.change import check_options, effect_of
 
@@ -234,13 +241,22 @@ def write(
     check_options(options, has_key=bool(key))
     if options.where and input is not None:
         _require_within(input, options.where)
-    if sheets and path:
+    if input is None and not sheets:
+        raise UsageError("the input must be a table, not None")
+    specs = sheet_specs(sheets, layout) if sheets else {"": cast(SheetSpec, {"table": input, **layout})}
+    if path and layout and format_of(path.text, format) is not EXCEL:
+        word = next(iter(layout))
+        raise UsageError(f"`{word}` needs a workbook, such as an .xlsx file", word)
+    if path and split_by:
+        from pipecfg.strategies.splitting import write_split
+
+        write_split(context, path, split_by, specs, replace(options, partition_by=tuple(partition_by or ())))
+    elif path and sheets:
         from pipecfg.write.single_file import write_sheets
 
-        write_sheets(context, path.text, _lay_out_all(sheets, layout), options)
-    elif input is None:
-        raise UsageError("the input must be a table, not None")
+        write_sheets(context, path.text, {name: lay_out(spec) for name, spec in specs.items()}, options)
     else:
+        assert input is not None
         if database and effect_of(options).by_partition != bool(partition_by):
             message = "for a database table, `mode: replace_partitions` and `partition_by` go together"
             raise UsageError(message, "partition_by" if partition_by else mode)
@@ -254,7 +270,8 @@ def write(
 
         assert path
         if layout:
-            rows, options = _lay_out_one(rows, layout, path.text, options)
+            rows, resolved = lay_out(specs[""] | {"table": rows})
+            options = replace(options, layout=resolved)
         if sink := sink_for(path, options, context.shared(TableFormats), rows, checking=context.checking):
             Write(rows, sink).defer()
     return input
@@ -356,71 +373,3 @@ def _require_one_location(
         raise UsageError(f"'{verb}' takes either a 'path' or a 'database'")
     if name := next(iter(for_files if database else for_databases), None):
         raise UsageError(f"'{name}' goes with '{'path' if database else 'database'}'", name)
-
-
-LaidOut = tuple[LazyTable, Callable[[Columns], Layout]]
-
-
-def _lay_out_all(sheets: Mapping[str, LazyTable | SheetSpec], beside_path: Mapping[str, Any]) -> dict[str, LaidOut]:
-    if word := next(iter(beside_path), None):
-        raise UsageError(f"with `sheets`, `{word}` goes beside a sheet's `table`", word)
-    return {name: _lay_out(sheet if isinstance(sheet, dict) else {"table": sheet}) for name, sheet in sheets.items()}
-
-
-def _lay_out_one(
-    rows: LazyTable, words: Mapping[str, Any], path: str, options: WriteOptions
-) -> tuple[LazyTable, WriteOptions]:
-    if format_of(path, options.format) is not EXCEL:
-        word = next(iter(words))
-        raise UsageError(f"`{word}` needs a workbook, such as an .xlsx file", word)
-    rows, layout = _lay_out(cast(SheetSpec, {"table": rows, **words}))
-    return rows, replace(options, layout=layout)
-
-
-def _lay_out(spec: SheetSpec) -> LaidOut:
-    """Return the sheet's table, checked against its words, and a function from the final columns to its layout."""
-
-    def checked(plan: Plan) -> Plan:
-        try:
-            plan = with_values(plan, _calculated(spec, plan.columns))
-            _resolve(spec, plan.columns)
-        except UsageError as error:
-            error.argument = None  # a chart's words are not arguments of `write`
-            raise
-        return plan
-
-    return spec["table"].then(checked), partial(_resolve, spec)
-
-
-def _charts(spec: SheetSpec) -> list[ChartSpec]:
-    charts = spec.get("chart", [])
-    return charts if isinstance(charts, list) else [charts]
-
-
-def _calculated(spec: SheetSpec, columns: Columns) -> list[str]:
-    """Return the columns that must be numbers or dates in the sheet."""
-    formatted = [
-        find_column(name, columns) for name, format in spec.get("formats", {}).items() if not suits(format, TEXT)
-    ]
-    charted = [name for chart in _charts(spec) for name in measures(chart, columns)]
-    return formatted + charted + find_columns(spec.get("totals"), columns)
-
-
-def _resolve(spec: SheetSpec, columns: Columns) -> Layout:
-    title = spec.get("title", "")
-    if len(title.encode("utf-16-le")) > 2 * MAX_CHARACTERS:
-        raise UsageError(f"a 'title' has at most {MAX_CHARACTERS:,} characters", "title")
-    formats = {find_column(name, columns): format for name, format in spec.get("formats", {}).items()}
-    for name, format in formats.items():
-        check_format(format, name, columns[name])
-    totals = find_columns(spec.get("totals"), columns)
-    for name in totals:
-        if not (columns[name].is_numeric() or columns[name] == EMPTY):
-            message = f"'totals' needs numbers, but '{name}' is {type_name(columns[name])}; `cast` it first"
-            raise ColumnTypeError(message, name)
-    charts = [resolve_chart(chart, columns) for chart in _charts(spec)]
-    for chart in charts:
-        if chart.kind == "scatter" and not (is_continuous(columns[chart.x]) or columns[chart.x] == EMPTY):
-            message = f"a sheet's scatter chart needs numbers or dates for 'x', but '{chart.x}' is not"
-            raise ColumnTypeError(message, chart.x)
-    return Layout(title, formats, tuple(totals), tuple(charts))

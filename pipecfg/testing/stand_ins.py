@@ -60,6 +60,12 @@ class GivenStandIns(StandIns):
         targets = [place for place in locations_in(arguments) if place.writes]
         if context.checking or (targets and all(target.text in self._databases.values() for target in targets)):
             return real.call(input, arguments, context)  # for its faults, or into the test's own database
+        if real.name == "write" and arguments.get("split_by"):
+            from pipecfg.strategies.splitting import ordinary_writes
+
+            for rows, own in ordinary_writes(input, arguments):
+                self._act(real, rows, own, context)
+            return input
         keeps_rows = effect_of(arguments).keeps_rows
         for target in targets:
             if target.kind != "database" and keeps_rows:
@@ -70,7 +76,9 @@ class GivenStandIns(StandIns):
             else:
                 sheet = arguments.get("sheet")
                 kept = self._files.get(target.identity, {}) if sheet else {}
-                self._files[target.identity] = arguments.get("sheets") or kept | {sheet: input}
+                sheets = (arguments.get("sheets") or {}).items()
+                tables = {name: own["table"] if isinstance(own, dict) else own for name, own in sheets}
+                self._files[target.identity] = tables or kept | {sheet: input}
         return input
 
     def _read(self, real: Strategy, input: Any, arguments: Arguments, context: StrategyContext) -> Any:

@@ -150,6 +150,23 @@ class FileSink(PartSink):
                     (FolderMarks if self._is_folder else FileMarks)(self._target).move(self.moves)
                 return
             marked = self._commit_folder(rows) if self._is_folder else self._commit_file(rows)
+        self._warn_of_formulas(marked)
+
+    def content(self, rows: pl.DataFrame) -> bytes:
+        """Return the single file that these rows would make. The target stays as it is."""
+        try:
+            self.stage(rows.lazy()).collect()
+            with self._explain_errors():
+                if self._effect.must_be_new:
+                    self._part_folder.run(self._refuse_existing)
+                new = self._new_file()
+                assert new
+                self._warn_of_formulas(new.marked)
+                return Path(new.file).read_bytes()
+        finally:
+            self.discard()
+
+    def _warn_of_formulas(self, marked: int) -> None:
         if marked:
             self._warn(
                 f"put a ' before {counting(marked, 'cell')} that a spreadsheet would run as a formula; "

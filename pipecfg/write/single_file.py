@@ -26,6 +26,8 @@ from pipecfg.write.stored_files import FileReader, FileTable, scan_parquet
 from pipecfg.write.targets import LocalTarget
 from pipecfg.write.tasks import StoredFile, Workspace
 
+LaidOut = tuple[LazyTable, Callable[[Columns], Layout]]  # a sheet's table, and its layout once the columns are certain
+
 
 class NewFile(NamedTuple):
     file: StoredFile
@@ -129,15 +131,10 @@ class SingleFile:
         return True
 
 
-def write_sheets(
-    context: StrategyContext,
-    location: str,
-    sheets: Mapping[str, tuple[LazyTable, Callable[[Columns], Layout]]],
-    options: WriteOptions,
-) -> None:
-    """Write a whole workbook now, from a table and a layout for each sheet's name."""
-    from pipecfg.formats.excel.sheet import Sheet, check_columns
-    from pipecfg.formats.excel.writer import check_target, save_sheets
+def check_sheets(location: str, sheets: Mapping[str, LaidOut], options: WriteOptions) -> None:
+    """Refuse what does not go with a whole workbook."""
+    from pipecfg.formats.excel.sheet import check_columns
+    from pipecfg.formats.excel.writer import check_target
 
     if format_of(location, options.format) is not EXCEL:
         raise UsageError(f"`sheets` needs a workbook, such as an .xlsx file, not '{location}'", location)
@@ -151,6 +148,14 @@ def write_sheets(
     check_target(location, sheets)
     for table, _ in sheets.values():
         check_columns(table.columns)
+
+
+def write_sheets(context: StrategyContext, location: str, sheets: Mapping[str, LaidOut], options: WriteOptions) -> None:
+    """Write a whole workbook now, from a table and a layout for each sheet's name."""
+    from pipecfg.formats.excel.sheet import Sheet
+    from pipecfg.formats.excel.writer import save_sheets
+
+    check_sheets(location, sheets, options)
     if context.checking:
         return
     for table, _ in sheets.values():
@@ -164,7 +169,7 @@ def write_sheets(
         save_sheets(laid_out, stage.path)
         LoopItem().claim((place.identity, None), location)
         with place.lock(stage):
-            if effect.must_be_new and place.exists():
+            if effect_of(options).must_be_new and place.exists():
                 raise exists_error(location)
             place.put_file(stage)
     except OSError as error:

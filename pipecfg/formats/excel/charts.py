@@ -1,7 +1,7 @@
 """A workbook's own charts.
 
 A chart refers to the table's cells, and so follows them when they are edited. Where it needs them in another shape (in
-order, split by colour, counted in bins or without gaps), it refers to a hidden sheet that holds them so.
+order, split by colour, counted in bins, without gaps or subtotals), it refers to a hidden sheet that holds them so.
 """
 
 import re
@@ -55,7 +55,7 @@ class SheetChart:
         table = self._table(rows.with_columns(_as_numbers(rows[name]) for name in set(placed)))
         table = self._without_null_positions(table)
         self.data = sheet
-        if chart.color or table.schema != rows.schema or not table.equals(rows):
+        if chart.color or sheet.groups or table.schema != rows.schema or not table.equals(rows):
             formats = {table.columns[0]: self._x_format} if is_continuous(table.dtypes[0]) else {}
             self.data = Sheet(f"{data_sheet_prefix(sheet.name)}{number + 1}", table, Layout("", formats), hidden=True)
         self._x, *self._series = table.columns

@@ -98,7 +98,7 @@ class WorkbookEditor:
 
         def restyled(cell: re.Match[str]) -> str:
             row, style = int(cell[2]), int(cell[3])
-            if sheet.header_row <= row <= sheet.last_row:
+            if sheet.header_row <= row <= sheet.last_row - bool(sheet.groups):
                 column = columns[column_number(cell[1]) - 1]
                 if row == sheet.header_row:
                     style = column.old.header_style or take(style)
@@ -108,7 +108,17 @@ class WorkbookEditor:
                 style = take(style)
             return f'<c r="{cell[1]}{row}" s="{style}"'
 
+        xml = re.sub(
+            r'(?<=<cfRule type="expression" dxfId=")\d+', lambda found: self._take_highlight(styles, int(found[0])), xml
+        )
         return STYLED_CELL.sub(restyled, xml)
+
+    def _take_highlight(self, styles: Element, number: int) -> str:
+        """Return the number of a copy of the blank's conditional format."""
+        root = self._root(self.package.shared["styles"])
+        if not _children(root, "dxfs"):
+            root.insertBefore(_new(root, "dxfs"), _children(root, "cellXfs", "cellStyles")[-1].nextSibling)
+        return str(_index(_children(root, "dxfs")[0], _imported(root, styles.findall("{*}dxfs/*")[number])))
 
     def _take_style(self, styles: Element, style: Element, base: int) -> int:
         """Return the number of a copy of the blank's style; or of this workbook's `base` with its number format."""

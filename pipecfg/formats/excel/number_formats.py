@@ -26,7 +26,7 @@ _LITERALS = re.compile(r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]|e[-+]|(?<=[s\]])
 GENERAL = "General"
 
 _MAX_EXACT_DECIMALS = 4
-_IDENTIFIER = re.compile(
+IDENTIFIER = re.compile(
     r"(?i)(?:^|[\W_])(?:id|key|no|nr|num|number|code|ref|sku|ean|isbn|year|yr|fy|period|account|invoice|order)\W*\d*$"
     r"|^(?:id|year)[\W_]|zip|postal|postcode|phone|(?-i:[a-z](?:Id|ID|No|Code|Key|Year)$)|(?:order|cust|part|supp)key$"
 )
@@ -109,7 +109,7 @@ def default_format(name: str, values: pl.Series) -> str:
     if decimals:
         return f"#,##0.{'0' * decimals}"
     are_years = len(sizes) and sizes.is_between(1800, 2200).all()
-    return "0" if are_years or _IDENTIFIER.search(name) else "#,##0"
+    return "0" if are_years or IDENTIFIER.search(name) else "#,##0"
 
 
 def _decimals(sizes: pl.Series) -> int:

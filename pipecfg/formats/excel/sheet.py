@@ -17,12 +17,15 @@ import polars as pl
 
 from pipecfg.column import FLOAT, TEXT, type_name
 from pipecfg.errors import DataError
+from pipecfg.formats.charts import NO_VALUE
 from pipecfg.formats.excel.cells import DAY, column_letters, epoch
 from pipecfg.formats.excel.number_formats import default_format, show_date, show_number, suits
 from pipecfg.formats.options import Layout
+from pipecfg.spec.scalars import as_text
+from pipecfg.text import truncate
 
 MAX_ROWS, MAX_COLUMNS, MAX_CHARACTERS = 1_048_576, 16_384, 32_767
-_MIN_WIDTH, _MAX_WIDTH = 10, 60
+_MIN_WIDTH, _MAX_WIDTH, _MAX_LABEL = 10, 60, 200
 
 STYLED_CELL = re.compile(r'<c r="([A-Z]+)(\d+)" s="(\d+)"')
 
@@ -53,6 +56,14 @@ class Column(NamedTuple):
     old: OldColumn
 
 
+class Group(NamedTuple):
+    """Rows that stand together above their subtotal."""
+
+    label: str
+    start: int  # in the table, from 0
+    height: int
+
+
 @dataclass(frozen=True)
 class Sheet:
     name: str
@@ -63,7 +74,21 @@ class Sheet:
 
     def __post_init__(self) -> None:
         check_columns(self.rows.schema)
-        check_height(self.name, self.rows.height, self.layout)
+        if self.layout.subtotals is not None:  # each group is gathered where its first row stands
+            places = self.rows[self.layout.subtotals].alias("key").to_frame().with_row_index()
+            order = places.select(pl.arg_sort_by(pl.col("index").min().over("key"), "index")).to_series()
+            object.__setattr__(self, "rows", self.rows[order])
+        check_height(self.name, self.rows.height + len(self.groups), self.layout)
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        if self.layout.subtotals is None:
+            return []
+        runs = self.rows[self.layout.subtotals].alias("").rle().struct.unnest()
+        return [
+            Group(f"{NO_VALUE if value is None else truncate(as_text(value), _MAX_LABEL)} total", end - height, height)
+            for (height, value), end in zip(runs.iter_rows(), runs["len"].cum_sum(), strict=True)
+        ]
 
     @property
     def header_row(self) -> int:
@@ -72,12 +97,16 @@ class Sheet:
 
     @property
     def last_row(self) -> int:
-        """Return the last row above any totals."""
-        return self.header_row + self.rows.height
+        """Return the last row above any totals, which may be that of a subtotal."""
+        return self.header_row + self.rows.height + len(self.groups)
 
     @property
     def has_totals(self) -> bool:
         return bool(self.layout.totals and self.rows.height)
+
+    def sum_formula(self, letter: str, first: int, last: int) -> str:
+        """Return a sum that skips subtotals. With 109 it follows the filter; with 9 it counts folded rows too."""
+        return f"SUBTOTAL({9 if self.groups else 109},{letter}{first}:{letter}{last})"
 
     @cached_property
     def columns(self) -> dict[str, Column]:
@@ -91,6 +120,8 @@ class Sheet:
         format = chosen or default_format(name, values)
         total = _total(values) if name in self.layout.totals else None
         shown = _shown_width(values, format, total)
+        if name == self.layout.subtotals:
+            shown = max([shown, *(_text_width(group.label) + 1 for group in self.groups)])
         width: float
         if old.width is None:
             width = min(max(shown + 2, _text_width(name) + 5, _MIN_WIDTH), _MAX_WIDTH)  # with the filter's button
@@ -154,9 +185,17 @@ def sheet_xml(sheet: Sheet, blank: str, from_1904: bool) -> Iterator[str]:
         return
     start = xml.index(f'<row r="{sheet.header_row + 1}"')
     end = xml.index("</row>", xml.index(f'<row r="{sheet.last_row}"')) + len("</row>")
-    styles = {letter: style for letter, _, style in STYLED_CELL.findall(xml, start, end)}
+    styled = STYLED_CELL.findall(xml, start, end)
+    styles = {letter: style for letter, _, style in reversed(styled)}
     rows = pl.DataFrame(dict(zip(columns, sheet.rows, strict=True))).with_row_index("row", sheet.header_row + 1)
+    below = pl.repeat(None, rows.height, dtype=TEXT, eager=True)
+    if sheet.groups:
+        assert sheet.layout.subtotals is not None
+        rows = rows.with_columns(pl.col("row") + sheet.rows[sheet.layout.subtotals].alias("").rle_id())
     _check_values(sheet, rows, columns)
+    if sheet.groups:
+        subtotals = _subtotal_rows(sheet, columns, {letter: style for letter, _, style in styled})
+        below.scatter([group.start + group.height - 1 for group in sheet.groups], list(subtotals))
     cells = [
         pl.concat_str(
             pl.lit(f'<c r="{letter}'),
@@ -166,11 +205,31 @@ def sheet_xml(sheet: Sheet, blank: str, from_1904: bool) -> Iterator[str]:
         )
         for letter, dtype in zip(columns, sheet.rows.dtypes, strict=True)
     ]
-    line = pl.concat_str(pl.lit('<row r="'), _ROW, pl.lit('">'), *cells, pl.lit("</row>"), ignore_nulls=True)
+    opening = pl.lit('<row r="'), _ROW, pl.lit('" outlineLevel="1">' if sheet.groups else '">')
+    line = pl.concat_str(*opening, *cells, pl.lit("</row>"), pl.col("below"), ignore_nulls=True)
     yield xml[:start]
-    for batch in rows.iter_slices(_BATCH_CELLS // len(columns)):
+    for batch in rows.with_columns(below=below).iter_slices(_BATCH_CELLS // len(columns)):
         yield batch.select(line.str.join("")).item()
     yield xml[end:]
+
+
+def _subtotal_rows(sheet: Sheet, columns: Mapping[str, str], styles: Mapping[str, str]) -> Iterator[str]:
+    """Yield the XML of the row below each group."""
+    labels = _inline_texts([group.label for group in sheet.groups])
+    for number, (group, label) in enumerate(zip(sheet.groups, labels, strict=True)):
+        first = sheet.header_row + 1 + group.start + number
+        row, cells = first + group.height, []
+        for letter, name in columns.items():
+            content = label if name == sheet.layout.subtotals else "/>"
+            if name in sheet.layout.totals:
+                total = _total(sheet.columns[name].values.slice(group.start, group.height))
+                content = f"><f>{sheet.sum_formula(letter, first, row - 1)}</f><v>{total!r}</v></c>"
+            cells.append(f'<c r="{letter}{row}" s="{styles[letter]}"{content}')
+        yield f'<row r="{row}">{"".join(cells)}</row>'
+
+
+def _inline_texts(texts: list[str]) -> pl.Series:
+    return pl.Series("text", texts, TEXT).to_frame().select(_inline(pl.col("text"))).to_series()
 
 
 def _with_labels(xml: str, sheet: Sheet, columns: Mapping[str, str]) -> str:
@@ -180,9 +239,9 @@ def _with_labels(xml: str, sheet: Sheet, columns: Mapping[str, str]) -> str:
         labels["A1"] = sheet.layout.title
     free = [letter for letter, name in columns.items() if name not in sheet.layout.totals]
     if sheet.has_totals and free:
+        free.sort(key=lambda letter: columns[letter] != sheet.layout.subtotals)
         labels[f"{free[0]}{sheet.last_row + 1}"] = "Total"
-    texts = pl.Series("text", list(labels.values()), TEXT).to_frame().select(_inline(pl.col("text"))).to_series()
-    filled = dict(zip(labels, texts, strict=True))
+    filled = dict(zip(labels, _inline_texts(list(labels.values())), strict=True))
     return re.sub(r'(<c r="(\w+)" s="\d+")/>', lambda cell: cell[1] + filled.get(cell[2], "/>"), xml)
 
 

@@ -16,6 +16,7 @@ import polars as pl
 from pipecfg.errors import UsageError
 from pipecfg.formats.excel.cells import column_letters
 from pipecfg.formats.excel.charts import SheetChart, data_sheet_prefix
+from pipecfg.formats.excel.conditions import formula_of
 from pipecfg.formats.excel.editor import WorkbookEditor, old_columns
 from pipecfg.formats.excel.package import XlsxPackage, explain_damage
 from pipecfg.formats.excel.sheet import Sheet, check_height, sheet_xml
@@ -25,6 +26,8 @@ from pipecfg.formats.registry import COMPRESSIONS
 _TITLE = {"bold": True, "font_size": 15, "font_color": "#1F3864"}
 _HEADER = {"bold": True, "font_color": "#1F3864", "bg_color": "#DDE6F2", "bottom": 1, "bottom_color": "#1F3864"}
 _TOTAL = {"bold": True, "top": 1, "top_color": "#1F3864"}
+_SUBTOTAL = {"bold": True, "bg_color": "#F2F2F2"}
+_HIGHLIGHT = {"bg_color": "#FFEB9C", "font_color": "#7F4F00"}
 _PORTRAIT_WIDTH = 95  # characters that fit across a page
 _SHORT_TABLE = 25  # rows, up to which charts stand below the table and not beside it
 _CHART_ROWS = 19
@@ -67,7 +70,7 @@ def check_target(location: str, sheets: Iterable[str], adding: bool = False) -> 
         seen.add(name.lower())
 
 
-def save_sheets(sheets: Sequence[Sheet], path: Path) -> None:
+def save_sheets(sheets: Sequence[Sheet], path: Path | io.BytesIO) -> None:
     """Write a new workbook."""
     sheets, blank = _make_blank(sheets, from_1904=False)
     parts = {blank.tabs[sheet.name].link.part: sheet for sheet in sheets}
@@ -113,7 +116,7 @@ def _make_blank(
     return every, XlsxPackage(ZipFile(_blank_workbook(every, charts)))
 
 
-def _create(path: Path) -> ZipFile:
+def _create(path: Path | io.BytesIO) -> ZipFile:
     return ZipFile(path, "w", ZIP_DEFLATED, compresslevel=3)
 
 
@@ -164,14 +167,18 @@ def _add_table(page: Any, sheet: Sheet, style: Any) -> None:
         page.write_blank(header, index, None, style(**_HEADER, **side))
         body = {"num_format": column.format} | ({} if is_right else side)
         for row in {header + 1, last} if sheet.rows.height else ():
-            page.write_blank(row, index, None, style(**body))
+            page.write_blank(row, index, None, style(**body, **_SUBTOTAL if sheet.groups and row == last else {}))
         if sheet.has_totals and column.total is None:
-            page.write_blank(last + 1, index, None, style(**_TOTAL))
+            page.write_blank(last + 1, index, None, style(**_TOTAL, **({} if is_right else side)))
         elif sheet.has_totals:
-            letter = column_letters(index + 1)
-            formula = f"=SUBTOTAL(109,{letter}{sheet.header_row + 1}:{letter}{sheet.last_row})"  # it follows the filter
+            formula = sheet.sum_formula(column_letters(index + 1), sheet.header_row + 1, sheet.last_row)
             page.write_formula(last + 1, index, formula, style(**_TOTAL, **body), column.total)
-    page.autofilter(header, 0, last, len(sheet.columns) - 1)
+    if sheet.groups:  # an outline takes the filter's place, since sorting would scramble the groups
+        page.set_row(header + 1, None, None, {"level": 1})
+    else:
+        page.autofilter(header, 0, last, len(sheet.columns) - 1)
+    if sheet.rows.height:
+        _add_highlights(page, sheet, style)
     page.freeze_panes(header + 1, 0)
     page.repeat_rows(header)
     page.fit_to_pages(1, 0)
@@ -179,8 +186,18 @@ def _add_table(page: Any, sheet: Sheet, style: Any) -> None:
         page.set_landscape()
 
 
+def _add_highlights(page: Any, sheet: Sheet, style: Any) -> None:
+    cells = {name: f"${column_letters(number)}{sheet.header_row + 1}" for number, name in enumerate(sheet.columns, 1)}
+    for name, condition in sheet.layout.highlight.items():
+        formula, index = formula_of(condition, cells), sheet.rows.get_column_index(name)
+        if sheet.groups:
+            formula = f"AND(NOT(_xlfn.ISFORMULA({cells[sheet.layout.totals[0]]})),{formula})"
+        rule = {"type": "formula", "criteria": f"={formula}", "format": style(**_HIGHLIGHT)}
+        page.conditional_format(sheet.header_row, index, sheet.last_row - 1, index, rule)
+
+
 def _place_charts(page: Any, sheet: Sheet, charts: Sequence[Any]) -> None:
-    is_short = sheet.rows.height <= _SHORT_TABLE
+    is_short = sheet.last_row - sheet.header_row <= _SHORT_TABLE
     row, column = (sheet.last_row + sheet.has_totals + 1, 0) if is_short else (sheet.header_row, sheet.rows.width + 1)
     for chart in charts:
         page.insert_chart(row, column, chart, {"object_position": 3})  # a filter neither moves nor shrinks it

@@ -174,7 +174,7 @@ class XlsxWorkbook(FastexcelWorkbook):
             listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(Kind.STALE, pl.Int8))])
         if mark is None:
             return Cells(listed, merges, totals)
-        written = range(int(mark[1]), int(mark[2]) + 1)
+        written = range(int(mark[1]), int(mark[1 if totals[1:] else 2]) + 1)  # subtotals are no empty rows
         return Cells(listed, merges, totals, written, [_columns()[letters] for letters in mark[4].split()])
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
@@ -225,16 +225,20 @@ class XlsxWorkbook(FastexcelWorkbook):
 
 
 def _subtotals(xml: pl.Series) -> list[Area]:
-    """Return the row right below a filtered table, if its formulas sum all the rows of that table."""
-    area = xml.str.extract(r'<autoFilter ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"').item()
-    if area is None:
-        return []
-    rows, columns = cell_range(area)
-    formula = rf"SUBTOTAL\(109,[A-Z]+{rows[0] + 1}:[A-Z]+([0-9]+)\)"
-    end = xml.str.extract(rf"<f(?:\s[^>]*)?>{formula}</f>").item()
-    if end is None or not xml.str.contains(rf'<c r="[A-Z]+{int(end) + 1}"[^>]*><f(?:\s[^>]*)?>{formula}').item():
-        return []
-    return [Area(range(int(end) + 1, int(end) + 2), columns)]
+    """Return the total below a filtered table, or the subtotals and the total of an outline, as `write` makes them."""
+    pattern = r'<c r="([A-Z]+)([0-9]+)"[^>]*><f(?:\s[^>]*)?>SUBTOTAL\((9|109),([A-Z]+)([0-9]+):[A-Z]+([0-9]+)\)</f>'
+    starts: dict[str, dict[int, int]] = {"9": {}, "109": {}}  # for each row that sums those above it, the first
+    for letter, row, function, summed, first, last in re.findall(pattern, "".join(_find_all(xml, pattern)["xml"])):
+        if letter == summed and int(row) == int(last) + 1:
+            starts[function][int(row)] = int(first)
+    if area := xml.str.extract(r'<autoFilter ref="([A-Z]+[0-9]+:[A-Z]+[0-9]+)"').item():
+        rows, columns = cell_range(area)
+        if whole := [row for row, first in starts["109"].items() if first == rows[0] + 1]:
+            return [Area(range(whole[0], whole[0] + 1), columns)]
+    sums = starts["9"]
+    if len(sums) > 1 and sums[min(sums)] == sums[max(sums)] and xml.str.contains('<row [^>]*outlineLevel="1"').item():
+        return [Area(range(row, row + 1), range(1, len(_columns()) + 1)) for row in sums]
+    return []
 
 
 def _find_all(xml: pl.Series, pattern: str) -> pl.DataFrame:
