@@ -313,7 +313,7 @@ class PipelineContext:
 
                 link_staging(whole)
             pipeline = whole.select(selection)
-            pipeline.raise_faults(*pipeline.missing)
+            pipeline.raise_faults(*pipeline.missing_for_run)
             if self.host.keeps_state and pipeline.incremental_steps:
                 attempts().load(first, whole, pipeline, input, resume == "repeat")
             elif resume:

@@ -99,6 +99,7 @@ class CompiledPipeline:
     jobs: dict[str, BoundJob] = field(default_factory=dict)  # in the order in which they run
     finally_: BoundJob | None = None
     options: Mapping[str, object] = field(default_factory=dict)  # of the run as a whole
+    keeps_going: bool = False  # a failure stops only the jobs that depend on it
     muted: set[str] = field(default_factory=set)  # the jobs that run only for their results, without their effects
     left_out: Mapping[str, str] = field(default_factory=dict)  # for each result, its job, if that was not selected
     whole: "CompiledPipeline | None" = None  # before jobs were selected
@@ -110,6 +111,11 @@ class CompiledPipeline:
     @property
     def missing(self) -> list[Fault]:
         return [fault for job in self.all_jobs for fault in job.missing]
+
+    @property
+    def missing_for_run(self) -> list[Fault]:
+        """What is missing and keeps a run from starting. If it keeps going, a job's own input fails only that job."""
+        return [fault for job in self.all_jobs if job is self.finally_ or not self.keeps_going for fault in job.missing]
 
     def steps(self) -> Iterator[BoundStep]:
         return (step for job in self.all_jobs for step in job.steps)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from pipecfg.bind.pipeline import CompiledPipeline, bind_job
 from pipecfg.bind.scope import Names, Unknown
@@ -24,6 +24,7 @@ from pipecfg.run.resources import Resources
 from pipecfg.run.runner import Keep, Runner, new_run
 from pipecfg.run.state import Reachability, Run, RunningStep, StepCall
 from pipecfg.run.store import Store
+from pipecfg.run.threads import Limit
 from pipecfg.security.confinement import guard, guard_nested
 from pipecfg.spec.load import load
 from pipecfg.spec.model import StepSpec
@@ -56,7 +57,21 @@ def compile_pipeline(
             compiler.pipeline.faults += batch_faults(compiler.pipeline)
     run.pending.engine, run.pending.memory = dry.pending.engine, dry.pending.memory
     run.job_order = list(compiler.pipeline.jobs)
+    _apply_job_settings(run, compiler.pipeline)
     return compiler.pipeline
+
+
+def _apply_job_settings(run: Run, pipeline: CompiledPipeline) -> None:
+    """The program's settings overrule the config's. One that runs as a step has the outer run's to start from."""
+    host, options = run.host, pipeline.options
+    if host.substitute:  # stand-ins take the steps in order
+        return
+    parallel, keep_going = (None, None) if run.outer_job else (host.parallel, host.keep_going)
+    if parallel := parallel or cast(int | None, options.get("parallel")):
+        run.limit = Limit(parallel, run.limit)
+    settings = keep_going, options.get("keep_going"), run.keeps_going
+    run.keeps_going = bool(next(setting for setting in settings if setting is not None))
+    pipeline.keeps_going = run.keeps_going and len(pipeline.jobs) > 1 and not run.config.flow
 
 
 def load_modules(run: Run) -> None:
@@ -230,6 +245,7 @@ def run_subpipeline(step: RunningStep, path: Path, environment: Mapping[str, obj
         run = new_run(config, replace(outer.host, engine=engine), environment, outer.resources.wait)
         run.files, run.outer_job = (*outer.files, path.resolve()), outer.outer_job or step.job
         run.shared[FilesInUse] = step.shared(FilesInUse)  # it may replace a file that the outer run has yet to read
+        run.limit, run.keeps_going = outer.limit, outer.keeps_going
         run.environment.identify(outer.environment.identity)
         with run.modules.importable():
             return _check_nested(run, step, input) if step.checking else _run_nested(run, step, input)
@@ -263,8 +279,7 @@ def _run_nested(run: Run, step: RunningStep, input: object) -> object:
     run.listeners.append(SimpleNamespace(**{name: partial(outer.listeners.emit, name) for name in _PASSED_ON}))
     run.listeners.append(SimpleNamespace(after_step=partial(outer.listeners.emit, "after_inner_step")))
     pipeline = compile_pipeline(run, input)
-    pipeline.raise_faults(*pipeline.missing)
-    run.limit, run.keeps_going = outer.limit, outer.keeps_going
+    pipeline.raise_faults(*pipeline.missing_for_run)
 
     def execute(run: Run, pipeline: CompiledPipeline, input: object) -> None:
         Runner(run, pipeline, Keep(every_result=False), muted=step.call.muted).execute(input)

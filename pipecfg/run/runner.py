@@ -10,7 +10,7 @@ from contextvars import copy_context
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 from pipecfg.bind.pipeline import BoundStep, CompiledPipeline
 from pipecfg.bind.registry import Registry
@@ -25,7 +25,6 @@ from pipecfg.run.options import replayable, run_eagerly, with_options
 from pipecfg.run.resources import Resources, Wait
 from pipecfg.run.state import Action, Host, Run, RunningStep, StepCall, call_outside_steps
 from pipecfg.run.steps import run_step
-from pipecfg.run.threads import Limit
 from pipecfg.spec.model import Config
 
 if TYPE_CHECKING:
@@ -86,7 +85,6 @@ class Runner:
         if advice := to_install(run.pending.engine):
             raise ConfigError([run.config.document.fault(None, advice)])
         run.left_out = self.pipeline.left_out
-        self._apply_settings()
         if run.host.cache_tables:
             run.pending.cache = run.cache
         with _under_way(), _sigterm_unwinds() if self.pipeline.finally_ or run.resources else nullcontext():
@@ -100,17 +98,6 @@ class Runner:
                 raise
             with _sigterm_deferred():
                 self._clean_up(input)
-
-    def _apply_settings(self) -> None:
-        """The program's settings overrule the config's. One that runs as a step has the outer run's to start from."""
-        run, host, options = self.run, self.run.host, self.pipeline.options
-        if host.substitute:  # stand-ins take the steps in order
-            return
-        parallel, keep_going = (None, None) if run.outer_job else (host.parallel, host.keep_going)
-        if parallel := parallel or cast(int | None, options.get("parallel")):
-            run.limit = Limit(parallel, run.limit)
-        settings = keep_going, options.get("keep_going"), run.keeps_going
-        run.keeps_going = bool(next(setting for setting in settings if setting is not None))
 
     def _run_attempts(self, input: object) -> None:
         settings = self.run.config.sections.get("execution")

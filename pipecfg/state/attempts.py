@@ -90,7 +90,7 @@ class Attempts(NamedTuple):
             selected.raise_faults()
             journal.attach(run, whole)
             pipeline = selected.remaining(journal.unfinished_jobs(selected))
-            pipeline.raise_faults(*pipeline.missing)
+            pipeline.raise_faults(*pipeline.missing_for_run)
             journal.verify_files(pipeline)
             self._execute(journal, run, pipeline, input)
 

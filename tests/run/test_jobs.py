@@ -155,6 +155,37 @@ class TestOverlap:
         assert [line for line, _ in project.faults(f"execution: {{{setting}}}\npipeline: [use: 1]")] == [1]
 
 
+def test_cached_jobs_are_reused_side_by_side(project):
+    project.write("in.csv", "n\n1\n2\n")
+    project.write("steps.py", "def double(input):\n    return input * 2")
+    config = """
+        strategies: [steps.py]
+        pipeline:
+          - rows: [read: in.csv]
+          - {a: [use: context:rows, double], cache: true}
+          - {b: [use: context:rows, derive: {n: n + 1}], cache: true}
+          - all: [union: [context:a, context:b]]
+    """
+    runs = [project.command("run", config, "--format", "csv", *more) for more in ([], ["--parallel", "3", "--cache"])]
+    assert runs[0].stdout.split() == runs[1].stdout.split() == ["n", "2", "4", "2", "3"]
+    assert runs[1].stderr.count("is reused from the cache") >= 2
+
+
+@pytest.mark.spark
+@pytest.mark.slow
+def test_jobs_share_sparks_session(project, spark):
+    project.write("in.csv", "n\n1\n2\n")
+    config = """
+        - rows: [read: in.csv]
+        - bad: [use: context:rows, check: n > 1, write: bad.csv]
+        - good: [use: context:rows, write: good.csv]
+        - apart: [read: in.csv, aggregate: {n: sum(n)}]
+    """
+    pc = project.context(config, engine="spark", parallel=3, keep_going=True)
+    assert [failure.job for failure in failure_of(pc).failures] == ["bad"]
+    assert project.read("good.csv") == "n\n1\n2\n" and list(pc.store["apart"]["n"]) == [3]
+
+
 class TestOneLimit:
     @pytest.mark.parametrize("limit", [1, 3])
     def test_jobs_loops_nested_configs_and_a_strategys_items_share_it(self, project, limit):
@@ -228,6 +259,22 @@ class TestFailures:
         assert found == {"a": "failed", "b": "failed", "c": "not run", "d": "succeeded"}
         pc = project.context(config)
         assert len(failure_of(pc).failures) == 2 and dict(pc.store) == {"d": 1}
+
+    def test_a_missing_file_fails_only_its_job(self, project):
+        project.write("child.yaml", "pipeline: [a: [read: late.csv], b: [use: [n: 1], write: b.csv]]")
+        config = (
+            "- a: [read: late.csv]\n- c: [use: context:a, write: c.csv]\n- d: [run_pipeline: child.yaml]\n- e: [use: 1]"
+        )
+        pc = project.context(config, keep_going=True, history=True)
+        assert statuses(failure_of(pc)) == {"a": "failed", "c": "not run", "d": "failed", "e": "succeeded"}
+        assert project.read("b.csv") == "n\n1\n" and len(project.faults(config, keep_going=True)) == 2
+        project.write("late.csv", "n\n2\n")
+        pc.execute(resume=True)
+        assert project.read("c.csv") == "n\n2\n"
+
+    def test_finally_sees_a_result_that_no_job_needs_any_more(self, project):
+        config = 'pipeline: [a: [use: 7], b: [use: context:a], c: [use: 1]]\nfinally: [log: "a gave ${context.a}"]'
+        assert "a gave 7" in project.command("run", config, "--parallel", "2").stderr
 
     def test_a_failed_append_lets_the_others_append(self, project):
         write = "write: {path: t.csv, mode: append}"

@@ -3,12 +3,13 @@
 import inspect
 import os
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from datetime import date
 from functools import cached_property, partial
 from numbers import Number
 from pathlib import PurePath
+from threading import Lock
 from types import CodeType
 from typing import NamedTuple
 
@@ -82,15 +83,14 @@ class Definitions:
         self._salt = f"{salt} {self._flow and self._flow.start_at}"
         self._jobs, self._environment = {job.name: job for job in pipeline.all_jobs}, environment
         self._found: dict[str, Definition] = {}  # by the id of a step or a job
+        self._waiting, self._lock = deque(pipeline.all_jobs), Lock()
         self._code = code.of(pipeline)
 
     def of(self, step: BoundStep) -> Definition:
-        if (id := step.spec.id) not in self._found:
-            for job in self._jobs.values():  # each comes after those that it depends on
-                if job.spec.id not in self._found:
-                    self._add(job)
-                if job.name == step.spec.job:
-                    break
+        with self._lock:
+            while (id := step.spec.id) not in self._found:
+                self._add(self._waiting[0])  # each job comes after those that it depends on
+                self._waiting.popleft()
         return self._found[id]
 
     def _add(self, job: BoundJob) -> None:
