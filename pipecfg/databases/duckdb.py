@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import duckdb
@@ -151,9 +152,12 @@ class DuckDb(TaggedTables):
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         for batch in batches:
-            self._driver.register("pipecfg_batch", pl.DataFrame(batch).to_arrow(compat_level=pl.CompatLevel.newest()))
+            # The transaction holds on to all that is registered, so the rows are only lent.
+            rows = pl.DataFrame(batch).to_arrow(compat_level=pl.CompatLevel.newest())
+            self._driver.register("pipecfg_batch", lent := SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__))
             self.insert_from(table, names, "select * from pipecfg_batch")
             self._driver.unregister("pipecfg_batch")
+            del lent.__arrow_c_stream__
 
     def advance_sequences(self, table: str, names: Sequence[str]) -> None:
         for row in self._entries("columns", table):

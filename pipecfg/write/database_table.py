@@ -232,7 +232,7 @@ class DatabaseTable(TargetTable):
         if not (own and self._database.can_alter(self._quoted)):
             self._database.delete_rows(self._table)
             return
-        sources = _sources(list(own), list(declared))
+        sources = names_in_table(list(own), list(declared))
         kept = [name for name, old in declared.items() if name in sources or old.has_default or old.generated]
         unchanged = [name for name in kept if name not in sources or self._suits(declared[name], rows, sources[name])]
         changed = {name: own[source] for name, source in sources.items() if name not in unchanged}
@@ -279,7 +279,7 @@ def _cast(name: str, column: ColumnType, values: pl.Series) -> pl.Series:
     return cast_for_column(name, values, column)
 
 
-def _sources(own: Sequence[str], old: Sequence[str]) -> dict[str, str]:
+def names_in_table(own: Sequence[str], old: Sequence[str]) -> dict[str, str]:
     """Return each of the rows' columns by the name that it will have in the table."""
     spelled = {name: name for name in own}
     for name in own:
@@ -291,6 +291,6 @@ def _sources(own: Sequence[str], old: Sequence[str]) -> dict[str, str]:
 
 def column_batches(rows: pl.LazyFrame) -> Iterator[list[pl.Series]]:
     """Yield the columns of each slice of the rows, named by their position."""
-    size = batch_rows(len(rows.collect_schema()))
-    for start in range(0, rows.select(pl.len()).collect().item(), size):
-        yield [values.alias(str(index)) for index, values in enumerate(rows.slice(start, size).collect())]
+    for batch in rows.collect_batches(chunk_size=batch_rows(len(rows.collect_schema()))):
+        if batch.height:
+            yield [values.alias(str(index)) for index, values in enumerate(batch)]
