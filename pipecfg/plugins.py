@@ -60,6 +60,7 @@ def strategy(
     ends_run: bool = False,
     rejects: bool = False,
     results: Callable[[Mapping[str, Any]], set[str]] | None = None,
+    locations: Callable[[Mapping[str, Any]], list[Location] | None] | None = None,
 ) -> Callable[[Function], Function]:
     """Declare what a function does. It then touches no file, URL or database but those of its `Location` parameters.
 
@@ -74,6 +75,7 @@ def strategy(
     ends_run: it may end the run as a success.
     rejects: it can set bad rows aside.
     results: returns the stored results that its arguments name in words, as an SQL query does.
+    locations: returns the parts of its locations that it uses with these arguments, or None if it cannot tell.
     """
     traits = Traits(
         declared=True,
@@ -88,6 +90,7 @@ def strategy(
         ends_run=ends_run,
         rejects=rejects,
         results=results,
+        locations=locations,
     )
 
     def declare(function: Function) -> Function:

@@ -391,6 +391,7 @@ class Traits(NamedTuple):
     ends_run: bool = False
     rejects: bool = False
     results: Callable[[Mapping[str, Any]], set[str]] | None = None
+    locations: Callable[[Mapping[str, Any]], list[Any] | None] | None = None
     needs_spark: bool = False
 
 

@@ -185,6 +185,8 @@ class _Attempt:
         self.call.step.locations += (location for location in locations if location not in self.call.step.locations)
         may_appear = strategy.reads and self.dependencies.any_file_may_appear
         reach = self.dependencies.tables.reach(locations, is_only_job=self._is_only_job()) if locations else Reach()
+        if traits.locations:  # an earlier step may yet make a table that it would take too
+            reach.unseen += {replace(location, table=None) for location in locations}
         self.call.step.touched += (place for place in reach.touched if place not in self.call.step.touched)
         state = self.dependencies.visit(self.job, strategy, locations, reach)
 

@@ -10,8 +10,9 @@ from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import delete, insert, select
+from toolz import dissoc
 
-from pipecfg.databases.marks import Marks
+from pipecfg.databases.marks import REPLICA_MARK, Marks
 from pipecfg.databases.writable import Writable, writable_transaction
 from pipecfg.errors import DataError, NotFound
 from pipecfg.protocols import CommitToken, MarkMove
@@ -35,7 +36,7 @@ class Destination:
         """Return the marks by id."""
         try:
             with writable_transaction(self.url, self.folder, writes=False) as database:
-                return Marks(database, self.table).read()
+                return dissoc(Marks(database, self.table).read(), REPLICA_MARK)
         except NotFound:  # a database's file
             return {}
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import date
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -187,6 +187,18 @@ class Database:
         is_one_name = not (schema and name) or self.has_table(None, table)
         return (None, table) if is_one_name else (schema, name)
 
+    def tables_and_views(self, schema: str | None) -> tuple[list[str], list[str]]:
+        """Return the names of a schema's tables, and of whatever else in it shows rows of tables."""
+        inspector = inspect(self.connection)
+        return inspector.get_table_names(schema), inspector.get_view_names(schema)
+
+    def begin_snapshot(self, tables: Sequence[str]) -> None:
+        """See to it that all later reads of these tables find them as they were at one moment."""
+
+    def recoverable(self) -> AbstractContextManager[object]:
+        """Surround reads whose failure is not to end the transaction."""
+        return nullcontext()
+
     def table_names(self, table: str) -> list[str]:
         """Return the tables and views in the same schema as `table`, for a suggestion."""
         inspector, (schema, _) = inspect(self.connection), self.split_name(table)
@@ -285,11 +297,18 @@ def transaction(url: str, folder: Path, *, writes: bool) -> Iterator[Database]:
     folder = guard().database(url, folder)
     check_url(url)
     parsed, cls = parse_url(url), database_class(url)
+    with driver_errors(url), cls.connect(parsed, folder, writes=writes) as connection:
+        yield (database := cls(connection))
+        if writes:
+            database.commit()
+
+
+@contextmanager
+def driver_errors(url: str) -> Iterator[None]:
+    """Turn a driver's error into a `DataError` that names the database, and holds no password."""
+    parsed, cls = parse_url(url), database_class(url)
     try:
-        with cls.connect(parsed, folder, writes=writes) as connection:
-            yield (database := cls(connection))
-            if writes:
-                database.commit()
+        yield
     except (SQLAlchemyError, parsed.get_dialect().import_dbapi().Error) as error:
         message = cls.error_message(getattr(error, "orig", None) or error)
         failure = DataError(f"{database_label(url)}: {_redact(message, parsed)}")

@@ -21,6 +21,7 @@ from pipecfg.databases.writable import MARKS, Writable
 from pipecfg.errors import CannotKeepMarks, DataError
 from pipecfg.protocols import MarkMove
 
+REPLICA_MARK = "replicate"  # the id of the mark of a copy, which is no load's
 _NO_TABLE = "0"  # the target of the marks of statements
 
 

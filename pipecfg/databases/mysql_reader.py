@@ -148,6 +148,11 @@ class MySqlReader(Database):
         query += " and table_schema = coalesce(%s, database()) order by seq_in_index"
         return self.quote_all(self.execute(query, name, schema).scalars()) or None
 
+    def begin_snapshot(self, tables: Sequence[str]) -> None:
+        self.connection.rollback()
+        self.execute("set session transaction isolation level repeatable read")
+        self.execute("start transaction with consistent snapshot")
+
     def instants(self, local_times: Iterable[datetime]) -> dict[datetime, list[datetime]]:
         """Return when the server's clocks showed each time, which is twice in the hour in which they go back."""
         zone, found = self.connection.info["own zone"], {}

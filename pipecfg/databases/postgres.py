@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
@@ -13,8 +13,10 @@ from typing import Any, ClassVar
 import polars as pl
 import psycopg
 import sqlalchemy as sa
+from psycopg.pq import TransactionStatus
 from sqlalchemy import URL, ColumnElement, Connection, CursorResult, NullPool, Row, TableClause, create_engine
 from sqlalchemy.dialects.postgresql import REGCLASS
+from sqlalchemy.exc import DBAPIError
 
 from pipecfg.column import TEXT
 from pipecfg.databases import postgres_catalog as catalog
@@ -110,8 +112,26 @@ class Postgres(Writable):
                 _driver_connection(self.connection), *bind_parameters(query, "postgresql", "format"), types
             )
         except BaseException:
-            self.connection.invalidate()  # in the middle of a COPY it cannot roll back
+            if _driver_connection(self.connection).info.transaction_status != TransactionStatus.INERROR:
+                self.connection.invalidate()  # in the middle of a COPY it cannot roll back
             raise
+
+    def tables_and_views(self, schema: str | None) -> tuple[list[str], list[str]]:
+        found = self.execute(catalog.TABLES, schema, schema).all()
+        return [row.name for row in found if row.is_table], [row.name for row in found if not row.is_table]
+
+    def begin_snapshot(self, tables: Sequence[str]) -> None:
+        """Lock the tables before the snapshot is taken, since it would show one that is truncated later as empty."""
+        self.connection.rollback()
+        self.execute(f"set transaction isolation level repeatable read, read only; {_SETTINGS}")
+        self.execute("set local idle_in_transaction_session_timeout = 0")
+        for table in tables:
+            with suppress(DBAPIError), self.recoverable():  # reading it will say what is wrong
+                self.execute(f"lock table {table} in access share mode")
+        self.execute("select 1")
+
+    def recoverable(self) -> AbstractContextManager[object]:
+        return self.connection.begin_nested()
 
     def describe_query(self, query: Sql) -> Description | None:
         self.execute(f"set local statement_timeout = '{DESCRIBE_TIMEOUT}s'")

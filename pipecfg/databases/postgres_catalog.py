@@ -47,6 +47,13 @@ NAMESAKES = """
         and coalesce(lower(nspname) = lower(%s), pg_table_is_visible(pg_class.oid))
     order by 1, 2
 """
+# What has rows in a schema, or without one on the search path. A partition's rows are those of its parent.
+TABLES = """
+    select relname as name, relkind in ('r', 'p') and not relispartition as is_table
+    from pg_class join pg_namespace on pg_namespace.oid = relnamespace
+    where relkind in ('r', 'p', 'v', 'm', 'f') and nspname <> 'pg_catalog'
+        and case when %s::text is null then pg_table_is_visible(pg_class.oid) else nspname = %s end
+"""
 # The rising sequences that fill integer columns.
 SEQUENCES = """
     select attname, seqrelid::regclass::text as sequence, seqmax,

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import closing, suppress
-from contextvars import copy_context
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import reduce
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
 import polars as pl
@@ -17,9 +14,9 @@ from sqlalchemy import inspect
 from sqlalchemy.exc import NoSuchTableError
 
 from pipecfg.column import EMPTY, TEXT, Columns, common_type, deduplicate_names, find_column, only
+from pipecfg.databases.catalogue import ask
 from pipecfg.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_lossless, to_sql_text
 from pipecfg.databases.database import (
-    DESCRIBE_TIMEOUT,
     Database,
     Description,
     FetchedColumn,
@@ -143,25 +140,13 @@ def describe(url: str, folder: Path, table: str | None, query: Sql | None) -> di
     check_url(url)
     if database_class(url) is Database and not parse_url(url).host:
         return None  # an unknown driver may create the file that it is pointed to
-    future: Future[Description | None] = Future()
 
-    def fetch_description() -> None:
-        try:
-            with transaction(url, folder, writes=False) as database:
-                if query:
-                    found = database.describe_query(query)
-                else:
-                    found = database.describe_table(_existing_table(database, str(table), url))
-            future.set_result(found)
-        except Exception as error:
-            future.set_exception(error)
+    def fetch_description(database: Database) -> Description | None:
+        if query:
+            return database.describe_query(query)
+        return database.describe_table(_existing_table(database, str(table), url))
 
-    # No driver's own timeout covers all of a name's look-up, the login and a server that falls silent.
-    Thread(target=copy_context().run, args=(fetch_description,), daemon=True).start()
-    try:
-        description = future.result(DESCRIBE_TIMEOUT)
-    except (TimeoutError, DataError):
-        return None
+    description = ask(url, folder, fetch_description)
     if not description:
         return None
     names, dtypes = zip(*description, strict=True)

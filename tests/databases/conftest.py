@@ -1,7 +1,7 @@
 import json
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 from uuid import uuid4
 
 import duckdb
@@ -11,6 +11,7 @@ import pytest
 from sqlalchemy import NullPool, create_engine
 
 from pipecfg import PipelineContext
+from pipecfg.databases.database import parse_url
 
 
 class Db:
@@ -20,7 +21,7 @@ class Db:
         self.project, self.url, self.is_sqlite = project, url, url.startswith("sqlite")
 
     def sql(self, *statements):
-        file = self.project.folder / "shop.db"
+        file = self.project.folder / self.url.partition("?")[0].rpartition("/")[2]
         with closing(sqlite3.connect(file) if self.is_sqlite else psycopg.connect(self.url)) as connection:
             for statement in statements:
                 cursor = connection.execute(statement)
@@ -61,7 +62,7 @@ class MySqlDb(Db):
 
 class DuckDb(Db):
     def sql(self, *statements):
-        with duckdb.connect(self.project.folder / "shop.duckdb") as connection:
+        with duckdb.connect(self.project.folder / self.url.partition("?")[0].rpartition("/")[2]) as connection:
             return [connection.execute(statement).fetchall() for statement in statements][-1]
 
 
@@ -121,3 +122,27 @@ def clerk(postgres):
     postgres.sql(f"create role {role}")
     yield Db(postgres.project, f"{postgres.url}?options=-crole%3D{role}")
     postgres.sql(f"drop owned by {role} cascade", f"drop role {role}")
+
+
+@pytest.fixture
+def make_db(project, request):
+    """Make an empty database of a kind. A test may have several, each with its own name."""
+    kinds, cleanup = set(), ExitStack()
+
+    def make(kind, name):
+        if kind in ("sqlite", "duckdb"):
+            return (
+                Db(project, f"sqlite:///{name}.db") if kind == "sqlite" else DuckDb(project, f"duckdb:///{name}.duckdb")
+            )
+        first, name = request.getfixturevalue(kind), f"{name}_{uuid4().hex}"
+        if kind not in kinds:
+            kinds.add(kind)
+            return first
+        url = parse_url(os.environ[f"PIPECFG_TEST_{kind.upper()}"])
+        server = cleanup.enter_context(create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT").connect())
+        server.exec_driver_sql(f"create database {name}")
+        cleanup.callback(server.exec_driver_sql, f"drop database {name}{' with (force)' * (kind == 'postgres')}")
+        return type(first)(project, f"{first.url.rpartition('/')[0]}/{name}")
+
+    with cleanup:
+        yield make

@@ -6,7 +6,7 @@ import polars as pl
 import psycopg
 import pytest
 
-from pipecfg.databases import read
+from pipecfg.databases import catalogue
 from pipecfg.databases.read import describe, read_database
 from pipecfg.errors import NotFound, Refused
 from pipecfg.protocols import Sql
@@ -109,7 +109,7 @@ def test_a_missing_file_is_named_and_not_created(sqlite):
 
 @pytest.mark.parametrize("listens", [False, True])
 def test_a_server_that_refuses_or_is_silent(tmp_path, monkeypatch, listens):
-    monkeypatch.setattr(read, "DESCRIBE_TIMEOUT", 0.3)
+    monkeypatch.setattr(catalogue, "DESCRIBE_TIMEOUT", 0.3)
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if listens:
@@ -118,7 +118,7 @@ def test_a_server_that_refuses_or_is_silent(tmp_path, monkeypatch, listens):
 
 
 def test_a_locked_table(people, monkeypatch):
-    monkeypatch.setattr(read, "DESCRIBE_TIMEOUT", 0.3)
+    monkeypatch.setattr(catalogue, "DESCRIBE_TIMEOUT", 0.3)
     file = people.project.folder / "shop.db"
     with closing(sqlite3.connect(file) if people.is_sqlite else psycopg.connect(people.url)) as other:
         other.execute("begin exclusive" if people.is_sqlite else "lock table people")
