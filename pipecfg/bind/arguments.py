@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
@@ -91,6 +92,9 @@ class Binding(NamedTuple):
                 start = "./" if FIELD.match(location.text) else ""  # a leading * could be any folder
                 location = replace(location, text=start + FIELD.sub("*", location.text), known=False)
             found += [location] if isinstance(location, Location) else []
+        if (narrow := self.strategy.traits.locations) and not self.errors:
+            with suppress(UsageError, UnknownUntilRun):  # the checker reports a fault by itself
+                return narrow(self.resolve_arguments(scope, context)) or found
         return found
 
     def _authorized_location(self, name: str, value: object, scope: Scope, folder: Path) -> Location:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib import import_module
 from inspect import Parameter
+from keyword import iskeyword
 from math import inf
 from typing import Any, Literal
 
@@ -162,7 +163,10 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
         declared = list(inspect.signature(function).parameters.values())
     except ValueError:  # some built-ins have no signature
         declared = [Parameter("input", Parameter.POSITIONAL_ONLY)]
-    declared = [parameter.replace(annotation=_evaluate(parameter.annotation, function)) for parameter in declared]
+    declared = [
+        parameter.replace(name=_name_in_config(parameter), annotation=_evaluate(parameter.annotation, function))
+        for parameter in declared
+    ]
     rest = next((parameter for parameter in declared if parameter.kind is Parameter.VAR_KEYWORD), None)
     signature = tuple(
         parameter for parameter in declared if parameter is not rest and parameter.kind is not Parameter.VAR_POSITIONAL
@@ -188,6 +192,12 @@ def strategy_of(function: Callable[..., Any], name: str, input: str | Literal[Fa
         del parameters[chosen.name]  # as in Python, its name is then free for **kwargs
     columns = columns if isinstance(columns, dict) else None
     return Strategy(name, function, traits, signature, parameters, rest, chosen, locations, columns)
+
+
+def _name_in_config(parameter: Parameter) -> str:
+    """Return a parameter's name. A positional-only one may stand for a keyword of Python's, as `from_` does."""
+    word = parameter.name.removesuffix("_")
+    return word if parameter.kind is Parameter.POSITIONAL_ONLY and iskeyword(word) else parameter.name
 
 
 def is_step_class(value: object) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 from uuid import uuid4
 
 from sqlalchemy import delete, insert, select
-from toolz import dissoc
 
 from pipecfg.databases.marks import REPLICA_MARK, Marks
 from pipecfg.databases.writable import Writable, writable_transaction
@@ -36,7 +35,7 @@ class Destination:
         """Return the marks by id."""
         try:
             with writable_transaction(self.url, self.folder, writes=False) as database:
-                return dissoc(Marks(database, self.table).read(), REPLICA_MARK)
+                return {id: mark for id, mark in Marks(database, self.table).read().items() if id != REPLICA_MARK}
         except NotFound:  # a database's file
             return {}
 

@@ -11,6 +11,7 @@ SUBJECTS = {
     "series": ("complete", "bin"),
     "checks": ("check",),
     "databases": ("insert", "execute"),
+    "replicate": ("replicate",),
     "charts": ("plot",),
     "content": ("load", "save"),
     "web": ("request",),

@@ -18,7 +18,7 @@ from pipecfg.content import Content
 from pipecfg.errors import UsageError
 from pipecfg.plugins import strategy
 from pipecfg.preview.stand_ins import Arguments, StandIns, locations_in
-from pipecfg.protocols import StrategyContext
+from pipecfg.protocols import StrategyContext, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import Config, TestSpec
 from pipecfg.storage.locations import Location
@@ -58,6 +58,11 @@ class GivenStandIns(StandIns):
                 self.unused.discard(name)
                 return given_rows(self._case.given[name], records=arguments.get("records"))
         targets = [place for place in locations_in(arguments) if place.writes]
+        if real.reads and real.input is None and targets and all(target.kind == "database" for target in targets):
+            self._tables |= dict.fromkeys(targets)  # it copies tables, whose source need not be there
+            if context.checking:
+                raise UnknownUntilRun
+            return None
         if context.checking or (targets and all(target.text in self._databases.values() for target in targets)):
             return real.call(input, arguments, context)  # for its faults, or into the test's own database
         if real.name == "write" and arguments.get("split_by"):
