@@ -1,34 +1,35 @@
-# A bike hire's nightly load. Each table gets only what it lacks; demo/daily/run.py plays three days of it.
+# A shop's nightly load into a DuckDB warehouse. demo/daily/run.py plays three days of it.
 environment:
-  api: http://127.0.0.1:8000
-  warehouse: sqlite:///out/hire.db
+  shop: sqlite:///out/shop.db
+  warehouse: duckdb:///out/warehouse.duckdb
 
 pipeline:
-  - members:
-      - request:
-          url: ${api}/members
-          params: {changed_since: "${mark}"}
-          records: members
-          next: {param: offset, by: rows}
-        incremental: {column: changed, start: "2025-06-01T00:00:00"}
-      - write:
-          database: ${warehouse}
-          table: members
-          mode: upsert
-          key: id
-          new_columns: add
-          delete_when: closed
+  - raw:
+      - replicate: {from: "${shop}", to: "${warehouse}", tables: ["*", "!tmp_*"], schema: raw, cursor: updated_at}
 
-  - rides:
+  - refunds:
       - read: {path: out/inbox/*.csv, source: file}
         incremental: files
-      - check: minutes > 0
-      - write: {database: "${warehouse}", table: rides, mode: append}
+      - check: amount > 0
+      - write: {database: "${warehouse}", table: raw.refunds, mode: append}
 
-  - summary:
+  - customer_history:
+      - read: {database: "${warehouse}", table: raw.customers}
+      - write:
+          database: ${warehouse}
+          table: marts.customer_history
+          mode: history
+          key: id
+          at: updated_at
+          new_columns: add
+
+  - revenue:
       - read:
           database: ${warehouse}
           query: |
-            select name, count(member) as rides, coalesce(sum(minutes), 0) as minutes
-            from members left join rides on member = members.id
-            group by members.id order by members.id
+            select city, sum(orders.amount - coalesce(refunded, 0)) as revenue
+            from raw.orders
+            join raw.customers on customers.id = customer_id
+            left join (select order_id, sum(amount) as refunded from raw.refunds group by 1) on order_id = orders.id
+            group by city order by city
+      - write: {database: "${warehouse}", table: marts.revenue, mode: replace}

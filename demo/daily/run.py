@@ -1,11 +1,9 @@
-"""Plays three days of the nightly load: members change in the API, and files of rides arrive in the inbox."""
+"""Plays three days of the nightly load: the shop's database changes, and files of refunds arrive in the inbox."""
 
-import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
-from threading import Thread
-
-from api import Api
 
 from pipecfg import PipelineContext
 
@@ -15,13 +13,14 @@ OUT = HERE / "out"
 shutil.rmtree(OUT, ignore_errors=True)
 (OUT / "inbox").mkdir(parents=True)
 
-with Api() as api:
-    Thread(target=api.serve_forever, daemon=True).start()
-    for day, changes in json.loads((HERE / "arrivals/members.json").read_text()).items():
-        api.members |= {each["id"]: each for each in changes}
-        for file in HERE.glob(f"arrivals/{day}*.csv"):
-            shutil.copy(file, OUT / "inbox")
-        with PipelineContext(HERE / "pipeline.yaml", environment={"api": api.url}) as pc:
-            summary = pc.execute()["summary"]
-        print(f"{day}:", ", ".join(f"{row.name} {row.minutes} min" for row in summary.itertuples()))
-    api.shutdown()
+for day in sorted(HERE.glob("days/*.sql")):
+    with closing(sqlite3.connect(OUT / "shop.db")) as shop:
+        shop.executescript(day.read_text())
+    for refunds in HERE.glob(f"days/{day.stem}.csv"):
+        shutil.copy(refunds, OUT / "inbox")
+    with PipelineContext(HERE / "pipeline.yaml") as pc:
+        results = pc.execute()
+    print(day.stem)
+    for row in results["raw"].itertuples():
+        print(f"  {row.table}: {row.added} added, {row.changed} changed, {row.deleted} deleted")
+    print("  revenue:", ", ".join(f"{row.city} {row.revenue}" for row in results["revenue"].itertuples()))
