@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import RLock
@@ -47,19 +48,25 @@ class Copies:
             if only_adds and file.path.is_dir():
                 self.path_of(file.identity).mkdir(parents=True, exist_ok=True)
             elif file.identity not in self._whole:
-                for suffix in ("", *(_BESIDE_DATABASE if target.kind == "database" else ())):
-                    self.for_reading(Location(file.identity + suffix, file.folder) if suffix else file, storage)
+                if target.kind == "database":
+                    with _explained(target):
+                        for suffix in ("", *_BESIDE_DATABASE):
+                            self._copy(file.identity + suffix)
+                else:
+                    self.for_reading(file, storage)
                 self._whole.add(file.identity)
             self._written[file.identity] = file
 
     def for_reading(self, source: Location, storage: Storage = None) -> None:
         """Copy what a location takes in, beside what has been written there."""
-        with self._lock:
-            if not self._is_whole(source.identity):
-                try:
-                    self._copy_local(source) if source.is_local else self._download(source, storage)
-                except OSError as error:
-                    raise DataError(f"{source} cannot be copied to a temporary folder: {error}") from None
+        with self._lock, _explained(source):
+            if self._is_whole(source.identity):
+                return
+            if source.is_local:
+                guard().read(source.local_text, source.folder)
+                self._copy_local(source)
+            else:
+                self._download(source, storage)
 
     def moved(self, location: Location) -> Location:
         """Return the location of the copy. If it was spelled by a plain relative path, it still is."""
@@ -95,7 +102,6 @@ class Copies:
         return any("/".join(parts[:count]) in self._whole for count in range(1, len(parts) + 1))
 
     def _copy_local(self, source: Location) -> None:
-        guard().read(source.local_text, source.folder)
         if os.path.exists(source.identity):
             self._copy(source.identity)
             return
@@ -125,3 +131,11 @@ class Copies:
             if not (self._is_whole(identity) or (copy := self.path_of(identity)).exists()):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 remote.download_file(path, copy)
+
+
+@contextmanager
+def _explained(original: Location) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(f"{original} cannot be copied to a temporary folder: {error.strerror}") from None

@@ -114,6 +114,8 @@ class Differ:
             count = len(self._found)
             if old.location.identity != new.location.identity or not new.has_same_bytes(before, after):
                 self._compare_target(old, before, new, after)
+                if len(self._found) == count and old.location == new.location and new.is_text_file:
+                    self._notes.append(f"{new.label} would keep its values, but in another order or spelling.")
             else:
                 self._has_key = True  # there is no telling without reading it
             self._unchanged += [new.label] * (len(self._found) == count)
@@ -231,7 +233,8 @@ def _column_diffs(found: Comparison, secrets: Secrets) -> list[ColumnDiff]:
         before, after = (None if name in (found.key or ()) else _total(values) for values in (old, new))
         changed = int(found.cells[name].sum()) if name in found.cells else 0
         if changed or types[0] != types[1] or _difference(before, after):
-            diffs.append(ColumnDiff(secrets.mask(name), types[0], types[1], *masked([before, after], secrets), changed))
+            before, after = masked([before, after], secrets)
+            diffs.append(ColumnDiff(secrets.mask(name), types[0], types[1], before, after, changed))
 
     def rank(diff: ColumnDiff) -> tuple[bool, int, float]:
         is_compared = diff.type_before and diff.type_after
@@ -247,7 +250,7 @@ def _total(values: pl.Series | None) -> Any:
     values = values.alias("")
     if values.dtype.is_float():
         return float(f"{values.cast(pl.Float64).drop_nans().sum():.12g}")
-    if values.dtype.is_integer() and abs(values.cast(pl.Float64).abs().sum()) > 2**62:
+    if values.dtype.is_integer() and float(values.cast(pl.Float64).abs().sum()) > 2**62:
         values = values.cast(pl.Int128)
     return values.sum()
 
@@ -297,8 +300,8 @@ def _row_diffs(found: Comparison, secrets: Secrets) -> list[RowDiff]:
 def _summary(target: TargetDiff) -> str:
     before, after = target.rows_before, target.rows_after
     if before is None or after is None:
-        size = after if before is None else before
-        return target.status + ("" if size is None else f", with {counting(size, 'row')}")
+        rows = after if before is None else before
+        return target.status + ("" if rows is None else f", with {counting(rows, 'row')}")
     counts = [(getattr(target, name), name) for name in _SIGNS if getattr(target, name)]
     parts = [
         f"{f'{count:,}' if place else counting(count, 'row')} {name}" for place, (count, name) in enumerate(counts)

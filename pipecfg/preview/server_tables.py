@@ -1,9 +1,11 @@
 """A table on a database server as it would be after a rehearsal's writes. The server is only read."""
 
+import json
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 
 import polars as pl
 from sqlalchemy import inspect
@@ -55,6 +57,21 @@ class ServerTable(TargetTable):
 
     def caster(self, name: str, column: ColumnType) -> Callable[[pl.Series], pl.Series]:
         return self._real.caster(name, column)
+
+    def _respelt(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Return values as the server spells them, such as a UUID or a `char(5)`, and JSON as in an equal old row."""
+        real, name, columns = self._real.columns or {}, str(self.location.table), self.columns or {}
+        if any(real[own].dtype in (None, TEXT) for own in rows.columns if own in real):
+            with writable_transaction(self.location.text, self.location.folder) as database:
+                table = DatabaseTable(database, name, self.label, effect_of({"mode": "history"}), {})
+                rows = table.as_stored(rows, columns)  # through a temporary table
+                database.connection.rollback()
+        old = pl.DataFrame() if self.stored is None else self.stored
+        for own in (own for own in rows.columns if columns[own].is_json and old.schema.get(own) == TEXT):
+            spellings = {_plain_json(text): text for text in old[own].drop_nulls().unique()}
+            texts = [text and spellings.get(_plain_json(text), text) for text in rows[own].alias("").cast(TEXT)]
+            rows = rows.with_columns(pl.Series(own, texts, TEXT))
+        return rows
 
     def write(self, rows: pl.DataFrame, options: WriteOptions, planned: Columns | None = None) -> None:
         for name, dtype in rows.schema.items():
@@ -125,7 +142,10 @@ class ServerTable(TargetTable):
         if not rows.height:
             return
         columns, old = self.columns or {}, self.rows
-        rows, places = self.as_stored(rows, columns), pl.repeat(None, rows.height, dtype=pl.UInt32, eager=True)
+        rows, places = (
+            self._respelt(self.as_stored(rows, columns)),
+            pl.repeat(None, rows.height, dtype=pl.UInt32, eager=True),
+        )
         if key and old.height:
             last = places_among([comparable(old[name], rows[name]) for name in key])
             places = places.scatter(last.drop_nulls(), last.is_not_null().arg_true())
@@ -136,6 +156,12 @@ class ServerTable(TargetTable):
         }
         new = {values.name: values for values in (*rows, *(gathered(old[name], places) for name in lacking))}
         self.rows = pl.DataFrame([_stacked(self.rows[name], new[name]).alias(name) for name in columns])
+
+
+def _plain_json(text: str) -> str:
+    with suppress(ValueError):
+        return json.dumps(json.loads(text, parse_float=Decimal), sort_keys=True, default=str)
+    return text
 
 
 def _new(dtype: pl.DataType) -> ColumnType:
@@ -187,8 +213,8 @@ def run_query(source: Location, query: Sql, tables: Sequence[ServerTable]) -> So
             schema = schema or database.connection.dialect.default_schema_name or ""
             qualified = rf"""(?<![\w.])["`]?{re.escape(schema)}["`]?\.["`]?{re.escape(name)}["`]?(?!\w)"""
             pieces = [re.sub(qualified, alias.replace("\\", r"\\"), piece, flags=re.IGNORECASE) for piece in pieces]
-        own = _WITH.match(pieces[0])
-        start, rest = (own[0], f",{pieces[0][own.end() :]}") if own else ("with", f"\n{pieces[0]}")
+        head = _WITH.match(pieces[0])
+        start, rest = (head[0], f",{pieces[0][head.end() :]}") if head else ("with", f"\n{pieces[0]}")
         pieces[0] = f"{start} {', '.join(definitions)}{rest}"
         rows = fetch(database, database_label(source.text), Sql(tuple(pieces), query.values))
         database.connection.rollback()

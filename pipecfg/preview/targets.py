@@ -1,6 +1,7 @@
 """The targets of a rehearsal: what each one holds before and after, and by which columns its rows may be paired."""
 
 import filecmp
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,7 +13,7 @@ from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.formats.listing import hold_files, list_location
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.read import open_files
-from pipecfg.formats.registry import CSV, EXCEL, Format, format_by_suffix, format_of
+from pipecfg.formats.registry import COMPRESSIONS, CSV, EXCEL, JSON, JSON_LINES, Format, format_by_suffix, format_of
 from pipecfg.preview.copies import database_file
 from pipecfg.preview.rehearsal import Place, Rehearsal, Write, place_of
 from pipecfg.state.marks.targets import exists
@@ -25,6 +26,7 @@ from pipecfg.write.history import VALID_FROM
 
 Tables = dict[str | None, pl.DataFrame]  # by sheet; None for a target that has no sheets
 Key = tuple[str, ...]
+_DRAWN_ANEW = re.compile(rb"<dc:date>[^<]*|/CreationDate \([^)]*|(?<=[a-z_])[0-9a-f]{10}\b")  # a chart's date and ids
 _AS_WRITTEN: dict[str, Any] = {"header": True, "header_rows": 1, "footer": 0, "odd_rows": "keep"}
 
 
@@ -41,6 +43,12 @@ class Target:
     def is_table(self) -> bool:
         """Whether it holds rows, unlike a chart or a file that is saved as it is."""
         return self.location.kind == "database" or any(write.step.step == "write" for write in self.writes)
+
+    @property
+    def is_text_file(self) -> bool:
+        """Whether equal rows would give it equal bytes."""
+        is_plain = self.location.is_local and self.location.path.suffix.lower() not in COMPRESSIONS
+        return is_plain and self.is_table and self._format in (CSV, JSON, JSON_LINES) and self.location.path.is_file()
 
     @property
     def _arguments(self) -> Mapping[str, Any]:
@@ -62,6 +70,8 @@ class Target:
     def has_same_bytes(self, before: Rehearsal | None, after: Rehearsal) -> bool:
         old, new = self._place(before), self._place(after)
         is_file = all(place.is_local and place.path.is_file() for place in (old, new))
+        if is_file and self.writes[-1].step.step == "plot":
+            return _DRAWN_ANEW.sub(b"", old.path.read_bytes()) == _DRAWN_ANEW.sub(b"", new.path.read_bytes())
         return is_file and filecmp.cmp(old, new, shallow=False)
 
     def exists(self, state: Rehearsal | None) -> bool:

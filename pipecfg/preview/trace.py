@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import polars as pl
 
@@ -291,13 +290,10 @@ def _kept(table: LazyTable) -> _Keep:
     return action
 
 
-def _total(counts: list[Any]) -> int | None:
-    known = [(count.rows.item() or 0) if isinstance(count, _Keep) else count for count in counts if _is_known(count)]
+def _total(counts: list[int | _Keep | None]) -> int | None:
+    known = [count for count in counts if isinstance(count, int)]
+    known += [count.rows.item() or 0 for count in counts if isinstance(count, _Keep) and count.rows is not None]
     return sum(known) if known else None
-
-
-def _is_known(count: int | _Keep | None) -> bool:
-    return (count.rows if isinstance(count, _Keep) else count) is not None
 
 
 def _fate(before: int, after: int | None, problem: UsageError | None) -> str:

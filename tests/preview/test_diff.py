@@ -6,6 +6,8 @@ from contextlib import closing
 import pytest
 
 from pipecfg import ConfigError, StepError
+from pipecfg.errors import Refused
+from pipecfg.security.confinement import Confinement, confined
 from tests.databases.conftest import postgres  # noqa: F401 - a fixture
 from tests.preview.conftest import counts
 
@@ -262,3 +264,83 @@ def test_no_temporary_folder_is_left(project, diff, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "tmp"))
     diff("- read: in.csv\n- write: {path: out, partition_by: item}")
     assert os.listdir(tmp_path / "tmp") == []
+
+
+def test_each_file_of_a_split(project, diff):
+    config = (
+        "- read: in.csv\n- filter: {}\n- write: {{path: 'out/{{item}}.xlsx', split_by: item}}\n- read: out/tea.xlsx"
+    )
+    project.result(config.format("id = 1"))
+    assert counts(diff(config.format("id > 0"))) == {"out/cake.xlsx": (1, 0, 0), "out/tea.xlsx": (1, 0, 0)}
+    assert project.context(config.format("id > 0")).trace().steps[-1].rows == 2
+
+
+@pytest.mark.slow
+def test_a_chart_that_is_only_drawn_anew(project, diff):
+    config = "- read: in.csv\n- filter: id > {}\n- plot: {{path: c.svg, x: id, y: amount}}"
+    config += "\n- plot: {{path: c.pdf, x: id, y: amount}}"
+    project.result(config.format(0))
+    assert not diff(config.format(0)).differs
+    assert [change.target for change in diff(config.format(1))] == ["c.svg", "c.pdf"]
+
+
+def test_another_order_is_only_noted(project, diff):
+    project.result("- read: in.csv\n- write: out.csv")
+    found = diff("- read: in.csv\n- sort: id desc\n- write: out.csv")
+    assert (found.differs, found.notes) == (False, ["out.csv would keep its values, but in another order or spelling."])
+
+
+@pytest.mark.parametrize("mode", ["replace", "upsert, key: id"])
+def test_values_that_a_server_spells_in_its_own_way(project, postgres, diff, mode):  # noqa: F811
+    postgres.sql(
+        "create table t (id uuid primary key, code char(5), price numeric, ratio real, extra jsonb, at timestamptz, "
+        "seen int default 7)"
+    )
+    row = "id: A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11, code: ab, price: 1.5, ratio: 0.1, extra: {b: 1, a: x}"
+    config = f"""
+    - use: {{value: [{{{row}, at: "2024-03-01 10:00:00+02:00", seen: 7}}]}}
+    - write: {{database: "{postgres.url}", table: t, mode: {mode}}}
+    """
+    project.result(config)
+    assert not diff(config).differs
+    [change] = diff(config.replace("1.5", "1.75"), key="id")
+    assert [row.changed for row in change.rows] == [["price"]]
+    assert ("The server would fill seen" in str(diff(config.replace(", seen: 7", "")))) == (mode == "replace")
+
+
+def test_a_confined_run_has_its_copies_and_no_more(project, diff, tmp_path):
+    config = """
+    - read: in.csv
+    - write: {path: out/lines.csv, mode: append}
+    - write: {database: "sqlite:///shop.db", table: t, mode: append}
+    - read: out/*.csv
+    """
+    project.result(config)
+    with confined(Confinement(project.folder)):
+        assert counts(diff(config)) == {"out/lines.csv": (3, 0, 0), "t in shop.db": (3, 0, 0)}
+        with pytest.raises(ConfigError, match="leads outside"):
+            diff(f"- read: in.csv\n- write: {tmp_path}/far.csv")
+        with pytest.raises(Refused):
+            diff(config, base="HEAD")
+
+
+def test_jobs_side_by_side_and_a_nested_load(project, diff):
+    project.write("load.yaml", "pipeline: [{read: in.csv, incremental: id}, write: {path: all.csv, mode: append}]")
+    config = """
+    execution: {parallel: 3}
+    pipeline:
+      - load: [run_pipeline: load.yaml]
+      - other: [read: in.csv, write: other.csv]
+      - total: [read: all.csv, aggregate: {n: count(*)}, write: n.csv]
+    """
+    assert counts(diff(config)) == {"all.csv": (3, 0, 0), "other.csv": (3, 0, 0), "n.csv": (1, 0, 0)}
+    project.result(config)
+    project.write("in.csv", f"{ORDERS}4,tea,1,\n")
+    assert counts(diff(config)) == {"all.csv": (1, 0, 0), "other.csv": (1, 0, 0), "n.csv": (0, 0, 1)}
+    assert [step.rows for step in project.context(config).trace()] == [None, 4, 4, 4, 1, 1]
+
+
+def test_a_write_on_each_engine(project, engine):
+    project.result(config := "- read: in.csv\n- write: {path: out, partition_by: item, mode: upsert, key: id}")
+    project.write("in.csv", ORDERS.replace("500", "501"))
+    assert counts(project.context(config, engine=engine).diff()) == {"out": (0, 0, 1)}

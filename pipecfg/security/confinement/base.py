@@ -86,7 +86,7 @@ class Guard:
         """
 
     def scratch(self, folder: Path) -> None:
-        """Allow the databases in a temporary folder of pipecfg's own."""
+        """Allow the files and databases in a temporary folder of pipecfg's own."""
 
 
 _ALLOW_ALL = Guard()

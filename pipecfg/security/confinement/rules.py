@@ -46,8 +46,11 @@ class ConfinedGuard(Guard):
 
     def refuse(self, kind: str, used: object, message: str) -> None:
         """Raise `Refused`, unless this use has been granted."""
-        if (kind, str(used)) not in self.granted:
+        if (kind, str(used)) not in self.granted and not (kind in ("path", "read", "write") and self._is_scratch(used)):
             raise Refused(message)
+
+    def _is_scratch(self, path: Any) -> bool:
+        return "\0" not in str(path) and any(("scratch", str(top)) in self.granted for top in real_path(path).parents)
 
     def path(self, path: str | Path, folder: Path) -> Path:
         if self.paths.uploads and self.paths.is_upload(path):
@@ -106,7 +109,7 @@ class ConfinedGuard(Guard):
             self.refuse("database", used, f"over HTTP, a {kind} URL is a plain file name, with no option but timeout")
         elif self.paths.uploads and self.paths.is_upload(name):
             return self.paths.uploads
-        elif ("scratch", str(Path(name).parent)) in self.granted:
+        elif not name.startswith("~") and self._is_scratch(folder / name):
             return folder
         elif reason := OUTSIDE if name.startswith("~") else self.paths.write_refusal(folder / name):
             self.refuse("database", used, f"the database '{name}' {reason}")
@@ -118,7 +121,7 @@ class ConfinedGuard(Guard):
         return engine
 
     def scratch(self, folder: Path) -> None:
-        self.granted.add(("scratch", str(folder)))
+        self.granted.add(("scratch", str(real_path(folder))))
 
     def variable(self, name: str) -> None:
         if name not in self.confinement.variables:
