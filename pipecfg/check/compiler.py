@@ -16,8 +16,8 @@ from pipecfg.bind.pipeline import CompiledPipeline, bind_job
 from pipecfg.bind.scope import Names, Unknown
 from pipecfg.bind.signature import strategy_of
 from pipecfg.check.dry_run import Dependencies
-from pipecfg.check.tables import Tables
 from pipecfg.check.walk import Walker, undefined_names, unsafe_deletions
+from pipecfg.databases.reach import Tables
 from pipecfg.errors import ConfigError, Fault, NotFound, Refused, UsageError
 from pipecfg.protocols import EngineSettings, UnknownUntilRun
 from pipecfg.run.resources import Resources

@@ -15,7 +15,7 @@ from pipecfg.bind.signature import Strategy, takes_table
 from pipecfg.bind.tracebacks import user_frames
 from pipecfg.bind.values import as_table, from_user, is_tabular
 from pipecfg.check.recovery import map_values, rebound, with_suggestion
-from pipecfg.check.tables import Reach, Tables
+from pipecfg.databases.reach import Reach, Tables
 from pipecfg.engines import NEEDS_SPARK, has_workers
 from pipecfg.errors import DataError, NotFound, Refused, StepError, UnknownColumn, UsageError, closest
 from pipecfg.protocols import Table, UnknownUntilRun

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep
 from pipecfg.bind.scope import Unknown
-from pipecfg.check.tables import Tables
+from pipecfg.databases.reach import Tables
 from pipecfg.errors import Fault, UsageError
 from pipecfg.protocols import Sql, UnknownUntilRun
 from pipecfg.run.loops import MAX_CHECKED_ITEMS

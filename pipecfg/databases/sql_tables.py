@@ -46,7 +46,6 @@ class SqlTables:
     schemas: list[str] = field(default_factory=list)  # those that are created
     functions: set[str] = field(default_factory=set)  # the called ones that sqlglot does not know, in lower case
     is_complete: bool = True  # or else they may use any other table too
-    locks_rows: bool = False
 
     def changed(self, *actions: Action) -> list[str]:
         return list(dict.fromkeys(name for action, name in self.changes if action in actions))
@@ -88,7 +87,6 @@ class _Reader:
         targets = [target for node in tree.walk() for target in _targets(node)]
         found.is_complete &= bool(targets) or isinstance(tree, _ONLY_READ)
         found.functions |= {call.name.lower() for call in tree.find_all(exp.Anonymous)}
-        found.locks_rows |= bool(tree.find(exp.Lock))
         names = self._sources(tree, {id(table) for _, table in targets if not _is_read_too(table)})
         found.reads += [name for name in names if name.casefold() not in self._made and name not in found.reads]
         is_temporary = tree.find(exp.TemporaryProperty) or any(

@@ -97,6 +97,7 @@ class Location:
     known: bool = True  # if not, only the run can tell, and `text` has a * for each unknown part
     argument: str = field(default="", compare=False)  # the one that names it
     resource: object = field(default=None, compare=False)  # the one that stands for the database
+    default_schema: str = ""  # of the database, if it is known
 
     def authorized(self) -> "Location":
         """Return the location as the run may use it. Raises `Refused` if a confined run may not."""
@@ -170,32 +171,20 @@ class Location:
             return self.known and other.known and self.identity == other.identity  # a database's file
         if not (self._covers(other) or other._covers(self)):
             return False
-        if self.kind != "database" or self._tables is None or other._tables is None:
+        if self.kind != "database" or self.table is None or other.table is None:
             return True
-        return any(
-            name == their_name and (schema == their_schema or not (schema and their_schema))
-            for schema, name in self._tables
-            for their_schema, their_name in other._tables
-        )
+        return all(map(may_be_equal, self.schema_and_name, other.schema_and_name))
 
-    @cached_property
-    def _tables(self) -> list[tuple[str, str]] | None:
-        """The schema, if it is named, and the name of each table that is used. None stands for any table."""
-        if self.table is not None:
-            schema, _, name = self.table.casefold().rpartition(".")
-            return [(schema, name)]
-        if self.query is None:
-            return None
-        import sqlglot
+    @property
+    def schema_and_name(self) -> tuple[str, str]:
+        """Its table's, in lower case. A * stands for any text."""
+        schema, _, name = str(self.table).casefold().rpartition(".")
+        return schema or self.default_schema.casefold() or "*", name
 
-        try:
-            query = sqlglot.parse_one(self.query, read="sqlite" if self.text.startswith("sqlite") else "postgres")
-        except sqlglot.errors.SqlglotError:
-            return None
-        tables = [(table.db.casefold(), table.name.casefold()) for table in query.find_all(sqlglot.exp.Table)]
-        if not all(name and SOME_VALUE not in name for _, name in tables):  # a function may read any table
-            return None
-        return [("" if SOME_VALUE in schema else schema, name) for schema, name in tables]
+    def at(self, table: str) -> "Location":
+        """Return a table of the same database, named without the default schema."""
+        schema, _, name = table.partition(".")
+        return replace(self, table=name if name and schema.casefold() == self.default_schema.casefold() else table)
 
     @cached_property
     def _glob(self) -> tuple[str, str] | None:
@@ -226,6 +215,13 @@ class Location:
         parts = pattern.split("/")
         is_above = len(parts) > rest.count("/") + 1 and fnmatchcase(rest, "/".join(parts[: rest.count("/") + 1]))
         return is_above and not os.path.isfile(theirs)
+
+
+def may_be_equal(one: str, other: str) -> bool:
+    """Return whether two names may be the same. In each, a * stands for any text."""
+    if "*" in one:
+        return "*" in other or fnmatchcase(other, one)
+    return fnmatchcase(one, other) if "*" in other else one == other
 
 
 def _is_file_url(text: str) -> bool:

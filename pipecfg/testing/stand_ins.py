@@ -77,7 +77,7 @@ class GivenStandIns(StandIns):
                 self._files[target.identity] = {}
             elif target.kind == "database":
                 replaces = "model" not in arguments and not keeps_rows
-                self._tables[replace(target, query=None)] = input if replaces else None
+                self._tables[target] = input if replaces else None
             else:
                 sheet = arguments.get("sheet")
                 kept = self._files.get(target.identity, {}) if sheet else {}

@@ -2,47 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
-from pipecfg.storage.locations import Location
+from pipecfg.storage.locations import Location, may_be_equal
 
 if TYPE_CHECKING:
     from pipecfg.databases.catalogue import Catalogue
     from pipecfg.databases.sql_tables import SqlTables
 
 
-@dataclass(frozen=True)
-class TableLocation(Location):
-    """One table of a database, or without a `table` any of them. In its name, a * stands for any text."""
-
-    schema: str = ""  # the default one, if it is known
-
-    def at(self, name: str) -> "TableLocation":
-        """Return a table of the same database, named without the default schema."""
-        schema, _, table = name.partition(".")
-        return replace(self, table=table if table and schema.casefold() == self.schema.casefold() else name)
-
-    def overlaps(self, other: Location) -> bool:
-        if not (isinstance(other, TableLocation) and self.table and other.table):
-            return super().overlaps(other)
-        is_same_database = self.identity == other.identity or not (self.known and other.known)
-        return is_same_database and all(map(_may_be_equal, self._parts(), other._parts()))
-
-    def _parts(self) -> tuple[str, str]:
-        schema, _, name = str(self.table).casefold().rpartition(".")
-        return schema or self.schema.casefold() or "*", name
-
-
-def _may_be_equal(one: str, other: str) -> bool:
-    if "*" in one:
-        return "*" in other or fnmatchcase(other, one)
-    return fnmatchcase(one, other) if "*" in other else one == other
-
-
 @dataclass
 class Reach:
-    """What a step touches, table by table."""
+    """What a step touches, table by table. A location in a database that has no table stands for any."""
 
     touched: list[Location] = field(default_factory=list)
     unseen: list[Location] = field(default_factory=list)  # what it may touch besides, as through a trigger
@@ -54,7 +25,7 @@ class Tables:
     def __init__(self, *, may_ask: bool) -> None:
         self._may_ask = may_ask
         self._catalogues: dict[tuple[str, str], Catalogue | None] = {}
-        self._new_views: dict[TableLocation, list[SqlTables]] = {}
+        self._new_views: dict[Location, list[SqlTables]] = {}
 
     def note_views(self, locations: Iterable[Location]) -> None:
         for location in (location for location in locations if location.writes and location.query):
@@ -67,10 +38,8 @@ class Tables:
         self.note_views(locations)
         found = Reach()
         for location in locations:
-            if location.kind != "database":
+            if location.query is None and (location.table is None or (location.writes and is_only_job)):
                 found.touched.append(location)
-            elif location.query is None and (location.table is None or (location.writes and is_only_job)):
-                found.touched.append(_as_table(location, location.table))
             else:
                 self._add(location, found)
         return Reach(list(dict.fromkeys(found.touched)), list(dict.fromkeys(found.unseen)))
@@ -90,7 +59,7 @@ class Tables:
         if not is_sure or any(place.writes and any(map(place.overlaps, triggered)) for place in places):
             found.unseen.append(whole)
 
-    def _used_by(self, whole: TableLocation, use: "SqlTables") -> Iterator[TableLocation]:
+    def _used_by(self, whole: Location, use: "SqlTables") -> Iterator[Location]:
         from pipecfg.databases.sql_tables import Action
 
         for name in use.reads:
@@ -100,7 +69,7 @@ class Tables:
         if self._may_use_any(whole, use):
             yield whole
 
-    def _behind(self, table: TableLocation) -> list[TableLocation]:
+    def _behind(self, table: Location) -> list[Location]:
         """Return a table, or a view and all that it stands for."""
         found, hidden = [table], []
         for place in found:
@@ -109,19 +78,19 @@ class Tables:
                 hidden += [replace(table, table=None)] if self._may_use_any(table, use) else []
         return found + hidden
 
-    def _views_at(self, place: TableLocation) -> Iterator["SqlTables"]:
+    def _views_at(self, place: Location) -> Iterator["SqlTables"]:
         """Yield what a view reads: as the database has it now, and as the pipeline defines it."""
-        schema, name = place._parts()
+        schema, name = place.schema_and_name
         for view_schema, view, sql in self._catalogue(place)[0].views:
-            if _may_be_equal(name, view.casefold()) and _may_be_equal(schema, view_schema.casefold()):
+            if may_be_equal(name, view.casefold()) and may_be_equal(schema, view_schema.casefold()):
                 yield _tables_in(place, sql or "?")  # MySQL hides the SQL from some users
         yield from (use for view, uses in self._new_views.items() if view.overlaps(place) for use in uses)
 
     def _may_use_any(self, location: Location, use: "SqlTables") -> bool:
         return not (use.is_complete and use.functions.isdisjoint(self._catalogue(location)[0].functions))
 
-    def _whole(self, location: Location) -> TableLocation:
-        return replace(_as_table(location, None), schema=self._catalogue(location)[0].default_schema)
+    def _whole(self, location: Location) -> Location:
+        return replace(location, table=None, query=None, default_schema=self._catalogue(location)[0].default_schema)
 
     def _catalogue(self, location: Location) -> tuple["Catalogue", bool]:
         """Return the database's catalogue, or else an empty one, and whether that can be relied on."""
@@ -132,11 +101,6 @@ class Tables:
         if (key := (location.identity, location.text)) not in self._catalogues:  # each user has a default schema
             self._catalogues[key] = catalogue_of(location.text, location.folder)
         return self._catalogues[key] or Catalogue(), self._catalogues[key] is not None
-
-
-def _as_table(location: Location, table: str | None) -> TableLocation:
-    text, folder, writes = location.text, location.folder, location.writes
-    return TableLocation(text, folder, writes, "database", table, None, location.known, location.argument)
 
 
 def _tables_in(location: Location, sql: str) -> "SqlTables":
