@@ -116,6 +116,7 @@ class Claims:
                 if target.own_keeper and (target.state.target, True) not in self._stored:
                     flush()
                 claims[key] = claim = self._find(feed, target, items)
+                self._follow_alternatives(claim)
                 claim.owed = self.old.owed(feed, target, items, claim.mark.progress)
                 self._taken[target.state.target, claim.id] = claim.mark.owner
             return claims[key]
@@ -175,6 +176,23 @@ class Claims:
             claim.move_to(claim.mark.dump())
         target.state.move([MarkMove(id, text, None)])
         return True
+
+    def _follow_alternatives(self, claim: Claim) -> None:
+        """Have a step go on from a later mark of another that has given its target the same rows in its stead."""
+        feed, target = claim.feed, claim.target
+        if not (target.own_keeper and target.step and target.location):
+            return
+        for source, step in self.identities.alternatives(feed.source, target.step):
+            other = self.target(step, claim.items)
+            if other.state.target != target.state.target:
+                continue
+            owner = replace(self.identities.owner(source, feed.items, step, ()), items=claim.mark.owner.items)
+            if not (id := self._choose(feed, other, claim.items, owner, stored := self.read(other))):
+                continue
+            mark = stored[id][1]
+            is_later = mark.progress and mark.moved > claim.mark.moved
+            if is_later and (other.own_keeper or exists(target.location, target.options.storage)):
+                claim.mark = replace(claim.mark, progress=mark.progress, moved=mark.moved)
 
     def _carry_over(self, claim: Claim) -> bool:
         """Give a target that has no mark the one that version 1 has left for it, if any."""

@@ -24,6 +24,7 @@ from pipecfg.text import truncate
 
 # The arguments of `read` and `request` that say how to fetch rows, and not which.
 _HOW = ("storage", "timeout", "max_pages", "next")
+_KEEP_ROWS = ("use", "select", "drop", "rename", "derive", "cast", "sort")
 _PAGE_SIZE = re.compile(r"(?i)limit|\$top|per.?page|page.?size.?|max.?results")
 _CONDITION = re.compile(r"(?is)\b(where|having|qualify)\b(?!.*\bselect\b)")  # matches a query up to within one
 
@@ -37,6 +38,7 @@ class Identities:
         self._timeless, self._public = run.environment.timeless(), run.environment.timeless(without_secrets=True)
         self._keys: dict[int, tuple[Sequence[object], list[str]]] = {}  # by the id of a loop's list
         self.rivals, self._unplaced = cache(self._find_rivals), cache(self._owner_of_any_item)
+        self.alternatives = cache(self._find_alternatives)
         self._conditions, self._arguments = cache(self._find_conditions), cache(self._find_arguments)
 
     def owner(self, source: BoundStep, items: Items, target: BoundStep | None, more: Items) -> Owner:
@@ -79,6 +81,21 @@ class Identities:
             and (not places or any(place.overlaps(theirs) for place in places for theirs in self.locations(other, ())))
         ]
 
+    def _find_alternatives(self, source: BoundStep, target: BoundStep) -> list[tuple[BoundStep, BoundStep]]:
+        """Return each source and target that gives this target's place the same rows, under another condition."""
+        routes = self._routes
+
+        def rows(source: BoundStep, target: BoundStep) -> object:
+            steps = (step for step in routes.sources if step in routes.leads[target] and source in routes.batches[step])
+            choosers = [_spell_step(step) for step in steps if not _keeps_all_rows(step)]
+            return choosers, spell(source.options["incremental"]), {place for place in target.touched if place.writes}
+
+        return [
+            (rival, other)
+            for rival, other in self.rivals(target)
+            if other and routes.are_alternatives(target, other) and rows(rival, other) == rows(source, target)
+        ]
+
     def _owner_of_any_item(self, source: BoundStep, target: BoundStep | None) -> Owner:
         leads = self._routes.leads[target] if target else set()
         steps = [source, *(step for step in self._routes.sources if step in leads and not _only_hands_on(step))]
@@ -116,8 +133,7 @@ class Identities:
         if not step.binding:
             return []
         scope = self.scope(items, without_secrets=without_secrets)
-        found = step.binding.foresee_locations(scope, RunningStep(StepCall(self._run, step, None)))
-        return [replace(place, query=None) for place in found]
+        return step.binding.foresee_locations(scope, RunningStep(StepCall(self._run, step, None)))
 
     def label(self, location: Location) -> str:
         """Return a location's name for people."""
@@ -255,6 +271,12 @@ def _source_place(location: Location, by_files: bool) -> str:
 
 def _only_hands_on(step: BoundStep) -> bool:
     return step.strategy.traits.passes_on and "rejects" not in step.options
+
+
+def _keeps_all_rows(step: BoundStep) -> bool:
+    return _only_hands_on(step) or (
+        "rejects" not in step.options and any(is_standard(step, name) for name in _KEEP_ROWS)
+    )
 
 
 def _spell_step(step: BoundStep) -> str:

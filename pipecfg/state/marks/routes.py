@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
+from pipecfg.check.order import Routes as FlowRoutes
 from pipecfg.protocols import Sql
 from pipecfg.run.incremental import FILES
 from pipecfg.spec.templates import path_prefixes, placeholders
@@ -66,6 +66,19 @@ class Routes:
     def takes_rows(self, target: BoundStep) -> bool:
         """Return whether a target gets a batch's rows, and does not only come after them."""
         return target in self._with_rows
+
+    def are_alternatives(self, one: BoundStep, other: BoundStep) -> bool:
+        """Return whether two targets have different conditions, or lie on different branches of a flow."""
+        ours, theirs = (
+            {spell(part.options["when"]) for part in (self.job_of(step), step) if "when" in part.options}
+            for step in (one, other)
+        )
+        if ours - theirs and theirs - ours:
+            return True
+        if not (self._paths and (flow := self.pipeline.config.flow)) or one.spec.job == other.spec.job:
+            return False
+        before = FlowRoutes(flow).before
+        return one.spec.job not in before(other.spec.job) and other.spec.job not in before(one.spec.job)
 
     def is_leading(self, step: BoundStep) -> bool:
         return any(step in leads for leads in self.leads.values())
@@ -299,7 +312,7 @@ def _says(execute: BoundStep, pattern: str, write: BoundStep) -> bool:
     return any(
         re.search(pattern.format(re.escape((table.table or "").rpartition(".")[2])), text, re.IGNORECASE)
         for table in write.locations
-        if table.kind == "database" and any(table.overlaps(replace(place, query=None)) for place in execute.locations)
+        if table.kind == "database" and any(map(table.overlaps, execute.locations))
     )
 
 
