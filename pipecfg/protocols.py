@@ -3,7 +3,7 @@
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -197,6 +197,10 @@ class StrategyContext(StepContext):
     @abstractmethod
     def next_calls(self) -> Iterator[tuple[Callable[..., Any], Callable[[Any], Any]]]:
         """Yield the function of each next step, and what calls it on an input, while nothing else sees the outputs."""
+
+    @abstractmethod
+    def only_written_to(self) -> Sequence[Any]:
+        """Return the locations of the next step, if that is a `write` and nothing else can see this step's rows."""
 
     @abstractmethod
     def wrote(self, target: str, rows: int | None = None) -> None:

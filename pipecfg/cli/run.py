@@ -132,7 +132,7 @@ def run_and_show(
     progress = ProgressReporter(pc.secrets.mask, verbose=verbose)
     with pc, progress, log_to_stderr(pc, verbose=verbose, names_jobs=progress.is_side_by_side):
         pc.hook(progress)
-        pc.keep = Keep(every_result=False, rows_of_last=None if format else PREVIEW_ROWS)
+        pc.keep = Keep(every_result=False, rows_of_last=None if format else PREVIEW_ROWS, after_write=bool(format))
         pc.execute(input, **selection)
     result = pc.last_result
     if format:

@@ -22,7 +22,7 @@ from pipecfg.errors import UsageError
 from pipecfg.protocols import Sql
 from pipecfg.storage.files import batch_rows
 
-_NO_LIMIT = f"limit {2**64 - 1}"  # without a limit, a subquery's `order by` is ignored
+NO_LIMIT = f"limit {2**64 - 1}"  # without a limit, a subquery's `order by` is ignored
 
 
 class MySqlReader(Database):
@@ -83,7 +83,7 @@ class MySqlReader(Database):
         fields = getattr(getattr(result.cursor, "_result", None), "fields", None) or [None] * len(columns)  # PyMySQL's
         return result, list(map(result_type, columns, fields))
 
-    def _limited(self, query: Sql, limit: str, *, keeps_own: bool) -> Sql | None:
+    def limited(self, query: Sql, limit: str, *, keeps_own: bool) -> Sql | None:
         """Return a SELECT with a limit, which is its own if it has one and keeps it. None is for any other SQL."""
         if len(statements := split_statements(query, ["mysql"], self.modes)) != 1:
             return None
@@ -98,7 +98,7 @@ class MySqlReader(Database):
         return from_markers("".join(lexeme.sql for lexeme in found) + f"\n{limit}", statements[0].values)
 
     def bulk_types(self, query: Sql) -> list[tuple[str, ColumnType]] | None:
-        if empty := self._limited(query, "limit 0", keeps_own=False):
+        if empty := self.limited(query, "limit 0", keeps_own=False):
             try:
                 result, types = self._start(empty)
             except DBAPIError as error:
@@ -114,7 +114,7 @@ class MySqlReader(Database):
         floats = [kind.dtype == pl.Float32 for kind in types]
         if any(floats):
             is_sorted = any(lexeme.word == "order" for lexeme in lexemes(query.with_markers(), "mysql", self.modes))
-            inner = self._limited(query, _NO_LIMIT * is_sorted, keeps_own=True) or query
+            inner = self.limited(query, NO_LIMIT * is_sorted, keeps_own=True) or query
             names = [f"c{place}" for place in range(len(types))]
             values = ", ".join(name + " + 0e0" * is_float for name, is_float in zip(names, floats, strict=True))
             text = f"with pipecfg_wanted ({', '.join(names)}) as ({inner.with_markers()}\n)"

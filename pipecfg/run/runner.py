@@ -36,6 +36,7 @@ class Keep(NamedTuple):
 
     every_result: bool = True
     rows_of_last: int | None = None
+    after_write: bool = True  # whether the last result is wanted also if its job ends by writing it
 
 
 class _Finished(NamedTuple):
@@ -85,6 +86,7 @@ class Runner:
         if advice := to_install(run.pending.engine):
             raise ConfigError([run.config.document.fault(None, advice)])
         run.left_out = self.pipeline.left_out
+        run.unseen_writes = {} if run.host.substitute else _unseen_writes(self.pipeline, self.keep)
         if run.host.cache_tables:
             run.pending.cache = run.cache
         with _under_way(), _sigterm_unwinds() if self.pipeline.finally_ or run.resources else nullcontext():
@@ -256,6 +258,22 @@ def _under_way() -> Iterator[None]:
     finally:
         ended.set()
         run_ends.reset(token)
+
+
+def _unseen_writes(pipeline: CompiledPipeline, keep: Keep) -> dict[str, BoundStep]:
+    """Return, by job, the `write` that ends it after another step, if nothing may look at the rows that it hands on."""
+    if keep.every_result or pipeline.config.flow or any(job.sees_store for job in pipeline.all_jobs):
+        return {}
+    seen = {name for job in pipeline.all_jobs for name in job.results_from}
+    seen |= set(list(pipeline.jobs)[-1:] if keep.after_write else ())
+    return {
+        name: last
+        for name, job in pipeline.jobs.items()
+        for last in job.steps[1:][-1:]
+        if name not in seen and job.options.keys().isdisjoint({"store", "cache", "per", "rejects"})
+        if last.strategy.name == "write" and last.strategy.traits.declared
+        if not any("previous" in placeholder.names for placeholder in last.spec.placeholders())
+    }
 
 
 def _last_uses(pipeline: CompiledPipeline) -> dict[str, list[str]]:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 from enum import IntEnum
 from functools import partial
 from itertools import dropwhile, pairwise, takewhile
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -31,6 +32,7 @@ from pipecfg.protocols import (
     UnknownUntilRun,
     Value,
     current_step,
+    deadline,
 )
 from pipecfg.run.events import Event, Listeners, PlanEvent, summarize
 from pipecfg.run.resources import Factory, Resources
@@ -158,6 +160,7 @@ class Run:
     keeps_going: bool = False  # a failure stops only the jobs that depend on it
     shared: dict[object, Any] = field(default_factory=dict)  # see `StrategyContext.shared`
     left_out: Mapping[str, str] = field(default_factory=dict)  # the results of jobs that were not selected
+    unseen_writes: Mapping[str, BoundStep] = field(default_factory=dict)  # by job: a last step whose output nobody sees
     job_order: list[str] = field(default_factory=list)  # of all jobs, selected or not
     journal: Journal | None = None  # if the run can be resumed
     loads: Loads | None = None  # if the run moves marks
@@ -344,6 +347,12 @@ class RunningStep(StrategyContext):
             if has_options or not step.binding or step.binding.input is not None:
                 return
             yield step.strategy.function, partial(self._call_ahead, step)
+
+    def only_written_to(self) -> list[Location]:
+        if (write := self.run.unseen_writes.get(self.job)) is None or self.call.muted or deadline.get() < inf:
+            return []
+        *_, before, _ = (step for step in self.run.steps() if step.spec.job == self.job)
+        return write.locations if before is self.bound and any(self.next_calls()) else []
 
     def _call_ahead(self, step: BoundStep, input: object) -> Any:
         assert step.binding

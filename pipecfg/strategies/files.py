@@ -15,7 +15,7 @@ from pipecfg.formats.options import Condition, Mode, WriteOptions
 from pipecfg.formats.read import OpenSources, ReadOptions, open_new_files
 from pipecfg.formats.registry import EXCEL, format_of
 from pipecfg.plugins import Access, Location, ReadPath, WritePath, strategy
-from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator
+from pipecfg.protocols import Sql, StrategyContext, UnknownUntilRun, Validator, loaded_class
 from pipecfg.security.confinement import guard
 from pipecfg.storage.locations import LoopItem, is_web
 from pipecfg.storage.workers import has_workers
@@ -112,7 +112,13 @@ def read(
         from pipecfg.strategies.look_ahead import needs_of_next_steps
 
         narrowing = partial(needs_of_next_steps, context)
-        opened = read_database(database.text, database.folder, table, query, context.increment, narrowing)
+        fetch = partial(read_database, database.text, database.folder, table, query, context.increment, narrowing)
+        if query and any(place.text == database.text for place in context.only_written_to()):
+            from pipecfg.write.in_place import UnfetchedQuery
+
+            if (unfetched := UnfetchedQuery.of(database, query, fetch)) is not None:
+                return unfetched
+        opened = fetch()
     else:
         assert path
         options = ReadOptions(**for_files, rejects=context.rejects is not None)
@@ -239,6 +245,15 @@ def write(
     options = replace(options, missing_columns=missing_columns, delete_missing=delete_missing, at=at)
     options = replace(options, storage=_store_options(path, storage))
     check_options(options, has_key=bool(key))
+    if database and effect_of(options).by_partition != bool(partition_by):
+        message = "for a database table, `mode: replace_partitions` and `partition_by` go together"
+        raise UsageError(message, "partition_by" if partition_by else mode)
+    if isinstance(query := cast(Any, input), loaded_class("pipecfg.write.in_place", "UnfetchedQuery")):
+        if database and table and query.suits(database, options):
+            _, named = _with_columns(query, options, None, partition_by=partition_by, key=key, at=None)
+            if query.write_in_place(database, table, _claim_table(database, table, named)):
+                return input
+        input = query.fetched()
     if options.where and input is not None:
         _require_within(input, options.where)
     if input is None and not sheets:
@@ -257,9 +272,6 @@ def write(
         write_sheets(context, path.text, {name: lay_out(spec) for name, spec in specs.items()}, options)
     else:
         assert input is not None
-        if database and effect_of(options).by_partition != bool(partition_by):
-            message = "for a database table, `mode: replace_partitions` and `partition_by` go together"
-            raise UsageError(message, "partition_by" if partition_by else mode)
         rows, options = _with_columns(input, options, delete_when, partition_by=partition_by, key=key, at=at)
         if delete_missing:
             _guard_deletions(input, cast(Location, path or database), table)
@@ -333,17 +345,24 @@ def _require_within(rows: LazyTable, where: Condition) -> None:
 
 
 def _write_to_database(rows: LazyTable, database: Location, table: str | None, options: WriteOptions) -> None:
-    from pipecfg.write.change import effect_of
     from pipecfg.write.database_sink import DatabaseSink
 
     if table is None:
         raise UsageError("writing to a database takes a 'table'", "database")
+    options = _claim_table(database, table, options)
+    Write(rows, DatabaseSink(database.text, database.folder, table, options, rows)).defer()
+
+
+def _claim_table(database: Location, table: str, options: WriteOptions) -> WriteOptions:
+    """Return the options with their mode. Raise if another item of a loop replaces the same rows."""
+    from pipecfg.write.change import effect_of
+
     options = replace(options, mode=options.mode or "create")
     if (effect := effect_of(options)).by_condition or not (effect.keeps_rows or effect.must_be_new):
         advice = "use `mode: append` or `mode: upsert`, or write once after the loop"
         place = (database.identity, table.casefold(), *([options.where.text] if options.where else []))
         LoopItem().claim(place, f"table {database}", advice)
-    Write(rows, DatabaseSink(database.text, database.folder, table, options, rows)).defer()
+    return options
 
 
 def _find_columns(table: LazyTable, names: Names | None) -> tuple[str, ...]:

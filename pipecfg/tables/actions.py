@@ -203,12 +203,16 @@ class Write(PendingAction):
         self.sink, table.is_pending = sink, True
 
     def complete(self, result: QueryResult) -> None:
-        self.sink.moves = self.origin.mark_moves if self.origin else ()
-        commit_token = self.origin.receipt if self.origin else None
-        self._commit_once(result.frame, commit_token) if commit_token else self.sink.commit(result.frame)
+        self.commit(result.frame)
         self.table.counted_rows = result.rows
         if self.origin:
             self.origin.wrote(self.sink.label, result.rows)
+
+    def commit(self, staged: pl.DataFrame) -> None:
+        """Commit with the step's marks, unless an earlier try has."""
+        self.sink.moves = self.origin.mark_moves if self.origin else ()
+        commit_token = self.origin.receipt if self.origin else None
+        self._commit_once(staged, commit_token) if commit_token else self.sink.commit(staged)
 
     def _commit_once(self, staged: pl.DataFrame, commit_token: CommitToken) -> None:
         if commit_token.earlier_value is not None and not commit_token.repeatable:

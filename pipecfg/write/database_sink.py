@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from pipecfg.column import only
+from pipecfg.column import Columns, only
 from pipecfg.databases.commit_tokens import Destination
 from pipecfg.databases.database import database_label
 from pipecfg.databases.writable import Writable, require_writable
@@ -17,7 +17,7 @@ from pipecfg.storage.files import Spool, scan_spooled
 from pipecfg.storage.locations import LoopItem
 from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable
-from pipecfg.write.change import Change, claim_rows, effect_of, has_nothing_to_add, plan_change
+from pipecfg.write.change import Change, Effect, claim_rows, effect_of, has_nothing_to_add, plan_change
 from pipecfg.write.columns import is_untyped
 from pipecfg.write.database_table import DatabaseTable
 from pipecfg.write.description import format_key
@@ -65,18 +65,24 @@ class DatabaseSink(Sink):
                 self._apply(table, change, rows)
                 return
         with database.replacing(quoted):  # which may begin the transaction anew
-            table, change = self._plan(database, rows, self.options)
-            if change.replaces_all and table.columns is not None:
-                table.clear_for(rows)
-                table, change = self._plan(database, rows, WriteOptions(mode="append"))
-            self._apply(table, change, rows)
+            self._change(database, rows)
+
+    def _change(self, database: Writable, rows: pl.LazyFrame) -> None:
+        table, change = self._plan(database, rows, self.options)
+        if change.replaces_all and table.columns is not None:
+            table.clear_for(rows)
+            table, change = self._plan(database, rows, WriteOptions(mode="append"))
+        self._apply(table, change, rows)
+
+    def _target(self, database: Writable, effect: Effect, own: Columns) -> DatabaseTable:
+        return DatabaseTable(database, self.table, self.label, effect, own)
 
     def _plan(self, database: Writable, rows: pl.LazyFrame, options: WriteOptions) -> tuple[DatabaseTable, Change]:
         own = rows.collect_schema()
         for name, dtype in own.items():
             if not is_untyped(dtype):
                 database.sql_type(name, dtype)  # for its error
-        table = DatabaseTable(database, self.table, self.label, effect_of(options), own)
+        table = self._target(database, effect_of(options), own)
         return table, plan_change(rows, table, options, self.rows.columns)
 
     def _apply(self, table: DatabaseTable, change: Change, rows: pl.LazyFrame) -> None:
