@@ -164,6 +164,7 @@ class StrategyContext(StepContext):
     rejects: "Rejects | None"
     increment: "Increment | None"  # under the option `incremental`
     mark_moves: "tuple[MarkMove, ...]" = ()  # of the step's target, if the step writes a load's batch
+    filled_tables: "tuple[FilledTable, ...]" = ()  # if that target is an `execute`
     receipt: "CommitToken | None"  # if the run can be resumed, and the step has effects
 
     @abstractmethod
@@ -245,6 +246,13 @@ class MarkMove(NamedTuple):
     id: str
     before: str | None  # None if the target had no such mark
     after: str | None  # None removes it
+
+
+class FilledTable(NamedTuple):
+    """A table that an `execute` fills, so that its mark counts only until the table is dropped."""
+
+    name: str
+    keeps_rows: bool  # or else the statements make it anew each time
 
 
 @dataclass

@@ -12,9 +12,10 @@ from uuid import uuid4
 from sqlalchemy import delete, insert, select
 
 from pipecfg.databases.marks import REPLICA_MARK, Marks
+from pipecfg.databases.statement_marks import StatementMarks
 from pipecfg.databases.writable import Writable, writable_transaction
 from pipecfg.errors import DataError, NotFound
-from pipecfg.protocols import CommitToken, MarkMove
+from pipecfg.protocols import CommitToken, FilledTable, MarkMove
 
 _OLD_TABLE = "pipecfg_loads"  # in which version 0.2.0 noted each commit of a load
 _COMMIT = "commit"  # the target of a row in the table of marks that proves a commit
@@ -30,12 +31,16 @@ class Destination:
     url: str
     folder: Path
     table: str | None
+    filled: tuple[FilledTable, ...] = ()  # by the statements
+
+    def _marks(self, database: Writable) -> Marks:
+        return StatementMarks(database, self.filled) if self.filled else Marks(database, self.table)
 
     def read(self) -> dict[str, str]:
         """Return the marks by id."""
         try:
             with writable_transaction(self.url, self.folder, writes=False) as database:
-                return {id: mark for id, mark in Marks(database, self.table).read().items() if id != REPLICA_MARK}
+                return {id: mark for id, mark in self._marks(database).read().items() if id != REPLICA_MARK}
         except NotFound:  # a database's file
             return {}
 
@@ -62,14 +67,14 @@ class Destination:
         token_id, token_value, is_sent = commit_token.id if commit_token else uuid4().hex, "", False
         try:
             with writable_transaction(self.url, self.folder) as database:
-                marks = Marks(database, self.table) if moves else None  # before statements change the default schema
+                marks = self._marks(database) if moves else None  # before statements change the default schema
                 if marks and marks.are_moved(moves):
                     return None
                 must_prove = bool(commit_token and commit_token.must_prove)
                 if database.commits_definitions and (marks or must_prove):  # later, they would commit the rows
                     Marks(database, self.table).create()
                     if marks:
-                        marks.identify()
+                        marks.prepare()
                 result = change(database)
                 if marks:
                     marks.move(moves)
@@ -94,7 +99,7 @@ class Destination:
 
     def _are_moved(self, moves: Sequence[MarkMove]) -> bool:
         with writable_transaction(self.url, self.folder) as database:
-            return Marks(database, self.table).are_moved(moves)
+            return self._marks(database).are_moved(moves)
 
     def _proof(self, database: Writable, token_id: str, *, may_add_row: bool) -> dict[str, object]:
         """Return what will tell whether the transaction was committed. It takes a row only where nothing else does."""

@@ -13,7 +13,6 @@ from sqlalchemy import (
     literal,
     quoted_name,
     select,
-    update,
 )
 from sqlalchemy.schema import CreateTable
 
@@ -22,6 +21,7 @@ from pipecfg.errors import CannotKeepMarks, DataError
 from pipecfg.protocols import MarkMove
 
 REPLICA_MARK = "replicate"  # the id of the mark of a copy, which is no load's
+NOTE = "note "  # starts the id of a row that is no mark
 _NO_TABLE = "0"  # the target of the marks of statements
 
 
@@ -47,6 +47,13 @@ class Marks:
 
     def read(self) -> dict[str, str]:
         """Return the marks by id. Raise `CannotKeepMarks` if this role could not move them."""
+        return {id: mark for id, mark in self.entries().items() if not id.startswith(NOTE)}
+
+    def may_be_kept(self) -> bool:
+        return not self._database.missing_grant(self._schema, exists=self.exist())
+
+    def entries(self) -> dict[str, str]:
+        """As `read`, but with the notes."""
         exist = self.exist()
         if grant := self._database.missing_grant(self._schema, exists=exist):
             create = " ".join(str(CreateTable(self.rows).compile(self._database.connection)).split())
@@ -77,20 +84,33 @@ class Marks:
         """Make the moves, if the marks are still those that the load has read."""
         if self.are_moved(moves):
             raise self._overtaken()
-        if (target := self.identify()) is None:
+        if self.identify() is None:
             return  # a table that is not there has had nothing
         self.create()
-        rows, execute = self.rows, self._database.connection.execute
-        for id, before, after in moves:
-            is_it = self._of(target) & (rows.c.id == id)
-            if after is None:
-                execute(delete(rows).where(is_it))
-            elif before is None:
-                execute(insert(rows).values(target=target, id=id, mark=after))
-            else:
-                execute(update(rows).where(is_it).values(mark=after))
+        for move in moves:
+            self.put(move.id, move.after)
         if any(move.before is None for move in moves) and (dropped := self._database.is_dropped_id("target")):
             self._database.execute(f"delete from {self._database.qualified(self._schema, MARKS)} where {dropped}")
+
+    def put(self, id: str, mark: str | None) -> None:
+        """Set a row of a table that has its id, or delete the row."""
+        rows, execute, target = self.rows, self._database.connection.execute, self._target()
+        is_it = self._of(target) & (rows.c.id == id)
+        if mark is None:
+            execute(delete(rows).where(is_it))
+        elif execute(select(rows.c.id).where(is_it)).first():
+            execute(rows.update().where(is_it).values(mark=mark))
+        else:
+            execute(insert(rows).values(target=target, id=id, mark=mark))
+
+    def prepare(self) -> None:
+        """Make the changes to definitions that a move needs, besides `create`."""
+        self.identify()
+
+    def has_own_id(self) -> bool:
+        """Return whether more than its name tells the table from a dropped one."""
+        by_name = Writable.table_id(self._database, self._database.find_table(str(self._table))[0], create=False)
+        return self._target() not in (None, by_name)
 
     def identify(self) -> str | None:
         """Return the id of the table, if it is there. One without marks is given an id, if it needs one."""

@@ -117,7 +117,8 @@ def execute(context: StrategyContext, *, input: Any = None, database: Statements
     with about("sql"):
         once = bool(context.mark_moves or (context.receipt and context.receipt.must_prove))
         change = partial(_run_statements, _statements_of(sql, database.text), once=once)
-        Destination(database.text, database.folder, None).commit_once(change, context.mark_moves, context.receipt)
+        destination = Destination(database.text, database.folder, None, context.filled_tables)
+        destination.commit_once(change, context.mark_moves, context.receipt)
     context.wrote(f"statements in {database.database}")
     return input
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from pipecfg.formats.options import WriteOptions
 from pipecfg.formats.registry import DELTA, format_of, is_table_folder
-from pipecfg.protocols import MarkMove
+from pipecfg.protocols import FilledTable, MarkMove
 from pipecfg.storage.locations import Location
 from pipecfg.write.change import effect_of
 from pipecfg.write.file_marks import FileMarks, FolderMarks
@@ -22,13 +22,14 @@ class MarkKeeper(Protocol):
         """Move marks without writing any row, all or nothing. A target that is not there gets none."""
 
 
-def mark_keeper(target: Location, options: WriteOptions) -> MarkKeeper | None:
+def mark_keeper(target: Location, options: WriteOptions, filled: tuple[FilledTable, ...] = ()) -> MarkKeeper | None:
     """Return what keeps a target's marks, or None if it keeps no earlier rows. `execute`'s target has no table."""
     keeps_rows = effect_of(options).keeps_rows
     if target.kind == "database":
         from pipecfg.databases.commit_tokens import Destination
 
-        return Destination(target.text, target.folder, target.table) if keeps_rows or target.table is None else None
+        has_marks = keeps_rows or target.table is None
+        return Destination(target.text, target.folder, target.table, filled) if has_marks else None
     if not keeps_rows:
         return None
     place = target_at(target.text, target.folder, options.storage)

@@ -218,3 +218,12 @@ def test_the_graph_and_the_lineage_name_the_tables(sqlite):
     tables = [line.split('[("')[1].split("<br/>")[0] for line in graph.splitlines() if '[("' in line]
     assert tables == ["s_a", "s_b", "shown", "m"]
     assert "shown, s_a in shop.db: v" in sqlite.project.command("lineage", config, "report.v").stdout
+
+
+def test_views_and_macros_in_duckdb(duck):
+    duck.sql("create schema raw", "create table raw.t (v bigint)", "create view v as from raw.t")
+    duck.sql("create macro total() as (select sum(v) from raw.t)")
+    jobs = compiled(
+        duck, load=write("raw.t"), plain=write("t"), look=read(table="main.V"), called=read(query="select total()")
+    ).jobs
+    assert (jobs["look"].depends_on, jobs["called"].depends_on) == ({"load"}, {"load", "plain"})

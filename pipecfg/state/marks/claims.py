@@ -1,7 +1,7 @@
 """Finds, among a target's marks, the one that a step goes on from, and moves it."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from threading import RLock
@@ -86,7 +86,7 @@ class Claims:
         self._run, self._routes, self.identities = run, routes, Identities(run, routes)
         self.old = OldMarks(run, routes, self.identities)
         self._claims: dict[Feed, dict[tuple[object, ...], Claim]] = {}
-        self._stored: dict[tuple[str, bool], Stored] = {}
+        self._stored: dict[Hashable, Stored] = {}
         self._taken: dict[tuple[str, str], Owner] = {}  # by the target and the id
         self._lock = RLock()
 
@@ -113,7 +113,7 @@ class Claims:
             claims = self._claims.setdefault(feed, {})
             if key not in claims:
                 target = self.target(step, items)
-                if target.own_keeper and (target.state.target, True) not in self._stored:
+                if target.own_keeper and target.key not in self._stored:
                     flush()
                 claims[key] = claim = self._find(feed, target, items)
                 self._follow_alternatives(claim)
@@ -123,9 +123,9 @@ class Claims:
 
     def read(self, target: Target) -> Stored:
         """Return a target's marks, as they were when the job began."""
-        if (stored := self._stored.get((target.state.target, bool(target.own_keeper)))) is None:
+        if (stored := self._stored.get(target.key)) is None:
             stored = _parsed(self.texts(target), target)
-            self._stored[target.state.target, bool(target.own_keeper)] = stored
+            self._stored[target.key] = stored
         return stored
 
     def texts(self, target: Target) -> dict[str, str]:

@@ -47,6 +47,7 @@ def _act_with_marks(
     claims[0].path = path
     texts = [claim.after if is_last else claim.doubted for claim in claims]
     context.mark_moves = tuple(move for claim, text in zip(claims, texts, strict=True) for move in claim.moves_to(text))
+    context.filled_tables = claims[0].target.filled
     output = invoke()
     if not context.bound.strategy.traits.lazy:
         for claim, text in zip(claims, texts, strict=True):

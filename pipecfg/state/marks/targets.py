@@ -1,6 +1,7 @@
 """A target of a load, once its loop items are known: where its marks lie, and what it does with a batch."""
 
 import os
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +10,7 @@ from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.scope import Unknown
 from pipecfg.errors import NotFound, UsageError
 from pipecfg.formats.options import Condition, WriteOptions
-from pipecfg.protocols import UnknownUntilRun
+from pipecfg.protocols import FilledTable, UnknownUntilRun
 from pipecfg.run.loops import Item, Items, items_in, names_of
 from pipecfg.run.options import is_true, resolve_setting
 from pipecfg.run.state import Run, RunningStep, StepCall
@@ -36,10 +37,16 @@ class Target:
     options: WriteOptions = field(default_factory=WriteOptions)
     own_keeper: MarkKeeper | None = None  # if it can remember
     is_in_project: bool = False
+    filled: tuple[FilledTable, ...] = ()  # by an `execute`
 
     @property
     def keeper(self) -> MarkKeeper:
         return self.own_keeper or self.state
+
+    @property
+    def key(self) -> Hashable:
+        """It is the same for targets that find the same marks."""
+        return self.state.target, bool(self.own_keeper), self.filled
 
     @property
     def is_shared(self) -> bool:
@@ -73,8 +80,37 @@ def find_target(run: Run, routes: Routes, identities: Identities, step: BoundSte
             target.options = _write_options(run, step, items)
             target.own_keeper = mark_keeper(location, target.options)
     elif is_standard(step, "insert") or is_execute(step):
-        target.own_keeper = mark_keeper(location, WriteOptions(mode="append"))
+        target.filled = _filled_by(routes, step, location) if is_execute(step) else ()
+        target.own_keeper = mark_keeper(location, WriteOptions(mode="append"), target.filled)
     return target
+
+
+def _filled_by(routes: Routes, execute: BoundStep, location: Location) -> tuple[FilledTable, ...]:
+    """Return the tables that an `execute` adds rows to, or else those that it builds.
+
+    A table that the pipeline drops in each run is only there to work in.
+    """
+    from pipecfg.databases.sql_tables import Action, tables_in
+
+    own = tables_in(location.query or "?", location.text)
+    if not own.is_complete or any("*" in name for _, name in own.changes):
+        return ()
+    renewed = [
+        place.at(name)
+        for step in routes.sources
+        if step is not execute and is_execute(step) and "when" not in {*step.options, *routes.job_of(step).options}
+        for place in step.locations
+        for name in tables_in(place.query or "?", place.text).changed(Action.DROP, Action.BUILD)
+    ]
+
+    def lasting(names: list[str]) -> list[str]:
+        return [name for name in names if not any(map(location.at(name).overlaps, renewed))]
+
+    renewed_here = list(map(location.at, own.changed(Action.DROP, Action.BUILD)))
+    kept = [
+        name for name in lasting(own.changed(Action.FILL)) if not any(map(location.at(name).overlaps, renewed_here))
+    ]
+    return tuple(FilledTable(name, bool(kept)) for name in kept or lasting(own.changed(Action.BUILD)))
 
 
 def _place(location: Location, folder: str) -> str:
