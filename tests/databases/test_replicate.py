@@ -455,6 +455,17 @@ def test_its_tables_are_known_before_the_run(project, shop):
     assert project.json(PROJECT) == [{"v": 2}]
 
 
+@between("sqlite sqlite", slow=["sqlite postgres"])
+def test_a_preview_changes_nothing(project, shop, copy):
+    shop.sql(ORDERS, "insert into o values (1, 1, 1), (2, 2, 2)")
+    replicate(shop, copy)
+    shop.sql("delete from o where id = 1", "update o set v = 5, stamp = 3")
+    config = json.dumps({"pipeline": [step(shop, copy, cursor="stamp")]})
+    done = project.command("diff", config, "--format", "json")
+    assert '"removed": 1' in done.stdout and '"changed": 1' in done.stdout, done.stderr
+    assert copy.sql("select v from o order by id") == [(1,), (2,)]
+
+
 def test_a_retry_and_a_resume_finish_the_failed_table(project, shop, copy):
     shop.sql(ORDERS, "insert into o values (1, 0, 1)", "create table p as select 1 as v")
     copy.sql("create table o (id integer primary key, v integer check (v > 0), stamp integer)")

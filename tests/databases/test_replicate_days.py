@@ -22,6 +22,7 @@ KEYED = [f"t{number}" for number in range(8)]  # the last has no cursor
 TABLES = ["clock", "log", *KEYED]
 START = datetime(2024, 1, 1)
 CONFIG = """
+environment: {shop: null, warehouse: null}
 pipeline:
   - raw:
       - replicate: {from: "${shop}", to: "${warehouse}", schema: raw, cursor: stamp}
@@ -97,7 +98,7 @@ class Shop:
 
     def keep_writing(self, stop):
         with self.engine.connect() as connection:
-            while not stop.wait(0.1):
+            while not stop.wait(0.15):
                 self.transact(connection)
 
 
