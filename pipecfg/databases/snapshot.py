@@ -11,7 +11,7 @@ from typing import NamedTuple
 from sqlalchemy import inspect
 
 from pipecfg.databases.database import Database, database_label, driver_errors
-from pipecfg.databases.writable import Writable, writable_transaction
+from pipecfg.databases.writable import MARKS, Writable, writable_transaction
 from pipecfg.errors import NotFound
 
 _OWN_PREFIX = "pipecfg_"
@@ -42,11 +42,11 @@ def find_tables(database: Database, patterns: Sequence[str], url: str) -> list[T
         if schema != default and not _SYSTEM_SCHEMAS.fullmatch(schema)
         if any(_matches(schema, prefix) for prefix in prefixes)
     ]
-    tables, views = [], []
+    tables, nameable = [], []
     for schema in (None, *schemas):
         own, others = database.tables_and_views(schema)
         tables += [TableName(schema, name) for name in sorted(own) if not name.startswith(_OWN_PREFIX)]
-        views += [TableName(schema, name) for name in (*own, *others)]
+        nameable += [TableName(schema, name) for name in (*own, *others) if name != MARKS]
 
     def spellings(table: TableName, pattern: str) -> list[str]:
         in_full = [f"{table.schema or default}.{table.name}"] if "." in pattern else []
@@ -54,12 +54,12 @@ def find_tables(database: Database, patterns: Sequence[str], url: str) -> list[T
 
     found = []
     for pattern in wanted:
-        named = [table for table in views if pattern in spellings(table, pattern)]
+        named = [table for table in nameable if pattern in spellings(table, pattern)]
         named = named or [
-            table for table in views if pattern.casefold() in map(str.casefold, spellings(table, pattern))
+            table for table in nameable if pattern.casefold() in map(str.casefold, spellings(table, pattern))
         ]
         if not named and not re.search(r"[*?\[]", pattern):
-            raise NotFound(f"there is no table '{pattern}' in {database_label(url)}", pattern, map(str, views))
+            raise NotFound(f"there is no table '{pattern}' in {database_label(url)}", pattern, map(str, nameable))
         found += named or [table for table in tables if _any_matches(spellings(table, pattern), pattern)]
     found = [
         table

@@ -69,6 +69,10 @@ class Source(ABC):
     def scan(self) -> pl.LazyFrame:
         """Return the rows, in order. Only the columns that a query uses are read and typed."""
 
+    def collect(self) -> pl.DataFrame:
+        """Return all rows. A scan alone does not keep the source alive, whose temporary files go with it."""
+        return self.scan().collect()
+
     def scan_of(self, used: Container[str]) -> pl.LazyFrame:
         """As `scan`, but the other columns may be all null. To count rows, Polars reads any column that it likes."""
         return self.scan()

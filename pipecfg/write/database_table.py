@@ -70,10 +70,10 @@ class DatabaseTable(TargetTable):
         # A key that needs a new or a wider column cannot be looked up in the old one.
         is_usable = all(name in declared and self._holds(declared[name], keys.lazy(), name) for name in keys.columns)
         if selection.others or not is_usable:
-            rows = self._fetch(names).scan().collect()
+            rows = self._fetch(names).collect()
         else:
             with self._staged(keys.lazy()) as staged:
-                rows = self._fetch(names, or_(false(), *staged.equal_conditions())).scan().collect()
+                rows = self._fetch(names, or_(false(), *staged.equal_conditions())).collect()
         return rows if rows.height else pl.DataFrame(schema=dict.fromkeys(names, EMPTY))
 
     def as_stored(self, rows: pl.DataFrame, columns: Mapping[str, ColumnType]) -> pl.DataFrame:
@@ -96,7 +96,7 @@ class DatabaseTable(TargetTable):
         with self._database.staging(self._quoted, list(respelt), column_batches(numbered), _POSITION) as staging:
             table = table_clause(staging, [*respelt, _POSITION])
             query = select(*(table.c[name] for name in respelt)).order_by(table.c[_POSITION])
-            spelt = fetch(self._database, self.label, Sql((self._database.spell(query),)), respelt).scan().collect()
+            spelt = fetch(self._database, self.label, Sql((self._database.spell(query),)), respelt).collect()
         return pl.DataFrame([spelt[values.name] if values.name in respelt else values for values in stored])
 
     def _fetch(self, names: Sequence[str], *conditions: ColumnElement[bool]) -> Source:
@@ -180,7 +180,7 @@ class DatabaseTable(TargetTable):
         with suppress(UsageError):  # a column's type may follow from its values
             conditions.append(where.bind({name: canonical_type(declared[name].dtype or TEXT) for name in names}))
         query = Sql((database.spell(select(*(self._table.c[name] for name in names))),))
-        values = fetch(database, self.label, restricted(database, query, conditions, declared)).scan().collect()
+        values = fetch(database, self.label, restricted(database, query, conditions, declared)).collect()
         if not values.height or not (old := where.filter(values)).height:
             return
         with self._staged(old.unique().lazy()) as staged:

@@ -196,3 +196,10 @@ def test_a_list_without_items_has_no_type_yet(postgres):
     for tags in ([], [1]):
         postgres.write({"id": [1], "tags": [tags]}, **UPSERT, new_columns="add")
     assert postgres.sql("select tags from t") == [([1],)]
+
+
+def test_a_history_whose_old_rows_are_fetched_in_several_batches(sqlite, monkeypatch):
+    monkeypatch.setattr("pipecfg.storage.files._BATCH_CELLS", 1)
+    for value in (1, 2):
+        sqlite.write({"id": range(250), "v": [value] * 250}, mode="history", key="id")
+    assert sqlite.sql("select v, count(*), count(valid_to) from t group by v") == [(1, 250, 250), (2, 250, 0)]
