@@ -44,7 +44,7 @@ def compile_pipeline(
     load_modules(run)
     dry = replace(run, pending=DryWork(run.pending.engine), store=Store(), resources=Resources({}))
     dry.resources.factories = {name: partial(_dry_resource, dry, name) for name in run.resources}
-    compiler = _Compiler(dry, dependencies or Dependencies(Tables(may_ask=run.host.substitute is None)))
+    compiler = _Compiler(dry, dependencies or Dependencies(Tables(may_ask=run.host.keeps_state)))
     run.steps = dry.steps = compiler.pipeline.steps
     if fault := compiler.step_read_as_job():
         compiler.pipeline.faults = [fault]  # all others would follow from it
@@ -64,10 +64,10 @@ def compile_pipeline(
 def _apply_job_settings(run: Run, pipeline: CompiledPipeline) -> None:
     """The program's settings overrule the config's. One that runs as a step has the outer run's to start from."""
     host, options = run.host, pipeline.options
-    if host.substitute:  # stand-ins take the steps in order
+    if not host.keeps_state:  # a test takes its steps in order, up to the first failure
         return
     parallel, keep_going = (None, None) if run.outer_job else (host.parallel, host.keep_going)
-    if parallel := parallel or cast(int | None, options.get("parallel")):
+    if (parallel := parallel or cast(int | None, options.get("parallel"))) and not host.substitute:
         run.limit = Limit(parallel, run.limit)
     settings = keep_going, options.get("keep_going"), run.keeps_going
     run.keeps_going = bool(next(setting for setting in settings if setting is not None))

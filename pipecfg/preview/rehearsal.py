@@ -54,6 +54,10 @@ class LeftOut:
     what: str
     times: int = 1
 
+    def __str__(self) -> str:
+        place = f"line {self.line}" if self.line else f"job '{self.job}'"
+        return f"{self.step} at {place}{f' ({self.times:,} times)' * (self.times > 1)}: {self.what}."
+
 
 class Rehearsal(StandIns):
     """The stand-ins for one run. Unless `makes_all` is set, a write that no step reads back is passed over."""
@@ -272,12 +276,12 @@ def _has_next(step: RunningStep) -> bool:
 
 
 def _is_read_back(targets: Sequence[Location], step: RunningStep) -> bool:
-    """Return whether any step may read what is written there. In a database, that may be through a view."""
+    """Return whether any step may read what is written there. That may be through a view, or by a resource."""
 
     def sources() -> Iterator[Location]:
         places = (place for other in step.run.steps() for place in other.locations if not place.writes)
         return (replace(place, table=None, query=None) for place in places)
 
-    return bool(step.run.outer_job) or any(
+    return bool(step.run.outer_job or any(target.resource for target in targets)) or any(
         source.kind == "config" or any(map(source.overlaps, targets)) for source in sources()
     )

@@ -82,10 +82,7 @@ class Report(ABC):
 
     def caveats(self) -> list[str]:
         """Return a line for each thing that the findings cannot tell, and one on what has really taken place."""
-        lines = list(self.notes)
-        for effect in self.left_out:
-            place = f"line {effect.line}" if effect.line else f"job '{effect.job}'"
-            lines.append(f"{effect.step} at {place}{f' ({effect.times:,} times)' * (effect.times > 1)}: {effect.what}.")
+        lines = [*self.notes, *map(str, self.left_out)]
         if not self.functions:
             return [*lines, "Nothing was written or sent."]
         names = ", ".join(self.functions)

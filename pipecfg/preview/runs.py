@@ -1,5 +1,6 @@
 """Runs a pipeline as a rehearsal, for `PipelineContext.trace` and `PipelineContext.diff`."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -44,7 +45,12 @@ def diff(config: Config, host: Host, execute: Execute, jobs: Jobs, base: str | P
         version, replies = (None, None) if base is None else (Version(config, base, code), dict[str, object]())
         after, differ = Rehearsal(scratch, makes_all=True, replies=replies), Differ(key, host.secrets)
         before = Rehearsal(other, makes_all=True, replies=replies) if version else None
-        run = execute(config, _for(after, host), _KEEP_NOTHING, [after], jobs)
+        try:
+            run = execute(config, _for(after, host), _KEEP_NOTHING, [after], jobs)
+        except StepError:
+            for effect in after.left_out:  # which may be why it has failed
+                logging.getLogger("pipecfg").warning(str(effect))
+            raise
         if version and before:
             base_host = replace(_for(before, host), load_config=version.load_nested)
             base_run = execute(version.config, base_host, _KEEP_NOTHING, [before], jobs)

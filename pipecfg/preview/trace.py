@@ -24,7 +24,8 @@ from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.text import counting, truncate
 from pipecfg.views.labels import WIDTH, as_written, format_entry, one_line
 
-_MAIN_ARGUMENTS = ("path", "table", "model", "url", "by", "value")  # the first that a step has stands beside its name
+# The first of these that a step has stands beside its name.
+_MAIN_ARGUMENTS = ("path", "table", "model", "url", "query", "sql", "by", "value")
 
 
 @dataclass(frozen=True)
@@ -225,9 +226,10 @@ class Tracer:
         steps: dict[str, TracedStep] = {}
         for spec, calls in ran:
             before = next(reversed(steps.values()), None)
-            steps[spec.id] = self._summed(spec, list(calls.values()), before, secrets, spec is failed)
-            if spec is failed:  # later steps may have been planned before it failed
-                break
+            step = self._summed(spec, list(calls.values()), before, secrets, spec is failed)
+            # A step after the failure may have been planned, but its rows were not computed.
+            if not (failed and failed.id in steps and (step.rows is None or spec.job == failed.job)):
+                steps[spec.id] = step
         where = self._where and secrets.mask(self._where)
         trace = Trace(list(steps.values()), where, left_out=rehearsal.left_out, functions=list(rehearsal.functions))
         if self.step:
@@ -252,9 +254,12 @@ class Tracer:
         if has_failed:
             rows, matching, notes = None, None, ["the run fails here"]
         elif not calls or skipped == len(calls):
-            notes.append("skipped" if calls or spec.id in self._skipped else "gave nothing")
+            is_skipped = calls or spec.id in self._skipped
+            notes.append("skipped" if is_skipped else "the run stops here" if spec.name == "stop" else "gave nothing")
         elif len(calls) > 1:
-            notes.append(f"{len(calls) - skipped:,} times")
+            notes.append(counting(len(calls) - skipped, "time"))
+        elif "foreach" in spec.options:
+            notes.append("for all items")
         if before and before.matching is not None and rows is not None:
             notes.append(_fate(before.matching, matching, self._problems.get(spec.id)))
         change = None if rows is None or before is None or before.rows is None else rows - before.rows

@@ -8,7 +8,7 @@ import pytest
 from pipecfg import ConfigError, StepError
 from pipecfg.errors import Refused
 from pipecfg.security.confinement import Confinement, confined
-from tests.databases.conftest import postgres  # noqa: F401 - a fixture
+from tests.databases.conftest import mysql, postgres  # noqa: F401 - fixtures
 from tests.preview.conftest import counts
 
 ORDERS = "id,item,amount,day\n1,tea,10.5,2024-03-01\n2,cake,500,2024-03-02\n3,tea,-1,\n"
@@ -147,13 +147,14 @@ def test_later_steps_read_what_would_be_there(project, diff):
     assert not diff(config).differs
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "postgres"])
+@pytest.mark.parametrize("kind", ["sqlite", "postgres", pytest.param("mysql", marks=pytest.mark.slow)])
 def test_a_query_sees_the_rows_of_an_upsert(project, request, diff, kind):
-    url = request.getfixturevalue("postgres").url if kind == "postgres" else "sqlite:///shop.db"
+    url = "sqlite:///shop.db" if kind == "sqlite" else request.getfixturevalue(kind).url
+    table = "public.orders" if kind == "postgres" else "orders"
     config = f"""
     - read: in.csv
     - write: {{database: "{url}", table: orders, mode: upsert, key: id}}
-    - read: {{database: "{url}", query: "with o as (select * from orders) select sum(amount) as total from o"}}
+    - read: {{database: "{url}", query: "with o as (select * from {table}) select sum(amount) as total from o"}}
     - write: total.csv
     """
     assert diff(config).targets[1].rows[0].new == {"total": 509.5}
@@ -344,3 +345,27 @@ def test_a_write_on_each_engine(project, engine):
     project.result(config := "- read: in.csv\n- write: {path: out, partition_by: item, mode: upsert, key: id}")
     project.write("in.csv", ORDERS.replace("500", "501"))
     assert counts(project.context(config, engine=engine).diff()) == {"out": (0, 0, 1)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["duckdb", "postgres"])
+def test_each_table_of_a_replica(project, request, diff, kind):
+    url = request.getfixturevalue("postgres").url if kind == "postgres" else "duckdb:///copy.duckdb"
+    load = "- read: in.csv\n- write: {database: 'sqlite:///shop.db', table: orders, mode: upsert, key: id}\n"
+    config = f"{load}- replicate: {{from: 'sqlite:///shop.db', to: '{url}', schema: raw}}\n- write: counts.csv"
+    project.result(config)
+    project.write("in.csv", "id,item,amount,day\n3,tea,1,2024-03-03\n4,tea,7,2024-03-03\n")
+    found = {change.target.split()[0]: change for change in diff(config)}
+    assert (found["raw.orders"].added, found["raw.orders"].changed, found["raw.orders"].key) == (1, 1, ["id"])
+    assert found["counts.csv"].rows[0].new == {"table": "orders", "added": 1, "changed": 1, "deleted": 0}
+    assert len(project.json(f'- read: {{database: "{url}", table: raw.orders}}')) == 3
+
+
+def test_a_failure_names_the_effects_that_were_left_out(project, diff, caplog):
+    config = """
+    - execute: {database: "sqlite:///shop.db", sql: create table t (id)}
+    - read: {database: "sqlite:///shop.db", table: t}
+    """
+    with pytest.raises(StepError):
+        diff(config)
+    assert "execute at line 2: its statements were not run" in caplog.text

@@ -143,3 +143,30 @@ def test_secrets_are_masked(project, monkeypatch):
     monkeypatch.setenv("TOKEN", token := "open-sesame-" + "x1y2" * 12)
     trace = project.context("- use: {value: [{token: \"${secret('TOKEN')}\"}]}").trace(line=2)
     assert trace.rows == [{"token": "***"}] and token[:12] not in str(trace)
+
+
+def test_a_function_gets_the_copy_of_a_database_file(project):
+    def count(table, shop):
+        with shop.engine.connect() as connection:
+            return [{"id": id} for id in connection.exec_driver_sql("select id from t").scalars()]
+
+    config = """
+    resources: {shop: {type: database, url: "sqlite:///shop.db"}}
+    pipeline:
+      - read: in.csv
+      - write: {database: "resource:shop", table: t}
+      - count: {shop: "resource:shop"}
+      - stop
+    """
+    assert [(step.rows, step.note) for step in project.context(config, count).trace()][2:] == [
+        (3, ""),
+        (None, "the run stops here"),
+    ]
+    assert not (project.folder / "shop.db").exists()
+
+
+def test_other_jobs_are_shown_if_the_run_keeps_going(project):
+    config = "- a: [read: in.csv, check: id > 1, write: a.csv]\n- b: [read: in.csv, limit: 1]"
+    with pytest.raises(StepError) as caught:
+        project.context(config, keep_going=True).trace()
+    assert [(step.job, step.rows) for step in caught.value.trace] == [("a", 3), ("a", None), ("b", 3), ("b", 1)]
