@@ -21,7 +21,7 @@ from pipecfg.protocols import Table, current_step
 from pipecfg.run.events import NOT_CACHED, Event, JobsEvent, summarize
 from pipecfg.run.to_json import to_json
 from pipecfg.spec.model import JobSpec
-from pipecfg.text import counting
+from pipecfg.text import counting, escape_unprintable, truncate
 
 SHOWN_JOBS = 10  # of those that are running
 
@@ -189,7 +189,8 @@ class ProgressReporter:
 
     def after_failed_job(self, event: Event) -> None:
         if event.error:
-            self._print(f"failed  {event.job}", "warning", job=event.job)
+            reason = escape_unprintable(truncate(event.error.reason.partition("\n")[0], 100))
+            self._print(f"failed  {event.job}: {reason}", "warning", job=event.job)
         self._show(event.job, None)
 
     def _show(self, job: str, step: str | None) -> None:
