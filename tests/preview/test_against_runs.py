@@ -21,7 +21,7 @@ MODES = {
     "keep": {"mode": "upsert", "key": "id", "missing_columns": "keep", "new_columns": "add"},
     "history": {"mode": "history", "key": "id", "at": "day", "delete_missing": True},
 }
-QUICK = {("csv", "upsert"), ("sqlite", "history"), ("postgres", "keep"), ("partitions", "partitions")}
+QUICK = {("csv", "upsert"), ("postgres", "keep")}
 
 
 def suits(kind, mode):

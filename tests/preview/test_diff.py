@@ -341,6 +341,7 @@ def test_jobs_side_by_side_and_a_nested_load(project, diff):
     assert [step.rows for step in project.context(config).trace()] == [None, 4, 4, 4, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_write_on_each_engine(project, engine):
     project.result(config := "- read: in.csv\n- write: {path: out, partition_by: item, mode: upsert, key: id}")
     project.write("in.csv", ORDERS.replace("500", "501"))

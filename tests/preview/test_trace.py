@@ -50,6 +50,7 @@ def test_all_steps_are_counted_in_one_pass(project, monkeypatch):
     assert len(passes) == 1
 
 
+@pytest.mark.slow
 def test_the_counts_on_each_engine(project, engine):
     trace = project.context(CONFIG, engine=engine).trace(where="amount < 99")
     assert [(step.rows, step.matching) for step in trace] == [(2, None), (3, 2), (2, 1), (2, 2), (2, 2), (2, 2)]
