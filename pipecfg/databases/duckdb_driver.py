@@ -68,6 +68,8 @@ def _open(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDB
         return duckdb.connect(config=settings)
     for mode in dict.fromkeys([read_only, False]):
         with suppress(duckdb.ConnectionException, duckdb.ResourceInUseException):
+            if guard().confines:
+                return _open_confined(path, mode, settings)
             # Without the prefix, a CSV or a SQLite file would be opened too, the latter by a download.
             return duckdb.connect(f"duckdb:{path}", mode, settings)
     for mode in () if guard().confines else dict.fromkeys([False, read_only]):
@@ -76,6 +78,16 @@ def _open(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDB
             connection.execute("".join(f"set {name} = {value};" for name, value in _SETTINGS.items()))
             return connection
     raise DataError(f"this program has {path} open already, for reading or with other settings; close it first")
+
+
+def _open_confined(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDBPyConnection:
+    """Open the file by its bare path, which is the only one that DuckDB then allows itself."""
+    connection = duckdb.connect(path, read_only, settings)
+    query = "select path is null from duckdb_databases() where database_name = current_database()"
+    if connection.execute(query).fetchone() == (True,):  # a view of a data file, in memory, where rows would be lost
+        connection.close()
+        raise DataError(f"{os.path.basename(path)} is not a DuckDB file")
+    return connection
 
 
 class _Cursor:
@@ -162,6 +174,9 @@ class Dialect(DefaultDialect):
     def has_table(self, connection: Connection, table_name: str, schema: str | None = None, **options: Any) -> bool:
         names = [*self.get_table_names(connection, schema), *self.get_view_names(connection, schema)]
         return table_name.lower() in map(str.lower, names)
+
+    def _get_default_schema_name(self, connection: Connection) -> str:
+        return "main"
 
     def get_schema_names(self, connection: Connection, **options: Any) -> list[str]:
         return _values(connection, "select schema_name from duckdb_schemas() where database_name = current_database()")
