@@ -175,6 +175,8 @@ def date_part(word: str, allowed: Collection[str] = (*DATE_PARTS, "epoch")) -> s
 
 
 def _check_format(text: str, codes: str) -> str:
+    if "%" not in text:
+        raise UsageError(f"the date format '{text}' has no % code; write it like '%Y-%m-%d %H:%M:%S'", text)
     for code in re.findall(r"%(-?.?)", text):
         if code not in codes.split():
             listed = " ".join(f"%{code}" for code in codes.split())

@@ -29,6 +29,16 @@ _PARAMETER_MARKER = re.compile(VALUE_MARKER)
 _QUOTED = (TokenType.STRING, TokenType.IDENTIFIER, TokenType.BYTE_STRING, TokenType.HEREDOC_STRING)
 _TYPED_LITERAL_PREFIXES = (TokenType.DATE, TokenType.TIMESTAMP, TokenType.TIMESTAMPNTZ, TokenType.TIMESTAMPTZ)
 _KEYWORD_FUNCTIONS = ("CAST", "TRY_CAST", "EXTRACT", "TRIM", "SUBSTRING", "POSITION", "OVERLAY")
+# By the names that other databases have for them. A similar name would be a wrong guess.
+_EQUIVALENTS = {
+    name: call
+    for names, call in {
+        "to_char to_varchar date_format format_date format_timestamp": "strftime(day, '%Y-%m')",
+        "to_date str_to_date parse_date parse_timestamp": "strptime(text, '%d.%m.%Y')",
+        "to_number": "cast(text as float)",
+    }.items()
+    for name in names.split()
+}
 _TAKES_LAMBDA = re.compile("(list_|array_)?(transform|apply|filter|reduce)|columns", re.IGNORECASE)
 _OPENERS = (TokenType.L_PAREN, TokenType.L_BRACKET, TokenType.L_BRACE)
 _CLOSERS = (TokenType.R_PAREN, TokenType.R_BRACKET, TokenType.R_BRACE)
@@ -244,6 +254,8 @@ def check_function(name: str) -> None:
             f"{name} is not allowed: SQL reaches no file, setting or variable; pass a value as ${{}}", name
         )
     if name.lower() not in database.functions() and name.lower() not in FUNCTION_NAMES:
+        if call := _EQUIVALENTS.get(name.lower()):
+            raise UsageError(f"unknown function '{name}'; write it like {call}", name)
         others = sorted(known for known in database.functions() if not database.is_refused(known))
         raise UsageError(
             f"unknown function '{name}'", name, [*FUNCTION_NAMES, *map(str.lower, _KEYWORD_FUNCTIONS), *others]

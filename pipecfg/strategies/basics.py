@@ -5,7 +5,7 @@ import sys
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pipecfg.errors import PipelineError
+from pipecfg.errors import PipelineError, UsageError
 from pipecfg.plugins import Access, Location, strategy
 from pipecfg.protocols import Stop, StrategyContext, Table, Validator
 from pipecfg.spec.scalars import as_text
@@ -62,6 +62,8 @@ def now(*, format: str = "") -> str:
 
     - now: "%Y-%m-%d"
     """
+    if format and "%" not in format:
+        raise UsageError(f"the date format '{format}' has no % code; write it like '%Y-%m-%d'", format)
     moment = datetime.now().astimezone()
     return moment.strftime(format) if format else moment.isoformat(timespec="seconds")
 
