@@ -8,7 +8,6 @@ from pathlib import Path
 import click
 
 from pipecfg.bind.registry import Registry
-from pipecfg.bind.values import as_table
 from pipecfg.cli.options import complete_strategy_name, config_option
 from pipecfg.cli.progress import log_to_stderr
 from pipecfg.cli.run import find_strategy
@@ -61,14 +60,14 @@ def init(data: Path | None, output: Path) -> None:
     if data is None:
         _create_file(data := sample, _SAMPLE)
     path = data if data.is_absolute() else Path(os.path.relpath(data.absolute(), output.parent.resolve()))
-    _create_file(output, starter_text(path, _column_types(data)))
+    _create_file(output, _starter(path, data))
     click.echo(f"Next: pipecfg run {shlex.quote(str(output))}", err=True)
 
 
-def _column_types(data: Path) -> dict[str, str]:
+def _starter(path: Path, data: Path) -> str:
     with PipelineContext({"pipeline": [{"read": escape_path(data)}]}) as pc:
         table = pc.check().jobs["main"].output
-        return as_table(table if isinstance(table, Table) else pc.execute().raw["main"]).type_names()
+        return starter_text({"path": str(path)}, table if isinstance(table, Table) else pc.execute().raw["main"])
 
 
 def _create_file(path: Path, text: str) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 from pipecfg.errors import PipelineError
 from pipecfg.security.confinement import Confinement
 from pipecfg.server.errors import ApiError
-from pipecfg.server.settings import ARTIFACTS_FILE, MAX_RESULT_BYTES, MAX_RESULTS, METADATA_FILE, Task
+from pipecfg.server.settings import ARTIFACTS_FILE, MAX_RESULT_BYTES, MAX_RESULTS, METADATA_FILE, OVERRIDES_FILE, Task
 from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scalar
 from pipecfg.storage.state_folder import sync
 
@@ -173,6 +173,20 @@ class ResultStore:
         with suppress(OSError, ValueError):
             return dict(json.loads((self.path(id) / ARTIFACTS_FILE).read_text()))
         return {"messages": [], "bad_rows": [], "outputs": []}
+
+    def overrides(self, id: int) -> dict[str, str]:
+        """Return the values that were set for a run whose record in history lacks them."""
+        with suppress(OSError, ValueError):
+            return dict(json.loads((self.path(id) / OVERRIDES_FILE).read_text()))
+        return {}
+
+    def keep_overrides(self, id: int, values: dict[str, str]) -> None:
+        with suppress(OSError):
+            self.path(id).mkdir(exist_ok=True)
+            (self.path(id) / OVERRIDES_FILE).write_text(json.dumps(values))
+
+    def forget_overrides(self, id: int) -> None:
+        (self.path(id) / OVERRIDES_FILE).unlink(missing_ok=True)
 
     def _remove(self, id: int) -> None:
         self._sizes.pop(id, None)

@@ -73,6 +73,15 @@ def json_page(frame: pl.DataFrame) -> tuple[str, int]:
     return to_json(printable(frame).to_dicts()), frame.height
 
 
+def head_fields(result: object, secrets: Secrets) -> dict[str, Any]:
+    """Return the fields of the reply for a table's first rows, or for another value."""
+    if not isinstance(result, TableHead):
+        return {"value": to_masked_json(result, secrets)}
+    frame = mask_frame(result.frame, secrets)
+    rows, count = json_page(frame)
+    return {"columns": column_types(frame), "names": frame.columns, "rows": rows, "truncated": count != result.total}
+
+
 def save_result(result: object, secrets: Secrets, folder: Path) -> dict[str, Any]:
     """Save the result in the folder, and return the fields of the reply. Their `result` is JSON text."""
     try:

@@ -2,6 +2,9 @@
 
 import os
 from collections.abc import AsyncIterator, Iterator
+from fnmatch import fnmatchcase
+from glob import has_magic
+from itertools import takewhile
 from pathlib import Path
 from secrets import token_hex
 
@@ -27,6 +30,15 @@ class DataFiles:
             paths = (Path(parent, name) for name in sorted(names))
             yield from (path for path in paths if self._is_listed(path) and path.is_file())
 
+    def matching(self, location: str) -> Iterator[Path]:
+        """Yield the data files that a file's name, a folder or a glob stands for."""
+        whole = Path(os.path.normpath(self.root / location))
+        top = whole if os.path.exists(whole) else Path(*takewhile(lambda part: not has_magic(part), whole.parts))
+        if os.path.exists(top) and top.is_relative_to(self.root) and self.allows(top):
+            pattern = f"{whole.relative_to(top)}*".replace("**/", "*")
+            found = [top] if top.is_file() else self.walk(top)
+            yield from (path for path in found if top == whole or fnmatchcase(str(path.relative_to(top)), pattern))
+
     def find(self, name: str) -> Path:
         if not (self.allows(path := self._path(name)) and path.is_file()):
             raise ApiError(404, f"there is no data file '{name[:200]}'")
@@ -34,21 +46,12 @@ class DataFiles:
 
     async def store(self, name: str, chunks: AsyncIterator[bytes], *, replace: bool) -> bool:
         """Store a file, all or nothing, and return whether it is new."""
-        path = self._path(name)
-        if reason := self._policy.write_refusal(path):
-            raise ApiError(403, f"'{name}' {reason}")
-        exists = ApiError(409, f"'{name}' exists already")
-        is_new = not os.path.lexists(path)
-        if not is_new and not replace:
+        try:
+            path, is_new = self._target(name, replace=replace)
+        except ApiError:
             async for _ in chunks:  # a browser reports an answer that comes before the end as a broken connection
                 pass
-            raise exists
-        if path.is_symlink() or not (is_new or (path.is_file() and os.access(path, os.W_OK))):
-            raise ApiError(403, f"'{name}' is a link, is read-only or is no file, so it cannot be replaced")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-        except (FileExistsError, NotADirectoryError):
-            raise ApiError(422, f"'{name}' takes a file for a folder") from None
+            raise
         temporary = path.with_name(f".pipecfg-uploading-{token_hex(8)}")
         try:
             with temporary.open("xb") as file:
@@ -58,10 +61,26 @@ class DataFiles:
                 temporary.chmod(path.stat().st_mode)
             temporary.replace(path) if replace else os.link(temporary, path)  # a link never replaces a file
         except FileExistsError:
-            raise exists from None
+            raise ApiError(409, f"'{name}' exists already") from None
         finally:
             temporary.unlink(missing_ok=True)
         return is_new
+
+    def _target(self, name: str, *, replace: bool) -> tuple[Path, bool]:
+        """Return where to store a file, in a folder that then exists, and whether the file is new."""
+        path = self._path(name)
+        if reason := self._policy.write_refusal(path):
+            raise ApiError(403, f"'{name}' {reason}")
+        is_new = not os.path.lexists(path)
+        if not is_new and not replace:
+            raise ApiError(409, f"'{name}' exists already")
+        if path.is_symlink() or not (is_new or (path.is_file() and os.access(path, os.W_OK))):
+            raise ApiError(403, f"'{name}' is a link, is read-only or is no file, so it cannot be replaced")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise ApiError(422, f"'{name}' takes a file for a folder") from None
+        return path, is_new
 
     def _is_listed(self, path: Path) -> bool:
         return path.name.isprintable() and not name_refusal([path.name]) and self.allows(path)

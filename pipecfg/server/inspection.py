@@ -1,43 +1,30 @@
-"""The worker's actions for an editor: a config's faults and columns, its graph, and the rows of a step or a file."""
+"""The worker's actions for an editor: a config's faults and columns, its graph, and the rows of a step."""
 
 import json
 import re
 from dataclasses import asdict, replace
 from operator import itemgetter
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from toolz import keyfilter, unique
 
+from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.registry import Registry
 from pipecfg.check.walk import unchecked_columns
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Fault
-from pipecfg.formats.excel.reader import open_workbook
-from pipecfg.formats.listing import find_local_files, hold_files, unpack_files
-from pipecfg.formats.registry import EXCEL, format_by_suffix
 from pipecfg.protocols import Table
 from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
-from pipecfg.security.confinement import guard
 from pipecfg.security.redaction import Secrets
-from pipecfg.server.artifacts import (
-    Messages,
-    TableHead,
-    collect_head,
-    column_types,
-    json_page,
-    mask_frame,
-    to_masked_json,
-)
+from pipecfg.server.artifacts import Messages, collect_head, head_fields
 from pipecfg.server.settings import PREVIEW_ROWS, Task
 from pipecfg.server.task_context import task_confinement
 from pipecfg.spec.model import Config, JobSpec, StepSpec, TestSpec
 from pipecfg.testing.runner import PipelineTest
 from pipecfg.views.graph import build_graph, draw
 from pipecfg.views.reference import describe_strategy
-from pipecfg.views.starter import starter_text
 
 
 def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
@@ -76,7 +63,15 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
         "unchecked": [describe(note) for job in pipeline.all_jobs if (note := unchecked_columns(job))],
         "steps": sorted(steps, key=itemgetter("step")),
         "results": results,
+        "inputs": [mask(path) for path in _input_paths(pipeline)],
     }
+
+
+def _input_paths(pipeline: CompiledPipeline) -> list[str]:
+    """Return the local paths that steps read and none writes."""
+    places = [place for step in pipeline.steps() for place in step.locations if place.is_local]
+    written = [place for place in places if place.writes]
+    return sorted({place.local_text for place in places if not any(map(place.overlaps, written))})
 
 
 def _steps(config: Config) -> list[tuple[JobSpec, StepSpec]]:
@@ -130,7 +125,7 @@ def preview(pc: PipelineContext, task: Task) -> dict[str, Any]:
     if not found:
         reason = "\n".join(["the run stops before it reaches this step", *(message["text"] for message in logged[-1:])])
         raise ConfigError([pc.config.document_of(step).fault(step.line, reason)])
-    return _head_fields(found[-1], pc.secrets) | ({"messages": logged} if logged else {})
+    return head_fields(found[-1], pc.secrets) | ({"messages": logged} if logged else {})
 
 
 def _chosen_step(config: Config, task: Task) -> tuple[JobSpec, StepSpec]:
@@ -179,30 +174,3 @@ def _after_finally(pc: PipelineContext, task: Task, job: JobSpec) -> list[object
         test.pc.config = replace(pc.config, finally_=job)
         test.pc.execute(task.input)
     return found
-
-
-def sample(pc: PipelineContext, task: Task) -> dict[str, Any]:
-    """Return the first rows of the file that the task reads, its sheets, and a first pipeline for it."""
-    pc.keep, messages = Keep(every_result=False, rows_of_last=PREVIEW_ROWS + 1), Messages()
-    with task_confinement(pc, task), messages.collecting():
-        pc.execute()
-        fields = _head_fields(collect_head(pc.last_result, PREVIEW_ROWS), pc.secrets)
-        sheets = _sheet_names(task.file, pc.config.folder)
-    starter = starter_text(Path(task.file), fields["columns"], cast(str | None, task.arguments["sheet"]))
-    return fields | {"messages": messages.masked(pc.secrets), "sheets": sheets, "starter": starter}
-
-
-def _sheet_names(name: str, folder: Path) -> list[str]:
-    if format_by_suffix(name) is not EXCEL:
-        return []
-    files = hold_files(find_local_files(name, guard().read(name, folder), None))
-    book = open_workbook(unpack_files(name, files, None)[0])
-    return list(book.names) if book else []
-
-
-def _head_fields(result: object, secrets: Secrets) -> dict[str, Any]:
-    if not isinstance(result, TableHead):
-        return {"value": to_masked_json(result, secrets)}
-    frame = mask_frame(result.frame, secrets)
-    rows, count = json_page(frame)
-    return {"columns": column_types(frame), "names": frame.columns, "rows": rows, "truncated": count != result.total}

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -56,8 +56,8 @@ class Pipeline:
 
 
 class PipelineStore:
-    def __init__(self, folder: Path, saved: SavedConfigs) -> None:
-        self._folder, self._saved = folder, saved
+    def __init__(self, folder: Path, saved: SavedConfigs, move_runs: Callable[[str, str], None]) -> None:
+        self._folder, self._saved, self._move_runs = folder, saved, move_runs
         self._loaded: dict[Path, Pipeline] = {}
         self._saving = RLock()
 
@@ -105,7 +105,7 @@ class PipelineStore:
             return self._read(path, name), not old
 
     def rename(self, name: str, new_name: str) -> Pipeline:
-        """Rename its file, which keeps its text and so its trust."""
+        """Rename its file, which keeps its text and so its trust. Its runs go with it."""
         with self._saving:
             old, new_name = self._movable(name), _without_suffix(new_name)
             if any(trigger.kind == "file" for trigger in old.config.triggers):
@@ -114,6 +114,7 @@ class PipelineStore:
             if new_name in self._paths() or os.path.lexists(path := self._new_path(new_name, old.path.suffix)):
                 raise ApiError(412, f"'{new_name}' exists: choose another name")
             old.path.rename(path)
+            self._move_runs(old.path.name, path.name)
             return self._read(path, new_name)
 
     def delete(self, name: str, version: str | None) -> None:
@@ -142,7 +143,8 @@ class PipelineStore:
         return path
 
     def _clear_state(self, file: str) -> None:
-        """Remove the failed runs that a deleted pipeline has left. Its marks belong to its targets, and stay."""
+        """Keep a new pipeline from inheriting the runs of a deleted one. Marks belong to their targets, and stay."""
+        self._move_runs(file, Path(file).with_stem(f"{Path(file).stem} (deleted)").name)
         for journal, (header, *_) in dead_journals(home_of(self._folder), file):
             with closing(journal):
                 if header["folder"] in (None, str(self._folder)):

@@ -18,12 +18,15 @@ from typing import Any, Literal
 from pipecfg.bind.user_modules import UserModules
 from pipecfg.errors import PipelineError
 from pipecfg.security.confinement import Confinement
+from pipecfg.security.redaction import Secrets
 from pipecfg.server.accepted import AcceptedRun, AcceptedRuns, ResultStore
 from pipecfg.server.data_files import DataFiles
 from pipecfg.server.errors import ApiError, QueueFull
 from pipecfg.server.pipelines import Pipeline, PipelineStore, SavedConfigs
 from pipecfg.server.pool import CANCELLED, INTERRUPTED, Reply, WorkerPool, WorkItem
 from pipecfg.server.settings import INSPECTION_TIMEOUT, POSTED, Settings, Task
+from pipecfg.state.history.listener import safe_brief
+from pipecfg.state.history.masking import HistoryMask
 from pipecfg.state.history.runs import History, HistoryError
 from pipecfg.storage.locations import FileStamp
 from pipecfg.storage.state_folder import create_home
@@ -53,7 +56,7 @@ class Service:
         self.started = os.fstat(self._lock_file.fileno()).st_ctime  # by the clock that stamps files
         self.state_folder, self.uploads = server_folder, server_folder / "uploads"
         self.uploads.mkdir(exist_ok=True)
-        self.configs = PipelineStore(self.folder, SavedConfigs(home))
+        self.configs = PipelineStore(self.folder, SavedConfigs(home), self._move_runs)
         self.results = ResultStore(server_folder / "results")
         self.confinement = Confinement(
             self.folder, None, settings.variables, settings.urls, settings.databases, settings.code
@@ -172,6 +175,16 @@ class Service:
     def can_restart(self, id: int) -> bool:
         return id in self._interrupted
 
+    def _move_runs(self, file: str, new_file: str) -> None:
+        """Give the runs of one config's file to another, with those that can be started again."""
+        try:
+            self.history.rename(file, new_file)
+        except HistoryError as error:
+            _log.error(f"the runs of {file} keep that name: {error}")
+            return
+        for run in [run for run in self._interrupted.values() if run.task.file == file]:
+            self._keep_interrupted(replace(run, task=replace(run.task, file=new_file), key=Path(new_file).stem))
+
     def _with_new_id(self, run: AcceptedRun) -> AcceptedRun:
         return replace(run, task=replace(run.task, id=self.history.queue(run.task.file, run.trigger)))
 
@@ -199,12 +212,19 @@ class Service:
                 self._deliver_events(accepted, reply["events"])
 
         self.results.remove(run.id)  # numbers start again when history is deleted
+        if accepted.task.environment:  # history gets them only from a run that reaches its end
+            self.results.keep_overrides(run.id, self._masked_environment(accepted.task))
         (events := self._accepted.events_file(accepted)).unlink(missing_ok=True)  # those of an interrupted attempt
         task = replace(accepted.task, result=self.results.path(run.id), events=events)
         item = WorkItem(task, self.settings.timeout, partial(self._settle, accepted), deliver, accepted.key)
         self._active[run.id] = run, item
         self._runners.add(item)
         return run
+
+    def _masked_environment(self, task: Task) -> dict[str, str]:
+        text = next((pipeline.text for pipeline in self.pipelines() if pipeline.path.name == task.file), "")
+        mask = HistoryMask(Secrets(), text, task.environment)
+        return {mask(name): mask.with_credentials(safe_brief(value)) for name, value in task.environment.items()}
 
     def _deliver_events(self, run: AcceptedRun, events: list[list[str]]) -> None:
         """Accept the runs that the events start, and only then forget the run that emitted them."""
@@ -222,6 +242,8 @@ class Service:
             is_stopped = reply["status"] == "interrupted"
             if is_stopped and run.resumes and (self.history.run(run.task.id) or {}).get("status") == "queued":
                 return reply
+            if run.task.environment and (self.history.run(run.task.id) or {}).get("overrides"):
+                self.results.forget_overrides(run.task.id)
             reply = self._record_end(run.task.id, reply)
             if reply["status"] == "interrupted":
                 self._keep_interrupted(run)
@@ -234,8 +256,7 @@ class Service:
         return reply
 
     def _keep_interrupted(self, run: AcceptedRun) -> None:
-        if run.resumes:
-            self._accepted.save(replace(run, resumes=False))
+        self._accepted.save(replace(run, resumes=False))
         self._interrupted[run.task.id] = run
 
     def inspect(
@@ -253,11 +274,12 @@ class Service:
     def outline_task(self, pipeline: Pipeline) -> Task:
         return Task("outline", pipeline.path.name, self.confinement, pipeline.text, pipeline.trusted)
 
-    def sample(self, name: str, sheet: str | None, folder: Path | None = None) -> Future[Reply]:
-        """Read the first rows of a file in the served folder, or in a folder of the server's own."""
+    def open_file(
+        self, action: Literal["parts", "sample"], name: str, arguments: Mapping[str, object], folder: Path | None = None
+    ) -> Future[Reply]:
+        """Look into a file in the served folder, or in a folder of the server's own."""
         confinement = replace(self.confinement, uploads=folder)
-        arguments = {"path": name, "sheet": sheet}
-        return self._queue_inspection(Task("sample", name, confinement, strategy="read", arguments=arguments))
+        return self._queue_inspection(Task(action, name, confinement, strategy="read", arguments=arguments))
 
     def inspect_all(self, tasks: list[Task]) -> list[Reply] | None:
         """Return the tasks' replies, or None if the worker crashed or timed out.
@@ -288,7 +310,7 @@ class Service:
         active = set(self._active)
         if not (run := self.history.run(id)):
             raise ApiError(404, f"there is no run {id}")
-        return _with_live_status(run, active)
+        return _with_live_status(run, active) | {"overrides": run["overrides"] or self.results.overrides(id)}
 
     def _record_end(self, id: int, reply: Reply) -> Reply:
         self.results.add(id)

@@ -17,6 +17,7 @@ MAX_RESPONSE_JSON = 10_000_000  # bytes of JSON in one response
 PAGE_ROWS = 1000  # rows in a run's response
 MAX_PAGE_ROWS = 10_000
 PREVIEW_ROWS = 100
+PREVIEW_BYTES = 50_000  # of a file that is shown as text
 MAX_RESULT_ROWS = 1_000_000  # of one result
 MAX_RESULTS = 200
 MAX_RESULT_BYTES = 1_000_000_000  # of all results together
@@ -47,7 +48,7 @@ class Settings:
 POSTED, CALLED = "(posted)", "(call)"  # in history, in place of a file's name
 # The files in the folder of a result.
 METADATA_FILE, TABLE_FILE, VALUE_FILE, CONTENT_FILE = "about.json", "table.parquet", "value.json", "file"
-ARTIFACTS_FILE = "artifacts.json"
+ARTIFACTS_FILE, OVERRIDES_FILE = "artifacts.json", "overrides.json"
 
 
 def bad_rows_file(number: int) -> str:
@@ -60,7 +61,7 @@ def output_folder(number: int) -> str:
 
 @dataclass(frozen=True)
 class Task:
-    action: Literal["run", "check", "graph", "preview", "sample", "outline", "strategies"]
+    action: Literal["run", "check", "graph", "preview", "parts", "sample", "outline", "strategies"]
     file: str
     confinement: Confinement
     text: str | None = None  # in place of what the file holds

@@ -1,9 +1,10 @@
 """Create a task's `PipelineContext`, and apply the confinement that it runs under."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import get_args
+from inspect import Parameter
+from typing import Any, get_args
 
 from pipecfg.bind.registry import Registry
 from pipecfg.bind.values import is_lazy
@@ -15,6 +16,7 @@ from pipecfg.server.settings import Task
 from pipecfg.spec.document import Document
 from pipecfg.spec.load import load_text
 from pipecfg.spec.model import Config, JobSpec, StepSpec
+from pipecfg.spec.templates import ContextReference
 from pipecfg.storage.state_folder import home_of
 from pipecfg.strategies import STANDARD
 
@@ -26,7 +28,7 @@ class UserCode:
 def create_context(task: Task) -> PipelineContext:
     folder, is_file = task.confinement.folder, task.text is None and task.strategy is None
     if task.strategy is not None:
-        pc = PipelineContext(_config_for_call(task.strategy, task), history=task.id)
+        pc = PipelineContext(config_for_call(task.strategy, task), history=task.id)
     elif task.text is not None:
         pc = PipelineContext(load_text(task.text, task.file, folder), history=task.id)
     else:
@@ -60,23 +62,39 @@ def task_confinement(pc: PipelineContext, task: Task) -> Iterator[None]:
             yield
 
 
-def _config_for_call(name: str, task: Task) -> Config:
+def config_for_call(name: str, task: Task) -> Config:
     """Return a config that calls one strategy.
 
     A posted file is read first, if the strategy is `read` or a standard one that takes a table, or if the task asks
-    for a table.
+    for a table. So is each file that is named in place of another table.
     """
-    steps = [StepSpec(name, "main", None, None, arguments=dict(list(task.arguments.items())))]
+
+    def job(name: str, *steps: StepSpec) -> JobSpec:
+        return JobSpec(name, name, None, None).with_steps(steps)
+
+    def read(file: str, job: str) -> StepSpec:
+        return StepSpec("read", job, None, None, arguments={"path": file})
+
+    files = table_files(name, task.arguments)
+    arguments: dict[Any, object] = {**task.arguments, **{key: ContextReference(None, key) for key in files}}
+    steps = [StepSpec(name, "main", None, None, arguments=arguments)]
     if len(task.input_files) == 1:
         [file] = task.input_files
-        if name == "read" and "database" not in task.arguments:
-            steps = [replace(steps[0], arguments={"path": file, **steps[0].arguments})]
-        elif task.as_table or _takes_table(name):
-            steps.insert(0, StepSpec("read", "main", None, None, arguments={"path": file}))
-    job, modules = JobSpec("main", "main", None, None).with_steps(steps), {task.module: None} if task.module else {}
-    return Config(Document(task.file), task.confinement.folder, jobs=(job,), modules=modules)
+        if name == "read" and "database" not in arguments:
+            steps = [replace(steps[0], arguments={"path": file, **arguments})]
+        elif task.as_table or (name in STANDARD and _takes_table(Registry()[name].input)):
+            steps.insert(0, read(file, "main"))
+    jobs = (*(job(key, read(file, key)) for key, file in files.items()), job("main", *steps))
+    return Config(
+        Document(task.file), task.confinement.folder, jobs=jobs, modules={task.module: None} if task.module else {}
+    )
 
 
-def _takes_table(name: str) -> bool:
-    input = Registry()[name].input if name in STANDARD else None
-    return bool(input and any(map(is_lazy, get_args(input.annotation | None))))
+def table_files(name: str, arguments: Mapping[str, object]) -> dict[str, str]:
+    """Return the arguments of a standard strategy's call that name a file in place of a table."""
+    parameters = Registry()[name].parameters if name in STANDARD else {}
+    return {key: text for key, text in arguments.items() if isinstance(text, str) and _takes_table(parameters.get(key))}
+
+
+def _takes_table(parameter: Parameter | None) -> bool:
+    return bool(parameter and any(map(is_lazy, get_args(parameter.annotation | None))))

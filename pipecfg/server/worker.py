@@ -23,7 +23,7 @@ from pipecfg.errors import ConfigError, PipelineError, StepError
 from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
 from pipecfg.security.redaction import Secrets
-from pipecfg.server import inspection
+from pipecfg.server import inspection, samples
 from pipecfg.server.artifacts import Artifacts, collect_head, save_result, to_masked_json
 from pipecfg.server.data_files import DataFiles
 from pipecfg.server.settings import MAX_RESULT_ROWS, Task
@@ -111,7 +111,8 @@ _ACTIONS: dict[str, Callable[[PipelineContext, Task], Reply]] = {
     "strategies": inspection.strategies,
     "graph": inspection.graph,
     "preview": inspection.preview,
-    "sample": inspection.sample,
+    "parts": samples.parts,
+    "sample": samples.sample,
 }
 
 

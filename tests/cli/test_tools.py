@@ -103,6 +103,23 @@ def test_init_with_odd_names(project, header):
     assert [list(row.values()) for row in result("run", "sub/p.yaml")] == [["x", 2, 3]]
 
 
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ("Region;Net amount;Year\nN;1,5;2024\nN;2;2025\n", {"total_net_amount": 3.5}),
+        ("Paid;Region;Share;orderID\n1.234,50 €;N;5%;1\n10,00 €;N;6%;2\n", {"total_paid": 1244.5}),
+        ("Region,Total,kg\nN,1,0.5\nN,2,0.5\n", {"total": 3}),
+        ("Region,Paid,Year\nN,$1,2024\nN,€2,2025\n", {}),
+    ],
+)
+def test_init_totals_the_amounts(project, text, row):
+    project.write("a.csv", text)
+    cli("init", "a.csv")
+    project.write("pipeline.yaml", project.read("pipeline.yaml").replace("#- write", "- write"))
+    assert result("run", "pipeline.yaml") == [{"Region": "N", "rows": 2} | row]
+    assert (project.folder / "out/summary.xlsx").exists()
+
+
 def test_init_leaves_ambiguous_columns_alone(project):
     project.write("a.csv", "day,name\n03/04/2024,x\n")
     cli("init", "a.csv")
@@ -111,7 +128,7 @@ def test_init_leaves_ambiguous_columns_alone(project):
 
 def test_init_makes_a_sample_and_overwrites_nothing(project):
     cli("init")
-    assert result("run", "pipeline.yaml")[0] == {"product": "Tea", "rows": 2, "total": 13.5}
+    assert result("run", "pipeline.yaml")[0] == {"product": "Tea", "rows": 2, "total_amount": 13.5}
     project.write("pipeline.yaml", "mine")
     assert "pipeline.yaml exists" in cli("init", "sample.csv", status=2)
     assert "sample.csv exists" in cli("init", "-o", "new.yaml", status=2)

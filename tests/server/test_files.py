@@ -6,7 +6,7 @@ def test_an_upload_is_listed_read_and_never_replaced_unasked(api):
     assert api.put("files/in/a [1].csv", content="n\n2\n").status_code == 409
     head = api.get("files/in/a [1].csv?rows=true").json()
     assert (head["rows"], head["columns"]) == ([{"n": 1}], {"n": "integer"})
-    assert api.run(head["starter"]).json()["result"] == [{"rows": 1, "total": 1}]
+    assert api.run(head["starter"]).json()["result"] == [{"rows": 1, "total_n": 1}]
     assert api.put("files/in/a [1].csv?replace=true", content="n\n2\n").status_code == 200
     assert api.get("files/in/a [1].csv").text == "n\n2\n"
     assert "in/a [1].csv" in [each["path"] for each in api.get("files").json()["files"]]
@@ -139,3 +139,26 @@ def test_a_pipeline_that_watches_files_keeps_its_name(api):
     (api.folder / "watcher.yaml").write_text("triggers: [file: inbox/*.csv]\npipeline: [now]\n")
     answer = api.post("pipelines/watcher/rename", json={"name": "other"})
     assert answer.status_code == 409 and "files that it has handled" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("within", "found"),
+    [
+        ("./deep/a [1].csv", ["deep/a [1].csv"]),
+        ("deep/*.csv", ["deep/a [1].csv", "deep/er/b.csv"]),
+        ("deep/**/b.*", ["deep/er/b.csv"]),
+        ("deep/er", ["deep/er/b.csv"]),
+        *((other, []) for other in ("deep/absent.csv", "deep/own.py", "../*", "/**", "s3://bucket/*", "a\0")),
+    ],
+)
+def test_files_are_listed_within_a_place(api, within, found):
+    (api.folder / "deep/er").mkdir(parents=True, exist_ok=True)
+    for name in ("a [1].csv", "er/b.csv", "own.py"):
+        (api.folder / "deep" / name).write_text("n\n1\n")
+    assert [file["path"] for file in api.get("files", params={"within": within}).json()["files"]] == found
+
+
+def test_a_data_file_is_not_taken_for_a_duckdb_file(api):
+    (api.folder / "plain.csv").write_text("n\n1\n")
+    run = api.run("pipeline: [use: [n: 2], write: {database: 'duckdb:///plain.csv', table: t}]").json()
+    assert run["status"] == "failed" and (api.folder / "plain.csv").read_text() == "n\n1\n"

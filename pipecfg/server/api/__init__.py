@@ -1,6 +1,8 @@
 """The HTTP API. This module has what several of its routes share."""
 
 from asyncio import wrap_future
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from fastapi import Depends, Query, Request, Response
@@ -22,9 +24,28 @@ async def _catalogue(request: Request) -> Catalogue:
 CatalogueDep = Annotated[Catalogue, Depends(_catalogue)]
 ServiceDep = Annotated[Service, Depends(_service)]
 Wait = Annotated[bool, Query(description="With false, the answer is 202 and the run's id, at once.")]
-AsRows = Annotated[bool, Query(description="With true, the answer is the first rows, as `read` gives them.")]
 TEXT = {"type": "string"}
 BINARY = {"type": "string", "format": "binary"}
+
+
+@dataclass
+class FileView:
+    """What a request wants of a data file, if not its bytes."""
+
+    rows: Annotated[bool, Query(description="With true, the answer is the first rows, as `read` gives them.")] = False
+    parts: Annotated[bool, Query(description="With true, the answer lists its sheets or tables.")] = False
+    sheet: str | None = None
+    table: str | None = None
+
+    async def respond(self, service: Service, file: Path, name: str, folder: Path | None = None) -> Response:
+        if not (self.rows or self.parts):
+            return http.data_response(file)
+        part = {"sheet": self.sheet, "table": self.table}
+        reply = service.open_file("sample" if self.rows else "parts", name, part, folder)
+        return http.rows_response(await wrap_future(reply))
+
+
+FileViewDep = Annotated[FileView, Depends()]
 
 
 def request_body(schemas: dict[str, Any], *, required: bool = True) -> dict[str, Any]:

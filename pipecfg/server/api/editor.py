@@ -9,9 +9,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
 from starlette.concurrency import run_in_threadpool
+from toolz import concat, unique
 
-from pipecfg.server.api import BINARY, AsRows, ServiceDep, request_body
-from pipecfg.server.http import data_response, inspection_error_response, json_response, read_model, rows_response
+from pipecfg.server.api import BINARY, FileViewDep, ServiceDep, request_body
+from pipecfg.server.http import inspection_error_response, json_response, read_model, rows_response
 from pipecfg.server.pool import Reply
 from pipecfg.server.service import Service
 from pipecfg.server.settings import MAX_LISTED_FILES, POSTED
@@ -38,7 +39,7 @@ async def check(service: ServiceDep, request: Request) -> Response:
     reply = await _inspect(service, "check", await read_model(request, DraftBody))
     unchecked = {"file": POSTED, "line": None, "message": f"it cannot be checked: {reply.get('error')}", "text": ""}
     faults = reply.get("faults", [unchecked])
-    lists = {key: reply.get(key, []) for key in ("unchecked", "steps")}
+    lists = {key: reply.get(key, []) for key in ("unchecked", "steps", "inputs")}
     return json_response({"faults": faults, **lists, "results": reply.get("results", {})})
 
 
@@ -63,9 +64,10 @@ files_router = APIRouter(prefix="/files", tags=["files"])
 
 
 @files_router.get("")
-def list_files(service: ServiceDep) -> dict[str, Any]:
-    """All but code, configs and hidden files."""
-    paths = list(islice(service.files.walk(service.files.root), MAX_LISTED_FILES + 1))
+def list_files(service: ServiceDep, within: Annotated[list[str] | None, Query()] = None) -> dict[str, Any]:
+    """All but code, configs and hidden files. Each `within` is a file, a folder or a glob to keep to."""
+    found = unique(concat(map(service.files.matching, within))) if within else service.files.walk(service.files.root)
+    paths = list(islice(found, MAX_LISTED_FILES + 1))
     files = []
     for path in paths[:MAX_LISTED_FILES]:
         with suppress(FileNotFoundError):  # a run has just removed it
@@ -75,10 +77,9 @@ def list_files(service: ServiceDep) -> dict[str, Any]:
 
 
 @files_router.get("/{path:path}")
-async def read_file(service: ServiceDep, path: str, rows: AsRows = False, sheet: str | None = None) -> Response:
-    """The file; or its first rows, with a first pipeline for it as `starter`."""
-    file = await run_in_threadpool(service.files.find, path)
-    return rows_response(await wrap_future(service.sample(path, sheet))) if rows else data_response(file)
+async def read_file(service: ServiceDep, path: str, view: FileViewDep) -> Response:
+    """The file; its sheets or tables; or its first rows, with a first pipeline for it as `starter`."""
+    return await view.respond(service, await run_in_threadpool(service.files.find, path), path)
 
 
 @files_router.put("/{path:path}", openapi_extra=request_body({"application/octet-stream": BINARY}))

@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict
 from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Request, Response
 from pydantic import BaseModel
@@ -33,6 +33,7 @@ class RunBody(BaseModel, extra="forbid", title="Values"):
     input: Any = None
     environment: dict[str, Any] | None = None
     version: str | None = None
+    trigger: Literal["api", "workbench"] = "api"
 
 
 class RenameBody(BaseModel, extra="forbid", title="Name"):
@@ -95,7 +96,7 @@ def delete_pipeline(service: ServiceDep, name: str, if_match: PreconditionHeader
 
 @router.post("/{name}/rename", openapi_extra=request_body({"application/json": RenameBody.model_json_schema()}))
 async def rename_pipeline(service: ServiceDep, request: Request, name: str) -> Response:
-    """Its past runs keep the old name."""
+    """Its past runs go with it."""
     body = await read_model(request, RenameBody)
     _refuse_if_active(service, name)
     return _pipeline_response(await run_in_threadpool(service.configs.rename, name, body.name))
@@ -123,7 +124,7 @@ async def run_pipeline(service: ServiceDep, request: Request, name: str, wait: W
         name,
         input=values.input,
         environment=values.environment,
-        trigger="api",
+        trigger=values.trigger,
         from_http=True,
         awaited=wait,
     )

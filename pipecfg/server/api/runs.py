@@ -12,9 +12,9 @@ from starlette.concurrency import run_in_threadpool
 
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, StepError
-from pipecfg.server.api import AsRows, ServiceDep, Wait, respond_to_run
+from pipecfg.server.api import FileViewDep, ServiceDep, Wait, respond_to_run
 from pipecfg.server.errors import ApiError
-from pipecfg.server.http import data_response, file_response, json_response, rows_response
+from pipecfg.server.http import file_response, json_response
 from pipecfg.server.service import Service
 from pipecfg.server.settings import (
     CALLED,
@@ -111,15 +111,11 @@ def read_bad_rows(
 
 
 @router.get("/{id}/outputs/{number}")
-async def read_output(
-    service: ServiceDep, id: Id, number: Number, rows: AsRows = False, sheet: str | None = None
-) -> Response:
+async def read_output(service: ServiceDep, id: Id, number: Number, view: FileViewDep) -> Response:
     """One of its `outputs`, as this run left it."""
     name = (await run_in_threadpool(_artifact, service, id, "outputs", number))["name"]
     folder = service.results.path(id) / output_folder(number)
-    return (
-        rows_response(await wrap_future(service.sample(name, sheet, folder))) if rows else data_response(folder / name)
-    )
+    return await view.respond(service, folder / name, name, folder)
 
 
 def _artifact(service: Service, id: int, kind: str, number: int) -> dict[str, Any]:

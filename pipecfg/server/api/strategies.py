@@ -13,12 +13,14 @@ from starlette.concurrency import run_in_threadpool
 
 from pipecfg.bind.registry import Registry
 from pipecfg.errors import UsageError
+from pipecfg.expressions.signatures import AGGREGATES, SCALARS, WINDOWS
 from pipecfg.formats.registry import STANDARD_FORMATS
 from pipecfg.run.to_json import to_json
 from pipecfg.server import http
 from pipecfg.server.api import BINARY, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.server.errors import ApiError
 from pipecfg.server.settings import CALLED, CONTENT_FILE, Task
+from pipecfg.server.task_context import table_files
 from pipecfg.spec.document import yaml_value
 from pipecfg.spec.scalars import parse_scalar
 from pipecfg.strategies import STANDARD
@@ -50,6 +52,12 @@ def _standard() -> list[dict[str, Any]]:
         reference.describe_strategy(registry[name]) | {"formats": formats if name in ("read", "write") else []}
         for name in registry.names()
     ]
+
+
+@router.get("/functions")
+def list_functions() -> dict[str, str]:
+    """The everyday SQL functions, each with the types that it takes and gives."""
+    return SCALARS | AGGREGATES | WINDOWS
 
 
 @router.get("/schema")
@@ -84,11 +92,12 @@ async def call(
             if key in arguments:
                 raise ApiError(422, f"'{key[:100]}' is given twice")
             arguments[key] = parse_scalar(text)
-        if (input := arguments.pop("input", None)) is not None and uploads.types:
+        input, tables = arguments.pop("input", None), table_files(name, arguments).values()
+        files = {file: kind for file, kind in uploads.types.items() if file not in tables}
+        if input is not None and files:
             raise ApiError(422, "a posted file is the input, so leave 'input' out")
-        confinement = uploads.confinement
         task = Task(
-            "run", CALLED, confinement, strategy=name, arguments=arguments, input=input, input_files=uploads.types
+            "run", CALLED, uploads.confinement, strategy=name, arguments=arguments, input=input, input_files=files
         )
         task = replace(task, module=user_strategy["module"] if user_strategy else None, as_table=as_table)
         run = await run_in_threadpool(service.start, task, f"call {name}", awaited=wait)

@@ -145,6 +145,11 @@ class History:
             values = status, error and without_passwords(error)[:500], self._folder, id
             return bool(db.execute(f"{query} AND status IN ('queued', 'running', 'interrupted')", values).rowcount)
 
+    def rename(self, file: str, new_file: str) -> None:
+        """List a config's runs under another name."""
+        with transaction(self.home, writing=True) as db:
+            db.execute("UPDATE runs SET file = ? WHERE folder = ? AND file = ?", (new_file, self._folder, file))
+
     def start(self, file: str, details: RunRecord, queued: int | None = None) -> tuple[int, RunLock]:
         with transaction(self.home, writing=True) as db:
             id = queued or self._add(db, file, None)

@@ -1,6 +1,7 @@
 """The workbench, in Chromium. Every test also fails on an error in the console or a request to another origin."""
 
 import os
+import re
 import shutil
 
 import pytest
@@ -36,7 +37,7 @@ class Bench:
 
     def __init__(self, page, api, name):
         self.page, self.api, self.name, self.file = page, api, name, api.folder / f"{name}.yaml"
-        self.refusals = []  # the statuses that the test provokes, which Chromium logs
+        self.refusals = []  # the statuses and network errors that the test provokes, which Chromium logs
         self.faults = page.get_by_role("region", name="Faults")
         self.result = page.get_by_role("region", name="Result")
         self.rows = page.get_by_role("tabpanel", name="Rows")
@@ -80,6 +81,16 @@ class Bench:
             within.get_by_role("button", name=label, exact=True).click()
         return download.value.path().read_bytes()
 
+    def drop(self, name, text):
+        """Drop a file on the bar at the top, which is far from the list."""
+        script = """([name, text]) => {
+            const dataTransfer = new DataTransfer();
+            dataTransfer.items.add(new File([text], name));
+            document.querySelector('.top').dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
+        }"""
+        expect(self.page.get_by_role("heading", name="Files")).to_be_visible()
+        self.page.evaluate(script, [name, text])
+
     def runs(self):
         return self.api.get("runs", params={"pipeline": self.name}).json()
 
@@ -91,7 +102,7 @@ class Bench:
 
 @pytest.fixture
 def bench(browser, api, request):
-    with browser.new_context(viewport={"width": 1400, "height": 900}) as context:
+    with browser.new_context(viewport={"width": 1400, "height": 900}, timezone_id="UTC") as context:
         page, errors, urls = context.new_page(), [], []
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
@@ -99,5 +110,5 @@ def bench(browser, api, request):
         bench = Bench(page, api, request.function.__name__[5:45].strip("_"))
         yield bench
         bench.file.unlink(missing_ok=True)
-    assert [each for each in errors if not any(f"status of {code}" in each for code in bench.refusals)] == []
+    assert [each for each in errors if not any(re.search(f"(of |::){code}", each) for code in bench.refusals)] == []
     assert [url for url in urls if not url.startswith(f"{api.url}/") or api.token in url.partition("#")[0]] == []

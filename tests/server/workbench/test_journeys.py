@@ -91,13 +91,13 @@ def test_an_upload_becomes_a_downloaded_output(bench):
     expect(bench.faults).to_contain_text("No faults")
     bench.append(f"      - sort: shop\n      - write: out/{name}.csv\n")
     bench.click("Save and run")
-    expect(bench.result.locator("td")).to_have_text(["Leeds", "2", "0", "York", "1", "9"])
+    expect(bench.result.locator("td")).to_have_text(["Leeds", "2", "10", "York", "1", "1"])
     output = bench.page.get_by_role("group", name=f"out/{name}.csv")
     output.get_by_role("button", name="Open").click()
     expect(output.locator("tbody tr")).to_have_count(2)
     (bench.api.folder / "out/my stock.csv").write_text("a later run's")
-    assert bench.download(output, "Download").split() == [b"shop,rows,total", b"Leeds,2,0", b"York,1,9"]
-    assert pl.read_excel(bench.download(bench.result, "Excel")).rows() == [("Leeds", 2, 0), ("York", 1, 9)]
+    assert bench.download(output, "Download").split() == [b"shop,rows,total_qty", b"Leeds,2,10", b"York,1,1"]
+    assert pl.read_excel(bench.download(bench.result, "Excel")).rows() == [("Leeds", 2, 10), ("York", 1, 1)]
 
 
 def test_the_main_path_in_firefox(api, tmp_path):
@@ -114,12 +114,12 @@ def test_the_main_path_in_firefox(api, tmp_path):
         fox.click("//button[.='Start a pipeline']")
         fox.click("//button[.='Create']")
         fox.find("//p[.='✓ No faults']")
-        fox.click("//div[@class='heading']/button[.='Run']")
+        fox.click("//div[@class='heading']//button[.='Run']")
         fox.find("//section[@aria-label='Result']//td[.='9007199254740993']")
         fox.click("//button[.='CSV']")
         api.eventually(lambda: any(each.read_text() for each in tmp_path.glob("run-*.csv")))
     [download] = tmp_path.glob("run-*.csv")
-    assert download.read_text().split() == ["shop,rows,total", "Leeds,1,9007199254740993"]
+    assert download.read_text().split() == ["shop,rows,total_n", "Leeds,1,9007199254740993"]
 
 
 def test_a_file_that_needs_an_option_still_starts_a_pipeline(bench):
@@ -150,26 +150,17 @@ def test_each_sheet_of_a_workbook_opens(bench):
 
 
 def test_a_drop_asks_before_it_replaces_and_takes_no_code(bench):
-    def drop(name, text):
-        script = """([name, text]) => {
-            const dataTransfer = new DataTransfer();
-            dataTransfer.items.add(new File([text], name));
-            document.querySelector('.files').dispatchEvent(new DragEvent('drop', {dataTransfer, bubbles: true}));
-        }"""
-        expect(bench.page.get_by_role("heading", name="Files")).to_be_visible()
-        bench.page.evaluate(script, [name, text])
-
     bench.refusals = [403, 409]
     bench.visit("files")
-    drop("orders.csv", "new")
+    bench.drop("orders.csv", "new")
     bench.click("Cancel")
     expect(bench.page.get_by_text("left as it is")).to_be_visible()
     assert (bench.api.folder / "orders.csv").read_text() != "new"
-    drop("orders.csv", "new")
+    bench.drop("orders.csv", "new")
     bench.click("Replace")
     expect(bench.page.get_by_text("Uploaded")).to_be_visible()
     assert (bench.api.folder / "orders.csv").read_text() == "new"
-    drop("mine.py", "")
+    bench.drop("mine.py", "")
     expect(bench.page.get_by_role("alert")).to_contain_text("named like code")
 
 
@@ -263,7 +254,7 @@ def test_triggers_and_their_runs_appear_without_a_reload(bench):
     triggers = "[webhook: in, {schedule: 0 6 29 2 *, timezone: Asia/Tokyo}]"
     bench.file.write_text(f"triggers: {triggers}\npipeline: [emit: done]\n")
     row = bench.page.get_by_role("row", name=bench.name)
-    expect(row).to_contain_text(re.compile(r"POST /hooks/in.*next Feb 29, \d+, 6:00\sAM \(Asia/Tokyo\)"))
+    expect(row).to_contain_text(re.compile(r"POST /hooks/in.*\(Asia/Tokyo\)next Feb 28, \d+, 9:00\sPM UTC"))
     expect(bench.page.get_by_role("row", name="listener")).to_contain_text("event: done")
     bench.visit("runs")
     bench.api.eventually(lambda: any(each.read_text() for each in bench.api.service.state_folder.glob("webhooks/in-*")))
@@ -333,7 +324,10 @@ def test_an_interrupted_run_is_started_again(bench):
     bench.api.eventually(started.exists)
     service = bench.api.service
     service._runners.stop(service._active[id][1], INTERRUPTED)  # as the server's stop does
-    bench.file.write_text("pipeline: [use: again]\n")
+    bench.api.ended(id)
+    assert bench.api.post(f"pipelines/{bench.name}/rename", json={"name": "resumed"}).is_success
+    bench.file.with_stem("resumed").write_text("pipeline: [use: again]\n")
+    bench.file.write_text("pipeline: [use: another]\n")
     bench.visit(f"runs/{id}")
     bench.click("Start again")
     expect(bench.result).to_contain_text("again")

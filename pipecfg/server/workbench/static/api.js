@@ -1,6 +1,6 @@
 // Requests to the server, with the token that is kept for this tab only.
 
-import { dialog, field, form, h } from "./dom.js";
+import { dialog, field, form, h, showSilence } from "./dom.js";
 
 const KEY = "pipecfg-token";
 let asking;
@@ -46,8 +46,11 @@ export async function request(method, path, { body, headers } = {}) {
   if (/[^ -~]/.test(token)) return refused(); // no header can hold it
   const options = { method, body, cache: "no-store", headers: { ...headers, Authorization: `Bearer ${token}` } };
   const response = await fetch(`api/${path}`, options).catch(() => {
-    throw new Error("The server does not answer. Is pipecfg serve still running?");
+    const error = Object.assign(new Error("The server does not answer. Is pipecfg serve still running?"), { isSilence: true });
+    showSilence(error);
+    throw error;
   });
+  showSilence(null);
   if (response.ok) return response;
   if (response.status === 401) return refused();
   const answer = await response.json().catch(() => ({}));
@@ -68,7 +71,8 @@ export const post = (path, value = {}) =>
 
 export const pipelinePath = (name) => `pipelines/${encodeURIComponent(name)}`;
 
-export const filePath = (path) => `files/${path.split("/").map(encodeURIComponent).join("/")}`;
+// Slashes are escaped too, or the browser would follow a `..` to another route.
+export const filePath = (path) => `files/${encodeURIComponent(path)}`;
 
 // Without a version this only creates, so that no file is replaced unseen.
 export function save(name, text, version) {

@@ -2,9 +2,12 @@
 
 const KEY = /^(\s*(?:-\s+)?)([^\s:{[#][^:]*):(?:\s|$)/;
 
+export const lastWord = (line) => line.match(/[\p{L}\p{N}_]*$/u)[0];
+const withoutEnd = (line, end) => line.slice(0, line.length - end.length);
+
 // `lines` end at the cursor. `known` has the strategies, the schema, and what the latest checks found.
-export function suggestions(lines, known) {
-  const before = lines.at(-1).replace(/[\p{L}\p{N}_]*$/u, "");
+export async function suggestions(lines, known) {
+  const before = withoutEnd(lines.at(-1), lastWord(lines.at(-1)));
   const environment = named(known.environment, "environment");
   if (/(^|\s)#/.test(before)) return [];
   if (before.endsWith("context:")) return [...named(Object.keys(known.results), "result"), ...environment];
@@ -22,8 +25,12 @@ export function suggestions(lines, known) {
   const strategy = strategyOf(path[at]?.key);
   const options = known.schema.definitions.job.properties;
   const argument = strategy && argumentAt(before, path, strategy);
-  if (argument?.name === "path" && /:\s+["']?[^\s,]*$/.test(before)) return paths(lines.at(-1), known.files);
-  const columns = /^\d/.test(lines.at(-1).slice(before.length)) ? [] : columnsAt(lines.length, known.steps, before, argument);
+  if (argument?.name === "path" && /:\s+[^,{]*$/.test(before)) return wholeValues(known.files, "file", before);
+  if (argument?.name === "sheet" && /:\s+(?:\[[^\]]*|[^,{]*)$/.test(before)) {
+    return wholeValues(await known.sheetsOf(pathOfStep(lines, strategy)), "sheet", before);
+  }
+  const { columns, isBegun } = columnsAt(lines, known.steps, argument);
+  if (isBegun) return columns;
 
   if (/^\s*-\s+$/.test(before)) {
     const opensStep = above.length === 1 || (above.length === 2 && above[1].isItem);
@@ -36,7 +43,8 @@ export function suggestions(lines, known) {
   if (strategy && at === path.length - 1 && startsFlowKey(before)) return [...argumentsOf(strategy), ...columns];
   const [, last] = before.match(/(\w+):\s+$/) ?? [];
   const choices = strategy?.arguments.find((each) => each.name === last)?.choices ?? choicesIn(options[last]);
-  return choices.length ? named(choices.map(String), last) : columns;
+  if (choices.length) return named(choices.map(String), last);
+  return argument?.takes.includes("expression") ? [...columns, ...Object.entries(known.functions).map(asCall)] : columns;
 }
 
 // The keys that the last line is nested in, outermost first.
@@ -78,33 +86,78 @@ function argumentAt(before, path, strategy) {
 const isInQuotes = (before) => /(?:^\s*-\s+|:\s+|[[,]\s*)(?:"[^"]*|'[^']*)$/.test(before);
 const asScalar = (text) => (/^[\p{L}_][\p{L}\p{N}_ ./-]*(?<! )$/u.test(text) ? text : JSON.stringify(text));
 
-function paths(line, files) {
-  const replaces = /[^\s"']*$/;
-  const typed = line.match(replaces)[0].toLowerCase();
-  const folder = typed.slice(0, typed.lastIndexOf("/") + 1);
-  return files.filter((path) => path.toLowerCase().startsWith(folder))
-    .map((path) => ({ caption: path, value: isInQuotes(line) ? path : asScalar(path), meta: "file", replaces }));
+// The end of the line that begins the name. It may be several words, and is at least the last one.
+function typedPart(line, name) {
+  const word = lastWord(line);
+  for (let size = Math.min(name.length, line.length); size > word.length; size--) {
+    const end = line.slice(-size);
+    if (/^\S/.test(end) && name.toLowerCase().startsWith(end.toLowerCase()) && !lastWord(withoutEnd(line, end))) return end;
+  }
+  return word;
 }
 
-function columnsAt(line, steps, before, argument) {
-  const step = steps.findLast((each) => each.line && each.line <= line);
-  const columns = step && (line <= step.last_line ? step.columns_in : step.columns_out ?? step.columns_in);
-  return Object.entries(columns ?? {}).map(([name, type]) => ({ caption: name, meta: type ?? "column", ...spelling(name, before, argument) }));
+// A suggestion that replaces what is typed of a name, and the quotes around just that, by the name as `spell` writes it there.
+function asName(name, meta, typedIn, spell) {
+  function edit(line, after) {
+    const typed = typedIn(line);
+    let before = withoutEnd(line, typed);
+    let rest = typed.split("(").length > typed.split(")").length ? after.replace(/^\)/, "") : after;
+    const quote = before.at(-1);
+    const isOpened = "\"'`".includes(quote) && before.split(quote).length % 2 === 0;
+    if (isOpened && rest.indexOf(quote) <= 0) [before, rest] = [before.slice(0, -1), rest.replace(quote, "")];
+    return { start: before.length, end: line.length + after.length - rest.length, ...spell(before) };
+  }
+  return { caption: name, value: name, meta, score: 1, edit };
+}
+
+const asText = (name, before) => ({ text: isInQuotes(before) ? name : asScalar(name) });
+
+// Paths or sheets, which are a whole value, or a whole item of a list.
+function wholeValues(names, meta, before) {
+  const valueIn = (line) => line.match(/(?::\s+\[?|,)\s*["']?([^:,"']*)$/)?.[1] ?? "";
+  const longer = (one, other) => (one.length > other.length ? one : other);
+  return names.filter((name) => name.toLowerCase().includes(valueIn(before).toLowerCase()))
+    .map((name) => asName(name, meta, (line) => longer(valueIn(line), typedPart(line, name)), (start) => asText(name, start)));
+}
+
+function pathOfStep(lines, { name }) {
+  const step = lines.slice(lines.findLastIndex((line) => line.match(KEY)?.[2] === name)).join("\n");
+  const [, ...spellings] = step.match(/\bpath:\s+(?:"([^"]*)"|'([^']*)'|([^,}#\n]*))/) ?? [];
+  return spellings.find(Boolean)?.trim().replace(/^\.\//, "");
+}
+
+// Once several words of some names are typed, only those are offered.
+function columnsAt(lines, steps, argument) {
+  const [line, number] = [lines.at(-1), lines.length];
+  const step = steps.findLast((each) => each.line && each.line <= number);
+  const all = Object.entries((step && (number <= step.last_line ? step.columns_in : step.columns_out ?? step.columns_in)) ?? {});
+  const begun = all.filter(([name]) => typedPart(line, name) !== lastWord(line));
+  const isBegun = begun.length > 0 || /^\d/.test(lastWord(line)); // a number begins nothing else
+  const columns = (isBegun ? begun : all).map(([name, type]) =>
+    asName(name, type ?? "column", (now) => typedPart(now, name), (before) => spelling(name, before, argument)));
+  return { columns, isBegun };
 }
 
 // SQL needs backticks around an odd name, but YAML lets no value start with one, so that value is put in quotes.
 function spelling(name, before, argument) {
-  if (/^[\p{L}_][\p{L}\p{N}_]*$/u.test(name)) return { value: name };
+  if (/^[\p{L}_][\p{L}\p{N}_]*$/u.test(name)) return { text: name };
   const isKey = /^\s+$/.test(before) || startsFlowKey(before);
-  if (isKey || (argument && !argument.takes.includes("expression"))) return { value: isInQuotes(before) ? name : asScalar(name) };
+  if (isKey || (argument && !argument.takes.includes("expression"))) return asText(name, before);
   const sql = `\`${name.replaceAll("`", "``")}\``;
   const startsValue = /(?:^\s*-\s+|:\s+|:\s+\[(?:[^(]*,)?\s*)$/.test(before) && !isInQuotes(before);
-  return startsValue ? { value: JSON.stringify(sql), back: 1 } : { value: sql };
+  return startsValue ? { text: JSON.stringify(sql), back: 1 } : { text: sql };
 }
 
 const named = (names, meta) => names.map((value) => ({ value, meta }));
 const asKey = (name, meta, docText) => ({ caption: name, value: `${name}: `, meta, docText, score: 1 });
 const asStep = ({ name, summary }) => asKey(name, "strategy", summary);
+const asCall = ([name, signatures]) => ({
+  caption: name,
+  value: `${name}()`,
+  meta: "function",
+  docText: signatures.split(";").map((each) => `${name}(${each.replaceAll("!", "").trim().replace(/\s*->/, ") →")}`).join("\n"),
+  edit: () => ({ back: 1 }),
+});
 const keys = (properties, meta) => Object.entries(properties).map(([name, it]) => asKey(name, meta, it.description));
 const choicesIn = (schema) => schema?.enum ?? schema?.anyOf?.flatMap(choicesIn) ?? [];
 

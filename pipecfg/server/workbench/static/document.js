@@ -1,14 +1,14 @@
 // A pipeline's file, as the editor knows it: saving it, and noticing that it has changed.
 
-import { get, isConflict, pipelinePath, save } from "./api.js";
+import { get, isConflict, pipelinePath, post, save } from "./api.js";
 import { button, fill, h, problem, watch } from "./dom.js";
 import { showConflict } from "./saving.js";
 
 const withoutLineEnds = (text) => text.replace(/\r\n?/g, "\n");
 
-export function openDocument(file, editor, onChange) {
+export function openDocument(file, editor, onChange, signal) {
   const { name } = file;
-  const notice = h("div.notice", { role: "status" });
+  const [change, failure] = [h("div.notice", { role: "status" }), h("div.notice", { role: "status" })];
   let saving = Promise.resolve();
   let isAbandoned = false;
 
@@ -24,19 +24,20 @@ export function openDocument(file, editor, onChange) {
 
   function adopt(newer) {
     file = newer;
-    fill(notice);
+    [change, failure].forEach((notice) => fill(notice));
     onChange(file);
   }
 
   // Resolves to whether the file now has the editor's text.
   async function write(version = file.version) {
+    fill(failure);
     try {
       if (isUnsaved() || version !== file.version) adopt(await save(name, text(), version));
       else if ((await fetchFile())?.version !== version) return await resolve();
       return true;
     } catch (error) {
       if (isConflict(error)) return resolve();
-      fill(notice, h("strong", {}, "Not saved"), problem(error));
+      fill(failure, h("strong", {}, "Not saved"), problem(error));
       return false;
     }
   }
@@ -55,6 +56,15 @@ export function openDocument(file, editor, onChange) {
   // One at a time, or a second press would conflict with the first.
   const inTurn = (version) => (saving = saving.catch(() => {}).then(() => write(version)));
 
+  // Unsaved changes are saved only once the file has its new name, so a name that is refused changes nothing.
+  async function rename(newName) {
+    if (isUnsaved() && (await fetchFile())?.version !== file.version) throw new Error("The file has changed since you opened it. Save first.");
+    const renamed = await post(`${pipelinePath(name)}/rename`, { name: newName });
+    if (isUnsaved()) await save(renamed.name, text(), file.version);
+    abandon();
+    return renamed;
+  }
+
   async function versionOnDisk() {
     await saving.catch(() => {});
     const known = file.version;
@@ -62,8 +72,9 @@ export function openDocument(file, editor, onChange) {
     return known === file.version && found !== known ? { found } : null;
   }
 
-  watch(editor.element, versionOnDisk, (change) => change && fill(notice,
-    change.found ? "The file has changed since you opened it. " : "The file is no longer there. ", button("Compare", resolve),
-  ), { every: 2000 }).catch(() => {});
-  return { notice, text, isUnsaved, abandon, resolve, save: () => inTurn(), file: () => file };
+  watch(editor.element, versionOnDisk, (other) => fill(change, other && [
+    other.found ? "The file has changed since you opened it. " : "The file is no longer there. ", button("Compare", resolve),
+  ]), { every: 2000 }).catch(() => {});
+  addEventListener("reconnect", () => fill(failure), { signal });
+  return { notices: [change, failure], failure, text, isUnsaved, abandon, resolve, rename, save: () => inTurn(), file: () => file };
 }

@@ -18,6 +18,9 @@ export function fill(element, ...children) {
 
 export const href = (...parts) => `#/${parts.map(encodeURIComponent).join("/")}`;
 export const button = (label, onclick, look = "") => h("button", { type: "button", class: look, onclick }, label);
+// Unlike a disabled button, a busy one keeps the focus.
+export const setBusy = (control, isBusy) => (control.ariaDisabled = isBusy);
+export const isBusy = (control) => control.ariaDisabled === "true";
 export const pill = (status, text = status) => h("span.pill", { "data-status": status }, text);
 export const empty = (title, ...text) => h("div.empty", {}, h("strong", {}, title), h("p", {}, text));
 export const waiting = (text) => h("p.waiting", { role: "status" }, text);
@@ -60,7 +63,6 @@ export async function show(element, load, meanwhile) {
 // Calls `draw` with what `load` gives, and again whenever that changes, for as long as the element is on the page.
 // Returns a function that looks at once.
 export async function watch(element, load, draw, { every = 1500, until } = {}) {
-  const outdated = document.querySelector("#outdated");
   let [shown, asked, absences] = [undefined, 0, 0];
   let isDone = false;
 
@@ -77,14 +79,20 @@ export async function watch(element, load, draw, { every = 1500, until } = {}) {
     absences = element.isConnected ? Infinity : absences + every;
     if (isDone || (!element.isConnected && absences > 30_000)) return;
     if (element.isConnected && !document.hidden) {
-      await refresh().then(() => fill(outdated), (error) => fill(outdated, `Not up to date. ${error.message}`));
+      await refresh().catch(showSilence);
     }
     setTimeout(tick, every);
   }
 
-  await refresh();
-  setTimeout(tick, every);
+  await refresh().finally(() => setTimeout(tick, every));
   return refresh;
+}
+
+// Says that the page is not up to date, or takes that back. The window then gets the event "reconnect".
+export function showSilence(error) {
+  const notice = document.querySelector("#silence");
+  if (!error && notice.hasChildNodes()) dispatchEvent(new Event("reconnect"));
+  fill(notice, error && `Not up to date. ${error.message}`);
 }
 
 export function dialog(title, ...children) {
@@ -110,8 +118,11 @@ export function download(name, blob) {
   setTimeout(() => URL.revokeObjectURL(url), 60_000);
 }
 
+const MOMENT = { year: "numeric", month: "short", day: "numeric", hour: "numeric", minute: "2-digit", timeZoneName: "short" };
+
+// Every time is shown in the browser's zone, and names it.
 export function moment(iso) {
-  const text = iso && new Date(iso).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  const text = iso && new Date(iso).toLocaleString(undefined, MOMENT);
   return text && h("time", { datetime: iso, title: iso }, text);
 }
 
@@ -120,10 +131,12 @@ export function size(bytes) {
   return power ? `${(bytes / 1000 ** power).toFixed(1)} ${" kMG"[power]}B` : counted(bytes, "byte");
 }
 
+export const seconds = (value) => Number(value?.rawJSON ?? value);
+
 export function duration(value) {
   if (value == null) return "";
-  const seconds = Number(value.rawJSON ?? value);
-  if (seconds < 0.001) return "< 1 ms";
-  if (seconds < 1) return `${Math.round(seconds * 1000)} ms`;
-  return seconds < 120 ? `${seconds.toFixed(1)} s` : `${Math.round(seconds / 60)} min`;
+  const took = seconds(value);
+  if (took < 0.001) return "< 1 ms";
+  if (took < 1) return `${Math.round(took * 1000)} ms`;
+  return took < 120 ? `${took.toFixed(1)} s` : `${Math.round(took / 60)} min`;
 }

@@ -1,12 +1,11 @@
 // Ace, set up for a config.
 
+import { lastWord } from "./completion.js";
 import { h } from "./dom.js";
 
 ace.config.set("useStrictCSP", true);
 
 const Range = ace.require("ace/range").Range;
-
-const WORD = /[\p{L}\p{N}_]*$/u;
 
 function yamlMode() {
   const mode = new (ace.require("ace/mode/yaml").Mode)();
@@ -18,12 +17,13 @@ function yamlMode() {
   return mode;
 }
 
-// A suggestion may replace more than the word at the cursor, and leave the cursor `back` from its end.
-function insertMatch(editor, { value, replaces = WORD, back = 0 }) {
+// A suggestion's `edit` may replace more than the word at the cursor, and leave the cursor `back` from its end.
+function insertMatch(editor, { value, edit }) {
   const { row, column } = editor.getCursorPosition();
-  const start = editor.session.getLine(row).slice(0, column).search(replaces);
-  const end = editor.session.replace(new Range(row, start, row, column), value);
-  editor.selection.moveTo(row, end.column - back);
+  const line = editor.session.getLine(row);
+  const [before, after] = [line.slice(0, column), line.slice(column)];
+  const { start = column - lastWord(before).length, end = column, text = value, back = 0 } = edit?.(before, after) ?? {};
+  editor.selection.moveTo(row, editor.session.replace(new Range(row, start, row, end), text).column - back);
 }
 
 export function createEditor(text, { complete, onGutter, onFocus }) {
@@ -46,8 +46,8 @@ export function createEditor(text, { complete, onGutter, onFocus }) {
   editor.completers = [{
     identifierRegexps: [/[\p{L}\p{N}_]/u],
     triggerCharacters: [":", "{", "/"],
-    getCompletions: (_editor, session, { row, column }, _prefix, done) =>
-      done(null, complete([...session.getLines(0, row).slice(0, row), session.getLine(row).slice(0, column)])
+    getCompletions: async (_editor, session, { row, column }, _prefix, done) =>
+      done(null, (await complete([...session.getLines(0, row).slice(0, row), session.getLine(row).slice(0, column)]))
         .map((each) => ({ ...each, completer: { insertMatch } }))),
   }];
   // A list that opened by itself has nothing selected, so that Enter starts a new line.

@@ -8,8 +8,8 @@ import { createForm } from "./saving.js";
 const MOST_SHOWN = 500;
 const MOST_BYTES = 100_000_000;
 
-export async function filesView() {
-  const [list, said] = [h("div.card"), h("div", { role: "status" })];
+export async function filesView(_name, { signal }) {
+  const [list, said] = [h("div.card.listing"), h("div", { role: "status" })];
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter files", oninput: () => draw(listing) });
   const folder = h("input", { placeholder: "Into folder", "aria-label": "Upload into folder", spellcheck: "false", size: 12 });
   const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => upload([...picker.files]) });
@@ -40,11 +40,13 @@ export async function filesView() {
   }
 
   function onDrag(event) {
+    if (!event.dataTransfer.types.includes("Files")) return;
     page.classList.toggle("dropping", event.type === "dragover");
     if (event.type === "drop") upload([...event.dataTransfer.files]);
   }
 
-  const page = h("div.page.files", { ondragover: onDrag, ondragleave: onDrag, ondrop: onDrag },
+  for (const kind of ["dragover", "dragleave", "drop"]) addEventListener(kind, onDrag, { signal });
+  const page = h("div.page", {},
     h("div.heading", {}, h("h1", {}, "Files"), search, folder, picker, button("Upload", () => picker.click(), "primary")),
     said, list, h("p.quiet.hint", {}, "Drop files anywhere on this page to upload them."));
   const refresh = await watch(page, () => get("files"), draw, { every: 3000 });
@@ -67,21 +69,22 @@ async function store(path, file) {
 
 export async function fileView(path) {
   const [content, said, start] = [h("section.card.padded", { "aria-label": "Content" }), h("div"), h("span")];
-  const offer = (text) => fill(start, button("Start a pipeline", () => startFrom(path, text), "primary"));
-  show(content, () => fileContent(path, filePath(path), (answer) => offer(answer.starter)).catch((error) => {
-    if (error.status === 422) offer(plainRead(path));
-    throw error;
-  }), "Reading…");
+  function offer(answer, { sheet, table }) {
+    const text = answer ? answer.starter : !table && plainRead(path, sheet);
+    fill(start, text && button("Start a pipeline", () => startFrom(path, text), "primary"));
+  }
+  show(content, () => fileContent(path, filePath(path), offer), "Reading…");
   return h("div.page", {},
     h("div.heading", {}, h("h1", {}, path), downloadButton("Download", filePath(path), said), start), said, content);
 }
 
 // For a file that needs an option of `read`, such as the order of its dates, which the error names.
-const plainRead = (path) => `pipeline:
+const literal = (text) => JSON.stringify(text.replaceAll("${", () => "$${"));
+const plainRead = (path, sheet) => `pipeline:
   - data:
       - read:
-          path: ${JSON.stringify(`./${path}`.replaceAll("${", () => "$${"))}
-`;
+          path: ${literal(`./${path}`)}
+${sheet ? `          sheet: ${literal(sheet)}\n` : ""}`;
 
 function startFrom(path, text) {
   const name = path.split("/").at(-1).split(".")[0].replace(/[^\p{L}\p{N}_]+/gu, " ").slice(0, 60).trim();

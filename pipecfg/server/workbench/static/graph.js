@@ -13,7 +13,7 @@ export function graph(source, onStep) {
   }
   const frame = h("div.picture.fitted", {}, svg);
   const zoom = button("Full size", () => {
-    zoom.textContent = frame.classList.toggle("fitted") ? "Full size" : "Fit";
+    zoom.textContent = frame.classList.toggle("fitted") ? "Full size" : "Show all";
   });
   return [h("div.heading", {}, h("span.quiet", {}, "Click a step to see its first rows."), h("span.gap"), zoom), frame];
 }

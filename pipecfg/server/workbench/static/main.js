@@ -1,7 +1,7 @@
 // Shows the view that the address names.
 
 import { takeTokenFromAddress } from "./api.js";
-import { empty, h, show } from "./dom.js";
+import { empty, h, isBusy, show } from "./dom.js";
 import { filesView, fileView } from "./files.js";
 import { pipelineView } from "./pipeline.js";
 import { pipelinesView } from "./pipelines.js";
@@ -34,7 +34,10 @@ async function route() {
     if (!Object.hasOwn(VIEWS, section)) return empty("No such page", h("a", { href: "#/" }, "See the pipelines"));
     const name = part && decodeURIComponent(part);
     document.title = `${name || section} · pipecfg`;
-    return VIEWS[section][name ? 1 : 0](name, visit);
+    return VIEWS[section][name ? 1 : 0](name, visit).catch((error) => {
+      if (error.isSilence) setTimeout(() => visit.signal.aborted || route(), 2000);
+      throw error;
+    });
   }, "Loading…");
   (main.querySelector(".index [aria-current]") ?? main).focus();
 }
@@ -55,6 +58,13 @@ document.querySelector("#theme").addEventListener("click", () => {
 for (const kind of ["dragover", "drop"]) {
   addEventListener(kind, (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
 }
+// A busy button does nothing, and the second click of a double click starts nothing.
+addEventListener("click", (event) => {
+  const control = event.target.closest("button");
+  if (!control || !(isBusy(control) || (event.detail > 1 && control.matches(".primary, form > button")))) return;
+  event.preventDefault();
+  event.stopPropagation();
+}, { capture: true });
 addEventListener("hashchange", route);
 addEventListener("beforeunload", (event) => current?.isUnsaved() && event.preventDefault());
 route();

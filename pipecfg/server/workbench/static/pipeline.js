@@ -1,11 +1,12 @@
 // One pipeline: its steps, the editor, and the panels beside it.
 
-import { get, pipelinePath, post } from "./api.js";
+import { filePath, get, pipelinePath, post } from "./api.js";
 import { suggestions } from "./completion.js";
 import { openDocument } from "./document.js";
-import { button, counted, empty, fill, h, href, pill, problem, show } from "./dom.js";
+import { button, counted, empty, fill, h, href, isBusy, pill, problem, setBusy, show } from "./dom.js";
 import { createEditor } from "./editor.js";
 import { graph } from "./graph.js";
+import { filesWithin, outdatedNote, sinceRows } from "./outdated.js";
 import { headView } from "./result.js";
 import { runPanel, settingsForm } from "./running.js";
 import { runList } from "./runs.js";
@@ -15,29 +16,29 @@ import { tabs } from "./tabs.js";
 const CHECK_AFTER = 350; // ms without typing
 
 export async function pipelineView(name, visit) {
-  const [file, strategies, schema] = await Promise.all([pipelinePath(name), "strategies", "schema"].map(get));
-  const known = { schema, steps: [], results: {}, files: [], environment: Object.keys(file.environment) };
+  const [file, strategies, schema, functions] = await Promise.all([pipelinePath(name), "strategies", "schema", "functions"].map(get));
+  const known = { schema, functions, sheetsOf, steps: [], results: {}, inputs: [], files: [], environment: Object.keys(file.environment) };
+  let timer, checked, hasFaults, again, basis;
   const editor = createEditor(file.text, { complete, onGutter: (line) => preview(atLine(line)), onFocus: listFiles });
-  const source = openDocument(file, editor, onSaved);
-  const settings = settingsForm(file.environment, { onSubmit: run, onChange: () => markRows(true) });
+  const source = openDocument(file, editor, onSaved, visit.signal);
+  const settings = settingsForm(file.environment, { onSubmit: run, onChange: onSet });
   const runButton = button("Run", run, "primary");
   const runner = runPanel(name, {
-    goTo: editor.goTo, onBusy: (isBusy) => (runButton.disabled = isBusy), onFound: () => panels.open("Run"),
+    goTo: editor.goTo, text: source.text, onBusy: (busy) => setBusy(runButton, busy), onFound: () => panels.open("Run"),
   });
   const outline = h("nav.outline", { "aria-label": "Steps" });
   const faults = h("section.faults", { "aria-label": "Faults", "aria-live": "polite" });
   const rows = h("div", {}, empty("See any step's first rows", "Click a step or its line number. Standard steps write nothing; your own functions run for real."));
-  const outdated = h("p.outdated", { hidden: true }, "This is from before your last change. ", button("Show again", () => preview(again)));
-  const rowsView = h("div.rows", {}, outdated, rows);
+  const outdated = outdatedNote(() => sinceRows(basis, source.text()), button("Show again", () => preview(again)));
+  const rowsView = h("div.rows", {}, outdated.element, rows);
   const [rowsPanel, graphPanel, picture, past] = [h("div", {}, rowsView), h("div"), h("div"), h("div")];
   const state = h("span.quiet", { role: "status" });
   const panels = tabs({
     Rows: { element: rowsPanel, onOpen: () => (fill(rowsPanel, rowsView), fill(past)) },
-    Graph: { element: graphPanel, onOpen: () => (fill(graphPanel, picture, rowsView), fill(past), drawGraph()) },
+    Graph: { element: graphPanel, onOpen: () => (fill(graphPanel, picture, rowsView), fill(past), drawGraph(), graphPanel.scrollIntoView({ block: "nearest" })) },
     Run: { element: runner.element, onOpen: () => fill(past) },
     History: { element: past, onOpen: () => show(past, () => runList(name)) },
   }, settings.element);
-  let timer, checked, hasFaults, again;
 
   visit.isUnsaved = source.isUnsaved;
 
@@ -48,6 +49,10 @@ export async function pipelineView(name, visit) {
 
   function listFiles() {
     get("files").then(({ files }) => (known.files = files.map((each) => each.path)), () => {});
+  }
+
+  async function sheetsOf(path) {
+    return known.files.includes(path) ? get(`${filePath(path)}?parts=true`).then(({ sheets }) => sheets, () => []) : [];
   }
 
   function onSaved({ environment }) {
@@ -71,7 +76,7 @@ export async function pipelineView(name, visit) {
     if (answer.error) return void fill(faults, problem(answer.error));
     [checked, hasFaults] = [sent, answer.faults.length > 0];
     // While the YAML does not parse, completion goes by the last text that did.
-    if (answer.steps.length) Object.assign(known, { steps: answer.steps, results: answer.results });
+    if (answer.steps.length) Object.assign(known, { steps: answer.steps, results: answer.results, inputs: answer.inputs });
     editor.markFaults(answer.faults);
     fill(faults, faultList(answer, editor.goTo));
     fill(outline, stepList(known.steps, answer.faults, (number) => preview(numbered(number))));
@@ -85,15 +90,17 @@ export async function pipelineView(name, visit) {
     }, !picture.hasChildNodes() && "Drawing…");
   }
 
-  function markRows(isOutdated) {
-    outdated.hidden = !(isOutdated && again);
+  function onSet() {
+    if (basis) basis.text = undefined;
+    outdated.refresh();
   }
 
   // `find` picks the step from those of the current text.
   function preview(find) {
     if (!panels.isOpen("Graph")) panels.open("Rows");
-    again = find;
-    markRows(false);
+    const own = { text: source.text(), inputs: [], files: [] };
+    [again, basis] = [find, own];
+    outdated.refresh();
     show(rows, async () => {
       await check();
       const step = find(known.steps);
@@ -102,21 +109,18 @@ export async function pipelineView(name, visit) {
       if (!step) return empty("No step there", "Choose a line of a step.");
       again = namesake(step, known.steps);
       const heading = h("div.heading", {}, h("h2", {}, `${step.job} › ${step.name}`), h("span.quiet", {}, "Only your own functions can write here"));
+      Object.assign(own, { inputs: known.inputs, files: await filesWithin(known.inputs) });
       const answer = post("preview", { text: source.text(), name, step: step.step, ...settings.values() });
       return [heading, await answer.then(headView, problem)];
     }, "Computing the first rows…");
   }
 
   async function run() {
-    if (runButton.disabled) return;
-    runButton.disabled = true;
-    if (!(await source.save().catch(() => false))) return void (runButton.disabled = false);
+    if (isBusy(runButton)) return;
+    setBusy(runButton, true);
+    if (!(await source.save().catch(() => false))) return void setBusy(runButton, false);
     panels.open("Run");
     if (!(await runner.start(source.file().version, settings.values))) source.resolve();
-  }
-
-  async function rename() {
-    if (await source.save()) askToRename(name);
   }
 
   async function remove() {
@@ -125,7 +129,7 @@ export async function pipelineView(name, visit) {
       source.abandon();
       location.hash = href("pipelines");
     } catch (error) {
-      fill(source.notice, problem(error));
+      fill(source.failure, problem(error));
     }
   }
 
@@ -141,13 +145,13 @@ export async function pipelineView(name, visit) {
   editor.onChange(() => {
     drawState();
     editor.markStep(null);
-    markRows(true);
+    [outdated, runner.outdated].forEach((note) => note.refresh());
     clearTimeout(timer);
     timer = setTimeout(() => (panels.isOpen("Graph") ? drawGraph() : check()), CHECK_AFTER);
   });
   addEventListener("keydown", onKey, { capture: true, signal: visit.signal });
   // While the user was elsewhere, they may have changed a file that the config uses.
-  addEventListener("focus", () => ((checked = undefined), check()), { signal: visit.signal });
+  for (const kind of ["focus", "reconnect"]) addEventListener(kind, () => ((checked = undefined), check()), { signal: visit.signal });
   visit.signal.addEventListener("abort", () => (clearTimeout(timer), editor.destroy()));
   drawState();
   fill(faults, h("p.waiting", {}, "Checking…"));
@@ -156,8 +160,8 @@ export async function pipelineView(name, visit) {
   return h("div.bench", {},
     h("div.heading", {}, h("h1", {}, name), state, h("span.gap"),
       h("span.quiet.keys", {}, h("kbd", {}, "Ctrl Space"), " complete ", h("kbd", {}, "Ctrl Enter"), " run"),
-      button("Rename", rename), button("Delete", remove), button("Save", source.save), runButton),
-    outline, h("div.writing", {}, source.notice, editor.element, faults), panels.element);
+      h("span.group", {}, button("Rename", () => askToRename(name, source)), button("Delete", remove), button("Save", source.save), runButton)),
+    outline, h("div.writing", {}, source.notices, editor.element, faults), panels.element);
 }
 
 const covers = (step, line) => step.line !== null && step.line <= line && line <= step.last_line;

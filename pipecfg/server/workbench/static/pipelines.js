@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { button, counted, dialog, empty, field, fill, grid, h, href, moment, pill, watch } from "./dom.js";
+import { reason } from "./runs.js";
 import { createForm } from "./saving.js";
 
 const STARTERS = {
@@ -40,7 +41,7 @@ pipeline:
 
 export async function pipelinesView(_name, { signal }) {
   let pipelines, checked;
-  const list = h("div.card");
+  const list = h("div.card.listing");
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter pipelines", oninput: draw });
 
   function draw() {
@@ -70,21 +71,20 @@ function row({ name, description, faults, triggers, last_run: run }) {
     [h("a.name", { href: href("pipelines", name) }, name), h("p.quiet", {}, description)],
     faults.length
       ? [pill("failed", counted(faults.length, "fault")), h("p.quiet.clipped", {}, faults[0].message)]
-      : h("span.quiet", {}, "–"),
-    triggers.length ? triggers.map(triggerView) : h("span.quiet", {}, "–"),
+      : h("span.quiet.none", {}, "–"),
+    triggers.length ? triggers.map(triggerView) : h("span.quiet.none", {}, "–"),
     run
-      ? h("a.bare", { href: href("runs", run.id) }, pill(run.status), h("p.quiet", {}, moment(run.started)))
-      : h("span.quiet", {}, "never"),
+      ? h("a.bare", { href: href("runs", run.id) }, pill(run.status), h("p.quiet", {}, moment(run.started)), reason(run))
+      : h("span.quiet", {}, "never run"),
   ];
 }
 
 function triggerView({ timezone, next, ...trigger }) {
   const [[kind, value]] = Object.entries(trigger);
-  const format = { dateStyle: "medium", timeStyle: "short", timeZone: timezone };
   return [
-    h("code.tag", {}, `${kind}: ${value}`),
+    h("code.tag", {}, `${kind}: ${value}`, timezone && ` (${timezone})`),
     kind === "webhook" && h("p.quiet", {}, `POST /hooks/${value}`),
-    next && h("p.quiet", {}, "next ", h("time", { datetime: next }, new Date(next).toLocaleString(undefined, format)), ` (${timezone})`),
+    next && h("p.quiet", {}, "next ", moment(next)),
   ];
 }
 

@@ -2,6 +2,7 @@
 
 import { isConflict, parse, pipelinePath, post } from "./api.js";
 import { empty, field, fill, form, h, show, watch } from "./dom.js";
+import { outdatedNote, sinceRun } from "./outdated.js";
 import { asText } from "./result.js";
 import { isActive, liveRun, runsOf } from "./runs.js";
 
@@ -62,39 +63,48 @@ export function settingsForm(environment, { onSubmit, onChange }) {
   return { element, values, setEnvironment };
 }
 
-// Until a run is started here, it shows the pipeline's latest one, whoever started that.
-export function runPanel(name, { goTo, onBusy, onFound }) {
-  const element = h("div", {}, empty("Not run yet", "Run starts the saved pipeline, and writes its files."));
-  let shown;
-  let isOwn = false;
+// It shows the pipeline's latest run, whoever started that.
+export function runPanel(name, { goTo, text, onBusy, onFound }) {
+  const body = h("div", {}, empty("Not run yet", "Run starts the saved pipeline, and writes its files."));
+  let shown = 0;
+  let isStarting = false;
+  let ended;
+  const outdated = outdatedNote(() => sinceRun(ended, text()));
+
+  function note(run) {
+    ended = run && !isActive(run) ? run : undefined;
+    outdated.refresh();
+  }
 
   function follow(id) {
     shown = id;
-    const onChange = (run) => shown === id && onBusy(isActive(run));
-    return liveRun(id, { goTo, onChange, onRestart: (next) => show(element, () => follow(next)) });
+    const onChange = (run) => shown === id && (onBusy(isActive(run)), note(run));
+    return liveRun(id, { goTo, onChange, onRestart: (next) => show(body, () => follow(next)) });
   }
 
   // Resolves to whether the file still had this version.
   async function start(version, values) {
     let isCurrent = true;
-    [isOwn, shown] = [true, undefined];
-    await show(element, async () => {
+    isStarting = true;
+    note();
+    await show(body, async () => {
       try {
-        return await follow((await post(`${pipelinePath(name)}/run?wait=false`, { ...values(), version })).id);
+        return await follow((await post(`${pipelinePath(name)}/run?wait=false`, { ...values(), version, trigger: "workbench" })).id);
       } catch (error) {
         isCurrent = !isConflict(error);
         onBusy(false);
         throw error;
       }
     }, "Starting…");
+    isStarting = false;
     return isCurrent;
   }
 
-  watch(element, () => runsOf(name, 20), (runs) => {
+  watch(body, async () => (isStarting ? [] : runsOf(name, 20)), (runs) => {
     const run = runs.findLast(isActive) ?? runs[0];
-    if (isOwn || !run || run.id === shown) return;
-    if (shown === undefined && isActive(run)) onFound();
-    show(element, () => follow(run.id));
-  }, { until: () => isOwn }).catch(() => {});
-  return { element, start };
+    if (isStarting || !run || run.id <= shown) return;
+    if (!shown && isActive(run)) onFound();
+    show(body, () => follow(run.id));
+  }).catch(() => {});
+  return { element: h("div", {}, outdated.element, body), start, outdated };
 }

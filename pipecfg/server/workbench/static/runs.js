@@ -1,7 +1,7 @@
 // Past runs, and one run as it goes on.
 
 import { get, post } from "./api.js";
-import { button, counted, duration, empty, fill, grid, h, href, message, moment, pill, problem, show, size, watch } from "./dom.js";
+import { button, counted, duration, empty, fill, grid, h, href, message, moment, pill, problem, setBusy, show, size, watch } from "./dom.js";
 import { downloadButton, fileContent, keptView, messagesView, pictureType } from "./result.js";
 
 const PAGE = 50;
@@ -12,6 +12,8 @@ export const isActive = (run) => ["queued", "running"].includes(run.status);
 
 const nameOf = (run) => (run.pipeline === "(call)" && run.trigger.startsWith("call ") ? run.trigger.slice(5) : run.pipeline);
 
+export const reason = (run) => run.error && h("p.quiet.clipped", { title: run.error }, run.error);
+
 export const runsOf = (pipeline, limit) => get(`runs?${new URLSearchParams({ limit, ...(pipeline && { pipeline }) })}`);
 
 export async function runsView() {
@@ -19,7 +21,7 @@ export async function runsView() {
 }
 
 export async function runList(pipeline) {
-  const element = h("div.history");
+  const element = h("div.history.listing");
   let wanted = PAGE;
 
   async function load() {
@@ -38,7 +40,7 @@ export async function runList(pipeline) {
     fill(element,
       grid(["Run", "Status", "Started", "Took", "Trigger"], runs.map((run) => [
         [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${nameOf(run)} `, `#${run.id}`),
-          run.error && h("p.quiet.clipped", { title: run.error }, run.error)],
+          reason(run)],
         pill(run.status), moment(run.started), duration(run.seconds), run.trigger,
       ])),
       hasOlder && h("div.actions", {}, button("Older runs", () => ((wanted += PAGE), refresh()))));
@@ -68,9 +70,9 @@ export async function liveRun(id, { goTo, onChange, onRestart = (next) => (locat
   const [status, facts, said, body] = [h("span", { role: "status" }), h("span.quiet"), h("div"), h("div.run")];
   const action = (label, verb, then) => {
     const control = button(label, async () => {
-      control.disabled = true;
+      setBusy(control, true);
       await show(said, async () => void then(await post(`runs/${id}/${verb}`)));
-      control.disabled = false;
+      setBusy(control, false);
     });
     return control;
   };

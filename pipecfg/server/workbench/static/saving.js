@@ -1,6 +1,6 @@
 // Creating, renaming and deleting a pipeline, and the ways out of a conflict.
 
-import { isConflict, pipelinePath, post, request, save } from "./api.js";
+import { isConflict, pipelinePath, request, save } from "./api.js";
 import { button, choose, dialog, field, fill, form, h, href, problem } from "./dom.js";
 
 // `submit` gives the pipeline, which is then opened.
@@ -31,9 +31,9 @@ export function createForm({ action, text, name = "", more, onCreated }) {
   }, more);
 }
 
-export function askToRename(name) {
-  const note = h("p.quiet", {}, "Its past runs keep the old name, and a webhook gets a new secret.");
-  dialog("Rename the pipeline", nameForm("Rename", name, (chosen) => post(`${pipelinePath(name)}/rename`, { name: chosen }), note));
+export function askToRename(name, { rename, isUnsaved }) {
+  const note = h("p.quiet", {}, isUnsaved() && "Your changes are saved with it. ", "Its past runs go with it, and a webhook gets a new secret.");
+  dialog("Rename the pipeline", nameForm("Rename", name, rename, note));
 }
 
 // Resolves to whether it was deleted.
@@ -48,12 +48,12 @@ export async function askToDelete(name, version) {
 
 // `theirs` is null if the file has been removed.
 export function showConflict(name, mine, theirs, { keepMine, takeTheirs, onCopied }) {
-  const choice = (label, action) => button(label, () => (box.close(), action()));
+  const choice = (label, loss, action) => [h("span.loss", {}, loss), button(label, () => (box.close(), action()))];
   const box = dialog("Someone else changed this pipeline",
     h("p.quiet", {}, "Nothing was overwritten or run. To merge by hand, cancel, edit yours, save again and keep it."),
     h("div.versions", {},
-      version("Theirs", theirs ?? "(removed)", mine, theirs !== null && choice("Take theirs", takeTheirs)),
-      version("Yours", mine, theirs ?? "", choice("Keep mine", keepMine))),
+      version("Theirs", theirs ?? "(removed)", mine, theirs !== null && choice("Take theirs", "Your changes are lost.", takeTheirs)),
+      version("Yours", mine, theirs ?? "", choice("Keep mine", theirs !== null && "Their changes are erased for good.", keepMine))),
     createForm({ action: "Save mine as a copy", text: () => mine, name: `${name}-copy`, onCreated: onCopied }));
   box.querySelectorAll("mark:first-of-type").forEach((mark) => mark.scrollIntoView({ block: "center" }));
   box.querySelector("input").focus(); // so that Enter chooses neither

@@ -1,9 +1,9 @@
 // The reference, with a form to try each strategy.
 
 import { get, read, request } from "./api.js";
-import { empty, field, form, grid, h, href, show } from "./dom.js";
+import { button, empty, field, form, grid, h, href, setBusy, show } from "./dom.js";
 import { asText } from "./result.js";
-import { liveRun } from "./runs.js";
+import { isActive, liveRun } from "./runs.js";
 
 const SAMPLE = `[{"id": 1, "country": "DE", "amount": 120.5},
  {"id": 2, "country": "FR", "amount": 8},
@@ -43,32 +43,61 @@ function control({ choices, required }) {
   return h("select", { required }, ["", ...choices].map((choice) => h("option", {}, asText(choice))));
 }
 
-// What is typed as YAML, where the argument takes more than text.
-function asYaml(text, takes) {
-  const isLiteral = /^\s*(?:[[{]|(?:-?[\d.]+|true|false|null|"[^"]*")\s*$)/.test(text);
-  return isLiteral && !["text", "expression"].includes(takes) ? text.replaceAll("\n", "\n  ") : JSON.stringify(text);
+const LITERAL = /^\s*(?:[[{]|-\s|(?:-?[\d.]+|true|false|null|"[^"]*")\s*$)/;
+
+// The entry for what is typed: as YAML, where it looks like that and the argument takes more than text.
+function yamlEntry(name, text, takes) {
+  const isYaml = (LITERAL.test(text) || (name === "input" && /^\s*\w+:\s/.test(text))) && !["text", "expression"].includes(takes);
+  return isYaml ? `${name}:\n${text.replace(/^/gm, "  ")}` : `${name}: ${JSON.stringify(text)}`;
+}
+
+// A file that takes the place of what is typed into `control`, until it is removed.
+function fileChoice(label, control) {
+  const picker = h("input", { type: "file", onchange: draw });
+  const remove = button("Remove the file", () => ((picker.value = ""), draw(), picker.focus()));
+  function draw() {
+    control.disabled = picker.files.length > 0;
+    remove.hidden = !control.disabled;
+  }
+  draw();
+  return { element: h("div.choice", {}, field(label, picker), remove), file: () => picker.files[0] };
 }
 
 function trial({ name, module, arguments: all }) {
   const named = all.filter((each) => /^\w+$/.test(each.name)).map((each) => ({ ...each, control: control(each) }));
+  const tables = named.filter(({ takes }) => !module && takes === "table")
+    .map((each) => ({ ...each, ...fileChoice(`Or a file for ${each.name}`, each.control) }));
   const others = h("textarea", { rows: 2, spellcheck: "false", placeholder: "total: sum(amount)" });
   const input = h("textarea", { rows: 4, spellcheck: "false" }, SAMPLE);
-  const file = h("input", { type: "file", onchange: () => (input.disabled = file.files.length > 0) });
+  const inputFile = fileChoice("Or a file", input);
   const asTable = h("input", { type: "checkbox", checked: true });
-  const outcome = h("div");
+  const [start, outcome] = [h("button.primary", {}, `Run ${name}`), h("div")];
+
+  function values() {
+    const body = new FormData();
+    const given = [...named, { name: "input", control: input }].filter(({ control }) => !control.disabled && control.value !== "")
+      .map(({ name, takes, control }) => yamlEntry(name, control.value, takes));
+    for (const { name, file } of tables.filter((each) => each.file())) {
+      const path = `${name}/${file().name}`; // the input may have the same name
+      body.append(name, file(), path);
+      given.push(yamlEntry(name, path, "text"));
+    }
+    body.append("arguments.yaml", given.join("\n"));
+    if (others.value.trim()) body.append("arguments.yaml", others.value.trim());
+    if (module && asTable.checked) body.append("input.as", "table");
+    if (inputFile.file()) body.append("file", inputFile.file());
+    return body;
+  }
 
   const call = () => show(outcome, async () => {
-    const given = named.filter(({ control }) => control.value !== "")
-      .map(({ name, takes, control }) => `${name}: ${asYaml(control.value, takes)}`);
-    if (!input.disabled && input.value.trim()) given.push(`input: ${asYaml(input.value)}`);
-    const more = others.value.trim();
-    const body = new FormData();
-    body.append("arguments.yaml", given.join("\n"));
-    if (more) body.append("arguments.yaml", more);
-    if (module && asTable.checked) body.append("input.as", "table");
-    if (input.disabled) body.append("file", file.files[0]);
-    const { id } = await request("POST", `strategies/${encodeURIComponent(name)}/call?wait=false`, { body }).then(read);
-    return liveRun(id);
+    setBusy(start, true);
+    try {
+      const { id } = await request("POST", `strategies/${encodeURIComponent(name)}/call?wait=false`, { body: values() }).then(read);
+      return await liveRun(id, { onChange: (run) => setBusy(start, isActive(run)) });
+    } catch (error) {
+      setBusy(start, false);
+      throw error;
+    }
   }, "Running…");
 
   return h("section.card.padded", { "aria-label": "Try it" },
@@ -76,10 +105,11 @@ function trial({ name, module, arguments: all }) {
     h("p.quiet", {}, "This is a real run: a strategy that writes will write. Give lists and mappings as in a config: [a, b]."),
     form(call,
       h("div.fields", {}, named.map((each) => field(each.name, each.control, each.required && "required"))),
+      tables.map((each) => each.element),
       named.length < all.length && field("Other names", others, "one on each line"),
       field("Input", input, "JSON or YAML"),
-      field("Or a file", file),
+      inputFile.element,
       module && h("label", {}, asTable, " Hand rows or the file on as a table"),
-      h("button.primary", {}, `Run ${name}`)),
+      start),
     outcome);
 }
