@@ -137,7 +137,8 @@ def _failure_reply(error: BaseException, file: str, mask: Callable[[str], str]) 
         is_unexpected = not isinstance(error, PipelineError)
         message = f"{type(error).__name__}: {error}" if is_unexpected else str(error)
         return {"status": "failed", "error": mask(message), "restart": is_unexpected}
-    faults = [fault.seen_from(file) for fault in (error.faults if isinstance(error, ConfigError) else [error.fault])]
+    found = error.faults if isinstance(error, ConfigError) else [failure.fault for failure in error.failures]
+    faults = [fault.seen_from(file) for fault in found]
     return {
         "status": "failed",
         "error": mask(f"{error}\n{getattr(error, 'frames', '')}".rstrip()),

@@ -32,6 +32,17 @@ def test_a_fault_a_refusal_and_a_failure(api, step, status):
     assert api.get(f"runs/{run['id']}/result").status_code == 409
 
 
+def test_a_run_that_keeps_going_has_every_failure(api):
+    config = (
+        "execution: {parallel: 2, keep_going: true}\npipeline:\n- a: [fail: first]\n- b: [fail: second]\n- c: [use: 1]"
+    )
+    run = api.run(config).json()
+    assert [fault["line"] for fault in run["faults"]] == [3, 4]
+    for record in (run, api.get(f"runs/{run['id']}").json()):
+        assert "first" in record["error"] and "second" in record["error"]
+    assert [job["status"] for job in record["jobs"]] == ["failed", "failed", "succeeded"]
+
+
 def test_files_come_with_a_config_and_go_with_its_run(api):
     text, encoded = "pipeline:\n- read: up/a.csv\n", base64.b64encode(b"n\n7\n").decode()
     answers = [
