@@ -91,6 +91,8 @@ def plan_columns(
             has_fractions = dtype.is_float() or dtype.is_decimal()
             if has_fractions and column.dtype == INTEGER and not _error_of(name, values, target, column):
                 change.whole.append(name)
+        elif column.dtype and zone_of(dtype) and column.dtype in (pl.Date, pl.Datetime) and not zone_of(column.dtype):
+            values(partial(_refuse_zone, name, target))
         elif wider := _wider_type(name, dtype, values, target, options.new_columns == "add"):
             change.widened[name], change.after[name] = wider, ColumnType(dtype=wider)
     for name, column in target.columns.items():
@@ -192,6 +194,15 @@ def _plan_lacking(name: str, own: Columns, target: TargetTable, options: WriteOp
         raise DataError(
             f"{target.label} has a column '{name}' that the new rows lack; give whole rows, "
             "or set `missing_columns: keep` to keep its old values, or `missing_columns: clear` to make them null"
+        )
+
+
+def _refuse_zone(name: str, target: TargetTable, values: pl.Series) -> None:
+    """Raise for times with a zone, which a column without one would put on another clock than its old values."""
+    if values.count():
+        raise DataError(
+            f"'{name}' has no zone in {target.label}, which cannot hold '{values.drop_nulls()[0]}' unchanged; "
+            "cast the values to `timestamp` first, or change the table"
         )
 
 

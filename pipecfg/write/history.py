@@ -99,6 +99,13 @@ def plan_versions(
         rows[start].gather(versions["next"]).alias(end),
         *(gathered(old[name], versions["heir"]) for name in columns.kept),
     )
+    if options.delete_missing:  # the rows are all that there is now, so a key's last one is current, however old
+        is_back = is_past & pl.col("open").is_null() & (pl.col("state") != _ABSENT)
+        if (back := batch.unique("key", keep="last", maintain_order=True).filter(is_back).sort("row")).height:
+            starts = _starts_of_returning(target.label, rows[start], back["last"], options).alias(start)
+            blanks = (pl.repeat(None, back.height, eager=True).alias(name) for name in columns.kept)
+            returning = rows[back["row"]].with_columns(starts, starts.clear(back.height).alias(end), *blanks)
+            added = pl.concat([added, returning], how="vertical_relaxed")
     firsts = changes.unique("key", keep="first", maintain_order=True).drop_nulls("open")
     ended, ends = firsts["open"], rows[start].gather(firsts["row"])
     if options.delete_missing:
@@ -189,8 +196,8 @@ def _unlike_their_time(batch: pl.DataFrame, past: pl.DataFrame) -> pl.DataFrame:
     return paired.filter(pl.col("state") != valid)
 
 
-def _ends_of_missing(label: str, times: pl.Series, starts: pl.Series, options: WriteOptions) -> pl.Series:
-    """Return when the versions of missing keys end: at the batch's latest time if that is later, else at the run's."""
+def _times_of_batch(times: pl.Series, starts: pl.Series, options: WriteOptions) -> pl.Series:
+    """Return for each start the batch's latest time if that is later, or else the run's."""
     ends = times.sort().tail(1).new_from_index(0, len(starts))
     if times.dtype.is_temporal():
         now = pl.Series([_run_start(options)], dtype=TIMESTAMPTZ)
@@ -201,6 +208,19 @@ def _ends_of_missing(label: str, times: pl.Series, starts: pl.Series, options: W
         )
         latest, began = comparable(ends, starts)
         ends = ends.zip_with(latest > began, now.cast(times.dtype).new_from_index(0, len(starts)))
+    return ends
+
+
+def _starts_of_returning(label: str, times: pl.Series, ends: pl.Series, options: WriteOptions) -> pl.Series:
+    """Return when keys come back whose last versions have these ends. Without a later time, that is at once."""
+    starts = _times_of_batch(times, ends, options)
+    latest, ended = comparable(starts, ends)
+    return starts.zip_with(latest > ended, cast_exactly(label, VALID_FROM, times.dtype, ends))
+
+
+def _ends_of_missing(label: str, times: pl.Series, starts: pl.Series, options: WriteOptions) -> pl.Series:
+    """Return when the versions of missing keys end."""
+    ends = _times_of_batch(times, starts, options)
     latest, began = comparable(ends, starts)
     if (early := latest <= began).any():
         raise DataError(

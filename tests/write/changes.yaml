@@ -186,6 +186,43 @@
     - {id: 2, k: a, v: 1, valid_from: 1, valid_to: null}
     - {id: 3, k: b, v: 1, valid_from: 1, valid_to: 5}
 
+- name: a key that comes back as it was is current again
+  writes:
+    - &both {rows: [{id: 1, k: a, v: 1}, {id: 2, k: a, v: 1}], mode: history, key: id, at: v, delete_missing: true}
+    - {rows: [{id: 2, k: b, v: 2}], mode: history, key: id, at: v, delete_missing: true}
+    - &back {<<: *both, rows: [{id: 1, k: a, v: 1}, {id: 2, k: b, v: 3}]}
+    - *back
+    - {<<: *both, rows: [{id: 2, k: b, v: 4}]}
+    - *back
+  holds:
+    - {id: 1, k: a, v: 1, valid_from: 1, valid_to: 2}
+    - {id: 1, k: a, v: 1, valid_from: 3, valid_to: 4}
+    - {id: 1, k: a, v: 1, valid_from: 4, valid_to: null}
+    - {id: 2, k: a, v: 1, valid_from: 1, valid_to: 2}
+    - {id: 2, k: b, v: 2, valid_from: 2, valid_to: null}
+
+- name: a time keeps its zone
+  only: types
+  writes:
+    - {rows: [{id: 1, k: a, at: "2024-03-01 09:00:00"}], cast: {at: timestamp}}
+    - &zoned {rows: [{id: 2, k: a, at: "2024-03-01 09:00:00+01:00"}], cast: {at: timestamptz}, mode: append, fails: has no zone}
+    - {<<: *zoned, mode: upsert, key: id, new_columns: add}
+  holds: [{id: 1, k: a, at: "2024-03-01T09:00:00"}]
+
+- name: booleans and the numbers 0 and 1 stand for each other
+  only: types
+  writes:
+    - {rows: [{id: 1, k: a, flag: true, n: 5}]}
+    - {rows: [{id: 2, k: a, flag: 0, n: true}], mode: append}
+    - {rows: [{id: 3, k: a, flag: "true", n: false}], mode: upsert, key: id}
+    - {rows: [{id: 4, k: a, flag: 0.5, n: 1}], mode: upsert, key: id, fails: cannot hold}
+    - {rows: [{id: 4, k: a, flag: false, n: 2}], mode: replace, where: not flag and n > 1}
+  holds:
+    - {id: 1, k: a, flag: true, n: 5}
+    - {id: 2, k: a, flag: false, n: 1}
+    - {id: 3, k: a, flag: true, n: 0}
+    - {id: 4, k: a, flag: false, n: 2}
+
 - name: a version gains and keeps columns
   writes:
     - {rows: [{id: 1, k: a, v: 1, n: 2, code: "007"}], mode: history, key: id, at: v}

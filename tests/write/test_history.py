@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from pipecfg import StepError
-from tests.write.targets import KINDS, Target, postgres  # noqa: F401 - a fixture
+from tests.write.targets import KINDS, Target, mysql, postgres  # noqa: F401 - fixtures
 
 
 def applied(versions, batch, delete_missing):
@@ -31,6 +31,10 @@ def applied(versions, batch, delete_missing):
     for version in versions if delete_missing else ():
         if version[3] is None and version[0] not in {id for id, _, _ in batch}:
             version[3] = latest if latest > version[2] else date.today()
+    for id, k in {id: k for id, k, _ in sorted(batch, key=lambda row: row[2])}.items() if delete_missing else ():
+        ends = [version[3] for version in versions if version[0] == id]
+        if k != "gone" and None not in ends:
+            versions.append([id, k, latest if latest > max(ends) else date.today(), None])
     return sorted(versions, key=lambda version: (version[0], version[2]))
 
 

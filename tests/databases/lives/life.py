@@ -13,7 +13,7 @@ from itertools import count
 from pipecfg import PipelineContext
 from pipecfg.errors import PipelineError
 from tests.databases.lives import stops
-from tests.databases.lives.places import Files, Row, Source, Table
+from tests.databases.lives.places import TABLES, Files, Row, Source, Table
 
 
 class Crash(BaseException):
@@ -288,7 +288,7 @@ class Life:
     def _add_target(self, kind):
         mode = self.chance.choice(self.modes)
         kind = kind.replace("parquet", "jsonl") if mode == "append" else kind
-        place, name = Table if kind in ("sqlite", "postgres") else Files, f"t{len(self.targets)}"
+        place, name = Table if kind in TABLES else Files, f"t{len(self.targets)}"
         self.targets.append(Target(place(self.world, kind, name, mode, other=False)))
         self.others.append(Target(place(self.world, kind, name, mode, other=True)))
 

@@ -3,20 +3,27 @@
 import csv
 import io
 import json
+import re
 import sqlite3
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import duckdb
 import fsspec
 import polars as pl
 import psycopg
+import pymysql
 from deltalake import DeltaTable
+from sqlalchemy import make_url
 
 from pipecfg.formats.options import WriteOptions
 from pipecfg.storage.locations import Location
 from pipecfg.write.marks import mark_keeper
+
+SERVERS = ("postgres", "mysql")
+TABLES = ("sqlite", "duckdb", *SERVERS)
 
 
 class Row(NamedTuple):
@@ -30,13 +37,21 @@ class Row(NamedTuple):
 class World:
     """A project's folder, and the servers that it may use."""
 
-    def __init__(self, folder: Path, name, api, postgres=None, bucket=None):
+    def __init__(self, folder: Path, name, api, postgres=None, bucket=None, mysql=None):
+        self.mysql, self.schema = mysql, make_url(mysql).database if mysql else name
         self.folder, self.name, self.api, self.postgres, self.bucket = folder, name, api, postgres, bucket
 
     def url(self, database):
-        return self.postgres if database == "postgres" else f"sqlite:///{database}"
+        if database in SERVERS:
+            return getattr(self, database)
+        return f"{'duckdb' if database.endswith('.duckdb') else 'sqlite'}:///{database}"
 
     def sql(self, database, *statements):
+        if database == "mysql" or database.endswith(".duckdb"):
+            with self._cursor(database) as cursor:
+                for statement in statements:
+                    cursor.execute(statement)
+                return cursor.fetchall()
         is_server = database == "postgres"
         with closing(psycopg.connect(self.postgres) if is_server else sqlite3.connect(self.folder / database)) as db:
             if not is_server:
@@ -46,6 +61,15 @@ class World:
                 rows = cursor.fetchall() if cursor.description else None
             db.commit()
         return rows
+
+    @contextmanager
+    def _cursor(self, database):
+        if database == "mysql":
+            with pymysql.connect(**make_url(self.mysql).translate_connect_args(username="user"), autocommit=True) as db:
+                yield db.cursor()
+        else:
+            with duckdb.connect(self.folder / database) as db:
+                yield db
 
     def write(self, name, text):
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -76,7 +100,7 @@ class Source:
 
     @property
     def _database(self):
-        return "postgres" if self.kind == "postgres" else "source.db"
+        return self.kind if self.kind in SERVERS else "source.duckdb" if self.kind == "duckdb" else "source.db"
 
     def _table(self, name):
         return f"{self.world.name}.{name}" if self.kind == "postgres" else name
@@ -108,23 +132,23 @@ class Source:
 
 
 class Table:
-    """A table of SQLite or PostgreSQL. The `other` one has the same name in another file or schema."""
+    """A table of a database. The `other` one has the same name in another file or schema."""
 
     def __init__(self, world, kind, name, mode, other):
         self.world, self.kind, self.name, self.mode = world, kind, name, mode
-        self._database = "postgres" if kind == "postgres" else f"{'trial' if other else 'warehouse'}.db"
-        self._schema = f"{world.name}{'_trial' * other}" if kind == "postgres" else "main"
+        self._database = kind if kind in SERVERS else f"{'trial' if other else 'warehouse'}.{kind}"
+        self._schema = f"{world.schema}{'_trial' * other}" if kind in SERVERS else "main"
         self._table = f"{self._schema}.{name}"
 
     def arguments(self, respelt=False):
-        table = self._table if self.kind == "postgres" else self.name
+        table = self._table if self.kind in SERVERS else self.name
         return {"database": self.world.url(self._database), "table": table.upper() if respelt else table}
 
     def rows(self):
         try:
             return sorted(Row(*row) for row in self.world.sql(self._database, f"select id, n, item from {self._table}"))
-        except (sqlite3.OperationalError, psycopg.errors.UndefinedTable) as error:
-            assert "no such table" in str(error) or "does not exist" in str(error)
+        except (sqlite3.OperationalError, psycopg.errors.UndefinedTable, duckdb.Error, pymysql.Error) as error:
+            assert re.search("no such table|does not exist|doesn't exist", str(error))
             return None
 
     def drop(self):

@@ -69,6 +69,22 @@ def test_many_lives(play, postgres, source, kind):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", range(7000, 7008))
+def test_lives_on_duckdb(play, seed):
+    play(seed, ["duckdb", "files", "sqlite", "csv"][seed % 4], ["duckdb", "csv", "duckdb"], kills=0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8000, 8008))
+def test_lives_on_mysql(play, mysql, seed):
+    mysql.sql(f"create database {(trial := mysql.url.rpartition('/')[2] + '_trial')}")
+    try:
+        play(seed, ["mysql", "files", "sqlite", "csv"][seed % 4], ["mysql", "csv", "mysql"], kills=0.2, mysql=mysql.url)
+    finally:
+        mysql.sql(f"drop database {trial}")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", IN_STORE)
 def test_lives_on_s3(play, postgres, s3, kind):
     for number, source in enumerate(SOURCES):
