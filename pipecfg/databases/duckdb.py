@@ -4,8 +4,9 @@ import os
 import re
 import threading
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,8 +16,8 @@ import duckdb
 import polars as pl
 from sqlalchemy import URL, Connection, CursorResult, Row, create_engine
 
-from pipecfg.column import EMPTY, TEXT, type_name
-from pipecfg.databases.column_types import ColumnType, canonical_type
+from pipecfg.column import TEXT, type_name
+from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, canonical_type, day_near
 from pipecfg.databases.database import Description, FetchedColumn, database_file
 from pipecfg.databases.duckdb_driver import OF_TABLE
 from pipecfg.databases.duckdb_types import column_type, fetch_batches, result_type, type_sql
@@ -113,8 +114,10 @@ class DuckDb(TaggedTables):
         return [(name, kind.certain_dtype) for name, kind in self.bulk_types(query)]
 
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
+        text = f'cast({column} as varchar) collate "binary"' if operator != "=" else f"cast({column} as varchar)"
+        if declared.dtype == TEXT and isinstance(value, date) and operator == ">=":
+            return Sql((f"{text} >= ", f" or {text} not like '____-%'"), (day_near(value, -2),))
         if declared.dtype == TEXT and isinstance(value[0] if isinstance(value, list) else value, str):
-            text = f'cast({column} as varchar) collate "binary"' if operator != "=" else f"cast({column} as varchar)"
             return Sql((f"{text} {'in' if operator == '=' else operator} ", ""), (value,))
         return self.compared_exactly(column, declared, operator, value)
 
@@ -133,12 +136,13 @@ class DuckDb(TaggedTables):
                 column_type(kind),
                 has_default=columns[name].column_default is not None,
                 generated=columns[name].is_generated,
+                untyped=columns[name].comment == UNTYPED_COMMENT and kind.id == "varchar",
             )
             for name, kind in zip(rows.columns, rows.types, strict=True)
         }
 
     def sql_type(self, name: str, dtype: pl.DataType) -> str:
-        if spelt := type_sql(dtype if dtype == EMPTY else canonical_type(dtype)):
+        if spelt := type_sql(canonical_type(dtype)):
             return spelt
         raise DataError(f"the database cannot hold '{name}', which is {type_name(dtype)}; make text of it first")
 
@@ -166,6 +170,13 @@ class DuckDb(TaggedTables):
                 if isinstance(highest, int) and highest > self.execute(f"select nextval({call[1]})").scalar_one():
                     self.execute(f"select setval({call[1]}, {highest})")
 
+    def note_untyped(self, table: str, names: Sequence[str]) -> None:
+        for name in names:
+            self._comment(f"column {table}.{self.quote(name)}", UNTYPED_COMMENT)
+
+    def _comment(self, subject: str, text: str | None) -> None:
+        self.execute(f"comment on {subject} is " + ("null" if text is None else "'" + text.replace("'", "''") + "'"))
+
     def add_check(self, table: str, check: str) -> None:
         schema, name = self.unquote(table)
         query = f"select 1 from duckdb_constraints() where {OF_TABLE.replace('table_name', 'referenced_table')}"
@@ -177,13 +188,29 @@ class DuckDb(TaggedTables):
         old = self.column_types(table)
         # A float of 32 bits means the digits that it shows.
         values = {name: f"cast({self.quote(name)} as varchar)" for name in types if old[name].dtype == pl.Float32}
-        self._create_anew(table, edit_table(self.definition(table), list(old), types, ()), values, keeps_rows=True)
+        for name in (name for name in types if old[name].untyped):
+            self._comment(f"column {table}.{self.quote(name)}", None)
+            values[name] = "null"
+        if changed := {name: sql_type for name, sql_type in types.items() if sql_type != old[name].name.lower()}:
+            definition = edit_table(self.definition(table), list(old), changed, ())
+            self._create_anew(table, definition, values, keeps_rows=True)
 
     def alter_columns(self, table: str, types: Mapping[str, str], unchanged: Sequence[str]) -> None:
         old = list(self.column_types(table))
         changed = {name: sql_type for name, sql_type in types.items() if name not in unchanged}
         dropped = [name for name in old if name not in types]
+        working = self._working_views() if dropped else set()
         self._create_anew(table, edit_table(self.definition(table), old, changed, dropped), keeps_rows=False)
+        if working and (broken := working - self._working_views()):
+            raise DataError(f"the view {min(broken)} needs a column of {table} that the new rows lack")
+
+    def _working_views(self) -> set[str]:
+        working = set()
+        for row in self.execute("select * from duckdb_views() where not (internal or temporary)").all():
+            with suppress(duckdb.BinderException, duckdb.CatalogException, duckdb.IOException):
+                self._driver.sql(f"select * from {(view := self.qualified(row.schema_name, row.view_name))}")
+                working.add(view)
+        return working
 
     def _create_anew(
         self, table: str, definition: str, values: Mapping[str, str] | None = None, *, keeps_rows: bool
@@ -206,6 +233,6 @@ class DuckDb(TaggedTables):
         comments = {f"column {table}.{self.quote(row.column_name)}": row for row in old if row.column_name in names}
         for subject, row in {f"table {table}": entry, **comments}.items():
             if row.comment is not None:
-                self.execute("comment on {} is '{}'".format(subject, row.comment.replace("'", "''")))
+                self._comment(subject, row.comment)
         for row in (*(index for index in indexes if not mentions(index.sql, dropped)), *triggers):
             self.execute(row.sql)

@@ -43,7 +43,7 @@ def column_type(kind: Any) -> ColumnType:
     """Describe a table's column of this type. Text stands in for a type that Polars lacks."""
     literals = _LIMITS[kind.id][1] if kind.id in _LIMITS else None
     dtype = _dtype(kind) or TEXT
-    return ColumnType(str(kind), dtype, scale=_DIGITS.get(kind.id), literals=literals, untyped=dtype == EMPTY)
+    return ColumnType(str(kind), dtype, scale=_DIGITS.get(kind.id), literals=literals)
 
 
 def result_type(kind: Any) -> ColumnType:

@@ -25,7 +25,12 @@ def suits(name, kind):
 @pytest.mark.parametrize(
     ("name", "kind", "where"),
     [
-        *((name, kind, "disk") for name in CASES for kind in KINDS if suits(name, kind)),
+        *(
+            pytest.param(name, kind, "disk", marks=[pytest.mark.slow] * (kind in ("duckdb", "mysql")))
+            for name in CASES
+            for kind in KINDS
+            if suits(name, kind)
+        ),
         *(elsewhere(name, kind, where) for name in CASES for kind, where in ELSEWHERE if suits(name, kind)),
     ],
 )

@@ -123,9 +123,10 @@ class Source:
             world.api.rows[f"/{world.name}/{name}"] = rows
         else:
             table, values = self._table(name), (f"({row.id}, {row.n}, '{row.item}', '{row.at}')" for row in rows)
+            at = '"at"' if self.kind == "duckdb" else "at"
             world.sql(
                 self._database,
-                f"create table if not exists {table} (id integer primary key, n integer, item text, at timestamp)",
+                f"create table if not exists {table} (id integer primary key, n integer, item text, {at} timestamp)",
                 f"delete from {table}",
                 f"insert into {table} values {', '.join(values)}",
             )

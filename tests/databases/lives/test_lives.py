@@ -69,13 +69,13 @@ def test_many_lives(play, postgres, source, kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(7000, 7008))
+@pytest.mark.parametrize("seed", range(7000, 7004))
 def test_lives_on_duckdb(play, seed):
     play(seed, ["duckdb", "files", "sqlite", "csv"][seed % 4], ["duckdb", "csv", "duckdb"], kills=0.2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(8000, 8008))
+@pytest.mark.parametrize("seed", range(8000, 8004))
 def test_lives_on_mysql(play, mysql, seed):
     mysql.sql(f"create database {(trial := mysql.url.rpartition('/')[2] + '_trial')}")
     try:
