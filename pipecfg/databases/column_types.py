@@ -173,6 +173,8 @@ def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl
         return _cast_items(name, values.arr.to_list() if values.dtype == pl.Array else values, column_type.item)
     if values.dtype == pl.Time and column_type.name.startswith("time") and column_type.dtype == pl.Duration:
         values = values.cast(pl.Duration("ns"))  # MySQL has one type for both
+    if values.dtype == TEXT and column_type.name == "tinyint(1)":  # which is MySQL's boolean
+        values = values.replace({"true": "1", "false": "0"})
     if column_type.literals and values.dtype == TEXT:
         is_literal = values.str.contains(column_type.literals).fill_null(False)
         if is_literal.any():

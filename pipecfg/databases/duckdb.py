@@ -157,7 +157,8 @@ class DuckDb(TaggedTables):
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         for batch in batches:
             # The transaction holds on to all that is registered, so the rows are only lent.
-            rows = pl.DataFrame(batch).to_arrow(compat_level=pl.CompatLevel.newest())
+            columns = (values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values for values in batch)
+            rows = pl.DataFrame(list(columns)).to_arrow(compat_level=pl.CompatLevel.newest())
             self._driver.register("pipecfg_batch", lent := SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__))
             self.insert_from(table, names, "select * from pipecfg_batch")
             self._driver.unregister("pipecfg_batch")
@@ -177,11 +178,11 @@ class DuckDb(TaggedTables):
     def _comment(self, subject: str, text: str | None) -> None:
         self.execute(f"comment on {subject} is " + ("null" if text is None else "'" + text.replace("'", "''") + "'"))
 
-    def add_check(self, table: str, check: str) -> None:
+    def add_check(self, table: str, condition: str) -> None:
         schema, name = self.unquote(table)
         query = f"select 1 from duckdb_constraints() where {OF_TABLE.replace('table_name', 'referenced_table')}"
         if not self.execute(query, schema, name).first():  # a table that a foreign key refers to cannot be dropped
-            definition = f"{self.definition(table).rpartition(')')[0]}, {check})"
+            definition = f"{self.definition(table).rpartition(')')[0]}, check ({condition}))"
             self._create_anew(table, definition, keeps_rows=True)
 
     def widen_columns(self, table: str, types: Mapping[str, str]) -> None:

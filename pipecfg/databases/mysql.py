@@ -138,15 +138,19 @@ class MySql(MySqlReader, TaggedTables):
         query = f"select 1 from information_schema.tables where {_OWN_TABLE} and table_type <> 'VIEW'"
         return str(self.execute(f"show create table {table}").scalars(1).one()) if self._catalog(query, table) else ""
 
-    def add_check(self, table: str, check: str) -> None:
-        """Add it without testing the rows, for which the server would copy the table."""
-        statement = f"alter table {table} add {check}"
+    def add_check(self, table: str, condition: str) -> None:
+        """Add it without testing the rows, for which the server would copy the table.
+
+        MariaDB drops a check without a column as soon as any column is dropped, so there two columns each get one.
+        """
+        statement = f"alter table {table} add check ({condition}) /*!80016 not enforced */"
+        if self._is_mariadb:
+            rows = self.execute(f"show columns from {table}").all()
+            uses = [f" or {self.quote(row.Field)} is null" for row in rows if "auto_increment" not in row.Extra]
+            checks = ", ".join(f"add check ({condition}{use})" for use in uses[:2] or [""])
+            statement = f"set statement check_constraint_checks = 0 for alter table {table} {checks}"
         try:
-            self._define(
-                f"set statement check_constraint_checks = 0 for {statement}"
-                if self._is_mariadb
-                else f"{statement} /*!80016 not enforced */"
-            )
+            self._define(statement)
         except DBAPIError as error:
             if not (error.orig and error.orig.args[0] in _DENIED):
                 raise
@@ -263,6 +267,7 @@ class MySql(MySqlReader, TaggedTables):
             *self._additions({column: changed[column] for column in changed if column not in old}),
         ]
         self._define(f"alter table {copy} {', '.join(changes)}")
+        self.copy_ids(table, copy)
         self._stand_ins[table] = copy
 
     def _spare_name(self, table: str) -> str:

@@ -87,7 +87,10 @@ class MySqlReader(Database):
         """Return a SELECT with a limit, which is its own if it has one and keeps it. None is for any other SQL."""
         if len(statements := split_statements(query, ["mysql"], self.modes)) != 1:
             return None
-        found, depth = lexemes(statements[0].with_markers(), "mysql", self.modes), 0
+        try:
+            found, depth = lexemes(statements[0].with_markers(), "mysql", self.modes), 0
+        except UsageError:
+            return None
         if found[0].word not in ("select", "with", "("):
             return None
         for place, lexeme in enumerate(found):

@@ -90,7 +90,8 @@ class Writable(Database, ABC):
         A table that must be given its id has none until `create` is set.
         """
         schema, name = self.unquote(table)
-        names = inspect(self.connection).get_table_names(schema)
+        inspector = inspect(self.connection)
+        names = [*inspector.get_table_names(schema), *inspector.get_view_names(schema)]
         alike = (other for other in names if other.casefold() == name.casefold())
         return self.quote(name if name in names else next(alike, name))
 

@@ -40,14 +40,15 @@ def test_values_that_a_table_lacks_are_text_and_can_be_written_back(duck):
         f"{2**64}::hugeint": Decimal(2**64),
     }
     duck.sql(f"create table t as select {', '.join(f'{sql} as c{place}' for place, sql in enumerate(columns))}")
-    assert (rows := duck.read()).rows() == [tuple(columns.values())]
+    rows = duck.read()
+    assert rows.rows() == [tuple(columns.values())]
     duck.write(rows, mode="append")
     assert duck.sql("select count(*) from t group by t") == [(2,)]
 
 
 def test_only_a_write_creates_the_file(duck):
     assert "no database file shop.duckdb" in duck.project.faults(f"- read: {{database: '{duck.url}', table: t}}")[0][1]
-    with duck.project.context(f"- use: [{{n: 1}}]\n- write: {{database: '{duck.url}', table: t}}") as pc:
+    with duck.project.context(f"- use: {{value: [{{n: 1}}]}}\n- write: {{database: '{duck.url}', table: t}}") as pc:
         pc.check()
     assert not list(duck.project.folder.glob("shop*"))
 

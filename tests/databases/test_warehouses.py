@@ -43,6 +43,7 @@ def test_a_mark_belongs_to_the_real_table(db):
     db.sql("delete from t", "alter table t drop column other")
     db.write({"n": [0.5]}, mode="append", new_columns="add")
     db.write({"n": ["text"], "more": [1]}, mode="replace")
+    db.write({"else": [1]}, mode="replace")
     assert at(db, "T").read() == {"m": "a"}
     db.sql("alter table t rename to u", "create table t (n int)")
     assert (at(db).read(), at(db, "u").read()) == ({}, {"m": "a"})
