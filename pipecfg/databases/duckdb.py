@@ -191,7 +191,6 @@ class DuckDb(TaggedTables):
         values = {name: f"cast({self.quote(name)} as varchar)" for name in types if old[name].dtype == pl.Float32}
         for name in (name for name in types if old[name].untyped):
             self._comment(f"column {table}.{self.quote(name)}", None)
-            values[name] = "null"
         if changed := {name: sql_type for name, sql_type in types.items() if sql_type != old[name].name.lower()}:
             definition = edit_table(self.definition(table), list(old), changed, ())
             self._create_anew(table, definition, values, keeps_rows=True)
