@@ -41,7 +41,9 @@ def open_file(path: str, *, read_only: bool, options: Mapping[str, Any]) -> duck
         raise UsageError(f"the timeout in a DuckDB URL is a number of seconds, not '{timeout}'")
     settings |= _SETTINGS
     if guard().confines:  # SQL may still write to the folder for spilled rows, so that must not be a served one
-        settings |= {"temp_directory": str(_spill_folder().folder / xxh64_hexdigest(os.fsencode(path))), **_CONFINED}
+        settings["temp_directory"] = str(_spill_folder().folder / xxh64_hexdigest(os.fsencode(path)))
+        settings["allowed_paths"] = [path + end for end in ("", ".wal", ".wal.checkpoint", ".wal.recovery")]
+        settings |= _CONFINED
     end = time.monotonic() + float(timeout)
     while True:
         try:
