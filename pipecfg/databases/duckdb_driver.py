@@ -42,7 +42,6 @@ def open_file(path: str, *, read_only: bool, options: Mapping[str, Any]) -> duck
     settings |= _SETTINGS
     if guard().confines:  # SQL may still write to the folder for spilled rows, so that must not be a served one
         settings["temp_directory"] = str(_spill_folder().folder / xxh64_hexdigest(os.fsencode(path)))
-        settings["allowed_paths"] = [path + end for end in ("", ".wal", ".wal.checkpoint", ".wal.recovery")]
         settings |= _CONFINED
     end = time.monotonic() + float(timeout)
     while True:
@@ -72,8 +71,13 @@ def _open(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDB
         with suppress(duckdb.ConnectionException, duckdb.ResourceInUseException):
             if guard().confines:
                 return _open_confined(path, mode, settings)
-            # Without the prefix, a CSV or a SQLite file would be opened too, the latter by a download.
-            return duckdb.connect(f"duckdb:{path}", mode, settings)
+            connection = duckdb.connect(path, mode, settings)
+            # A CSV file would be shown in a database in memory, and a SQLite file by an extension.
+            query = "select type = 'duckdb' and path is not null from duckdb_databases() where database_name = "
+            if connection.execute(f"{query} current_database()").fetchall() != [(True,)]:
+                connection.close()
+                raise DataError(f"{path} is not a valid DuckDB database")
+            return connection
     for mode in () if guard().confines else dict.fromkeys([False, read_only]):
         with suppress(duckdb.ConnectionException, duckdb.ResourceInUseException):
             connection = duckdb.connect(path, mode)
