@@ -37,8 +37,8 @@ from pipecfg.write.database_table import DatabaseTable
 
 # What a transaction that only reads would refuse.
 _WRITES = re.compile(r"(?i)\b(nextval|setval|next\s+value|for\s+(update|share|(no\s+)?key)|lo_\w+\s*\()")
-# They end a subquery, so that its values are computed once: for the test and for the table.
-_FENCES = {"sqlite": "limit -1", "postgresql": "offset 0", "duckdb": ""}
+# What ends the subquery. PostgreSQL would otherwise compute each value twice: for the test and for the table.
+_FENCES = {"sqlite": "", "postgresql": "offset 0", "duckdb": ""}
 _HELD = "pipecfg_query_rows"
 
 
