@@ -61,12 +61,12 @@ def read_text(path: Path) -> str:
         raise ConfigError([Fault(str(path), None, f"cannot be read: {error.strerror}")]) from None
     if len(data) > MAX_BYTES:
         raise ConfigError([Fault(str(path), None, f"is too large: the limit is {MAX_BYTES:,} bytes")])
-    if data.isascii():  # spares nearly every start an import
-        return data.decode()
+    with suppress(UnicodeDecodeError):  # what is valid UTF-8 is never left to a guess
+        return data.decode("utf-8-sig")
     from charset_normalizer import from_bytes
 
     # A step's `encoding: cp1252` is no declaration of the config's own.
-    text = from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1, preemptive_behaviour=False).best()
+    text = from_bytes(data, cp_isolation=["utf_16", "cp1252"], threshold=1, preemptive_behaviour=False).best()
     if text is None:
         raise ConfigError([Fault(str(path), None, "is not text: save it as UTF-8")])
     return str(text).removeprefix("\ufeff")

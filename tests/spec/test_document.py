@@ -43,6 +43,10 @@ def test_json(project, indent):
     assert PipelineContext(project.config).execute()["main"] == ["😀 a/b", 1e-7, 1.5e300, None]
 
 
+def test_utf_8_is_never_taken_for_another_encoding(project):
+    assert project.result("- use: {value: [{k: a}]}\n- derive: {v: \"coalesce(k, '€5') || '€5'\"}")["v"][0] == "a€5"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("text", ["Zürich", "5 € für José", "é"])
