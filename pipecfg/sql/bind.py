@@ -83,26 +83,34 @@ def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], aliases: Map
 
 
 def _parse_for(sql: Sql, columns: Container[str]) -> exp.Expr:
-    """Parse an expression, and refuse one such as `2025 - 2024` where those numbers are the names of columns."""
-    whole = parse(sql)
+    refuse_unquoted_names(whole := parse(sql), columns)
+    return whole
 
-    def numbers_in(node: exp.Expr) -> list[exp.Literal]:
+
+def refuse_unquoted_names(whole: exp.Expr, columns: Container[str]) -> None:
+    """Refuse an expression such as `2025 - 2024`, by itself or in a query, where those numbers name columns."""
+
+    def numbers_in(node: exp.Expr) -> list[str]:
         numbers = (number for number in node.find_all(exp.Literal) if number.is_number)
-        return [number for number in numbers if not number.find_ancestor(exp.Interval, exp.DataType)]
+        return [number.name for number in numbers if not number.find_ancestor(exp.Interval, exp.DataType)]
 
-    if not any(number.name in columns for number in numbers_in(whole)):
-        return whole
-    for part in (part for part in (whole, *whole.find_all(exp.Binary)) if not part.find(exp.Column)):
-        named = [number.name for number in numbers_in(part) if number.name in columns]
+    if not any(number in columns for number in numbers_in(whole)):
+        return
+    is_query = isinstance(whole, exp.Query)
+    parts = whole.find_all(exp.Binary, exp.Sum, exp.Avg, exp.Min, exp.Max)
+    for part in parts if is_query else (whole, *parts):
+        numbers = numbers_in(part)
+        if part.find(exp.Column) or (is_query and (part.find(exp.Star) or {*numbers} == {"1"})):  # as in `1 = 1`
+            continue
         # Beside a column, only some such numbers are likely to be a constant, as in `price * (1 + 0.19)`.
-        if named and (part is whole or isinstance(part, exp.Predicate) or len(named) == len(numbers_in(part))):
-            name = named[0]
+        named = [number for number in numbers if number in columns]
+        if named and (part is whole or isinstance(part, exp.Predicate) or named == numbers):
+            name, quoted = named[0], "" if is_query else ", with the whole expression in single quotes"
             raise UsageError(
-                f'SQL reads {name} as a number, but a column has that name. Write "{name}" for the column, '
-                f"with the whole expression in single quotes, or ${{{name}}} for the number",
+                f'SQL reads {name} as a number, but a column has that name. Write "{name}" for the column{quoted}, '
+                f"or ${{{name}}} for the number",
                 name,
             )
-    return whole
 
 
 def bind_parsed(node: exp.Expr, scope: Scope) -> Expression:

@@ -8,6 +8,7 @@ from sqlglot import exp
 from pipecfg.errors import UnknownColumn, UsageError
 from pipecfg.expressions.tree import UnknownSyntax, Unsupported
 from pipecfg.protocols import Sql
+from pipecfg.sql.bind import refuse_unquoted_names
 from pipecfg.sql.parse import for_duckdb
 from pipecfg.sql.query import fallback
 from pipecfg.sql.query.planner import Planner
@@ -38,6 +39,7 @@ class Statement:
         if isinstance(self._query, Unsupported):
             cause = UnknownSyntax(str(self._query))
         else:
+            refuse_unquoted_names(self._query, {name for table in tables.values() for name in table.columns})
             planner = Planner(tables, lenient=lenient)
             try:
                 return Planned(planner.plan(self._query), planner.state.scalar_subquery_checks)

@@ -172,6 +172,15 @@
   steps: "- derive: {change: (2025 - 2024) / 2024 * 100}"
   fails: check
   says: Write "202[45]" for the column
+- name: numbers that name columns need quotes in a query
+  input: {2024: [200], 2025: [100]}
+  steps: "- sql: select 2025 - 2024 as change from input"
+  fails: check
+  says: Write "202[45]" for the column
+- name: numbers that name columns are constants by themselves in a query
+  input: {2024: [200], 1: [0]}
+  steps: '- sql: select 2024 as year, sum("2024") as total, sum(1) as n from input where 1 = 1 group by 1 limit 1'
+  expect: {year: [2024], total: [200], n: [1]}
 - name: numbers that name columns, as columns and as numbers
   input: {2024: [200], 2025: [100], 1: [0]}
   steps: |
