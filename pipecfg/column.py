@@ -31,6 +31,7 @@ _BY_NAME: dict[str, pl.DataType] = {
     "timestamp": TIMESTAMP,
     "timestamptz": TIMESTAMPTZ,
 }
+_AMOUNT = re.compile(r"-?(\D*?) ?[0-9]{1,15}(?:([.,])([0-9]{1,2}))? ?(\D*)")  # with a unit before or after it
 MAX_DIGITS = 38
 MAX_SAVED_SPELLINGS = 10_000  # a float column with more holds measurements rather than codes
 
@@ -168,6 +169,7 @@ def common_type(one: pl.DataType, other: pl.DataType) -> pl.DataType | None:
     if isinstance(one, pl.Struct) and isinstance(other, pl.Struct):
         ours, theirs = pl.Schema(one.to_schema()), pl.Schema(other.to_schema())
         fields = {name: common_type(ours.get(name, EMPTY), theirs.get(name, EMPTY)) for name in (*ours, *theirs)}
+        fields |= {name: mixed_type([own, theirs[name]]) for name, own in ours.items() if own == theirs.get(name)}
         known = {name: dtype for name, dtype in fields.items() if dtype is not None}
         return pl.Struct(known) if len(known) == len(fields) else None
     return None
@@ -294,10 +296,38 @@ class _Mixed(Written):
         return list(dict.fromkeys(chain(*found))) if len(found) == len(self.parts) else None
 
 
+@dataclass(frozen=True)
+class _WithConstants(Written):
+    """A column with some constants among its values. It keeps its reading if they are numbers spelled as its own."""
+
+    column: Written
+    constants: Sequence[str]
+
+    def reading(self) -> Reading | None:
+        numbers = [number for text in self.constants if (number := _AMOUNT.fullmatch(text))]
+        if len(numbers) < len(self.constants) or not (reading := self.column.reading()):
+            return None
+        for before, mark, decimals, after in (number.groups("") for number in numbers):
+            convention = reading.convention or mark
+            if not reading.dtype.is_numeric() or before + after not in ("", reading.unit) or mark not in convention:
+                return None
+            reading = replace(reading, convention=convention, dtype=FLOAT if decimals.strip("0") else reading.dtype)
+        return reading
+
+
+def with_constants(dtype: pl.DataType, constants: Sequence[str]) -> pl.DataType:
+    """Return the type of a text column that may also hold these constants, as after `coalesce(amount, '$0.00')`."""
+    written = written_of(dtype)
+    return String(_WithConstants(written, constants)) if written and constants else dtype
+
+
 def mixed_type(dtypes: Sequence[pl.DataType]) -> pl.DataType:
     """Return the type of a column made of others of equal types. Text is read by value only if all of it would be."""
     if isinstance(dtypes[0], pl.List):
         return pl.List(mixed_type([getattr(dtype, "inner", EMPTY) for dtype in dtypes]))
+    if isinstance(dtypes[0], pl.Struct):
+        records = [_fields(dtype) for dtype in dtypes]
+        return pl.Struct({key: mixed_type([own[key] for own in records if key in own]) for key in records[0]})
     found = [written for dtype in dtypes if (written := written_of(dtype))]
     if not found:
         return dtypes[0]
@@ -329,30 +359,44 @@ class _Saved(Written):
 
 def saved_readings(columns: Columns) -> str:
     """Return the columns' readings as JSON, or "" if they have none. Equal texts mean equal readings."""
+    return json.dumps(saved, ensure_ascii=False) if (saved := _facts_of(columns)) else ""
+
+
+def _facts_of(columns: Columns) -> dict[str, object]:
     saved: dict[str, object] = {}
     for name, dtype in columns.items():
         while isinstance(dtype, pl.List):
             dtype = cast(pl.DataType, dtype.inner)
-        if isinstance(dtype, Float64):
+        if fields := _facts_of(_fields(dtype)):
+            saved[name] = {"fields": fields}
+        elif isinstance(dtype, Float64):
             cells = dtype.written.spellings(MAX_SAVED_SPELLINGS).iter_rows()
             saved[name] = {"floats": {cell: repr(value) for cell, value in cells}}
         elif reading := reading_of(dtype):
             saved[name] = {"by_value": vars(reading) | {"dtype": type_name(reading.dtype)}}
         elif isinstance(dtype, String) and (labels := dtype.written.categories()) is not None:
             saved[name] = {"labels": labels}
-    return json.dumps(saved, ensure_ascii=False) if saved else ""
+    return saved
+
+
+def _fields(dtype: pl.DataType) -> Columns:
+    return pl.Schema(dtype.to_schema()) if isinstance(dtype, pl.Struct) else {}
 
 
 def with_readings(columns: Columns, saved: str) -> Columns:
     """Return the columns with the readings that `saved_readings` gave."""
-    if not saved:
-        return columns
-    return {**columns, **{name: _restored(columns[name], facts) for name, facts in json.loads(saved).items()}}
+    return _with_facts(columns, json.loads(saved)) if saved else columns
+
+
+def _with_facts(columns: Columns, saved: dict[str, Any]) -> Columns:
+    return {**columns, **{name: _restored(columns[name], facts) for name, facts in saved.items()}}
 
 
 def _restored(dtype: pl.DataType, facts: dict[str, Any]) -> pl.DataType:
     if isinstance(dtype, pl.List):
         return pl.List(_restored(cast(pl.DataType, dtype.inner), facts))
+    if "fields" in facts:
+        return pl.Struct(_with_facts(_fields(dtype), facts["fields"]))
     fields = facts.get("by_value")
     reading = fields and Reading(**fields | {"dtype": parse_type(fields["dtype"])})
     return written_type(dtype, _Saved(reading, facts.get("floats", {}), facts.get("labels")))

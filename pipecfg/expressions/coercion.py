@@ -15,6 +15,7 @@ from pipecfg.column import (
     mixed_type,
     reading_of,
     type_name,
+    with_constants,
     written_of,
 )
 from pipecfg.errors import ColumnTypeError, UsageError
@@ -76,9 +77,12 @@ def common_supertype(expressions: Sequence[Expression], others: Sequence[pl.Data
         shared = (
             None if shared is None else common_type(shared, dtype if dtype == _NANOSECONDS else widened_type(dtype))
         )
-    if shared == TEXT:
-        given = (*(expression.type for expression in expressions), *others)
-        return mixed_type([widened_type(dtype) for dtype in given if dtype != EMPTY])
+    if shared is not None and (shared == TEXT or shared.is_nested()):
+        given = (*(value.type for value in expressions if not is_text_literal(value)), *others)
+        constants = [str(value.value) for value in expressions if isinstance(value, Literal) and is_text_literal(value)]
+        types = [widened_type(dtype) for dtype in given if dtype != EMPTY]
+        if all(dtype == shared for dtype in types):
+            return with_constants(mixed_type(types), constants)
     return TEXT if shared == EMPTY and any(map(is_text_literal, expressions)) else shared
 
 

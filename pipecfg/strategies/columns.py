@@ -203,14 +203,6 @@ def _fits(value: object, dtype: pl.DataType) -> bool:
     return dtype in (own, EMPTY) or (own.is_temporal() and isinstance(dtype, pl.Datetime))
 
 
-def _is_zero_of(column: Expression, text: str) -> bool:
-    """Return whether the text is a zero such as `0` or `$0.00` in a column of codes, which then keeps its reading."""
-    zero = re.fullmatch(r"(\D*?) ?0(?:([.,])0{1,2})? ?(\D*)", text)
-    if not (zero and (reading := reading_of(column.type)) and reading.dtype.is_numeric()):
-        return False
-    return zero[1] + zero[3] in ("", reading.unit) and (not zero[2] or reading.convention in ("", zero[2]))
-
-
 def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:
     column = plan.column(name)
     if value is None:
@@ -222,8 +214,6 @@ def _fill_nulls(plan: Plan, name: str, value: object) -> Expression:
         fill_value = literal(value if column.type == EMPTY else as_text(value))
     if column.type == EMPTY:
         return fill_value
-    if _is_zero_of(column, as_text(value)):
-        return tree.Call(column.type, "coalesce", (column, fill_value))
     exact = fill_value if fill_value.type == column.type else fold_cast(fill_value, widened_type(column.type))
     if exact and (column.type != DATE or fold_cast(exact, TIMESTAMP) == fold_cast(fill_value, TIMESTAMP)):
         return call("coalesce", column, exact)

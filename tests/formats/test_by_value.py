@@ -6,12 +6,15 @@ import pytest
 from pipecfg.errors import PipelineError
 
 MONEY = 'item,amount,fee\na,"$1,200.50",12%\nb,($45.00),0.5%\nc,$9.00,3%\nd,NA,\n'
+GAPS = "k,v\na,$10\nb,\nc,$9\n"
+NESTED = """[{"k": "a", "paid": {"net": "$1,200.50"}, "tips": ["$10", "$2"]},
+{"k": "b", "paid": {"net": "$9.00"}, "tips": ["$9"]}]"""
 RELEASES = "v,n\n2.4,1\n2.40,10\n"
 
 
-def column(project, content, steps, read="in.csv"):
-    project.write("in.json" if content.startswith("[") else "in.csv", content)
-    return project.result(f"- read: {read}\n{steps}").iloc[:, -1].dropna().tolist()
+def column(project, content, steps, read=None):
+    project.write(name := "in.json" if content.startswith("[") else "in.csv", content)
+    return project.result(f"- read: {read or name}\n{steps}").iloc[:, -1].dropna().tolist()
 
 
 @pytest.mark.parametrize(
@@ -22,6 +25,13 @@ def column(project, content, steps, read="in.csv"):
         (MONEY, "- aggregate: {x: max(amount)}", [1200.5]),
         (MONEY, "- derive: {x: fee * 100}", [12, 0.5, 3]),
         (MONEY, "- derive: {x: 'coalesce(amount, 0)'}", [1200.5, -45, 9, 0]),
+        (GAPS, "- derive: {v: \"coalesce(v, '$0.00')\"}\n- sort: v", ["$0.00", "$9", "$10"]),
+        (GAPS, "- derive: {v: \"case when k = 'b' then '$9.50' else v end\"}\n- aggregate: {x: sum(v)}", [28.5]),
+        (GAPS, "- fill: {v: $20}\n- sort: v", ["$9", "$10", "$20"]),
+        (GAPS, "- derive: {v: \"coalesce(v, '€5')\"}\n- sort: v", ["$10", "$9", "€5"]),
+        (NESTED, "- sort: paid.net\n- select: k", ["b", "a"]),
+        (NESTED, "- unnest: paid\n- aggregate: {x: 'max(\"paid.net\")'}", [1200.5]),
+        (NESTED, "- explode: tips\n- sort: tips", ["$2", "$9", "$10"]),
         (MONEY, "- derive: {x: cast(amount as double)}", [1200.5, -45, 9]),
         (MONEY, "- derive: {x: 'left(amount, 1)'}", ["$", "(", "$", "N"]),
         (MONEY, "- derive: {x: rank() over (order by amount)}", [3, 1, 2, 4]),
@@ -111,6 +121,19 @@ def counted(table):
 
 def respelt(table):
     return table.assign(amount=table["amount"].str.removeprefix("$"))
+
+
+def test_the_cache_keeps_readings_within_records(project):
+    project.write("in.json", NESTED)
+    config = "- {read: in.json, cache: true}\n- aggregate: {x: max(paid.net)}"
+    assert [project.result(config)["x"][0] for _ in range(2)] == [1200.5, 1200.5]
+
+
+def test_stacked_records_are_read_by_value_only_if_all_would_be(project):
+    project.write("in.json", NESTED)
+    other = "- other: [use: {value: [{k: c, paid: {net: none, tax: 1}}]}]\n"
+    config = other + "- both: [read: in.json, union: ['context:other'], sort: paid.net]"
+    assert project.result(config)["k"].tolist() == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize("option", ["", ", cache: true"])

@@ -11,6 +11,7 @@ from polars.io.plugins import register_io_source
 
 from pipecfg.column import EMPTY, FLOAT, TEXT, find_column, parse_type, reading_of, written_of, written_type
 from pipecfg.errors import DataError, UsageError
+from pipecfg.expressions.coercion import item_type
 from pipecfg.formats.inference.by_value import WrittenColumn, different_cells
 from pipecfg.formats.inference.guess import (
     TypeGuess,
@@ -94,12 +95,7 @@ class JsonSource(Source):
         self._reject_columns = [name for name in declared if options.rejects and (name,) in self._guesses]
         self.columns = {name: declared.get(name) or self._type(shape, (name,)) for name, shape in shapes.items()}
         guessed = (name for name in shapes if name not in declared or name in options.codes)
-        for name in (name for name in guessed if self.columns[name] == TEXT):
-            batches = partial(_column_batches, self._inspector, name)
-            written = WrittenColumn(
-                name, pl.Series(dtype=TEXT), batches, options, ",", None, partial(self._different_cells, name)
-            )
-            self.columns[name] = written_type(TEXT, written)
+        self.columns |= {name: self._as_written(self.columns[name], (name,)) for name in guessed}
         self.columns |= {name: cells.dtype for name, cells in self._constants.items()}
         self._inspected: set[str] = set()  # read to the end without a fault
 
@@ -124,13 +120,26 @@ class JsonSource(Source):
             work.append(Work(partial(method, span, *arguments), inspector.size))
         return work
 
-    def _different_cells(self, name: str, limit: int | None) -> pl.Series:
-        if size := workers.bytes_to_spread(self._files):
-            return different_cells(workers.over_spans(size, partial(self._work, JsonSource._own_cells, (name,))), limit)
-        return self._own_cells(name)[:limit]
+    def _as_written(self, dtype: pl.DataType, path: JsonPath) -> pl.DataType:
+        """Return the type with a reading for its text, at any depth."""
+        if isinstance(dtype, pl.List):
+            return pl.List(self._as_written(item_type(dtype), (*path, None)))
+        if isinstance(dtype, pl.Struct):
+            fields = pl.Schema(dtype.to_schema()).items()
+            return pl.Struct({key: self._as_written(field, (*path, key)) for key, field in fields})
+        if dtype != TEXT:
+            return dtype
+        batches, cells = partial(_batches, self._inspector, path), partial(self._different_cells, path)
+        no_sample = pl.Series(dtype=TEXT)
+        return written_type(TEXT, WrittenColumn(_name_of(path), no_sample, batches, self._options, ",", None, cells))
 
-    def _own_cells(self, name: str) -> pl.Series:
-        return different_cells(_cells(part, (name,)) for part in self._inspector.parts([name]))
+    def _different_cells(self, path: JsonPath, limit: int | None) -> pl.Series:
+        if size := workers.bytes_to_spread(self._files):
+            return different_cells(workers.over_spans(size, partial(self._work, JsonSource._own_cells, (path,))), limit)
+        return self._own_cells(path)[:limit]
+
+    def _own_cells(self, path: JsonPath) -> pl.Series:
+        return different_cells(_cells(part, path) for part in self._inspector.parts([str(path[0])]))
 
     def _verify(self, used: set[str]) -> None:
         """Hold the rows that a query did not wait for against their declared types."""
@@ -285,8 +294,7 @@ class JsonSource(Source):
         for path, guess in self._guesses.items():
             name = _name_of(path)
             if guess.ambiguous_value is not None and path[0] in names:
-                batches = map(partial(_batch, name, path), self._inspector.parts([str(path[0])]))
-                raise DataError(ambiguous(name, guess, batches))
+                raise DataError(ambiguous(name, guess, _batches(self._inspector, path)))
             if guess.is_text and guess.declared not in (None, TEXT) and path[0] in names:
                 raise DataError(mixed(self.label, name, guess))
 
@@ -332,8 +340,8 @@ def _cells(part: ParsedBlock, path: JsonPath) -> pl.Series:
     return values.cast(TEXT)
 
 
-def _column_batches(inspector: JsonInspector, name: str) -> Iterator[TextBatch]:
-    return map(partial(_batch, name, (name,)), inspector.parts([name]))
+def _batches(inspector: JsonInspector, path: JsonPath) -> Iterator[TextBatch]:
+    return map(partial(_batch, _name_of(path), path), inspector.parts([str(path[0])]))
 
 
 def _batch(name: str, path: JsonPath, part: ParsedBlock) -> TextBatch:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import polars as pl
 
-from pipecfg.column import EMPTY, deduplicate_names
+from pipecfg.column import EMPTY, deduplicate_names, mixed_type, reading_of, with_constants
 from pipecfg.engines.duckdb import database
 from pipecfg.errors import ColumnTypeError
 from pipecfg.expressions.coercion import for_ordering
@@ -43,6 +43,7 @@ class Value:
     kinds: frozenset[Kind] = frozenset()  # what else it may hold
     has_decimal_cast: bool = False
     text: str | None = None  # if it is text in quotes
+    constants: frozenset[str] = frozenset()  # text in quotes among the copied cells, which is read as they are
 
 
 class Field(NamedTuple):
@@ -66,8 +67,13 @@ class _Scope:
 def _either(values: Iterable[Value]) -> Value:
     both = Value()
     for value in values:
-        is_cast = both.has_decimal_cast or value.has_decimal_cast
-        both = Value(both.made_from | value.made_from, both.copies | value.copies, both.kinds | value.kinds, is_cast)
+        both = Value(
+            both.made_from | value.made_from,
+            both.copies | value.copies,
+            both.kinds | value.kinds,
+            both.has_decimal_cast or value.has_decimal_cast,
+            constants=both.constants | value.constants,
+        )
     return both
 
 
@@ -76,7 +82,14 @@ def _computed(kind: Kind, *operands: Value) -> Value:
 
 
 def _also_from(value: Value, operands: Iterable[Value]) -> Value:
-    return replace(_either([value, *operands]), copies=value.copies, kinds=value.kinds)
+    return replace(_either([value, *operands]), copies=value.copies, kinds=value.kinds, constants=value.constants)
+
+
+def _refuse_constants(value: Value) -> None:
+    """Refuse to take text in quotes by its value. DuckDB is given only columns so."""
+    if value.copies and value.constants:
+        name, text = min(value.copies)[1], min(value.constants)
+        raise ColumnTypeError(f"this query needs '{text}' beside '{name}' as a number; write it as a plain one", name)
 
 
 class ColumnUses:
@@ -106,6 +119,8 @@ class ColumnUses:
 
     def _use(self, use: Use | None, *values: Value) -> None:
         """Note a use of the columns that the values copy. With None, the query only needs them to be there."""
+        if use == "value":
+            _refuse_constants(_either(values))
         for source in _either(values).copies:
             self.uses[source].update([use] if use else [])
         if use == "key":
@@ -138,6 +153,7 @@ class ColumnUses:
     def _sort_by(self, value: Value) -> None:
         self._note_order(value)
         if self._orders_by_value(value):
+            _refuse_constants(value)
             self.sort_keys.add(value.copies)
         else:
             self._use("shown", value)
@@ -185,6 +201,12 @@ class ColumnUses:
                 return replace(both, kinds=frozenset(["text"]))
             if not is_case and all(value.text in dtype.categories.to_list() for value in others):
                 return replace(both, kinds=frozenset(["label"] if both.kinds else []))
+        constants = [value.text for value in values if value.text is not None]
+        cells = _either(value for value in values if value.text is None)
+        dtypes = [self.type_of(source) for source in sorted(cells.copies)]
+        is_copied_text = dtypes and not cells.kinds and all(dtype == pl.String for dtype in dtypes)
+        if constants and is_copied_text and reading_of(with_constants(mixed_type(dtypes), constants)):
+            return replace(cells, constants=cells.constants.union(constants))
         return self._stack(values)
 
     def _listed(self, values: Sequence[Value]) -> Value:
@@ -198,7 +220,7 @@ class ColumnUses:
         self._use("shown", value)
         self._use("mixed", value)
         kinds = value.kinds | _computed("text").kinds if self._text_part(value).copies else value.kinds
-        return replace(value, copies=frozenset(), kinds=kinds - {"list"})
+        return replace(value, copies=frozenset(), kinds=kinds - {"list"}, constants=frozenset())
 
     # Queries and tables
 

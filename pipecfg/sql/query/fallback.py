@@ -5,7 +5,18 @@ from itertools import product
 
 import polars as pl
 
-from pipecfg.column import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, TEXT, Columns, deduplicate_names, mixed_type
+from pipecfg.column import (
+    BOOLEAN,
+    DATE,
+    EMPTY,
+    FLOAT,
+    INTEGER,
+    TEXT,
+    Columns,
+    deduplicate_names,
+    mixed_type,
+    with_constants,
+)
 from pipecfg.engines.duckdb import database
 from pipecfg.engines.duckdb.database import DuckError, ResultColumn, quote_text
 from pipecfg.errors import ColumnTypeError, UsageError
@@ -58,7 +69,7 @@ def _result_type(value: Value, found: pl.DataType, originals: Sequence[pl.DataTy
     originals = [dtype for dtype in originals if dtype != EMPTY]
     if not originals or any(dtype != originals[0] for dtype in originals):
         return found
-    own = mixed_type(originals)
+    own = with_constants(mixed_type(originals), sorted(value.constants))
     if value.kinds == {"list"} and found == pl.List(own):
         return pl.List(own)
     if isinstance(own, pl.Enum) and not found.is_nested():

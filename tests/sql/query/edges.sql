@@ -70,7 +70,8 @@ select amount, id from sales order by all -- refused: by its letters
 select string_agg(code order by code) as s from sales -- refused: by its letters
 select zip from sales union all select zip from codes where n = 2 order by zip -- refused: by its letters
 -- Text that an expression has made is plain
-select max(coalesce(amount, '$0')) as a from sales
+select max(coalesce(amount, '$0')) as a from sales -- refused: write it as a plain one
+select max(coalesce(amount, 'none')) as a from sales
 select max(coalesce(code, zip)) as c from sales
 select min(nullif(amount, '$90')) as a from sales -- refused: cast it
 select max(case when id > 1 then code end) as c from sales
