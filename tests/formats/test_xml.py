@@ -67,6 +67,7 @@ def test_stacked_files_agree_on_their_rows_and_lists(opened, collect):
         ("<a>" * 65 + "</a>" * 65, {}, "over 64 deep"),
         ("<a>\n<b k='1'/>\n<b", {}, "line 3: this is not valid XML"),
         ("<a><b k='1'/><b k='2'/><c k='1'/><c k='2'/></a>", {}, "`records:` to one of a.b, a.c"),
+        ("<a><bal n='1'/><bal n='2'/><entry n='1'><to>Bo</to></entry></a>", {}, "`records:` to one of a.bal, a.entry"),
         (SHOP, {"records": "shop.order"}, "there are: shop.orders.order"),
         (SHOP, {"types": (("to.city", "integer"),)}, "line 5: 'A & B'"),
         ("", {}, "is empty"),

@@ -16,12 +16,17 @@ class Outline:
 
     path: str  # with dots
     children: dict[str, "Outline"] = field(default_factory=dict)
-    has_attributes: bool = False
+    attributes: set[str] = field(default_factory=set)
     repeats: bool = False  # within one parent
 
     @property
     def has_parts(self) -> bool:
-        return self.has_attributes or bool(self.children)
+        return bool(self.attributes or self.children)
+
+    @property
+    def size(self) -> int:
+        """Return the number of different attributes and elements within it."""
+        return len(self.attributes) + sum(1 + child.size for child in self.children.values())
 
     def descendants(self, *, within_repeated: bool = True) -> Iterator["Outline"]:
         for child in self.children.values():
@@ -43,7 +48,7 @@ def outline_of(files: Sequence[File], encoding: str | None) -> Outline:
                 parser.fail(f"there are over {MAX_COLUMNS:,} different elements, which is the limit")
             own = parent.children[name] = Outline(f"{parent.path}.{name}" if parent.path else name)
         own.repeats |= name in seen
-        own.has_attributes |= bool(attributes)
+        own.attributes.update(attributes)
         seen.add(name)
         open_elements.append((own, set()))
 
@@ -54,11 +59,21 @@ def outline_of(files: Sequence[File], encoding: str | None) -> Outline:
     return top
 
 
+def _larger_after(parent: Outline, rows: Outline) -> list[Outline]:
+    """Return the larger elements that follow the rows. They may be rows too, as a statement's only entry is."""
+    children = list(parent.children.values())
+    for place, child in enumerate(children):
+        if child is rows or rows in child.descendants():
+            return [*_larger_after(child, rows), *(later for later in children[place + 1 :] if later.size > rows.size)]
+    return []
+
+
 def find_rows(label: str, top: Outline, records: str | None) -> Outline | None:
     """Return the elements that are the rows. None means that their place is there, but empty."""
     repeated = [own for own in top.descendants(within_repeated=False) if own.repeats]
     likely = [own for own in repeated if own.has_parts] or repeated
     if records in (None, "."):
+        likely += _larger_after(top, likely[0]) if len(likely) == 1 and likely[0].has_parts else []
         if len(top.children) > 1 or len(likely) > 1:
             choices = ", ".join(own.path for own in likely or top.children.values())
             raise DataError(f"{label} has several kinds of rows; set `records:` to one of {choices}")
