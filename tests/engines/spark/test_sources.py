@@ -1,7 +1,9 @@
 """Files that the workers read give what they give on one machine."""
 
+import bz2
 import gzip
 import json
+import lzma
 
 import polars as pl
 import pytest
@@ -49,6 +51,32 @@ def same(project, config):
     expected = outcome(project, config, "polars")
     assert outcome(project, config, "spark") == expected
     return expected
+
+
+def test_the_other_formats(project):
+    rows = [(i, f"item {i % 9}", i / 4) for i in range(300)]
+    project.write("a.xml", "<r>" + "".join(f"<o id='{i}'><k>{k}</k><v>{v}</v></o>" for i, k, v in rows) + "</r>")
+    project.write("a.txt", "id   k         v\n" + "".join(f"{i:<5}{k:<10}{v}\n" for i, k, v in rows))
+    project.write("a.dat", text := "id::k::v\n" + "".join(f"{i}::{k}::{v}\n" for i, k, v in rows))
+    for suffix, library in (("bz2", bz2), ("xz", lzma)):
+        (project.folder / f"a.csv.{suffix}").write_bytes(library.compress(text.replace("::", ",").encode()))
+    table = pl.DataFrame(rows, ["id", "k", "v"], orient="row")
+    table.write_ipc(project.folder / "a.arrow")
+    names = ["xml", "txt", "dat", "csv.bz2", "csv.xz", "arrow"]
+    found = same(project, "".join(f"- from_{name[-3:].strip('.')}: [read: a.{name}]\n" for name in names))
+    assert [cells for _, cells in found.values()] == [table.to_pandas().to_json()] * len(names)
+
+
+def test_money_within_records(project):
+    project.write("a.jsonl", '{"paid": {"net": "$1,200.50"}}\n{"paid": {"net": null}}\n{"paid": {"net": "$9.00"}}\n')
+    found = same(project, "- most: [read: a.jsonl, aggregate: {x: \"max(coalesce(paid.net, '$0.00'))\"}]")
+    assert found["most"][1] == '{"x":{"0":1200.5}}'
+
+
+def test_a_written_file_has_its_decimal_mark_and_encoding(project):
+    project.write("a.csv", "k,v\n" + "Köln,2.5\n" * 3)
+    outcome(project, "- j: [read: a.csv, write: {path: o.csv, separator: ;, decimal: ',', encoding: utf-16}]", "spark")
+    assert (project.folder / "o.csv").read_text("utf-16") == "k;v\n" + "Köln;2,5\n" * 3
 
 
 def test_sound_files_never_pass_through_the_driver(project, reads_here):
