@@ -74,6 +74,8 @@
 - {name: too many cells, csv: "k,v\n1,2\n\n3,4,5\n6,7\n", says: "in.csv, line 4: 3 values.*'5'"}
 - {name: a cell beyond an empty one, csv: "k,v\n1,2\n3,4,,5\n", says: line 3}
 - {name: every row too long, csv: "k,v\na,b,c\nd,e,f\n", says: line 2}
+- {name: a tab after a closing quote, csv: "k,n\n\"a\"\t,\"-1,099.5\"\t\nb,2\n", table: [[k, n], [a, -1099.5], [b, 2.0]]}
+- {name: long rows do not change the separator, csv: "k;n;v\na;1,5;\"x\";\"y\"\nb;2,5;\"x\";\"y\"\nc;3,5;\"x\"\n", says: 'line 2: 4 values.*`skip: 1` and `header: ."k", "n", "v", "column_4"'}
 - {name: a second table, csv: "k,v\n1,2\n\na,b,c\n1,2,3\n4,5,6\n", says: "line 4.*skip:"}
 - {name: a second table below a list, csv: "k,n\na,1\nb,2\nc,3\n\np,q,r\nx,y,1\n", says: "line 6.*skip:"}
 - {name: a short first table, csv: "k,n\na,1\n\np,q,r\nx,y,1\n", says: "line 4.*skip:"}

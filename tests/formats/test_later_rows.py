@@ -81,8 +81,31 @@ def test_rows_that_only_look_so_stay(saved, collect, text):
 
 def test_either_of_two_tables_can_be_read(saved, collect):
     text = "k,n\na,1\nb,2\nc,4\n\ntown,size\nRome,7\n"
+    with pytest.raises(DataError, match="`skip: 5` to read it, `footer: 2` to leave it out"):
+        collect(saved(text))
     assert collect(saved(text, footer=2)).rows() == CLEAN
     assert collect(saved(text, skip=5)).rows() == [("Rome", 7)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Page 1\nk,n\na,1\nb,2\nPage 2\nk,n\nc,4\n",
+        "k,n\na,1\nTotal,1\nk,n\nb,2\nc,4\nTotal,6\n",
+        "Stock of May\nNorth shop\nk,n\na,1\nTotal,1\n\nStock of June\nSouth shop\nk,n\nb,2\nc,4\nTotal,6\n",
+    ],
+)
+def test_the_advice_makes_one_table_of_sections(saved, collect, text):
+    with pytest.raises(DataError, match=r"repeats the header.*; set `odd_rows: drop`"):
+        collect(saved(text))
+    assert collect(saved(text, odd_rows="drop")).rows() == CLEAN
+
+
+def test_a_wider_table_below_settings_is_not_taken_for_their_rows(saved, collect):
+    text = "Version,3.11.19\n\nSteps\nPlate,flat\nShake,yes\nRead,600 nm\n\n,Time,A1,A2\n,0,5,6\n,15,7,8\n"
+    with pytest.raises(DataError, match="8 looks like the header of a second table; set `skip: 7`"):
+        collect(saved(text))
+    assert collect(saved(text, skip=7))["A2"].to_list() == [6, 8]
 
 
 def test_the_note_says_what_was_left_out(saved):

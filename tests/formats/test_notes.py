@@ -15,7 +15,7 @@ from pipecfg.errors import DataError
         (b"k,day\na,25.03.2024\n", None),
         (b"Sales\nk,n\n,kg\na,1\nb,2\nSum,3\n* rounded\n",
          "left out line 1 above the header and the units in line 3 and the total in line 6 and 1 line at the end"),
-        (b"k,n\n\xa3,1\n", "read it as Windows-1252"),
+        (b"k,n\n\xa3,1\n", "read it as Windows-1252 (set `encoding` if its letters look wrong)"),
         (b"k,day\na,04.03.2024\n", "took the day to be before the month in 'day'"),
         (b'k,v\na,"Hi\nBye,"\n', "took lines 2 to 3 for one row, since a quote opens in one and closes in the other"),
         (b'k,v,n\na,3" pipe,1\nb,5" pipe,2\nc,"x\ny,z,w",3\n', None),
@@ -24,6 +24,13 @@ from pipecfg.errors import DataError
 )  # fmt: skip
 def test_the_note(opened, content, note):
     assert opened(content).note() == (note and f"in.csv: {note}")
+
+
+def test_text_in_another_code_page_names_the_option(opened, collect):
+    content = "Тип счета;Номер счета;Валюта\nТекущий счёт;1;рубль\n".encode("cp1251")
+    with pytest.raises(DataError, match=r"set `encoding:`, such as .*windows-1251"):
+        opened(content)
+    assert collect(opened(content, encoding="windows-1251")).row(0) == ("Текущий счёт", 1, "рубль")
 
 
 def test_a_run_says_it_once_and_not_what_the_user_has_set(project, caplog):

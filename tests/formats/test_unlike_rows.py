@@ -19,6 +19,7 @@ STAFF = [("HR", "a", 100), ("HR", "b", 110), ("IT", "c", 90), ("IT", "d", 125)]
 HR, IT = "HR,a,100\nHR,b,110\n", "IT,c,90\nIT,d,125\n"
 BANK = "day,text,amount\n"
 BOOKED = "2024-03-20,rent,-400\n2024-03-21,pay,450\n2024-03-22,gift,55\n"
+METALS = ["Lead A", "Lead B", "Zinc A", "Zinc B"]
 
 LEFT_OUT = [
     (f"{PAY}{HR}HR Total,,210\n{IT}IT Total,,215\nGrand Total,,425\n", "the totals in (lines|rows) 4, 7, 8"),
@@ -27,6 +28,8 @@ LEFT_OUT = [
     (f"{PAY}Total,,425\n{HR}Summe HR,,210\n{IT}Summe IT,,215\n", "the totals in (lines|rows) 2, 5, 8"),
     (f"{PAY}{HR}{IT}Account Total,--,425\n\nSource: us\n", "the total in (line|row) 6 and 1 (line|row) at the end"),
     (f"team,name,pay,,\nHR,a,100,,ask Bo\nHR,b,110\n{IT}Total,,425,,checked\n,,,,by Cy\n", "the notes"),
+    (f"{PAY}{HR}{IT}Total: 4,,\n", "1 (line|row) at the end"),
+    (f"{PAY}{HR}{IT}1 The figures of last year were adjusted.,,\n* rounded,,\n", "2 (lines|rows) at the end"),
 ]
 # A file, the first words of its error, and the sum of its last column when the advice has been followed.
 REFUSED = [
@@ -53,6 +56,11 @@ REFUSED = [
     ("id,k,n\n1,a,101\n2,b,202\n3,c,303\n4,Total,607\n", "5 is labelled as a total", 606),
     ("code,k,n\n1,a,101\n2,b,202\n99,Total,607\n", "4 is labelled as a total", 303),
     ("k,a,b\nx,1,20\ny,4,30\ntown,size,age\nz,5,6\nw,7,8\n", "4 has text in 'a'", 50),
+    ("k,n,rate\nAll regions,65,4\nNorth,20,3\nSouth,45,6\n", "2 holds the sums of the rows below", 9),
+    ("month,n\nJan,20\nFeb,15\nMar,30\nYear,65\n", "5 holds the sums", 65),
+    ("type,id,n\nD,101,10\nD,102,12\nD,103,14\nT,3,36\n", "5 holds the sums", 36),
+    ("k,a,b,c\nBlank,ND,BDL,trace\nS2,1,2,3\nS3,4,6,8\nS4,2,2,2\n", "2 has text in 'a'", 13),
+    (f"{BANK}Rows,Many,3\nKind,Plain,Flow\nStep,Small,2\nSince,Long,1990\n{BOOKED * 3}", "2 has text in 'day'", 315),
     ("id,town,n\n,where,how many\n1,Rome,20\n2,Oslo,30\n", None, 50),
     ("id,town,fruit,n\n,Place,Kind,\n1,Rome,fig,20\n2,Oslo,nut,30\n", "2 has no 'id'", 50),
 ]
@@ -77,6 +85,10 @@ DATA = [
     "2021,Total,30\n2021,Men,15\n2021,Women,20\n2022,Total,41\n2022,Men,1\n2022,Women,2\n2023,Total,50\n2023,Men,4\n",
     "day,text,n\n2024-03-20,card,5\n,at the baker,\n2024-03-21,card,6\n,at the grocer,\n",
     "id,n\n1,5\n2,6\n3,7\n4,8\n,9\n,10\n,11\n",
+    "school,town,n\nAll Saints,,30\nHill,Rome,20\nDale,Oslo,45\n",
+    "size,n\n36,5\n38,6\n40,7\n42,9\nS,4\nM,8\nL,3\n",
+    "base,n\nA,20\nC,15\nG,30\nT,25\n",
+    "Service, Operation, Used\nS3,Put,12\nS3,Get,17\nS3,List,5\n",
     "k,n,,m\na,1,,5\nb,2,,6\n",
 ]  # fmt: skip
 
@@ -190,6 +202,7 @@ def test_a_row_that_misfits_its_types_is_still_rejected(opened, collect):
         ("id,Fruit?,,Age\n,Fig,Nut,Years\n1,Fig,,young\n2,,Nut,old\n", ["id", "Fruit? Fig", "Fruit? Nut", "Age Years"]),
         ("id,Tea?,Age\n,Answer,Answer\n1,yes,young\n2,no,old\n", ["id", "Tea? Answer", "Age Answer"]),
         ("id,n\nNummer,Anzahl\n1,5\n2,7\n", ["id Nummer", "n Anzahl"]),
+        (",,Lead,,Zinc,\n,,A,B,A,B\nSite,Unit,,,,\nx,g,1,2,3,4\ny,g,5,6,7,8\n", ["Site", "Unit", *METALS]),
         ("By: kim,Run: 4\n\nRaw\n\n,1,2,3\nA,5,6,7\nB,8,9,4\n", ["column_1", "1", "2", "3"]),
     ],
 )

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 
 import polars as pl
@@ -22,14 +22,12 @@ from pipecfg.formats.csv.parser import (
 from pipecfg.formats.csv.widths import find_gaps, gaps_between
 from pipecfg.formats.inference.footer import first_column_beside, skip_settings
 from pipecfg.formats.inference.header import (
-    MAX_GAPS,
     MAX_ROWS_ABOVE,
-    ROWS_AHEAD,
-    LaterHeaders,
     describe_head,
     find_header,
     read_head,
 )
+from pipecfg.formats.inference.later_headers import LaterHeaders
 from pipecfg.formats.inference.sheets import DECIMAL_COMMA, Row, column_names
 from pipecfg.formats.inference.signs import Watch
 from pipecfg.formats.options import ReadOptions, parse_separator
@@ -41,12 +39,10 @@ _LONG_SEPARATORS = ("|~|", "~|~", "\t|\t", "||", "::")
 _STAND_IN = "\x1f"  # for a separator of several characters, which the scanner does not take
 _ROWS = 30  # that are looked at, besides comments and whatever may stand above a header
 _SEPARATOR_LINE = re.compile(r'"?sep=([^\r\n"])"?[,;\t]*(?:\r*\n|\r)', re.IGNORECASE)
-_OPENING_QUOTE = re.compile(r'[\t;|,]"[^"]*$')
+_CUT_QUOTE = re.compile(r'^[^"]*[\t;|,]"[^"]*$|"[\t;|]"')  # in a cell, where another separator is the true one
 
 _QUOTED_DECIMAL_COMMA = re.compile(r'"-?[\d.]*\d,\d+"')
 _DECIMAL_COMMA = re.compile(r",(?<=\d,)\d")
-
-_REACH = 64 << 10  # characters that are parsed at most from one place
 
 
 @dataclass(frozen=True)
@@ -82,7 +78,7 @@ class _Candidate:
             return 0
         score = 0.0
         for row, record in zip(self.rows[self.header :], self.found[self.header :], strict=True):
-            cuts_quote = any(cell.count('"') == 1 and _OPENING_QUOTE.search(cell) for cell in row.cells)
+            cuts_quote = any(map(_CUT_QUOTE.search, row.cells))
             if record.unclosed is not None or cuts_quote or row.extent > len(head.cells):
                 score += 0.1
             elif len(row.cells) > 1:
@@ -125,7 +121,7 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
         head = read_head(candidate.rows, candidate.header, options, place, lines_above + record.line)
         body, header_rows = candidate.rows[head.body :], head.body - head.rows.start
         if options.footer != 0:
-            later = LaterHeaders(candidate.rows, head, bool(options.skip), "line")
+            later = LaterHeaders(candidate.rows, head, options, "line")
             width = _width_without_notes(head.names, body)
         start += found[head.body - 1].end
         header = _header_cells(candidate, head.names, body)
@@ -134,6 +130,9 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
         if body and header[1:] and all(len(row.cells) == len(header) + 1 for row in body):
             settings = skip_settings(count_lines(text[:start]), column_names(label, ["row", *header]))
             advice = f"If the header lacks a name for the first column, set {settings}"
+        elif len(longer := [row.extent for row in body if row.extent > len(header)]) * 2 > max(len(body), 2):
+            names = column_names(label, [*header, *[""] * (max(longer) - len(header))])
+            advice = f"If the header lacks the last names, set {skip_settings(count_lines(text[:start]), names)}"
     else:
         header = [""] * max(row.extent for row in body)
     header = header[: len(options.widths)] if options.widths and not isinstance(options.header, tuple) else header
@@ -381,38 +380,3 @@ class Splitter:
 
 def holds(cells: pl.Series, text: str) -> bool:
     return cells.dtype == TEXT and (cells == text).any()
-
-
-def without_repeats(block: bytes, later: LaterHeaders, layout: CsvLayout, label: str, lines_above: int) -> bytes:
-    """Blank the lines that repeat the header, so that the others keep their numbers. A second table is an error."""
-    line_end, fillers = "\n" if b"\n" in block else "\r", f" \t\r{layout.dialect.separator}"
-    text, blank = line_end + block.decode(), f'[{re.escape(fillers)}"\ufeff]*'
-    words = (re.findall(r'[^\s"\\]+', " ".join(line.cells)) for line in later.lines)
-    lines = "|".join(r"\W*".join(map(re.escape, line_words)) for line_words in words) or "(?!)"
-    gaps = islice(re.finditer(f"{line_end}(?={blank}{line_end})", text), MAX_GAPS)
-    repeats = re.finditer(f"{line_end}(?={blank}(?:{lines}){blank}(?:{line_end}|$))", text)
-
-    def number(start: int, records: Sequence[CsvRecord], index: int) -> int:
-        return lines_above + count_lines(text[1:start]) + records[index].line + 1
-
-    kept, done = [], 1
-    for start in _outside_quotes(text, sorted(match.end() for match in (*gaps, *repeats)), layout):
-        if start >= done and (
-            found := [*islice(filled_rows(text[start : start + _REACH], layout.dialect), ROWS_AHEAD)]
-        ):
-            records, rows = zip(*found, strict=True)
-            before = text[max(done, start - _REACH) : start]
-            last = before[before.rstrip(fillers + "\n").rfind(line_end) + 1 :].partition(line_end)[0]
-            above = next((row for _, row in filled_rows(last, layout.dialect) if last.count('"') % 2 == 0), None)
-            if later.is_repeat(above, rows, label, partial(number, start, records)):
-                kept += [text[done:start], re.sub("[^\r\n]+", " ", text[start : (done := start + records[0].end)])]
-    return "".join([*kept, text[done:]]).encode() if kept else block
-
-
-def _outside_quotes(text: str, starts: Sequence[int], layout: CsvLayout) -> Iterator[int]:
-    splitter, row_start = Splitter(layout, ()), 1
-    for start in starts:
-        above = text[row_start:start]
-        row_start = start - len(splitter.split(above.encode()).rest.decode() if '"' in above else "")
-        if row_start == start:
-            yield start

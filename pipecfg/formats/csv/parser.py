@@ -47,7 +47,8 @@ class Dialect:
         if self.separator == " ":
             marks, before, after, following = " \t", "[ \t]*+", "", r"(?:[ \t]*+(?=[\r\n]|\Z)|([ \t]))"
         else:
-            marks, before, after = re.escape(self.separator), " *+" if self.spaced else "", " *+"
+            marks, before = re.escape(self.separator), " *+" if self.spaced else ""
+            after = " *+" if "\t" in self.separator else "[ \t]*+"
             following = rf"(?:({marks})|(?=[\r\n]|\Z))"
         other = rf"[^{marks}\r\n]" if len(self.separator) == 1 else rf"(?:(?!{marks})[^\r\n])"
         no_quote = rf'[^"{marks}\r\n]' if len(self.separator) == 1 else rf'(?:(?!"){other})'

@@ -24,12 +24,11 @@ from pipecfg.formats.csv.layout import (
     has_same_layout,
     holds,
     is_plain,
-    without_repeats,
 )
 from pipecfg.formats.csv.parser import LINE, CsvRecord, count_lines, joined_rows, unmark, unmark_name
+from pipecfg.formats.csv.repeats import without_repeats
 from pipecfg.formats.inference import encoding, footer
 from pipecfg.formats.inference.guess import missing_text_columns, quote_value
-from pipecfg.formats.inference.header import REPEATS
 from pipecfg.formats.inference.sheets import BadRow, Row, Sheet, TextBatch
 from pipecfg.formats.inference.signs import SUMMARY_ROWS, has_total_word, is_total
 from pipecfg.formats.inference.source import TextSource
@@ -297,7 +296,7 @@ class CsvSheet(Sheet):
         if len(rows) != 1 or line.count('"') % 2 or footer.may_end_in_note(rows[0], len(self._layout.names)):
             return False
         lines = "\n".join(above)
-        if len(rows[0].filled) < len(self.names) or rows[0].cells[0] == "All" or has_total_word(lines):
+        if len(rows[0].filled) < len(self.names) or has_total_word(lines):
             rows[:0] = (row for _, row in filled_rows(lines, self._layout.dialect))
         return not self._last_unlike and not self._layout.watch.sees_end(rows)
 
@@ -330,17 +329,24 @@ class CsvSheet(Sheet):
             raise self._unclosed(line, "is never closed")
         if self._following and self._layout.later and (end := block[lookout.last_gap(block) :]):
             ahead = next(self._following.blocks(TAIL_BYTES))  # a second table may begin across the two spans
-            without_repeats(end + ahead, self._layout.later, self._layout, self.label, line)
+            without_repeats(end + ahead, self._layout, self.label, line, self._rows_from)
 
     def _without_headers(self, splitter: Splitter, block: bytes, split: Split, line: int) -> tuple[bytes, Split]:
         """Leave out the lines that repeat the header, and refuse a second table. A typed column has neither."""
         if later := self._layout.later:
             is_typed = (int(column.name) in later.header.words for column in split.cells if column.dtype != pl.String)
             may_have = split.may_repeat or (split.lines > split.cells.height and not any(is_typed))
-            if may_have and (rows := without_repeats(block, later, self._layout, self.label, line)) is not block:
-                self._leave_out(REPEATS)
+            rows = without_repeats(block, self._layout, self.label, line, self._rows_from) if may_have else block
+            if rows is not block:
+                self._leave_out(later.described)
                 return rows, splitter.split(rows)
         return block, split
+
+    def _rows_from(self, number: int) -> int | None:
+        if self.size > BLOCK_BYTES or self._text is not self._whole._text:
+            return None
+        text = b"".join(self._text.blocks(BLOCK_BYTES)).decode()
+        return sum(record.line + 1 >= number for record, _ in filled_rows(text, self._layout.dialect))
 
     def _with_nulls(self, splitter: Splitter, columns: Sequence[int], block: bytes, split: Split) -> Split:
         """Make NA null in the columns where it spells missing text, unless it is quoted."""

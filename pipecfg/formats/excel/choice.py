@@ -156,7 +156,8 @@ def _refuse_cover(first: _Tab, later: Iterator[_Tab], book: Workbook) -> None:
     is_cover = bool(_COVER_NAME.fullmatch(first.name)) or is_titled
     if is_cover or not is_typed:
         for other in later:
-            if (is_cover and _width(other.cells) >= max(width, 2)) or (not is_typed and _has_typed_column(other.cells)):
+            is_larger = _width(other.cells) >= (2 if other.cells.listed.height > listed.height else max(width, 2))
+            if (is_cover and is_larger) or (not is_typed and _has_typed_column(other.cells)):
                 raise UsageError(
                     f"{first.file.label} begins with sheet '{first.name}', which looks like a cover or notes; "
                     f"set `sheet:` to one of {', '.join(book.names)}"

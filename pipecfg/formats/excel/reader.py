@@ -9,6 +9,7 @@ import zipfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -22,15 +23,14 @@ from pipecfg.formats.excel.xlsx import FastexcelWorkbook, OdsWorkbook, XlsxWorkb
 from pipecfg.formats.inference import footer
 from pipecfg.formats.inference.guess import TypeGuess
 from pipecfg.formats.inference.header import (
-    MAX_GAPS,
     MAX_ROWS_ABOVE,
-    REPEATS,
     ROWS_AHEAD,
-    LaterHeaders,
     describe_head,
     find_header,
+    names_labels,
     read_head,
 )
+from pipecfg.formats.inference.later_headers import MAX_GAPS, LaterHeaders, Spot
 from pipecfg.formats.inference.sheets import DECIMAL_COMMA, BadRow, Row, Sheet, TextBatch, column_names, value_columns
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.scans import make_frame
@@ -155,7 +155,8 @@ class Worksheet(Sheet):
         index = find_header(rows) if self._options.skip is None else 0
         options = self._options
         if len(merged := _merged_rows(numbers, rows, index, merges)) > 1 and not options.header_rows:
-            index, options = merged[0], replace(options, header_rows=len(merged))
+            has_labels = all(0 not in rows[at].filled for at in merged) and names_labels(rows[merged[-1] + 1 :])
+            index, options = merged[0], replace(options, header_rows=len(merged) + has_labels)
         found = read_head(rows, index, options, f"{self.place}, row {numbers[index]}", numbers[index] - 1)
         header = range(numbers[found.rows[0]], numbers[found.rows[-1]] + 1)
         self._refuse_uncalculated(listed.filter(pl.col("row").is_between(header[0], header[-1])))
@@ -170,7 +171,7 @@ class Worksheet(Sheet):
         names, body, said = without_notes_beside(names, body)
         self.left_out += said
         above = body["row"].unique().sort()[: -options.footer if options.footer else None]
-        return names, self._without_repeats(body, above, LaterHeaders(rows, found, bool(options.skip), "row"), columns)
+        return names, self._without_repeats(body, above, LaterHeaders(rows, found, options, "row"), columns)
 
     def _without_repeats(
         self, body: pl.DataFrame, numbers: pl.Series, later: LaterHeaders, columns: Sequence[int]
@@ -179,16 +180,16 @@ class Worksheet(Sheet):
         words = [line.cells[min(line.words)] for line in later.lines]
         alike = numbers.is_in(body.filter(pl.col("text").is_in(words))["row"].implode())
         starts = sorted({*alike.arg_true(), *(numbers.diff() > 1).arg_true().head(MAX_GAPS)})
-        from_above = pl.concat([numbers.head(1), numbers])  # the first row stands in for the one above it
-        windows = [from_above.slice(start, 1 + ROWS_AHEAD) for start in starts]
-        texts = texts_by_row(body, pl.concat([numbers.clear(), *windows]))
+        windows = [(numbers[max(at - later.max_titles - 1, 0) : at], numbers[at : at + ROWS_AHEAD]) for at in starts]
+        texts = texts_by_row(body, pl.concat([numbers.clear(), *chain(*windows)]))
         rows = dict(zip(texts, as_rows(texts, columns), strict=True))
-        repeats = [
-            ahead[0]
-            for above, *ahead in windows
-            if later.is_repeat(rows[above], [rows[number] for number in ahead], self.place, ahead.__getitem__)
-        ]
-        self.left_out += [REPEATS] * bool(repeats)
+        repeats: list[int] = []
+        for above, ahead in windows:
+            spot = Spot(self.place, ahead.__getitem__, lambda first: int((body["row"].unique() >= first).sum()))
+            titles = [rows[number] for number in above[-later.max_titles :]]
+            if (count := later.repeat(titles, [rows[number] for number in ahead], spot)) is not None:
+                repeats += [*above.tail(count), ahead[0]]
+        self.left_out += [later.described] * bool(repeats)
         return body.filter(~pl.col("row").is_in(repeats)) if repeats else body
 
     def _without_footer(

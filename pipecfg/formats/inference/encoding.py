@@ -10,6 +10,7 @@ from pipecfg.scanner import is_ascii, is_utf8
 from pipecfg.storage.files import File
 
 MAX_ROW_BYTES = 32 << 20
+_NAMES = {"utf_16": "UTF-16", "cp1252": "Windows-1252 (set `encoding` if its letters look wrong)"}
 
 
 class TextFile:
@@ -21,7 +22,7 @@ class TextFile:
     @property
     def assumed(self) -> list[str]:
         """Describe the encoding, if it was neither given nor UTF-8."""
-        name = {"cp1252": "Windows-1252", "utf_16": "UTF-16"}.get(self._encoding or "")
+        name = _NAMES.get(self._encoding or "")
         return [f"read it as {name}"] if name and self._is_guessed else []
 
     def blocks(self, size: int) -> Iterator[bytes]:
@@ -53,12 +54,15 @@ class TextFile:
 
         if len(block) % 2 and block.endswith((b"\n", b"\r", b",")):  # the cut may have halved a UTF-16 line end
             block = block[:-1]
-        best = from_bytes(block, cp_isolation=["utf_16", "cp1252"], threshold=0.5).best()
+        best = from_bytes(block, cp_isolation=list(_NAMES), threshold=0.5).best()
         if (charset := self._file.stored.charset) not in (None, "utf-8") and not (best and best.bom):
             return str(charset)  # never asked for UTF-8, which many servers label with a default charset of their own
-        if best is None:
-            raise DataError(f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`")
-        return best.encoding
+        if best is not None:
+            return best.encoding
+        raise DataError(
+            f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`, such as windows-1250 "
+            "(Central Europe), windows-1251 (Cyrillic), gb18030, shift_jis or mac-roman"
+        )
 
     def _recode(self, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)()

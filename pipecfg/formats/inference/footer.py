@@ -20,6 +20,7 @@ _NAMED_ROWS = 3  # of each kind that is left out
 
 _NOTE = re.compile(
     r"(?i)[*†‡©¹²³]|# |\(c\)|\(?\d+ (?:rows?|records?)\b|[-=_`]{3}|(?:copyright|end of \w+)\b"
+    r"|\d\d? +(?:\S+ +){4,}\S+\.$|(?:total[\w ]*|(?:row|record|line)s?(?: count)?|count) ?: *\d"
     r"|(?:(?:data )?sources?|(?:foot)?notes?|quelle|stand|fuente|fonte|bron|(?:generated|exported|created)[\w ]*) ?:"
 )
 
@@ -67,8 +68,9 @@ def _advice(marks: Sequence[Mark], odd: Sequence[Mark], height: int, place: Plac
         drop, keep = "`odd_rows: drop`", f"`odd_rows: keep` to keep {them}"
     names = ""
     if first.may_be_names and not first.index:
-        count = sum(mark.may_be_names and mark.index == index for index, mark in enumerate(odd))
-        names = f"`header_rows: {place.header_rows + count}` if it holds names, " * bool(place.header_rows)
+        top = [mark for index, mark in enumerate(odd) if mark.index == index]
+        if place.header_rows and all(mark.may_be_names for mark in top):
+            names = f"`header_rows: {place.header_rows + len(top)}` if it holds names, "
     elif first.may_be_names and len(set(first.row.filled.values())) == len(first.row.filled):
         above = place.number(first.index) - 1
         names = f"`footer: {to_end}` if a second table begins there (`skip: {above}` reads it), "

@@ -1,23 +1,22 @@
-"""Finds the header: the line of names right above the body. Also notices where it comes again, or a second table.
+"""Finds the header: the line of names right above the body.
 
 In doubt the header is the first row, since that choice loses no row.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from pipecfg.errors import DataError
-from pipecfg.formats.inference.footer import KEEP
 from pipecfg.formats.inference.sheets import Row, value_columns
-from pipecfg.formats.inference.signs import is_total
 from pipecfg.formats.options import ReadOptions
 
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
 _MORE_ROWS = 2  # of names, and of units, below the header
+_MAX_RESULTS = 4  # different words that a first row of data may have for its values, as in `Blank,ND,BDL,trace`
 _COLUMN_NAME = re.compile("[a-z][a-z0-9_]*")
 _ADDRESS = re.compile(r"\S+@\S+\.\w+|\w+://\S+")
 _SERIAL = re.compile(r"\d{3}|\d\.\d")  # as in the number of an account, a model or a version
@@ -32,9 +31,7 @@ _UNIT = re.compile(
     r"|units?|einheit|unité|[ymdhs]{2,4}(?:\W[ymdhs]{2,4})+)"
 )
 
-MAX_GAPS = 100  # in a sheet or a block of text, below which a second table is looked for
 ROWS_AHEAD = 8  # that tell whether a table begins
-REPEATS = "the repeats of the header"
 
 
 class Head(NamedTuple):
@@ -98,8 +95,8 @@ def read_head(rows: Sequence[Row], header: int, options: ReadOptions, place: str
             "or else `header: true`"
         )
     names = _joined_names(rows[first:end])
-    if end - first > 1 and not names[0] and page and page[0].extent == 1:
-        names[0], end, page = page[0].filled[0], end + 1, page[1:]  # pandas puts its index's name on a row of its own
+    if end - first > 1 and not names[0] and names_labels(page):
+        names[: page[0].extent], end, page = map(str.strip, page[0].cells[: page[0].extent]), end + 1, page[1:]
     body = end
     while body < end + _MORE_ROWS and (_are_units(page) or (body > end and _words_above_values(page))):
         body, page = body + 1, page[1:]
@@ -197,11 +194,18 @@ def _holds_names(header: Row, rows: Sequence[Row]) -> bool:
         return False  # such as a sample `S1` above `S2`, with words for its results
     if 0 in row.filled or not all(0 in other.filled for other in body):
         are_distinct = len({row.filled.get(place) for place in columns}) == len(columns)
-        return columns <= row.words and are_distinct and len(columns) > (1 if 0 in columns else 2)
+        return columns <= row.words and are_distinct and len(columns) > (1 if 0 in columns else _MAX_RESULTS)
     word, count = words.most_common(1)[0]  # as in a survey's `Response`
     is_caption = count > 1 and not any(word in other.filled.values() for other in body)
     fills_gaps = any(place not in header.filled for place in row.words)
     return _words_above_values(rows) or (0 in columns and (is_caption or fills_gaps))
+
+
+def names_labels(rows: Sequence[Row]) -> bool:
+    """Return whether the first of these rows only names the columns left of the values, as pandas does its index."""
+    if not rows or rows[0].extent == 1:
+        return bool(rows)
+    return len(rows[0].words) == rows[0].extent <= min(value_columns(_first_data(rows)) - {0}, default=0)
 
 
 def _words_above_values(rows: Sequence[Row]) -> bool:
@@ -346,64 +350,6 @@ def _follows_titles(row: Row, above: Sequence[Row]) -> bool:
     if len(above) > 1 and " " not in above[0].filled[0]:
         return False  # one word with lines below it is more likely a column than a title
     if not row.could_be_header:  # such as dates for names
-        return 0 not in row.values and unpadded and len(above) == 1
+        is_spaced_header = len(above[0].cells) == len(row.cells) > 2
+        return 0 not in row.values and unpadded and len(above) == 1 and not is_spaced_header
     return len(above) <= 5 and (unpadded or len(row.filled) > 2)
-
-
-class LaterHeaders:
-    """Tells repeats of the header, and second tables, from the body's rows.
-
-    `lines` are the rows above the body that may come again. It is empty if the names could as well be data.
-    """
-
-    def __init__(self, rows: Sequence[Row], head: Head, skips: bool, unit: str) -> None:
-        titles, own, body = rows[: head.rows.start], rows[head.rows.start : head.body], rows[head.body :]
-        self.header, self._unit = rows[head.rows[-1]], unit
-        self._values = value_columns([*body[:1], *takewhile(lambda row: not row.after_gap, body[1:])])
-        widths = [_width(row) for row in titles if not row.is_comment]
-        self._title_width = max([2 * skips, *widths])
-        below = [row.texts for row in body] if titles else []
-        paged = [row for row in titles if row.texts in below and own[0].texts in below]
-        cells = {cell for row in body if row.texts != self.header.texts for cell in row.texts.items()}
-        may_be_data = len(head.names) < 2 or len(cells & self.header.texts.items()) * 2 > len(self.header.texts)
-        self.lines = [row for row in (*paged, *own) if row.words and (self._values or not may_be_data)]
-        self._texts = [row.texts for row in self.lines]
-
-    def is_repeat(self, above: Row | None, rows: Sequence[Row], sheet: str, number: Callable[[int], int]) -> bool:
-        """Return whether the first of the rows is one of `lines`. Whatever else begins a table there is an error.
-
-        `number` gives the number of one of the rows in the sheet.
-        """
-        if rows[0].texts in self._texts:
-            if above and (self._is_title(above) or is_total(above)) and above.texts not in self._texts:
-                raise DataError(
-                    f"{sheet}, {self._unit} {number(0)} repeats the header below what looks like a title, a note or "
-                    f"a total; save each part as a file and read their folder, or set `skip: {number(0) - 1}` to read "
-                    f"from there, or {KEEP} all as rows"
-                )
-            return True
-        first = next((index for index, row in enumerate(rows) if _width(row) > 1), len(rows))
-        if rows[0].after_gap and rows[first + 1 :] and self._heads(rows[first], rows[first + 1 :]):
-            raise DataError(
-                f"{sheet}, {self._unit} {number(first)} looks like the header of a second table; set `skip: "
-                f"{number(first) - 1}` to read it, `footer` to its number of rows to leave it out, or {KEEP} them"
-            )
-        return False
-
-    def _is_title(self, row: Row) -> bool:
-        """Return whether a row is like the titles above the first header, or is a lone cell without separators."""
-        is_lone = _width(row) == 1 and len(row.cells) < self.header.extent
-        return bool(row.words) and self.header.extent > 1 and (is_lone or _width(row) <= self._title_width)
-
-    def _heads(self, row: Row, below: Sequence[Row]) -> bool:
-        """Return whether the row has other names where the header has them, and some stand over values."""
-        if below[0].after_gap or not row.could_be_header or self.header.words - row.words or row.texts in self._texts:
-            return False
-        if any(row.filled.items() & other.filled.items() for other in below):
-            return False  # a group's label, as in `B,ND` above `B,0.2`
-        has_years = len(row.years) > 1 and all(row.filled[at] == self.header.filled.get(at) for at in row.years)
-        return has_years or bool(row.words & (self._values | value_columns(below)))
-
-
-def _width(row: Row) -> int:
-    return 1 if row.is_prose else len(row.filled)

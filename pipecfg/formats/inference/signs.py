@@ -36,6 +36,10 @@ _LETTER_FIRST = r"^[^0-9]*[A-Za-z[^\x00-\x7f]]"  # for Polars; all text has this
 _BOUND = "(?i:under|over|below|above|(?:less|more) than|up to|unter|über|bis|(?:moins|plus) de|(?:menos|más) de)"
 # Such as <0.5, A-17, May 2024, Under 5, -inf or #REF!
 _NOT_TEXT = re.compile(rf"\W*\d|\S*\d\S*$|(?:{MONTH}|{_BOUND})\W+\d|#[A-Z]+[!?]$|[-+]?(?i:inf|infinity)$")
+_OF_ALL = re.compile(
+    r"T|TRL|(?i:(?:all|alle|tous|toutes|todos|todas|overall|trailer)\b.*"
+    r"|(?:full |whole )?year(?: \d{4})?|annual|ytd|jahr)"
+)
 _STATISTIC = re.compile(
     r"(?i)\W*(?:mean|average|avg|median|sd|std|st(?:d|andard)?\W*dev\w*|mittelwert|durchschnitt|moyenne|promedio)\W*"
 )
@@ -59,6 +63,11 @@ def is_bare_label(cell: str) -> bool:
 def is_statistic(row: Row) -> bool:
     """Return whether the row begins with a word such as Mean, and has a value."""
     return bool(row.values and _STATISTIC.fullmatch(next(iter(row.filled.values()))))
+
+
+def stands_for_all(row: Row) -> bool:
+    """Return whether a row begins with a word such as All or Year, which names a total only if it holds the sums."""
+    return bool(_OF_ALL.fullmatch(next(iter(row.filled.values()), "")))
 
 
 def is_total(row: Row) -> bool:
@@ -112,7 +121,8 @@ class Watch:
     def sees(self, row: Row) -> bool:
         """Return whether a first or last row has a total's label, text among values, or no leading value."""
         odd = {place: cell for place, cell in enumerate(row.cells) if place in self.columns and not cell[:1].isdigit()}
-        return any(map(is_text, odd.values())) or (0 in odd and row.kind(0) is None) or is_total(row)
+        lacks_lead = 0 in odd and row.kind(0) is None
+        return any(map(is_text, odd.values())) or lacks_lead or is_total(row) or stands_for_all(row)
 
     def sees_end(self, rows: Sequence[Row]) -> bool:
         """Return whether a table that ends with these rows has to be judged."""
@@ -133,7 +143,7 @@ def _may_hold_sums(row: Row, above: Sequence[Row]) -> bool:
         above = above[:-1] if len(alike) < 2 and above[1:] else above
     elif alike:
         above = above[alike[-1] + 1 :]
-    if row.filled.get(0) == "All" or (row.kind(0) is None and not row.words and above[-1].kind(0)):
+    if row.kind(0) is None and not row.words and above[-1].kind(0):
         return True
     if all(row.kind(place) or not above[-1].kind(place) for place in above[-1].filled):
         return False

@@ -31,6 +31,37 @@ class Fit:
     has_other: bool = False  # some number is no sum or mean, but lies among its column's, as a rate or a year does
     has_wrong: bool = False  # some number is none of these
 
+    def adds_up(self) -> bool:
+        """Return whether some number is a sum, hardly by chance, and none is wrong."""
+        return (self.is_large or self.count > 2) and not self.has_wrong
+
+    def only_adds_up(self) -> bool:
+        """Return whether a row without any label holds sums."""
+        return self.adds_up() and not self.has_other
+
+    def repeats_one_row(self) -> bool:
+        """Return whether the numbers are those of the only row since the last sum, as the subtotal of one row is."""
+        return self.count == 1 and not self.has_wrong and not self.has_other
+
+    def holds_sums(self, is_bare: bool, has_sign: bool, has_key: bool) -> bool:
+        """Judge a labelled row. The less else shows that it is a total, the less its sums may be due to chance."""
+        if self.is_chance(is_bare, has_sign, has_key):
+            return False
+        if has_sign:
+            return self.count > 1 or (self.agrees and not self.has_wrong)
+        if is_bare:
+            return (self.count > 1 or (self.agrees and not self.has_other)) and not self.has_wrong
+        return self.is_large and not self.has_wrong
+
+    def is_chance(self, is_bare: bool, has_sign: bool, has_key: bool) -> bool:
+        """Return whether a full, labelled row is data that adds up by chance, as 1, 2, 3 or an early balance does."""
+        if has_sign or self.count > 2:
+            return False
+        is_partial = self.has_other or self.has_wrong
+        if is_bare:
+            return has_key and (self.count == 1 or (self.count == 2 and is_partial))
+        return (is_partial or self.count < 2) if has_key else (is_partial and self.count == 2 and not self.is_large)
+
 
 class Stated(NamedTuple):
     """A row that may hold sums."""
@@ -112,8 +143,8 @@ class Sums:
                 if number:
                     fit.count, fit.is_large = max(fit.count, count), fit.is_large or (count > 1 and abs(number) >= 10)
                     fit.is_near |= count > 1
-            elif place == self._lead or _agrees(stated, total / count, 0) or stated.endswith("e-2"):
-                rank = 0  # a mean or a percentage
+            elif place == self._lead or number == count or _agrees(stated, total / count, 0) or stated.endswith("e-2"):
+                rank = 0  # a count, a mean or a percentage
             elif is_near and number in (1, 100):
                 rank = 0  # rounded shares
             else:

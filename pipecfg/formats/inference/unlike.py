@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum
-from functools import partial, reduce
-from operator import add, or_
+from functools import reduce
+from operator import add, methodcaller, or_
 
 import polars as pl
 
@@ -25,6 +25,7 @@ from pipecfg.formats.inference.signs import (
     is_statistic,
     is_text,
     labels_in,
+    stands_for_all,
     texts_in,
 )
 from pipecfg.formats.inference.spellings import USUAL_NULLS
@@ -88,13 +89,17 @@ def find_unlike(
     labelled: list[_Labelled] = []
     sums, height, cells = None, 0, pl.DataFrame()
     has_end = is_whole and options.footer is None
+    first: _Labelled | None = None
     for cells, is_last in _parts(batches, max(PART_CELLS // len(names), 1000)):
         has_start = is_whole and not height and options.header_rows is None
         part = _Part(cells, names, options, has_start, is_last and has_end)
         sums = sums or Sums(cells, part.number_columns, part.lead)
         labelled += part.find_sums(sums, height)
+        first = first or part.first_of_all
         marks |= {mark.index: mark for mark in part.marks(height)}
         height += cells.height
+    if sums and first and sums.fit_of_rest(first.stated).adds_up():
+        marks[0] = first.mark
     if sums and labelled:
         last = next(index for index in reversed(range(height)) if index not in marks)
         marks |= {mark.index: mark for mark in _judge(labelled, sums, last, is_whole, has_end)}
@@ -136,44 +141,13 @@ def _judge(labelled: Sequence[_Labelled], sums: Sums, end: int, is_whole: bool, 
         yield mark
 
 
-def _is_chance(is_bare: bool, has_sign: bool, has_key: bool, fit: Fit) -> bool:
-    """Return whether a full row with a label is data that adds up by chance, as 1, 2, 3 or an early balance does."""
-    if has_sign or fit.count > 2:
-        return False
-    is_partial = fit.has_other or fit.has_wrong
-    if is_bare:
-        return has_key and (fit.count == 1 or (fit.count == 2 and is_partial))
-    return (is_partial or fit.count < 2) if has_key else (is_partial and fit.count == 2 and not fit.is_large)
-
-
-def _are_sums(fit: Fit) -> bool:
-    """Return whether a row without a label holds sums."""
-    return (fit.is_large or fit.count > 2) and not fit.has_wrong and not fit.has_other
-
-
-def _holds_sums(is_bare: bool, has_sign: bool, has_key: bool, fit: Fit) -> bool:
-    """The less else there is to show that a labelled row is a total, the less its sums may be due to chance."""
-    if _is_chance(is_bare, has_sign, has_key, fit):
-        return False
-    if has_sign:
-        return fit.count > 1 or (fit.agrees and not fit.has_wrong)
-    if is_bare:
-        return (fit.count > 1 or (fit.agrees and not fit.has_other)) and not fit.has_wrong
-    return fit.is_large and not fit.has_wrong
-
-
-def _repeats_one_row(fit: Fit) -> bool:
-    """Return whether the numbers are those of the only row since the last sum, as the subtotal of one row is."""
-    return fit.count == 1 and not fit.has_wrong and not fit.has_other
-
-
 class _Part:
     """Consecutive rows of a table, with a mask of them for each sign."""
 
     def __init__(
         self, cells: pl.DataFrame, names: Sequence[str], options: ReadOptions, has_start: bool, has_end: bool
     ) -> None:
-        self._cells, self._names, self._rejects, self._has_end = cells, names, options.rejects, has_end
+        self._cells, self._names, self._rejects = cells, names, options.rejects
         self._none = pl.repeat(False, cells.height, eager=True)
         cell = pl.all().str.strip_chars()
         lacks = cell.str.contains(_NO_VALUE) | cell.is_in([*USUAL_NULLS, *options.nulls])
@@ -194,6 +168,9 @@ class _Part:
         self.lead = first if first in self._texts and len(names) > 1 else None
         last = range(cells.height)[-_MAX_STATISTICS:] if has_end else ()
         self._statistics = self._mask([index for index in last if is_statistic(_row(cells, index))])
+        ends = [index for index, is_end in ((0, has_start), (cells.height - 1, has_end)) if is_end]
+        self._of_all = self._mask([index for index in ends if stands_for_all(_row(cells, index))])
+        self.first_of_all: _Labelled | None = None  # such a first row, which may hold the sums of the others
         self._at_ends = self._without_lead(has_start, has_end)
         self._apart |= self._at_ends
         self._summed = self._none
@@ -203,9 +180,7 @@ class _Part:
         texts, lacks = self._signs()
         has_sign = (texts > 0) | lacks | self._at_ends
         gappy = self._any(gaps for gaps in self._gaps if gaps.sum() * 2 <= len(gaps))
-        asked = self._labelled | has_sign | (gappy if gappy.sum() <= _MAX_GAPS else self._none)
-        if self._has_end and self._cells[-1, 0] == "All":  # as pandas labels the margin of a pivot table
-            asked = asked | self._mask([len(asked) - 1])
+        asked = self._labelled | self._of_all | has_sign | (gappy if gappy.sum() <= _MAX_GAPS else self._none)
         found, summed, repeats = [], list[int](), list[int]()
         has_labels = self._labelled.any()
         for index, stated in zip(asked.arg_true(), sums.add(self._cells, asked, ~self._apart), strict=True):
@@ -213,14 +188,17 @@ class _Part:
                 row = _row(self._cells, index)
                 has_key = self._has_key(index, row)
                 facts = any(map(is_bare_label, row.cells)), has_sign[index], has_key
-                start, near = sums.match(stated, partial(_holds_sums, *facts), True)
-                is_near = not all(_is_chance(*facts, fit) for fit in near)
-                mark = Mark(offset + index, row, Kind.ODD)
+                start, near = sums.match(stated, methodcaller("holds_sums", *facts), True)
+                is_near = not all(fit.is_chance(*facts) for fit in near)
+                mark = Mark(offset + index, row, Kind.ODD, may_be_names=_may_be_names(row, texts[index]))
                 found.append(_Labelled(mark, stated, has_sign[index], has_key, start, is_near))
-            elif sums.match(stated, _are_sums, False)[0] is not None:
+            elif self._of_all[index] and not offset + index:
+                mark = Mark(0, _row(self._cells, 0), Kind.ODD, "holds the sums of the rows below it")
+                self.first_of_all = _Labelled(mark, stated, False, False, None, False)
+            elif sums.match(stated, Fit.adds_up if self._of_all[index] else Fit.only_adds_up, False)[0] is not None:
                 summed.append(index)
             elif not has_labels and index - 2 in (-1, *summed[-1:], *repeats[-1:]):
-                repeats += [index] * (sums.match(stated, _repeats_one_row, False)[0] is not None)
+                repeats += [index] * (sums.match(stated, Fit.repeats_one_row, False)[0] is not None)
         gaps = {tuple(gaps[index] for gaps in self._gaps) for index in summed} if repeats else set()
         summed += [index for index in repeats if tuple(column[index] for column in self._gaps) in gaps]
         self._summed = self._mask(summed)
@@ -230,8 +208,7 @@ class _Part:
     def marks(self, offset: int) -> Iterator[Mark]:
         """Yield the marked rows that have no total's label."""
         texts, lacks = self._signs()
-        lacks |= self._summed & (self._cells.to_series(0) == "All").fill_null(False)
-        signs = texts + self._count([lacks, self._summed, self._statistics])
+        signs = texts + self._count([lacks, self._summed, self._summed & self._of_all, self._statistics])
         marked = ((signs > 1) | self._at_ends) & ~self._labelled
         # A cell that does not fit a declared type has an error of its own, or goes to `rejects`.
         misfits = self._any(self._texts[place] for place in self._declared if place in self._texts)
@@ -240,8 +217,8 @@ class _Part:
             is_note = len(row.filled) == 1 and is_text(*row.filled.values())
             if misfits[index] and (self._rejects or not is_note):
                 continue
-            may_be_names = len(row.words) > max(len(row.values), 1) and (texts[index] > 1 or not row.values)
-            yield Mark(offset + index, row, Kind.NOTE if is_note else Kind.ODD, self._problem(index), may_be_names)
+            kind = Kind.NOTE if is_note else Kind.ODD
+            yield Mark(offset + index, row, kind, self._problem(index), _may_be_names(row, texts[index]))
         for index in self._cells.select(pl.all_horizontal(pl.all().is_null())).to_series().arg_true():
             yield Mark(offset + index, Row(()), Kind.BLANK)
 
@@ -284,7 +261,7 @@ class _Part:
         usual = cells.filter(filled & ~self._apart)
         sample = Row(usual.gather_every(len(usual) // _SAMPLED + 1).to_list())
         values = len(sample.values)
-        if values * 3 <= len(sample.cells):
+        if not values or values * 3 < len(sample.cells):
             return
         if "number" in map(sample.kind, sample.values):
             self.number_columns.append(place)
@@ -310,10 +287,13 @@ class _Part:
         size = int(between.sum())
         if size < 2 or (between & ~has_lead).sum() > size * _HARDLY_ANY + (size >= 10):
             return self._none
-        # Many such rows are data that was sorted, unless one is a mean, or each is short and has words for the value.
-        is_short = texts & (self._sizes < self._sizes.filter(between).median())
+        # Many such rows are data that was sorted, unless one is a mean, or their words are labels:
+        # those of short rows, or different ones in place of dates.
+        has_dates = _row(self._cells, has_lead.arg_true()[0]).kind(self.lead) == "date"
+        is_own = self._cells.to_series(self.lead).is_unique() if has_dates else self._none
+        are_labels = texts & (is_own | (self._sizes < self._sizes.filter(between).median()))
         ends = [end for end, has_it in ((above, has_start), (below, has_end)) if has_it]
-        few = (end for end in ends if (end & ~explained & ~is_short).sum() < min(3, size))
+        few = (end for end in ends if (end & ~explained & ~are_labels).sum() < min(3, size))
         return self._any([*few, below] if (below & self._statistics).any() else few)
 
     def _any(self, masks: Iterable[pl.Series]) -> pl.Series:
@@ -324,6 +304,10 @@ class _Part:
 
     def _mask(self, indexes: Sequence[int]) -> pl.Series:
         return self._none.clone().scatter(indexes, True) if indexes else self._none
+
+
+def _may_be_names(row: Row, texts: int) -> bool:
+    return len(row.words) > max(len(row.values), 1) and (texts > 1 or not row.values)
 
 
 def _row(cells: pl.DataFrame, index: int) -> Row:
