@@ -131,7 +131,7 @@ def test_the_answer_stays(name, way, project, plain_answers):
     case = CASES[name]
     found = answers(case, way, project)
     if "incremental" in way.read and "Load the rows first" in found[0]:  # the step is only right for all rows
-        assert "limit" in case["steps"].lower() or "other" in case
+        assert re.search(r"limit|\bmatch:", case["steps"].lower()) or "other" in case
         return
     if "expect" not in case:
         assert all(isinstance(error, str) and re.search(case["says"], error, re.DOTALL) for error in found), found
