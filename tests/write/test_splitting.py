@@ -1,3 +1,4 @@
+import json
 import os
 
 import openpyxl
@@ -202,6 +203,17 @@ def test_a_confined_split_writes_only_what_a_plain_write_may(project, tmp_path):
         assert not files(project) and not (tmp_path / "a.csv").exists()
         project.result(SPLIT)
     assert files(project) == ["HR - People.csv", "IT.csv"]
+
+
+def test_diff_sees_each_file_and_changes_none(project):
+    project.result(SPLIT)
+    project.write("in.csv", PEOPLE + "IT,Di,95,\nOps,Ed,1,\n")
+    changes = json.loads(project.command("diff", SPLIT, "--format", "json").stdout)
+    assert {change["target"]: change["added"] for change in changes if change["added"]} == {
+        "out/IT.csv": 1,
+        "out/Ops.csv": 1,
+    }
+    assert len(files(project)) == 2 and "Di" not in project.read("out/IT.csv")
 
 
 @pytest.mark.slow

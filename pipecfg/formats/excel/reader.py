@@ -13,6 +13,7 @@ from itertools import chain
 from pathlib import Path
 
 import polars as pl
+from toolz import groupby
 
 from pipecfg.errors import DataError
 from pipecfg.formats.archives import ALWAYS_ALLOWED_BYTES, MAX_EXPANSION
@@ -93,8 +94,8 @@ class Worksheet(Sheet):
             self.left_out += ["the title in row 1"] * (written[0] > 1)
         elif options.header in (None, True):
             header_names, listed = self._without_header(listed, cells.merges)
-        if options.footer is None:
-            listed = self._without_totals(listed, cells.totals)
+        totals = cells.totals if options.footer is None else ()
+        listed = self._without_totals(listed, totals)
         if not written or options.footer:
             listed = self._without_footer(listed, header_names, cells.merges, is_judged=not written)
         self._columns = sorted({*header_names, *listed["column"].unique()})
@@ -108,6 +109,7 @@ class Worksheet(Sheet):
         self._rows = listed["row"].unique().sort()
         if written and not options.header_rows and not options.footer:  # rows without values count too
             body = pl.int_range(written.start + 1, written.stop, dtype=pl.Int32, eager=True)
+            body = body.filter(~body.is_in([rows[0] for rows, _ in totals]))
             self._rows = pl.concat([self._rows, body.alias("row")]).unique().sort()
         strings = listed.filter(pl.col("kind") == Kind.STRING, ~pl.col("text").is_in(list(options.nulls)))
         with_digits = strings.filter(pl.col("text").str.contains("[0-9]"))["column"].unique()
@@ -213,9 +215,11 @@ class Worksheet(Sheet):
 
     def _without_totals(self, body: pl.DataFrame, totals: Sequence[Area]) -> pl.DataFrame:
         """Leave out the rows that the sheet's own tables call their totals."""
-        for rows, columns in totals:
-            self.left_out.append(f"the total in row {rows[0]}")
-            body = body.filter((pl.col("row") != rows[0]) | ~pl.col("column").is_between(columns[0], columns[-1]))
+        for columns, areas in groupby(lambda area: area.columns, totals).items():
+            rows = [area.rows[0] for area in areas]
+            many = f"the {len(rows):,} totals from row {rows[0]} on"
+            self.left_out.append(many if rows[1:] else f"the total in row {rows[0]}")
+            body = body.filter(~(pl.col("row").is_in(rows) & pl.col("column").is_between(columns[0], columns[-1])))
         return body
 
     def _cells(self, index: int) -> pl.DataFrame:

@@ -174,7 +174,7 @@ class XlsxWorkbook(FastexcelWorkbook):
             listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(Kind.STALE, pl.Int8))])
         if mark is None:
             return Cells(listed, merges, totals)
-        written = range(int(mark[1]), int(mark[1 if totals[1:] else 2]) + 1)  # subtotals are no empty rows
+        written = range(int(mark[1]), int(mark[2]) + 1)
         return Cells(listed, merges, totals, written, [_columns()[letters] for letters in mark[4].split()])
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
