@@ -51,6 +51,6 @@ def continue_ids(copy: Location, table: ServerTable) -> None:
 
 def move_rows(copy: Location, table: ServerTable) -> None:
     """Move the rows that have been inserted into the copy to the server's table in memory."""
-    table.write(read_database(copy.text, copy.folder, copy.table, None).scan().collect(), WriteOptions(mode="append"))
+    table.write(read_database(copy.text, copy.folder, copy.table, None).collect(), WriteOptions(mode="append"))
     with writable_transaction(copy.text, copy.folder) as database:
         database.execute(f"delete from {database.find_table(str(copy.table))[0]}")

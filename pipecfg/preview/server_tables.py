@@ -43,7 +43,7 @@ class ServerTable(TargetTable):
             self._real, self._sql_type = DatabaseTable(database, name, self.label, effect_of({}), {}), database.sql_type
         self.columns = self.stored = None
         if self._real.columns is not None:
-            self.stored = read_database(location.text, location.folder, name, None).scan().collect()
+            self.stored = read_database(location.text, location.folder, name, None).collect()
             self.columns = {
                 name: replace(column, dtype=EMPTY) if column.untyped and not self.stored[name].count() else column
                 for name, column in self._real.columns.items()
@@ -91,7 +91,7 @@ class ServerTable(TargetTable):
 
     def become(self, copy: Location, key: Sequence[str]) -> dict[str, int]:
         """Take the rows of a replica, as `replicate` would: a column that those lack stays. Return its counts."""
-        old, new = self.rows, read_database(copy.text, copy.folder, copy.table, None).scan().collect()
+        old, new = self.rows, read_database(copy.text, copy.folder, copy.table, None).collect()
         given = shared_names(old.columns, new.columns)
         lacking = [name for name, kind in (self.columns or {}).items() if name not in given and not kind.has_default]
         self.write(new.with_columns(pl.lit(None).alias(name) for name in lacking), WriteOptions(mode="replace"))
