@@ -69,14 +69,12 @@ def _open(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDB
         return duckdb.connect(config=settings)
     for mode in dict.fromkeys([read_only, False]):
         with suppress(duckdb.ConnectionException, duckdb.ResourceInUseException):
-            if guard().confines:
-                return _open_confined(path, mode, settings)
             connection = duckdb.connect(path, mode, settings)
             # A CSV file would be shown in a database in memory, and a SQLite file by an extension.
             query = "select type = 'duckdb' and path is not null from duckdb_databases() where database_name = "
             if connection.execute(f"{query} current_database()").fetchall() != [(True,)]:
                 connection.close()
-                raise DataError(f"{path} is not a valid DuckDB database")
+                raise DataError(f"{os.path.basename(path)} is not a valid DuckDB database")
             return connection
     for mode in () if guard().confines else dict.fromkeys([False, read_only]):
         with suppress(duckdb.ConnectionException, duckdb.ResourceInUseException):
@@ -84,16 +82,6 @@ def _open(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDB
             connection.execute("".join(f"set {name} = {value};" for name, value in _SETTINGS.items()))
             return connection
     raise DataError(f"this program has {path} open already, for reading or with other settings; close it first")
-
-
-def _open_confined(path: str, read_only: bool, settings: dict[str, Any]) -> duckdb.DuckDBPyConnection:
-    """Open the file by its bare path, which is the only one that DuckDB then allows itself."""
-    connection = duckdb.connect(path, read_only, settings)
-    query = "select path is null from duckdb_databases() where database_name = current_database()"
-    if connection.execute(query).fetchone() == (True,):  # a view of a data file, in memory, where rows would be lost
-        connection.close()
-        raise DataError(f"{os.path.basename(path)} is not a DuckDB file")
-    return connection
 
 
 class _Cursor:

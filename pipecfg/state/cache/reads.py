@@ -217,7 +217,8 @@ def expand_path(text: str, folder: Path, home: Path) -> list[Path]:
     """Return the files that a path, a folder or a glob stands for, and the folders that hold them."""
     location = os.path.expanduser(text)
     if os.path.exists(folder / location):
-        matches: Iterable[str] = [location, f"{location}-wal"]  # SQLite keeps its latest rows beside the database
+        # SQLite and DuckDB keep their latest rows beside the database.
+        matches: Iterable[str] = [location, f"{location}-wal", f"{location}.wal"]
     else:
         matches = glob.iglob(location, root_dir=folder, recursive=True)
     paths = list(islice((path for match in matches for path in _walk(folder / match, home)), MAX_FILES + 1))
