@@ -26,6 +26,7 @@ _OPTION = rf"{_CREDENTIAL}|signature|\bsig\b|(?:pass|passcode|passphrase|key)(?!
 
 _ENTRY = rf"""(?i)((?:{_CREDENTIAL})[\w-]*["']?: +)(?![^,}}\n]*\$\{{|[\[{{])("[^"\n]*"|'[^'\n]*'|[^,}}\n]+)"""
 _USER_PASSWORD = r"(?i)(\b[a-z][\w+]*://[^\s:/@]*:)(?!\$\{[^}]*\}@|\d+/)\S*(?=@)"
+_TOKEN_AS_USER = r"(?i)(\bhttps?://)(?!\$\{)[^\s:/?#@]+(?=:?@)"  # a user without a password can only be a token
 _PERCENT_ENCODED = r"""[^\s&?='"]+"""
 _UP_TO_NEXT_OPTION = r"[^\s;]{1,2000};|[^;\n=]{1,200}; *\w[\w ]*="
 _ENCLOSED_VALUE = r"""\{(?:[^}\n]|\}\})*\}?|'(?:\\.|[^'\\\n])*'|"[^"\n]*\""""
@@ -47,6 +48,8 @@ def without_passwords(text: str) -> str:
     'read: postgresql://ann:***@db/shop?sslpassword=***&a=1'
     >>> without_passwords("Server=db;PWD={a;b};UID=ann"), without_passwords("host=db password='a b' user=ann")
     ('Server=db;PWD=***;UID=ann', 'host=db password=*** user=ann')
+    >>> without_passwords("https://ghp_a1@example.org/a@b"), without_passwords("https://example.org?to=a@b")
+    ('https://***@example.org/a@b', 'https://example.org?to=a@b')
     >>> without_passwords("read: {storage: {secret: a, anon: false}}")
     'read: {storage: {secret: ***, anon: false}}'
     """
@@ -94,6 +97,7 @@ def _masked(text: str, *, only_url_passwords: bool, times_decoded: int = 0) -> s
         return found[0] if masked == plain else quote(masked, safe="*", errors="replace")
 
     if "://" in text:
+        text = text if only_url_passwords else re.sub(_TOKEN_AS_USER, rf"\1{MASK}", text)
         text = re.sub(_USER_PASSWORD, rf"\1{MASK}", text)
     values = _option_values(text, only_url_passwords=only_url_passwords, is_whole=bool(times_decoded))
     for start, end in reversed(list(values)):
