@@ -7,12 +7,21 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePath, PurePosixPath
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote
 
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.formats.archives import unpack
-from pipecfg.formats.left_out import HEAD_BYTES, name_before_number, refuse_data
+from pipecfg.formats.left_out import (
+    head_of_file,
+    head_of_path,
+    is_bookkeeping,
+    is_in_bookkeeping,
+    is_table,
+    refuse_data,
+    tables_among,
+    without_strays,
+)
 from pipecfg.formats.registry import (
     COMPRESSIONS,
     CSV,
@@ -28,7 +37,6 @@ from pipecfg.formats.registry import (
     local_names,
     refuse_reading,
     remote_names,
-    suffix_of,
 )
 from pipecfg.protocols import report
 from pipecfg.security.confinement import guard
@@ -45,8 +53,6 @@ if TYPE_CHECKING:
 
 Outputs = Callable[[], Collection[str]]  # gives the identities of the files and folders that the run is yet to write
 NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
-
-Named = TypeVar("Named", Path, File)
 
 
 class MissingFile(NotFound):
@@ -133,8 +139,8 @@ def find_local_files(location: str, folder: Path, format: str | None, outputs: O
     """Return the files for `read`, in name order. `format` picks among those of a folder."""
     expansion = _expand(location, folder)
     base, depth = expansion.base, len(expansion.root.parts)
-    paths = _without_strays(
-        location, _files_to_read(location, expansion, format, outputs), format, partial(_head, base)
+    paths = without_strays(
+        location, _files_to_read(location, expansion, format, outputs), format, partial(head_of_path, base)
     )
     return [LocalFile(path.as_posix(), base / path, values_in(path.parts[depth:-1])) for path in paths]
 
@@ -148,8 +154,8 @@ def _find_delta_tables(location: str, folder: Path, remote: RemotePath | None) -
         label_of = lambda path: (root / path).as_posix()  # noqa: E731
     paths = list(map(Path, names))
     tables = {Path(*path.parts[: path.parts.index(DELTA.marker)]) for path in paths if DELTA.marker in path.parts}
-    others = (path for path in paths if tables.isdisjoint(path.parents) and not _is_in_bookkeeping(path))
-    if any(_is_table(path.name, None) for path in others):
+    others = (path for path in paths if tables.isdisjoint(path.parents) and not is_in_bookkeeping(path))
+    if any(is_table(path.name, None) for path in others):
         return []
     return [label_of("/".join(table.parts)) for table in sorted(tables)]
 
@@ -172,15 +178,15 @@ def unpack_files(label: str, files: Sequence[File], format: str | None) -> list[
         if len(members := unpack(file)) > 1:
             paths = [PurePosixPath(member.label.removeprefix(f"{file.label}/")) for member in members]
             refuse_reading(label, {path.parent for path in paths}, partial(_member_names, paths))
-        taken = [member for member in members if _is_table(member.name, format)]
+        taken = [member for member in members if is_table(member.name, format)]
         refuse_data(
             label,
             [member for member in members if member not in taken and not format_by_suffix(member.name)],
             taken,
-            _head_of_file,
+            head_of_file,
         )
         tables += taken or members
-    return _without_strays(label, tables, format, _head_of_file)
+    return without_strays(label, tables, format, head_of_file)
 
 
 def values_in(folders: Iterable[str]) -> dict[str, str | None]:
@@ -229,12 +235,12 @@ def _files_to_read(location: str, expansion: _Expansion, format: str | None, out
     if not (is_glob or folders):
         return files
     if is_glob:
-        files = [path for path in files if not _is_bookkeeping(path.name, False)]
-        folders = [path for path in folders if not _is_bookkeeping(path.name, True)]
+        files = [path for path in files if not is_bookkeeping(path.name, False)]
+        folders = [path for path in folders if not is_bookkeeping(path.name, True)]
     for top in folders:
-        below = _walk(top, base, skip=_is_bookkeeping, follow_links=True)
+        below = _walk(top, base, skip=is_bookkeeping, follow_links=True)
         _refuse_broken_links(base, [path for path in below if not path.suffix])  # it may have led to a folder
-        files = files + _tables_among(location, below, format, partial(_head, base))
+        files = files + tables_among(location, below, format, partial(head_of_path, base))
     files = _without_outputs(location, files, root, partial(_identity, base), outputs)
     parents = _real_folders(base, {*folders, *(path.parent for path in files)})
     refuse_reading(location, parents, local_names)
@@ -282,86 +288,9 @@ def _refuse_broken_links(base: Path, paths: Iterable[Path]) -> None:
             raise DataError(f"{path.as_posix()} cannot be read: {error.strerror}") from error
 
 
-def _head(base: Path, path: Path) -> bytes:
-    try:
-        if (base / path).is_file() and guard().may_reveal(base / path):
-            with open(base / path, "rb") as stream:
-                return stream.read(HEAD_BYTES)
-    except OSError:  # reading a table reports it
-        pass
-    return b""
-
-
-def _head_of_file(file: File) -> bytes:
-    return next(file.chunks(HEAD_BYTES), b"")
-
-
-def _tables_among(
-    label: str, paths: list[Path], format: str | None, head: Callable[[Path], bytes] | None = None
-) -> list[Path]:
-    tables = [path for path in paths if _is_table(path.name, format) or path.suffix.lower() == ".zip"]
-    others = sorted(path for path in {*paths} - {*tables} if not _is_readme(path.name))
-    refuse_data(label, [path for path in others if not format_by_suffix(path.name)], tables, head)
-    names = sorted(path.name for path in others)
-    if tables and names and not format:
-        report(f"{label}: left out {_listed(names)}, of no known format")
-    return sorted(tables or [path for path in paths if format and not format_by_suffix(path.name)])
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-
-
-def _is_readme(name: str) -> bool:
-    return Path(name).stem.lower() in ("readme", "license", "licence")
-
-
-def _is_table(name: str, format: str | None) -> bool:
-    if _is_readme(name):
-        return False
-    found = format_by_suffix(name) or (format_by_suffix(name_before_number(name)) if format else None)
-    return found is not None and (format is None or found.name == format_of(name, format).name)
-
-
-def _without_strays(
-    label: str, files: list[Named], format: str | None, head: Callable[[Named], bytes] | None = None
-) -> list[Named]:
-    """Leave out, with a warning, files with a generic suffix such as .log, if others have a table's own suffix."""
-    if len(files) < 2:
-        return files
-    strays, has_tables = [], False
-    for file in files:
-        if found := format_by_suffix(file.name):
-            suffix = suffix_of(file.name)
-            if suffix in found.generic_suffixes and suffix != (format or "").lower():
-                strays.append(file)
-            else:
-                has_tables = True
-    if not (strays and has_tables):
-        return files
-    left_out = set(strays)
-    tables = [file for file in files if file not in left_out]
-    refuse_data(label, strays, tables, head)
-    names = [PurePath(file.name).name for file in strays]
-    listed, suffix = _listed(names), suffix_of(names[0])
-    report(f"{label}: left out {listed}, since a .{suffix} file may not be a table; `format: {suffix}` takes it in")
-    return tables
-
-
 def _member_names(members: Sequence[PurePath], folder: PurePath) -> list[str]:
     prefix = f"{folder}/"
     return [member.name for member in members if str(member).startswith(prefix)]
-
-
-def _is_in_bookkeeping(path: Path) -> bool:
-    return _is_bookkeeping(path.name, False) or any(_is_bookkeeping(name, True) for name in path.parts[:-1])
-
-
-def _is_bookkeeping(name: str, is_folder: bool) -> bool:
-    """Return whether this is a hidden file, one of Excel's lock files, or what Spark leaves beside its output."""
-    if name.startswith("_") and "=" not in name:
-        return is_folder or "." not in name
-    return name.startswith((".", "~$"))
 
 
 def _missing(location: str, folder: Path) -> MissingFile:
@@ -399,7 +328,7 @@ def download_files(
     (root, versions), listed = listing, dict[Path, list[str]]()
     for name in versions:
         listed.setdefault(Path(name.lstrip("/")), []).append(name)  # in a store, a//b and a/b are two files
-    paths = [path for path in listed if not _is_in_bookkeeping(path)]
+    paths = [path for path in listed if not is_in_bookkeeping(path)]
     folders = {PurePosixPath(root), *(PurePosixPath(root, path.as_posix()).parent for path in paths)}
     refuse_reading(remote.label, folders, partial(remote_names, remote))
     # Each look is a request, so partitions are not asked: a manifest is above them, or else in the listing.
@@ -408,7 +337,7 @@ def download_files(
     if any(PurePosixPath(path).name == MANIFEST for path in versions):
         raise half_written_error(remote.label)
     paths = _without_outputs(remote.label, paths, Path(), partial(_remote_identity, remote), outputs)
-    if not (paths := _without_strays(remote.label, _tables_among(remote.label, paths, format), format)):
+    if not (paths := without_strays(remote.label, tables_among(remote.label, paths, format), format)):
         if new:
             return []
         raise DataError(f"no file to read was found at {remote.label}")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pipecfg.errors import Fault, UsageError
-from pipecfg.spec.document import Document, yaml_hint
+from pipecfg.spec.document import Document
 from pipecfg.spec.templates import Placeholder, placeholders
+from pipecfg.spec.yaml_advice import yaml_hint
 
 if TYPE_CHECKING:
     from pipecfg.spec.flow import Flow

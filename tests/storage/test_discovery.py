@@ -182,7 +182,7 @@ def test_a_zipped_table_is_refused_but_one_named_file_is_read(opened, collect):
 @pytest.mark.parametrize("stray", ["export.log", "notes.txt", "x.dat"])
 @pytest.mark.parametrize("location", ["d", "d/*", "in.zip"])
 def test_a_stray_file_is_left_out_with_a_warning(opened, collect, monkeypatch, location, stray):
-    monkeypatch.setattr("pipecfg.formats.listing.report", (warnings := []).append)
+    monkeypatch.setattr("pipecfg.formats.left_out.report", (warnings := []).append)
 
     def content(text):
         return {"d/a.csv": "n\n1\n", f"d/{stray}": text, "in.zip": zipped("n\n1\n", [(stray, text)])}
