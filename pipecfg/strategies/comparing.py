@@ -144,7 +144,8 @@ def differs(new: pl.Series, old: pl.Series) -> pl.Series:
     """Return for each pair of values of one type whether they differ. Floats are equal to nine digits."""
     unequal = new.ne_missing(old)
     if new.dtype.is_float() and unequal.any():
-        return unequal & ~new.is_close(old, rel_tol=1e-9, abs_tol=1e-12).fill_null(False)
+        is_residue = ((new == 0) | (old == 0)) & ((new - old).abs() < 1e-12)  # as of 0.1 + 0.2 - 0.3
+        return unequal & ~(new.is_close(old, rel_tol=1e-9) | is_residue).fill_null(False)
     return unequal
 
 

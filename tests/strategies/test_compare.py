@@ -5,7 +5,7 @@ from datetime import date
 import polars as pl
 import pytest
 
-from pipecfg import StepError
+from pipecfg import PipelineContext, StepError
 from pipecfg.strategies.comparing import Comparison
 
 
@@ -90,3 +90,9 @@ def test_faults(project, steps, message):
     project.write("in.csv", "id,status\n1,a\n")
     [(_, found)] = project.faults(f"- read: in.csv\n{steps}")
     assert message in found
+
+
+def test_tiny_floats_are_equal_only_to_nine_digits():
+    old, new = ([{"id": id, "p": p} for id, p in enumerate(ps)] for ps in ((1e-13, 0.0), (5e-13, 0.1 + 0.2 - 0.3)))
+    steps = [{"use": {"value": new}}, {"compare": {"table": old, "key": "id"}}]
+    assert list(PipelineContext({"pipeline": steps}).execute()["main"]["id"]) == [0]
