@@ -1,6 +1,7 @@
 """Builds typed calls, aggregates and windows, with every implicit cast written out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from datetime import date, datetime, time
@@ -259,6 +260,16 @@ def read_clock(function: str, now: Expression) -> Expression:
     return _clock_times.get({}).setdefault(function, now)
 
 
+@contextmanager
+def stopped_clock(times: dict[str, Expression]) -> Iterator[None]:
+    """Have each function such as `now` keep the value that it first gives, in `times`."""
+    token = _clock_times.set(times)
+    try:
+        yield
+    finally:
+        _clock_times.reset(token)
+
+
 class StoppedClock:
     """Binds an expression with the times that it had when it was first bound."""
 
@@ -266,8 +277,5 @@ class StoppedClock:
         self._bind, self._times = bind, dict[str, Expression]()
 
     def __call__(self, columns: Columns) -> Expression:
-        token = _clock_times.set(self._times)
-        try:
+        with stopped_clock(self._times):
             return self._bind(columns)
-        finally:
-            _clock_times.reset(token)

@@ -1,5 +1,6 @@
 """Temporary copies of files, folders and database files, which a rehearsal changes in place of the real ones."""
 
+import errno
 import glob
 import os
 import re
@@ -28,7 +29,10 @@ def database_file(location: Location) -> Location | None:
 
 
 class Copies:
-    """A folder in which each copy lies under the whole path or URL of its original."""
+    """A folder in which each copy lies under the whole path or URL of its original.
+
+    A Parquet file is only a link, until a step may write to that very file. A write to its folder never does.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root, self._lock = root, RLock()
@@ -40,12 +44,12 @@ class Copies:
         place = database_file(location) if location.kind == "database" else location
         return place is not None and any(map(place.overlaps, list(self._written.values())))
 
-    def for_writing(self, target: Location, storage: Storage = None, *, only_adds: bool = False) -> None:
-        """Copy a target, which may be a glob. One that `only_adds` files to a folder needs none of the others."""
+    def for_writing(self, target: Location, storage: Storage = None, step: str = "") -> None:
+        """Copy the target of a step, which may be a glob. To `save` into a folder takes none of its files."""
         file = database_file(target) if target.kind == "database" else target
         assert file
         with self._lock:
-            if only_adds and file.path.is_dir():
+            if step == "save" and file.path.is_dir():
                 self.path_of(file.identity).mkdir(parents=True, exist_ok=True)
             elif file.identity not in self._whole:
                 if target.kind == "database":
@@ -56,6 +60,9 @@ class Copies:
                     self.for_reading(file, storage)
                 self._whole.add(file.identity)
             self._written[file.identity] = file
+            if not (step == "write" and self.path_of(file.identity).is_dir()):
+                with _explained(target):
+                    self._replace_links(file.identity)
 
     def for_reading(self, source: Location, storage: Storage = None) -> None:
         """Copy what a location takes in, beside what has been written there."""
@@ -97,6 +104,14 @@ class Copies:
             if pattern != "**" or (root / name).is_file():
                 yield replace(location, text=os.path.join(top, name))
 
+    def _replace_links(self, identity: str) -> None:
+        """Put copies in place of the links that a write to a file, a folder or a glob could go through."""
+        top = self.path_of(os.path.dirname(identity.partition("*")[0]) if "*" in identity else identity)
+        for link in filter(Path.is_symlink, [top, *top.rglob("*")]):
+            original = link.readlink()
+            link.unlink()
+            _copy_file(original, link)
+
     def _is_whole(self, identity: str) -> bool:
         parts = identity.split("/")
         return any("/".join(parts[:count]) in self._whole for count in range(1, len(parts) + 1))
@@ -110,17 +125,22 @@ class Copies:
             self._copy(os.path.realpath(source.folder / name))
 
     def _copy(self, path: str) -> None:
-        """Copy a file or a folder. A link is copied as what it leads to, so that no write can go through it."""
+        """Copy a file or a folder. One of its own links is copied as what it leads to."""
         copy = self.path_of(path)
         if self._is_whole(path) or path == str(self._root):
             return
         if os.path.isdir(path):
             copy.mkdir(parents=True, exist_ok=True)
-            for name in os.listdir(path):
-                self._copy(os.path.join(path, name))
+            is_served = guard().may_reveal(Path(path))
+            for inner in Path(path).iterdir():
+                if guard().may_reveal(inner) or not is_served:  # a confined run may read any copy
+                    self._copy(str(inner))
         elif os.path.isfile(path) and not copy.exists():
             copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, copy)
+            if path.endswith(".parquet") and guard().may_reveal(Path(path)):
+                copy.symlink_to(path)
+            else:
+                _copy_file(Path(path), copy)
 
     def _download(self, source: Location, storage: Storage) -> None:
         remote = RemoteTarget(source.text, storage)
@@ -131,6 +151,12 @@ class Copies:
             if not (self._is_whole(identity) or (copy := self.path_of(identity)).exists()):
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 remote.download_file(path, copy)
+
+
+def _copy_file(original: Path, copy: Path) -> None:
+    if original.stat().st_size > shutil.disk_usage(copy.parent).free / 2:  # other programs need that disk too
+        raise OSError(errno.ENOSPC, "it would take over half of the room there; set TMPDIR to a larger disk")
+    shutil.copy2(original, copy)
 
 
 @contextmanager

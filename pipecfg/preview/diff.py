@@ -1,6 +1,7 @@
 """`pipecfg diff`: how each target would differ after a run, or after the runs of two versions."""
 
 import math
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -9,8 +10,9 @@ from typing import Any, Literal
 import polars as pl
 
 from pipecfg.bind.values import as_table, is_tabular
-from pipecfg.column import EMPTY, type_name
+from pipecfg.column import DATE, EMPTY, INTEGER, TEXT, type_name
 from pipecfg.errors import DataError, UsageError
+from pipecfg.preview.excerpts import Excerpt, Rows, excerpts
 from pipecfg.preview.rehearsal import Rehearsal
 from pipecfg.preview.report import Block, Grid, Heading, Report, Row, cell, is_number, masked, plain_rows
 from pipecfg.preview.targets import Key, Tables, Target, targets_of
@@ -87,7 +89,8 @@ class Diff(Report):
         if others := self.targets[SHOWN_TARGETS:]:
             yield Grid([f"{len(others):,} more", ""], [[target.target, _summary(target)] for target in others])
         if not self.targets:
-            yield f"No difference from {self.base}." if self.base else "No target would change."
+            finding = f"No difference from {self.base}" if self.base else "No target would change"
+            yield finding + (", except by the steps below." if self.left_out and not self.base else ".")
 
 
 class Differ:
@@ -130,6 +133,14 @@ class Differ:
             was, now = (cell(self._secrets.mask(to_json(value))) for value in (old, new))
             self._found.append(TargetDiff("the result", "changed", note=f"{was} → {now}"))
 
+    def compare_left_out(self, before: Rehearsal, after: Rehearsal) -> None:
+        """Count it as a difference if a step that is not run, such as an `execute`, gets other arguments."""
+        old, new = before.calls_left_out, after.calls_left_out
+        ours = dict.fromkeys(step for call, step in new.items() if call not in old)
+        theirs = dict.fromkeys(f"the base's {step}" for call, step in old.items() if call not in new)
+        note = "It was not run, but the two versions do not make the same calls."
+        self._found += (TargetDiff(step, "changed", note=note) for step in ours or theirs)
+
     def result(self, before: Rehearsal | None, after: Rehearsal, base: str | None) -> Diff:
         if self._columns and not self._has_key:
             lacking = next((name for name in self._key if name not in self._columns), self._key[0])
@@ -138,7 +149,7 @@ class Differ:
             )
         found = sorted(self._found, key=lambda target: -(target.added + target.removed + target.changed))
         functions = list((before.functions if before else {}) | after.functions)
-        unchanged, notes = masked(self._unchanged, self._secrets), masked(self._notes, self._secrets)
+        unchanged, notes = masked(self._unchanged, self._secrets), masked([*self._notes, *after.notes], self._secrets)
         return Diff(found, unchanged, base, left_out=after.left_out, functions=functions, notes=notes)
 
     def _compare_target(self, old: Target, before: Rehearsal | None, new: Target, after: Rehearsal) -> None:
@@ -164,35 +175,18 @@ class Differ:
         for name in names:
             self._compare_rows(target.label + f", sheet {name}" * is_named, old.get(name), new.get(name), keys)
 
-    def _compare_rows(
-        self, label: str, old: pl.DataFrame | None, new: pl.DataFrame | None, keys: Sequence[Key]
-    ) -> None:
-        status = _status(old is not None, new is not None)
-        rows_before, rows_after = (None if rows is None else rows.height for rows in (old, new))
-        old, new = (pl.DataFrame() if rows is None else rows for rows in (old, new))
-        # A file without rows may not tell its columns.
-        old, new = (
-            other.clear() if status == "changed" and not own.width else own for own, other in ((old, new), (new, old))
-        )
-        found, note = self._paired(new, old, keys)
-        columns = _column_diffs(found, self._secrets)
-        has_columns = any(column.type_before != column.type_after for column in columns)
-        if len(found.added) or len(found.removed) or len(found.changed) or has_columns or status != "changed":
-            counts, key = (len(found.added), len(found.removed), len(found.changed)), found.key
-            rows, secrets = _row_diffs(found, self._secrets), self._secrets
-            key = None if key is None else masked(key, secrets)
+    def _compare_rows(self, label: str, old: Rows | None, new: Rows | None, keys: Sequence[Key]) -> None:
+        status, secrets = _status(old is not None, new is not None), self._secrets
+        before, after = excerpts(old, new)
+        is_single = max(before.height or 0, after.height or 0) <= 1  # so that it needs no key
+        found, note = self._paired(after.rows, before.rows, [key for key in keys if key or is_single])
+        columns = _column_diffs(found, before, after, secrets)
+        counts = len(found.added), len(found.removed), len(found.changed)
+        if any(counts) or any(column.type_before != column.type_after for column in columns) or status != "changed":
+            label, key, note = masked([label, found.key, note or _suggested_key(found)], secrets)
+            rows = _row_diffs(found, secrets)
             self._found.append(
-                TargetDiff(
-                    secrets.mask(label),
-                    status,
-                    *counts,
-                    rows_before,
-                    rows_after,
-                    key,
-                    columns,
-                    rows,
-                    secrets.mask(note),
-                )
+                TargetDiff(label, status, *counts, before.height, after.height, key, columns, rows, note)
             )
 
     def _paired(self, new: pl.DataFrame, old: pl.DataFrame, keys: Sequence[Key]) -> tuple[Comparison, str]:
@@ -201,7 +195,7 @@ class Differ:
         self._columns |= dict.fromkeys(shared)
         for key in dict.fromkeys([self._key, *keys] if self._key else keys):
             names = list(shared_names(key, shared).values())
-            if len(names) < len(key) or (not key and max(new.height, old.height) > 1):
+            if len(names) < len(key):
                 continue
             self._has_key |= key == self._key
             try:
@@ -209,6 +203,16 @@ class Differ:
             except RepeatedKey as error:
                 note = note or f"The rows cannot be paired by --key, since {error}." * (key == self._key)
         return Comparison(new, old, None), note
+
+
+def _suggested_key(found: Comparison) -> str:
+    """Return advice if rows were compared whole, and the first column would show some of them as changed."""
+    if found.key is not None or not (len(found.added) and len(found.removed)):
+        return ""
+    name, theirs = next(iter(found.shared.items()), ("", ""))
+    sides = (found.new[name], found.old[theirs]) if name else ()
+    is_key = sides and all(values.dtype in (INTEGER, TEXT, DATE) and values.is_unique().all() for values in sides)
+    return f"To see which cells change, try --key {shlex.quote(name)}." if is_key else ""
 
 
 def _read_before(target: Target, before: Rehearsal | None, after: Rehearsal) -> Tables:
@@ -222,7 +226,7 @@ def _status(was: bool, is_now: bool) -> Literal["created", "changed", "deleted"]
     return "changed" if was and is_now else "deleted" if was else "created"
 
 
-def _column_diffs(found: Comparison, secrets: Secrets) -> list[ColumnDiff]:
+def _column_diffs(found: Comparison, was: Excerpt, now: Excerpt, secrets: Secrets) -> list[ColumnDiff]:
     """Return the columns that come, go or change their type, and then the others that differ, most changed first."""
     diffs = []
     for name in dict.fromkeys([*found.new.columns, *found.old.columns]):
@@ -230,29 +234,19 @@ def _column_diffs(found: Comparison, secrets: Secrets) -> list[ColumnDiff]:
         types = [None if values is None else type_name(values.dtype) for values in (old, new)]
         if old is not None and new is not None and EMPTY in (old.dtype, new.dtype):  # which fits any type
             types = [types[old.dtype == EMPTY]] * 2
-        before, after = (None if name in (found.key or ()) else _total(values) for values in (old, new))
+        before, after = (None if name in (found.key or ()) else side.total(name) for side in (was, now))
         changed = int(found.cells[name].sum()) if name in found.cells else 0
         if changed or types[0] != types[1] or _difference(before, after):
             before, after = masked([before, after], secrets)
             diffs.append(ColumnDiff(secrets.mask(name), types[0], types[1], before, after, changed))
 
-    def rank(diff: ColumnDiff) -> tuple[bool, int, float]:
+    def rank(diff: ColumnDiff) -> tuple[bool, int, bool, float]:
         is_compared = diff.type_before and diff.type_after
         moved = float(_difference(diff.total_before, diff.total_after) or 0) if is_compared else 0
-        return diff.type_before == diff.type_after, -diff.changed, -abs(moved)
+        is_count = bool(moved) and isinstance(diff.total_after, int)  # or an id, whose total tells little
+        return diff.type_before == diff.type_after, -diff.changed, is_count, -abs(moved)
 
     return sorted(diffs, key=rank)
-
-
-def _total(values: pl.Series | None) -> Any:
-    if values is None or not values.dtype.is_numeric():
-        return None
-    values = values.alias("")
-    if values.dtype.is_float():
-        return float(f"{values.cast(pl.Float64).drop_nans().sum():.12g}")
-    if values.dtype.is_integer() and float(values.cast(pl.Float64).abs().sum()) > 2**62:
-        values = values.cast(pl.Int128)
-    return values.sum()
 
 
 def _difference(before: Any, after: Any) -> Any:
@@ -334,7 +328,16 @@ def _number(value: Any, sign: str = "") -> str:
     """
     if not is_number(value):
         return value or ""
-    return f"{value:{sign},}".removesuffix(".0") if isinstance(value, float) else f"{value:{sign},}"
+    return f"{_rounded(value):{sign},}".removesuffix(".0") if isinstance(value, float) else f"{value:{sign},}"
+
+
+def _rounded(value: Any) -> Any:
+    """Return a float with two decimals, or else with four digits.
+
+    >>> _rounded(446.882141), _rounded(0.00123456)
+    (446.88, 0.001235)
+    """
+    return (round(value, 2) if abs(value) >= 10 else float(f"{value:.4g}")) if isinstance(value, float) else value
 
 
 def _row_grid(target: TargetDiff) -> Grid | None:
@@ -350,7 +353,9 @@ def _row_grid(target: TargetDiff) -> Grid | None:
     def shown(diff: RowDiff, record: Row, name: str) -> str:
         if name not in diff.changed or diff.old is None:
             return cell(record[name]) if name in record else ""
-        return f"{cell(diff.old[shared_names([name], list(diff.old))[name]])} → {cell(record[name])}"
+        pair = diff.old[shared_names([name], list(diff.old))[name]], record[name]
+        short = list(map(_rounded, pair))
+        return " → ".join(map(cell, pair if short[0] == short[1] else short))
 
     more = ["…"] * (len(every) > len(names))
     rows = [

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, cast
 from pipecfg.bind.signature import Strategy
 from pipecfg.bind.values import as_table
 from pipecfg.preview.copies import Copies, database_file
-from pipecfg.preview.stand_ins import Arguments, StandIns, locations_in
-from pipecfg.protocols import StrategyContext
+from pipecfg.preview.stand_ins import Arguments, StandIn, StandIns, locations_in
+from pipecfg.protocols import StrategyContext, Table
 from pipecfg.run.events import Event
 from pipecfg.run.state import RunningStep
+from pipecfg.run.to_json import to_json
 from pipecfg.security.confinement import guard
-from pipecfg.spec.model import StepSpec
 from pipecfg.storage.locations import Location
 from pipecfg.strategies import STANDARD
 from pipecfg.tables.plan import Scan
@@ -62,11 +62,15 @@ class LeftOut:
 class Rehearsal(StandIns):
     """The stand-ins for one run. Unless `makes_all` is set, a write that no step reads back is passed over."""
 
+    reads_no_rows = True  # as a listener
+
     def __init__(self, scratch: Path, *, makes_all: bool, replies: dict[str, Any] | None = None) -> None:
         """`replies` holds what has been fetched, so that the run of another version gets the same."""
         self._scratch, self._makes_all, self._replies = scratch, makes_all, replies
         self.copies, self.writes = Copies(scratch), list[Write]()
         self.functions: dict[str, None] = {}  # the user's own that have run
+        self.notes: dict[str, None] = {}
+        self.calls_left_out: dict[str, str] = {}  # each step's name and line, by its arguments
         self._left_out: Counter[LeftOut] = Counter()
         self._fetched: Counter[str] = Counter()
         self._tables: dict[Place, ServerTable] = {}
@@ -79,9 +83,18 @@ class Rehearsal(StandIns):
     def left_out(self) -> list[LeftOut]:
         return [replace(effect, times=times) for effect, times in self._left_out.items()]
 
+    def substitute(self, real: Strategy, is_resource: bool) -> Strategy:
+        if _is_standard(real) and real.name in ("now", "emit"):
+            return StandIn.of(real, self._fetch if real.name == "now" else self._leave_out)
+        return super().substitute(real, is_resource)
+
     def before_step(self, event: Event) -> None:
         if event.strategy and not event.strategy.traits.declared:
             self.functions[event.step] = None
+
+    def after_step(self, event: Event) -> None:
+        if "incremental" in event.spec.options and isinstance(event.raw, Table) and event.raw.known_rows == 0:
+            self.notes[f"The load in job '{event.spec.job}' has no new rows."] = None
 
     def table_at(self, location: Location) -> "ServerTable | None":
         """Return a server's table, if it has been written to."""
@@ -128,8 +141,7 @@ class Rehearsal(StandIns):
         step.mark_moves = ()
         if real.is_source and real.is_repeatable(arguments):
             return self._fetch(real, input, arguments, step)
-        is_standard = real.function.__module__ == STANDARD.get(real.name)
-        can_move = is_standard or (real.traits.lazy and all(target.kind == "path" for target in targets))
+        can_move = _is_standard(real) or (real.traits.lazy and all(target.kind == "path" for target in targets))
         if not (targets and can_move) or real.name == "execute" or any(map(_is_device, targets)):
             return self._leave_out(real, input, arguments, step)
         if "split_by" in arguments:
@@ -142,7 +154,7 @@ class Rehearsal(StandIns):
         self.writes += [Write(target, arguments, step) for target in written if target.kind == "path" or target.table]
         for target in written:
             if target.kind == "path" or database_file(target):
-                self.copies.for_writing(target, arguments.get("storage"), only_adds=real.name == "save")
+                self.copies.for_writing(target, arguments.get("storage"), real.name if _is_standard(real) else "")
         return self._write(real, input, arguments, step, targets)
 
     def _write(
@@ -205,31 +217,34 @@ class Rehearsal(StandIns):
         with self._lock:
             return self.table_at(target) or self._tables.setdefault(place_of(target), ServerTable(target))
 
-    def _fetch(self, real: Strategy, input: Any, arguments: Arguments, step: RunningStep) -> Any:
+    def _fetch(self, real: Strategy, input: Any, arguments: Arguments, step: Any) -> Any:
         if self._replies is None:
             return real.call(input, arguments, step)
         from pipecfg.bind.values import from_user
         from pipecfg.run.steps import awaited
 
-        asked = repr({name: value.text if isinstance(value, Location) else value for name, value in arguments.items()})
-        self._fetched[asked] += 1  # a run that polls gets a new reply each time
+        self._fetched[asked := _call_text(real, arguments)] += 1  # a run that polls gets a new reply each time
         if (key := f"{self._fetched[asked]} {asked}") not in self._replies:
             self._replies[key] = from_user(awaited(real.call(input, arguments, step), step.call))
         return self._replies[key]
 
-    def _leave_out(self, real: Strategy, input: Any, arguments: Arguments, step: RunningStep) -> Any:
+    def _leave_out(self, real: Strategy, input: Any, arguments: Arguments, step: Any) -> Any:
         places = ", ".join(
             place.database if place.kind == "database" else str(place) for place in locations_in(arguments)
         )
         if real.name == "request":
             what = f"{str(arguments.get('method') or 'POST').upper()} {places} was not made"
+        elif real.name == "emit":
+            what = f"the event '{arguments['name']}' was not raised"
         elif real.name == "execute":
             what = f"its statements were not run, so what they would change in {places} cannot be foreseen"
         else:
             what = f"it was not run, so what it would do{f' to {places}' * bool(places)} cannot be foreseen"
         if not real.traits.passes_on and _has_next(step):
             what += "; the next step got this one's input in place of its output"
-        spec: StepSpec = step.spec
+        spec = step.spec
+        if _is_standard(real):  # whose arguments are plain values
+            self.calls_left_out[_call_text(real, arguments)] = f"{spec.name} at line {spec.line}"
         self._left_out[LeftOut(spec.job, spec.name, spec.line, step.mask(what))] += 1
         return input if real.input else step.call.previous
 
@@ -244,14 +259,17 @@ class Rehearsal(StandIns):
                 self._on_copy(source, cast(Any, source.resource))
             if self.copies.overlap(source):
                 moved[source.argument] = self._copy_to_read(source, arguments)
-                later = {str(self.copies.path_of(output)) for output in step.later_outputs()}
+                later = {place for path in step.later_outputs() for place in (path, str(self.copies.path_of(path)))}
                 step.later_outputs = later.copy  # type: ignore[method-assign]
         return real.call(input, moved, context)
 
     def _copy_to_read(self, source: Location, arguments: Arguments) -> Location:
         if source.kind == "path":
             self.copies.for_reading(source, arguments.get("storage"))
-        return self.copies.moved(source)
+        copy = self.copies.moved(source)
+        if source.query and copy.text.startswith("duckdb") and not guard().confines:  # a query may name files
+            return replace(source, text=f"duckdb:///{copy.identity}")
+        return copy
 
     def _from_server(self, source: Location, arguments: Arguments) -> Any:
         """Return the rows of a table or a query, or None if the server has them as they would be."""
@@ -267,6 +285,16 @@ class Rehearsal(StandIns):
         return LazyTable(lambda: Scan(rows))
 
 
+def _is_standard(strategy: Strategy) -> bool:
+    return getattr(strategy.function, "__module__", "") == STANDARD.get(strategy.name)
+
+
+def _call_text(strategy: Strategy, arguments: Arguments) -> str:
+    """Return a text that is the same for calls with equal arguments."""
+    plain = {name: value.text if isinstance(value, Location) else value for name, value in arguments.items()}
+    return to_json([strategy.name, plain])
+
+
 def _is_device(target: Location) -> bool:
     return target.is_local and os.path.exists(target) and not (os.path.isfile(target) or os.path.isdir(target))
 
@@ -277,11 +305,8 @@ def _has_next(step: RunningStep) -> bool:
 
 def _is_read_back(targets: Sequence[Location], step: RunningStep) -> bool:
     """Return whether any step may read what is written there. That may be through a view, or by a resource."""
-
-    def sources() -> Iterator[Location]:
-        places = (place for other in step.run.steps() for place in other.locations if not place.writes)
-        return (replace(place, table=None, query=None) for place in places)
-
+    places = (place for other in step.run.steps() for place in other.locations if not place.writes)
+    sources = (replace(place, table=None, query=None) for place in places)
     return bool(step.run.outer_job or any(target.resource for target in targets)) or any(
-        source.kind == "config" or any(map(source.overlaps, targets)) for source in sources()
+        source.kind == "config" or any(map(source.overlaps, targets)) for source in sources
     )

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from pipecfg.errors import ConfigError, StepError, UsageError
+from pipecfg.expressions.functions import stopped_clock
 from pipecfg.preview.diff import Diff, Differ
 from pipecfg.preview.rehearsal import Rehearsal
 from pipecfg.preview.targets import keys_before
@@ -41,7 +42,8 @@ def trace(
 
 def diff(config: Config, host: Host, execute: Execute, jobs: Jobs, base: str | Path | None, key: Sequence[str]) -> Diff:
     jobs = jobs if jobs is None or isinstance(jobs, str) else list(jobs)
-    with _scratch() as scratch, _scratch() as other, _scratch() as code:
+    clock = nullcontext() if base is None or config.flow else stopped_clock({})  # a flow may wait for a time
+    with _scratch() as scratch, _scratch() as other, _scratch() as code, clock:
         version, replies = (None, None) if base is None else (Version(config, base, code), dict[str, object]())
         after, differ = Rehearsal(scratch, makes_all=True, replies=replies), Differ(key, host.secrets)
         before = Rehearsal(other, makes_all=True, replies=replies) if version else None
@@ -58,6 +60,7 @@ def diff(config: Config, host: Host, execute: Execute, jobs: Jobs, base: str | P
             if steps and not any(step.strategy.has_effects and step.strategy.writes for step in steps):
                 keys = keys_before(list(run.steps()), steps[-1])
                 differ.compare_results(base_run.store.last_result, run.store.last_result, keys)
+            differ.compare_left_out(before, after)
         differ.compare_targets(before, after)
     try:
         return differ.result(before, after, None if base is None else str(base))

@@ -213,6 +213,8 @@ def run_query(source: Location, query: Sql, tables: Sequence[ServerTable]) -> So
             schema = schema or database.connection.dialect.default_schema_name or ""
             qualified = rf"""(?<![\w.])["`]?{re.escape(schema)}["`]?\.["`]?{re.escape(name)}["`]?(?!\w)"""
             pieces = [re.sub(qualified, alias.replace("\\", r"\\"), piece, flags=re.IGNORECASE) for piece in pieces]
+        # As for any `read`. A rollback would not undo a `nextval`, nor spare others the wait for a lock.
+        database.execute(f"{'start' if database.commits_definitions else 'set'} transaction read only")
         head = _WITH.match(pieces[0])
         start, rest = (head[0], f",{pieces[0][head.end() :]}") if head else ("with", f"\n{pieces[0]}")
         pieces[0] = f"{start} {', '.join(definitions)}{rest}"

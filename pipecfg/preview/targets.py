@@ -15,7 +15,9 @@ from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.read import open_files
 from pipecfg.formats.registry import COMPRESSIONS, CSV, EXCEL, JSON, JSON_LINES, Format, format_by_suffix, format_of
 from pipecfg.preview.copies import database_file
+from pipecfg.preview.excerpts import Rows, height_of
 from pipecfg.preview.rehearsal import Place, Rehearsal, Write, place_of
+from pipecfg.protocols import loaded_class
 from pipecfg.state.marks.targets import exists
 from pipecfg.storage.locations import Location
 from pipecfg.tables.plan import Scan
@@ -24,7 +26,8 @@ from pipecfg.tables.table import LazyTable
 from pipecfg.write.change import effect_of
 from pipecfg.write.history import VALID_FROM
 
-Tables = dict[str | None, pl.DataFrame]  # by sheet; None for a target that has no sheets
+MAX_HELD_CELLS = 100_000_000  # of a table, unless it is text, whose types only reading it all can tell
+Tables = dict[str | None, Rows]  # by sheet; None for a target that has no sheets
 Key = tuple[str, ...]
 _DRAWN_ANEW = re.compile(rb"<dc:date>[^<]*|/CreationDate \([^)]*|(?<=[a-z_])[0-9a-f]{10}\b")  # a chart's date and ids
 _AS_WRITTEN: dict[str, Any] = {"header": True, "header_rows": 1, "footer": 0, "odd_rows": "keep"}
@@ -105,7 +108,7 @@ class Target:
         named = self._arguments.get("format")
         return format_of(self.label, named) if named else format_by_suffix(self.label)
 
-    def _read_file(self, place: Location, layout: Mapping[str, Any], **always: Any) -> pl.DataFrame:
+    def _read_file(self, place: Location, layout: Mapping[str, Any], **always: Any) -> Rows:
         """Read it as it is written, so that no row is taken for a total. An old file may be laid out in another way."""
         options = ReadOptions(storage=None if place.is_local else self._arguments.get("storage"), **always)
         text = place.local_text if place.is_local else place.text
@@ -125,15 +128,19 @@ class Target:
         named = {str(write.arguments.get("sheet") or "").casefold() for write in self.writes}
         return [name for name in book.names if "" in named or name.casefold() in named]
 
-    def _read_sheet(self, place: Location, name: str) -> pl.DataFrame:
+    def _read_sheet(self, place: Location, name: str) -> Rows:
         specs = [write.arguments for write in self.writes]
         specs += [sheet for spec in specs for sheet in (spec.get("sheets") or {}).values() if isinstance(sheet, dict)]
         is_report = any(spec.get(word) for spec in specs for word in ("title", "totals", "subtotals"))
         return self._read_file(place, {} if is_report else {"footer": 0, "odd_rows": "keep"}, sheet=(name,))
 
 
-def _rows(source: Source) -> pl.DataFrame:
-    return LazyTable(lambda: Scan(source)).collect()
+def _rows(source: Source) -> Rows:
+    height = source.stated_height()
+    if source.is_fetched or isinstance(source, loaded_class("pipecfg.formats.parquet.delta", "DeltaSource")):
+        height = height_of(source)
+    is_large = (height or 0) * len(source.columns) > MAX_HELD_CELLS
+    return source if is_large else LazyTable(lambda: Scan(source)).collect()
 
 
 def targets_of(rehearsal: Rehearsal) -> dict[Place, Target]:

@@ -230,8 +230,8 @@ class Tracer:
             # A step after the failure may have been planned, but its rows were not computed.
             if not (failed and failed.id in steps and (step.rows is None or spec.job == failed.job)):
                 steps[spec.id] = step
-        where = self._where and secrets.mask(self._where)
-        trace = Trace(list(steps.values()), where, left_out=rehearsal.left_out, functions=list(rehearsal.functions))
+        trace = Trace(list(steps.values()), self._where and secrets.mask(self._where), left_out=rehearsal.left_out)
+        trace.functions, trace.notes = list(rehearsal.functions), list(rehearsal.notes)
         if self.step:
             spec, calls = self._calls.get(self.step.id, (self.step, {}))
             trace.shown = steps.get(spec.id) or self._summed(spec, [], None, secrets, False)

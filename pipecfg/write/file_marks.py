@@ -21,7 +21,7 @@ from pipecfg.formats.registry import COMPRESSIONS
 from pipecfg.protocols import MarkMove
 from pipecfg.security.confinement import guard
 from pipecfg.storage.files import DiskFile, File, Spool
-from pipecfg.storage.folder_changes import MANIFEST, MARKS
+from pipecfg.storage.folder_changes import MANIFEST, MARKS, half_written_error
 from pipecfg.storage.lookups import Denied
 from pipecfg.storage.staging import StagingFolder, restore_swapped
 from pipecfg.write.mark_entries import Entries, Marks, Tag, moved, place_of
@@ -235,8 +235,8 @@ class FolderMarks:
     Its tag is the name of an empty file. Its entries lie beside it, since Polars reads each other file of a folder.
     """
 
-    def __init__(self, target: WriteTarget) -> None:
-        self._target = target
+    def __init__(self, target: WriteTarget, *, may_recover: bool = True) -> None:
+        self._target, self._may_recover = target, may_recover
         self._files, self._path = place_of(target)
         top, name = _above_partitions(self._path)
         self._places = [Entries(target.label, self._files, top, name)]
@@ -247,9 +247,11 @@ class FolderMarks:
         self._marks: Marks | None = None  # after the commit, if it moves any
 
     def read(self) -> Marks:
-        if isinstance(self._path, Path):
+        if isinstance(self._path, Path) and self._may_recover:
             restore_swapped(self._path)
         if MANIFEST in (names := self._files.names(self._path)):
+            if not self._may_recover:
+                raise half_written_error(self._target.label)
             with _locked(self._target, as_folder=True):  # which finishes a write that was cut off
                 names = self._files.names(self._path)
         return self._marks_among(names)

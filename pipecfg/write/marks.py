@@ -22,8 +22,13 @@ class MarkKeeper(Protocol):
         """Move marks without writing any row, all or nothing. A target that is not there gets none."""
 
 
-def mark_keeper(target: Location, options: WriteOptions, filled: tuple[FilledTable, ...] = ()) -> MarkKeeper | None:
-    """Return what keeps a target's marks, or None if it keeps no earlier rows. `execute`'s target has no table."""
+def mark_keeper(
+    target: Location, options: WriteOptions, filled: tuple[FilledTable, ...] = (), *, may_recover: bool = True
+) -> MarkKeeper | None:
+    """Return what keeps a target's marks, or None if it keeps no earlier rows. `execute`'s target has no table.
+
+    With `may_recover`, reading a folder's marks finishes a write to it that was cut off.
+    """
     keeps_rows = effect_of(options).keeps_rows
     if target.kind == "database":
         from pipecfg.databases.commit_tokens import Destination
@@ -43,4 +48,5 @@ def mark_keeper(target: Location, options: WriteOptions, filled: tuple[FilledTab
         return DeltaMarks(Place(target, options.storage))
     if format and format.table_sink:
         return None
-    return FolderMarks(place) if options.partition_by or target.text.endswith("/") else FileMarks(place)
+    is_folder = options.partition_by or target.text.endswith("/")
+    return FolderMarks(place, may_recover=may_recover) if is_folder else FileMarks(place)

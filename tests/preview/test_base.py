@@ -60,7 +60,33 @@ def test_both_versions_of_a_load_get_the_new_rows(project, diff):
     project.result(config.format(1))
     project.write("in.csv", "id\n1\n2\n")
     base = project.write("old.yaml", config.format(1))
-    assert counts(diff(config.format(2), base=base, key="id")) == {"out.csv": (0, 0, 1)}
+    assert counts(found := diff(config.format(2), base=base, key="id")) == {"out.csv": (0, 0, 1)}
+    assert not found.notes
+    project.result(config.format(1))
+    assert "The load in job 'main' has no new rows" in str(diff(config.format(2), base=base))
+
+
+def test_both_versions_get_the_same_time(project, diff):
+    config = """
+    pipeline:
+      - started: [now: "%S.%f"]
+      - rows: [use: {value: [at: "${context.started}"]}, derive: {seen: now(), day: current_timestamp}, write: out.csv]
+    """
+    assert not diff(config, base=project.write("old.yaml", config)).differs
+
+
+def test_an_edit_of_what_is_not_run_is_a_difference(project, diff, api):
+    config = """
+    pipeline:
+      - use: {{value: [n: {}]}}
+      - request: {{url: "{}", json: "${{previous}}"}}
+      - execute: {{database: "sqlite:///shop.db", sql: drop table {}}}
+    """
+    base = project.write("old.yaml", config.format(1, api.url, "a"))
+    assert not diff(config.format(1, api.url, "a"), base=base).differs
+    assert [change.target.split()[0] for change in diff(config.format(1, api.url, "b"), base=base)] == ["execute"]
+    assert [change.target.split()[0] for change in diff(config.format(2, api.url, "a"), base=base)] == ["request"]
+    assert api.methods == []
 
 
 def test_one_target_of_another_name_and_a_setting_that_the_base_lacks(project):

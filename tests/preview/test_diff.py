@@ -2,12 +2,15 @@ import json
 import os
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 from pipecfg import ConfigError, StepError
 from pipecfg.errors import Refused
+from pipecfg.preview.copies import Copies
 from pipecfg.security.confinement import Confinement, confined
+from pipecfg.strategies.comparing import Comparison
 from tests.databases.conftest import mysql, postgres  # noqa: F401 - fixtures
 from tests.preview.conftest import counts
 
@@ -183,6 +186,113 @@ def test_an_insert_creates_no_table(project, request, diff, kind):
         assert (table.added, table.removed, file.rows[0].new) == (2, 0, {"last": last})
         assert last == 4 or not server or server.sql("select to_regclass('sales')") == [(None,)]
         project.result(config)
+
+
+@pytest.mark.parametrize("kind", ["postgres", pytest.param("mysql", marks=pytest.mark.slow)])
+def test_a_query_after_a_write_may_only_read(project, request, diff, kind):
+    server = request.getfixturevalue(kind)
+    server.sql("create sequence tickets")
+    ticket = "nextval('tickets')" if kind == "postgres" else "nextval(tickets)"
+    with pytest.raises(StepError, match=r"(?i)read.only transaction"):
+        diff(f"""
+        - read: in.csv
+        - write: {{database: "{server.url}", table: orders}}
+        - read: {{database: "{server.url}", query: "select {ticket} as ticket from orders"}}
+        """)
+    assert server.sql(f"select {ticket}")[0][0] == 1
+
+
+@pytest.mark.slow
+def test_a_query_on_a_copy_finds_the_projects_files(project, diff, monkeypatch):
+    monkeypatch.chdir("/")
+    found = diff("""
+    - read: in.csv
+    - write: {database: "duckdb:///shop.duckdb", table: orders}
+    - read: {database: "duckdb:///shop.duckdb", query: "select id from orders join 'in.csv' using (id)"}
+    - write: out.csv
+    """)
+    assert counts(found)["out.csv"] == (3, 0, 0)
+
+
+def test_a_write_that_was_cut_off_stays_unfinished(project, diff):
+    project.result(config := "- {read: in.csv, incremental: id}\n- write: {path: out/, mode: append}")
+    [part] = (path.name for path in (project.folder / "out").glob("[!.]*.parquet"))
+    project.write("out/.pipecfg-half-written", json.dumps({"version": 1, "move": [], "delete": [part]}))
+    with pytest.raises(StepError, match="half written"):
+        diff(config)
+    assert (project.folder / "out" / part).exists()
+
+
+def test_parquet_files_are_not_copied_and_no_write_reaches_them(project, diff, monkeypatch):
+    upsert = "- read: in.csv\n- filter: id > {}\n- write: {{path: out, partition_by: item, mode: upsert, key: id}}\n"
+    others = "- write: {path: 'each/{id}.parquet', split_by: id}\n- write: each/all.parquet"
+    project.result(upsert.format(0) + others)
+    project.write("in.csv", ORDERS.replace("-1", "-2"))
+    [part] = (project.folder / "out/item=cake").iterdir()
+    assert counts(diff(f"{upsert.format(2)}{others}\n- write: {part}"))["each/3.parquet"] == (1, 1, 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=0))
+    assert counts(diff(upsert.format(2))) == {"out": (0, 0, 1)}
+    with pytest.raises(StepError, match="set TMPDIR to a larger disk"):
+        diff("- read: in.csv\n- write: each/all.parquet")
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        "path: out, partition_by: k",
+        pytest.param("path: out, format: delta", marks=pytest.mark.slow),
+        pytest.param("database: 'sqlite:///shop.db', table: t", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize("mode", ["append", "upsert, key: id, delete_when: n = 0"])
+def test_of_a_large_table_only_the_rows_that_differ_are_held(project, diff, monkeypatch, place, mode):
+    config = f"- read: in.csv\n- write: {{{place}, mode: {mode}}}"
+    project.write("in.csv", "id,k,n,*\n" + "".join(f"{id},k{id % 3},{id + 1},0.5\n" for id in range(50)))
+    project.result(config)
+    project.write("in.csv", "id,k,n,*\n1,k1,2,0.5\n2,k2,0,0.5\n3,k0,7,1.5\n99,k0,1,0.5\n")
+    whole, held = diff(config).to_json(), []
+    monkeypatch.setattr("pipecfg.preview.targets.MAX_HELD_CELLS", 10)
+    monkeypatch.setattr(
+        "pipecfg.preview.diff.Comparison", lambda *sides: held.append(len(sides[0])) or Comparison(*sides)
+    )
+    assert diff(config).to_json() == whole != "[]"
+    assert max(held) < 10
+
+
+def test_a_key_is_suggested_and_floats_are_short(project, diff):
+    config = "- read: in.csv\n- derive: {{part: amount / {}}}\n- write: out.csv"
+    project.result(config.format(3))
+    assert "try --key id." in str(diff(config.format(7)))
+    assert "166.67 → 71.43" in str(diff(config.format(7), key="id"))
+    assert "166.666666667 → 166.666611111" in str(diff(config.format(3.000001), key="id"))
+
+
+def test_what_is_not_run_is_not_said_to_change_nothing(project, diff):
+    assert str(diff("- emit: done")).split("\n")[:3] == [
+        "No target would change, except by the steps below.",
+        "",
+        "emit at line 2: the event 'done' was not raised.",
+    ]
+
+
+def test_a_load_of_the_files_that_the_run_has_just_written(project, diff):
+    config = """
+    - land: [read: in.csv, derive: {{day: {0}}}, write: landing/{0}.parquet]
+    - load: [{{read: landing/*.parquet, incremental: files}}, write: {{path: all.csv, mode: append}}]
+    """
+    project.result(config.format(1))
+    assert counts(diff(config.format(2))) == {"landing/2.parquet": (3, 0, 0), "all.csv": (3, 0, 0)}
+
+
+def test_a_confined_run_gets_no_copy_of_what_it_may_not_read(project, tmp_path):
+    project.write("data/a.csv", "id\n1\n")
+    project.write("data/.env", "KEY=1")
+    (tmp_path / "far.csv").write_text("id\n2\n")
+    (project.folder / "data/far.csv").symlink_to(tmp_path / "far.csv")
+    copies = Copies(tmp_path / "copies")
+    with confined(Confinement(project.folder)):
+        copies._copy(str(project.folder / "data"))
+    assert os.listdir(copies.path_of(str(project.folder / "data"))) == ["a.csv"]
 
 
 def test_a_request_that_sends_and_statements_are_named(project, diff, api):

@@ -78,7 +78,7 @@ def find_target(run: Run, routes: Routes, identities: Identities, step: BoundSte
     if is_standard(step, "write"):
         with suppress(UsageError, UnknownUntilRun):  # a mode that depends on a result may differ from run to run
             target.options = _write_options(run, step, items)
-            target.own_keeper = mark_keeper(location, target.options)
+            target.own_keeper = mark_keeper(location, target.options, may_recover=run.host.moves_marks)
     elif is_standard(step, "insert") or is_execute(step):
         target.filled = _filled_by(routes, step, location) if is_execute(step) else ()
         target.own_keeper = mark_keeper(location, WriteOptions(mode="append"), target.filled)
