@@ -32,6 +32,7 @@ _MODES = "STRICT_ALL_TABLES,NO_AUTO_VALUE_ON_ZERO,NO_ENGINE_SUBSTITUTION"
 _KEY_BYTES, _OTHER_KEY_BYTES = 3072, 32  # InnoDB's limit, and at most what a column takes that is no text
 _STATEMENT_BYTES = 1 << 20
 _DENIED = (1044, 1142)  # the server's error numbers
+_COPY = "pipecfg_copy_"  # starts the name of a table that is to take another's place
 _CHARSET = r"( CHARACTER SET \w+)?( COLLATE \w+)?"
 _OWN_TABLE = "table_name = %s and table_schema = coalesce(%s, database())"
 
@@ -57,7 +58,7 @@ class MySql(MySqlReader, TaggedTables):
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection)
         self._stand_ins: dict[str, str] | None = None  # within `replacing`, the copy that is to take a table's place
-        self._has_deleted = False
+        self._has_deleted, self._unalterable = False, set[str]()
 
     @classmethod
     @contextmanager
@@ -142,11 +143,16 @@ class MySql(MySqlReader, TaggedTables):
         """Add it without testing the rows, for which the server would copy the table.
 
         MariaDB drops a check without a column as soon as any column is dropped, so there two columns each get one.
+        It takes no check on most foreign keys, so integers, which may yet become one, come last.
         """
+        if table in self._unalterable:  # a second try, after the rows, would commit them although it is denied
+            return
         statement = f"alter table {table} add check ({condition}) /*!80016 not enforced */"
         if self._is_mariadb:
-            rows = self.execute(f"show columns from {table}").all()
-            uses = [f" or {self.quote(row.Field)} is null" for row in rows if "auto_increment" not in row.Extra]
+            linked = "".join(re.findall("FOREIGN KEY (.*) REFERENCES", self.definition(table)))
+            rows = sorted(self.execute(f"show columns from {table}").all(), key=lambda row: "int" in row.Type)
+            names = (self.quote(row.Field) for row in rows if not re.search("auto_increment|GENERATED", row.Extra))
+            uses = [f" or {name} is null" for name in names if name not in linked]
             checks = ", ".join(f"add check ({condition}{use})" for use in uses[:2] or [""])
             statement = f"set statement check_constraint_checks = 0 for alter table {table} {checks}"
         try:
@@ -154,6 +160,13 @@ class MySql(MySqlReader, TaggedTables):
         except DBAPIError as error:
             if not (error.orig and error.orig.args[0] in _DENIED):
                 raise
+            self._unalterable.add(table)
+
+    def tables_with(self, schema: str | None, text: str) -> Sequence[str]:
+        query = "select table_name from information_schema.table_constraints"
+        query += " natural join information_schema.check_constraints"
+        query += " where constraint_schema = coalesce(%s, database()) and instr(check_clause, %s)"
+        return [name for name in self.execute(query, schema, text).scalars() if not name.startswith(_COPY)]
 
     def column_types(self, table: str) -> dict[str, ColumnType]:
         checked = re.findall(r"json_valid\(.((?:[^`\"]|``)+).\)", self.definition(table))  # MariaDB's JSON is text
@@ -267,7 +280,8 @@ class MySql(MySqlReader, TaggedTables):
             *self._additions({column: changed[column] for column in changed if column not in old}),
         ]
         self._define(f"alter table {copy} {', '.join(changes)}")
-        self.copy_ids(table, copy)
+        if (tag := self.tag(table)) and tag[0] not in self.definition(copy):
+            self.add_check(copy, f"{tag[0]} <> ''")
         self._stand_ins[table] = copy
 
     def _spare_name(self, table: str) -> str:
@@ -322,7 +336,7 @@ class MySql(MySqlReader, TaggedTables):
 
 
 def _spare_prefix(name: str) -> str:
-    return f"pipecfg_copy_{xxh64_hexdigest(name.encode())}_"
+    return f"{_COPY}{xxh64_hexdigest(name.encode())}_"
 
 
 def _for_key(types: Mapping[str, str], key: Collection[str]) -> dict[str, str]:

@@ -132,6 +132,8 @@ class MySqlReader(Database):
 
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
         sample, test = value[0] if isinstance(value, list) else value, "in" if operator == "=" else operator
+        if "" in (value if isinstance(value, list) else [value]) and "EMPTY_STRING_IS_NULL" in self.modes:
+            return None
         if declared.name == "text":
             exact = f"cast(convert({column} using utf8mb4) as binary)"
             if isinstance(value, date) and operator == ">=":

@@ -65,7 +65,8 @@ def column_type(name: str) -> ColumnType:
     if base in _INTEGERS:
         return ColumnType(name, _INTEGERS[base]["unsigned" in name])
     if base == "decimal":
-        return ColumnType(name, decimal_type(name), scale=scale[0])
+        dtype, too_long = decimal_type(name), rf"^-?(0|[1-9]\d*)(\.\d{{0,{scale[0]}}})?$"
+        return ColumnType(name, dtype, scale=scale[0], literals=None if dtype else too_long)
     if base in ("float", "double"):  # with a scale, it rounds
         return (
             ColumnType(name, scale=scale[0]) if scale else ColumnType(name, FLOAT if base == "double" else pl.Float32())
@@ -99,7 +100,7 @@ def literals(name: str, values: pl.Series, *, has_escapes: bool) -> pl.Series:
     texts = _clock_times(values) if dtype == pl.Duration else to_sql_text(values)
     if dtype == TEXT:
         texts = texts.str.replace_many({"'": "''", **({"\\": "\\\\"} if has_escapes else {})})
-    return ("'" + texts + "'").fill_null("null")
+    return ("'" + texts + "'").replace("''", "x''").fill_null("null")  # under EMPTY_STRING_IS_NULL, `''` is null
 
 
 def _clock_times(intervals: pl.Series) -> pl.Series:

@@ -10,9 +10,12 @@ from polars.testing import assert_frame_equal
 from sqlalchemy import make_url
 
 from pipecfg import PipelineError, StepError
-from pipecfg.errors import CannotKeepMarks
+from pipecfg.databases.marks import Marks
+from pipecfg.errors import CannotKeepMarks, DataError
 from tests.databases.conftest import MySqlDb
 from tests.databases.test_marks import add, at, load
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("modes", ["", "?sql_mode=ANSI_QUOTES,NO_BACKSLASH_ESCAPES"])
@@ -105,9 +108,38 @@ def test_a_copy_of_a_table_has_marks_of_its_own(mysql):
     assert at(mysql, "u").read() == {}
     add(mysql, 1, None, "b" * 100_000, "u")
     assert (at(mysql).read(), at(mysql, "u").read()) == ({"m": "a"}, {"m": "b" * 100_000})
+    mysql.sql("rename table t to old")
+    assert (at(mysql, "old").read(), at(mysql, "u").read()) == ({"m": "a"}, {"m": "b" * 100_000})
+    mysql.sql("create table new like old")
+    with pytest.raises(DataError, match="'new' and 'old' both have the marks"):
+        at(mysql, "new").read()
 
 
-def test_a_role_is_told_what_to_have_run(mysql):
+def test_marks_leave_foreign_keys_and_computed_columns_alone(mysql):
+    link = "foreign key ({}) references p (id) on delete set null"
+    columns = f"today date as (curdate()), a char(1), b int, n int, x text, y text, {link.format('a')}"
+    mysql.sql("create table p (id char(1) primary key)", "create table q (id int primary key)")
+    mysql.sql(f"create table t ({columns})")
+    add(mysql, 1, None, "a")
+    mysql.sql(f"alter table t add {link.format('b').replace(' p ', ' q ')}", "alter table t drop x")
+    assert at(mysql).read() == {"m": "a"}
+
+
+def test_empty_text_is_not_null_in_any_mode(mysql):
+    mysql.url += "?sql_mode=EMPTY_STRING_IS_NULL"
+    mysql.write({"s": ["", "a", None]})
+    assert mysql.run([{"read": {"database": "${db}", "table": "t"}}, {"filter": "s >= ''"}]).rows() == [("",), ("a",)]
+
+
+def test_a_number_of_over_38_digits_can_be_written_back(mysql):
+    mysql.sql("create table t (n decimal(65,30))", "insert into t values (123456789012.5)")
+    mysql.write(mysql.read(), mode="append")
+    with pytest.raises(StepError, match="cannot hold"):
+        mysql.write({"n": [f"0.{'1' * 31}"]}, mode="append")
+    assert mysql.sql("select n from t") == [(Decimal("123456789012.5"),)] * 2
+
+
+def test_a_role_is_told_what_to_have_run(mysql, monkeypatch):
     user = f"clerk_{uuid4().hex[:8]}"
     clerk = MySqlDb(mysql.project, make_url(mysql.url).set(username=user, password="sesame").render_as_string(False))
     mysql.sql("create table t (n int)", f"create user {user} identified by 'sesame'")
@@ -117,6 +149,11 @@ def test_a_role_is_told_what_to_have_run(mysql):
             at(clerk).read()
         mysql.sql(*re.search("once: (.*); (.*)", str(caught.value)).groups())
         assert [load(clerk, ids, mode="append") for ids in ([1], [1, 2])] == [[1], [2]]
+        mysql.sql("delete from pipecfg_marks")
+        with monkeypatch.context() as patch, pytest.raises(StepError):
+            patch.setattr(Marks, "put", None)
+            load(clerk, [3], mode="append")
+        assert mysql.sql("select n from t") == []
     finally:
         mysql.sql(f"drop user {user}")
 
