@@ -273,16 +273,15 @@ class Rehearsal(StandIns):
 
     def _from_server(self, source: Location, arguments: Arguments) -> Any:
         """Return the rows of a table or a query, or None if the server has them as they would be."""
-        from pipecfg.preview.server_tables import run_query
-
-        places = [table.location for table in list(self._tables.values()) if table.location.overlaps(source)]
-        tables = [table for place in places if (table := self.table_at(place)) and table.columns]
-        if not tables:
+        if source.table is not None and (table := self.table_at(source)) and table.columns:
+            return as_table(table.rows)
+        places = [table.location for table in list(self._tables.values()) if table.location.identity == source.identity]
+        if not (tables := [table for place in places if (table := self.table_at(place)) and table.columns]):
             return None
-        if source.table is not None:
-            return as_table(next((table for table in tables if table is self.table_at(source)), tables[0]).rows)
-        rows = run_query(source, arguments["query"], tables)
-        return LazyTable(lambda: Scan(rows))
+        from pipecfg.preview.server_queries import run_query
+
+        rows = run_query(source, arguments.get("query"), tables)
+        return None if rows is None else LazyTable(lambda: Scan(rows))
 
 
 def _is_standard(strategy: Strategy) -> bool:

@@ -1,7 +1,6 @@
 """A table on a database server as it would be after a rehearsal's writes. The server is only read."""
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -13,21 +12,18 @@ from sqlalchemy import inspect
 from pipecfg.column import EMPTY, TEXT, Columns
 from pipecfg.databases.column_types import ColumnType, canonical_type
 from pipecfg.databases.database import database_label
-from pipecfg.databases.read import fetch, read_database
+from pipecfg.databases.read import read_database
 from pipecfg.databases.writable import writable_transaction
 from pipecfg.errors import DataError
 from pipecfg.formats.options import WriteOptions
-from pipecfg.protocols import Sql
 from pipecfg.storage.locations import Location
 from pipecfg.strategies.comparing import Comparison, places_among, shared_names
-from pipecfg.tables.source_sink import Sink, Source
+from pipecfg.tables.source_sink import Sink
 from pipecfg.tables.table import LazyTable
 from pipecfg.write.change import Change, effect_of, has_nothing_to_add, plan_change
 from pipecfg.write.columns import is_untyped
-from pipecfg.write.database_table import DatabaseTable, column_batches
+from pipecfg.write.database_table import DatabaseTable
 from pipecfg.write.description import Selection, TargetTable, cast_exactly, comparable, gathered
-
-_WITH = re.compile(r"(?>\s|--[^\n]*|/\*.*?\*/)*with(\s+recursive)?\b", re.IGNORECASE | re.DOTALL)
 
 
 class ServerTable(TargetTable):
@@ -196,28 +192,3 @@ def primary_key(table: Location) -> list[str]:
     with writable_transaction(table.text, table.folder, writes=False) as database:
         schema, name = database.split_name(str(table.table))
         return inspect(database.connection).get_pk_constraint(name, schema)["constrained_columns"]
-
-
-def run_query(source: Location, query: Sql, tables: Sequence[ServerTable]) -> Source:
-    """Have the server run a query in which these tables' names stand for temporary ones, and roll all of it back."""
-    with writable_transaction(source.text, source.folder) as database:
-        pieces, definitions = list(query.pieces), []
-        for number, table in enumerate(tables):
-            temporary, (schema, name) = f"pipecfg_preview_{number}", database.split_name(str(table.location.table))
-            declared, own = table.columns or {}, table.rows.schema
-            types = (f"{database.quote(n)} {declared[n].name or database.sql_type(n, own[n])}" for n in own)
-            database.execute(f"create temporary table {temporary} ({', '.join(types)})")
-            database.bulk_insert(temporary, table.rows.columns, column_batches(table.rows.lazy()))
-            alias = database.quote(name)
-            definitions.append(f"{alias} as (select * from {temporary})")
-            schema = schema or database.connection.dialect.default_schema_name or ""
-            qualified = rf"""(?<![\w.])["`]?{re.escape(schema)}["`]?\.["`]?{re.escape(name)}["`]?(?!\w)"""
-            pieces = [re.sub(qualified, alias.replace("\\", r"\\"), piece, flags=re.IGNORECASE) for piece in pieces]
-        # As for any `read`. A rollback would not undo a `nextval`, nor spare others the wait for a lock.
-        database.execute(f"{'start' if database.commits_definitions else 'set'} transaction read only")
-        head = _WITH.match(pieces[0])
-        start, rest = (head[0], f",{pieces[0][head.end() :]}") if head else ("with", f"\n{pieces[0]}")
-        pieces[0] = f"{start} {', '.join(definitions)}{rest}"
-        rows = fetch(database, database_label(source.text), Sql(tuple(pieces), query.values))
-        database.connection.rollback()
-    return rows

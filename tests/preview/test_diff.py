@@ -202,6 +202,35 @@ def test_a_query_after_a_write_may_only_read(project, request, diff, kind):
     assert server.sql(f"select {ticket}")[0][0] == 1
 
 
+@pytest.mark.parametrize("kind", ["postgres", pytest.param("mysql", marks=pytest.mark.slow)])
+def test_reads_on_a_server_give_what_they_do_in_the_run(project, request, kind):
+    server = request.getfixturevalue(kind)
+    server.sql("create table orders (id bigint, item varchar(9))")
+    server.sql("create view teas as select orders.id from orders where item like 't%' or item = 'tea'")
+    server.sql("create view few as select id from teas where id < 3")
+    schema = server.sql("select current_schema()" if kind == "postgres" else "select database()")[0][0]
+    reads = [
+        {"table": "few"},
+        {"table": f"{schema}.orders"},
+        {"query": f"select {schema}.orders.id from {schema}.orders where '{schema}.orders' like '%.orders';"},
+        {"query": 'select o.id from "${name}" o join teas on teas.id = o.id where o.id > ${least}'},
+        {"query": "with orders as (select * from orders where id > 1) select * from orders"},
+        {"query": "select 1 as one where 2 in (select id from orders) and (select max(id) from orders) = 3"},
+    ]
+    jobs = [[{"read": "in.csv"}, {"select": ["id", "item"]}, {"write": {"table": "orders", "mode": "append"}}]]
+    if kind == "postgres":
+        jobs += [[{"use": {"value": [{"id": 7}]}}, {"write": {"table": "raw.orders"}}]]
+        reads += [{"table": "orders"}, {"query": "select id from orders union all select orders.id from raw.orders"}]
+    for job in jobs:
+        job[-1]["write"]["database"] = server.url
+    jobs += [[{"read": {"database": server.url, **read}}] for read in reads]
+    pipeline = [{f"job{number}": steps} for number, steps in enumerate(jobs)]
+    pc = project.context(json.dumps({"environment": {"name": "orders", "least": 1}, "pipeline": pipeline}))
+    foreseen = {step.job: step.rows for step in pc.trace()}
+    assert foreseen == {job: len(rows) for job, rows in pc.execute().items()}
+    assert all(foreseen.values())
+
+
 @pytest.mark.slow
 def test_a_query_on_a_copy_finds_the_projects_files(project, diff, monkeypatch):
     monkeypatch.chdir("/")
