@@ -7,9 +7,8 @@ from typing import Annotated, Any, Literal, Required, TypedDict
 
 from pipecfg.column import Columns, find_column, parse_type
 from pipecfg.errors import UsageError
-from pipecfg.expressions.tree import Column, is_volatile
 from pipecfg.protocols import Sql, Validator
-from pipecfg.tables.plan import Aggregate, Filter, Plan, Query, Select, ancestry
+from pipecfg.tables.plan import Plan, ancestry, is_random
 from pipecfg.tables.table import LazyTable
 
 
@@ -74,15 +73,9 @@ def computed_once(table: LazyTable) -> LazyTable:
     """Have the rows held if the step's SQL is random, so that everything that uses them gets the same."""
     before = {parent.plan for parent in table.parents}
     own = ancestry([table.plan], lambda plan: (parent for parent in plan.parents if parent not in before))
-    if any(map(_is_volatile, own)):
+    if any(map(is_random, own)):
         table.schedule(keep=None)
     return table
-
-
-def _is_volatile(plan: Plan) -> bool:
-    if isinstance(plan, Select | Aggregate):
-        return any(is_volatile(value) for value in plan.outputs.values() if not isinstance(value, Column))
-    return is_volatile(plan.condition) if isinstance(plan, Filter) else isinstance(plan, Query) and bool(plan.volatile)
 
 
 ChartKind = Literal["line", "bar", "scatter", "hist"]

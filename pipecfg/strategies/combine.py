@@ -142,9 +142,9 @@ def union(input: LazyTable | None, tables: list[LazyTable]) -> LazyTable:
 
 
 def _stored_tables(query: Sql) -> set[str]:
-    from pipecfg.sql.query.statement import Statement
+    from pipecfg.sql.query.statement import parse_statement
 
-    return {name for name in Statement(query).tables if name.casefold() != "input"}
+    return {name for name in parse_statement(query).tables if name.casefold() != "input"}
 
 
 def _results_named(arguments: Mapping[str, Any]) -> set[str]:
@@ -170,9 +170,9 @@ def sql(
         group by name
     """
     from pipecfg.sql.query.planner import one_row
-    from pipecfg.sql.query.statement import Statement
+    from pipecfg.sql.query.statement import parse_statement
 
-    statement = Statement(query)
+    statement = parse_statement(query)
     tables = {}
     for name in statement.tables:
         with about("query"):

@@ -12,7 +12,7 @@ from typing import TypeVar
 import polars as pl
 
 from pipecfg.column import Columns, mixed_type, require_one_spelling
-from pipecfg.expressions.tree import Column, Expression, Literal, Volatile
+from pipecfg.expressions.tree import Column, Expression, Literal, Volatile, is_volatile
 from pipecfg.protocols import StrategyContext, current_step
 from pipecfg.spec.model import StepSpec
 from pipecfg.tables.source_sink import Source
@@ -272,6 +272,13 @@ def ancestry(roots: Iterable[Node], parents: Callable[[Node], Iterable[Node]]) -
 def to_compute(*plans: Plan) -> list[Plan]:
     """Return the operations that have to run for these plans."""
     return list(ancestry(plans, lambda plan: plan.parents if plan.materialized is None and not plan.held else ()))
+
+
+def is_random(plan: Plan) -> bool:
+    """Return whether the operation may give other values each time, as with `random()`."""
+    if isinstance(plan, Select | Aggregate):
+        return any(is_volatile(value) for value in plan.outputs.values() if not isinstance(value, Column))
+    return is_volatile(plan.condition) if isinstance(plan, Filter) else isinstance(plan, Query) and bool(plan.volatile)
 
 
 def spare_name(name: str, *tables: Container[str]) -> str:

@@ -30,6 +30,7 @@ from pipecfg.tables.plan import (
     RangeJoin,
     Scan,
     Select,
+    is_random,
     to_compute,
 )
 from pipecfg.tables.source_sink import SchemaChanged, SourceError
@@ -92,6 +93,9 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
     plans = to_compute(*roots)
     consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
+    # A range join computes its tables beforehand. What the rest shares with them must not come out differently there.
+    beforehand = to_compute(*(plan for plan in plans if isinstance(plan, RangeJoin)))
+    held = {plan for plan in beforehand if isinstance(plan, Aggregate) or is_random(plan)}  # a sum's last digits vary
     rows: dict[Plan, PolarsFrame] = {}
     weights: dict[Plan, int] = {}
     for plan in plans:
@@ -107,7 +111,7 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
-        if weights[plan] > MAX_WEIGHT:
+        if weights[plan] > MAX_WEIGHT or plan in held:
             frame, weights[plan] = frame.collect().lazy(), 1
         elif consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar):
             frame = _cache(frame)

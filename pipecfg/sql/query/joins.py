@@ -6,19 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from pipecfg.column import EMPTY, FLOAT, INTEGER, TEXT
-from pipecfg.expressions.functions import call, row_number_over
+from pipecfg.column import EMPTY, INTEGER, TEXT
+from pipecfg.expressions.functions import aggregate_call, call, row_number_over
 from pipecfg.expressions.signatures import MIRRORED
-from pipecfg.expressions.tree import (
-    Call,
-    Column,
-    Expression,
-    SortKey,
-    children,
-    referenced_columns,
-    walk,
-    with_children,
-)
+from pipecfg.expressions.tree import Call, Column, Expression, SortKey, Window, referenced_columns, walk, with_children
 from pipecfg.tables.combining import shared_type, stacked, widen
 from pipecfg.tables.plan import Aggregate, Distinct, Filter, How, Join, Plan, RangeJoin, Select
 
@@ -132,16 +123,17 @@ def _is_semi_join(condition: Expression) -> bool:
     return isinstance(condition, SubqueryCall) and condition.semi_join is not None
 
 
+def _looks_up_columns(test: Expression, plan: Plan) -> bool:
+    """Return whether this is an IN of the plan's own columns. A formula could fail in rows that a join drops."""
+    return isinstance(test, SubqueryCall) and _is_semi_join(test) and set(test.arguments) <= set(plan.kept().values())
+
+
 def inner_join(state: QueryState, sources: Sequence[Plan], conditions: Sequence[Expression]) -> Plan:
     """Join all the sources. A table that an equality connects is always joined before one that none does."""
     remaining = list(conditions)
 
     def push_filters(plan: Plan) -> Plan:
-        ready = [
-            test
-            for test in remaining
-            if all(_can_evaluate(part, plan) for part in (children(test) if _is_semi_join(test) else [test]))
-        ]
+        ready = [test for test in remaining if _can_evaluate(test, plan) or _looks_up_columns(test, plan)]
         remaining[:] = [predicate for predicate in remaining if predicate not in ready]
         return apply_filters(state, plan, ready)
 
@@ -310,11 +302,14 @@ def decorrelate(state: QueryState, plan: Plan, values: Sequence[Expression]) -> 
 def _domain(state: QueryState, plan: Plan, correlated: dict[str, Column]) -> tuple[Plan, Domain | None]:
     if not correlated:
         return plan, None
-    # A float's copy forgets how it was written, since 2.4 and 2.40 are one value here, and not two codes.
-    floats = {name: state.unique_name(name) for name, column in correlated.items() if column.type == FLOAT}
-    copies = {copy: Column(FLOAT, correlated[name].name) for name, copy in floats.items()}
-    outer_copies = {state.unique_name(copy): column for copy, column in copies.items()}
-    plan = Select(plan, plan.kept() | outer_copies) if copies else plan
-    others = {name: column for name, column in correlated.items() if name not in floats}
-    rows = Distinct(Select(plan, correlated | copies), [*others, *copies])
-    return plan, Domain(rows, list(map(rows.column, rows.keys)), [*others.values(), *map(plan.column, outer_copies)])
+    if not any(column.type.is_float() for column in correlated.values()):
+        rows = Distinct(Select(plan, correlated), list(correlated))
+        return plan, Domain(rows, list(map(rows.column, correlated)), list(correlated.values()))
+    # A sum's last digits may differ each time that it is computed, so floats go by the number of their first row.
+    plan, [row] = state.add_columns(plan, [row_number_over(())])
+    plan, [first] = state.add_columns(
+        plan, [Window(INTEGER, aggregate_call("min", [row], "min"), tuple(correlated.values()))]
+    )
+    key = state.unique_name("combination")
+    firsts = Select(Filter(plan, call("=", row, first)), {key: first, **correlated})
+    return plan, Domain(firsts, [firsts.column(key)], [first])

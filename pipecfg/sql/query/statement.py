@@ -1,6 +1,7 @@
 """The query of a `sql` step. pipecfg plans it where it can, and else leaves all of it to DuckDB."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 from sqlglot import exp
@@ -24,20 +25,20 @@ class Planned(NamedTuple):
 class Statement:
     def __init__(self, sql: Sql) -> None:
         self._sql = sql
-        self._query: exp.Expr | Unsupported
+        self._query: exp.Expr | str  # or why the planner cannot take it
         try:
             self._query = parse_query(sql)
             self.tables, self.has_star = table_names(self._query), has_star(self._query)
         except Unsupported as cause:
-            self._query, parsed = cause, self._parse_for_duckdb(cause)
+            self._query, parsed = str(cause), self._parse_for_duckdb(cause)
             self.tables = parsed.tables
             self.has_star = any(node.get("class") == "STAR" for node in parsed.nodes())
 
     def plan(self, tables: Mapping[str, Plan], *, lenient: bool) -> Planned:
         """Plan the query. `lenient` means that a table is open: it may have columns that are not known yet."""
         cause: UsageError
-        if isinstance(self._query, Unsupported):
-            cause = UnknownSyntax(str(self._query))
+        if isinstance(self._query, str):
+            cause = UnknownSyntax(self._query)
         else:
             refuse_unquoted_names(self._query, {name for table in tables.values() for name in table.columns})
             planner = Planner(tables, lenient=lenient)
@@ -61,3 +62,11 @@ class Statement:
             return parse_as_duckdb(for_duckdb(self._sql))
         except BrokenSyntax as error:
             raise (error if isinstance(cause, UnknownSyntax) else UsageError(str(cause), cause.near)) from None
+
+
+_remembered = lru_cache(maxsize=64)(Statement)
+
+
+def parse_statement(sql: Sql) -> Statement:
+    """Return the statement. A run asks for it several times, so one without `${}` values is parsed only once."""
+    return Statement(sql) if sql.values else _remembered(sql)

@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 
 from pipecfg.protocols import Sql
+from pipecfg.sql.query import statement
 from pipecfg.sql.query.planner import Planner
 from pipecfg.sql.query.syntax import parse_query
 from pipecfg.tables.plan import InMemory, Join, RangeJoin, to_compute
@@ -114,6 +115,37 @@ def test_a_subquery_is_correlated_by_any_value(values, project):
     query = """select id, (select count(*) from t as o where o.x is not distinct from t.x) as alike,
         id in (select id from t as o where o.x is not distinct from t.x and id > 1) as found from t"""
     compare(project, " ".join(query.split()), {"t": pl.DataFrame({"id": range(6), "x": values})})
+
+
+@pytest.mark.parametrize(
+    "test", ["exists (from u where w < spread)", "(select count(*) from u where w between -total and total) = 1"]
+)
+def test_a_subquery_is_correlated_by_sums_whose_last_digits_vary(test, project):
+    draw = Random(1)
+    rows = pl.DataFrame({"k": draw.choices(range(50), k=200_000), "f": [draw.random() for _ in range(200_000)]})
+    rows.write_parquet(project.folder / "t.parquet", row_group_size=5_000)
+    query = f"select count(*) as n from (select sum(f) as total, stddev(f) as spread from t group by k) where {test}"
+    stored = {"t": "read: t.parquet"} | saved(project, {"u": pl.DataFrame({"w": [0.0, 1e12]})})
+    assert project.json(config(query, stored)) == [{"n": 50}]
+
+
+@pytest.mark.parametrize("value", ["random() * 10", "(random() * 10)::int"])
+def test_a_subquery_sees_the_random_value_that_its_row_has(value, project):
+    query = f"select r, exists (from u where w < r) as found from (select {value} as r from t)"
+    rows = project.json(config(query, saved(project, {"t": pl.DataFrame({"id": range(99)}), "u": SMALL["u"]})))
+    assert [row["found"] for row in rows] == [row["r"] > 5 for row in rows] and len(rows) == 99
+
+
+def test_a_value_for_in_is_not_computed_for_rows_that_a_join_drops(project):
+    tables = {"t": pl.DataFrame({"k": [1, 9], "s": ["5", "x"]}), "u": SMALL["u"]}
+    query = "select distinct s from t join u using (k) where cast(s as int) in (select w from u)"
+    assert project.json(config(query, saved(project, tables))) == [{"s": "5"}]
+
+
+def test_a_query_is_parsed_once(project, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(statement, "parse_query", lambda sql: parsed.append(sql) or parse_query(sql))
+    assert project.json("- sql: select 7 as parsed_once") == [{"parsed_once": 7}] and len(parsed) == 1
 
 
 def test_a_subquery_compares_numbers_that_are_spelt_in_two_ways(project):

@@ -85,6 +85,7 @@ def answers(project, monkeypatch):
         planned = answer(query, stored, then)
         with monkeypatch.context() as patch:
             patch.setattr(statement, "parse_query", leave_to_duckdb)
+            patch.setattr(statement, "_remembered", statement.Statement)
             return planned, answer(query, stored, then)
 
     return both
