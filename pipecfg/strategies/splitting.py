@@ -1,6 +1,8 @@
 """`write`'s `split_by`: a file for each value, under a safe name, all or nothing."""
 
+import glob
 import io
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -31,6 +33,7 @@ from pipecfg.tables.actions import Materialize, flush_with
 from pipecfg.tables.combining import shared_type, widen
 from pipecfg.tables.plan import Plan, Select
 from pipecfg.tables.table import LazyTable, to_table
+from pipecfg.text import counting
 from pipecfg.write.change import effect_of, exists_error
 from pipecfg.write.file_sink import FileSink
 from pipecfg.write.single_file import check_sheets
@@ -67,16 +70,25 @@ def write_split(context: StrategyContext, path: Location, split_by: Names, specs
     if context.checking:
         return
     files = _split(path, specs, keys, {name: table for name, (table, _) in laid_out.items()})
-    if not files:
-        context.note(f"there are no rows, so no file is written for {path}")
-        return
     layouts = {name: layout(table.columns) for name, (table, layout) in laid_out.items()}
-    contents = {file.location: _content(file, layouts, options) for file in files}
-    raise_if_late()
-    with waited_for(context):
-        _put(path, contents, options)
+    if contents := {file.location: _content(file, layouts, options) for file in files}:
+        raise_if_late()
+        with waited_for(context):
+            _put(path, contents, options)
+    else:
+        context.note(f"there are no rows, so no file is written for {path}")
     for file in files:
         context.wrote(str(file.location), sum(rows.height for rows in file.rows.values()))
+    if path.is_local and (others := _other_files(path, contents)):
+        shown = ", ".join(others[:5]) + (", …" if others[5:] else "")
+        context.note(f"{path} also fits {counting(len(others), 'file')} that this step did not write: {shown}")
+
+
+def _other_files(path: Location, written: Iterable[Location]) -> list[str]:
+    """Return the files that could pass for this split's, such as an earlier run's for a value that is gone."""
+    pattern = "*".join(map(glob.escape, FIELD.split(os.path.expanduser(path.local_text))[::2]))
+    own = {location.path for location in written}
+    return sorted(name for name in glob.glob(pattern, root_dir=path.folder) if path.folder / name not in own)
 
 
 def ordinary_writes(input: Any, arguments: Mapping[str, Any]) -> list[tuple[Any, dict[str, Any]]]:
@@ -158,10 +170,19 @@ def _split(
             raise DataError(
                 f"two sets of values would both be written to {replace(path, text=text)}; put a / between them"
             )
-        rows = {sheet: frame[found.get(sheet, slice(0))] if sheet in keys else frame for sheet, frame in frames.items()}
+        rows = frames | {sheet: _with_own_labels(frames[sheet][found.get(sheet, slice(0))]) for sheet in keys}
         shown = {name: NO_VALUE if value is None else value for name, value in by_name.items()}
         files[_folded(text)] = SplitFile(replace(path, text=text).authorized(), shown, rows)
     return list(files.values())
+
+
+def _with_own_labels(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drop the categories that only other files' rows have, since Parquet lists them all with a column's type."""
+    return rows.with_columns(
+        column.cast(TEXT).cast(pl.Enum(column.drop_nulls().unique().sort().cast(TEXT)))
+        for column in rows
+        if column.dtype == pl.Enum
+    )
 
 
 def _filled(values: Mapping[str, str], field: re.Match[str]) -> str:

@@ -2,6 +2,7 @@ import json
 import os
 
 import openpyxl
+import polars as pl
 import pytest
 
 from pipecfg.security.confinement import Confinement, confined
@@ -69,6 +70,20 @@ def test_awkward_values_get_files_of_their_own_inside_the_folder(project):
     assert {"IT/rows.jsonl", "a-b/rows.jsonl", "CON-/rows.jsonl"} < set(files(project))
     assert sorted(project.result("- read: out/*/rows.jsonl")["n"]) == list(range(len(values)))
     assert safe_names(values) == safe_names(reversed(values))
+
+
+def test_a_file_does_not_list_the_categories_of_other_files(project):
+    names = pl.Series(["Ann", "Secret", "Cy", None], dtype=pl.Enum(["Cy", "Secret", "Ann"]))
+    pl.DataFrame({"team": ["IT", "HR", "IT", "Ops"], "name": names}).write_parquet(project.folder / "in.parquet")
+    project.result(SPLIT.replace(".csv", ".parquet"))
+    assert pl.read_parquet_schema(project.folder / "out/IT.parquet")["name"] == pl.Enum(["Cy", "Ann"])
+    assert [row["name"] for row in project.json("- read: out/*.parquet")] == ["Secret", "Ann", "Cy", None]
+
+
+def test_the_file_of_a_value_that_is_gone_is_named(project):
+    assert "did not write" not in project.command("run", SPLIT).stderr
+    project.write("in.csv", "team,name\nIT,Bo\n")
+    assert "1 file that this step did not write: out/HR - People.csv\n" in project.command("run", SPLIT).stderr
 
 
 def test_several_columns(project):
