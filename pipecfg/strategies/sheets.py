@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import polars as pl
+
 from pipecfg.column import EMPTY, TEXT, Columns, find_column, reading_of, type_name
 from pipecfg.errors import ColumnTypeError, UsageError
 from pipecfg.expressions.tree import Call, Column, Expression, walk
@@ -68,8 +70,13 @@ def _calculated(spec: SheetSpec, columns: Columns) -> list[str]:
     charted = [name for chart in _charts(spec) for name in measures(chart, columns)]
     calls = (part for test in _highlights(spec, columns).values() for part in walk(test) if isinstance(part, Call))
     by_value = (part.arguments[0] for part in calls if part.function == "read_text")
-    compared = [text.name for text in by_value if isinstance(text, Column)]
+    compared = [text.name for text in by_value if isinstance(text, Column) and not _is_code(text.type)]
     return formatted + charted + compared + _totals(spec, columns)
+
+
+def _is_code(dtype: pl.DataType) -> bool:
+    """Return whether this is text such as `007`, which a highlight must not turn into a number."""
+    return (reading := reading_of(dtype)) is not None and reading.dtype.is_integer() and not reading.unit
 
 
 def _totals(spec: SheetSpec, columns: Columns) -> list[str]:

@@ -62,7 +62,9 @@ def _is(outcome: bool, condition: Expression, cells: Cells) -> str:
         return "FALSE"
     guards = [_has_value(part, cells) for part in parts if isinstance(part, Column)]
     test = _value(condition, cells)
-    return f"AND({','.join([*dict.fromkeys(guards), test if outcome else f'NOT({test})'])})"
+    formula = f"AND({','.join([*dict.fromkeys(guards), test if outcome else f'NOT({test})'])})"
+    # A division by an empty cell is an error, which would spread through an OR.
+    return f"IFERROR({formula},FALSE)" if "/" in test else formula
 
 
 def _has_value(column: Column, cells: Cells) -> str:
@@ -82,6 +84,8 @@ def _value(expression: Expression, cells: Cells) -> str:
             return _value(inner, cells)
         case Call(function="cast", arguments=(inner,)) if expression.type == DATE and inner.type.is_temporal():
             return f"INT({_value(inner, cells)})"
+        case Call(function="read_text", arguments=(Column(name=name), *_)):
+            raise _refusal(f"the value of '{name}', which its cells hold as text")
         case Call(function="like" | "ilike", arguments=(text, Literal(value=str(pattern)))):
             if found := re.fullmatch("(%?)([^%_]+)(%?)", pattern):
                 sides: tuple[Expression, ...] = text, Literal(TEXT, found[2])

@@ -80,6 +80,17 @@ def test_a_highlight_is_a_conditional_format_also_in_an_old_workbook(project, wr
     assert book["Pay"]["D5"].value == 2 and rules(book["Sheet"])["A1"].dxf.fill.bgColor.rgb == "FF0000FF"
 
 
+def test_a_highlight_does_not_turn_codes_into_numbers(project):
+    project.write("in.csv", "zip\n00123\n09999\n")
+    [(_, message)] = project.faults("- read: in.csv\n- write: {path: o.xlsx, highlight: {zip: zip > 500}}")
+    assert "the value of 'zip', which its cells hold as text; `derive`" in message
+
+
+def test_a_division_by_an_empty_cell_spoils_no_other_test(write):
+    [formula] = rules(write("highlight: {id: pay / bonus > 9 or id = 3}").active)["A2:A5"].formula
+    assert formula.startswith("OR(IFERROR(AND(ISNUMBER($C2),ISNUMBER($D2),")
+
+
 def test_a_value_in_a_condition_stays_text(project):
     config = """
         environment: {who: "a'\\")+1"}
