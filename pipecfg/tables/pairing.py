@@ -150,7 +150,7 @@ def _comparable(rows: pl.DataFrame, within: Sequence[Tolerance], similar: Sequen
     """Return the rows that have a value in each column, with their numbers from 1."""
     rows = rows.with_columns(*(_words(test.column) for test in similar), row=pl.int_range(1, pl.len() + 1))
     finite = (pl.col(test.column).is_finite() for test in within if rows[test.column].dtype.is_float())
-    return rows.drop_nulls().filter(True, *finite)
+    return rows.drop_nulls().drop_nans().filter(True, *finite)
 
 
 def _candidates(

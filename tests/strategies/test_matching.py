@@ -94,6 +94,11 @@ def test_money_is_read_by_value(project, criteria, cells):
     assert [(row["id"], row["match"]) for row in rows] == [(2, "both"), (1, "both")]
 
 
+def test_a_nan_is_no_key():
+    rows = pl.DataFrame({"key": [float("nan"), 1.0]})
+    assert pair_rows(rows, rows, ["key"], [], []).rows() == [(2, 2)]
+
+
 def test_a_type_that_shows_late_is_used(project, as_large):
     as_large()
     project.write("in.csv", "n,note\n" + "1,1\n" * 20 + "7.5,x\n")
