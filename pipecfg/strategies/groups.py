@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from pipecfg.column import EMPTY, FLOAT, INTEGER, TEXT, find_column, reading_of, type_name
+from pipecfg.column import DATE, EMPTY, FLOAT, INTEGER, TEXT, TIMESTAMP, find_column, reading_of, type_name
 from pipecfg.errors import ColumnTypeError, DataError, UsageError
 from pipecfg.expressions.coercion import by_value, cast
 from pipecfg.expressions.functions import aggregate_by_name, call, count_over, count_rows, row_number_over
@@ -13,7 +13,7 @@ from pipecfg.plugins import strategy
 from pipecfg.spec.scalars import as_text
 from pipecfg.strategies.arguments import Formula, Names, about, computed_once, find_columns, listed
 from pipecfg.strategies.columns import filled
-from pipecfg.tables.combining import joined, shared_type, widen
+from pipecfg.tables.combining import joined, shared_type, stacked, widen
 from pipecfg.tables.plan import (
     Aggregate,
     Explode,
@@ -302,14 +302,24 @@ def _quartiles(plan: Plan) -> Plan:
 
 def _commonest(plan: Plan) -> Plan:
     """Return each column's `commonest` values, as text such as `DE (12), FR (7)`."""
-    cells = _cells(plan, {at: value for at, value in enumerate(plan.kept().values()) if _has_text(value.type)}, TEXT)
-    rows: Plan = Aggregate(cells, ["at", "value"], {"rows": AggregateCall(INTEGER, "count", (cells.column("value"),))})
-    rows = Filter(rows, call(">", rows.column("rows"), Literal(INTEGER, 1)))
+    # Making text is slow, so these types are counted as they are.
+    kinds: dict[pl.DataType, dict[int, Expression]] = {TEXT: {}}
+    for at, value in enumerate(plan.kept().values()):
+        if _has_text(value.type):
+            kind = next((dtype for dtype in (INTEGER, FLOAT, DATE, TIMESTAMP) if dtype == value.type), TEXT)
+            kinds.setdefault(kind, {})[at] = value
+    rows = stacked([_repeated(_cells(plan, values, dtype)) for dtype, values in kinds.items()])
     rows = Sort(rows, [Order("rows", descending=True), Order("value")])
     rows = Select(rows, rows.kept() | {"rank": row_number_over([rows.column("at")])})
     rows = Filter(rows, call("<=", rows.column("rank"), Literal(INTEGER, _COMMONEST)))
     entry = call("concat", rows.column("value"), Literal(TEXT, " ("), rows.column("rows"), Literal(TEXT, ")"))
     return Aggregate(rows, ["at"], {"commonest": AggregateCall(TEXT, "string_agg", (entry, Literal(TEXT, ", ")))})
+
+
+def _repeated(cells: Plan) -> Plan:
+    rows: Plan = Aggregate(cells, ["at", "value"], {"rows": AggregateCall(INTEGER, "count", (cells.column("value"),))})
+    rows = Filter(rows, call(">", rows.column("rows"), Literal(INTEGER, 1)))
+    return Select(rows, rows.kept() | {"value": cast(rows.column("value"), TEXT)})
 
 
 def _why_text(dtype: pl.DataType) -> str | None:
