@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from datetime import UTC, datetime
-from threading import Lock, get_ident
+from threading import Lock, RLock, get_ident
 from typing import Any, Self, TextIO
 
 import click
@@ -24,6 +24,7 @@ from pipecfg.spec.model import JobSpec
 from pipecfg.text import counting, escape_unprintable, truncate
 
 SHOWN_JOBS = 10  # of those that are running
+_terminal = RLock()  # a line erases as many rows as the running jobs take, so their number must not change meanwhile
 
 
 @contextmanager
@@ -55,7 +56,8 @@ def log_to_stderr(
                 return
             job, kind = f"{place['job']}: " if "job" in place else "", f"{name}: " if level > logging.INFO else ""
             line = line.replace("\n", f"\n{job}") if names_jobs() else line
-            self.stream.write(f"{job}{kind}{line}\n")
+            with _terminal:
+                self.stream.write(f"{job}{kind}{line}\n")
 
         def __getattr__(self, name: str) -> Any:
             return getattr(self.stream, name)
@@ -87,7 +89,8 @@ def _say(line: str, level: str = "info", **fields: object) -> None:
     if write_record := getattr(stream, "write_record", None):
         write_record(level, line, **fields)
     else:
-        stream.write(f"{line}\n")
+        with _terminal:
+            stream.write(f"{line}\n")
 
 
 class ProgressReporter:
@@ -199,12 +202,15 @@ class ProgressReporter:
             return
         from rich.text import Text
 
-        self._running.pop(job, None) if self._places else self._running.clear()
-        self._running.update({job: step} if step else {})
-        running = list(self._running.items())
-        lines = [f"{job}: {step}" for job, step in sorted(running[-SHOWN_JOBS:], key=lambda pair: self._place(pair[0]))]
-        more = [f"and {len(running) - SHOWN_JOBS:,} more"] if len(running) > SHOWN_JOBS else []
-        self._spinner.update(Text("\n  ".join([*lines, *more])))
+        with _terminal:
+            self._running.pop(job, None) if self._places else self._running.clear()
+            self._running.update({job: step} if step else {})
+            jobs = sorted(self._running, key=self._place)
+            lines = [f"{name}: {self._running[name]}" for name in jobs[:SHOWN_JOBS]]
+            lines += [f"and {len(jobs) - SHOWN_JOBS:,} more"] if len(jobs) > SHOWN_JOBS else []
+            self._spinner.update(Text("\n  ".join(lines)))
+            if self._places:
+                self._spinner.console.print(end="")  # which draws it now
 
     def _print(self, line: str, level: str = "info", **fields: object) -> None:
         _say(self._mask(line), level, **fields)
