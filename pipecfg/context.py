@@ -276,7 +276,7 @@ class PipelineContext:
 
     def _execute(self, input: object, selection: Selection, resume: Resume, wait: Wait | None = None) -> View:
         self._reload()
-        self.host.run_load = partial(_run_load, repeat=resume == "repeat")
+        self.host.run_load = partial(_run_load, resume=resume)
         first = self._latest = self._new_run(wait)
         runs: list[Run] = []
 
@@ -308,17 +308,18 @@ class PipelineContext:
                 attempts().resume(input, selection, repeat=resume == "repeat")
                 return Results(results(), self.secrets)
             whole = prepare(input, selection)[1]
-            if has_loads and selection.jobs is not None and not whole.faults:
+            if has_loads and (resume or selection.jobs is not None) and not whole.faults:
                 from pipecfg.state.marks.routes import link_staging
 
                 link_staging(whole)
             pipeline = whole.select(selection)
             pipeline.raise_faults(*pipeline.missing_for_run)
+            is_recorded = self.host.keeps_state and self.history and self._queued_id is None and first.files
             if self.host.keeps_state and pipeline.incremental_steps:
-                attempts().load(first, whole, pipeline, input, resume == "repeat")
+                attempts().load(first, whole, pipeline, input, resume, selection if is_recorded else None)
             elif resume:
                 attempts().resume(input, selection, repeat=resume == "repeat")
-            elif self.host.keeps_state and self.history and self._queued_id is None and first.files:
+            elif is_recorded:
                 attempts().start(first, whole, selection, input)
             elif self.host.keeps_state and any(retried_steps(pipeline)):
                 attempts().start_unrecorded(first, whole, pipeline, input)
@@ -367,9 +368,9 @@ def _attempts(run: Run, *functions: Any) -> "Attempts":
 
 
 def _run_load(
-    run: Run, whole: CompiledPipeline, selected: CompiledPipeline, input: object, execute: Any, *, repeat: bool
+    run: Run, whole: CompiledPipeline, selected: CompiledPipeline, input: object, execute: Any, *, resume: Resume
 ) -> None:
-    _attempts(run, None, execute).load(run, whole, selected, input, repeat)
+    _attempts(run, None, execute).load(run, whole, selected, input, resume)
 
 
 def _is_yaml(text: str) -> bool:

@@ -26,6 +26,7 @@ class Table(ABC):
     """A table as steps hand it to one another: immutable, and not computed until something needs its rows."""
 
     computed: bool  # as far as anything has needed it
+    is_pending: bool  # pending work is to compute all its rows and columns
     open: bool  # its columns are not known, so it has any column that is asked for
     types_known: bool  # its columns have the types that the run will see
 

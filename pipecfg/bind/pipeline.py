@@ -87,6 +87,10 @@ class BoundJob(BoundStep):
         return {name for name in names if isinstance(name, str) and name != self.options.get("store")}
 
     @property
+    def may_stop(self) -> bool:
+        return any(step.may_run and step.strategy.traits.ends_run for step in self.steps)
+
+    @property
     def sees_store(self) -> bool:
         return any(step.binding and step.strategy.sees_store for step in self.steps)
 
@@ -152,6 +156,14 @@ class CompiledPipeline:
             return takewhile(job.name.__ne__, self.jobs) if job.sees_store else job.results_from
 
         return replace(self, jobs=self._with_upstream(names, looked_at))
+
+    def finishing(self, names: set[str]) -> "CompiledPipeline":
+        """As `remaining`, but the other jobs have no effects, if they can give their results without."""
+        if names >= self.jobs.keys():
+            return self
+        rest = self.remaining(names)
+        done = {name for name, job in rest.jobs.items() if name not in names and not any(self._needed_effects(job))}
+        return replace(rest, muted=self.muted | done)
 
     def _with_downstream(self, names: Iterable[str]) -> set[str]:
         found = set(names)

@@ -15,12 +15,13 @@ from functools import partial
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Protocol
+from weakref import WeakKeyDictionary
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.bind.values import is_computed, tables_in
 from pipecfg.errors import Outcome, StepError
 from pipecfg.protocols import Stop, Table, TimedOut
-from pipecfg.run.events import Event, JobsEvent, Listeners
+from pipecfg.run.events import Event, JobsEvent
 from pipecfg.run.options import replayable
 from pipecfg.run.state import Run, RunningStep, StepCall, call_outside_steps
 from pipecfg.run.steps import run_step
@@ -92,6 +93,10 @@ class _JobWork(PendingWork):
         if self.job.is_calling and (self.job.before or self.job.has_ended_badly):
             own, self.actions = [*self.actions, *more], []
             self.scheduler.compute(self.job.before, self.job, own)
+        elif len(more) == 1 and more[0].keeps_rows and not self.actions:  # which another job may be computing too
+            with self.scheduler.table_locks.setdefault(table := more[0].table, threading.RLock()):
+                if table.plan.materialized is None:
+                    super().flush(*more)
         else:
             super().flush(*more)
 
@@ -119,6 +124,7 @@ class Scheduler:
         self._is_halted = self.has_stopped = False
         self._lock = threading.RLock()
         self._changed, self._more_is_ready = threading.Condition(self._lock), threading.Event()
+        self.table_locks = WeakKeyDictionary[object, threading.RLock]()
 
     def _link(self, job: _Job) -> None:
         waits = job.waits
@@ -140,6 +146,7 @@ class Scheduler:
         """Run the jobs and store their results. Raise the failure of the first job that has one."""
         run, number = self._run, self._run.store.next_number()
         run.listeners.emit("before_jobs", JobsEvent(list(self._jobs)))
+        run.listeners.insert(0, turns := SimpleNamespace(before_step=self._await_turn))
         try:
             run_tasks(partial(self._next_task, input), run.limit.size or 1, run.limit, self._more_is_ready)
             self._compute_the_rest(self._unconfirmed, results=not self._is_halted)
@@ -148,6 +155,8 @@ class Scheduler:
         except BaseException:
             self._store_results(number)
             raise
+        finally:
+            run.listeners.remove(turns)
         self._store_results(number)
         if failures := self.failures():
             raise failures[0]
@@ -230,13 +239,12 @@ class Scheduler:
         own = replace(run, pending=pending, left_out={**run.left_out, **lost} if lost else run.left_out)
         with RunningStep(StepCall(own, job.bound, None)), self._lock:
             own.store = run.store.after([other.run.store for other in seen if other.run and not other.has_ended_badly])
-        if job.waits.turns:
-            own.listeners = Listeners([SimpleNamespace(before_step=partial(self._await_turn, job)), *run.listeners])
-            own.listeners.wait = run.listeners.wait
         return own
 
-    def _await_turn(self, job: _Job, event: Event) -> None:
-        earlier = self._named(job.waits.turns.get(event.spec.id, ()))
+    def _await_turn(self, event: Event) -> None:
+        job = self._by_step[event.spec.id]
+        if not (earlier := self._named(job.waits.turns.get(event.spec.id, ()))):
+            return
         with self._lock:
             while any(other.state is _State.STARTED or other.is_calling for other in earlier):
                 self._changed.wait(POLL)
@@ -288,6 +296,8 @@ class Scheduler:
             self._park_result(jobs[-1])  # so that it shares the pass
         self.compute(jobs)
         for job in reversed(jobs) if results else ():
+            for table in tables_in(job.output):
+                table.is_pending = False  # with a job that has failed, if at all
             if self._park_result(job):
                 self.compute([job])
 

@@ -1,19 +1,23 @@
 """What each job has to wait for, so that jobs side by side give the results that they give in order."""
 
 import dis
+import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise, product
+from os.path import basename
+from pathlib import Path, PurePath
 
 from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy, takes_context
 from pipecfg.protocols import StepContext
 from pipecfg.run.state import Run
-from pipecfg.spec.templates import ResourceReference
-from pipecfg.storage.locations import Location
+from pipecfg.spec.templates import ResourceReference, Template
+from pipecfg.storage.locations import Location, is_web
 
 _ADDING_MODES = ("append", "upsert", "history", "replace_partitions")
+_LONGEST_PATH = 1024
 _BESIDES_STORE = {*vars(StepContext), *StepContext.__annotations__} - {"store"}
 
 
@@ -32,7 +36,7 @@ def find_waits(pipeline: CompiledPipeline, run: Run) -> dict[str, Waits]:
     waits: dict[str, Waits] = {}
     of_loads = run.loads.dependencies() if run.loads else {}
     producers: dict[str, list[BoundJob]] = {}
-    users: dict[str, dict[str, bool]] = {}  # of each thing that takes one writer: whether each job writes to it
+    in_use = _InUse(pipeline)
     stopper: list[str] = []
     for job in pipeline.jobs.values():
         own = Waits(uses={*job.results_from, *_producers_used(job, producers)} & waits.keys())
@@ -46,13 +50,10 @@ def find_waits(pipeline: CompiledPipeline, run: Run) -> dict[str, Waits]:
         for name in job.runs_after & waits.keys() - own.needs:
             _follow(job, pipeline.jobs[name], own)
         for step in job.steps:
-            for thing, writes in _one_writer_things(step, pipeline):
-                earlier = users.setdefault(thing, {})
-                _take_turn(job, step, {name for name, wrote in earlier.items() if writes or wrote} - {job.name}, own)
-                earlier[job.name] = writes or earlier.get(job.name, False)
+            _take_turn(job, step, in_use.add(step) - {job.name}, own)
         for name in job.stores:
             producers.setdefault(name, []).append(job)
-        if any(step.may_run and step.strategy.traits.ends_run for step in job.steps):
+        if job.may_stop:
             stopper = [job.name]
         waits[job.name] = own
     return waits
@@ -68,14 +69,16 @@ def _selected(names: Iterable[str], pipeline: CompiledPipeline) -> set[str]:
 
 
 def _producers_used(job: BoundJob, producers: Mapping[str, list[BoundJob]]) -> Iterator[str]:
-    """Yield the jobs that may have given the names which a job uses. Rejects add up, and `when` may skip a `store`."""
+    """Yield the jobs that may have given the names which a job uses. Rejects add up, and a `store` may be skipped."""
     for place, step in enumerate((job, *job.steps)):
         for name in step.results:
             if place and _always_stores(job.steps[: place - 1], name):
                 continue
             for other in reversed(producers.get(name, [])):
                 yield other.name
-                if "when" not in other.options and _always_stores([other, *other.steps], name):
+                if other.options.keys().isdisjoint({"when", "on_failure"}) and _always_stores(
+                    [other, *other.steps], name
+                ):
                     break
 
 
@@ -131,11 +134,21 @@ def _take_turn(job: BoundJob, step: BoundStep | None, earlier: set[str], waits: 
         waits.turns.setdefault(step.spec.id, set()).update(earlier)
 
 
-def _touched(steps: Iterable[BoundStep]) -> Iterator[tuple[BoundStep, Location]]:
+def rewrites(job: BoundJob, steps: Iterable[BoundStep]) -> bool:
+    """Return whether a job does more than add rows to a place that these steps touch."""
+    pairs = product(_touched(job.steps), _touched(steps))
+    return any(ours.writes and not _only_adds(step) and ours.overlaps(theirs) for (step, ours), (_, theirs) in pairs)
+
+
+def _with_nested(steps: Iterable[BoundStep]) -> Iterator[BoundStep]:
     for step in steps:
-        yield from ((step, location) for location in step.touched)
+        yield step
         for pipeline in step.nested:
-            yield from _touched(pipeline.steps())
+            yield from _with_nested(pipeline.steps())
+
+
+def _touched(steps: Iterable[BoundStep]) -> Iterator[tuple[BoundStep, Location]]:
+    return ((step, location) for step in _with_nested(steps) for location in step.touched)
 
 
 def _only_adds(step: BoundStep) -> bool:
@@ -145,12 +158,80 @@ def _only_adds(step: BoundStep) -> bool:
     )
 
 
-def _one_writer_things(step: BoundStep, pipeline: CompiledPipeline) -> Iterator[tuple[str, bool]]:
-    """Yield the database files and the `properties` that a step uses, each with whether it may change them."""
-    yield from ((place.identity, place.writes) for _, place in _touched([step]) if is_database_file(place))
-    if resources := pipeline.config.resources:
-        names = (found.path for found in step.spec.placeholders() if isinstance(found, ResourceReference))
-        yield from ((name, True) for name in names if name in resources and resources[name].name == "properties")
+class _InUse:
+    """What steps take turns at, though no job depends on another for it.
+
+    That is a database file, a declared resource that a function may change, and any place that a function names.
+    """
+
+    def __init__(self, pipeline: CompiledPipeline) -> None:
+        self._folder, self._resources = pipeline.config.folder, pipeline.config.resources
+        self._users: dict[str, dict[str, bool]] = {}  # of each file and resource: whether each job may change it
+        self._places: dict[Location, set[str]] = {}  # the jobs that surely use each
+        self._mentions: dict[Location, set[str]] = {}  # those whose functions have a text that may be its name
+
+    def add(self, step: BoundStep) -> set[str]:
+        """Note what a step uses, and return the jobs that have to have had their turn before it."""
+        job, earlier = step.spec.job, set[str]()
+        given = [value for inner in _with_nested([step]) for value in _given_to_function(inner)]
+        for thing, changes in self._things(step, {value for value in given if isinstance(value, str)}):
+            users = self._users.setdefault(thing, {})
+            earlier.update(name for name, changed in users.items() if changes or changed)
+            users[job] = changes or users.get(job, False)
+        places = [place for _, place in _touched([step])]
+        paths = [Location(str(value), self._folder) for value in given if isinstance(value, Path)]
+        mentions = [Location(text, self._folder) for text in map(str, given) if _may_be_path(text)]
+        for ours, theirs in ((places, self._mentions), (mentions, self._places)):
+            earlier.update(*(theirs[other] for one in ours for other in theirs if _may_be_same(one, other)))
+        for ours, theirs in (([*places, *paths], self._places), (mentions, self._mentions)):
+            for place in ours:
+                theirs.setdefault(place, set()).add(job)
+        return earlier
+
+    def _things(self, step: BoundStep, texts: set[str]) -> Iterator[tuple[str, bool]]:
+        yield from ((place.identity, place.writes) for _, place in _touched([step]) if is_database_file(place))
+        if not self._resources:
+            return
+        names = {found.path for found in step.spec.placeholders() if isinstance(found, ResourceReference)}
+        if step.strategy.sees_store:
+            names |= texts if _leaves_store_alone(step.strategy) else self._resources.keys()
+        for name in names & self._resources.keys():
+            kind = self._resources[name].name
+            yield name, kind == "properties" or (kind == "database" and not step.strategy.traits.declared)
+
+
+def _given_to_function(step: BoundStep) -> Iterator[str | Path]:
+    """Yield a plain function's `Path` arguments, and the texts among its other arguments, constants and globals."""
+    if not step.may_run or step.strategy.traits.declared:
+        return
+    function = inspect.unwrap(step.strategy.function)
+    values = list(step.arguments.values())
+    for value in values:
+        if isinstance(value, str | Path):
+            yield value
+        elif isinstance(value, list | dict):
+            values += value.values() if isinstance(value, dict) else value
+    for found in step.spec.placeholders():  # what only the run can tell is a wildcard, but not for a first folder
+        if isinstance(found, Template) and not {"item", "previous", "context"}.isdisjoint(found.names):
+            yield "*".join(found.pieces).removeprefix("*/")
+    constants: list[object] = [getattr(function, "__code__", None)]
+    for constant in constants:
+        if isinstance(constant, str | PurePath):
+            yield str(constant)
+        elif inspect.iscode(constant):
+            constants += constant.co_consts
+            named = map(getattr(function, "__globals__", {}).get, constant.co_names)
+            constants += (value for value in named if not inspect.iscode(value))
+
+
+def _may_be_path(text: str) -> bool:
+    return len(text) < _LONGEST_PATH and text.isprintable() and any(map(str.isalnum, text)) and not is_web(text)
+
+
+def _may_be_same(one: Location, other: Location) -> bool:
+    """A function may put any folder before a name."""
+    name = basename(one.identity)
+    return one.overlaps(other) or (name == basename(other.identity) and not name.startswith("*"))
 
 
 def is_database_file(location: Location) -> bool:

@@ -7,7 +7,7 @@ from datetime import date, datetime
 from pathlib import Path
 from typing import NamedTuple
 
-from pipecfg.bind.pipeline import CompiledPipeline, Selection, retried_steps
+from pipecfg.bind.pipeline import BoundStep, CompiledPipeline, Selection, retried_steps
 from pipecfg.bind.scope import RunIdentity
 from pipecfg.errors import CannotResume, ConfigError
 from pipecfg.run.state import Run
@@ -32,8 +32,14 @@ class Attempts(NamedTuple):
 
     def start(self, run: Run, whole: CompiledPipeline, selection: Selection, input: object) -> None:
         """Carry out a new run that can be resumed."""
-        pipeline, identity = whole.select(selection), run.environment.identity
-        self._supersede(pipeline)
+        self._supersede(pipeline := whole.select(selection))
+        if not (journal := self._new_journal(run, pipeline, selection, input)):
+            return self.start_unrecorded(run, whole, pipeline, input)
+        journal.attach(run, whole)
+        return self._execute(journal, run, pipeline, input)
+
+    def _new_journal(self, run: Run, pipeline: CompiledPipeline, selection: Selection, input: object) -> Journal | None:
+        identity = run.environment.identity
         header = {
             "config": self.config.key,
             "folder": str(self.config.folder) if os.environ.get("PIPECFG_HOME") else None,
@@ -45,11 +51,10 @@ class Attempts(NamedTuple):
         try:
             journal = Journal(JournalFile.create(self._home, header), header, [])
         except OSError:  # as without history, which has the same folder and says so
-            return self.start_unrecorded(run, whole, pipeline, input)
+            return None
         given = {"settings": _settings_digest(journal, self.settings), "input": _input_digest(journal, input)}
         journal.add({"kind": "start", "job": None, **given})
-        journal.attach(run, whole)
-        return self._execute(journal, run, pipeline, input)
+        return journal
 
     def start_unrecorded(self, run: Run, whole: CompiledPipeline, pipeline: CompiledPipeline, input: object) -> None:
         """Carry out a run that cannot be resumed. A write that it tries again still takes effect once."""
@@ -57,8 +62,19 @@ class Attempts(NamedTuple):
             Journal(NoFile(), {"token": os.urandom(8).hex()}, []).attach(run, whole)
         self.execute(run, pipeline, input)
 
-    def load(self, run: Run, whole: CompiledPipeline, pipeline: CompiledPipeline, input: object, repeat: bool) -> None:
-        """Carry out a run that has incremental steps. Its targets know what they lack, so it needs no journal."""
+    def load(
+        self,
+        run: Run,
+        whole: CompiledPipeline,
+        pipeline: CompiledPipeline,
+        input: object,
+        resume: bool | str,
+        recorded: Selection | None = None,
+    ) -> None:
+        """Carry out a run that has incremental steps. Its targets know what they lack, so no write is recorded.
+
+        If it keeps going and its selection is to be `recorded`, a resume leaves out the other jobs that have succeeded.
+        """
         from pipecfg.state.marks.loads import Load
         from pipecfg.state.marks.locks import target_locks
         from pipecfg.state.marks.passes import Pass
@@ -66,10 +82,30 @@ class Attempts(NamedTuple):
 
         routes = Routes(whole)
         with target_locks(run, routes, pipeline) if run.host.moves_marks else nullcontext():
+            journal = self._failed_load(recorded, input) if resume and recorded else None
             if run.host.moves_marks:
                 self._supersede(pipeline)
-            run.loads = Pass(Load(run, routes, pipeline, repeats=repeat))
-            self.start_unrecorded(run, whole, pipeline, input)
+            if recorded and pipeline.keeps_going:
+                journal = journal or self._new_journal(run, pipeline, recorded, input)
+            with _until_success(journal) if journal else nullcontext():
+                if journal:
+                    journal.attach(run, whole)
+                    run.journal = None  # it only listens for the jobs that succeed
+                    loading = [step for step, sources in routes.sources.items() if sources or step.is_incremental]
+                    pipeline = pipeline.finishing({*_part_of(loading, pipeline), *journal.unfinished_jobs(pipeline)})
+                run.loads = Pass(Load(run, routes, pipeline, repeats=resume == "repeat"))
+                self.start_unrecorded(run, whole, pipeline, input)
+
+    def _failed_load(self, selection: Selection, input: object) -> Journal | None:
+        """Return the journal of the latest failed run that was given the same. It stays open, and so locked."""
+        for file, (header, *records) in dead_journals(self._home, self.config.key):
+            start = _start(journal := Journal(file, header, records))
+            is_same = start.get("settings") == _settings_digest(journal, self.settings)
+            is_same &= start.get("input") == _input_digest(journal, input) and _selection(journal) == selection
+            if is_same and header["folder"] in (None, str(self.config.folder)):
+                return journal
+            file.close()
+        return None
 
     def resume(self, input: object, selection: Selection, *, repeat: bool) -> None:
         """Finish the latest failed run; if jobs are selected, the latest one of those jobs."""
@@ -103,14 +139,8 @@ class Attempts(NamedTuple):
                     journal.file.remove()
 
     def _execute(self, journal: Journal, run: Run, pipeline: CompiledPipeline, input: object) -> None:
-        try:
+        with _until_success(journal):
             self.execute(run, pipeline, input)
-            journal.file.remove()
-        except BaseException:
-            journal.note_failure()
-            raise
-        finally:
-            journal.file.close()
 
     @contextmanager
     def _dead_journals(self, *, repeat: bool = False) -> Iterator[list[Journal]]:
@@ -121,6 +151,27 @@ class Attempts(NamedTuple):
                 if header["folder"] in (None, str(self.config.folder)):
                     journals.append(Journal(file, header, records, repeat=repeat))
             yield journals
+
+
+def _part_of(loading: list[BoundStep], pipeline: CompiledPipeline) -> Iterator[str]:
+    """Yield the jobs that run whenever these steps do: their own, those that reset their places, and any `stop`."""
+    from pipecfg.run.waits import rewrites
+
+    yield from (step.spec.job for step in loading)
+    yield from (job.name for job in pipeline.jobs.values() if job.may_stop or rewrites(job, loading))
+
+
+@contextmanager
+def _until_success(journal: Journal) -> Iterator[None]:
+    """Keep the journal unless the block succeeds."""
+    try:
+        yield
+        journal.file.remove()
+    except BaseException:
+        journal.note_failure()
+        raise
+    finally:
+        journal.file.close()
 
 
 def _selection(journal: Journal) -> Selection:

@@ -142,7 +142,7 @@ class Engine(Protocol):
 
 class PendingAction(ABC):
     sink: Sink | None = None
-    writes = is_done = False
+    writes = keeps_rows = is_done = False
 
     def __init__(self, table: Recipe) -> None:
         self.table, self.origin = table, current_step.get() or table.origin
@@ -159,6 +159,8 @@ class PendingAction(ABC):
 
 class Materialize(PendingAction):
     """Keeps the rows in memory."""
+
+    keeps_rows = True
 
     def __init__(self, table: Recipe) -> None:
         super().__init__(table)

@@ -8,7 +8,9 @@ import sys
 import threading
 import time
 from contextlib import closing
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -125,6 +127,74 @@ class TestOverlap:
         pc.provide("client", lambda: opened.append(1) or "open")
         assert list(pc.execute().values()) == ["open", "open"] and opened == [1]
 
+    @pytest.mark.parametrize(
+        ("first", "second"),
+        [
+            ("export: {to: t.csv}", "read: t.csv"),
+            ("export: {to: t.csv}", "parse: {path: t.csv}"),
+            ("{export: {to: '${item}.csv'}, foreach: [t, u]}", "read: t.csv"),
+            ("download", "read: t.csv"),
+            ("use: [n: 2], write: t.csv", "parse: {path: t.csv}"),
+            ("save: {db: resource:wh}", "read: {database: resource:wh, table: m}"),
+            ("remember", "recall"),
+        ],
+    )
+    def test_a_step_waits_for_a_function_that_names_its_place(self, project, first, second):
+        def export(*, to: Path):
+            to.write_text("n\n2\n")
+
+        def parse(*, path: Path):
+            return [{"n": int(path.read_text().split()[1])}]
+
+        def download(context: StepContext):
+            (context.folder / "t.csv").write_text("n\n2\n")
+
+        def save(*, db):
+            db.insert("m", {"n": 2})
+
+        def remember(context: StepContext):
+            context.resources["notes"].set("n", 2)
+
+        def recall(context: StepContext):
+            return [{"n": context.resources["notes"].get("n", 1)}]
+
+        project.write("t.csv", "n\n1\n")
+        config = f"""
+            resources:
+              notes: {{type: properties}}
+              wh: {{type: database, url: "sqlite:///wh.db", models: {{m: {{n: integer}}}}}}
+            pipeline: [a: [wait: x, {first}], b: [{second}, select: [n]], c: [tell: x]]
+        """
+        functions = export, parse, download, save, remember, recall, *signals()
+        assert list(project.context(config, *functions, parallel=3).execute()["b"]["n"]) == [2]
+
+    def test_functions_that_only_mention_one_file_overlap(self, project):
+        meet = meeting(2)
+
+        def fetch(*, url):
+            return [{"n": meet(1), "url": url, "settings": "settings.json"}]
+
+        job = "[fetch: '${{api}}/orders', write: {}.csv]".format
+        config = f"environment: {{api: 'http://localhost'}}\npipeline: [a: {job('a')}, b: {job('b')}]"
+        assert list(project.result(config, fetch, parallel=2)["n"]) == [1]
+
+    def test_a_name_that_a_failed_job_has_not_stored_keeps_its_value(self, project):
+        config = "- a: [{use: 1, store: s}]\n- {b: [fail: down, {use: 2, store: s}], on_failure: skip}\n"
+        assert project.result(f"{config}- c: [use: context:s]", parallel=2) == 1
+
+    def test_functions_that_take_one_lazy_table_have_it_computed_once(self, project):
+        def count(input):
+            return len(input)
+
+        project.write("in.csv", "n\n1\n2\n")
+        users = "".join(f"- {name}: [meet, count: {{input: context:rows}}]\n" for name in "abc")
+        pc, plans = (
+            project.context(f"- rows: [read: in.csv, filter: n > 1]\n{users}", meeting(3), count, parallel=3),
+            [],
+        )
+        pc.hook(SimpleNamespace(after_plan=plans.append))
+        assert pc.execute()["c"] == 1 and len(plans) == 1
+
     def test_stop_ends_the_run_after_the_jobs_before_it(self, project):
         config = (
             "- a: [wait: x, use: [n: 1], write: a.csv]\n- b: [tell: x, use: 7, stop]\n- c: [use: [n: 1], write: c.csv]"
@@ -169,6 +239,19 @@ def test_cached_jobs_are_reused_side_by_side(project):
     runs = [project.command("run", config, "--format", "csv", *more) for more in ([], ["--parallel", "3", "--cache"])]
     assert runs[0].stdout.split() == runs[1].stdout.split() == ["n", "2", "4", "2", "3"]
     assert runs[1].stderr.count("is reused from the cache") >= 2
+
+
+def test_a_failure_is_not_cached_in_a_job_that_waits_for_its_turn(project):
+    project.write("steps.py", "def flaky(input):\n    raise OSError('down')")
+    write = "write: {path: t.csv, mode: append}"
+    config = f"""
+        strategies: [steps.py]
+        pipeline:
+          - a: [use: [n: 1], {write}]
+          - b: [{{use: [n: 2], cache: true}}, {write}]
+          - {{c: [use: 1, {{flaky: , on_failure: skip}}], cache: true}}
+    """
+    assert "c is not cached: a step in it failed" in project.command("run", config, "--keep-going").stderr
 
 
 @pytest.mark.spark
@@ -240,6 +323,11 @@ class TestFailures:
         assert {job["name"]: job["status"] for job in History(project.folder).run(pc.run_id)["jobs"]} == expected
         assert list(pc.store) == ["rows", "good"]
         assert project.read("b.csv") == "n,m\nx,1\ny,1\n" and not (project.folder / "a.csv").exists()
+
+    def test_a_job_succeeds_though_its_only_user_fails_to_write(self, project):
+        project.write("in.csv", "n\n1\n")
+        config = "- rows: [read: in.csv]\n- bad: [use: context:rows, write: in.csv/x.csv]"
+        assert statuses(project.failure(config, keep_going=True)) == {"rows": "succeeded", "bad": "failed"}
 
     def test_every_failure_is_told(self, project):
         config = """
@@ -378,7 +466,7 @@ def test_the_terminal_shows_the_running_jobs(project):
     from pipecfg.cli.progress import ProgressReporter
 
     shown, progress = [], ProgressReporter(str, verbose=False)
-    progress._spinner = SimpleNamespace(update=lambda text: shown.append(text.plain))
+    progress._spinner = SimpleNamespace(update=lambda text: shown.append(text.plain), console=Mock())
     pc = project.context("- a: [meet]\n- b: [meet]", meeting(2), parallel=2)
     pc.hook(progress)
     pc.execute()
@@ -451,6 +539,42 @@ class TestLoads:
             else:
                 run(9)
         assert ids() == [0, 1, 2, 10, 11, 12]
+
+    def test_a_source_asks_for_its_mark_after_an_earlier_job_has_dropped_the_target(self, project):
+        project.write("in.csv", "id\n1\n")
+        config = """
+            - reset: [wait: x, execute: {database: "sqlite:///wh.db", sql: drop table if exists t}]
+            - new: [{read: in.csv, incremental: id}]
+            - load: [use: context:new, write: {database: "sqlite:///wh.db", table: t, mode: append}]
+            - other: [tell: x]
+        """
+        for _ in range(2):
+            project.result(config, *signals(), parallel=2)
+            assert column(project, "select id from t") == [1]
+
+    def test_resume_repeats_no_other_job_that_has_succeeded(self, project):
+        down = {"a", "b"}
+
+        def work(input, *, name):
+            assert name not in down
+            return input
+
+        project.write("in.csv", "id\n1\n")
+        project.write("new.csv", "id\n1\n")
+        append = "write: {{path: {}.csv, mode: append}}".format
+        config = f"- archive: [read: in.csv, {append('archive')}]\n{self.load('new', 'path: all.csv')}"
+        config += "".join(f"- {name}: [use: context:archive, work: {name}, {append(name)}]\n" for name in "ab")
+        pc = project.context(config, work, keep_going=True, history=True)
+        failure_of(pc)
+        down.remove("a")
+        failure_of(pc, resume=True)
+        down.clear()
+        project.write("new.csv", "id\n1\n2\n")
+        project.context(config, work, history=True).execute(resume=True)
+        assert [project.read(f"{name}.csv") for name in ("archive", "a", "b")] == ["id\n1\n"] * 3
+        assert project.read("all.csv") == "id\n1\n2\n"
+        pc.execute(resume=True)  # nothing has failed, so it is an ordinary run
+        assert project.read("archive.csv") == "id\n1\n1\n"
 
     def test_a_calls_answer_is_not_lost_to_a_job_that_fails(self, project):
         project.write("in.csv", "id\n1\n")

@@ -128,3 +128,37 @@ def test_a_graph_ends_alike_in_order_and_side_by_side(tmp_path, seed):
         resumed = one.run(resume=True)
         assert not resumed["failures"] and many.run(resume=True) == resumed, config
         assert halting.run(resume=True)["targets"] == plain["targets"], config
+
+
+def random_loads(rng):
+    lines, jobs = ["pipeline:"], []
+    for number in range(rng.randint(3, 5)):
+        name, target = f"j{number}", rng.choice(TARGETS)
+        starts = [f"{{read: from_{name}.csv, incremental: n}}"] * 2 + [f"use: context:{job}" for job in jobs[-1:]]
+        between = rng.sample(["pause", f"crash: {name}", f"fails_late: {name}", "derive: {n: n + 1}"], 2)
+        start = rng.choice(starts)
+        target = target if "incremental" in start else f"path: own_{name}.csv"
+        lines += [
+            f"  - {name}:",
+            *(f"    - {step}" for step in (start, *between, f"write: {{{target}, mode: append}}")),
+        ]
+        jobs.append(name)
+    return "\n".join(lines), jobs
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))])
+def test_loads_end_alike_in_order_and_side_by_side(tmp_path, seed):
+    rng, down = random.Random(seed), set()
+    config, jobs = random_loads(rng)
+    trials = [Trial(tmp_path / str(n), config, down, keep_going=True, parallel=n) for n in (1, 4)]
+    for day in range(1, 4):
+        down.update(rng.sample(jobs, 2)) if day == 2 else down.clear()
+        for trial in trials:
+            for number, job in enumerate(jobs):
+                rows = "".join(f"{100 * number + 10 * n}\n" for n in range(day))
+                (trial.folder / f"from_{job}.csv").write_text(f"n\n{rows}")
+        one, many = (trial.run(resume=day == 3) for trial in trials)
+        assert (one["failures"], one["targets"]) == (many["failures"], many["targets"]), config
+    loaded = [rows for name, rows in many["targets"].items() if not name.startswith(("in.", "from_"))]
+    assert not many["failures"] and sum(len(set(rows) - {"n"}) for rows in loaded) == 3 * len(jobs), config
+    assert all(len(set(rows)) == len(rows) for rows in loaded), config

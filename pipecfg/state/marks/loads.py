@@ -15,10 +15,11 @@ from pipecfg.run.loops import Items, items_in
 from pipecfg.run.options import replayable
 from pipecfg.run.state import Action, LoadSettings, Run, RunningStep, StepCall, call_outside_steps
 from pipecfg.run.store import Rejected
+from pipecfg.run.waits import rewrites
 from pipecfg.state.marks.claims import Claim, Claims
 from pipecfg.state.marks.feeds import Feed
 from pipecfg.state.marks.increments import Uses, is_older, position_of
-from pipecfg.state.marks.routes import Routes, has_effect, is_call
+from pipecfg.state.marks.routes import Routes, has_effect, is_call, steps_of
 from pipecfg.state.marks.targets import foresee_items, is_switched_off, uses_of
 from pipecfg.text import counting
 
@@ -62,6 +63,9 @@ class Load:
         for target, leads in routes.leads.items():
             job = routes.job_of(target)
             found[job.name] |= {step.spec.job for step in leads}
+            resets = {name for name in job.runs_after if rewrites(routes.pipeline.jobs[name], steps_of(target))}
+            for source in routes.sources[target]:  # which asks the target for its mark
+                found[source.spec.job] |= resets
             if call := routes.answered_by.get(target):  # whose marks move after the last of those that take its answer
                 found[job.name] |= takers.setdefault(call, set())
                 takers[call].add(job.name)
