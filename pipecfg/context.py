@@ -308,7 +308,7 @@ class PipelineContext:
                 attempts().resume(input, selection, repeat=resume == "repeat")
                 return Results(results(), self.secrets)
             whole = prepare(input, selection)[1]
-            if has_loads and (resume or selection.jobs is not None) and not whole.faults:
+            if has_loads and selection.jobs is not None and not whole.faults:
                 from pipecfg.state.marks.routes import link_staging
 
                 link_staging(whole)
