@@ -49,7 +49,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 docs: $(INSTALLED)
-	$(BIN)/python -m pipecfg.views.reference docs/strategies.md
+	$(BIN)/python -m pipecfg.views.reference docs/reference/strategies.md
 
 BENCH_DATA := .bench/sf1 .bench/sf0.1 .bench/sf0.01 .bench/ten
 

@@ -55,6 +55,10 @@ pipeline:
 """
 
 
+def name_of(page):
+    return f"{page.parent.name}/{page.name}" if page.parent != ROOT else page.name
+
+
 def save(name, text):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text, encoding="utf-8")
@@ -89,7 +93,7 @@ def run_yaml(text):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.spark] * (page.stem == "spark")) for page in PAGES]
+    "page", [pytest.param(page, id=name_of(page), marks=[pytest.mark.spark] * (page.stem == "spark")) for page in PAGES]
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -113,10 +117,19 @@ def test_examples(page, tmp_path, monkeypatch):
             assert kind in ("sh", "text"), f"what is to be done with this block?\n{text}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text(encoding="utf-8")), re.MULTILINE)
+    return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    def leads_somewhere(path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (target.suffix != ".md" or anchor in anchors(target))
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text(encoding="utf-8")))
+    assert [link for link in links if not leads_somewhere(*link)] == []
 
 
 def test_the_readme_lists_every_page():
@@ -125,7 +138,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_reference_is_up_to_date():
-    written = (ROOT / "docs/strategies.md").read_text(encoding="utf-8")
+    written = (ROOT / "docs/reference/strategies.md").read_text(encoding="utf-8")
     assert written == reference.markdown_page(Registry()), "run `make docs`"
 
 

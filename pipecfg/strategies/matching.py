@@ -55,7 +55,7 @@ def match(
 
     The column `match` says `both`, `left` or `right`. `NAME_difference` is the left value less the right one, and
     `NAME_similarity` tells how alike the texts are. Other names are as in `join`. See
-    [reconciling](recipes.md#reconcile-a-bank-export-with-a-ledger).
+    [reconciling](../guide/recipes.md#reconcile-a-bank-export-with-a-ledger).
 
     - match: {table: "context:orders", on: country, within: {amount: 0.01, ordered: 3 days}, similar: {status: 0.85}}
     """

@@ -50,7 +50,7 @@ def rows(workload, subject, contestants, runs):
 
 
 def print_summary(runs_by_title):
-    """Print the Markdown table of docs/performance.md."""
+    """Print the Markdown table of docs/reference/performance.md."""
     print("| Work | Seconds | Time ÷ Polars | Time ÷ DuckDB | Memory ÷ Polars |\n|---|--:|--:|--:|--:|")
     for title, runs in runs_by_title.items():
         ours, polars, duckdb = (summary(runs[name]) for name in ("pipecfg", "polars", "duckdb"))

@@ -163,7 +163,7 @@ def parse_options(workloads):
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each contestant, after one warm-up")
     parser.add_argument("--only", nargs="+", metavar="CONTESTANT", help="leave the other contestants out")
     parser.add_argument("--data", default="sf1", choices=["sf1", "sf0.1", "sf0.01"], help="use this in place of sf1")
-    parser.add_argument("--summary", action="store_true", help="run and print only the table of docs/performance.md")
+    parser.add_argument("--summary", action="store_true", help="run only the first table of the docs")
     options = parser.parse_args()
     if options.summary:
         options.only = ["pipecfg", "polars", "duckdb"]

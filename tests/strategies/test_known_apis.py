@@ -1,6 +1,6 @@
 """Loads stand-ins of five widely used APIs, which page and authenticate as their documents say.
 
-The steps are those that docs/web.md shows, pointed at the stand-in.
+The steps are those that docs/reference/web.md shows, pointed at the stand-in.
 """
 
 import json
@@ -13,7 +13,7 @@ import pytest
 from tests.strategies.web_server import reply
 
 ROWS = [{"id": f"row_{number}"} for number in range(5)]
-DOCS = (Path(__file__).parents[2] / "docs/web.md").read_text(encoding="utf-8")
+DOCS = (Path(__file__).parents[2] / "docs/reference/web.md").read_text(encoding="utf-8")
 
 
 def after(row_id):

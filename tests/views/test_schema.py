@@ -30,7 +30,7 @@ def test_it_is_a_schema_with_every_key_and_option():
 
 def test_every_example_is_accepted():
     texts = [path.read_text() for folder in ("configs", "demo") for path in (ROOT / folder).glob("*.yaml")]
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         blocks = re.findall(r"^```yaml\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
         texts += [text for text in blocks if re.search(r"^(pipeline:|- )", text, re.MULTILINE)]
     assert len(texts) > 40
