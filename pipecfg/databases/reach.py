@@ -65,17 +65,17 @@ class Tables:
         for name in use.reads:
             yield from self._behind(replace(whole.at(name), writes=False))
         for action, name in use.changes if whole.writes else ():
-            yield from self._behind(whole.at(name)) if action in (Action.FILL, Action.DELETE) else [whole.at(name)]
-        if self._may_use_any(whole, use):
-            yield whole
+            changes_rows = action in (Action.FILL, Action.DELETE, Action.EMPTY)
+            yield from self._behind(whole.at(name)) if changes_rows else [whole.at(name)]
+        yield from self._besides_tables(whole, use)
 
     def _behind(self, table: Location) -> list[Location]:
         """Return a table, or a view and all that it stands for."""
-        found, hidden = [table], []
+        found, hidden = [table], list[Location]()
         for place in found:
             for use in self._views_at(place):
                 found += [inner for name in use.reads if (inner := table.at(name)) not in found]
-                hidden += [replace(table, table=None)] if self._may_use_any(table, use) else []
+                hidden += self._besides_tables(replace(table, table=None), use)
         return found + hidden
 
     def _views_at(self, place: Location) -> Iterator["SqlTables"]:
@@ -86,8 +86,11 @@ class Tables:
                 yield _tables_in(place, sql or "?")  # MySQL hides the SQL from some users
         yield from (use for view, uses in self._new_views.items() if view.overlaps(place) for use in uses)
 
-    def _may_use_any(self, location: Location, use: "SqlTables") -> bool:
-        return not (use.is_complete and use.functions.isdisjoint(self._catalogue(location)[0].functions))
+    def _besides_tables(self, whole: Location, use: "SqlTables") -> Iterator[Location]:
+        """Yield the files that SQL reads, and the whole database if it may use any table."""
+        yield from (Location(file, whole.folder) for file in use.files)
+        if not (use.is_complete and use.functions.isdisjoint(self._catalogue(whole)[0].functions)):
+            yield whole
 
     def _whole(self, location: Location) -> Location:
         return replace(location, table=None, query=None, default_schema=self._catalogue(location)[0].default_schema)

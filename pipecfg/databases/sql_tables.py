@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cache, lru_cache
 
@@ -15,15 +15,17 @@ from pipecfg.protocols import Sql
 from pipecfg.storage.locations import SOME_VALUE
 
 _RESPELT = {  # what sqlglot lacks, in words of the same effect on tables
-    r"^replace\s+into\b": "insert into",
+    r"^replace\b": "insert",
     r"\bwith\s+(no\s+)?data\s*$|\bon\s+commit\s+(drop|(delete|preserve)\s+rows)\b": "",
     r"^refresh\s+materialized\s+view(\s+concurrently)?\b": "refresh table",
 }
 _WITHOUT_TABLES = re.compile(
-    r"(?i)(pragma|savepoint|release|rollback|drop\s+index|set(?!.*(search_path|schema|role)))\b"
+    r"(?is)(pragma|savepoint|release|rollback|drop\s+index|set(?!.*(search_path|schema|role|select|from)))\b"
 )
+_SETS_VARIABLE = re.compile(r"(?i)^set\s+(@|variable\s+)\w+\s*:?=")
 _ONLY_READ = (exp.Query, exp.Values, exp.Pivot, exp.Analyze, exp.Grant, exp.Revoke, exp.Comment)
 _MAKE_ROWS = re.compile(r"generate_(series|subscripts)|range|unnest|jsonb?_\w+|regexp_\w+|string_to_table")
+_READ_FILES = re.compile(r"read_(csv|parquet|(nd)?json|xlsx|text|blob)\w*|parquet_scan")  # DuckDB's
 
 
 class Action(Enum):
@@ -31,6 +33,7 @@ class Action(Enum):
 
     FILL = auto()  # it inserts or updates rows
     DELETE = auto()
+    EMPTY = auto()  # it deletes all rows
     BUILD = auto()  # it creates the table from a query
     DEFINE = auto()  # it creates or alters a table or a view
     DROP = auto()  # or renames it
@@ -41,6 +44,7 @@ class SqlTables:
     """What some statements do. A name is `table` or `schema.table`, with a * for what only the run can tell."""
 
     reads: list[str] = field(default_factory=list)  # without the tables that earlier statements have made
+    files: list[str] = field(default_factory=list)  # those that DuckDB reads
     changes: list[tuple[Action, str]] = field(default_factory=list)
     views: dict[str, "SqlTables"] = field(default_factory=dict)  # those that are created, with what each reads
     schemas: list[str] = field(default_factory=list)  # those that are created
@@ -60,7 +64,7 @@ def tables_in(sql: str, url: str) -> SqlTables:
     (['raw.a'], ['b'])
     """
     dialect = sqlglot_name(re.split("[+:]", url.strip())[0])
-    reader = _Reader(dialect if dialect and Dialect.get(dialect) else "postgres")
+    reader = _Reader(dialect if dialect and Dialect.get(dialect) else "postgres", url)
     for statement in split_statements(Sql((sql.replace("\ufdd0", ""),)), [reader.dialect]):
         try:
             reader.add(str(statement))
@@ -72,22 +76,30 @@ def tables_in(sql: str, url: str) -> SqlTables:
 class _Reader:
     """Goes through the statements of one transaction."""
 
-    def __init__(self, dialect: str) -> None:
+    def __init__(self, dialect: str, url: str) -> None:
         self.found, self.dialect = SqlTables(), dialect
+        # DuckDB takes its file's name for that of the default schema.
+        self._own_name = re.split("[.?]", url.rpartition("/")[2])[0].casefold() if dialect == "duckdb" else None
         self._temporary: set[str] = set()
         self._made: set[str] = set()
 
     def add(self, statement: str) -> None:
-        if _WITHOUT_TABLES.match(statement):
+        if _WITHOUT_TABLES.match(statement := _SETS_VARIABLE.sub("select ", statement)):
             return
         tree, found = _parse(statement, self.dialect), self.found
         if isinstance(tree, exp.Create) and tree.kind == "SCHEMA":
             found.schemas.append(tree.this.db)
             return
+        for table in tree.find_all(exp.Table):
+            if not table.catalog and table.db.casefold() == self._own_name:
+                table.set("db", None)
         targets = [target for node in tree.walk() for target in _targets(node)]
         found.is_complete &= bool(targets) or isinstance(tree, _ONLY_READ)
         found.functions |= {call.name.lower() for call in tree.find_all(exp.Anonymous)}
         names = self._sources(tree, {id(table) for _, table in targets if not _is_read_too(table)})
+        if self.dialect == "duckdb" and isinstance(tree, exp.Create) and tree.kind == "VIEW":
+            schema = targets[0][1].db  # in which a view looks first
+            names += [f"{schema}.{name}" for name in names if schema and "." not in name]
         found.reads += [name for name in names if name.casefold() not in self._made and name not in found.reads]
         is_temporary = tree.find(exp.TemporaryProperty) or any(
             into.args.get("temporary") for into in tree.find_all(exp.Into)
@@ -101,7 +113,7 @@ class _Reader:
             if not self._is_temporary(table):
                 found.changes.append((action, name))
                 if isinstance(tree, exp.Create) and tree.kind == "VIEW":
-                    found.views[name] = SqlTables(names, functions=found.functions, is_complete=found.is_complete)
+                    found.views[name] = replace(found, reads=names, changes=[], views={})
 
     def _sources(self, tree: exp.Expr, targets: set[int]) -> list[str]:
         """Return the tables that a statement names, apart from those that it only changes."""
@@ -110,12 +122,23 @@ class _Reader:
         for table in tree.find_all(exp.Table, bfs=False):
             if isinstance(call := table.this, exp.Func):
                 name = call.name if isinstance(call, exp.Anonymous) else call.sql_name().removeprefix("EXPLODING_")
-                self.found.is_complete &= bool(_MAKE_ROWS.fullmatch(name.lower()))
-            elif self.dialect == "duckdb" and re.search("[./]", table.name):  # a file
-                self.found.is_complete = False
+                if self.dialect == "duckdb" and _READ_FILES.fullmatch(name.lower()):
+                    first = next(iter(call.expressions), None) if isinstance(call, exp.Anonymous) else call.this
+                    self._add_files(first or next(iter(call.expressions), exp.null()))
+                else:
+                    self.found.is_complete &= bool(_MAKE_ROWS.fullmatch(name.lower()))
+            elif self.dialect == "duckdb" and re.search("[./]", table.name):
+                self._add_files(exp.Literal.string(table.name))
             elif not (id(table) in targets or _is_no_table(table) or self._is_temporary(table)):
                 names.append(_name(table))
         return list(dict.fromkeys(filter(None, names)))
+
+    def _add_files(self, given: exp.Expr) -> None:
+        for path in given.expressions if isinstance(given, exp.Array) else [given]:
+            if path.is_string and SOME_VALUE not in path.name:
+                self.found.files.append(path.name)
+            else:
+                self.found.is_complete = False
 
     def _is_temporary(self, table: exp.Table) -> bool:
         own_schema = {"postgres": "pg_temp", "sqlite": "temp"}.get(self.dialect)
@@ -147,9 +170,10 @@ def _targets(node: exp.Expr) -> Iterator[tuple[Action, exp.Table]]:
         case exp.Insert() | exp.Update() | exp.Merge():
             action, parts = Action.FILL, [node.this]
         case exp.Delete():
-            action, parts = Action.DELETE, [node.this]
+            is_all = not any(map(node.args.get, ("where", "using", "tables", "limit")))
+            action, parts = Action.EMPTY if is_all else Action.DELETE, [node.this]
         case exp.TruncateTable() if str(node.args.get("option")).upper() != "CASCADE":
-            action, parts = Action.DELETE, node.expressions
+            action, parts = Action.EMPTY, node.expressions
         case exp.Into() | exp.Refresh():
             action, parts = Action.BUILD, [node.this]
         case exp.Create() if kind in ("TABLE", "VIEW", "INDEX"):
@@ -164,14 +188,14 @@ def _targets(node: exp.Expr) -> Iterator[tuple[Action, exp.Table]]:
         case _:
             return
     for part in filter(None, parts):  # in MySQL, any table of a join may be changed
-        inner = part.walk(prune=lambda child: isinstance(child, exp.Query | exp.Reference))
+        inner = part.walk(prune=lambda child: isinstance(child, exp.Query | exp.Reference | exp.LikeProperty))
         yield from ((action, table) for table in inner if isinstance(table, exp.Table) and not _is_hint(table))
 
 
 def _is_read_too(target: exp.Table) -> bool:
     """Return whether a statement works on what its target has. One that only adds or deletes rows does not."""
-    statement = target.parent
-    return isinstance(statement, exp.Update | exp.Merge | exp.Alter | exp.Index | exp.Join | exp.Refresh)
+    is_joined = bool(target.args.get("joins")) or isinstance(target.parent, exp.Join)
+    return is_joined or isinstance(target.parent, exp.Update | exp.Merge | exp.Alter | exp.Index | exp.Refresh)
 
 
 def _is_hint(table: exp.Table) -> bool:

@@ -169,7 +169,8 @@ class Location:
         """Return whether the two may have a file or a table in common."""
         if (self.kind == "database") != (other.kind == "database"):
             return self.known and other.known and self.identity == other.identity  # a database's file
-        if not (self._covers(other) or other._covers(self)):
+        is_one_server = self.table and other.table and self._mysql[0] and self._mysql[0] == other._mysql[0]
+        if not (is_one_server or self._covers(other) or other._covers(self)):
             return False
         if self.kind != "database" or self.table is None or other.table is None:
             return True
@@ -179,7 +180,13 @@ class Location:
     def schema_and_name(self) -> tuple[str, str]:
         """Its table's, in lower case. A * stands for any text."""
         schema, _, name = str(self.table).casefold().rpartition(".")
-        return schema or self.default_schema.casefold() or "*", name
+        return schema or (self.default_schema or self._mysql[1]).casefold() or "*", name
+
+    @cached_property
+    def _mysql(self) -> tuple[str, str]:
+        """The server and the database, if it is MySQL's, where any other database can be used as a schema."""
+        server, _, name = self.identity.rpartition("/")
+        return (server, name) if self.known and self.text.strip().startswith(("mysql", "mariadb")) else ("", "")
 
     def at(self, table: str) -> "Location":
         """Return a table of the same database, named without the default schema."""

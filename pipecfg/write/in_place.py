@@ -110,8 +110,8 @@ class UnfetchedQuery(LazyTable):
         """Return whether the rows have been written. If not, nothing has been changed."""
         tables = Tables(may_ask=True)
         read, written = tables.reach([self.source]), tables.reach([replace(target, table=table)])
-        if read.unseen or not all(place.table for place in read.touched):  # a function may do anything
-            return False
+        if read.unseen or any(place.kind == "database" and not place.table for place in read.touched):
+            return False  # a function may do anything
         # A trigger or a view may change what the query reads, and so does a write to one of its tables.
         is_apart = not (written.unseen or written.touched[1:] or any(map(written.touched[0].overlaps, read.touched)))
         sink = _QuerySink(target, table, options, self, is_apart=is_apart)

@@ -183,6 +183,22 @@ def test_a_view_of_the_target_is_read_before_the_target_is_emptied(db, placed):
     assert len(db.sql("select * from t_here")) == 2
 
 
+@pytest.mark.parametrize(("source", "table"), [("shop.t", "t"), ("raw.v", "raw.t")])
+def test_a_target_that_duckdb_knows_by_another_name_keeps_its_rows(duck, placed, source, table):
+    duck.sql("create schema raw", f"create table {table} as from range(3) as r(id)")
+    duck.sql("create view raw.v as from t")
+    assert run(duck, {"m": model(f"from {source} where id > 0", table, mode="replace")}).exit_code == 0
+    assert placed == [True] and duck.sql(f"from {table}") == [(1,), (2,)]
+
+
+def test_duckdb_reads_a_file_that_the_run_has_written(duck, placed):
+    duck.sql("create table t (id bigint)")
+    for id in (1, 2):
+        export = [{"use": [{"id": id}]}, {"write": {"path": "a.parquet", "mode": "replace"}}]
+        run(duck, {"export": export}, {"m": model("from read_parquet('a.parquet')", "t", mode="append")})
+    assert placed == [True, True] and duck.sql("from t") == [(1,), (2,)]
+
+
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 def test_rows_that_something_may_look_at_are_fetched(db, placed):
     job = {"m": model("select id from s where id = 1", "t", mode="replace")}

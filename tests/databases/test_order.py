@@ -38,6 +38,11 @@ PG, SQLITE, MYSQL, DUCK = "postgresql:///shop", "sqlite:///shop.db", "mysql+pymy
         (SQLITE, "insert or replace into [m] select * from `a`; insert into temp.w select 1", "a", "m"),
         (MYSQL, "update a join b on a.id = b.id set b.n = a.n # from c", "a b", "a b"),
         (DUCK, "create or replace table m as from a, range(3)", "a", "m"),
+        (PG, "create table m (like a including all); insert into m select * from a", "a", "m"),
+        (MYSQL, "delete b from a join b using (id); replace m select 1", "a b", "a b m"),
+        (MYSQL, "set @top = (select max(id) from a); insert into m values (@top)", "a", "m"),
+        (DUCK, "set variable top = (from a); insert into WH.m from wh.b, wh.raw.c", "a b raw.c", "m"),
+        (DUCK, "create view raw.v as from a, s.b", "a s.b raw.a", "raw.v"),
     ],
 )
 def test_the_tables_of_statements(url, sql, reads, changes):
@@ -51,7 +56,7 @@ def test_the_tables_of_statements(url, sql, reads, changes):
         *((PG, sql) for sql in ("call build()", "do $$ begin end $$", "select * from rows_of()", "select from from")),
         *((PG, sql) for sql in ("set search_path = raw", "truncate a cascade", "drop schema s cascade", "select '")),
         (SQLITE, "create trigger t after insert on a begin insert into b values (1); end"),
-        *((DUCK, sql) for sql in ("from 'a.parquet'", "from read_csv('a.csv')", "copy a to 'a.csv'")),
+        *((DUCK, sql) for sql in ("from query_table('a')", "from read_csv(pipecfg_value)", "copy a to 'a.csv'")),
     ],
 )
 def test_statements_that_may_use_any_table(url, sql, caplog):
@@ -197,6 +202,25 @@ def test_a_view_in_mysql(mysql):
     mysql.sql("create table t (v bigint)", "create view v as select * from t", "create view w as select * from v")
     [step] = compiled(mysql, look=read(table="w")).steps()
     assert [place.table for place in step.touched] == ["w", "v", "t"]
+
+
+def test_another_database_of_a_mysql_server(make_db):
+    raw, marts = make_db("mysql", "raw"), make_db("mysql", "marts")
+    raw.write({"v": [1]})
+    stage = [{"use": [{"v": 2}]}, {"write": {"database": raw.url, "table": "t", "mode": "replace"}}]
+    jobs = {"report": read(query=f"select v from {raw.url.rpartition('/')[2]}.t"), "own": write("t"), "stage": stage}
+    pc = included(marts, **jobs)
+    assert pc.outline().jobs["report"].depends_on == {"stage"}
+    assert pc.execute()["report"]["v"].tolist() == [2]
+
+
+@pytest.mark.parametrize("source", ["'a.csv'", "read_csv('*.csv', header = true)", "read_csv_auto(['a.csv'])", "shown"])
+def test_the_files_that_duckdb_reads(duck, source):
+    duck.project.write("a.csv", "v\n1\n")
+    duck.sql(f"create view shown as from '{duck.project.folder}/a.csv'")
+    export = [{"use": [{"v": 2}]}, {"write": {"path": "a.csv", "mode": "replace"}}]
+    pc = included(duck, report=read(query=f"from {source}"), export=export)
+    assert pc.execute()["report"]["v"].tolist() == [2]
 
 
 def test_a_database_that_cannot_be_asked_keeps_its_jobs_in_order(sqlite):
