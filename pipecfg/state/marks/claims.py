@@ -158,8 +158,8 @@ class Claims:
             id = digest(id)
         claim = Claim(feed, target, items, id, Mark(owner), None)
         is_known = self._follow_replace(claim) or self._carry_over(claim)
-        if not is_known and target.uses.appends and not feed.settings.new_source:
-            self._refuse_other_source(claim, stored)
+        if not is_known and not feed.settings.new_source:
+            (self._refuse_other_source if target.uses.appends else self._refuse_other_arguments)(claim, stored)
         return claim
 
     def _follow_replace(self, claim: Claim) -> bool:
@@ -276,6 +276,18 @@ class Claims:
                 f"{target.label} has had rows of {source}{how}, and has no mark for this step, which may repeat them. "
                 "Under `incremental`, set `new_source: continue` to go on from that mark, or `new_source: separate` "
                 "if these are other rows"
+            )
+
+    def _refuse_other_arguments(self, claim: Claim, stored: Stored) -> None:
+        """Raise if a function has had these rows with other arguments, which may or may not send them elsewhere."""
+        target, owner = claim.target, claim.mark.owner
+        arguments = self.identities.arguments(target.step) if target.step else {}
+        plain = replace(owner, settings={key: value for key, value in owner.settings.items() if key not in arguments})
+        if arguments and self._choose(claim.feed, target, claim.items, plain, stored):
+            raise DataError(
+                f"{target.label} has had rows of {owner.source} with other arguments. Under `incremental`, set "
+                "`new_source: continue` to give it only new rows, or `new_source: separate` to give it all rows once "
+                "for each set of arguments"
             )
 
 

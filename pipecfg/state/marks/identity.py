@@ -1,11 +1,13 @@
 """Says what a mark is for, so that it is found again after a rename, an edit or a move of the project."""
 
+import ast
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import product, starmap
 
 from pipecfg.bind.pipeline import BoundStep
 from pipecfg.bind.scope import Names, Unknown
@@ -25,6 +27,8 @@ from pipecfg.text import truncate
 # The arguments of `read` and `request` that say how to fetch rows, and not which.
 _HOW = ("storage", "timeout", "max_pages", "next")
 _KEEP_ROWS = ("use", "select", "drop", "rename", "derive", "cast", "sort")
+_OPPOSITES = ({ast.Eq, ast.NotEq}, {ast.Lt, ast.GtE}, {ast.Gt, ast.LtE}, {ast.In, ast.NotIn})
+_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ][\d:.+Z-]+)?")
 _PAGE_SIZE = re.compile(r"(?i)limit|\$top|per.?page|page.?size.?|max.?results")
 _CONDITION = re.compile(r"(?is)\b(where|having|qualify)\b(?!.*\bselect\b)")  # matches a query up to within one
 
@@ -39,7 +43,7 @@ class Identities:
         self._keys: dict[int, tuple[Sequence[object], list[str]]] = {}  # by the id of a loop's list
         self.rivals, self._unplaced = cache(self._find_rivals), cache(self._owner_of_any_item)
         self.alternatives = cache(self._find_alternatives)
-        self._conditions, self._arguments = cache(self._find_conditions), cache(self._find_arguments)
+        self._conditions, self.arguments = cache(self._find_conditions), cache(self._find_arguments)
 
     def owner(self, source: BoundStep, items: Items, target: BoundStep | None, more: Items) -> Owner:
         """`items` are the source's, and `more` those of the target's own loops. None stands for the run's result."""
@@ -50,7 +54,7 @@ class Identities:
             if (self._unplaced(*rival).job, self._unplaced(*rival).place) == (owner.job, self._unplaced(*place).place)
         ]
         owner.settings.update(self._conditions(source, target) if target else {})
-        owner.settings.update(self._arguments(target) if target else {})
+        owner.settings.update(self.arguments(target) if target else {})
         if target and target in self._routes.wholes:  # which may hold a trial's targets, and only this shows it
             owner.settings["targets"] = digest(repr(sorted(self._places_within(target))))
         return replace(
@@ -82,19 +86,28 @@ class Identities:
         ]
 
     def _find_alternatives(self, source: BoundStep, target: BoundStep) -> list[tuple[BoundStep, BoundStep]]:
-        """Return each source and target that gives this target's place the same rows, under another condition."""
+        """Return each source and target that gives this target's place the same rows, under another condition.
+
+        Rows with other columns or values are the same rows only if no run can write both.
+        """
         routes = self._routes
 
-        def rows(source: BoundStep, target: BoundStep) -> object:
-            steps = (step for step in routes.sources if step in routes.leads[target] and source in routes.batches[step])
-            choosers = [_spell_step(step) for step in steps if not _keeps_all_rows(step)]
-            return choosers, spell(source.options["incremental"]), {place for place in target.touched if place.writes}
+        def rows(source: BoundStep, target: BoundStep, ignored: Sequence[str]) -> object:
+            steps = [step for step in routes.sources if step in routes.leads[target] and not _only_hands_on(step)]
+            steps += [target] if is_execute(target) else []
+            choosers = (step for step in steps if "rejects" in step.options or step.spec.name not in ignored)
+            places = {place for place in target.touched if place.writes}
+            return list(map(_spell_step, choosers)), spell(source.options["incremental"]), places
 
-        return [
-            (rival, other)
-            for rival, other in self.rivals(target)
-            if other and routes.are_alternatives(target, other) and rows(rival, other) == rows(source, target)
-        ]
+        def is_alternative(rival: BoundStep, other: BoundStep) -> bool:
+            ours, theirs = routes.conditions(target), routes.conditions(other)
+            are_opposite = any(starmap(_are_opposite, product(ours, theirs)))
+            is_either = are_opposite or routes.are_on_different_branches(target, other)
+            ignored = _KEEP_ROWS if is_either else ("use",)
+            differs = is_either or not (ours <= theirs or theirs <= ours)
+            return differs and rows(rival, other, ignored) == rows(source, target, ignored)
+
+        return [(rival, other) for rival, other in self.rivals(target) if other and is_alternative(rival, other)]
 
     def _owner_of_any_item(self, source: BoundStep, target: BoundStep | None) -> Owner:
         leads = self._routes.leads[target] if target else set()
@@ -186,8 +199,11 @@ class Identities:
         ]
         given += (part for resource in used for part in resource.placeholders())
         scope = self.scope((), without_secrets=True)
-        values = (value for part in given for value in _values(part, scope))
-        return dict(sorted((digest(expression), digest(text)) for expression, _, text in values if text != MASK))
+        return {
+            digest(f"argument {expression}"): digest(text)
+            for expression, _, text in sorted(value for part in given for value in _values(part, scope))
+            if text != MASK and not _DATE.fullmatch(text)
+        }
 
     def _quoted_names(self, execute: BoundStep) -> Iterator[str]:
         assert execute.binding
@@ -273,10 +289,28 @@ def _only_hands_on(step: BoundStep) -> bool:
     return step.strategy.traits.passes_on and "rejects" not in step.options
 
 
-def _keeps_all_rows(step: BoundStep) -> bool:
-    return _only_hands_on(step) or (
-        "rejects" not in step.options and any(is_standard(step, name) for name in _KEEP_ROWS)
-    )
+def _are_opposite(one: str, other: str) -> bool:
+    """Return whether the form of two conditions shows that they are never both true.
+
+    >>> _are_opposite("a.b", "not (a.b)"), _are_opposite("n < 5", "n >= 5"), _are_opposite("n == 1", "n == 2")
+    (True, True, True)
+    >>> _are_opposite("a", "b"), _are_opposite("n < 5", "n >= 4"), _are_opposite("n == a", "n == b")
+    (False, False, False)
+    """
+    try:
+        trees = [ast.parse(text, mode="eval").body for text in (one, other)]
+    except (SyntaxError, ValueError):
+        return False
+    match trees:
+        case [ast.UnaryOp(ast.Not(), denied), plain] | [plain, ast.UnaryOp(ast.Not(), denied)]:
+            return ast.dump(denied) == ast.dump(plain)
+        case [ast.Compare(left, [test], [value]), ast.Compare(other_left, [other_test], [other_value])]:
+            tests = {type(test), type(other_test)}
+            if isinstance(value, ast.Constant) and isinstance(other_value, ast.Constant) and tests == {ast.Eq}:
+                return ast.dump(left) == ast.dump(other_left) and value.value != other_value.value
+            is_alike = (ast.dump(left), ast.dump(value)) == (ast.dump(other_left), ast.dump(other_value))
+            return is_alike and tests in _OPPOSITES
+    return False
 
 
 def _spell_step(step: BoundStep) -> str:

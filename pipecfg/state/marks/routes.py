@@ -7,8 +7,9 @@ from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
 from pipecfg.check.order import Routes as FlowRoutes
 from pipecfg.protocols import Sql
 from pipecfg.run.incremental import FILES
-from pipecfg.spec.templates import path_prefixes, placeholders
+from pipecfg.spec.templates import Template, path_prefixes, placeholders
 from pipecfg.state.journal.definitions import spell
+from pipecfg.storage.locations import Location
 
 Steps = set[BoundStep]
 _GATES = ("check", "fail", "stop")
@@ -67,14 +68,15 @@ class Routes:
         """Return whether a target gets a batch's rows, and does not only come after them."""
         return target in self._with_rows
 
-    def are_alternatives(self, one: BoundStep, other: BoundStep) -> bool:
-        """Return whether two targets have different conditions, or lie on different branches of a flow."""
-        ours, theirs = (
-            {spell(part.options["when"]) for part in (self.job_of(step), step) if "when" in part.options}
-            for step in (one, other)
-        )
-        if ours - theirs and theirs - ours:
-            return True
+    def conditions(self, step: BoundStep) -> set[str]:
+        """Return the `when` of a step and that of its job."""
+        jobs = (job for job in self.pipeline.all_jobs if job.name == step.spec.job)
+        return {
+            when.expressions[0].text.strip() if isinstance(when, Template) else spell(when)
+            for when in (part.options["when"] for part in (*jobs, step) if "when" in part.options)
+        }
+
+    def are_on_different_branches(self, one: BoundStep, other: BoundStep) -> bool:
         if not (self._paths and (flow := self.pipeline.config.flow)) or one.spec.job == other.spec.job:
             return False
         before = FlowRoutes(flow).before
@@ -133,7 +135,8 @@ class Routes:
         if step.strategy.sees_store:
             jobs = {job.name, *job.results_from}
             named |= {other for steps in self.stored.values() for other in steps if other.spec.job in jobs}
-        self._reads[step] = {write for write in self.batches if self._reads_back(step, write)}
+        writes = [write for write in self.batches if self._reads_back(step, write)]
+        self._reads[step] = {*writes, *(first for write in writes for first in self._reads[write])}
         names_previous = any("previous" in placeholder.names for placeholder in step.spec.placeholders())
         has_input = step.strategy.input is not None and step.binding.input is None
         takes_previous = names_previous or (has_input and not is_execute(step))
@@ -184,6 +187,10 @@ class Routes:
     def _reads_back(self, step: BoundStep, write: BoundStep) -> bool:
         """Return whether a step may read what an earlier one has replaced with a batch."""
         arguments, job = write.arguments, self.job_of(step)
+        if is_execute(write):
+            is_part = not any(is_by_files(source.options["incremental"]) for source in self.sources[write])
+            is_near = write in job.steps or (is_part and is_execute(step))
+            return is_near and _reads_from(step, write) and self._builds_from_batch(write)
         if not (is_standard(write, "write") and self.batches[write]):
             return False
         from pipecfg.write.change import effect_of
@@ -201,6 +208,16 @@ class Routes:
         is_unparsed = any(place.kind == "database" and not place.table for place in step.touched)
         is_near = write in job.steps or (is_unparsed and write.spec.job in job.depends_on)
         return _reads_from(step, write) or _says(step, "" if is_near else r"\b{}\b", write)
+
+    def _builds_from_batch(self, execute: BoundStep) -> bool:
+        """Return whether statements, with the others so far that change their tables, make those anew from a batch."""
+        group = [step for step in self._inputs if self.sources.get(step) and _written(step) & _written(execute)]
+        return (
+            execute in group
+            and all(is_execute(step) and _written(step) <= _written(group[0]) for step in group)
+            and any(_reads_from(step, write) for step in group for write in self._reads[step] - {*group})
+            and _only_replaces(group[0])
+        )
 
     def in_step_with(self, write: BoundStep) -> list[BoundStep]:
         """Return the targets that must have the same mark, since they pass rows through a table that is emptied."""
@@ -293,7 +310,22 @@ def is_by_files(incremental: object) -> bool:
 
 
 def _reads_from(step: BoundStep, write: BoundStep) -> bool:
-    return any(read.overlaps(place) for read in step.touched if not read.writes for place in write.touched)
+    return any(read.overlaps(place) for read in step.touched if not read.writes for place in _written(write))
+
+
+def _written(step: BoundStep) -> set[Location]:
+    return {place for place in step.touched if place.writes}
+
+
+def _only_replaces(execute: BoundStep) -> bool:
+    """Return whether statements make each table that they change anew, from other tables."""
+    from pipecfg.databases.sql_tables import Action, tables_in
+
+    uses = [tables_in(place.query or "?", place.text) for place in execute.locations]
+    return not _reads_from(execute, execute) and all(
+        use.is_complete and {*use.changed(*Action)} == {*use.changed(Action.BUILD, Action.DROP, Action.EMPTY)}
+        for use in uses
+    )
 
 
 def _is_handed_file(step: BoundStep, write: BoundStep) -> bool:

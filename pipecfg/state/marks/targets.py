@@ -88,7 +88,7 @@ def find_target(run: Run, routes: Routes, identities: Identities, step: BoundSte
 def _filled_by(routes: Routes, execute: BoundStep, location: Location) -> tuple[FilledTable, ...]:
     """Return the tables that an `execute` adds rows to, or else those that it builds.
 
-    A table that the pipeline drops in each run is only there to work in.
+    A table that the pipeline drops or empties in each run is only there to work in.
     """
     from pipecfg.databases.sql_tables import Action, tables_in
 
@@ -97,10 +97,10 @@ def _filled_by(routes: Routes, execute: BoundStep, location: Location) -> tuple[
         return ()
     renewed = [
         place.at(name)
-        for step in routes.sources
-        if step is not execute and is_execute(step) and "when" not in {*step.options, *routes.job_of(step).options}
+        for step in routes.pipeline.steps()
+        if step is not execute and is_execute(step) and routes.conditions(step) <= routes.conditions(execute)
         for place in step.locations
-        for name in tables_in(place.query or "?", place.text).changed(Action.DROP, Action.BUILD)
+        for name in tables_in(place.query or "?", place.text).changed(Action.DROP, Action.BUILD, Action.EMPTY)
     ]
 
     def lasting(names: list[str]) -> list[str]:
