@@ -19,6 +19,7 @@ STAFF = [("HR", "a", 100), ("HR", "b", 110), ("IT", "c", 90), ("IT", "d", 125)]
 HR, IT = "HR,a,100\nHR,b,110\n", "IT,c,90\nIT,d,125\n"
 BANK = "day,text,amount\n"
 BOOKED = "2024-03-20,rent,-400\n2024-03-21,pay,450\n2024-03-22,gift,55\n"
+STATES = "d,51,500\nb,58,400\na,52,300\nc,60,200\ne,54,100\n"
 METALS = ["Lead A", "Lead B", "Zinc A", "Zinc B"]
 
 LEFT_OUT = [
@@ -63,6 +64,14 @@ REFUSED = [
     (f"{BANK}Rows,Many,3\nKind,Plain,Flow\nStep,Small,2\nSince,Long,1990\n{BOOKED * 3}", "2 has text in 'day'", 315),
     ("id,town,n\n,where,how many\n1,Rome,20\n2,Oslo,30\n", None, 50),
     ("id,town,fruit,n\n,Place,Kind,\n1,Rome,fig,20\n2,Oslo,nut,30\n", "2 has no 'id'", 50),
+    ("k,m,n\nSex,,\nMale,1,20\nFemale,4,30\nAge,,\nYoung,2,7\nOld,6,9\n", "2 looks like the heading", 66),
+    ("k,by,n\na,x,4\nb,y,9\nc,x,3\nd,y,8\n\nNorth,,6\nWorld,,5\n", "7 stands below a blank row", 24),
+]
+LONE_SUMS = [
+    (f"state,share,n\n{STATES}Country,55,1500\n", "7 holds the sums of other rows", 1500),
+    (f"state,share,n\nCountry,55,1500\n{STATES}", "2 holds the sums of other rows", 1500),
+    ("k,n\nLand,700\nEast,310\na,200\nb,110\nWest,390\nc,90\nd,125\ne,175\n", "2 holds the sums of other rows", 700),
+    ("k,n\na,200\nb,110\nEast,310\nc,90\nd,125\ne,175\nWest,390\nLand,700\n", "4 holds the sums of other rows", 700),
 ]
 DATA = [
     "k,day,n\na,2024-03-20,1\nb,TBD,5\nc,2024-03-22,9\n",
@@ -89,6 +98,9 @@ DATA = [
     "size,n\n36,5\n38,6\n40,7\n42,9\nS,4\nM,8\nL,3\n",
     "base,n\nA,20\nC,15\nG,30\nT,25\n",
     "Service, Operation, Used\nS3,Put,12\nS3,Get,17\nS3,List,5\n",
+    "k,n\na,12\nb,4\nc,3\nd,2\ne,2\nf,1\n",
+    "land,m,n\nAndorra,,\nBenin,1,20\nChad,,\nFiji,4,30\nMali,2,7\n",
+    "who,n\nZoe,\nBo,5\nCy,\nAl,7\nDi,4\n",
     "k,n,,m\na,1,,5\nb,2,,6\n",
 ]  # fmt: skip
 
@@ -136,6 +148,14 @@ def test_the_advice_gives_the_right_table(saved, collect, text, says, total):
     assert collect(saved(text, **options))[:, -1].sum() == total
 
 
+@pytest.mark.parametrize("saved", ["small", "sheet"], indirect=True)
+@pytest.mark.parametrize(("text", "says", "total"), LONE_SUMS)
+def test_many_sums_need_no_other_sign(saved, collect, text, says, total):
+    with pytest.raises(DataError, match=says) as caught:
+        collect(saved(text))
+    assert collect(saved(text, **first_advice(caught.value)))["n"].sum() == total
+
+
 @pytest.mark.parametrize("text", DATA)
 def test_one_sign_is_not_enough(saved, collect, text):
     source = saved(text)
@@ -166,6 +186,35 @@ def test_an_object_before_a_list_of_rows_is_no_row(opened, collect):
     with pytest.raises(DataError, match='`records: "1"`'):
         collect(opened(text, "in.json"))
     assert collect(opened(text, "in.json", records="1")).rows() == [(5,), (7,)]
+
+
+def test_a_sum_without_a_label_is_dropped_from_files_that_are_not_sampled(opened, collect, monkeypatch):
+    monkeypatch.setattr("pipecfg.formats.inference.stack.SAMPLED_SHEETS", 1)
+    files = {f"in/{number}.csv": f"state,share,n\n{STATES}Country,55,1500\n" for number in range(3)}
+    assert collect(opened(files, "in", odd_rows="drop"))["n"].sum() == 4500
+
+
+def test_a_report_with_one_entry_asks_for_its_rows(opened, collect):
+    text = "<doc><head><id>7</id></head><report><no>1</no><entry><sum>5</sum><to>Bo</to></entry></report></doc>"
+    with pytest.raises(DataError, match=r"one of doc, doc\.report, doc\.report\.entry$"):
+        collect(opened(text, "in.xml"))
+    assert collect(opened(text, "in.xml", records="doc.report.entry")).rows() == [(5, "Bo")]
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [("Číslo účtu", "cp1250"), ("Wpłata", "cp1250"), ("Jóváírás előtt átvezető", "cp1250"), ("už lėšų", "cp1257")],
+)
+def test_words_that_no_western_language_has_ask_for_the_encoding(opened, collect, word, encoding):
+    content = f"text;n\n{word};5\n".encode(encoding)
+    with pytest.raises(DataError, match="set `encoding:`"):
+        collect(opened(content))
+    assert collect(opened(content, encoding=encoding))["text"].item() == word
+
+
+@pytest.mark.parametrize("word", ["£5", "élève où août", "São Tomé, opções", "Søren på Ærø", "perché più", "5 m³/h"])
+def test_western_words_need_no_encoding(opened, collect, word):
+    assert collect(opened(f"name of the thing;n\n{word};5\nplain words;7\n".encode("cp1252")))[0, 0] == word
 
 
 def test_subtotals_of_subtotals(saved, collect):

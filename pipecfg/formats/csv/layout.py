@@ -143,7 +143,7 @@ def find_layout(label: str, text: str, options: ReadOptions, suffix_separator: s
         dialect, advice = replace(dialect, in_body=True), "It does not fit the columns; set `widths:` or `footer:`"
     layout = CsvLayout(dialect, columns, size, count_lines(above), ambiguous_marks, left_out, advice, later)
     watch = Watch.of(body, width or len(columns))
-    starts_oddly = bool(width) or any(map(watch.sees, body[:1]))
+    starts_oddly = bool(width) or watch.sees_start(body)
     return replace(layout, header_rows=header_rows, watch=watch, starts_oddly=starts_oddly, width=width)
 
 

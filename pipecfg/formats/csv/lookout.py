@@ -7,8 +7,9 @@ import polars as pl
 
 from pipecfg.formats.csv.layout import CsvLayout, Splitter
 from pipecfg.formats.inference.header import ROWS_AHEAD
-from pipecfg.formats.inference.signs import labels_in, may_have_label, texts_in
-from pipecfg.formats.inference.unlike import find_unlike
+from pipecfg.formats.inference.signs import SUMMARY_ROWS, labels_in, may_have_label, texts_in
+from pipecfg.formats.inference.sums import sure_sums
+from pipecfg.formats.inference.unlike import find_unlike, row_at
 from pipecfg.formats.options import ReadOptions
 
 SMALL_BYTES = 32 << 20  # up to which a `read` looks at all cells; beyond, that would slow down plain files
@@ -22,7 +23,7 @@ class Lookout:
 
     def sees(self, block: bytes, columns: Sequence[int], cells: pl.DataFrame, is_sample: bool = False) -> bool:
         """Return whether a block, of which these columns have been split, may have an unlike row."""
-        if self._layout.starts_oddly:
+        if self._layout.starts_oddly or self._options.odd_rows == "drop":  # as in each of many files, sampled or not
             return True
         known = dict(zip(columns, cells, strict=True))
         wanted = self._watched if self._is_small else self._watched & known.keys()
@@ -45,6 +46,12 @@ class Lookout:
             return True
         self._watched -= spoiled  # text is usual there
         return False
+
+    def sees_sums(self, cells: pl.DataFrame) -> bool:
+        """Return whether a whole table begins or ends with the sums of its other rows."""
+        ends = cells.head(SUMMARY_ROWS), cells.tail(SUMMARY_ROWS)
+        first, last = ([row_at(end, index) for index in range(end.height)] for end in ends)
+        return bool(sure_sums(cells, self._layout.watch.may_sum(first, last)))
 
     def _split(self, block: bytes, columns: Sequence[int]) -> pl.DataFrame:
         return Splitter(self._layout, columns).split(block).cells

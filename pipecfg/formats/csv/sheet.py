@@ -15,6 +15,7 @@ import polars as pl
 from pipecfg import scanner
 from pipecfg.errors import DataError
 from pipecfg.formats.csv import lookout
+from pipecfg.formats.csv.ending import ends_plainly, from_a_row, is_cut_off
 from pipecfg.formats.csv.layout import (
     CsvLayout,
     Split,
@@ -25,12 +26,12 @@ from pipecfg.formats.csv.layout import (
     holds,
     is_plain,
 )
-from pipecfg.formats.csv.parser import LINE, CsvRecord, count_lines, joined_rows, unmark, unmark_name
+from pipecfg.formats.csv.parser import CsvRecord, count_lines, joined_rows, unmark, unmark_name
 from pipecfg.formats.csv.repeats import without_repeats
 from pipecfg.formats.inference import encoding, footer
 from pipecfg.formats.inference.guess import missing_text_columns, quote_value
 from pipecfg.formats.inference.sheets import BadRow, Row, Sheet, TextBatch
-from pipecfg.formats.inference.signs import SUMMARY_ROWS, has_total_word, is_total
+from pipecfg.formats.inference.signs import count_apart
 from pipecfg.formats.inference.source import TextSource
 from pipecfg.formats.inference.unlike import find_unlike
 from pipecfg.formats.options import SUFFIX_SEPARATORS, ReadOptions
@@ -84,7 +85,7 @@ class CsvSheet(Sheet):
         self._lookout = lookout.Lookout(layout, options, is_small)
         self._unlike: list[int] | None = [] if options.footer == 0 else None  # the rows to leave out, once searched for
         self._last_unlike: list[Row] = []
-        self._notes = self._unlike_in_footer = 0  # rows at the end
+        self._notes = self._apart = self._unlike_in_footer = 0  # rows at the end
         self._following: encoding.TextFile | None = None  # the next span
 
     @cached_property
@@ -167,6 +168,8 @@ class CsvSheet(Sheet):
         is_all = following is None and not split.rest
         if self._unlike is None and self._lookout.sees(block, range(len(self.names)), split.cells, is_sample=True):
             self._search_once()
+        if self._unlike is None and is_all and self._lookout.sees_sums(split.cells):
+            self._search_once()
         if self._unlike is None and is_all:
             self._unlike = []
         return self._without_unlike(self._batch(splitter, block, split, self._layout.lines), 0), is_all
@@ -222,9 +225,9 @@ class CsvSheet(Sheet):
 
     def _find_footer(self, tail: bytes, is_all: bool) -> int:
         """Return the length of the footer, given the end of the file."""
-        text = tail.decode() if is_all else _from_a_row(tail.decode(errors="ignore"), self._layout.dialect.multiline)
+        text = tail.decode() if is_all else from_a_row(tail.decode(errors="ignore"), self._layout.dialect.multiline)
         told = self._options.footer
-        if told is None and self._ends_plainly(text):
+        if told is None and not self._last_unlike and ends_plainly(text, self._layout):
             return 0
         found = list(filled_rows(text, self._layout.dialect))
 
@@ -237,7 +240,7 @@ class CsvSheet(Sheet):
             return 0
         rows, width = [row for _, row in found], len(self._layout.names)
         count = self._notes = footer.count_notes(rows[-footer.LAST_ROWS :], width) if told is None else told
-        if told is None and not count and _is_cut_off(text, rows, width):
+        if told is None and not count and is_cut_off(text, rows, width):
             line = (
                 self._layout.lines
                 + 1
@@ -248,7 +251,8 @@ class CsvSheet(Sheet):
                 f"set `footer: 1` to leave that line out, or {footer.KEEP} it"
             )
         rows = rows[: len(rows) - count]
-        if self._unlike is None and self._layout.watch.sees_end(rows):
+        self._apart = count_apart(rows[-footer.LAST_ROWS :]) * (told is None)
+        if self._unlike is None and (self._apart or self._layout.watch.sees_end(rows)):
             self._search(length(count))
         self._leave_out(*footer.describe_notes(count * (told is None), "line"))
         # A total at the end joins the footer, so that the file can still be read in ranges.
@@ -276,7 +280,7 @@ class CsvSheet(Sheet):
             raise IndexError(index)
 
         cells = (split.cells for _, split, _, _ in splits(range(len(self.names))))
-        marks, height = find_unlike(cells, self.names, self._options)
+        marks, height = find_unlike(cells, self.names, self._options, apart=self._apart)
         place = footer.Place(self.label, "line", number, self.names, self._layout.header_rows, self._notes)
         unlike, said = footer.settle(marks, height, place, self._options)
         rows = {
@@ -288,17 +292,6 @@ class CsvSheet(Sheet):
 
     def _leave_out(self, *said: str) -> None:
         self.left_out = self._whole.left_out = list(dict.fromkeys([*self._whole.left_out, *said]))
-
-    def _ends_plainly(self, text: str) -> bool:
-        """Parse the last line alone, which is all that most files need."""
-        *above, line = text.rstrip("\r\n").rsplit("\n", SUMMARY_ROWS)[-SUMMARY_ROWS:]
-        rows = [row for _, row in filled_rows(line, self._layout.dialect)]
-        if len(rows) != 1 or line.count('"') % 2 or footer.may_end_in_note(rows[0], len(self._layout.names)):
-            return False
-        lines = "\n".join(above)
-        if len(rows[0].filled) < len(self.names) or has_total_word(lines):
-            rows[:0] = (row for _, row in filled_rows(lines, self._layout.dialect))
-        return not self._last_unlike and not self._layout.watch.sees_end(rows)
 
     def _below_header(self, size: int) -> Iterator[bytes]:
         above = self._layout.start
@@ -402,21 +395,3 @@ class CsvSheet(Sheet):
 
     def _locate(self, lines_above: int) -> str:
         return f"{self.label}, line {lines_above + 1}"
-
-
-def _is_cut_off(tail: str, rows: Sequence[Row], width: int) -> bool:
-    is_open = bool(tail.rpartition("\n")[2].rpartition("\r")[2].strip(" \t,;|"))
-    is_short = len(rows) > 1 and len(rows[-1].cells) < width <= min(
-        len(row.cells) for row in rows[-footer.LAST_ROWS : -1]
-    )
-    return is_open and is_short and not is_total(rows[-1])
-
-
-def _from_a_row(tail: str, multiline: bool) -> str:
-    """Return the end of a file from the first line that begins a row: one with an even number of quotes after it."""
-    quotes, start = tail.count('"'), 0
-    for line in LINE.finditer(tail):
-        quotes, start = quotes - line[0].count('"'), line.end()
-        if quotes % 2 == 0 or not multiline:
-            break
-    return tail[start:]

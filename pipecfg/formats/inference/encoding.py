@@ -11,6 +11,9 @@ from pipecfg.storage.files import File
 
 MAX_ROW_BYTES = 32 << 20
 _NAMES = {"utf_16": "UTF-16", "cp1252": "Windows-1252 (set `encoding` if its letters look wrong)"}
+# Central European or Baltic text, read as Windows-1252, has words that no Western language spells: Èíslo, Wp³ata.
+_NOT_WESTERN = re.compile(r"(?i)[áíúýðþ]\w{0,20}[èìòùøõû]|[èìòùøõû]\w{0,20}[áíúýðþ]|[a-z][³¹¿¾]+[a-z]{2}")
+_SPELLED_BYTES = 64 << 10  # of lines with such letters, in which these words are looked for
 
 
 class TextFile:
@@ -57,11 +60,11 @@ class TextFile:
         best = from_bytes(block, cp_isolation=list(_NAMES), threshold=0.5).best()
         if (charset := self._file.stored.charset) not in (None, "utf-8") and not (best and best.bom):
             return str(charset)  # never asked for UTF-8, which many servers label with a default charset of their own
-        if best is not None:
+        if best is not None and (best.encoding != "cp1252" or _is_western(block)):
             return best.encoding
         raise DataError(
-            f"{self.label} is not text in UTF-8, UTF-16 or Windows-1252; set `encoding:`, such as windows-1250 "
-            "(Central Europe), windows-1251 (Cyrillic), gb18030, shift_jis or mac-roman"
+            f"{self.label} does not look like UTF-8, UTF-16 or Windows-1252; set `encoding:`, such as windows-1250 "
+            "(Central Europe), windows-1251 (Cyrillic), windows-1257 (Baltic), gb18030, shift_jis or mac-roman"
         )
 
     def _recode(self, blocks: Iterable[bytes], encoding: str) -> Iterator[bytes]:
@@ -105,6 +108,11 @@ class TextFile:
                 raise DataError(f"{self.label} has a line of over {MAX_ROW_BYTES >> 20} MB, which is the limit")
         if rest not in (b"", b"\x1a"):  # DOS programs end a file with Ctrl-Z
             yield rest
+
+
+def _is_western(block: bytes) -> bool:
+    lines = b"\n".join(line for line in block.splitlines() if not line.isascii())
+    return not _NOT_WESTERN.search(lines[:_SPELLED_BYTES].decode("cp1252", "replace"))
 
 
 def _is_mostly_utf8(block: bytes) -> bool:

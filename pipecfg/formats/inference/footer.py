@@ -42,17 +42,23 @@ def settle(marks: Sequence[Mark], height: int, place: Place, options: ReadOption
     odd = [mark for mark in marks if mark.kind is Kind.ODD]
     if odd and options.odd_rows is None:
         shown = truncate(", ".join(odd[0].row.filled.values()), 80)
-        others = f" ({len(odd):,} rows are unlike the others)" * (len(odd) > 1)
+        others = f" (also unlike the others: {_listed(odd[1:], place)})" if odd[1:] else ""
         where = f"{place.sheet}, {place.unit} {place.number(odd[0].index)}"
-        raise DataError(f"{where} {odd[0].problem}: {shown!r}{others}; {_advice(marks, odd, height, place)}")
+        is_open = place.unit == "row" and options.range is None
+        advice = _advice(marks, odd, height, place) + "; `range` reads a part of a sheet" * is_open
+        raise DataError(f"{where} {odd[0].problem}: {shown!r}{others}; {advice}")
     gone = [mark for mark in marks if mark.kind is not Kind.ODD or options.odd_rows == "drop"]
     said = []
     for kind in (Kind.NOTE, Kind.ODD, Kind.TOTAL):
-        if indexes := [mark.index for mark in gone if mark.kind is kind]:
-            numbers, plural = [str(place.number(index)) for index in indexes[:_NAMED_ROWS]], "s" * (len(indexes) > 1)
-            more = f" and {len(indexes) - _NAMED_ROWS:,} more" * (len(indexes) > _NAMED_ROWS)
-            said.append(f"the {kind.value}{plural} in {place.unit}{plural} {', '.join(numbers)}{more}")
+        if alike := [mark for mark in gone if mark.kind is kind]:
+            said.append(f"the {kind.value}{'s' * (len(alike) > 1)} in {_listed(alike, place)}")
     return [mark.index for mark in gone], said
+
+
+def _listed(marks: Sequence[Mark], place: Place) -> str:
+    numbers = ", ".join(str(place.number(mark.index)) for mark in marks[:_NAMED_ROWS])
+    more = f" and {len(marks) - _NAMED_ROWS:,} more" * (len(marks) > _NAMED_ROWS)
+    return f"{place.unit}{'s' * (len(marks) > 1)} {numbers}{more}"
 
 
 def _advice(marks: Sequence[Mark], odd: Sequence[Mark], height: int, place: Place) -> str:

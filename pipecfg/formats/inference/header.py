@@ -12,6 +12,7 @@ from typing import NamedTuple
 from pipecfg.errors import DataError
 from pipecfg.formats.inference.sheets import Row, value_columns
 from pipecfg.formats.options import ReadOptions
+from pipecfg.text import truncate
 
 MAX_ROWS_ABOVE = 100
 _ROWS_BELOW = 20
@@ -90,8 +91,9 @@ def read_head(rows: Sequence[Row], header: int, options: ReadOptions, place: str
         end, page = end + 1, page[1:]
     if end - first == 1 and options.header is None and _is_data(rows[header], rows[end:]):
         skip = f"`skip: {above}` with " * bool(header)
+        shown = truncate(", ".join(rows[header].filled.values()), 60)
         raise DataError(
-            f"{place} looks like values, not names; set {skip}`header: false` or `header: [the, names]`, "
+            f"{place} looks like values, not names: {shown!r}; set {skip}`header: false` or `header: [the, names]`, "
             "or else `header: true`"
         )
     names = _joined_names(rows[first:end])

@@ -31,6 +31,7 @@ _ASCII_HINT = f"{_STEMS}|{_STEMS.upper()}|{'|'.join(map(str.capitalize, _ASCII_W
 _OTHER_HINT = f"{_OTHERS}|{_OTHERS.upper()}|{_OTHERS.title()}"
 _LONG_BYTES = 1 << 20
 _MAX_LABEL = 60  # characters
+_MAX_SUMMED = 20  # columns, in which a sum without a label is looked for
 
 _LETTER_FIRST = r"^[^0-9]*[A-Za-z[^\x00-\x7f]]"  # for Polars; all text has this
 _BOUND = "(?i:under|over|below|above|(?:less|more) than|up to|unter|über|bis|(?:moins|plus) de|(?:menos|más) de)"
@@ -81,6 +82,16 @@ def is_text(cell: str) -> bool:
     return bool(Row([cell]).words) and not _NOT_TEXT.match(cell.strip())
 
 
+def count_apart(rows: Sequence[Row]) -> int:
+    """Return how many last rows stand below a blank one, if they all lack a value that all those above it have."""
+    first = next((index for index, row in enumerate(rows) if index and row.after_gap), 0)
+    above, below = rows[:first], rows[first:]
+    if not 1 < len(below) < len(above):
+        return 0
+    usual = {place for place in above[0].filled if all(place in row.filled for row in above)}
+    return len(below) * bool(usual.difference(*(row.filled for row in below)))
+
+
 def has_total_word(text: str) -> bool:
     text = text.lower()
     return any(map(text.__contains__, _ASCII_WORDS)) or (not text.isascii() and bool(_OTHER_WORDS.search(text)))
@@ -124,6 +135,21 @@ class Watch:
         lacks_lead = 0 in odd and row.kind(0) is None
         return any(map(is_text, odd.values())) or lacks_lead or is_total(row) or stands_for_all(row)
 
+    def sees_start(self, rows: Sequence[Row]) -> bool:
+        """Return whether a table that begins with these rows has to be judged."""
+        may_be_headings = [len(row.filled) <= 2 <= len(self.columns) and not row.values for row in rows]
+        return bool(rows) and (self.sees(rows[0]) or (may_be_headings[0] and any(may_be_headings[1:])))
+
+    def may_sum(self, first: Sequence[Row], last: Sequence[Row]) -> list[int]:
+        """Return the columns in which a table's first or last row is large enough to hold the sum of the others."""
+
+        def stands_out(place: int, rows: Sequence[Row]) -> bool:
+            own, *others = (_size(row, place) for row in rows[:SUMMARY_ROWS])
+            return own > max([9, *others]) and own * 2 >= sum(others)  # some may be subtotals
+
+        places = sorted(self.columns - {0})[:_MAX_SUMMED] if first[2:] else ()
+        return [place for place in places if stands_out(place, first) or stands_out(place, last[::-1])]
+
     def sees_end(self, rows: Sequence[Row]) -> bool:
         """Return whether a table that ends with these rows has to be judged."""
         if not rows:
@@ -147,10 +173,11 @@ def _may_hold_sums(row: Row, above: Sequence[Row]) -> bool:
         return True
     if all(row.kind(place) or not above[-1].kind(place) for place in above[-1].filled):
         return False
-
-    def size(other: Row, place: int) -> int:
-        whole = re.sub(r"[.,](?:\d\d?|\d{4,})(?!\d)", "", other.filled.get(place, ""))
-        return int(re.sub("[^0-9]", "", whole)[:30] or 0)
-
-    larger = sum(all(size(row, place) >= size(other, place) for other in above[-2:]) for place in numbers)
+    larger = sum(all(_size(row, place) >= _size(other, place) for other in above[-2:]) for place in numbers)
     return larger * 2 >= len(numbers)
+
+
+def _size(row: Row, place: int) -> int:
+    """Return a number's whole part without its sign, in whatever way it is spelled."""
+    whole = re.sub(r"[.,](?:\d\d?|\d{4,})(?!\d)", "", row.filled.get(place, ""))
+    return int(re.sub("[^0-9]", "", whole)[:30] or 0)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from functools import reduce
+from operator import and_, or_
 from typing import NamedTuple
 
 import polars as pl
@@ -15,6 +17,7 @@ from pipecfg.formats.inference.spellings import trim
 _SPELLINGS = [NumberSpelling(FLOAT, mark, declared=True, unit=None) for mark in ".,"]
 _SAMPLED = 1000  # cells, that show a column's decimal mark
 _MAX_STARTS = 200  # earlier sums, from which a later one may count
+_SURE_TERMS, _SURE_SIZE = 5, 100  # sums of so many values, with such a product, need no other sign
 _NEAR = 0.02  # of a sum, by which a total of rounded numbers may miss it
 
 Totals = list[tuple[float, int]]  # for each way to read a column, the sum and the number of values
@@ -153,6 +156,38 @@ class Sums:
             ranks[place] = min(rank, ranks.get(place, rank))
         fit.has_other, fit.has_wrong = 1 in ranks.values(), 2 in ranks.values()
         return fit
+
+
+def sure_sums(cells: pl.DataFrame, places: Collection[int], has_end: bool = True) -> list[int]:
+    """Return a whole table's first or last row if it holds too many sums for chance, and any subtotals with it."""
+    texts = (cells.to_series(place).alias("") for place in places)
+    columns = [way.read(column)[0].fill_null(0) for column in texts for way in _ways(column)[:1]]
+    for end in [0, cells.height - 1][: 1 + has_end]:
+        for levels in (1, 2, 3):  # each level of subtotals repeats the sum
+            summed = [values for values in columns if _sums_the_others(values, end, levels)]
+            terms = sum(int((values != 0).sum()) - 1 for values in summed)
+            if terms >= _SURE_TERMS and math.prod(values[end] for values in summed) >= _SURE_SIZE:
+                exact = [values for values in summed if values[end] != 100]  # shares are rounded
+                return sorted({end, *(_subtotals(exact, end) if exact and levels > 1 else ())})
+    return []
+
+
+def _sums_the_others(values: pl.Series, end: int, levels: int) -> bool:
+    is_largest = 10 <= (number := values[end]) < math.inf and (values >= number).sum() == 1
+    return is_largest and _agrees(f"{number:.15g}", (values.sum() - number) / levels, 0)
+
+
+def _subtotals(columns: Sequence[pl.Series], total: int) -> list[int]:
+    """Return the rows that hold the sums of their neighbours, if the remaining ones add up to the total."""
+    for is_below in (False, True):
+        runs = [values.cum_sum(reverse=is_below) for values in columns]
+        fits = (
+            (run + values).round(6).is_in(run.round(6).implode()) for run, values in zip(runs, columns, strict=True)
+        )
+        found = (reduce(and_, fits) & reduce(or_, (values != 0 for values in columns))).scatter(total, True)
+        if all(math.isclose(values.filter(~found).sum(), values[total]) for values in columns):
+            return found.arg_true().to_list()
+    return []
 
 
 def _ways(cells: pl.Series) -> list[NumberSpelling]:

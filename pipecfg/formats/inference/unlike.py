@@ -5,6 +5,7 @@
 3. It lacks a value that the other rows have.
 
 It takes two signs, or one and a total's label. A first or last row without the leading number or date needs no more.
+Nor does one that holds many sums, the headings of sections if the table begins with one, or last rows below a gap.
 """
 
 from collections import Counter
@@ -29,7 +30,7 @@ from pipecfg.formats.inference.signs import (
     texts_in,
 )
 from pipecfg.formats.inference.spellings import USUAL_NULLS
-from pipecfg.formats.inference.sums import Fit, Stated, Sums
+from pipecfg.formats.inference.sums import Fit, Stated, Sums, sure_sums
 from pipecfg.formats.options import ReadOptions
 
 PART_CELLS = 1_000_000  # "the other rows" are those in the same part of a large table
@@ -82,9 +83,12 @@ class _Labelled:
 
 
 def find_unlike(
-    batches: Iterable[pl.DataFrame], names: Sequence[str], options: ReadOptions, is_whole: bool = True
+    batches: Iterable[pl.DataFrame], names: Sequence[str], options: ReadOptions, is_whole: bool = True, apart: int = 0
 ) -> tuple[list[Mark], int]:
-    """Return the marked rows among these cells of text, in order, and the number of rows."""
+    """Return the marked rows among these cells of text, in order, and the number of rows.
+
+    So many last rows stand `apart`, as `count_apart` has found.
+    """
     marks: dict[int, Mark] = {}
     labelled: list[_Labelled] = []
     sums, height, cells = None, 0, pl.DataFrame()
@@ -93,6 +97,8 @@ def find_unlike(
     for cells, is_last in _parts(batches, max(PART_CELLS // len(names), 1000)):
         has_start = is_whole and not height and options.header_rows is None
         part = _Part(cells, names, options, has_start, is_last and has_end)
+        if is_whole and not height:
+            part.find_lone_signs(is_last, has_end)
         sums = sums or Sums(cells, part.number_columns, part.lead)
         labelled += part.find_sums(sums, height)
         first = first or part.first_of_all
@@ -107,7 +113,10 @@ def find_unlike(
         if has_end and totals and totals[-1].start == 0 and is_bare_label(totals[-1].label):
             below = range(totals[-1].mark.index + 1, height)
             for index in below if len(below) < SUMMARY_ROWS and below.start > 2 else ():  # such as a mean or a tax
-                marks.setdefault(index, Mark(index, _row(cells, index - height), Kind.ODD, "stands below the total"))
+                marks.setdefault(index, Mark(index, row_at(cells, index - height), Kind.ODD, "stands below the total"))
+    for index in range(height)[height - min(apart, cells.height) :] if has_end else ():
+        problem = "stands below a blank row, and lacks a value that the rows above have"
+        marks.setdefault(index, Mark(index, row_at(cells, index - height), Kind.ODD, problem))
     return [marks[index] for index in sorted(marks)], height
 
 
@@ -167,13 +176,24 @@ class _Part:
         first = next((place for place, gaps in enumerate(self._gaps) if not gaps.all()), None)
         self.lead = first if first in self._texts and len(names) > 1 else None
         last = range(cells.height)[-_MAX_STATISTICS:] if has_end else ()
-        self._statistics = self._mask([index for index in last if is_statistic(_row(cells, index))])
+        self._statistics = self._mask([index for index in last if is_statistic(row_at(cells, index))])
         ends = [index for index, is_end in ((0, has_start), (cells.height - 1, has_end)) if is_end]
-        self._of_all = self._mask([index for index in ends if stands_for_all(_row(cells, index))])
+        self._of_all = self._mask([index for index in ends if stands_for_all(row_at(cells, index))])
         self.first_of_all: _Labelled | None = None  # such a first row, which may hold the sums of the others
         self._at_ends = self._without_lead(has_start, has_end)
         self._apart |= self._at_ends
-        self._summed = self._none
+        self._summed = self._sure_sums = self._headings = self._none
+
+    def find_lone_signs(self, is_all: bool, has_end: bool) -> None:
+        """Note the rows of a table's first part for which one sign is enough."""
+        cells, places = self._cells, [place for place in self.number_columns if place != self.lead]
+        if is_all:
+            self._sure_sums = self._mask(sure_sums(cells, places, has_end))
+        has_number = self._any(cells.to_series(place).is_not_null() for place in self.number_columns)
+        bare = self._sizes.is_between(1, 2) & ~has_number
+        is_list = cells.to_series(0).is_sorted() and not cells.to_series(0).has_nulls()  # of names, some without values
+        if places[1:] and bare[0] and not bare[-1] and 1 < bare.sum() <= len(bare) / 2 and not is_list:
+            self._headings = bare
 
     def find_sums(self, sums: Sums, offset: int) -> list[_Labelled]:
         """Note which rows without a label hold sums, and return those with one."""
@@ -185,7 +205,7 @@ class _Part:
         has_labels = self._labelled.any()
         for index, stated in zip(asked.arg_true(), sums.add(self._cells, asked, ~self._apart), strict=True):
             if self._labelled[index]:
-                row = _row(self._cells, index)
+                row = row_at(self._cells, index)
                 has_key = self._has_key(index, row)
                 facts = any(map(is_bare_label, row.cells)), has_sign[index], has_key
                 start, near = sums.match(stated, methodcaller("holds_sums", *facts), True)
@@ -193,7 +213,7 @@ class _Part:
                 mark = Mark(offset + index, row, Kind.ODD, may_be_names=_may_be_names(row, texts[index]))
                 found.append(_Labelled(mark, stated, has_sign[index], has_key, start, is_near))
             elif self._of_all[index] and not offset + index:
-                mark = Mark(0, _row(self._cells, 0), Kind.ODD, "holds the sums of the rows below it")
+                mark = Mark(0, row_at(self._cells, 0), Kind.ODD, "holds the sums of the rows below it")
                 self.first_of_all = _Labelled(mark, stated, False, False, None, False)
             elif sums.match(stated, Fit.adds_up if self._of_all[index] else Fit.only_adds_up, False)[0] is not None:
                 summed.append(index)
@@ -212,13 +232,15 @@ class _Part:
         marked = ((signs > 1) | self._at_ends) & ~self._labelled
         # A cell that does not fit a declared type has an error of its own, or goes to `rejects`.
         misfits = self._any(self._texts[place] for place in self._declared if place in self._texts)
-        for index in (marked & (self._sizes > 0)).arg_true():
-            row = _row(self._cells, index)
-            is_note = len(row.filled) == 1 and is_text(*row.filled.values())
+        for index in ((marked | ((self._sure_sums | self._headings) & ~self._labelled)) & (self._sizes > 0)).arg_true():
+            row = row_at(self._cells, index)
+            is_note = marked[index] and len(row.filled) == 1 and is_text(*row.filled.values())
             if misfits[index] and (self._rejects or not is_note):
                 continue
             kind = Kind.NOTE if is_note else Kind.ODD
-            yield Mark(offset + index, row, kind, self._problem(index), _may_be_names(row, texts[index]))
+            yield Mark(
+                offset + index, row, kind, self._problem(index), marked[index] and _may_be_names(row, texts[index])
+            )
         for index in self._cells.select(pl.all_horizontal(pl.all().is_null())).to_series().arg_true():
             yield Mark(offset + index, Row(()), Kind.BLANK)
 
@@ -233,8 +255,12 @@ class _Part:
     def _problem(self, index: int) -> str:
         if self._summed[index]:
             return "holds the sums of the rows above it"
+        if self._sure_sums[index]:
+            return "holds the sums of other rows"
         if places := [place for place, texts in self._texts.items() if texts[index]]:
             return f"has text in '{self._names[places[0]]}', unlike the other rows"
+        if self._headings[index]:
+            return "looks like the heading of a section"
         lacking = (place for place, gaps in enumerate(self._gaps) if gaps[index] and gaps.sum() * 2 <= len(gaps))
         return f"has no '{self._names[next(lacking, self.lead or 0)]}', unlike the other rows"
 
@@ -289,7 +315,7 @@ class _Part:
             return self._none
         # Many such rows are data that was sorted, unless one is a mean, or their words are labels:
         # those of short rows, or different ones in place of dates.
-        has_dates = _row(self._cells, has_lead.arg_true()[0]).kind(self.lead) == "date"
+        has_dates = row_at(self._cells, has_lead.arg_true()[0]).kind(self.lead) == "date"
         is_own = self._cells.to_series(self.lead).is_unique() if has_dates else self._none
         are_labels = texts & (is_own | (self._sizes < self._sizes.filter(between).median()))
         ends = [end for end, has_it in ((above, has_start), (below, has_end)) if has_it]
@@ -310,7 +336,7 @@ def _may_be_names(row: Row, texts: int) -> bool:
     return len(row.words) > max(len(row.values), 1) and (texts > 1 or not row.values)
 
 
-def _row(cells: pl.DataFrame, index: int) -> Row:
+def row_at(cells: pl.DataFrame, index: int) -> Row:
     return Row([cell or "" for cell in cells.row(index)])
 
 

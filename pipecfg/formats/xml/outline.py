@@ -68,6 +68,16 @@ def _larger_after(parent: Outline, rows: Outline) -> list[Outline]:
     return []
 
 
+def _possible_rows(whole: Outline) -> list[str]:
+    """Return the paths that may be the only row, if the element has no values of its own but a header and a body."""
+    if len(whole.children) < 2 or not all(child.children for child in whole.children.values()):
+        return []
+    chain = [whole]
+    while (largest := max(chain[-1].children.values(), key=lambda child: child.size)).children:
+        chain.append(largest)
+    return [own.path for own in chain[:4]]
+
+
 def find_rows(label: str, top: Outline, records: str | None) -> Outline | None:
     """Return the elements that are the rows. None means that their place is there, but empty."""
     repeated = [own for own in top.descendants(within_repeated=False) if own.repeats]
@@ -84,6 +94,8 @@ def find_rows(label: str, top: Outline, records: str | None) -> Outline | None:
             innermost = children[0]
         if likely and likely[0].has_parts:
             return likely[0]
+        if records is None and not repeated and (choices := ", ".join(_possible_rows(innermost))):
+            raise DataError(f"{label} has no element that repeats; set `records:` to one of {choices}")
         return innermost if innermost.has_parts or innermost.repeats else None
 
     def at(path: str) -> list[Outline]:
