@@ -36,6 +36,7 @@ DESCRIBE_TIMEOUT = 3  # seconds
 # Each column's name, which may repeat, and its type if no value can change that.
 Description = list[tuple[str, pl.DataType | None]]
 FetchedColumn = pl.Series | Sequence[Any]
+Batches = Generator[Sequence[FetchedColumn], None, None]
 _STANDARD_CLASSES = {
     "sqlite": "pipecfg.databases.sqlite:Sqlite",
     "postgresql": "pipecfg.databases.postgres:Postgres",
@@ -98,9 +99,11 @@ class Database:
         result = self.execute(statement, *values, stream=True)
         return result, [ColumnType()] * len(result.keys()) if result.returns_rows else []
 
-    def bulk_select(
-        self, query: Sql, types: Sequence[ColumnType]
-    ) -> Generator[Sequence[FetchedColumn], None, None] | None:
+    def bulk_table(self, table: str, columns: Sequence[str], types: Sequence[ColumnType]) -> Batches | None:
+        """As `bulk_select`, for these expressions of all rows of a table in a snapshot, in any order."""
+        return None
+
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches | None:
         """Return the columns of each batch of a table's SELECT, if there is a quicker way than `select`."""
         return None
 

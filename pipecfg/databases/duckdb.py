@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import date
@@ -18,7 +18,7 @@ from sqlalchemy import URL, Connection, CursorResult, Row, create_engine
 
 from pipecfg.column import TEXT, type_name
 from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, canonical_type, day_near
-from pipecfg.databases.database import Description, FetchedColumn, database_file
+from pipecfg.databases.database import Batches, Description, database_file
 from pipecfg.databases.duckdb_driver import OF_TABLE
 from pipecfg.databases.duckdb_types import column_type, fetch_batches, result_type, type_sql
 from pipecfg.databases.parameters import split_statements
@@ -29,11 +29,13 @@ from pipecfg.protocols import Sql, raise_if_late
 from pipecfg.security.confinement import guard
 
 _INSTALLS = re.compile(r"(force\s+)?install\b|update\s+extensions\b", re.IGNORECASE)
+_GROUP_ROWS, _GROUP_BYTES = 122_880, 64 << 20
 _file_locks: dict[str, threading.RLock] = {}
 
 
 class DuckDb(TaggedTables):
     id_definition = "bigint primary key default nextval('pipecfg_ids')"
+    adds_keys = True
 
     @classmethod
     @contextmanager
@@ -103,7 +105,7 @@ class DuckDb(TaggedTables):
         rows = self._driver.sql(statement, params=values)
         return list(zip(rows.columns, map(result_type, rows.types), strict=True))
 
-    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Generator[Sequence[FetchedColumn], None, None]:
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches:
         yield from fetch_batches(self._driver, *self._one_select(query))
 
     def select(self, query: Sql) -> tuple[CursorResult[Any], list[ColumnType]]:
@@ -155,10 +157,9 @@ class DuckDb(TaggedTables):
         super().create_table(table, types, key)
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
-        for batch in batches:
+        for group in _row_groups(batches):
             # The transaction holds on to all that is registered, so the rows are only lent.
-            columns = (values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values for values in batch)
-            rows = pl.DataFrame(list(columns)).to_arrow(compat_level=pl.CompatLevel.newest())
+            rows = group.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
             self._driver.register("pipecfg_batch", lent := SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__))
             self.insert_from(table, names, "select * from pipecfg_batch")
             self._driver.unregister("pipecfg_batch")
@@ -236,3 +237,22 @@ class DuckDb(TaggedTables):
                 self._comment(subject, row.comment)
         for row in (*(index for index in indexes if not mentions(index.sql, dropped)), *triggers):
             self.execute(row.sql)
+
+
+def _row_groups(batches: Iterable[Sequence[pl.Series]]) -> Iterator[pl.DataFrame]:
+    """Yield the rows in DuckDB's own groups, which it writes to the file at once rather than keep until the commit."""
+    rows = pl.DataFrame()
+    for batch in batches:
+        new = pl.DataFrame(
+            [values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values for values in batch]
+        )
+        if rows.height and rows.schema != new.schema:  # a batch with `infinity` has its times as text
+            yield rows
+            rows = new
+        else:
+            rows = rows.vstack(new) if rows.height else new
+        while rows.height >= _GROUP_ROWS or (rows.height and rows.estimated_size() > _GROUP_BYTES):
+            yield rows[:_GROUP_ROWS]
+            rows = rows[_GROUP_ROWS:]
+    if rows.height:
+        yield rows

@@ -1,7 +1,7 @@
 """PostgreSQL, through psycopg."""
 
 import re
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import date
@@ -21,8 +21,9 @@ from sqlalchemy.exc import DBAPIError
 from pipecfg.column import TEXT
 from pipecfg.databases import postgres_catalog as catalog
 from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, day_near
-from pipecfg.databases.database import DESCRIBE_TIMEOUT, Description, FetchedColumn
+from pipecfg.databases.database import DESCRIBE_TIMEOUT, Batches, Description, FetchedColumn
 from pipecfg.databases.parameters import bind_parameters
+from pipecfg.databases.postgres_pages import can_join, fetch_pages
 from pipecfg.databases.postgres_types import column_type, copy_out, for_copy, register_loaders
 from pipecfg.databases.writable import MARKS, Writable
 from pipecfg.errors import DataError
@@ -47,6 +48,7 @@ class Postgres(Writable):
         pl.Duration: "interval",
         pl.Binary: "bytea",
     }
+    adds_keys = True
     driver_options: ClassVar = {"prepare_threshold": None}  # a prepared statement would outlive the transaction
     no_rows = "with no data"  # which needs no right to read the table
     table_id_type = REGCLASS()  # which a dump spells as a name, so that it is right again when restored
@@ -106,11 +108,22 @@ class Postgres(Writable):
         columns = result.cursor.description
         return result, list(map(self._result_type, columns))
 
-    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Generator[Sequence[FetchedColumn], None, None]:
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches:
+        statement, values = bind_parameters(query, "postgresql", "format")
+        return self._streamed(copy_out(_driver_connection(self.connection), statement, values, types))
+
+    def bulk_table(self, table: str, columns: Sequence[str], types: Sequence[ColumnType]) -> Batches | None:
+        pages = self.execute(catalog.PAGES, table).first()
+        if not pages or len(columns) > _MAX_COLUMNS // 2:  # each takes two of the result's
+            return None
+        if not all(can_join(kind, has_long_values=pages.has_long_values) for kind in types):
+            return None
+        self.execute("set local jit = off")  # compiling so many aggregates takes longer than it saves
+        return self._streamed(fetch_pages(_driver_connection(self.connection), table, pages.pages, columns, types))
+
+    def _streamed(self, batches: Iterator[Sequence[FetchedColumn]]) -> Batches:
         try:
-            yield from copy_out(
-                _driver_connection(self.connection), *bind_parameters(query, "postgresql", "format"), types
-            )
+            yield from batches
         except BaseException:
             if _driver_connection(self.connection).info.transaction_status != TransactionStatus.INERROR:
                 self.connection.invalidate()  # in the middle of a COPY it cannot roll back

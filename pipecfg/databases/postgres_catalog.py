@@ -8,6 +8,15 @@ RELATION = """
         relkind = 'r' and exists (select from pg_inherits where inhparent = oid) as has_heirs
     from pg_class where oid = %s::regclass
 """
+# The size of a table that can be read by ranges of pages, and whether it keeps long values outside them.
+PAGES = """
+    select pg_relation_size(oid) / current_setting('block_size')::int as pages,
+        coalesce(pg_relation_size(nullif(reltoastrelid, 0)), 0) > 0 as has_long_values
+    from pg_class
+    where oid = %s::regclass and relkind = 'r' and not relhassubclass and has_table_privilege(oid, 'select')
+        and current_setting('server_version_num')::int >= 140000 and current_setting('enable_tidscan')::bool
+        and relam = (select oid from pg_am where amname = 'heap')
+"""
 # Each column, with the type that is beneath its domains. One is `untyped` only if this role could alter it.
 COLUMNS = f"""
     with recursive typed as (

@@ -144,7 +144,7 @@ def copy_out(
         columns = pl.read_csv(lines, has_header=False, schema=schema).get_columns()[1:]
         yield [
             [None if text is None else loader.load(text.encode()) for text in texts.to_list()]
-            if (parsed := _parsed(texts, declared)) is None
+            if (parsed := parse_texts(texts, declared)) is None
             else parsed
             for texts, declared, loader in zip(columns, types, loaders, strict=True)
         ]
@@ -182,7 +182,7 @@ def _copied(connection: psycopg.Connection[Any], statement: str) -> Iterator[byt
         yield bytes(rows)
 
 
-def _parsed(texts: pl.Series, declared: ColumnType) -> pl.Series | None:
+def parse_texts(texts: pl.Series, declared: ColumnType) -> pl.Series | None:
     """Return the values in their declared type; None if it is an unusual one, or does not hold them all."""
     dtype = declared.dtype and canonical_type(declared.dtype)
     if dtype == BOOLEAN:

@@ -17,6 +17,7 @@ from pipecfg.column import EMPTY, TEXT, Columns, common_type, deduplicate_names,
 from pipecfg.databases.catalogue import ask
 from pipecfg.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_lossless, to_sql_text
 from pipecfg.databases.database import (
+    Batches,
     Database,
     Description,
     FetchedColumn,
@@ -85,12 +86,18 @@ def read_database(
         return source
 
 
-def fetch(database: Database, label: str, query: Sql, types: dict[str, ColumnType] | None = None) -> Source:
-    """Fetch all rows. `types` are given for the SELECT of a table."""
+def fetch(
+    database: Database,
+    label: str,
+    query: Sql,
+    types: dict[str, ColumnType] | None = None,
+    batches: Batches | None = None,
+) -> Source:
+    """Fetch all rows. `types` are given for the SELECT of a table, and `batches` if they are a quicker way to it."""
     if not types and (own := database.bulk_types(query)):
         names, kinds = zip(*own, strict=True)
         types = dict(zip(deduplicate_names(names, start=2), kinds, strict=True))
-    if types and (batches := database.bulk_select(query, list(types.values()))):
+    if types and (batches := batches or database.bulk_select(query, list(types.values()))):
         with closing(batches):
             return _QueryResult(label, types, batches)
     result, found = database.select(query)

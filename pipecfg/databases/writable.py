@@ -38,6 +38,7 @@ class Writable(Database, ABC):
     mark_type: ClassVar[TypeEngine[Any]] = sa.Text()
     now: ClassVar[str] = "current_timestamp"
     commits_definitions: ClassVar[bool] = False  # `create` and `alter` commit, so they must come before any row
+    adds_keys: ClassVar[bool] = False  # a new table is filled sooner if it gets its primary key afterwards
     indexes_staging: ClassVar[bool] = False  # `staging` makes an index on its `key`
 
     @cached_property
