@@ -163,6 +163,10 @@ def canonical_type(dtype: pl.DataType) -> pl.DataType:
 
 def cast_for_column(name: str, values: pl.Series, column_type: ColumnType) -> pl.Series:
     """Cast the values to a table column's type, or raise `DataError` if that would change one."""
+    limits = (column_type.length, column_type.scale, column_type.step, column_type.spelling, column_type.item)
+    may_have_nanoseconds = values.dtype == pl.Time or getattr(values.dtype, "time_unit", None) == "ns"
+    if values.dtype == column_type.dtype and set(limits) == {None} and not may_have_nanoseconds:
+        return values
     if values.dtype in (pl.Categorical, pl.Enum):
         values = values.cast(TEXT)
     if values.dtype.is_nested() and column_type.is_json:
