@@ -159,7 +159,7 @@ class DuckDb(TaggedTables):
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
         for group in _row_groups(batches):
             # The transaction holds on to all that is registered, so the rows are only lent.
-            rows = group.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
+            rows = group.to_arrow(compat_level=pl.CompatLevel.newest())
             self._driver.register("pipecfg_batch", lent := SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__))
             self.insert_from(table, names, "select * from pipecfg_batch")
             self._driver.unregister("pipecfg_batch")
@@ -252,7 +252,7 @@ def _row_groups(batches: Iterable[Sequence[pl.Series]]) -> Iterator[pl.DataFrame
         else:
             rows = rows.vstack(new) if rows.height else new
         while rows.height >= _GROUP_ROWS or (rows.height and rows.estimated_size() > _GROUP_BYTES):
-            yield rows[:_GROUP_ROWS]
+            yield rows[:_GROUP_ROWS].rechunk()  # or threads would share it out, and each make a smaller group
             rows = rows[_GROUP_ROWS:]
     if rows.height:
         yield rows
