@@ -22,11 +22,15 @@ from pipecfg.strategies.databases import DatabaseUrl
 from pipecfg.strategies.files import valid_url
 from pipecfg.tables.table import LazyTable, refuse_if_forked, to_table, unknown_table
 from pipecfg.text import counting
-from pipecfg.write.replica import Outcome, replicate_table
+from pipecfg.write.replica import Origin, Outcome, replicate_table
 
 SourceUrl = Annotated[Location, Access(writes=False, kind="database"), valid_url]
 Copies = dict[TableName, Location]
 _OUTPUT = {"table": TEXT, "added": INTEGER, "changed": INTEGER, "deleted": INTEGER}
+
+
+class _Origins(dict[tuple[str, str], Origin]):
+    """The source of each copy that a run has made."""
 
 
 def _tables_used(arguments: Mapping[str, Any]) -> list[Location] | None:
@@ -94,7 +98,7 @@ def replicate(
         raise_if_late()
         try:
             with one_writer:
-                outcome = replicate_table(source, table, copies[table], cursor)
+                outcome = replicate_table(source, table, origins[table], copies[table], cursor)
         except Refused:
             raise
         except Exception as error:
@@ -105,8 +109,12 @@ def replicate(
     with snapshot(from_.text, from_.folder, _patterns(tables)) as source:
         with source.reading() as database:
             copies = _copies(database, source.tables, from_, to, schema)
-        for copy in copies.values():
-            LoopItem().claim((copy.identity, str(copy.table).casefold()), f"table {copy}", "put the item in `schema`")
+            origins = {table: (from_.identity, database.schema_of(str(table)), table.name) for table in copies}
+        for table, copy in copies.items():
+            place = copy.identity, str(copy.table).casefold()
+            LoopItem().claim(place, f"table {copy}", "put the item in `schema`")
+            if context.shared(_Origins).setdefault(place, origins[table]) != origins[table]:
+                raise UsageError(f"this run has copied another table to {copy}; give each source its own `schema`")
         with writable_transaction(to.text, to.folder):
             pass  # a target that cannot be reached is one error, and not one for each table
         results = dict(zip(copies, context.map(copy_table, list(copies)), strict=True))

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import polars as pl
 from sqlalchemy import inspect
 
-from pipecfg.column import BOOLEAN, DATE, TEXT, Columns, only
+from pipecfg.column import BOOLEAN, DATE, EMPTY, TEXT, Columns, only
 from pipecfg.databases.column_types import ColumnType, cast_lossless
 from pipecfg.databases.database import database_label
 from pipecfg.databases.marks import REPLICA_MARK, Marks
@@ -35,6 +35,7 @@ _LOOK_BACK = 1000  # of the copy's newest rows, which may have changed again wit
 _MAX_CHANGES = 5_000_000  # whose keys are held in memory; with more, the table is replaced
 _MAX_LISTED_KEYS = 10_000
 _APPEND = WriteOptions(mode="append")
+Origin = tuple[str, str | None, str]  # a table's database, schema and name, however its URL is spelled
 
 
 class Counts(NamedTuple):
@@ -48,11 +49,13 @@ class Outcome(NamedTuple):
     has_cursor: bool  # and a key
 
 
-def replicate_table(snapshot: Snapshot, table: TableName, target: Location, cursor: str | None) -> Outcome:
+def replicate_table(
+    snapshot: Snapshot, table: TableName, origin: Origin, target: Location, cursor: str | None
+) -> Outcome:
     """Make the `target`'s table equal to one of the snapshot's, and count the rows that differed."""
     with writable_transaction(target.text, target.folder) as database:
         source = _SourceTable(snapshot, table, database, cursor)
-        return Outcome(_Replication(source, database, target).run(), bool(source.key and source.cursor))
+        return Outcome(_Replication(source, database, target).run(origin), bool(source.key and source.cursor))
 
 
 class _SourceTable:
@@ -67,15 +70,17 @@ class _SourceTable:
         self.is_verbatim = snapshot.dialect == target.connection.dialect.name == "postgresql"
         with snapshot.reading() as source:
             self.key = _primary_key(source, *table)
-            declared = source.column_types(source.qualified(*table))
+            declared = source.column_types(quoted := source.qualified(*table))
+            if self.key and self.dialect == "sqlite":  # whose key may be null in any number of rows
+                is_null = " or ".join(f"{source.quote(name)} is null" for name in self.key)
+                self.key = () if source.execute(f"select 1 from {quoted} where {is_null} limit 1").first() else self.key
             for name, column in declared.items():
                 self._add_column(source, target, name, column)
         if not declared:
             raise DataError(f"{self.label} has no columns")
         alike = (name for name in declared if cursor and name.casefold() == cursor.casefold())
         self.cursor = cursor if cursor in declared else next(alike, None)
-        columns = [[name, column.name] for name, column in declared.items()]
-        self.mark = {"source": self.label, "columns": columns, "key": list(self.key)}
+        self.declared = [[name, column.name] for name, column in declared.items()]
 
     def _add_column(self, source: Writable, target: Writable, name: str, column: ColumnType) -> None:
         selected, origin, destination = source.quote(name), self.dialect, target.connection.dialect.name
@@ -93,7 +98,7 @@ class _SourceTable:
             elif column.dtype and column.dtype in (pl.Date, pl.Datetime):  # which `infinity` would make text
                 self.sql_types[name] = target.sql_type(name, column.dtype)
         elif column.item and origin == "postgresql":
-            selected, column = f"to_json({selected})::text as {selected}", ColumnType(dtype=TEXT)
+            selected, column = f"to_json({selected})::text", ColumnType(dtype=TEXT)
         elif column.dtype == pl.Duration and not (has_rich_types or origin == destination):
             column = ColumnType(dtype=TEXT)
         elif origin in ("mysql", "mariadb") and column.name == "tinyint(1)":
@@ -103,13 +108,15 @@ class _SourceTable:
     def rows(self, names: Sequence[str], since: object = None, keys: Sequence[object] = ()) -> Source:
         """Fetch these columns. Rows below `since` may be left out, unless their key starts with one of `keys`."""
         with self._snapshot.reading() as source:
-            whole = Sql((f"select {', '.join(map(self._selected.__getitem__, names))} from ",))
-            select = whole = joined(whole, source.qualified(*self._table))
+            table, columns = source.qualified(*self._table), [self._selected[name] for name in names]
+            types = {name: self.types[name] for name in names}
+            select = whole = Sql((f"select {', '.join(columns)} from {table}",))
             if since is not None:
                 select = from_mark(source, whole, Increment(self.cursor, since), self.types)
             if keys and select is not whole:
                 select = joined(select, Sql((f" or {source.quote(self.key[0])} in ", ""), (list(keys),)))
-            return fetch(source, self.label, select, {name: self.types[name] for name in names})
+            batches = source.bulk_table(table, columns, list(types.values())) if select is whole else None
+            return fetch(source, self.label, select, types, batches)
 
 
 def _verbatim(column: ColumnType) -> ColumnType:
@@ -166,20 +173,23 @@ class _Replication:
         self._keeps_mark = True
         self._names = [*source.key, *(name for name in source.types if name not in source.key)]
 
-    def run(self) -> Counts:
+    def run(self, origin: Origin) -> Counts:
         source, copy, marks = self._source, self._describe(), Marks(self._database, self._target.table)
+        wanted = {"source": source.label, "origin": list(origin), "columns": source.declared, "key": list(source.key)}
         try:
             mark = json.loads(marks.read().get(REPLICA_MARK, "{}"))
         except CannotKeepMarks as error:
             report(f"all rows are compared in each run, since {error}")
             mark, self._keeps_mark = {}, False
-        is_alike = mark == source.mark and copy.columns is not None and set(copy.names.values()) <= set(copy.columns)
+        is_alike = mark == wanted and copy.columns is not None and set(copy.names.values()) <= set(copy.columns)
         if is_alike and source.key and source.cursor and (counts := self._send_changes(copy, source.cursor)):
             return counts
         if mark and mark["source"] != source.label:
             report(f"{copy.label} was a copy of {mark['source']}, and is now one of {source.label}")
         counts = self._send_all(copy, dict(mark.get("columns", ())))
-        if self._keeps_mark and (before := marks.read().get(REPLICA_MARK)) != (after := json.dumps(source.mark)):
+        if self._keeps_mark and not mark and (lost := counts.changed + counts.deleted):
+            report(f"{copy.label} was no copy, and {lost:,} of its rows have given way to those of {source.label}")
+        if self._keeps_mark and (before := marks.read().get(REPLICA_MARK)) != (after := json.dumps(wanted)):
             marks.move([MarkMove(REPLICA_MARK, before, after)])
         return counts
 
@@ -203,7 +213,7 @@ class _Replication:
         fetched = source.rows(self._names, *_bounds(wanted, cursor, source_since))
         rows = _with_keys(only(fetched.scan(), self._names), wanted[:, :size])
         rows.sink_ipc(spool.folder / "rows")
-        if (rows := scan_spooled(spool.folder / "rows")).select(pl.len()).collect().item() != wanted.height:
+        if _height(rows := scan_spooled(spool.folder / "rows")) != wanted.height:
             return None  # the database compares a cursor or a key in its own way
         newest = copy.rows([copy.names[name] for name in self._names], copy.names[cursor], since.item())
         changes = Difference(rows, newest.scan(), size)
@@ -218,13 +228,25 @@ class _Replication:
         if change.columns.widened or self._would_respell(rows, copy):  # all of a column's values decide its type
             return None
         copy.apply(replace(change, delete=Selection(keys.deleted_keys.collect()) if keys.deleted else None))
+        self._require_height(copy, new_keys)
         return Counts(keys.added, changes.added + changes.changed - keys.added, keys.deleted)
 
     def _would_respell(self, rows: pl.LazyFrame, copy: _Copy) -> bool:
-        """Return whether SQLite's text was read as times, in a column that other rows have made one of text."""
-        columns = copy.columns or {}
-        times = (name for name, dtype in rows.collect_schema().items() if dtype.is_temporal())
-        return self._source.dialect == "sqlite" and any(columns[name].dtype == TEXT for name in times)
+        """Return whether values were parsed, in a column that other rows have made one of text."""
+        return any(
+            (copy.columns or {})[name].dtype == TEXT and name not in copy.sql_types
+            for name, dtype in rows.collect_schema().items()
+            if not (dtype in (TEXT, EMPTY) or dtype.is_integer() or dtype.is_nested())
+        )
+
+    def _require_height(self, copy: _Copy, fetched: Source) -> None:
+        """Raise unless the copy has as many rows as the source, two of whose keys may be one in the copy."""
+        height = self._database.execute(f"select count(*) from {self._quoted}").scalar_one()
+        if height != (wanted := _height(fetched.scan())):
+            raise DataError(
+                f"{copy.label} would have {height:,} rows, and its source has {wanted:,}; either two of the source's "
+                "keys are one in the copy, such as 1 and '1', or a trigger or a policy of the copy drops rows"
+            )
 
     def _send_all(self, copy: _Copy, old_types: Mapping[str, str]) -> Counts:
         """Replace the copy's rows, unless they equal the source's."""
@@ -233,7 +255,7 @@ class _Replication:
         rows, key = fetched.scan().rename(copy.names), tuple(copy.names[name] for name in source.key)
         if (old := copy.columns) is None:
             self._insert(rows, key)
-            return Counts(rows.select(pl.len()).collect().item(), 0, 0)
+            return Counts(_height(rows), 0, 0)
         names = [copy.names[name] for name in self._names]
         dropped = [name for name, kind in old.items() if name not in names and not (kind.has_default or kind.generated)]
         rows = rows.with_columns(pl.lit(None).alias(name) for name in dropped)
@@ -258,12 +280,13 @@ class _Replication:
             for name, column in (self._describe().columns or {}).items():
                 if name in old and old[name].name != column.name and not old[name].untyped:
                     report(f"column '{name}' of {copy.label} was {old[name].name}, and is now {column.name}")
+        self._require_height(copy, fetched)
         return Counts(difference.added, difference.changed, difference.deleted)
 
     def _retyped(self, copy: _Copy, old_types: Mapping[str, str]) -> set[str]:
         """Return the copy's columns that do not have the source's type, or whose type has changed in the source."""
         old, retyped = copy.columns or {}, set()
-        for own, declared in self._source.mark["columns"]:
+        for own, declared in self._source.declared:
             if (name := copy.names[own]) in old and name in copy.sql_types:
                 retyped |= {name} if old[name].name.casefold() != copy.sql_types[name].casefold() else set()
             elif name in old and old_types.get(own, declared) != declared:
@@ -273,8 +296,15 @@ class _Replication:
     def _insert(self, rows: pl.LazyFrame, key: tuple[str, ...]) -> None:
         """Fill a table that is empty, or create it with this key."""
         copy = self._describe(rows.collect_schema())
-        change = plan_change(rows, copy, _APPEND)
-        copy.apply(replace(change, key=key) if copy.columns is None else change, keeps_marks=self._keeps_mark)
+        database, key = self._database, key if copy.columns is None else ()
+        change = replace(plan_change(rows, copy, _APPEND), key=() if database.adds_keys else key)
+        copy.apply(change, keeps_marks=self._keeps_mark)
+        if key and database.adds_keys:
+            database.execute(f"alter table {self._quoted} add primary key ({database.quote_all(key)})")
+
+
+def _height(rows: pl.LazyFrame) -> int:
+    return int(rows.select(pl.len()).collect().item())
 
 
 def _look_back(cursors: pl.LazyFrame) -> pl.Series:

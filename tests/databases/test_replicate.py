@@ -9,9 +9,13 @@ from decimal import Decimal
 import polars as pl
 import psycopg
 import pytest
+from polars.testing import assert_frame_equal
 
 from pipecfg import ConfigError, StepError
-from pipecfg.databases.snapshot import Snapshot
+from pipecfg.databases import postgres_pages
+from pipecfg.databases.read import fetch
+from pipecfg.databases.snapshot import Snapshot, snapshot
+from pipecfg.protocols import Sql
 from pipecfg.security.confinement import Confinement, confined
 from pipecfg.write import difference, replica
 from pipecfg.write.difference import Difference
@@ -239,6 +243,108 @@ def test_another_source_is_compared_whole(shop, copy, make_db, caplog):
         replicate(source, copy)
     assert_equal(other, copy)
     assert "was a copy of table o in shop.db" in caplog.text
+
+
+def test_two_sources_do_not_share_a_copy(shop, copy, make_db):
+    other = make_db("sqlite", "other")
+    for value, source in enumerate([shop, other]):
+        source.sql(ORDERS, f"insert into o values (1, {value}, 1)")
+    with pytest.raises(StepError, match="give each source its own `schema`"):
+        shop.run([step(shop, copy), step(shop, copy), step(other, copy)])
+    assert_equal(shop, copy)
+
+
+@between("postgres sqlite")
+def test_another_search_path_is_another_source(shop, copy):
+    url = shop.url
+    for value, schema in enumerate("ab"):
+        shop.sql(f"create schema {schema}")
+        shop.url = f"{url}?options=-csearch_path%3D{schema}"
+        shop.sql(ORDERS, f"insert into o values (1, {value}, 1), (2, 2, 2), (3, 3, 3)")
+        replicate(shop, copy)
+        assert_equal(shop, copy)
+
+
+def test_a_table_that_was_no_copy_is_not_replaced_silently(shop, copy, caplog):
+    shop.sql(ORDERS)
+    copy.sql(ORDERS, "insert into o values (1, 1, 1)")
+    assert replicate(shop, copy) == {"o": (0, 0, 1)}
+    assert "was no copy, and 1 of its rows" in caplog.text
+
+
+@between("sqlite sqlite", slow=["sqlite duckdb"])
+def test_a_key_with_nulls_is_none(shop, copy):
+    shop.sql("create table o (id text primary key, v integer, stamp integer)")
+    for statement in [
+        "insert into o values ('a', 1, 8), ('b', 1, 9)",
+        "insert into o values (null, 1, 1), (null, 2, 2)",
+        "insert into o values (null, 1, 1)",
+        "delete from o where v = 2",
+        "delete from o where id is null",
+    ]:
+        shop.sql(statement)
+        replicate(shop, copy)
+        assert_equal(shop, copy)
+
+
+@pytest.mark.parametrize(("row", "cursor"), [("'1', 2, 9", "stamp"), ("'1', 1, 1", "stamp"), ("'1', 1, 1", None)])
+@between("sqlite duckdb")
+def test_two_keys_that_would_be_one_are_an_error(shop, copy, row, cursor):
+    shop.sql("create table o (id primary key, v integer, stamp integer)")
+    shop.sql("insert into o values (1, 1, 1), ('a', 0, 7), ('b', 0, 8)")
+    replicate(shop, copy)
+    shop.sql(f"insert into o values ({row})")
+    with pytest.raises(StepError, match=r"would have 3 rows, and its source has 4|(?i:duplicate)"):
+        replicate(shop, copy, cursor=cursor)
+    assert copy.sql("select v from o where id = '1'") == [(1,)]
+
+
+@pytest.mark.parametrize(("kind", "values"), [("boolean", (1, 0)), ("", (1, 2.5)), ("decimal(6,2)", (1, 2.5))])
+def test_numbers_beside_text_keep_their_spelling(shop, copy, kind, values):
+    shop.sql(f"create table o (id integer primary key, v {kind}, stamp integer)")
+    shop.sql("insert into o values (1, 'unknown', 1), (2, null, 2), (3, null, 3)")
+    replicate(shop, copy)
+    shop.sql("insert into o values (4, {}, 4), (5, {}, 5)".format(*values))
+    replicate(shop, copy)
+    assert copy.sql("select v from o where id > 3 order by id") == [(str(value),) for value in values]
+
+
+JOINED = {
+    "bigint": ["9223372036854775807", "-1", "-9223372036854775808"],
+    "smallint": ["1"],
+    "oid": ["4294967295"],
+    "date": ["0001-01-01", "9999-12-31", "infinity", "-infinity", "0001-12-31 BC", "10000-01-01"],
+    "timestamp(3)": ["1969-12-31 23:59:59.999", "-infinity"],
+    "timestamptz": ["9999-12-31 23:59:59.999999+00", "2024-01-01 00:00+05:30", "infinity"],
+    "text": ["", 'é,"\n', "a\x1fb", "\x1e"],
+    "char(3)": ["a"],
+    "boolean": ["t", "f"],
+    "real": ["0.1", "Infinity"],
+    "numeric(6,2)": ["-1.5", "NaN"],
+    "inet": ["10.0.0.1"],
+    "json": ["null"],
+    "pair": ["(,)"],
+}
+
+
+@pytest.mark.parametrize("kind", JOINED)
+def test_pages_give_what_copy_gives(postgres, monkeypatch, kind):
+    """Each value is in a page of its own, which it shares with a null in every other case."""
+    monkeypatch.setattr(postgres_pages, "_PAGES", 1)
+    rows = [row for value in JOINED[kind] for row in [f"'{value}'"] * 3 + ["null"]]
+    postgres.sql(
+        "create type pair as (a int, b int)", f"create table o (id serial, v {kind}, pad char(330) default '')"
+    )
+    postgres.sql("alter table o set (fillfactor = 10)", f"insert into o (v) values ({'), ('.join(rows)}), (null)")
+    with snapshot(postgres.url, postgres.project.folder, ["o"]) as source, source.reading() as database:
+        types, query = database.column_types("o"), Sql(("select * from o",))
+        batches = database.bulk_table("o", list(types), list(types.values()))
+        assert (
+            batches
+            and len(rows) // 2 < database.execute("select count(distinct (ctid::text::point)[0]) from o").scalar()
+        )
+        joined, copied = (fetch(database, "", query, types, way).collect().sort("id") for way in (batches, None))
+    assert_frame_equal(joined, copied, check_exact=True)
 
 
 TYPES = {
