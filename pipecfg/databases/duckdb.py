@@ -35,7 +35,6 @@ _file_locks: dict[str, threading.RLock] = {}
 
 class DuckDb(TaggedTables):
     id_definition = "bigint primary key default nextval('pipecfg_ids')"
-    adds_keys = True
 
     @classmethod
     @contextmanager
