@@ -3,11 +3,11 @@
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pipecfg.errors import PipelineError
 from pipecfg.security.redaction import without_passwords
@@ -39,6 +39,15 @@ MAX_BYTES = 50_000_000  # of all runs together
 RunRecord = dict[str, Any]
 _SUMMARY = "id, file, status, trigger, started, seconds, error"
 _ENDED = "status NOT IN ('queued', 'running')"
+Status = Literal["queued", "running", "succeeded", "failed", "missed", "cancelled", "interrupted"]
+
+
+class Age(NamedTuple):
+    """How far back a run lies among those of its config."""
+
+    id: int
+    place: int  # 1 for the newest
+    is_spared: bool  # it is the newest with its status, such as the last failure
 
 
 class HistoryError(PipelineError):
@@ -109,12 +118,29 @@ class History:
         # Relative, so that a project keeps its history when it is moved.
         self._folder = Path(os.path.relpath(os.path.realpath(folder), os.path.realpath(self.home))).as_posix()
 
-    def runs(self, file: str | None = None, *, limit: int = 20, before: int | None = None) -> list[RunRecord]:
+    def runs(
+        self, file: str | None = None, *, limit: int = 20, before: int | None = None, status: Status | None = None
+    ) -> list[RunRecord]:
         """Return summaries of runs, newest first. For the next page, pass the last id of this one as `before`."""
         query = f"SELECT {_SUMMARY} FROM runs WHERE folder = ? AND file = ifnull(?, file) AND id < ifnull(?, id + 1)"
+        stored = status, "running" if status == "interrupted" else status  # as a run whose process died still is
         with transaction(self.home) as db:
-            rows = db.execute(f"{query} ORDER BY id DESC LIMIT ?", (self._folder, file, before, limit))
-            return [self._with_live_status(row) for row in rows.fetchall()]
+            query += " AND status IN (ifnull(?, status), ?) ORDER BY id DESC LIMIT ?"
+            rows = db.execute(query, (self._folder, file, before, *stored, limit)).fetchall()
+            return [run for run in map(self._with_live_status, rows) if status in (None, run["status"])]
+
+    def writing_runs(self, file: str, limit: int) -> list[int]:
+        """Return the ids of the newest runs that wrote anything."""
+        files = "json_each(CASE WHEN json_valid(details) THEN details END, '$.files')"
+        wrote = "json_extract(value, '$.verb') = 'wrote' AND json_extract(value, '$.rows') IS NOT 0"
+        query = f"SELECT id FROM runs WHERE folder = ? AND file = ? AND EXISTS (SELECT 1 FROM {files} WHERE {wrote})"
+        with transaction(self.home) as db:
+            return [id for (id,) in db.execute(f"{query} ORDER BY id DESC LIMIT ?", (self._folder, file, limit))]
+
+    def ages(self, ids: Iterable[int]) -> list[Age]:
+        """Return the ages of these runs among themselves, in the order in which they are to make room."""
+        with transaction(self.home) as db:
+            return _ages(db, "id IN (SELECT value FROM json_each(?))", json.dumps(list(ids)))
 
     def run(self, id: int) -> RunRecord | None:
         """Return a run with its config, steps, files and errors, or None if there is no such run."""
@@ -127,7 +153,7 @@ class History:
             details = json.loads(run.pop("details"))
         except ValueError:
             raise HistoryError(f"the record of run {id} is damaged") from None
-        run |= {"config": "", "overrides": {}, "input": None, "left_out": {}, "partial": False}
+        run |= {"config": "", "overrides": {}, "input": None, "left_out": {}, "partial": False, "expired": False}
         run |= {key: [] for key in ("jobs", "steps", "plans", "files", "errors")} | details
         for entry in (*run["jobs"], *run["steps"]) if run["status"] != "running" else ():
             entry["status"] = {"running": "interrupted", "planned": "unfinished"}.get(entry["status"], entry["status"])
@@ -144,6 +170,20 @@ class History:
         with transaction(self.home, writing=True) as db:
             values = status, error and without_passwords(error)[:500], self._folder, id
             return bool(db.execute(f"{query} AND status IN ('queued', 'running', 'interrupted')", values).rowcount)
+
+    def add_unstarted(self, file: str, trigger: str, status: Status, error: str, due: float | None = None) -> None:
+        """Add a run that could not start. `due` is when it should have, if that is not now."""
+        with transaction(self.home, writing=True) as db:
+            id = self._add(db, file, without_passwords(trigger)[:200])
+            started = _iso(datetime.fromtimestamp(due, UTC)) if due else _now()
+            query = "UPDATE runs SET status = ?, error = ?, started = ? WHERE id = ?"
+            db.execute(query, (status, without_passwords(error)[:500], started, id))
+
+    def note_expired(self, ids: Iterable[int]) -> None:
+        """Note in these runs that what a server kept of them has made room for newer runs."""
+        query = "UPDATE runs SET details = json_set(details, '$.expired', json('true')) WHERE id = ?"
+        with transaction(self.home, writing=True) as db:
+            db.executemany(f"{query} AND json_valid(details)", [(id,) for id in ids])
 
     def rename(self, file: str, new_file: str) -> None:
         """List a config's runs under another name."""
@@ -188,24 +228,39 @@ class History:
                 lock.remove()
         query = "INSERT INTO runs (folder, file, status, trigger, started) VALUES (?, ?, 'queued', ?, ?)"
         added = db.execute(query, (self._folder, file, trigger, _now())).lastrowid
-        older = "SELECT id FROM runs WHERE folder = ? AND file = ? ORDER BY id DESC LIMIT -1 OFFSET ?"
-        db.execute(f"DELETE FROM runs WHERE id IN ({older}) AND {_ENDED}", (self._folder, file, MAX_RUNS))
+        for age in _ages(db, "folder = ? AND file = ?", self._folder, file):
+            if age.place > MAX_RUNS and not age.is_spared:
+                db.execute(f"DELETE FROM runs WHERE id = ? AND {_ENDED}", (age.id,))
         self._prune(db)
         assert added
         return added
 
     def _prune(self, db: sqlite3.Connection) -> None:
-        """Delete the oldest ended runs until history fits in `MAX_BYTES`."""
+        """Delete ended runs until history fits in `MAX_BYTES`."""
 
         def used_bytes() -> int:
             pages, free, size = (db.execute(f"PRAGMA {pragma}").fetchone()[0] for pragma in pragmas)
             return int((pages - free) * size)
 
         pragmas = "page_count", "freelist_count", "page_size"
-        oldest = f"DELETE FROM runs WHERE id = (SELECT id FROM runs WHERE {_ENDED} ORDER BY id LIMIT 1)"
-        while used_bytes() > MAX_BYTES and db.execute(oldest).rowcount:
-            pass
+        for age in _ages(db, _ENDED) if used_bytes() > MAX_BYTES else ():
+            if used_bytes() <= MAX_BYTES:
+                break
+            db.execute("DELETE FROM runs WHERE id = ?", (age.id,))
+
+
+def _ages(db: sqlite3.Connection, condition: str, *values: object) -> list[Age]:
+    """Return the runs that meet the condition: those furthest back in their configs first, and the spared ones last."""
+    query = f"""
+        SELECT id, row_number() OVER (PARTITION BY folder, file ORDER BY id DESC) AS place,
+            id = max(id) OVER (PARTITION BY folder, file, status) AS is_spared
+        FROM runs WHERE {condition} ORDER BY is_spared, place DESC, id"""
+    return [Age(*row) for row in db.execute(query, values)]
 
 
 def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
+    return _iso(datetime.now(UTC))
+
+
+def _iso(moment: datetime) -> str:
+    return moment.isoformat(timespec="milliseconds")

@@ -92,3 +92,19 @@ def test_the_oldest_runs_go_first(project, monkeypatch):
     for _ in range(3):
         project.result(f"- use: 1 # {'x' * 50_000}", history=True)
     assert [run["id"] for run in history.runs()] == [9, waiting]
+
+
+def test_a_config_keeps_its_last_failure_and_is_not_crowded_out(project, monkeypatch):
+    history = History(project.folder)
+    for file in ("rare.yaml", "rare.yaml", "p.yaml"):
+        history.add_unstarted(file, "nightly", "failed", "why")
+    monkeypatch.setattr(runs, "MAX_RUNS", 2)
+    for _ in range(3):
+        project.result("- use: 1", history=True)
+    assert [run["id"] for run in history.runs()] == [6, 5, 3, 2, 1]
+    monkeypatch.setattr(runs, "MAX_RUNS", 500)
+    monkeypatch.setattr(runs, "MAX_BYTES", 200_000)
+    for _ in range(5):
+        project.result(f"- use: 1 # {'x' * 50_000}", history=True)
+    assert [run["id"] for run in history.runs(status="failed")] == [3, 2, 1]
+    assert [run["id"] for run in history.runs(status="succeeded")] == [11, 10, 9]
