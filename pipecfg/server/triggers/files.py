@@ -14,7 +14,14 @@ from pathlib import Path
 
 from pipecfg.server.accepted import read_record, write_record
 from pipecfg.server.pipelines import Pipeline
-from pipecfg.server.triggers.launcher import ChainDepth, Launcher, TriggeredRun, cycle_message, log_not_started
+from pipecfg.server.triggers.launcher import (
+    ChainDepth,
+    Launcher,
+    TriggeredRun,
+    cycle_message,
+    log_not_started,
+    record_faulty,
+)
 from pipecfg.spec.triggers import Trigger
 from pipecfg.state.history.runs import History
 from pipecfg.storage.locations import FileStamp
@@ -173,17 +180,24 @@ class FileTrigger:
         handled.watch(trigger.value)
         self._waiting: dict[str, tuple[FileState, float]] = {}  # with the time since when it has been so
         self._blocked: dict[str, FileState] = {}  # those at which a cycle was ended
+        self._refused: dict[str, FileState] = {}  # those that wait for the pipeline's faults to be fixed
 
     def poll(self, pipeline: Pipeline, now: float) -> None:
         # Asked before the scan, so that a run cannot write and end in between.
-        busy = pipeline.config.faults or self._launcher.service.is_active(pipeline.name)
+        busy = self._launcher.service.is_active(pipeline.name)
         self._scan(now)
         if busy or not (finished := self._finished(now)) or finished == self._blocked:
+            return
+        if pipeline.config.faults and finished == self._refused:
             return
         writes = RecentWrites(self._launcher, pipeline)
         new = {name: state for name, state in finished.items() if not writes.is_own_output(name, state.arrived)}
         self._handled.add({name: state for name, state in finished.items() if name not in new})
         if not new:
+            return
+        if pipeline.config.faults:
+            self._refused = new
+            record_faulty(pipeline, self._trigger)
             return
         depths = [writes.writer_depth(name, state.arrived) for name, state in new.items()]
         depth = ChainDepth() if None in depths else min(depth for depth in depths if depth is not None).child()

@@ -4,13 +4,16 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Self
 
+from pipecfg.security.redaction import Secrets
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.spec.triggers import Trigger
+from pipecfg.state.history.masking import HistoryMask
+from pipecfg.state.history.runs import History
 
 MAX_DEPTH = 10  # runs in a row, each caused by the one before
 MAX_CHAIN = 100  # runs that stem from one, however they fan out
@@ -74,6 +77,20 @@ class Launcher:
 
 def log_not_started(pipeline: Pipeline, trigger: Trigger, reason: object) -> None:
     log.warning("%s was not started by '%s': %s", pipeline.name, trigger, reason)
+
+
+def record_missed(pipeline: Pipeline, trigger: Trigger, reason: str, due: float | None = None) -> None:
+    log_not_started(pipeline, trigger, reason)
+    History(pipeline.config.folder).add_unstarted(pipeline.path.name, str(trigger), "missed", reason, due)
+
+
+def record_faulty(pipeline: Pipeline, trigger: Trigger) -> None:
+    """Add a failed run for a config whose text has faults."""
+    config, file = pipeline.config, pipeline.path.name
+    log_not_started(pipeline, trigger, "it has faults")
+    mask = HistoryMask(Secrets(), "\n".join(config.document.lines), {})
+    headline = str(replace(config.faults[0].seen_from(config.document.file), file=file)).partition("\n")[0]
+    History(config.folder).add_unstarted(file, str(trigger), "failed", mask.with_credentials(headline, 500))
 
 
 def cycle_message() -> str:

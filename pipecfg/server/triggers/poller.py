@@ -2,9 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
 from functools import partial
 from threading import Event, Thread
 from typing import cast
@@ -13,7 +11,6 @@ from pipecfg.errors import PipelineError
 from pipecfg.server.accepted import AcceptedRun
 from pipecfg.server.errors import ApiError
 from pipecfg.server.pipelines import Pipeline
-from pipecfg.server.pool import Reply
 from pipecfg.server.service import Service
 from pipecfg.server.triggers.files import FileTrigger, HandledFiles, file_states
 from pipecfg.server.triggers.launcher import (
@@ -23,36 +20,12 @@ from pipecfg.server.triggers.launcher import (
     log,
     log_not_started,
     pipelines_triggered_by,
+    record_faulty,
+    record_missed,
 )
+from pipecfg.server.triggers.schedules import DueTimes, ScheduleTrigger
 from pipecfg.server.triggers.webhooks import webhook_secret
 from pipecfg.spec.triggers import Trigger
-
-
-class ScheduleTrigger:
-    def __init__(self, launcher: Launcher, trigger: Trigger, now: float) -> None:
-        self._launcher, self._trigger = launcher, trigger
-        self._due = self._next(now)
-        self._check: Future[Reply] | None = None  # of the run that is due, which does not hold up other triggers
-
-    def poll(self, pipeline: Pipeline, now: float) -> None:
-        if now >= self._due:
-            self._due = self._next(now)  # from now, so that missed times make one run
-            if pipeline.config.faults:
-                log_not_started(pipeline, self._trigger, "it has faults")
-            elif self._launcher.service.is_active(pipeline.name):
-                log_not_started(pipeline, self._trigger, "an earlier run has not ended")
-            else:
-                self._check = self._check or self._launcher.service.outline(pipeline)
-        if self._check and self._check.done():
-            reply, self._check = self._check.result(), None
-            if reply.get("faults"):
-                log_not_started(pipeline, self._trigger, "it has faults")
-            else:
-                self._launcher.start(pipeline, self._trigger, ChainDepth())
-
-    def _next(self, now: float) -> float:
-        return self._trigger.next_after(datetime.fromtimestamp(now, UTC)).timestamp()
-
 
 POLL_INTERVAL = 0.5  # seconds
 
@@ -64,6 +37,13 @@ class Poller:
         self._watches: dict[str, dict[Trigger, ScheduleTrigger | FileTrigger]] = {}
         self._handled: dict[str, HandledFiles] = {}  # by pipeline
         self._problems: set[str] = set()
+        self._due_times = DueTimes(launcher.service.state_folder)
+        try:
+            for name, value, timezone, due in self._due_times.load():
+                trigger = Trigger("schedule", value, timezone=timezone)
+                self._watches.setdefault(name, {})[trigger] = ScheduleTrigger(launcher, trigger, since, due)
+        except (PipelineError, OSError) as error:
+            log.warning("the runs that were missed while the server was down are not known: %s", error)
 
     def poll(self, now: float) -> None:
         """Check every trigger once. This never raises: a problem is logged once, for as long as it lasts."""
@@ -73,6 +53,15 @@ class Poller:
             self._watches = {pipeline.name: self._watches.get(pipeline.name, {}) for pipeline in pipelines}
             for pipeline in pipelines:
                 self._poll_pipeline(pipeline, now, problems)
+        with _collect_errors(problems, "the schedules' next times are not stored"):
+            self._due_times.save(
+                [
+                    (name, trigger.value, trigger.timezone, watch.due)
+                    for name, watches in self._watches.items()
+                    for trigger, watch in watches.items()
+                    if isinstance(watch, ScheduleTrigger)
+                ]
+            )
         for problem in sorted(problems - self._problems):
             log.warning("%s", problem)
         self._problems = problems
@@ -153,11 +142,11 @@ def dispatch_event(launcher: Launcher, name: str, data: object, depth: int) -> N
     parent_depth = ChainDepth.of(depth)
     for pipeline, trigger in pipelines_triggered_by(launcher.service, "event", name):
         if pipeline.config.faults:
-            log_not_started(pipeline, trigger, "it has faults")
+            record_faulty(pipeline, trigger)
         elif (child_depth := parent_depth.child()) is None:
             log_not_started(pipeline, trigger, cycle_message())
         else:
             try:
                 launcher.start(pipeline, trigger, child_depth, data)
             except (ApiError, PipelineError) as error:
-                log_not_started(pipeline, trigger, error)
+                record_missed(pipeline, trigger, str(error))

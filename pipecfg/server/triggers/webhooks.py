@@ -19,7 +19,7 @@ from pipecfg.server.errors import ApiError
 from pipecfg.server.http import media_type, parse_json, read_body
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
-from pipecfg.server.triggers.launcher import pipelines_triggered_by
+from pipecfg.server.triggers.launcher import pipelines_triggered_by, record_faulty
 from pipecfg.spec.triggers import Trigger
 
 MIN_SECRET_LENGTH = 16
@@ -91,6 +91,8 @@ def _describe_webhook(service: Service, pipeline: Pipeline, trigger: Trigger) ->
         secret, error = webhook_secret(service, pipeline, trigger), None
     except UsageError as failure:
         secret, error = None, str(failure)
+    if pipeline.config.faults:
+        error = error or "its pipeline has faults"
     variable = trigger.secret_variable
     return hook | {"secret": None if variable else secret, "secret_variable": variable, "error": error}
 
@@ -103,6 +105,7 @@ def _start(service: Service, name: str, request: Request, body: bytes) -> int:
     else:
         raise ApiError(401, "there is no webhook with this name and this secret", {"WWW-Authenticate": "Bearer"})
     if pipeline.config.faults:
+        record_faulty(pipeline, trigger)
         raise ApiError(422, "the webhook's pipeline has faults, so it was not started")
     return service.submit(
         pipeline.name, input=_parse_input(body, media_type(request)), trigger=str(trigger), from_http=True

@@ -33,10 +33,6 @@ class Bench:
     def is_active(self, name):
         return any(run.name == name for run in self.queue)
 
-    def outline(self, pipeline):
-        (done := Future()).set_result({"faults": PipelineContext(pipeline.path).compile().faults})
-        return done
-
     def submit(self, name, *, input, trigger, depth, from_http, on_stored):
         if self.full:
             raise QueueFull("the queue is full")

@@ -2,6 +2,7 @@ import pytest
 
 from pipecfg.server.triggers.launcher import MAX_CHAIN, MAX_DEPTH
 from pipecfg.server.triggers.poller import dispatch_event
+from pipecfg.state.history.runs import History
 
 
 def test_each_listener_without_faults_gets_the_data(project, bench, caplog):
@@ -9,6 +10,8 @@ def test_each_listener_without_faults_gets_the_data(project, bench, caplog):
         project.write(f"{name}.yaml", f"triggers: [event: {event}]\npipeline: [use: 1]\n{more}")
     dispatch_event(bench.launcher, "x", {"n": 1}, 0)
     assert bench.started == [("b", {"n": 1}), ("c", {"n": 1})] and "a was not started" in caplog.text
+    [run] = History(project.folder).runs("a.yaml")
+    assert (run["status"], run["trigger"]) == ("failed", "event x") and "oops" in run["error"]
 
 
 def test_a_full_queue_is_logged(project, bench, caplog):

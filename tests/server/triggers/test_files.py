@@ -3,6 +3,7 @@ import sys
 import pytest
 
 from pipecfg.server.triggers.launcher import MAX_DEPTH
+from pipecfg.state.history.runs import History
 
 
 def watch(project, bench, glob="inbox/**/*", rest="pipeline: [use: 1]"):
@@ -82,6 +83,8 @@ def test_files_outlast_a_full_queue_and_a_faulty_edit(project, bench):
     bench.full = False
     project.write("inbox/b.csv", "n")
     bench.poll()
+    bench.poll()
+    assert [run["status"] for run in History(project.folder).runs()] == ["failed"]
     assert bench.started == []
     watch(project, bench)
     bench.run_all()

@@ -74,3 +74,11 @@ def test_a_saved_config_names_only_allowed_variables(serve, monkeypatch, allowed
     api = serve(variables=frozenset(allowed))
     assert api.put("pipelines/saved", content=ECHO % "shop, secret_variable: SHOP").is_success
     assert call(api, "/hooks/shop", SECRET).status_code == status
+
+
+def test_a_request_that_finds_faults_is_a_failed_run(api):
+    (api.folder / "faulty.yaml").write_text(ECHO % "faulty" + "oops: 1")
+    hook = listed(api, "faulty")
+    assert [call(api, "/hooks/faulty", secret).status_code for secret in ("wrong", hook["secret"])] == [401, 422]
+    [run] = api.get("runs?pipeline=faulty").json()
+    assert (run["status"], run["trigger"], hook["error"]) == ("failed", "webhook faulty", "its pipeline has faults")

@@ -18,7 +18,7 @@ from playwright.sync_api import expect
 
 from pipecfg.server.pool import INTERRUPTED
 from pipecfg.server.triggers.launcher import Launcher
-from pipecfg.server.triggers.poller import ScheduleTrigger
+from pipecfg.server.triggers.schedules import ScheduleTrigger
 from tests.server.conftest import Client
 from tests.server.workbench import firefox
 from tests.server.workbench.conftest import SALES
@@ -481,13 +481,15 @@ def test_names_of_new_pipelines(bench):
     expect(bench.page.get_by_role("link", name=re.compile("^report"))).to_have_text(["report", "report.yml"])
 
 
-def test_a_schedule_does_not_start_an_unknown_strategy(bench, caplog):
+def test_a_schedule_that_finds_an_unknown_strategy_has_failed(bench):
     bench.file.write_text("triggers: [schedule: 0 0 29 2 *]\npipeline: [raed: stock.csv]\n")
     pipeline = bench.api.service.configs.get(bench.name)
     schedule = ScheduleTrigger(Launcher(bench.api.service), pipeline.config.triggers[0], now=0)
-    bench.api.eventually(lambda: schedule.poll(pipeline, now=1e9) or "it has faults" in caplog.text)
+    schedule.poll(pipeline, now=1e9)
     bench.visit("pipelines")
-    expect(bench.page.get_by_role("row", name=bench.name)).to_contain_text(re.compile("unknown strategy.*never"))
+    expect(bench.page.get_by_role("row", name=bench.name)).to_contain_text(
+        re.compile("1 fault.*failed.*unknown strategy")
+    )
 
 
 def test_a_new_line_is_indented(bench):
