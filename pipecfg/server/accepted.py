@@ -15,6 +15,7 @@ from pipecfg.security.confinement import Confinement
 from pipecfg.server.errors import ApiError
 from pipecfg.server.settings import ARTIFACTS_FILE, MAX_RESULT_BYTES, MAX_RESULTS, METADATA_FILE, OVERRIDES_FILE, Task
 from pipecfg.spec.scalars import DateLiteral, FloatLiteral, as_text, parse_scalar
+from pipecfg.state.history.runs import History, HistoryError
 from pipecfg.storage.state_folder import sync
 
 _PLAIN_FIELDS = ("id", "file", "text", "strategy", "module", "environment", "input_files", "as_table", "from_http")
@@ -105,7 +106,7 @@ def _decode(stored: dict[str, object]) -> object:
     return parse_scalar(str(stored["scalar"])) if "scalar" in stored else stored["value"]
 
 
-# A change to the fields of a record, here or in `triggers/files.py`, takes a new version and a new fixture.
+# A change to the fields of a record, here or in `triggers/`, takes a new version and a new fixture.
 VERSION = 1
 
 
@@ -134,28 +135,39 @@ def read_record(path: Path) -> dict[str, Any]:
 
 
 class ResultStore:
-    """The results of runs, in a folder for each. The oldest are removed to stay within the limits."""
+    """The results of runs, in a folder for each. They make room in the order that history gives."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, Lock()
+    def __init__(self, folder: Path, history: History) -> None:
+        self._folder, self._history, self._lock = folder, history, Lock()
         self._sizes: dict[int, int] = {}
         folder.mkdir(exist_ok=True)
-        for id in sorted(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()):
-            self.add(id)
+        self.add(*(int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()))
 
     def path(self, id: int) -> Path:
         return self._folder / str(id)
 
-    def add(self, id: int) -> None:
-        """Count a run's folder towards the limits, and remove the oldest results that no longer fit."""
-        with self._lock, suppress(OSError):
-            self._sizes[id] = sum(file.stat().st_size for file in self.path(id).rglob("*"))
-            if not self._sizes[id]:
-                del self._sizes[id]
-            while len(self._sizes) > MAX_RESULTS or (
-                len(self._sizes) > 1 and sum(self._sizes.values()) > MAX_RESULT_BYTES
-            ):
-                self._remove(next(iter(self._sizes)))
+    def add(self, *ids: int) -> None:
+        """Count the runs' folders towards the limits, and remove the results that no longer fit."""
+        with self._lock, suppress(OSError, HistoryError):
+            sizes = {id: sum(file.stat().st_size for file in self.path(id).rglob("*")) for id in ids}
+            self._sizes |= {id: size for id, size in sizes.items() if size}
+            if len(self._sizes) > MAX_RESULTS or self._is_too_large():
+                self._make_room()
+
+    def _is_too_large(self) -> bool:
+        return len(self._sizes) > 1 and sum(self._sizes.values()) > MAX_RESULT_BYTES
+
+    def _make_room(self) -> None:
+        ages, expired = self._history.ages(self._sizes), []
+        for id in self._sizes.keys() - {age.id for age in ages}:  # history has dropped them
+            self._remove(id)
+        for age in ages:
+            if (age.place <= MAX_RESULTS or age.is_spared) and not self._is_too_large():
+                break
+            self._remove(age.id)
+            expired.append(age.id)
+        if expired:
+            self._history.note_expired(expired)
 
     def remove(self, id: int) -> None:
         with self._lock:

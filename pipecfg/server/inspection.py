@@ -1,9 +1,13 @@
-"""The worker's actions for an editor: a config's faults and columns, its graph, and the rows of a step."""
+"""The worker's actions for an editor: a config's faults and columns, its graph, its marks, and what a run would do."""
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from operator import itemgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,20 +15,31 @@ from toolz import keyfilter, unique
 
 from pipecfg.bind.pipeline import CompiledPipeline
 from pipecfg.bind.registry import Registry
+from pipecfg.bind.scope import Unknown
+from pipecfg.check.compiler import compile_pipeline
 from pipecfg.check.walk import unchecked_columns
 from pipecfg.context import PipelineContext
-from pipecfg.errors import ConfigError, Fault
+from pipecfg.errors import ConfigError, Fault, StepError
+from pipecfg.preview.rehearsal import Rehearsal
+from pipecfg.preview.report import Grid, Heading, Report
 from pipecfg.protocols import Table
 from pipecfg.run.events import Event
 from pipecfg.run.runner import Keep
 from pipecfg.security.redaction import Secrets
-from pipecfg.server.artifacts import Messages, collect_head, head_fields
+from pipecfg.server.artifacts import Messages, collect_head, head_fields, mask_text, to_masked_json
 from pipecfg.server.settings import PREVIEW_ROWS, Task
 from pipecfg.server.task_context import task_confinement
 from pipecfg.spec.model import Config, JobSpec, StepSpec, TestSpec
+from pipecfg.state.marks.report import Report as MarkReport
+from pipecfg.tables.pending import DryWork
 from pipecfg.testing.runner import PipelineTest
 from pipecfg.views.graph import build_graph, draw
 from pipecfg.views.reference import describe_strategy
+
+
+def describe_fault(fault: Fault, file: str, mask: Callable[[str], str]) -> dict[str, Any]:
+    fault = fault.seen_from(file)
+    return asdict(fault) | {"message": mask(fault.message), "text": mask(fault.text)}
 
 
 def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
@@ -37,10 +52,7 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
 
     file, numbers = pc.config.document.file, _step_numbers(pc.config)
 
-    def describe(fault: Fault) -> dict[str, Any]:
-        fault = fault.seen_from(file)
-        return asdict(fault) | {"message": mask(fault.message), "text": mask(fault.text)}
-
+    describe = partial(describe_fault, file=file, mask=mask)
     steps, results = [], dict[str, object]()
     with task_confinement(pc, task):
         pipeline = pc.compile(with_tests=True)
@@ -113,6 +125,52 @@ def graph(pc: PipelineContext, task: Task) -> dict[str, Any]:
     return {"svg": svg[svg.index("<svg") :]}
 
 
+def marks(pc: PipelineContext, task: Task) -> dict[str, Any]:
+    with task_confinement(pc, task), pc.inspection() as run:
+        pipeline = compile_pipeline(run, Unknown())
+        pipeline.raise_faults()
+        run.pending = DryWork()  # so that no resource creates its tables
+        try:
+            found = sorted(MarkReport(run, pipeline, None).sources())
+        finally:
+            run.resources.close(None)
+    sources = [{"source": source, "targets": [target._asdict() for target in targets]} for source, targets in found]
+    return {"sources": json.loads(to_masked_json(sources, pc.secrets))}
+
+
+def trace(pc: PipelineContext, task: Task) -> dict[str, Any]:
+    """If a step fails, the reply has its `faults` and the steps up to it."""
+    faults = []
+    with task_confinement(pc, task):
+        try:
+            found = pc.trace(task.input, where=task.where)
+        except StepError as error:
+            if error.refused:
+                raise
+            found, faults = error.trace, [failure.fault for failure in error.failures]
+    mask = pc.secrets.mask
+    steps = [{"job": mask(step.job), "name": mask(step.step), "rows": step.rows} for step in found]
+    described = [describe_fault(fault, task.file, mask) for fault in faults]
+    return _report_fields(found, pc.secrets) | {"steps": steps, "faults": described}
+
+
+def diff(pc: PipelineContext, task: Task) -> dict[str, Any]:
+    with task_confinement(pc, task):
+        return _report_fields(pc.diff(task.input, key=task.key), pc.secrets)
+
+
+def _report_fields(report: Report, secrets: Secrets) -> dict[str, Any]:
+    """Return the headings, lines and tables that the terminal would show."""
+    mask, blocks = partial(mask_text, secrets=secrets), list[dict[str, object]]()
+    for block in report.blocks():
+        if isinstance(block, Grid):
+            header, *rows = (list(map(mask, row)) for row in (block.header, *block.rows))
+            blocks.append({"header": header, "rows": rows, "numbers": list(block.numbers)})
+        else:
+            blocks.append({"heading" if isinstance(block, Heading) else "text": mask(block)})
+    return {"blocks": blocks, "caveats": list(map(mask, report.caveats()))}
+
+
 def preview(pc: PipelineContext, task: Task) -> dict[str, Any]:
     job, step = _chosen_step(pc.config, task)
     options = keyfilter(("foreach", "per").__contains__, job.options)
@@ -153,9 +211,18 @@ def _after_job(pc: PipelineContext, task: Task, job: JobSpec) -> list[object]:
     config = replace(pc.config, jobs=tuple(job if other.id == job.id else other for other in pc.config.jobs))
     test = _test_of(config, job.name, task, pc.secrets)
     test.pc.keep = Keep(every_result=bool(config.flow), rows_of_last=PREVIEW_ROWS + 1)
-    with test.prepared():
+    with test.prepared(), TemporaryDirectory(prefix="pipecfg-preview-") as scratch:
+        if _needs_loaded_tables(test.pc.compile(task.input), job):
+            test.pc.hook(rehearsal := Rehearsal(Path(scratch).resolve(), makes_all=False))
+            test.pc.host = replace(test.pc.host, substitute=rehearsal.substitute, keeps_state=True, moves_marks=False)
         results = test.execute()
         return [collect_head(results[job.name], PREVIEW_ROWS)] if job.name in results else []
+
+
+def _needs_loaded_tables(pipeline: CompiledPipeline, job: JobSpec) -> bool:
+    """Return whether the job's rows may come from a change to a database, which a test's stand-ins leave out."""
+    steps = (step for step in pipeline.steps() if step.spec.job != job.name or step.spec.name == "replicate")
+    return any(place.kind == "database" and place.writes for step in steps for place in step.locations)
 
 
 def _after_finally(pc: PipelineContext, task: Task, job: JobSpec) -> list[object]:

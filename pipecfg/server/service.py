@@ -22,12 +22,13 @@ from pipecfg.security.redaction import Secrets
 from pipecfg.server.accepted import AcceptedRun, AcceptedRuns, ResultStore
 from pipecfg.server.data_files import DataFiles
 from pipecfg.server.errors import ApiError, QueueFull
+from pipecfg.server.outputs import Outputs
 from pipecfg.server.pipelines import Pipeline, PipelineStore, SavedConfigs
 from pipecfg.server.pool import CANCELLED, INTERRUPTED, Reply, WorkerPool, WorkItem
-from pipecfg.server.settings import INSPECTION_TIMEOUT, POSTED, Settings, Task
+from pipecfg.server.settings import INSPECTION_TIMEOUT, POSTED, Inspection, Settings, Task
 from pipecfg.state.history.listener import safe_brief
 from pipecfg.state.history.masking import HistoryMask
-from pipecfg.state.history.runs import History, HistoryError
+from pipecfg.state.history.runs import History, HistoryError, Status
 from pipecfg.storage.locations import FileStamp
 from pipecfg.storage.state_folder import create_home
 
@@ -57,7 +58,8 @@ class Service:
         self.state_folder, self.uploads = server_folder, server_folder / "uploads"
         self.uploads.mkdir(exist_ok=True)
         self.configs = PipelineStore(self.folder, SavedConfigs(home), self._move_runs)
-        self.results = ResultStore(server_folder / "results")
+        self.results = ResultStore(server_folder / "results", self.history)
+        self.outputs = Outputs(self.history, self.folder)
         self.confinement = Confinement(
             self.folder, None, settings.variables, settings.urls, settings.databases, settings.code
         )
@@ -259,20 +261,11 @@ class Service:
         self._accepted.save(replace(run, resumes=False))
         self._interrupted[run.task.id] = run
 
-    def inspect(
-        self, action: Literal["check", "graph", "preview"], text: str, name: str | None, **fields: Any
-    ) -> Future[Reply]:
+    def inspect(self, action: Inspection, text: str, name: str | None, **fields: Any) -> Future[Reply]:
         known = next((other for other in self.pipelines() if other.name == name), None) if name else None
         trusted = bool(known and known.trusted and _has_text(known, text))
         task = Task(action, known.path.name if known else POSTED, self.confinement, text, trusted, **fields)
         return self._queue_inspection(task)
-
-    def outline(self, pipeline: Pipeline) -> Future[Reply]:
-        """Look for the faults that only a worker can find, such as an unknown strategy."""
-        return self._queue_inspection(self.outline_task(pipeline))
-
-    def outline_task(self, pipeline: Pipeline) -> Task:
-        return Task("outline", pipeline.path.name, self.confinement, pipeline.text, pipeline.trusted)
 
     def open_file(
         self, action: Literal["parts", "sample"], name: str, arguments: Mapping[str, object], folder: Path | None = None
@@ -302,9 +295,11 @@ class Service:
         self._runners.stop(active[1], CANCELLED)
         return active[0]
 
-    def runs(self, file: str | None, limit: int, before: int | None = None) -> list[dict[str, Any]]:
-        active = set(self._active)
-        return [_with_live_status(run, active) for run in self.history.runs(file, limit=limit, before=before)]
+    def runs(
+        self, file: str | None, limit: int, before: int | None = None, status: Status | None = None
+    ) -> list[dict[str, Any]]:
+        active, runs = set(self._active), self.history.runs(file, limit=limit, before=before, status=status)
+        return [_with_live_status(run, active) for run in runs]
 
     def run(self, id: int) -> dict[str, Any]:
         active = set(self._active)
@@ -361,7 +356,8 @@ class Catalogue:
 
     def faults(self, pipelines: list[Pipeline]) -> list[list[dict[str, Any]]]:
         """Return each pipeline's faults. A missing input file is not one, since it may arrive before the run."""
-        tasks = [self._service.outline_task(pipeline) for pipeline in pipelines]
+        confinement = self._service.confinement
+        tasks = [Task("outline", known.path.name, confinement, known.text, known.trusted) for known in pipelines]
         found = (reply.get("faults") for reply in self._service.inspect_all(tasks) or [{}] * len(tasks))
         return [
             faults

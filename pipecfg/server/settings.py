@@ -1,6 +1,6 @@
 """What the server and its workers agree on: the settings, the fixed limits, and the task that a worker is sent."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -19,12 +19,12 @@ MAX_PAGE_ROWS = 10_000
 PREVIEW_ROWS = 100
 PREVIEW_BYTES = 50_000  # of a file that is shown as text
 MAX_RESULT_ROWS = 1_000_000  # of one result
-MAX_RESULTS = 200
+MAX_RESULTS = 200  # of each pipeline
 MAX_RESULT_BYTES = 1_000_000_000  # of all results together
 MAX_OUTPUT_BYTES = 200_000_000  # of the copies of one run's files
 MAX_ARTIFACTS = 200  # messages of one run, and as many of its files
 MAX_LISTED_FILES = 5000
-INSPECTION_TIMEOUT = 30  # seconds, for a check, a graph or a preview
+INSPECTION_TIMEOUT = 30  # seconds, for anything but a run
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Settings:
     code: bool = True
 
 
+Inspection = Literal["check", "graph", "preview", "trace", "diff", "marks"]  # what is asked about a config's text
 POSTED, CALLED = "(posted)", "(call)"  # in history, in place of a file's name
 # The files in the folder of a result.
 METADATA_FILE, TABLE_FILE, VALUE_FILE, CONTENT_FILE = "about.json", "table.parquet", "value.json", "file"
@@ -61,7 +62,7 @@ def output_folder(number: int) -> str:
 
 @dataclass(frozen=True)
 class Task:
-    action: Literal["run", "check", "graph", "preview", "parts", "sample", "outline", "strategies"]
+    action: Literal["run", "parts", "sample", "outline", "strategies"] | Inspection
     file: str
     confinement: Confinement
     text: str | None = None  # in place of what the file holds
@@ -76,6 +77,8 @@ class Task:
     from_http: bool = True  # whether `input` and `environment` came from a client
     line: int = 0  # to preview
     step: int | None = None  # to preview, by its number among all steps, in place of a line
+    where: str | None = None  # the rows that a trace follows
+    key: Sequence[str] = ()  # by which a diff pairs rows
     id: int = 0  # in history
     result: Path | None = None  # the folder to keep it in
     events: Path | None = None  # the file to add a line to for each event, in case the reply is lost

@@ -30,7 +30,7 @@ def create_context(task: Task) -> PipelineContext:
     if task.strategy is not None:
         pc = PipelineContext(config_for_call(task.strategy, task), history=task.id)
     elif task.text is not None:
-        pc = PipelineContext(load_text(task.text, task.file, folder), history=task.id)
+        pc = PipelineContext(load_text(task.text, task.file, folder), environment=task.environment, history=task.id)
     else:
         pc = PipelineContext(task.file, environment=task.environment, history=task.id)
         pc.reloads_from = None  # trust is given to the text that was loaded
@@ -56,7 +56,7 @@ def task_confinement(pc: PipelineContext, task: Task) -> Iterator[None]:
     confinement: Confinement | None = task.confinement
     with confine_saved_configs(is_saved, task.confinement):
         if pc.config not in saved if is_file else task.trusted:
-            has_client_values = task.from_http and (task.environment or task.input is not None)
+            has_client_values = task.from_http and (task.environment or task.where or task.input is not None)
             confinement = with_grants(task.confinement, pc) if has_client_values else None
         with confined(confinement) if confinement else nullcontext():
             yield

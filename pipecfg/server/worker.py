@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import redirect_stderr
-from dataclasses import asdict, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -111,6 +111,9 @@ _ACTIONS: dict[str, Callable[[PipelineContext, Task], Reply]] = {
     "strategies": inspection.strategies,
     "graph": inspection.graph,
     "preview": inspection.preview,
+    "trace": inspection.trace,
+    "diff": inspection.diff,
+    "marks": inspection.marks,
     "parts": samples.parts,
     "sample": samples.sample,
 }
@@ -138,11 +141,10 @@ def _failure_reply(error: BaseException, file: str, mask: Callable[[str], str]) 
         message = f"{type(error).__name__}: {error}" if is_unexpected else str(error)
         return {"status": "failed", "error": mask(message), "restart": is_unexpected}
     found = error.faults if isinstance(error, ConfigError) else [failure.fault for failure in error.failures]
-    faults = [fault.seen_from(file) for fault in found]
     return {
         "status": "failed",
         "error": mask(f"{error}\n{getattr(error, 'frames', '')}".rstrip()),
-        "faults": [asdict(fault) | {"message": mask(fault.message), "text": mask(fault.text)} for fault in faults],
+        "faults": [inspection.describe_fault(fault, file, mask) for fault in found],
         "code": 403 if error.refused else 422 if isinstance(error, ConfigError) else 200,
         "restart": isinstance(error.__cause__, MemoryError | RecursionError | TimeoutError),
     }

@@ -109,6 +109,18 @@ def test_old_results_make_room(api, monkeypatch):
     ids = [api.get(f"strategies/use/call?value={n}").json()["id"] for n in range(3)]
     assert [api.get(f"runs/{id}/result").json().get("result") for id in ids] == [None, 1, 2]
     assert not api.service.results.path(ids[0]).exists()
+    assert [api.get(f"runs/{id}").json()["expired"] for id in ids] == [True, False, False]
+
+
+def test_a_pipeline_keeps_its_own_results_and_its_last_failure(api, monkeypatch):
+    monkeypatch.setattr(accepted, "MAX_RESULTS", 2)
+    (api.folder / "rare.yaml").write_text("pipeline: [use: 7]")
+    (api.folder / "busy.yaml").write_text("pipeline: [check: n > 0]")
+    rare = api.post("pipelines/rare/run").json()["id"]
+    failed, *_ = [api.post("pipelines/busy/run", json={"input": [{"n": n}]}).json()["id"] for n in range(5)]
+    assert api.get(f"runs/{rare}/result").json()["result"] == 7
+    assert api.get(f"runs/{failed}/bad-rows/0").json()["result"][0]["n"] == 0
+    assert [run["id"] for run in api.get("runs?pipeline=busy&status=failed").json()] == [failed]
 
 
 def test_secrets_are_masked_in_every_answer(serve, monkeypatch):

@@ -124,6 +124,7 @@ def create_app(service: Service) -> FastAPI:
         pipelines.posted_router,
         strategies.router,
         runs.router,
+        runs.outputs_router,
         editor.router,
     ):
         api.include_router(router)

@@ -1,10 +1,10 @@
-"""The routes for an editor: check, graph and preview, and the folder's data files."""
+"""The routes for an editor: check, graph, preview, trace and diff, and the folder's data files."""
 
 from asyncio import wrap_future
 from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, Field
@@ -15,7 +15,7 @@ from pipecfg.server.api import BINARY, FileViewDep, ServiceDep, request_body
 from pipecfg.server.http import inspection_error_response, json_response, read_model, rows_response
 from pipecfg.server.pool import Reply
 from pipecfg.server.service import Service
-from pipecfg.server.settings import MAX_LISTED_FILES, POSTED
+from pipecfg.server.settings import MAX_LISTED_FILES, POSTED, Inspection
 from pipecfg.spec.document import MAX_BYTES
 
 router = APIRouter(tags=["editing"])
@@ -26,11 +26,22 @@ class DraftBody(BaseModel, extra="forbid", title="Draft"):
     name: str | None = None
 
 
-class PreviewBody(DraftBody, title="Place"):
-    line: int = Field(0, ge=1, le=MAX_BYTES, examples=[2])
-    step: int | None = Field(None, ge=0, le=MAX_BYTES)
+class TrialBody(DraftBody):
     input: Any = None
     environment: dict[str, Any] = {}
+
+
+class TraceBody(TrialBody, title="Trace"):
+    where: str | None = Field(None, max_length=10_000)
+
+
+class DiffBody(TrialBody, title="Diff"):
+    key: list[str] = []
+
+
+class PreviewBody(TrialBody, title="Place"):
+    line: int = Field(0, ge=1, le=MAX_BYTES, examples=[2])
+    step: int | None = Field(None, ge=0, le=MAX_BYTES)
 
 
 @router.post("/check", openapi_extra=request_body({"application/json": DraftBody.model_json_schema()}))
@@ -56,7 +67,19 @@ async def preview(service: ServiceDep, request: Request) -> Response:
     return rows_response(await _inspect(service, "preview", await read_model(request, PreviewBody)))
 
 
-async def _inspect(service: Service, action: Literal["check", "graph", "preview"], body: DraftBody) -> Reply:
+@router.post("/trace", openapi_extra=request_body({"application/json": TraceBody.model_json_schema()}))
+async def trace(service: ServiceDep, request: Request) -> Response:
+    """The rows after each step, and how many of them meet `where`. Only your own functions have effects."""
+    return rows_response(await _inspect(service, "trace", await read_model(request, TraceBody)))
+
+
+@router.post("/diff", openapi_extra=request_body({"application/json": DiffBody.model_json_schema()}))
+async def diff(service: ServiceDep, request: Request) -> Response:
+    """What a run would change in each target. Only your own functions have effects."""
+    return rows_response(await _inspect(service, "diff", await read_model(request, DiffBody)))
+
+
+async def _inspect(service: Service, action: Inspection, body: DraftBody) -> Reply:
     return await wrap_future(await run_in_threadpool(service.inspect, action, **dict(body)))
 
 

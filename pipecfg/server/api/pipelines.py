@@ -2,6 +2,7 @@
 
 import json
 import re
+from asyncio import wrap_future
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
@@ -15,7 +16,16 @@ from pipecfg.run.to_json import to_json
 from pipecfg.security.redaction import MASK, is_credential, without_passwords
 from pipecfg.server.api import BINARY, TEXT, CatalogueDep, ServiceDep, Wait, request_body, respond_to_run
 from pipecfg.server.errors import ApiError
-from pipecfg.server.http import Uploads, config_text, json_response, media_type, read_body, read_model, read_object
+from pipecfg.server.http import (
+    Uploads,
+    config_text,
+    json_response,
+    media_type,
+    read_body,
+    read_model,
+    read_object,
+    rows_response,
+)
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.service import Service
 from pipecfg.server.settings import POSTED, Task
@@ -42,7 +52,7 @@ class RenameBody(BaseModel, extra="forbid", title="Name"):
 
 @router.get("")
 def list_pipelines(service: ServiceDep, catalogue: CatalogueDep, check: bool = True) -> list[dict[str, Any]]:
-    """Each with its faults, its triggers and its last run. Without `check`, which takes time, `faults` is null."""
+    """Each with its faults, triggers, last run and last success. Without the slow `check`, `faults` is null."""
     pipelines = service.pipelines()
     found = catalogue.faults(pipelines) if check else [None] * len(pipelines)
     return [
@@ -54,6 +64,8 @@ def list_pipelines(service: ServiceDep, catalogue: CatalogueDep, check: bool = T
             "triggers": [_describe_trigger(trigger) for trigger in pipeline.config.triggers],
             "trusted": pipeline.trusted,
             "last_run": next(iter(service.runs(pipeline.path.name, 1)), None),
+            "last_success": next(iter(service.runs(pipeline.path.name, 1, status="succeeded")), None),
+            "has_loads": any("incremental" in step.options for job in pipeline.config.jobs for step in job.steps),
         }
         for pipeline, faults in zip(pipelines, found, strict=True)
     ]
@@ -64,6 +76,14 @@ def _describe_trigger(trigger: Trigger) -> dict[str, str]:
         return {trigger.kind: trigger.value}
     due = trigger.next_after(datetime.now(UTC))
     return {"schedule": trigger.value, "timezone": trigger.timezone, "next": due.isoformat()}
+
+
+@router.get("/{name}/marks")
+async def read_marks(service: ServiceDep, name: str) -> Response:
+    """The `sources` of its loads, each with what its `targets` have had, and which of those are behind."""
+    pipeline = await run_in_threadpool(service.configs.get, name)
+    reply = await wrap_future(await run_in_threadpool(service.inspect, "marks", pipeline.text, name))
+    return rows_response(reply)
 
 
 @router.get("/{name:path}")

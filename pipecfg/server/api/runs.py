@@ -27,6 +27,7 @@ from pipecfg.server.settings import (
     bad_rows_file,
     output_folder,
 )
+from pipecfg.state.history.runs import Status
 from pipecfg.views.report import render_page
 
 router = APIRouter(prefix="/runs", tags=["runs"])
@@ -48,6 +49,7 @@ _MIME_TYPES = {
 def list_runs(
     service: ServiceDep,
     pipeline: str | None = None,
+    status: Status | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 20,
     before: Annotated[int | None, Query(ge=1, lt=2**53)] = None,
 ) -> list[dict[str, Any]]:
@@ -55,7 +57,7 @@ def list_runs(
     names = service.configs.names()
     files = {name: file for file, name in names.items()}
     file = (files | {POSTED: POSTED, CALLED: CALLED}).get(pipeline, f"{pipeline}.yaml") if pipeline else None
-    return [_named(run, names) for run in service.runs(file, limit, before)]
+    return [_named(run, names) for run in service.runs(file, limit, before, status)]
 
 
 @router.get("/{id}")
@@ -125,6 +127,14 @@ def _artifact(service: Service, id: int, kind: str, number: int) -> dict[str, An
     return found[number]
 
 
+@router.get("/{id}/outdated")
+def read_change(service: ServiceDep, id: Id) -> dict[str, str | None]:
+    """Which of its input files has changed since, if any has."""
+    run = service.run(id)
+    pipeline = next((known for known in service.pipelines() if known.path.name == run["file"]), None)
+    return {"outdated": service.outputs.change_since(run, pipeline)}
+
+
 @router.get("/{id}/report", response_class=HTMLResponse)
 def read_report(service: ServiceDep, id: Id) -> Response:
     """One page, with no script."""
@@ -144,6 +154,15 @@ async def cancel_run(service: ServiceDep, id: Id) -> Response:
 async def restart_run(service: ServiceDep, id: Id, wait: Wait = True) -> Response:
     """Start an interrupted run again from its beginning, with its input, as a new run."""
     return await respond_to_run(await run_in_threadpool(service.restart, id), wait)
+
+
+outputs_router = APIRouter(tags=["runs"])
+
+
+@outputs_router.get("/outputs")
+def list_outputs(service: ServiceDep) -> list[dict[str, Any]]:
+    """What the pipelines have written. `outdated` is the reason that an output is out of date, or null."""
+    return service.outputs.describe(service.pipelines())
 
 
 def _result_fields(metadata: dict[str, Any], folder: File, offset: int, limit: int) -> dict[str, Any]:

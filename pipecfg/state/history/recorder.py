@@ -13,9 +13,11 @@ from pipecfg.run.state import Run
 from pipecfg.state.history.listener import MAX_ENTRIES, StatsListener, StepStats, safe_brief
 from pipecfg.state.history.masking import HistoryMask
 from pipecfg.state.history.runs import History, HistoryError, RunRecord
+from pipecfg.storage.locations import Location
 
 MAX_CONFIG = 200_000  # characters
 MAX_OVERRIDES = 100
+MAX_TABLES = 50  # of a step
 SAVE_INTERVAL = 0.5  # seconds
 
 
@@ -34,6 +36,7 @@ class RunRecorder:
         self._secrets, self._overrides, self._queued = run.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
         self._history, self._upstream = History(config.folder), dict[str, set[str]]()
+        self._touched: dict[str, list[Location]] = {}  # by step
         self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]), config.document.file)
         self._ended, self._saver = Event(), Thread(target=self._save_progress, daemon=True)
         self._listeners, self._on_start = run.listeners, on_start
@@ -53,6 +56,7 @@ class RunRecorder:
         for path in self._config.flow.paths if self._config.flow else ():
             upstream.setdefault(path.end, set()).add(path.start)
         self._upstream = upstream
+        self._touched = {step.spec.id: step.touched for step in pipeline.steps()}
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self.id is None:
@@ -104,6 +108,8 @@ class RunRecorder:
         if partial:
             return details
         overrides = list(self._overrides.items())[:MAX_OVERRIDES]
+        for step, record in zip(steps, details["steps"], strict=True):
+            record |= self._tables_of(step, mask)
         return details | {
             "overrides": {mask(str(key)): mask.with_credentials(safe_brief(value)) for key, value in overrides},
             "input": self._input and mask.with_credentials(self._input),
@@ -113,6 +119,16 @@ class RunRecorder:
                 for error in listener.lists["errors"]
             ],
         }
+
+    def _tables_of(self, stats: StepStats, mask: HistoryMask) -> dict[str, list[list[str]]]:
+        """Return the tables that a step reads and writes, each as its database, schema and name."""
+        found: dict[str, list[list[str]]] = {}
+        for place in self._touched.get(stats.spec.id, [])[:MAX_TABLES]:
+            if place.kind == "database" and place.table and place.known:
+                database = place.identity.removeprefix(f"{self._config.folder.resolve()}/")
+                table = list(map(mask, (database, *place.schema_and_name)))
+                found.setdefault("writes_tables" if place.writes else "reads_tables", []).append(table)
+        return found
 
     def _job_record(self, stats: StepStats, mask: HistoryMask) -> dict[str, Any]:
         statuses = {step.status for step in self._listener.steps_of(stats)} | {stats.status}

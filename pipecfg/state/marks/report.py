@@ -37,6 +37,20 @@ class _Place(NamedTuple):
         return name in names or bool(location and name in (location.table, location.text))
 
 
+class TargetProgress(NamedTuple):
+    """What one target has had of a source."""
+
+    target: str
+    progress: str  # such as `id = 7` or `3 files`
+    rows: int | None
+    moved: str  # when, in UTC; empty if it has had nothing
+    state: str  # `behind`, `in doubt`, or empty
+
+    def cells(self) -> list[str]:
+        had = f"has had {counting(self.rows, 'row')}" if self.rows else ""
+        return [self.target, self.progress, had, self.moved and f"{self.moved[:19].replace('T', ' ')} UTC", self.state]
+
+
 class Report:
     def __init__(self, run: Run, pipeline: CompiledPipeline, name: str | None) -> None:
         """`name` limits it to a job or a target."""
@@ -73,6 +87,14 @@ class Report:
 
     def lines(self) -> list[str]:
         """Return, under each source, a line for each of its targets."""
+        return [
+            line
+            for source, targets in self.sources()
+            for line in (source, *(f"  {row}" for row in aligned([target.cells() for target in targets])))
+        ]
+
+    def sources(self) -> Iterator[tuple[str, list[TargetProgress]]]:
+        """Yield each source of which any target has had anything, with its targets."""
         found: dict[tuple[str, str], dict[object, tuple[Mark, str, bool]]] = {}
         for place in self._all:
             owner, marks = place.owner, self._marks_at(place)
@@ -86,13 +108,11 @@ class Report:
                 entries = found.setdefault((heading, "" if is_same else repr(mark.owner.settings)), {})
                 if (key := (place.target.state.target, id)) not in entries or _is_for(owner, mark.owner):
                     entries[key] = mark, self._label(place, mark.owner), place in self._chosen
-        lines = []
         for (heading, settings), entries in found.items():
             marks_beside = [mark for mark, *_ in entries.values()]
-            rows = [_cells(label, mark, marks_beside) for mark, label, is_chosen in entries.values() if is_chosen]
+            rows = [_progress(label, mark, marks_beside) for mark, label, is_chosen in entries.values() if is_chosen]
             if rows and any(mark.progress or mark.in_doubt for mark in marks_beside):
-                lines += [heading + ", with other settings" * bool(settings), *(f"  {row}" for row in aligned(rows))]
-        return lines
+                yield heading + ", with other settings" * bool(settings), rows
 
     def _label(self, place: _Place, other: Owner) -> str:
         """Return the name of a mark's target, with what tells it from the target's other marks."""
@@ -139,12 +159,8 @@ def _is_damaged(text: str) -> bool:
     return False
 
 
-def _cells(label: str, mark: Mark, others: list[Mark]) -> list[str]:
+def _progress(label: str, mark: Mark, others: list[Mark]) -> TargetProgress:
     is_behind = any(is_older(mark.progress, other.progress) for other in others)
-    return [
-        label,
-        describe(mark.progress),
-        f"has had {counting(mark.count, 'row')}" if mark.count and "column" in (mark.progress or {}) else "",
-        f"{mark.moved[:19].replace('T', ' ')} UTC" if mark.moved else "",
-        "in doubt" if mark.in_doubt else "behind" if is_behind else "",
-    ]
+    rows = mark.count if "column" in (mark.progress or {}) else None
+    state = "in doubt" if mark.in_doubt else "behind" if is_behind else ""
+    return TargetProgress(label, describe(mark.progress), rows, mark.moved, state)

@@ -17,15 +17,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[3]
 CONFIGS = sorted([*ROOT.glob("demo/**/pipeline.yaml"), *ROOT.glob("configs/*.yaml")])
-REFUSED = {
-    # These read tables that the jobs before them load.
-    **{
-        ("daily", f"{job} › {step}"): "changes no database"
-        for job in ("customer_history", "revenue")
-        for step in ("read", "write")
-    },
-    ("doubler", "complain › log"): "stops before it reaches",  # only a failure leads there
-}
+REFUSED = {("doubler", "complain › log"): "stops before it reaches"}  # only a failure leads there
 
 
 def name_of(config):

@@ -32,9 +32,11 @@ export const field = (label, control, hint) =>
 export const form = (submit, ...children) =>
   h("form", { onsubmit: (event) => (event.preventDefault(), submit()) }, children);
 
-export function grid(headings, rows) {
-  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
-  const body = rows.map((cells) => h("tr", {}, cells.map((cell) => h("td", {}, cell))));
+// `numbers` has the places of the columns that are aligned to the right.
+export function grid(headings, rows, numbers = []) {
+  const look = (at) => numbers.includes(at) && "number";
+  const head = h("tr", {}, headings.map((heading, at) => h("th", { scope: "col", class: look(at) }, heading)));
+  const body = rows.map((cells) => h("tr", {}, cells.map((cell, at) => h("td", { class: look(at) }, cell))));
   return h("table", {}, h("thead", {}, head), h("tbody", {}, body));
 }
 

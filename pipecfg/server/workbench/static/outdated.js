@@ -1,7 +1,7 @@
 // The note above rows or a run that no longer follow from the pipeline's text and its input files.
 
 import { get } from "./api.js";
-import { fill, h, seconds, watch } from "./dom.js";
+import { fill, h, watch } from "./dom.js";
 
 const EDITED = "your last change";
 
@@ -29,10 +29,7 @@ export async function sinceRows(basis, text) {
 export async function sinceRun(run, text) {
   if (!run) return null;
   if (run.config && !isSameText(run.config, text)) return "the pipeline's text changed";
-  const end = Date.parse(run.started) + 1000 * seconds(run.seconds); // a run may write where it reads
-  const files = await filesWithin([...new Set(run.files.filter((file) => file.verb === "read").map((file) => file.target))].slice(0, 50));
-  const changed = files.find((file) => Date.parse(file.modified) > end);
-  return changed ? `${changed.path} changed` : null;
+  return (await get(`runs/${run.id}/outdated`)).outdated;
 }
 
 // History masks credentials, so such a line cannot be compared.

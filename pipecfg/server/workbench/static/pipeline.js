@@ -7,6 +7,7 @@ import { button, counted, empty, fill, h, href, isBusy, pill, problem, setBusy, 
 import { createEditor } from "./editor.js";
 import { graph } from "./graph.js";
 import { filesWithin, outdatedNote, sinceRows } from "./outdated.js";
+import { rehearsalPanel } from "./rehearsal.js";
 import { headView } from "./result.js";
 import { runPanel, settingsForm } from "./running.js";
 import { runList } from "./runs.js";
@@ -18,7 +19,7 @@ const CHECK_AFTER = 350; // ms without typing
 export async function pipelineView(name, visit) {
   const [file, strategies, schema, functions] = await Promise.all([pipelinePath(name), "strategies", "schema", "functions"].map(get));
   const known = { schema, functions, sheetsOf, steps: [], results: {}, inputs: [], files: [], environment: Object.keys(file.environment) };
-  let timer, checked, hasFaults, again, basis;
+  let timer, checked, hasFaults, again, basis, counts;
   const editor = createEditor(file.text, { complete, onGutter: (line) => preview(atLine(line)), onFocus: listFiles });
   const source = openDocument(file, editor, onSaved, visit.signal);
   const settings = settingsForm(file.environment, { onSubmit: run, onChange: onSet });
@@ -33,11 +34,24 @@ export async function pipelineView(name, visit) {
   const rowsView = h("div.rows", {}, outdated.element, rows);
   const [rowsPanel, graphPanel, picture, past] = [h("div", {}, rowsView), h("div"), h("div"), h("div")];
   const state = h("span.quiet", { role: "status" });
+  const tracer = rehearsalPanel({
+    label: "Follow the rows where", hint: "optional, such as id = 7", action: "Count rows",
+    ask: (where) => rehearse("trace", { where: where || null }),
+    since: (made) => sinceRows(made, source.text()),
+    onCurrent: (answer) => ((counts = answer?.steps), drawCounts()),
+  });
+  const differ = rehearsalPanel({
+    label: "Pair rows by", hint: "optional, such as shop, day", action: "Show what a run would change",
+    ask: (key) => rehearse("diff", { key: key.split(",").map((part) => part.trim()).filter(Boolean) }),
+    since: async (made) => (made.run === runner.latest() ? sinceRows(made, source.text()) : "the latest run"),
+  });
   const panels = tabs({
     Rows: { element: rowsPanel, onOpen: () => (fill(rowsPanel, rowsView), fill(past)) },
+    Trace: { element: tracer.element, onOpen: () => fill(past) },
+    Changes: { element: differ.element, onOpen: () => fill(past) },
     Graph: { element: graphPanel, onOpen: () => (fill(graphPanel, picture, rowsView), fill(past), drawGraph(), graphPanel.scrollIntoView({ block: "nearest" })) },
     Run: { element: runner.element, onOpen: () => fill(past) },
-    History: { element: past, onOpen: () => show(past, () => runList(name)) },
+    History: { element: past, onOpen: () => show(past, () => runList({ pipeline: name })) },
   }, settings.element);
 
   visit.isUnsaved = source.isUnsaved;
@@ -80,6 +94,22 @@ export async function pipelineView(name, visit) {
     editor.markFaults(answer.faults);
     fill(faults, faultList(answer, editor.goTo));
     fill(outline, stepList(known.steps, answer.faults, (number) => preview(numbered(number))));
+    drawCounts();
+  }
+
+  // Beside each step, its rows take the place of its columns for as long as the trace holds.
+  function drawCounts() {
+    for (const [at, element] of outline.querySelectorAll("button").entries()) {
+      const rows = counts && namesake(known.steps[at], known.steps)(counts)?.rows;
+      fill(element.querySelector(".count"), rows != null && counted(rows, "row"));
+    }
+  }
+
+  // Resolves to the answer, and to what it was made from.
+  async function rehearse(route, question) {
+    await check();
+    const made = { text: source.text(), inputs: known.inputs, files: await filesWithin(known.inputs), run: runner.latest() };
+    return [await post(route, { text: made.text, name, ...question, ...settings.values() }), made];
   }
 
   function drawGraph() {
@@ -91,8 +121,8 @@ export async function pipelineView(name, visit) {
   }
 
   function onSet() {
-    if (basis) basis.text = undefined;
-    outdated.refresh();
+    for (const made of [basis, tracer.basis(), differ.basis()]) if (made) made.text = undefined;
+    [outdated, tracer, differ].forEach((note) => note.refresh());
   }
 
   // `find` picks the step from those of the current text.
@@ -145,7 +175,7 @@ export async function pipelineView(name, visit) {
   editor.onChange(() => {
     drawState();
     editor.markStep(null);
-    [outdated, runner.outdated].forEach((note) => note.refresh());
+    [outdated, runner.outdated, tracer, differ].forEach((note) => note.refresh());
     clearTimeout(timer);
     timer = setTimeout(() => (panels.isOpen("Graph") ? drawGraph() : check()), CHECK_AFTER);
   });
@@ -190,7 +220,7 @@ function stepList(steps, faults, onStep) {
     return [
       step.job !== steps[index - 1]?.job && h("h2", {}, step.job, step.line === null && h("small", {}, " included")),
       h("button", { ...attributes, onclick: () => onStep(step.step) },
-        h("span", {}, step.name), " ", h("small", {}, isFaulty ? "fault" : width)),
+        h("span", {}, step.name), " ", h("small.count"), h("small", {}, isFaulty ? "fault" : width)),
     ];
   });
 }

@@ -1,8 +1,9 @@
 // The list of pipelines.
 
-import { get } from "./api.js";
-import { button, counted, dialog, empty, field, fill, grid, h, href, moment, pill, watch } from "./dom.js";
-import { reason } from "./runs.js";
+import { get, pipelinePath } from "./api.js";
+import { button, dialog, empty, field, fill, h, href, pill, watch } from "./dom.js";
+import { needsAttention, overview } from "./overview.js";
+import { isActive } from "./runs.js";
 import { createForm } from "./saving.js";
 
 const STARTERS = {
@@ -41,51 +42,54 @@ pipeline:
 
 export async function pipelinesView(_name, { signal }) {
   let pipelines, checked;
-  const list = h("div.card.listing");
+  const [list, summary] = [h("div.card.listing.overview"), h("span", { role: "status" })];
   const search = h("input", { type: "search", placeholder: "Filter", "aria-label": "Filter pipelines", oninput: draw });
+  const marks = markReader();
 
   function draw() {
     const wanted = search.value.toLowerCase();
-    const found = pipelines.filter((each) => `${each.name} ${each.description ?? ""}`.toLowerCase().includes(wanted));
-    if (found.length) fill(list, grid(["Pipeline", "Faults", "Triggers", "Last run"], found.map(row)));
+    const troubled = pipelines.filter(needsAttention);
+    const found = [...new Set([...troubled, ...pipelines])]
+      .filter((each) => `${each.name} ${each.description ?? ""}`.toLowerCase().includes(wanted));
+    fill(summary, troubled.length > 0 && pill("failed", `${troubled.length} of ${pipelines.length} need${troubled.length > 1 ? "" : "s"} attention`));
+    if (found.length) fill(list, overview(found));
     else if (pipelines.length) fill(list, empty("No pipeline matches", "Try fewer letters."));
     else fill(list, empty("No pipelines yet", "Choose New pipeline, or start from ", h("a", { href: href("files") }, "a file of your own"), "."));
   }
 
-  // Finding the faults takes time, so it is done again only when a text has changed, or the user has been elsewhere.
+  // Faults and marks take time, so they are read again only after a change, or when the user has been elsewhere.
   async function load() {
-    const now = await get("pipelines?check=false");
+    const [now, outputs, webhooks] = await Promise.all(["pipelines?check=false", "outputs", "webhooks"].map(get));
     const checkOf = ({ name, version }) => checked?.find((each) => each.name === name && each.version === version);
     if (!now.every(checkOf)) checked = await get("pipelines");
-    return now.map((each) => ({ ...each, faults: checkOf(each)?.faults ?? [] }));
+    return now.map((each) => {
+      const isOwn = ({ pipeline }) => pipeline === each.name;
+      return { ...each, faults: checkOf(each)?.faults ?? [], outputs: outputs.filter(isOwn), webhooks: webhooks.filter(isOwn), marks: marks.of(each) };
+    });
   }
 
-  addEventListener("focus", () => (checked = undefined), { signal });
+  addEventListener("focus", () => ((checked = undefined), marks.expire()), { signal });
   await watch(list, load, (value) => ((pipelines = value), draw()));
-  return h("div.page", {},
-    h("div.heading", {}, h("h1", {}, "Pipelines"), search, button("New pipeline", create, "primary")), list);
+  return h("div.page.wide", {},
+    h("div.heading", {}, h("h1", {}, "Pipelines"), summary, search, button("New pipeline", create, "primary")), list);
 }
 
-function row({ name, description, faults, triggers, last_run: run }) {
-  return [
-    [h("a.name", { href: href("pipelines", name) }, name), h("p.quiet", {}, description)],
-    faults.length
-      ? [pill("failed", counted(faults.length, "fault")), h("p.quiet.clipped", {}, faults[0].message)]
-      : h("span.quiet.none", {}, "–"),
-    triggers.length ? triggers.map(triggerView) : h("span.quiet.none", {}, "–"),
-    run
-      ? h("a.bare", { href: href("runs", run.id) }, pill(run.status), h("p.quiet", {}, moment(run.started)), reason(run))
-      : h("span.quiet", {}, "never run"),
-  ];
-}
+// Gives each pipeline's marks as they were last read. It reads one at a time, so that a slow database holds up no list.
+function markReader() {
+  const [asked, answers] = [new Map(), new Map()];
+  let queue = Promise.resolve();
 
-function triggerView({ timezone, next, ...trigger }) {
-  const [[kind, value]] = Object.entries(trigger);
-  return [
-    h("code.tag", {}, `${kind}: ${value}`, timezone && ` (${timezone})`),
-    kind === "webhook" && h("p.quiet", {}, `POST /hooks/${value}`),
-    next && h("p.quiet", {}, "next ", moment(next)),
-  ];
+  function of({ name, version, has_loads: hasLoads, last_run: run }) {
+    if (!hasLoads) return undefined;
+    if (run && isActive(run)) return answers.get(name) ?? {}; // the run may need a database's file to itself
+    const state = JSON.stringify([version, run?.id]);
+    const read = () => get(`${pipelinePath(name)}/marks`).catch((error) => ({ error: error.message }));
+    if (asked.get(name) !== state) queue = queue.then(async () => asked.get(name) === state && answers.set(name, await read()));
+    asked.set(name, state);
+    return answers.get(name) ?? {};
+  }
+
+  return { of, expire: () => asked.clear() };
 }
 
 function create() {

@@ -1,7 +1,7 @@
 // Tables, files and other values: their first rows, or all of them in pages.
 
 import { get, read, request } from "./api.js";
-import { button, counted, download, empty, h, message, show } from "./dom.js";
+import { button, counted, download, empty, grid, h, message, show } from "./dom.js";
 
 const PAGE = 50;
 const FORMATS = { CSV: "csv", Excel: "xlsx", Parquet: "parquet" };
@@ -25,19 +25,20 @@ function valueView(value) {
 
 // The order comes from `names`, since JavaScript moves keys such as "2024" to the front of an object.
 function tableView(rows, { names, columns }) {
-  const looks = names.map((name) => (rows.some((row) => isNumber(row[name])) ? "number" : null));
-  const head = names.map((name, at) => h("th", { scope: "col", class: looks[at] }, name, h("small", {}, columns?.[name])));
-  const body = rows.map((row) => h("tr", {}, names.map((name, at) => cell(row[name], columns?.[name], looks[at]))));
-  return h("div.data", { tabindex: 0, role: "group", "aria-label": "Rows" },
-    h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
+  return dataGrid(
+    names.map((name) => [name, h("small", {}, columns?.[name])]),
+    rows.map((row) => names.map((name) => cell(row[name], columns?.[name]))),
+    [...names.keys()].filter((at) => rows.some((row) => isNumber(row[names[at]]))));
 }
 
+export const dataGrid = (...parts) => h("div.data", { tabindex: 0, role: "group", "aria-label": "Rows" }, grid(...parts));
+
 // A float shows its 15 reliable digits, as in the terminal.
-function cell(value, type, look) {
-  if (value == null) return h("td", { class: look }, h("i.quiet", {}, "null"));
+function cell(value, type) {
+  if (value == null) return h("i.quiet", {}, "null");
   const whole = asText(value);
   const text = type === "float" && isNumber(value) ? String(Number(Number(whole).toPrecision(15))) : whole;
-  return h("td", { class: look, title: Number(text) !== Number(whole) && text !== whole && whole }, text);
+  return text === whole || Number(text) === Number(whole) ? text : h("span", { title: whole }, text);
 }
 
 export const messagesView = (messages) => messages?.length > 0 &&

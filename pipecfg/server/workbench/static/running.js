@@ -100,11 +100,11 @@ export function runPanel(name, { goTo, text, onBusy, onFound }) {
     return isCurrent;
   }
 
-  watch(body, async () => (isStarting ? [] : runsOf(name, 20)), (runs) => {
+  watch(body, async () => (isStarting ? [] : runsOf({ pipeline: name, limit: 20 })), (runs) => {
     const run = runs.findLast(isActive) ?? runs[0];
     if (isStarting || !run || run.id <= shown) return;
     if (!shown && isActive(run)) onFound();
     show(body, () => follow(run.id));
   }).catch(() => {});
-  return { element: h("div", {}, outdated.element, body), start, outdated };
+  return { element: h("div", {}, outdated.element, body), start, outdated, latest: () => shown };
 }

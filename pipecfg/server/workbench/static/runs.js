@@ -6,6 +6,7 @@ import { downloadButton, fileContent, keptView, messagesView, pictureType } from
 
 const PAGE = 50;
 const MOST_LISTED = 1000;
+const STATUSES = ["failed", "missed", "interrupted", "cancelled", "succeeded", "running", "queued"];
 const MOST_CHARTS = 6; // that are shown unasked
 
 export const isActive = (run) => ["queued", "running"].includes(run.status);
@@ -14,21 +15,35 @@ const nameOf = (run) => (run.pipeline === "(call)" && run.trigger.startsWith("ca
 
 export const reason = (run) => run.error && h("p.quiet.clipped", { title: run.error }, run.error);
 
-export const runsOf = (pipeline, limit) => get(`runs?${new URLSearchParams({ limit, ...(pipeline && { pipeline }) })}`);
+export const runsOf = (query) => get(`runs?${new URLSearchParams(Object.entries(query).filter(([, value]) => value))}`);
+
+const filter = {}; // which outlasts a visit to one run
 
 export async function runsView() {
-  return h("div.page", {}, h("div.heading", {}, h("h1", {}, "Runs")), h("div.card", {}, await runList()));
+  const names = [...(await get("pipelines?check=false")).map(({ name }) => name), "(posted)", "(call)"];
+  const list = h("div.card");
+  const draw = () => show(list, () => runList({ ...filter }, { isNamed: true }));
+
+  function choice(key, label, all, values) {
+    if (!values.includes(filter[key])) filter[key] = "";
+    const onchange = (event) => ((filter[key] = event.target.value), draw());
+    return h("select", { "aria-label": label, onchange }, h("option", { value: "" }, all),
+      values.map((value) => h("option", { value, selected: value === filter[key] }, value)));
+  }
+
+  const choices = [choice("pipeline", "Pipeline", "All pipelines", names), choice("status", "Status", "Any status", STATUSES)];
+  await draw();
+  return h("div.page", {}, h("div.heading", {}, h("h1", {}, "Runs"), choices), list);
 }
 
-export async function runList(pipeline) {
+export async function runList(query, { isNamed } = {}) {
   const element = h("div.history.listing");
   let wanted = PAGE;
 
   async function load() {
-    const runs = await runsOf(pipeline, Math.min(wanted, MOST_LISTED));
+    const runs = await runsOf({ ...query, limit: Math.min(wanted, MOST_LISTED) });
     while (runs.length % MOST_LISTED === 0 && runs.length && runs.length < wanted) {
-      const query = { limit: Math.min(wanted - runs.length, MOST_LISTED), before: runs.at(-1).id, ...(pipeline && { pipeline }) };
-      const older = await get(`runs?${new URLSearchParams(query)}`);
+      const older = await runsOf({ ...query, limit: Math.min(wanted - runs.length, MOST_LISTED), before: runs.at(-1).id });
       if (!older.length) break;
       runs.push(...older);
     }
@@ -36,10 +51,10 @@ export async function runList(pipeline) {
   }
 
   function draw({ runs, hasOlder }) {
-    if (!runs.length) return fill(element, empty("No runs yet", "Every run is listed here, whoever or whatever started it."));
+    if (!runs.length) return fill(element, empty(query.status ? `No ${query.status} runs` : "No runs yet", "Every run is listed here, whoever or whatever started it."));
     fill(element,
       grid(["Run", "Status", "Started", "Took", "Trigger"], runs.map((run) => [
-        [h("a.name", { href: href("runs", run.id) }, pipeline ? "" : `${nameOf(run)} `, `#${run.id}`),
+        [h("a.name", { href: href("runs", run.id) }, isNamed && `${nameOf(run)} `, `#${run.id}`),
           reason(run)],
         pill(run.status), moment(run.started), duration(run.seconds), run.trigger,
       ])),
@@ -83,7 +98,7 @@ export async function liveRun(id, { goTo, onChange, onRestart = (next) => (locat
     if (status.textContent !== run.status) fill(status, pill(run.status));
     fill(facts, moment(run.started), [duration(run.seconds), run.trigger].map((each) => each && ` · ${each}`));
     [cancel.hidden, restart.hidden] = [!isActive(run), !run.can_restart];
-    const kept = !isActive(run) && [
+    const kept = run.expired ? h("p.quiet.hint", {}, "Its result, outputs, bad rows and messages have made room for those of newer runs.") : !isActive(run) && [
       run.status === "succeeded" && keptView("Result", `runs/${id}/result`),
       outputs(run),
       run.bad_rows.map(({ title }, number) => keptView(title, `runs/${id}/bad-rows/${number}`)),
