@@ -120,6 +120,10 @@ class Database:
         columns = self.bulk_types(query) or []
         return dict(columns) if 0 < len(columns) == len({name.casefold() for name, _ in columns}) else None
 
+    def table_types(self, table: str) -> dict[str, ColumnType] | None:
+        """As `result_types`, for a table of which only some rows may be fetched."""
+        return self.result_types(Sql((f"select * from {table}",)))
+
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
         """Return a condition that is true at least where pipecfg finds `column operator value` true; None if none is.
 

@@ -8,19 +8,21 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import date
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import duckdb
 import polars as pl
-from sqlalchemy import URL, Connection, CursorResult, Row, create_engine
+import sqlalchemy as sa
+from sqlalchemy import URL, ColumnElement, Connection, CursorResult, Row, TableClause, create_engine
 
 from pipecfg.column import TEXT, type_name
 from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, canonical_type, day_near
 from pipecfg.databases.database import Batches, Description, database_file
 from pipecfg.databases.duckdb_driver import OF_TABLE
-from pipecfg.databases.duckdb_types import column_type, fetch_batches, result_type, type_sql
+from pipecfg.databases.duckdb_types import column_type, fetch_batches, may_round, result_type, type_sql
 from pipecfg.databases.parameters import split_statements
 from pipecfg.databases.sqlite_schema import edit_table, mentions
 from pipecfg.databases.table_ids import TaggedTables
@@ -30,6 +32,7 @@ from pipecfg.security.confinement import guard
 
 _INSTALLS = re.compile(r"(force\s+)?install\b|update\s+extensions\b", re.IGNORECASE)
 _GROUP_ROWS, _GROUP_BYTES = 122_880, 64 << 20
+_FILE_NAME = re.compile(r"\b(?:from|join|read_\w+\s*\(\s*\[?)\s*'([^']+)'", re.IGNORECASE)
 _file_locks: dict[str, threading.RLock] = {}
 
 
@@ -50,6 +53,7 @@ class DuckDb(TaggedTables):
             with engine.connect() as connection:
                 if not guard().confines:
                     connection.exec_driver_sql("set file_search_path = ?", (str(folder.absolute()),))
+                    connection.info["folder"] = folder
                 yield connection
         except Exception as error:
             if str(error) == "Query interrupted":  # which DuckDB raises in place of what a signal's handler did
@@ -84,6 +88,13 @@ class DuckDb(TaggedTables):
     def bind(self, query: Sql) -> tuple[str, list[object]]:
         if _INSTALLS.match(query.pieces[0]):
             raise UsageError("a pipeline downloads no DuckDB extension; install it once with DuckDB itself")
+        # DuckDB looks in the working directory first, whatever its search path is.
+        for name in _FILE_NAME.findall("".join(query.pieces)) if (folder := self.connection.info.get("folder")) else ():
+            if os.path.isfile(name) and os.path.realpath(name) != os.path.realpath(folder / name):
+                raise UsageError(
+                    f"DuckDB would read '{name}' from the working directory, not from the config's folder; "
+                    "run from there, or give the whole path"
+                )
         return super().bind(query)
 
     def _one_select(self, query: Sql) -> tuple[str, list[object]]:
@@ -156,13 +167,31 @@ class DuckDb(TaggedTables):
         super().create_table(table, types, key)
 
     def bulk_insert(self, table: str, names: Sequence[str], batches: Iterable[Sequence[pl.Series]]) -> None:
-        for group in _row_groups(batches):
+        kinds = self._driver.sql(f"select {self.quote_all(names)} from {table}").types
+        selected = ", ".join(_unchanged(f"#{place}", kind) for place, kind in enumerate(kinds, start=1))
+        for group in _row_groups(list(map(_sendable, batch, kinds)) for batch in batches):
             # The transaction holds on to all that is registered, so the rows are only lent.
             rows = group.to_arrow(compat_level=pl.CompatLevel.newest())
             self._driver.register("pipecfg_batch", lent := SimpleNamespace(__arrow_c_stream__=rows.__arrow_c_stream__))
-            self.insert_from(table, names, "select * from pipecfg_batch")
+            self.insert_from(table, names, f"select {selected} from pipecfg_batch")
             self._driver.unregister("pipecfg_batch")
             del lent.__arrow_c_stream__
+
+    def update_from(
+        self, target: TableClause, rows: TableClause, names: Sequence[str], condition: ColumnElement[bool]
+    ) -> int:
+        """DuckDB refuses to set a list or an indexed column in a row that is referred to, even to the same value."""
+        if self._is_referred_to(target.name):
+            exact = {name: [sa.func.encode(side.c[name].cast(sa.Text)) for side in (target, rows)] for name in names}
+            differs = {name: old.is_distinct_from(new) for name, (old, new) in exact.items()}
+            found = self.run(sa.select(*map(sa.func.bool_or, differs.values())).where(condition)).one()
+            names = list(compress(names, found))
+            condition &= sa.or_(sa.false(), *(differs[name] for name in names))
+        return super().update_from(target, rows, names, condition) if names else 0
+
+    def _is_referred_to(self, table: str) -> bool:
+        query = f"select 1 from duckdb_constraints() where {OF_TABLE.replace('table_name', 'referenced_table')}"
+        return bool(self.execute(query, *self.unquote(table)).first())
 
     def advance_sequences(self, table: str, names: Sequence[str]) -> None:
         for row in self._entries("columns", table):
@@ -179,9 +208,7 @@ class DuckDb(TaggedTables):
         self.execute(f"comment on {subject} is " + ("null" if text is None else "'" + text.replace("'", "''") + "'"))
 
     def add_check(self, table: str, condition: str) -> None:
-        schema, name = self.unquote(table)
-        query = f"select 1 from duckdb_constraints() where {OF_TABLE.replace('table_name', 'referenced_table')}"
-        if not self.execute(query, schema, name).first():  # a table that a foreign key refers to cannot be dropped
+        if not self._is_referred_to(table):  # a table that a foreign key refers to cannot be dropped
             definition = f"{self.definition(table).rpartition(')')[0]}, check ({condition}))"
             self._create_anew(table, definition, keeps_rows=True)
 
@@ -236,15 +263,31 @@ class DuckDb(TaggedTables):
                 self._comment(subject, row.comment)
         for row in (*(index for index in indexes if not mentions(index.sql, dropped)), *triggers):
             self.execute(row.sql)
+            if row in indexes and row.comment is not None:
+                self._comment(f"index {self.qualified(row.schema_name, row.index_name)}", row.comment)
+
+
+def _sendable(values: pl.Series, kind: Any) -> pl.Series:
+    """Return values as DuckDB takes them: without integers of 128 bits, and with no comma after an interval's days."""
+    if values.dtype == TEXT and kind.id == "interval":
+        return values.str.replace(", ", " ")
+    return values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values
+
+
+def _unchanged(value: str, kind: Any) -> str:
+    """Return SQL for a value that fails if a column of this type would change it."""
+    if not may_round(kind):
+        return value
+    problem = "' cannot go into " + str(kind).replace("'", "''") + " unchanged; convert it first, or change the table'"
+    is_same = f"cast_to_type(cast({value} as {kind}), {value}) is not distinct from {value}"
+    return f"if({is_same}, {value}, error(cast({value} as varchar) || {problem}))"
 
 
 def _row_groups(batches: Iterable[Sequence[pl.Series]]) -> Iterator[pl.DataFrame]:
     """Yield the rows in DuckDB's own groups, which it writes to the file at once rather than keep until the commit."""
     rows = pl.DataFrame()
     for batch in batches:
-        new = pl.DataFrame(
-            [values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values for values in batch]
-        )
+        new = pl.DataFrame(batch)
         if rows.height and rows.schema != new.schema:  # a batch with `infinity` has its times as text
             yield rows
             rows = new

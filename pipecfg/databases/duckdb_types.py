@@ -1,5 +1,6 @@
 """DuckDB's types: what each holds, how it is spelled, and how its values are fetched as Arrow."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -35,7 +36,7 @@ _LIMITS = {
     **dict.fromkeys(_WIDE_INTEGERS, ("try_cast({0} as bigint) is not null", r"^-?\d{19,}$")),
     "timestamp_ns": ("isfinite({0})", _FAR_DAY),
     "time": ("{0} < '24:00:00'", "^24:00:00$"),
-    "interval": ("year({0}) = 0 and month({0}) = 0", r"^[^.]*(year|mon)[^.]*(\.\d{1,6})?$"),
+    "interval": ("year({0}) = 0 and month({0}) = 0", r"^[^.]*(year|mon|\d:\d\d:)[^.]*(\.\d{1,6})?$"),
 }
 
 
@@ -102,11 +103,33 @@ def fetch_batches(driver: DuckDBPyConnection, query: str, values: Sequence[objec
             fits = _LIMITS[kind.id][0].format(name)
             selected.append(f"if({fits}, null, cast({name} as varchar)) as odd_{name}")
             value = f"if({fits}, {value}, null)"
+        elif dtype and dtype.is_nested() and (odd := _has_odd_time(kind, name)):
+            message = f"'a list or a record cannot hold ' || cast({name} as varchar) || '; cast it to text in a query'"
+            value = f"if({odd}, error({message}), {value})"
         selected.append(f"{value} as {name}")
     rows = driver.sql(f"select {', '.join(selected)} from ({query}\n) as wanted({', '.join(names)})", params=values)
     with rows.to_arrow_reader(batch_rows(len(kinds))) as reader:
         for batch in map(pl.DataFrame, reader):
             yield [_column(batch, name, kind) for name, kind in zip(names, kinds, strict=True)]
+
+
+def _has_odd_time(kind: Any, value: str, item: str = "item") -> str | None:
+    """Return the condition that a value has a time, such as `infinity`, that Polars lacks; None if it never has."""
+    if kind.id in ("list", "array"):
+        odd = _has_odd_time(kind.children[0][1], item, f"{item}_")
+        return odd and f"list_bool_or(list_transform({value}, lambda {item}: {odd}))"
+    if kind.id == "struct":
+        fields = (
+            (child, f"struct_extract_at({value}, {place})") for place, (_, child) in enumerate(kind.children, start=1)
+        )
+        return " or ".join(filter(None, (_has_odd_time(*field, item) for field in fields)))
+    return f"not ({_LIMITS[kind.id][0].format(value)})" if kind.id in _LIMITS.keys() - _WIDE_INTEGERS else None
+
+
+def may_round(kind: Any) -> bool:
+    """Return whether DuckDB may round a value for such a column, though it suits the `column_type`."""
+    dtype = _dtype(kind)
+    return dtype is None or (dtype.is_nested() and re.search(r"\bTIME(STAMP_M?S)?\b", str(kind)) is not None)
 
 
 def _column(batch: pl.DataFrame, name: str, kind: Any) -> FetchedColumn:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import polars as pl
 from sqlalchemy import URL, Connection, CursorResult
 from sqlalchemy.exc import DBAPIError
 
-from pipecfg.column import BOOLEAN
+from pipecfg.column import BOOLEAN, INTEGER
 from pipecfg.databases.column_types import ColumnType, day_near
 from pipecfg.databases.database import Database, Description, FetchedColumn
 from pipecfg.databases.lexer import lexemes
@@ -23,6 +24,7 @@ from pipecfg.protocols import Sql
 from pipecfg.storage.files import batch_rows
 
 NO_LIMIT = f"limit {2**64 - 1}"  # without a limit, a subquery's `order by` is ignored
+_SAMPLE_ROWS = 100_000  # so that a load does not scan a large table on each run
 
 
 class MySqlReader(Database):
@@ -129,6 +131,16 @@ class MySqlReader(Database):
 
     def describe_query(self, query: Sql) -> Description | None:
         return [(name, kind.certain_dtype) for name, kind in self.bulk_types(query) or ()] or None
+
+    def table_types(self, table: str) -> dict[str, ColumnType] | None:
+        """Take a `tinyint(1)` for an integer if the first rows show it to be one, though the fetched ones may not."""
+        types = super().table_types(table) or {}
+        if flags := [name for name, kind in types.items() if kind.dtype == BOOLEAN]:
+            tests = ", ".join(f"max({self.quote(name)} not in (0, 1))" for name in flags)
+            first = f"select {self.quote_all(flags)} from {table} limit {_SAMPLE_ROWS}"
+            are_integers = self.execute(f"select {tests} from ({first}) as pipecfg_first").one()
+            types |= dict.fromkeys(compress(flags, are_integers), ColumnType("integer", INTEGER))
+        return types or None
 
     def at_least_where(self, column: str, declared: ColumnType, operator: str, value: object) -> Sql | None:
         sample, test = value[0] if isinstance(value, list) else value, "in" if operator == "=" else operator

@@ -65,7 +65,7 @@ def read_database(
             increment.key = _primary_key(database, str(table))
         increment = increment if increment and increment.since is not None else None
         select = whole = Sql((f"select * from {target}",))
-        types = database.result_types(whole) if increment or narrowing else None
+        types = database.table_types(target) if increment or narrowing else None
         if increment and types:
             select = from_mark(database, whole, increment, types)
         elif increment and type(database) is Database and not isinstance(increment.since, str):

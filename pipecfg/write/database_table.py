@@ -9,7 +9,7 @@ from functools import partial
 import polars as pl
 from sqlalchemy import ColumnElement, false, or_, select
 
-from pipecfg.column import BOOLEAN, EMPTY, TEXT, Columns, find_column, only
+from pipecfg.column import BOOLEAN, EMPTY, TEXT, TIMESTAMP, TIMESTAMPTZ, Columns, find_column, only, zone_of
 from pipecfg.databases.column_types import WIDER_TYPES, ColumnType, canonical_type, cast_for_column
 from pipecfg.databases.marks import Marks
 from pipecfg.databases.read import fetch, restricted
@@ -36,11 +36,18 @@ class DatabaseTable(TargetTable):
     def __init__(self, database: Writable, name: str, label: str, effect: Effect, own: Columns) -> None:
         self.label, self._database, self._name, self._effect = label, database, name, effect
         self._quoted, exists = database.find_table(name)
+        self._zoned = {column.casefold() for column, dtype in own.items() if zone_of(dtype)}
         self._declare(database.column_types(self._quoted) if exists else {})
         self.columns = self._declared | self._to_be_typed(own) if exists else None
 
     def _declare(self, columns: dict[str, ColumnType]) -> None:
         self._declared, self._table = columns, table_clause(self._quoted, columns)
+        for name, column in columns.items():  # SQLite keeps times with a zone in any column
+            if column.dtype == TIMESTAMP and name.casefold() in self._zoned:
+                values = self._table.c[name]
+                first = self._database.run(select(values).where(values.is_not(None)).limit(1)).scalar()
+                if isinstance(first, str) and re.search(r":\d\d[.\d]*(Z|[-+][\d:]+)$", first):
+                    columns[name] = replace(column, dtype=TIMESTAMPTZ)
 
     def _to_be_typed(self, own: Columns) -> dict[str, ColumnType]:
         """Describe the columns that have had neither a type nor a value, and for which the rows have a type."""

@@ -78,12 +78,14 @@ def test_no_extension_is_downloaded(duck):
 def test_a_replace_leaves_comments_and_views_working(duck):
     duck.sql("create table t (id int primary key, v int)", "create view w as select v from t")
     duck.sql("comment on table t is 'it''s'", "comment on column t.id is 'why'")
+    duck.sql("create index by_v on t (v)", "comment on index by_v is 'quick'")
     duck.sql("create table x (n int)", "create view broken as from x", "drop table x")
     with pytest.raises(StepError, match=r'view .*"w" needs a column'):
         duck.write({"id": [1]}, mode="replace")
     duck.write({"id": ["a"], "v": [1]}, mode="replace")
     comments = "select comment from duckdb_tables() union select comment from duckdb_columns() where not internal"
     assert set(duck.sql(comments)) == {("it's",), ("why",), (None,)}
+    assert duck.sql("select comment from duckdb_indexes()") == [("quick",)]
 
 
 def test_a_sequence_moves_past_the_written_ids(duck):
@@ -93,6 +95,7 @@ def test_a_sequence_moves_past_the_written_ids(duck):
     assert duck.sql("from t") == [(5, 1), (6, 2)]
 
 
+@pytest.mark.slow
 def test_threads_take_turns_at_reading_and_writing(duck):
     duck.write({"n": [0]})
     steps = f"- read: {{database: '{duck.url}', query: from t limit 1}}\n"
@@ -119,6 +122,7 @@ def another_program(duck):
         yield program
 
 
+@pytest.mark.slow
 def test_another_program_is_waited_for(duck):
     duck.write({"n": [1]})
     with another_program(duck) as program:
@@ -144,3 +148,57 @@ def test_confined_sql_reaches_no_other_file(duck):
         with pytest.raises(PipelineError, match="locked"):
             execute(duck, "set enable_external_access = true")
     assert duck.project.read("other.csv") == "n\n1\n"
+
+
+@pytest.mark.slow
+def test_no_part_of_a_value_is_rounded(duck):
+    moment = datetime(2024, 1, 1)
+    fit_and_unfit = {
+        "timestamp_s[]": ([moment], [moment.replace(microsecond=600_000)]),
+        "struct(t timestamp_ms)": ({"t": moment}, {"t": moment.replace(microsecond=600)}),
+        "time[]": (pl.Series([1000]).cast(pl.Time), pl.Series([1001]).cast(pl.Time)),
+        "bignum": (15, 1.5),
+        "map(text, int)": ("{a=1}", "{a=1.5}"),
+    }
+    for kind, (fit, unfit) in fit_and_unfit.items():
+        duck.sql(f"create or replace table t (c {kind})")
+        duck.write({"c": [fit, None]}, mode="append")
+        with pytest.raises(StepError, match="unchanged"):
+            duck.write({"c": [unfit]}, mode="append")
+
+
+@pytest.mark.slow
+def test_a_time_that_a_list_cannot_hold_is_refused(duck):
+    duck.sql("create table t (n int)")
+    for value in ("['24:00:00'::time]", "{'n': 1, 'days': [['infinity'::date]]}"):
+        with pytest.raises(StepError, match="cast it to text"):
+            duck.query(f"select {value}")
+    assert duck.query("select [{'a': 'infinity', 'b': [null::date]}, null]").rows() == [
+        ([{"a": "infinity", "b": [None]}, None],)
+    ]
+
+
+def test_intervals_beside_one_with_months_can_be_written_back(duck):
+    duck.sql("create table t as select unnest(['1 month', '36 hours', '-1.5 seconds', '0 hours'])::interval as c")
+    duck.write(duck.read(), mode="append")
+    assert duck.sql("select count(*) from t group by epoch_us(c)") == [(2,)] * 4
+
+
+def test_an_upsert_changes_a_row_that_is_referred_to(duck):
+    duck.sql("create table t (id int primary key, mail text unique, tags int[], s text collate nocase)")
+    duck.sql("create table child (id int references t (id))", "insert into t values (1, 'a', [1], 'x')")
+    duck.sql("insert into child values (1)")
+    for _ in range(2):
+        duck.write({"id": [1, 2], "mail": ["a", "b"], "tags": [[1], []], "s": ["X", None]}, mode="upsert", key="id")
+    assert duck.sql("from t order by id") == [(1, "a", [1], "X"), (2, "b", [], None)]
+
+
+def test_a_file_of_the_working_directory_does_not_stand_in(duck, monkeypatch):
+    duck.sql("create table t (n int)")
+    duck.project.write("in.csv", "n\n1\n")
+    other = duck.project.write("other/in.csv", "n\n2\n")
+    monkeypatch.chdir(other.parent)
+    with pytest.raises(PipelineError, match="from the working directory"):
+        duck.query("from 'in.csv'")
+    other.unlink()
+    assert duck.query("from 'in.csv'").item() == 1

@@ -175,3 +175,8 @@ def test_a_mark_of_version_1_in_the_hour_that_came_twice(mysql):
     with pytest.raises(PipelineError, match="showed that time twice"):
         mysql.project.result(config)
     assert mysql.project.read("o.csv") == "id\n1\n"
+
+
+def test_a_tinyint_has_its_type_whichever_rows_are_fetched(mysql):
+    mysql.sql("create table t (id int, stars tinyint(1), paid boolean)", "insert into t values (1, 5, 0), (2, 1, 1)")
+    assert mysql.run([READ, {"filter": "id = 2"}]).dtypes == [pl.Int64, pl.Int64, pl.Boolean]

@@ -173,3 +173,11 @@ def test_delete_missing_looks_each_key_up(sqlite, dtype):
     finally:
         event.remove(Engine, "begin", count_steps)
     assert 0 < len(steps) < 500 and sqlite.read().height == 1999
+
+
+def test_times_with_a_zone_go_back_into_their_sqlite_column(sqlite):
+    sqlite.sql("create table t (id int, at datetime)", "insert into t values (1, '2024-01-01T10:00:00Z')")
+    rows = sqlite.read()
+    for _ in range(2):
+        sqlite.write(rows, mode="upsert", key="id")
+    assert sqlite.read().equals(rows)
