@@ -4,10 +4,10 @@ The server joins a column's values: integers and times in binary, and others as 
 survive this, such as `infinity` or text with the separator in it, are fetched by COPY afterwards.
 """
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from datetime import date, datetime
-from typing import Any
+from typing import Any, cast
 
 import polars as pl
 import psycopg
@@ -50,7 +50,8 @@ def fetch_pages(
     query = f"select * from generate_series(0, {pages}::int8, {_PAGES}) as pipecfg_pages(pipecfg_page), "
     query += f"lateral (select count(*), {joined} {rows_from('pipecfg_page')} having count(*) > 0) as pipecfg_joined"
     odd = []
-    with connection.cursor() as cursor, closing(cursor.stream(query.encode(), binary=True)) as results:
+    stream = cast(Generator[Any, None, None], connection.cursor().stream(query.encode(), binary=True))
+    with closing(stream) as results:  # it holds the connection's lock
         for page, height, *found in results:
             split = [_split(kind, height, *found[2 * place : 2 * place + 2]) for place, kind in enumerate(types)]
             if len(batch := [values for values in split if values is not None]) == len(types):
@@ -90,4 +91,4 @@ def _split(kind: ColumnType, height: int, count: int, joined: bytes | str) -> pl
         numbers = numbers.set(numbers == numbers.min(), None)
     if numbers.count() != count or (count and not (least - zero <= numbers.min() and numbers.max() <= greatest - zero)):
         return None
-    return (numbers + zero).cast(_dtype(kind))
+    return pl.Series(numbers + zero).cast(_dtype(kind))
