@@ -92,9 +92,11 @@ def run_yaml(text):
             raise
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(page, id=name_of(page), marks=[pytest.mark.spark] * (page.stem == "spark")) for page in PAGES]
-)
+def marks_of(page):
+    return [pytest.mark.spark] * (page.stem == "spark") + [pytest.mark.slow] * (page.parent.name == "guide")
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, id=name_of(page), marks=marks_of(page)) for page in PAGES])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
