@@ -328,3 +328,12 @@ def test_subtotals_in_one_of_many_small_files(opened, collect, monkeypatch):
 def test_a_step_takes_the_option(project):
     project.write("in.csv", f"{BANK},Opening balance,995\n{BOOKED},Closing balance,1100\n")
     assert project.result("- read: {path: in.csv, odd_rows: drop}")["amount"].sum() == 105
+
+
+def test_rows_that_are_odd_in_different_ways_can_be_settled_apart(project):
+    rows = ["2024-03-19,fee,-5"] * 8
+    lines = ["day,text,amount", ",Opening balance,995", *rows, "soon,refund,tba", *rows]
+    project.write("in.csv", "\n".join(lines))
+    assert "if only some are data, keep them all, and `filter` the others" in str(project.failure("- read: in.csv"))
+    kept = project.result("- read: {path: in.csv, odd_rows: keep}\n- filter: text != 'Opening balance'")
+    assert len(kept) == 17

@@ -80,7 +80,9 @@ def _advice(marks: Sequence[Mark], odd: Sequence[Mark], height: int, place: Plac
     elif first.may_be_names and len(set(first.row.filled.values())) == len(first.row.filled):
         above = place.number(first.index) - 1
         names = f"`footer: {to_end}` if a second table begins there (`skip: {above}` reads it), "
-    return f"set {names}{drop} to leave {them} out, or {keep}"
+    are_alike = len({mark.problem for mark in odd}) == 1
+    some = "" if are_alike else "; if only some are data, keep them all, and `filter` the others"
+    return f"set {names}{drop} to leave {them} out, or {keep}{some}"
 
 
 def skip_settings(lines: int, names: Sequence[str]) -> str:
