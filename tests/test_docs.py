@@ -10,6 +10,8 @@ Each page has a new working directory, with the files of `SAMPLES`. Its fenced b
   Only a `fail` step may fail.
 - `sh` and `text` are not run. Any other kind of block fails the test, so that none is skipped by accident.
 
+For a page in `SERVED`, a server of its directory runs on a free port, which takes the place of the usual one.
+
 In shown output, `...` stands for any text, and the amount of white space does not matter.
 """
 
@@ -31,6 +33,7 @@ from pipecfg.views import reference
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r"(?:`(?P<file>[\w/-]+\.\w+)`:\n+)?^```(?P<kind>\w*)\n(?P<text>.*?)^```$", re.MULTILINE | re.DOTALL)
+SERVED, USUAL_URL = ("server", "confinement"), "http://127.0.0.1:8080"
 LENIENCE = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 
 ORDERS = """\
@@ -93,18 +96,36 @@ def run_yaml(text):
 
 
 def marks_of(page):
-    return [pytest.mark.spark] * (page.stem == "spark") + [pytest.mark.slow] * (page.parent.name == "guide")
+    is_slow = page.parent.name == "guide" or page.stem in SERVED
+    return [pytest.mark.spark] * (page.stem == "spark") + [pytest.mark.slow] * is_slow
+
+
+@pytest.fixture
+def server_url(tmp_path, monkeypatch):
+    monkeypatch.setenv("PIPECFG_TOKEN", "the-token-of-the-docs")
+    command = [sys.executable, "-m", "pipecfg", "serve", str(tmp_path), "--port=0", "--workers=1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            first_line = server.stderr.readline()
+            assert first_line.startswith("Serving "), first_line
+            yield first_line.split()[-1]
+        finally:
+            server.terminate()
+            server.communicate()
 
 
 @pytest.mark.parametrize("page", [pytest.param(page, id=name_of(page), marks=marks_of(page)) for page in PAGES])
-def test_examples(page, tmp_path, monkeypatch):
+def test_examples(page, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # keeps the two streams in order
     for name, text in SAMPLES.items():
         save(name, text)
     variables = {"__name__": "__main__"}
-    for file, kind, text in BLOCK.findall(page.read_text(encoding="utf-8")):
+    content = page.read_text(encoding="utf-8")
+    if page.stem in SERVED:
+        content = content.replace(USUAL_URL, request.getfixturevalue("server_url"))
+    for file, kind, text in BLOCK.findall(content):
         if file:
             save(file, text)
         elif kind == "console":
@@ -124,14 +145,31 @@ def anchors(page):
     return {"", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)}
 
 
+def exists(target, anchor):
+    return target.exists() and (target.suffix != ".md" or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=name_of)
 def test_links_lead_somewhere(page):
-    def leads_somewhere(path, anchor):
-        target = page.parent / path if path else page
-        return target.exists() and (target.suffix != ".md" or anchor in anchors(target))
-
     links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text(encoding="utf-8")))
-    assert [link for link in links if not leads_somewhere(*link)] == []
+    assert [(path, anchor) for path, anchor in links if not exists(page.parent / (path or page.name), anchor)] == []
+
+
+def test_pages_that_the_code_names_exist():
+    """Covers messages, help, docstrings, starter files and the workbench. A link starts at docs/reference."""
+    files = [
+        file
+        for folder in ("pipecfg", "demo", "configs")
+        for file in (ROOT / folder).rglob("*")
+        if file.suffix in (".py", ".js", ".html", ".yaml", ".md", ".sql", ".sh", ".c", ".h")
+    ]
+    named = [
+        (file, ROOT / ("docs/reference" if link else "") / path, anchor)
+        for file in files
+        for link, path, anchor in re.findall(r"(\]\()?([\w./-]+\.md)\b#?([\w-]*)", file.read_text(encoding="utf-8"))
+    ]
+    assert named
+    assert [(file, page, anchor) for file, page, anchor in named if not exists(page, anchor)] == []
 
 
 def test_the_readme_lists_every_page():

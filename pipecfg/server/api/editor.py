@@ -75,7 +75,7 @@ async def trace(service: ServiceDep, request: Request) -> Response:
 
 @router.post("/diff", openapi_extra=request_body({"application/json": DiffBody.model_json_schema()}))
 async def diff(service: ServiceDep, request: Request) -> Response:
-    """What a run would change in each target. Only your own functions have effects."""
+    """What a run would change in each target, with rows that it holds. Only your own functions have effects."""
     return rows_response(await _inspect(service, "diff", await read_model(request, DiffBody)))
 
 

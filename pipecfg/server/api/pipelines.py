@@ -135,7 +135,10 @@ def _refuse_if_active(service: Service, name: str) -> None:
     "/{name}/run", openapi_extra=request_body({"application/json": RunBody.model_json_schema()}, required=False)
 )
 async def run_pipeline(service: ServiceDep, request: Request, name: str, wait: Wait = True) -> Response:
-    """Runs of one pipeline take turns. With a `version`, it starts only if the file still has that text."""
+    """Runs of one pipeline take turns. With a `version`, it starts only if the file still has that text.
+
+    `trigger` is what history names as the cause of the run.
+    """
     values = await read_model(request, RunBody)
     if values.version and values.version != (await run_in_threadpool(service.configs.get, name)).version:
         raise ApiError(412, f"'{name}' has changed since it was read: read it again")

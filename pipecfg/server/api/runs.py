@@ -105,7 +105,7 @@ def read_bad_rows(
     limit: Limit = PAGE_ROWS,
     format: Format | None = None,
 ) -> Response:
-    """A page of one of its `bad_rows`, or with `format` all that is kept of them."""
+    """A page of one of its `bad_rows`, counted from 0, or with `format` all that is kept of them."""
     metadata, table = _artifact(service, id, "bad_rows", number), service.results.path(id) / bad_rows_file(number)
     if format:
         return _download(id, f"run-{id}-bad-rows-{number + 1}", metadata, table, format)

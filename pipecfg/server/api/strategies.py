@@ -40,7 +40,10 @@ _ARGUMENTS, _INPUT_KIND = "arguments.yaml", "input.as"  # with a dot, which no p
 
 @router.get("/strategies")
 def list_strategies(catalogue: CatalogueDep) -> list[dict[str, Any]]:
-    """The reference. The folder's own come last, each with its `module`."""
+    """The reference. The folder's own come last, each with its `module`. Listing them imports those modules.
+
+    Of two with one name, the standard one counts, or else that of the first module by name.
+    """
     return [*_standard(), *(strategy for _, strategy in sorted(catalogue.strategies().items()))]
 
 
@@ -72,7 +75,12 @@ def config_schema() -> dict[str, Any]:
 async def call(
     service: ServiceDep, catalogue: CatalogueDep, request: Request, name: str, wait: Wait = True
 ) -> Response:
-    """Arguments come from the query, a form or JSON. A posted file is the input; a content object comes back as one."""
+    """Arguments come from the query, a form or JSON. A posted file is the input; a content object comes back as one.
+
+    `read` and the standard table strategies read that file as a table, and with the field `input.as=table` any
+    function gets it as one. The argument for a second table, as in `join`, may name a file that is posted or in the
+    folder. The field `arguments.yaml` holds arguments that are lists or mappings.
+    """
     if not name.isprintable() or len(name) > 100:
         raise ApiError(404, "there is no such strategy")
     user_strategy = None if name in STANDARD else (await run_in_threadpool(catalogue.strategies)).get(name)
