@@ -1,6 +1,8 @@
 """Build the strategy reference from signatures and docstrings, as Markdown, terminal text or JSON."""
 
 import inspect
+import posixpath
+import re
 import sys
 from inspect import Parameter
 from itertools import groupby
@@ -22,15 +24,15 @@ _INTRODUCTION = """\
 # Strategies
 
 A value that is not a mapping goes to a strategy's first argument: `- limit: 10` is `- limit: {n: 10}`. The examples
-follow a step that gives the table `orders`. See also [column expressions](expressions.md) and [files](files.md)."""
+follow a step that gives the table `orders`. See also [column expressions](expressions.md) and [files](files.md).
+`pipecfg strategies` lists these steps with a line for each."""
 
 _TYPE_NAMES = {Any: "any value", str: "text", int: "integer", float: "number", bool: "boolean", Sql: "expression"}
 
 
 def markdown_page(registry: Registry) -> str:
     strategies = [registry[name] for name in registry.names()]
-    index = (f"| [`{strategy.name}`](#{strategy.name}) | {summary(strategy)} |" for strategy in strategies)
-    contents = "\n".join(["| Strategy | What it does |", "|---|---|", *index])
+    contents = fill(", ".join(f"[`{name}`](#{name})" for name in registry.names()), 120)
     return "\n\n".join([_INTRODUCTION, contents, *map(markdown_section, strategies)]) + "\n"
 
 
@@ -53,7 +55,7 @@ def describe_strategy(strategy: Strategy) -> dict[str, Any]:
     prose, examples = _split_docstring(strategy)
     named = [_describe_parameter(parameter.name, parameter) for parameter in strategy.argument_parameters]
     rest = [_describe_parameter("any name", strategy.rest) | {"required": False}] if strategy.rest else []
-    texts = {"name": strategy.name, "summary": summary(strategy), "description": "\n\n".join(prose)}
+    texts = {"name": strategy.name, "summary": summary(strategy), "description": without_links("\n\n".join(prose))}
     return texts | {"examples": examples, "arguments": named + rest}
 
 
@@ -82,12 +84,23 @@ def text_index(registry: Registry) -> str:
 def text_section(strategy: Strategy) -> str:
     """Return one strategy's reference, for a terminal."""
     prose, examples = _split_docstring(strategy)
+    prose = list(map(without_links, prose))
     rows = [[cell.replace("`", "") for cell in row] for row in _argument_rows(strategy)]
     table = "\n".join(aligned([("Argument", "Takes", "Default"), *rows])) if rows else ""
     parts = filter(
         None, [*(paragraph if "\n " in paragraph else fill(paragraph, 78) for paragraph in prose), table, *examples]
     )
     return "\n\n".join([strategy.name, *(indent(part, "  ") for part in parts)])
+
+
+def without_links(text: str) -> str:
+    """Spell out each link to a page of the docs, for a reader who is not in their folder.
+
+    >>> without_links("See [modes](writing.md#modes) and [recipes](../guide/recipes.md).")
+    'See modes (docs/reference/writing.md#modes) and recipes (docs/guide/recipes.md).'
+    """
+    link = r"\[([^][]+)\]\(([\w./-]+\.md[\w#-]*)\)"
+    return re.sub(link, lambda found: f"{found[1]} ({posixpath.normpath(f'docs/reference/{found[2]}')})", text)
 
 
 def _split_docstring(strategy: Strategy) -> tuple[list[str], list[str]]:

@@ -20,7 +20,7 @@ from pipecfg.spec.scalars import as_text
 from pipecfg.spec.triggers import TRIGGER_KINDS, TRIGGER_SETTINGS
 from pipecfg.storage.locations import Location
 from pipecfg.strategies import RESOURCE_TYPES
-from pipecfg.views.reference import describe_type, summary
+from pipecfg.views.reference import describe_type, summary, without_links
 
 Schema = dict[str, Any]
 
@@ -225,7 +225,7 @@ def _strategy(strategy: Strategy) -> Schema:
     if not _required(strategy):
         shorthand.append({"type": "null"})
     return {
-        "description": inspect.getdoc(strategy.function) or summary(strategy),
+        "description": without_links(inspect.getdoc(strategy.function) or summary(strategy)),
         "if": {"type": "object"},
         "then": {"anyOf": [named, file]} if alone else named,
         "else": {"anyOf": shorthand},
