@@ -38,7 +38,11 @@ class Trigger:
         return f"{self.kind} {self.value}"
 
     def next_after(self, moment: datetime) -> datetime:
-        """Return the next time of a schedule, in UTC."""
+        """Return the next time of a schedule, in UTC.
+
+        As in cron, 0 or 7 is Sunday, and if neither day field starts with `*`, a day that fits either one counts. A
+        fixed time that the clocks leave out comes right after their change.
+        """
         from zoneinfo import ZoneInfo
 
         from cronsim import CronSim
