@@ -115,7 +115,10 @@ def name_before_number(name: str) -> str:
 def refuse_data(
     label: str, left_out: Sequence[Named], tables: Sequence[Named], head: Callable[[Named], bytes] | None
 ) -> None:
-    """Raise if a file is named like one of the tables with a number after it, or begins as they do."""
+    """Raise if a file is named like one of the tables with a number after it, or begins as they do.
+
+    An unfinished download, such as a `.part` or `.tmp` file, is left out all the same.
+    """
     if not (left_out and tables):
         return
     suffixes = {suffix_of(table.name) for table in tables}

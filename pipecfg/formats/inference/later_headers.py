@@ -27,6 +27,7 @@ class LaterHeaders:
     """Tells repeats of the header, and second tables, from the body's rows.
 
     `lines` are the rows above the body that may come again. It is empty if the names could as well be data.
+    A title counts as one of each page only if it comes again within `rows`, the first 130 or so.
     """
 
     def __init__(self, rows: Sequence[Row], head: Head, options: ReadOptions, unit: str) -> None:

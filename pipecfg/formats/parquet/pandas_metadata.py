@@ -1,4 +1,7 @@
-"""Restores what pandas keeps only in a Parquet file's metadata: the index, periods, orders, zones and names."""
+"""Restores what pandas keeps only in a Parquet file's metadata: the index, periods, orders, zones and names.
+
+A period becomes text such as `2024-01` or `2024Q1`, and names in levels are joined, as in `amount sum`.
+"""
 
 import ast
 import re
