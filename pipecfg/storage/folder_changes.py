@@ -169,7 +169,11 @@ def upload(file_system: Any, file: Path, target: str) -> None:
 
 
 def upload_whole(file_system: Any, file: Path, target: str) -> None:
-    """Upload a file so that the old one stays if that is cut off. An object store sees to this itself."""
+    """Upload a file so that the old one stays if that is cut off. An object store sees to this itself.
+
+    On FTP and SFTP the new file gets a hidden name and the old one's permissions first. Its owner is the account
+    that writes.
+    """
     if file_system.async_impl:
         return upload(file_system, file, target)
     folder, slash, name = target.rpartition("/")
