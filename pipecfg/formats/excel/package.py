@@ -121,6 +121,7 @@ def stale_cells(package: XlsxPackage) -> dict[str, set[tuple[int, int]]]:
 
     The writer notes each replaced sheet in a comment in the workbook's XML, which is gone once a spreadsheet program
     has recalculated and saved the file. Formulas are followed by column, so one that is in doubt counts as stale.
+    INDIRECT counts as using every sheet.
     """
     with package.open(package.main) as stream:
         marks = re.findall(f"<!--{_MARK}((?:[0-9a-f]{{2}})+)-->".encode(), stream.read())
