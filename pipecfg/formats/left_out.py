@@ -122,11 +122,12 @@ def refuse_data(
     if not (left_out and tables):
         return
     suffixes = {suffix_of(table.name) for table in tables}
-    starts = {_start(head(table)) for table in tables[:_COMPARED_TABLES]} - {b""} if head else set()
+    starts = {_start(head(table)): suffix_of(table.name) for table in tables[:_COMPARED_TABLES]} if head else {}
+    starts.pop(b"", None)
     for file in (file for file in left_out if suffix_of(file.name) not in _UNFINISHED):
-        name, suffix = PurePath(file.name).name, suffix_of(tables[0].name)
-        is_rotated = suffix_of(name_before_number(name)) in suffixes
-        if is_rotated or (head and _start(head(file)) in starts):
+        name = PurePath(file.name).name
+        is_rotated = (suffix := suffix_of(name_before_number(name))) in suffixes
+        if is_rotated or (head and (suffix := starts.get(_start(head(file)), ""))):
             own = suffix_of(name) if format_by_suffix(name) else ""
             how = f"`format: {own or suffix}`" + ("" if own or is_rotated else " with a glob that matches it")
             raise DataError(

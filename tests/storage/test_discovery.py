@@ -201,6 +201,8 @@ def test_a_file_of_another_name_that_holds_the_table_is_not_left_out(opened, col
         opened(content, "d")
     assert collect(opened(content, where, format="csv")).rows() == [(1,), (2,)]
     assert collect(opened(content, "d/*.csv")).rows() == [(1,)]
+    with pytest.raises(DataError, match=rf"{name} may hold rows.*`format: csv`.*\*\.csv"):
+        opened({"d/0.txt": "All done\n", "d/z.txt": "All done\n", **content}, "d")
 
 
 def test_generic_suffixes_alone_are_tables(opened, collect):
