@@ -1,11 +1,11 @@
-"""Builds the CSV scanner, where there is a C compiler. All else is declared in setup.cfg."""
+"""Builds the scanner, where there is a C compiler. All else is declared in setup.cfg."""
 
 from setuptools import Extension, setup
 
 scanner = Extension(
     "pipecfg.scanner._native",
     sources=["pipecfg/scanner/module.c"],
-    depends=["pipecfg/scanner/scan.h", "pipecfg/scanner/values.h"],
+    depends=[f"pipecfg/scanner/{name}.h" for name in ("append", "json", "scan", "sheet", "values")],
     extra_compile_args=["-O3"],
     py_limited_api=True,
     optional=True,

@@ -1,11 +1,11 @@
-"""The compiled CSV scanner. It is optional: without it, the Python parser gives the same answers more slowly."""
+"""The compiled scanner of CSV, JSON Lines and xlsx. It is optional: without it, the same answers come more slowly."""
 
 import os
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,6 +22,11 @@ def _load() -> ModuleType | None:
 
 
 native = _load()
+
+
+def _call(name: str, *arguments: object) -> Any:
+    """Return None if the scanner is missing, or was built from a checkout that lacked this function."""
+    return getattr(native, name)(*arguments) if hasattr(native, name) else None
 
 
 class Kind(IntEnum):
@@ -54,19 +59,55 @@ class Scanner:
     """Reads some columns from blocks of UTF-8 that begin with a row. `width` is the most values that a row may have."""
 
     def __init__(self, separator: str, spaced: bool, width: int, columns: Sequence[tuple[int, CellFormat]]) -> None:
-        requests = tuple((position, each.kind, each.convention, _packed(each.nulls)) for position, each in columns)
-        self._arguments = separator, spaced, width, requests
+        self._arguments = separator, spaced, width, _requests(columns)
 
     def scan(self, block: bytes) -> Scanned | None:
         """Return the block's columns, or None if it needs the Python parser."""
-        import polars as pl
-
         if native is None or (found := native.scan(block, *self._arguments, WINDOW_BYTES)) is None:
             return None
         used, lines, rows, wrapped, columns = found
         if block.find(b'\\"', used) >= 0:  # the parser may take that for an escape, and so close the cell
             return None
-        return Scanned(used, lines, rows, wrapped, [each and pl.Series(_ArrowArray(each)) for each in columns])
+        return Scanned(used, lines, rows, wrapped, _series(columns))
+
+
+class Outline(NamedTuple):
+    """What is known of the JSON values at one path."""
+
+    key: str
+    kinds: int  # a bit for each `ValueKind`
+    fields: "tuple[Outline, ...]"
+    item: "Outline | None"
+
+
+def scan_json(
+    block: bytes, outline: Outline, columns: Sequence[tuple[int, CellFormat]] = ()
+) -> "tuple[int, list[pl.Series | None]] | None":
+    """Return the number of rows and these fields' values, or None unless every line is an object within the outline."""
+    found = _call("scan_json", block, outline, _requests(columns))
+    return (found[2], _series(found[4])) if found else None
+
+
+def scan_cells(rows: bytes, styles: bytes) -> "list[pl.Series | None] | None":
+    """Return the row, column, content, number, formula and text of each cell, as sheet.h has them; or give up."""
+    found = is_utf8(rows) and _call("scan_xml", rows, styles)
+    return _series(found[4]) if found else None
+
+
+def scan_strings(items: bytes) -> "pl.Series | None":
+    """Return the texts of some of a workbook's shared strings, or give up."""
+    found = is_utf8(items) and _call("scan_xml", items)
+    return _series(found[4])[0] if found else None
+
+
+def _requests(columns: Sequence[tuple[int, CellFormat]]) -> tuple[tuple[int, Kind, str, bytes], ...]:
+    return tuple((position, each.kind, each.convention, _packed(each.nulls)) for position, each in columns)
+
+
+def _series(columns: Iterable[tuple[object, object] | None]) -> "list[pl.Series | None]":
+    import polars as pl
+
+    return [pl.Series(_ArrowArray(each)) if each else None for each in columns]
 
 
 class _ArrowArray:
@@ -81,6 +122,10 @@ def _packed(words: Iterable[str]) -> bytes:
     """Put each word after a byte with its length. The scanner gives up at a cell that holds one of those left out."""
     plain = (word.encode() for word in words if word == word.strip() and '"' not in word)
     return b"".join(bytes([len(word)]) + word for word in plain if 0 < len(word) < 256)
+
+
+def count_lines(block: bytes) -> int:
+    return _call("count_lines", block) or block.count(b"\n")
 
 
 def is_ascii(block: bytes) -> bool:

@@ -9,7 +9,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "scan.h"
+#include "json.h"
+#include "sheet.h"
 
 /* These two layouts are fixed by Arrow. */
 typedef struct ArrowSchema {
@@ -116,6 +117,14 @@ static bool parse_column(PyObject *request, Column *column) {
     return true;
 }
 
+static bool parse_columns(PyObject *requests, Scan *scan) {
+    if (!(scan->columns = calloc(PyTuple_Size(requests) + 1, sizeof(Column)))) return PyErr_NoMemory();
+    scan->column_count = PyTuple_Size(requests);
+    for (size_t index = 0; index < scan->column_count; index++)
+        if (!parse_column(PyTuple_GetItem(requests, index), &scan->columns[index])) return free(scan->columns), false;
+    return true;
+}
+
 static PyObject *scan_result(Scan *scan) {
     PyObject *columns = PyList_New(scan->column_count);
     for (size_t index = 0; columns && index < scan->column_count; index++) {
@@ -127,32 +136,84 @@ static PyObject *scan_result(Scan *scan) {
                          columns);
 }
 
+/* Returns what a scan has found, or None if it gave up, and frees its columns. */
+static PyObject *finish(Scan *scan, Outcome outcome) {
+    PyObject *result = outcome == DONE ? scan_result(scan) : outcome == GAVE_UP ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    for (size_t index = 0; index < scan->column_count; index++) free_column(&scan->columns[index]);
+    free(scan->columns);
+    return result;
+}
+
 static PyObject *py_scan(PyObject *Py_UNUSED(module), PyObject *args) {
     Text block;
     Py_ssize_t size, window;
     int separator, spaced, width;
-    PyObject *requests, *result = NULL;
+    PyObject *requests;
     if (!PyArg_ParseTuple(args, "y#CpiO!n", &block, &size, &separator, &spaced, &width, &PyTuple_Type, &requests,
                           &window))
         return NULL;
     if (separator > 127 || strchr("\" \r\n", separator)) Py_RETURN_NONE; /* `strchr` finds a 0 too */
     if (width < 0 || window <= 0 || window % 64 || window > MAX_BLOCK_BYTES)
         return PyErr_Format(PyExc_ValueError, "not a width and a window that can be scanned");
-    Scan scan = {separator, spaced, width, window, .column_count = PyTuple_Size(requests)};
-    if (!(scan.columns = calloc(scan.column_count + 1, sizeof(Column)))) return PyErr_NoMemory();
-    size_t parsed = 0;
-    while (parsed < scan.column_count && parse_column(PyTuple_GetItem(requests, parsed), &scan.columns[parsed]))
-        parsed++;
-    if (parsed == scan.column_count) {
+    Scan scan = {separator, spaced, width, window};
+    if (!parse_columns(requests, &scan)) return NULL;
+    Outcome outcome;
+    Py_BEGIN_ALLOW_THREADS
+    outcome = scan_block(&scan, block, size);
+    Py_END_ALLOW_THREADS
+    return finish(&scan, outcome);
+}
+
+static void free_shape(Shape *shape) {
+    for (size_t index = 0; shape->fields && index < shape->field_count + !!shape->item; index++)
+        free_shape(&shape->fields[index]);
+    free(shape->fields);
+}
+
+/* Takes an `Outline`. Whatever the result, the caller frees the shape. */
+static bool parse_shape(PyObject *outline, Shape *shape) {
+    PyObject *fields, *item;
+    if (!PyTuple_Check(outline)) return PyErr_Format(PyExc_ValueError, "not an outline");
+    if (!PyArg_ParseTuple(outline, "s#iO!O", &shape->key, &shape->key_size, &shape->kinds, &PyTuple_Type, &fields,
+                          &item))
+        return false;
+    shape->field_count = PyTuple_Size(fields);
+    if (!(shape->fields = calloc(shape->field_count + 1, sizeof(Shape)))) return PyErr_NoMemory();
+    for (size_t index = 0; index < shape->field_count; index++)
+        if (!parse_shape(PyTuple_GetItem(fields, index), &shape->fields[index])) return false;
+    return item == Py_None || parse_shape(item, shape->item = shape->fields + shape->field_count);
+}
+
+static PyObject *py_scan_json(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text block;
+    Py_ssize_t size;
+    PyObject *outline, *requests, *result = NULL;
+    if (!PyArg_ParseTuple(args, "y#OO!", &block, &size, &outline, &PyTuple_Type, &requests)) return NULL;
+    Scan scan = {0};
+    Shape shape = {0};
+    if (parse_shape(outline, &shape) && parse_columns(requests, &scan)) {
         Outcome outcome;
         Py_BEGIN_ALLOW_THREADS
-        outcome = scan_block(&scan, block, size);
+        outcome = scan_json(&scan, &shape, block, size);
         Py_END_ALLOW_THREADS
-        result = outcome == DONE ? scan_result(&scan) : outcome == GAVE_UP ? Py_NewRef(Py_None) : PyErr_NoMemory();
+        result = finish(&scan, outcome);
     }
-    for (size_t index = 0; index < scan.column_count; index++) free_column(&scan.columns[index]);
-    free(scan.columns);
+    free_shape(&shape);
     return result;
+}
+
+static PyObject *py_scan_xml(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text block, styles = NULL;
+    Py_ssize_t size, style_count = 0;
+    if (!PyArg_ParseTuple(args, "y#|y#", &block, &size, &styles, &style_count)) return NULL;
+    Scan scan = {.column_count = styles ? CELL_PARTS : 1};
+    if (!(scan.columns = calloc(CELL_PARTS, sizeof(Column)))) return PyErr_NoMemory();
+    for (size_t part = 0; part < scan.column_count; part++) scan.columns[part].kind = styles ? CELL_KINDS[part] : TEXT;
+    Outcome outcome;
+    Py_BEGIN_ALLOW_THREADS
+    outcome = scan_xml(&scan, block, size, styles, style_count);
+    Py_END_ALLOW_THREADS
+    return finish(&scan, outcome);
 }
 
 static PyObject *py_is_utf8(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -175,6 +236,15 @@ static PyObject *py_is_ascii(PyObject *Py_UNUSED(module), PyObject *args) {
     highest = highest_byte(text, size);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(highest < 0x80);
+}
+
+static PyObject *py_count_lines(PyObject *Py_UNUSED(module), PyObject *args) {
+    Text text;
+    Py_ssize_t size;
+    size_t count = 0;
+    if (!PyArg_ParseTuple(args, "y#", &text, &size)) return NULL;
+    for (Text end = text + size; (text = memchr(text, '\n', end - text)); text++) count++;
+    return PyLong_FromSize_t(count);
 }
 
 /* Copying from a mapping can be several times quicker than `read`, but raises SIGBUS where the file has shrunk.
@@ -229,6 +299,9 @@ static PyObject *py_read_mapped(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static PyMethodDef functions[] = {{"scan", py_scan, METH_VARARGS, NULL},
+                                  {"scan_json", py_scan_json, METH_VARARGS, NULL},
+                                  {"scan_xml", py_scan_xml, METH_VARARGS, NULL},
+                                  {"count_lines", py_count_lines, METH_VARARGS, NULL},
                                   {"is_ascii", py_is_ascii, METH_VARARGS, NULL},
                                   {"is_utf8", py_is_utf8, METH_VARARGS, NULL},
                                   {"read_mapped", py_read_mapped, METH_VARARGS, NULL},

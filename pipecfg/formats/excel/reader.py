@@ -42,6 +42,7 @@ _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # an xls file, or the wrapping of an encry
 _BARE_XLS = re.compile(rb"\x09[\0\2\4\x08][\4\6\x08\x10]\0")  # the first record of one without that wrapping
 
 SPILL_BYTES = 1 << 20  # fewer cells than this are not worth a temporary file
+_SORTED_ROWS = 20_000  # whose cells are sorted by column at a time
 _HEAD_ROWS = MAX_ROWS_ABOVE + 30  # from which the header is found
 _UNUSABLE = {
     Kind.UNCALCULATED: "no saved value",
@@ -82,7 +83,7 @@ class Worksheet(Sheet):
         listed = cells.listed.filter(pl.col("row") > (options.skip or 0))
         written = cells.written if options.skip is None and options.header in (None, True) else None
         if not written:
-            listed = listed.filter(_in_row_with(pl.col("text").str.strip_chars() != ""))
+            listed = _without_blank_rows(listed)
         if listed.is_empty() and not isinstance(options.header, tuple):
             raise DataError(f"{self.place} is empty" + " below the rows of `skip`" * bool(options.skip))
         header_names: dict[int, str] = {}
@@ -103,9 +104,11 @@ class Worksheet(Sheet):
             first = min(self._columns, default=1)
             self._columns = list(range(first, first + len(options.header)))
             header_names = dict(zip(self._columns, options.header, strict=True))
+            too_long = _in_row_with(~pl.col("column").is_in(self._columns))
+            self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
+        else:
+            self._too_long = listed.clear()
         self.names = column_names(self.place, [header_names.get(column, "") for column in self._columns])
-        too_long = _in_row_with(~pl.col("column").is_in(self._columns))
-        self._too_long, listed = listed.filter(too_long), listed.filter(~too_long)
         self._rows = listed["row"].unique().sort()
         if written and not options.header_rows and not options.footer:  # rows without values count too
             body = pl.int_range(written.start + 1, written.stop, dtype=pl.Int32, eager=True)
@@ -118,17 +121,21 @@ class Worksheet(Sheet):
         if strings["text"].str.contains(f"^{DECIMAL_COMMA.pattern}$").any():
             self.ambiguous_marks = ".,"
         self._no_cells = listed.clear()
-        self._body: pl.DataFrame | Path = listed.sort("column", maintain_order=True)
+        parts = listed.iter_slices(_SORTED_ROWS * max(len(self._columns), 10))  # one sort would take far more memory
+        by_column = (part.sort("column", maintain_order=True) for part in parts)
+        self._body: pl.DataFrame | Path = pl.concat([self._no_cells, *by_column])
 
     @cached_property
     def _by_column(self) -> dict[int, pl.DataFrame]:
-        body = pl.read_ipc(self._body.read_bytes()) if isinstance(self._body, Path) else self._body
+        if isinstance(body := self._body, Path):
+            with body.open("rb") as stream:
+                body = pl.read_ipc(stream)
         # Slices share the body's memory.
-        runs, by_column, start = body["column"].rle().struct.unnest(), {}, 0
+        runs, slices, start = body["column"].rle().struct.unnest(), dict[int, list[pl.DataFrame]](), 0
         for length, column in runs.iter_rows():
-            by_column[column] = body.slice(start, length)
+            slices.setdefault(column, []).append(body.slice(start, length))
             start += length
-        return by_column
+        return {column: pl.concat(parts) for column, parts in slices.items()}
 
     def spill(self) -> None:
         """Move the cells to a temporary file until they are next needed."""
@@ -239,6 +246,8 @@ class Worksheet(Sheet):
         elif not verbatim:
             number = text.str.replace(r"^(-?[1-9][0-9]{0,2}\.[0-9]{3})$", "${1}0")  # 1.2340 has no thousands mark
         formatted = cells.select("row", pl.when(is_number).then(number).otherwise(text).alias("text"))
+        if formatted["row"].equals(self._rows):
+            return formatted["text"]
         formatted = formatted.unique("row", keep="last")
         return self._rows.to_frame().join(formatted, on="row", how="left", maintain_order="left")["text"]
 
@@ -266,6 +275,12 @@ class Worksheet(Sheet):
                 f"{self.place}, row {row}: the formula in {column_letters(column)}{row} has {_UNUSABLE[kind]}; "
                 "recalculate the workbook in Excel or LibreOffice and save it"
             )
+
+
+def _without_blank_rows(listed: pl.DataFrame) -> pl.DataFrame:
+    texts = listed["text"]
+    has_blanks = (texts.filter((texts < "!") | (texts > "~")).str.strip_chars() == "").any()
+    return listed.filter(_in_row_with(pl.col("text").str.strip_chars() != "")) if has_blanks else listed
 
 
 def _in_row_with(cell: pl.Expr) -> pl.Expr:

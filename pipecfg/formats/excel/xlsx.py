@@ -1,10 +1,13 @@
-"""Reads the cells of xlsx, xlsb and ods files with fastexcel, and takes from their XML what it leaves out."""
+"""Reads the cells of xlsx, xlsb and ods files with fastexcel, and takes from their XML what it leaves out.
+
+A sheet of an xlsx file goes to the compiled scanner first, which gives the same cells or gives up.
+"""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from string import ascii_uppercase, digits
 from typing import TYPE_CHECKING, cast
 from xml.etree import ElementTree
@@ -23,15 +26,19 @@ from pipecfg.formats.excel.cells import (
     cell_range,
     check_extent,
     column_letters,
+    column_number,
     format_number,
 )
 from pipecfg.formats.excel.number_formats import BUILT_IN, formatter_of
 from pipecfg.formats.excel.package import XlsxPackage, explain_damage, stale_cells
+from pipecfg.formats.excel.scanned import GaveUp, scan_shared_strings, scan_sheet
 
 if TYPE_CHECKING:
-    from fastexcel import DType, ExcelSheet
+    from fastexcel import DType, ExcelReader, ExcelSheet
 
 _ERRORS = {"Div0": "#DIV/0!", "NA": "#N/A", "Name": "#NAME?", "Null": "#NULL!", "Num": "#NUM!", "Ref": "#REF!"}
+
+_CACHED_DAYS = 1 << 15  # that are formatted once, though they stand in every block of rows
 
 _PREFIX = "(?:[A-Za-z0-9]+:)?"
 _CELL, _VALUE = rf"<{_PREFIX}c\s[^>/]*>\s*", rf"<{_PREFIX}v(?:\s[^>/]*)?>"
@@ -39,17 +46,22 @@ _FORMULA = rf"<{_PREFIX}f(?:\s[^>]*)?(?:/>|>[^<]*</{_PREFIX}f>)\s*"
 _ADDRESSED = r'\sr="[A-Z]{1,3}[0-9]+"'
 _STRING_CELL = rf'<{_PREFIX}c\s(?:[^>]*\s)?t="(?:s|str|inlineStr)"[^>]*'
 
+_USUAL_DECIMAL = r"^-?(?:[1-9][0-9]*\.[0-9]*[1-9]|0\.0{0,3}[1-9](?:[0-9]*[1-9])?)$"
+
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 class FastexcelWorkbook(Workbook):
-    def __init__(self, label: str, content: bytes) -> None:
+    def __init__(self, label: str, content: bytes, names: Sequence[str] | None = None) -> None:
+        self._label, self._content = label, content
+        self.names = self._book.sheet_names if names is None else names
+
+    @cached_property
+    def _book(self) -> "ExcelReader":
         import fastexcel
 
-        self._label = label
         with self._explain_errors():
-            self._book = fastexcel.read_excel(content)
-        self.names = self._book.sheet_names
+            return fastexcel.read_excel(self._content)
 
     def is_visible(self, name: str) -> bool:
         with self._explain_errors():
@@ -119,12 +131,12 @@ def _cell_text(text: str, number: float | None, as_boolean: bool | None) -> tupl
 
 class XlsxWorkbook(FastexcelWorkbook):
     def __init__(self, label: str, content: bytes, package: XlsxPackage) -> None:
-        super().__init__(label, content)
+        super().__init__(label, content, [name for name, tab in package.tabs.items() if tab.link.kind == "worksheet"])
         self._package = package
-        self.names = [name for name, tab in package.tabs.items() if tab.link.kind == "worksheet"]
         self._formats = self._custom_formats()
-        formatters = {style: formatter_of(code, package.from_1904) for style, code in self._formats.items()}
-        self._formatters = {style: formatter for style, formatter in formatters.items() if formatter}
+        formatters = {code: formatter_of(code, package.from_1904) for code in self._formats.values()}
+        cached = {code: lru_cache(_CACHED_DAYS)(formatter) for code, formatter in formatters.items() if formatter}
+        self._formatters = {style: cached[code] for style, code in self._formats.items() if code in cached}
         self._stale = stale_cells(package)
         # Such a workbook was last saved by a library, which may have put 0 for the result of every formula.
         self._saved_by_library = package.book.find("{*}calcPr[@calcId='124519'][@fullCalcOnLoad='1']") is not None
@@ -147,39 +159,69 @@ class XlsxWorkbook(FastexcelWorkbook):
 
     def cells(self, name: str) -> Cells:
         place = f"{self._label}, sheet '{name}'"
-        with explain_damage(place), self._package.open(self._package.tabs[name].link.part) as stream:
-            xml = pl.Series([stream.read()]).cast(pl.String, strict=False)
-            if xml.has_nulls():
-                raise ValueError("its XML is not UTF-8")
-            if xml.str.contains(r'\sr="(?:[A-Z]{2,3}[0-9]|[A-Z][0-9]{7})').item():  # fastexcel would fill the gaps
-                corner = _find_all(xml, f"{_ADDRESSED}[^>/]*>").select(_cell_position()).max().fill_null(0)
-                check_extent(place, *corner.row(0))
+        listed: pl.DataFrame | None
+        with explain_damage(place):
+            try:
+                listed, xml = self._scanned(name, place)
+            except GaveUp:
+                with self._package.open(self._package.tabs[name].link.part) as stream:
+                    xml = _as_text(stream.read())
+                listed = self._parsed(name, place, xml)
             areas = _find_all(xml, rf"<{_PREFIX}mergeCell\s[^>]*>").select(_attribute("ref", pl.col("xml")))
             merges = [cell_range(area) for area in areas.to_series().drop_nulls()]
-            exact, totals = self._cells_from_xml(xml), self._totals(name) or _subtotals(xml)
+            totals = self._totals(name) or _subtotals(xml)
             mark = WRITTEN_MARK.match(xml.str.extract(WRITTEN_MARK.pattern, 0).item() or "")
-            strings = _find_all(xml, _STRING_CELL).select(_cell_position()).drop_nulls()
-        if exact["row"].has_nulls():  # some programs leave out the addresses of cells
+        if listed is None:
+            return Cells(super().cells(name).listed, merges, totals)
+        if stale := self._stale.get(name.lower()):
+            places = pl.DataFrame(sorted(stale), listed.select("row", "column").schema, orient="row")
+            listed = _with_unusable(listed, places, Kind.STALE)
+        if mark is None:
+            return Cells(listed, merges, totals)
+        written = range(int(mark[1]), int(mark[2]) + 1)
+        return Cells(listed, merges, totals, written, [column_number(letters) for letters in mark[4].split()])
+
+    def _scanned(self, name: str, place: str) -> tuple[pl.DataFrame, pl.Series]:
+        """Return the sheet's cells, and the rest of its XML."""
+        if (strings := self._strings) is None:
+            raise GaveUp
+        styles = bytes(style in self._formats for style in range(max(self._formats, default=0) + 1))
+        with self._package.open(self._package.tabs[name].link.part) as stream:
+            listed, blank_formulas, xml = scan_sheet(stream, strings, styles, self._formatted)
+        check_extent(place, *listed.select("row", "column").max().fill_null(0).row(0))
+        if self._saved_by_library and blank_formulas.height:
+            listed = _with_unusable(listed, blank_formulas, Kind.UNCALCULATED)
+        return listed, _as_text(xml)
+
+    @cached_property
+    def _strings(self) -> pl.Series | None:
+        """Return the shared strings, unless the scanner gives up at them."""
+        if (part := self._package.shared.get("sharedStrings", "")).lower() not in self._package.parts:
+            return pl.Series(dtype=pl.String)
+        with suppress(GaveUp), self._package.open(part) as stream:
+            return scan_shared_strings(stream)
+        return None
+
+    def _parsed(self, name: str, place: str, xml: pl.Series) -> pl.DataFrame | None:
+        """Return the sheet's cells, or None if they have no addresses, which some programs leave out."""
+        if xml.str.contains(r'\sr="(?:[A-Z]{2,3}[0-9]|[A-Z][0-9]{7})').item():  # fastexcel would fill the gaps
+            corner = _find_all(xml, f"{_ADDRESSED}[^>/]*>").select(_cell_position()).max().fill_null(0)
+            check_extent(place, *corner.row(0))
+        exact = self._cells_from_xml(xml)
+        if exact["row"].has_nulls():
             if (exact["kind"] == Kind.UNCALCULATED).any():
                 raise DataError(f"{place} has a formula without a saved value; recalculate the workbook and save it")
-            return Cells(super().cells(name).listed, merges, totals)
+            return None
+        strings = _find_all(xml, _STRING_CELL).select(_cell_position()).drop_nulls()
         others = self._texts(name).join(exact, on=["row", "column"], how="anti", maintain_order="left")
         position = pl.col("row").cast(pl.Int64) * 2**16 + pl.col("column")
         is_string = position.is_in(strings.select(position).to_series().implode())
         kind = pl.when(is_string).then(Kind.STRING).otherwise(Kind.PLAIN).cast(pl.Int8)
-        listed = pl.concat([others.with_columns(kind=kind), exact])
-        if stale := self._stale.get(name.lower()):
-            places = pl.DataFrame(sorted(stale), strings.schema, orient="row")
-            current = listed.join(places, on=["row", "column"], how="anti", maintain_order="left")
-            listed = pl.concat([current, places.with_columns(text=pl.lit("="), kind=pl.lit(Kind.STALE, pl.Int8))])
-        if mark is None:
-            return Cells(listed, merges, totals)
-        written = range(int(mark[1]), int(mark[2]) + 1)
-        return Cells(listed, merges, totals, written, [_columns()[letters] for letters in mark[4].split()])
+        return pl.concat([others.with_columns(kind=kind), exact])
 
     def _cells_from_xml(self, xml: pl.Series) -> pl.DataFrame:
         """Return the numbers that are long, fractional or specially formatted, and formulas without a value."""
-        styles = "|".join(self._formats) or "none"
+        styles = "|".join(map(str, self._formats)) or "none"
         wanted = (
             rf"{_CELL}{_FORMULA}(?:{_VALUE}[^<]*|<{_PREFIX}(?:v\s*/|is)>)?",
             rf"{_CELL}{_VALUE}-?(?:[0-9]*[.eE]|[0-9]{{16}})[^<]*",
@@ -201,27 +243,46 @@ class XlsxWorkbook(FastexcelWorkbook):
         missing = cells.filter(uncalculated).select(
             "row", "column", text=pl.lit("="), kind=pl.lit(Kind.UNCALCULATED, pl.Int8)
         )
-        return pl.concat([missing, self._formatted(cells.filter(~uncalculated, type == "n", text != ""))])
+        numbers = cells.filter(~uncalculated, type == "n", text != "")
+        texts, kinds = self._formatted(numbers["text"], numbers["style"].cast(pl.Int32, strict=False))
+        return pl.concat([missing, numbers.select("row", "column", text=texts, kind=kinds)])
 
-    def _formatted(self, numbers: pl.DataFrame) -> pl.DataFrame:
-        text, is_formatted = pl.col("text"), pl.col("style").is_in(list(self._formatters)).fill_null(False)
-        shortest = text.cast(pl.Float64, strict=False).cast(pl.String).str.strip_suffix(".0")
-        plain = pl.when(text.str.contains("^-?[0-9]+$")).then(text).otherwise(shortest.fill_null(text))
-        parts = [numbers.filter(~is_formatted).select("row", "column", text=plain, kind=pl.lit(Kind.NUMBER, pl.Int8))]
-        for (style,), cells in numbers.filter(is_formatted).group_by("style"):
-            values = cells["text"].unique()
-            formatted = text.replace_strict(values, [self._formatters[style](float(value)) for value in values])
-            parts.append(cells.select("row", "column", formatted, kind=pl.lit(Kind.PLAIN, pl.Int8)))
-        return pl.concat(parts)
+    def _formatted(self, numbers: pl.Series, styles: pl.Series) -> tuple[pl.Series, pl.Series]:
+        """Return the text and the kind of each stored number."""
+        is_formatted = styles.is_in(list(self._formatters)).fill_null(False)
+        # Any decimal of up to 15 digits is the shortest text for its float. Polars gives a tiny one an exponent.
+        is_usual = (numbers.str.len_bytes() <= 16) & numbers.str.contains(_USUAL_DECIMAL)
+        others = (~(is_formatted | is_usual | numbers.str.contains("^-?[0-9]+$"))).arg_true()
+        stored = numbers.gather(others)
+        shortest = stored.cast(pl.Float64, strict=False).cast(pl.String).str.strip_suffix(".0").fill_null(stored)
+        texts = numbers.clone().scatter(others, shortest)
+        for style in styles.filter(is_formatted).unique():
+            stored = numbers.gather(places := (styles == style).arg_true())
+            values = stored.unique()
+            shown = pl.Series(list(map(self._formatters[style], map(float, values.to_list()))), dtype=pl.String)
+            texts = texts.scatter(places, stored.replace_strict(values, shown))
+        return texts, (~is_formatted).cast(pl.Int8) * Kind.NUMBER
 
-    def _custom_formats(self) -> dict[str, str]:
+    def _custom_formats(self) -> dict[int, str]:
         """Return the number format of each style whose cells may be, or be taken for, something else than a number."""
         used = self._package.number_formats(BUILT_IN)
-        return {str(index): code for index, code in enumerate(used) if re.search("(?i)[dmyhs]|a/p|^000+$", code)}
+        return {index: code for index, code in enumerate(used) if re.search("(?i)[dmyhs]|a/p|^000+$", code)}
 
     def _totals(self, name: str) -> list[Area]:
         tables = (table for table in self._package.tables(name) if table.get("totalsRowCount", "0") != "0")
         return [Area(rows[-1:], columns) for rows, columns in (cell_range(table.attrib["ref"]) for table in tables)]
+
+
+def _as_text(xml: bytes) -> pl.Series:
+    if (text := pl.Series([xml]).cast(pl.String, strict=False)).has_nulls():
+        raise ValueError("its XML is not UTF-8")
+    return text
+
+
+def _with_unusable(listed: pl.DataFrame, places: pl.DataFrame, kind: Kind) -> pl.DataFrame:
+    """Mark the formulas in these rows and columns as having no value."""
+    others = listed.join(places, on=["row", "column"], how="anti", maintain_order="left")
+    return pl.concat([others, places.with_columns(text=pl.lit("="), kind=pl.lit(kind, pl.Int8))])
 
 
 def _subtotals(xml: pl.Series) -> list[Area]:

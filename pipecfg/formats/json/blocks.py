@@ -16,6 +16,7 @@ from pipecfg.formats.inference import encoding
 from pipecfg.formats.json.parser import END_FINDER, MAX_DEPTH, TOO_DEEP, LargeObject, describe_syntax_error, take_apart
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.registry import JSON, format_of
+from pipecfg.scanner import count_lines
 from pipecfg.storage.files import File
 
 LARGE_BYTES = 256 << 10  # from which a block of one object is taken apart
@@ -84,7 +85,7 @@ class JsonFile:
         first = 1
         for text in self._text.blocks(self._block_bytes):
             text = text if b"\n" in text else text.replace(b"\r", b"\n")
-            last = first + text.count(b"\n")
+            last = first + count_lines(text)
             yield JsonBlock(self._file, text, range(first, last + 1))
             first = last
 

@@ -24,6 +24,7 @@ from pipecfg.formats.json.blocks import JsonBlock, JsonFile
 from pipecfg.formats.json.parser import MAX_DEPTH, TOO_DEEP, InvalidJson, NumberText, parse, rows_of, to_json_text
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.scans import map_ahead
+from pipecfg.scanner import CellFormat, Kind, Outline, scan_json
 from pipecfg.storage import workers
 from pipecfg.storage.files import File
 from pipecfg.tables.source_sink import Work
@@ -37,10 +38,13 @@ _FRACTIONS = "|".join(rf"[1-9][0-9]{{{n - 1}}}\.[0-9]{{1,{_FLOAT_DIGITS - n}}}" 
 
 FIRST_LINES = 50  # of a block, which are parsed before the pattern is made anew for the others
 MAX_COMPARED_KEYS = 500  # beyond that, no file is searched for renamed ones
+MAX_SCANNED_KEYS = 1000  # the scanner looks for a key among all the others
 MAX_PATTERN = 25_000  # characters; beyond that, parsing is quicker
 
 
 class ValueKind(Enum):
+    """The scanner knows these by their order."""
+
     BOOLEAN = auto()
     INTEGER = auto()
     WIDE_INTEGER = auto()  # within 64 bits, but a float would change it
@@ -59,6 +63,12 @@ _TYPES = [
     ({ValueKind.INTEGER, ValueKind.WIDE_INTEGER}, INTEGER),
     ({ValueKind.INTEGER, ValueKind.FLOAT, ValueKind.NOT_FINITE}, FLOAT),
 ]
+_FORMATS = {
+    TEXT: CellFormat(),
+    INTEGER: CellFormat(Kind.INTEGER),
+    FLOAT: CellFormat(Kind.FLOAT, "."),
+    BOOLEAN: CellFormat(Kind.BOOLEAN),
+}
 _PATTERNS = {
     ValueKind.BOOLEAN: "true|false",
     ValueKind.INTEGER: "0|-?[1-9][0-9]{0,14}",
@@ -170,6 +180,12 @@ class JsonShape:
         listing = "".join([*members[:1], *(f"(?:,{member})?" for member in members[1:])])
         return rf"\{{(?:{listing}|{_GAP})\}}"
 
+    def outline(self, key: str = "") -> Outline:
+        """Return what `pattern` says, for the scanner."""
+        fields = tuple(field.outline(name) for name, field in self.fields.items())
+        kinds = sum(1 << kind.value - 1 for kind in self.kinds)
+        return Outline(key, kinds, fields, self.item.outline() if self.item else None)
+
     def _is_null(self, value: Any) -> bool:
         return isinstance(value, str) and value.strip() in self._nulls
 
@@ -242,6 +258,7 @@ class JsonInspector:
         self._renames = dict(options.rename) if isinstance(options.rename, tuple) else {}
         self.keys: dict[str, set[str]] = {}  # of each file, if there are several
         self._pattern: str | None = None
+        self._outline: Outline | None = None
         self._held: list[JsonBlock] = []  # the only block, if it is a large object, which is costly to find again
         self._summaries: list[BlockSummary] | None = None
         if size := workers.bytes_to_spread(files):
@@ -250,11 +267,15 @@ class JsonInspector:
             self._summaries = self._summarize()
         self._unsupported_numbers = self.shape.has_unsupported_numbers()
 
-    def parts(self, names: Sequence[str]) -> Iterator[ParsedBlock]:
-        """Yield the valid rows, block by block, with these columns in their stored types."""
+    def parts(self, names: Sequence[str], dates: Mapping[str, CellFormat] = {}) -> Iterator[ParsedBlock]:
+        """Yield the valid rows, block by block, with these columns in their stored types.
+
+        A block may have one of the `dates` typed, if all its strings are plainly in that format.
+        """
+        read = partial(self._read, names, dates, self._new_outline())
         if self._summaries is None:
-            return map_ahead(partial(self._read, names), self._inspected())
-        return map_ahead(partial(self._read, names), zip(self._blocks(), self._summaries, strict=True))
+            return map_ahead(read, self._inspected())
+        return map_ahead(read, zip(self._blocks(), self._summaries, strict=True))
 
     def notes(self) -> list[str]:
         return self._notes or [note for file in self._files for note in file.notes()]
@@ -305,11 +326,21 @@ class JsonInspector:
 
     def _prefilter(self, block: JsonBlock) -> tuple[JsonBlock, int, pl.DataFrame]:
         """Return the block, its number of lines, and the lines that do not match the known shape."""
+        outline = self._outline if len(block.text) <= encoding.MAX_ROW_BYTES else None
+        if outline and (scanned := scan_json(block.text, outline)):
+            return block, scanned[0], pl.DataFrame()
         found = block.lines()
         if len(long := found.filter(pl.col("text").str.len_bytes() > encoding.MAX_ROW_BYTES)["index"]):
             limit = f"{encoding.MAX_ROW_BYTES >> 20} MB"
             raise DataError(f"{block.locate(long[0])}: one row is over {limit}, which is the limit")
         return block, found.height, self._unmatched(found)
+
+    def _new_outline(self) -> Outline | None:
+        return self.shape.outline() if len(self.shape.fields) <= MAX_SCANNED_KEYS and self._keys_are_final() else None
+
+    def _keys_are_final(self) -> bool:
+        """Return whether a line with only known keys needs no renaming. It may if `rename` swaps two of them."""
+        return self.shape.fields.keys().isdisjoint(self._renames)
 
     def _unmatched(self, found: pl.DataFrame) -> pl.DataFrame:
         pattern = self._pattern
@@ -322,7 +353,8 @@ class JsonInspector:
         self._learn(block, unmatched.head(FIRST_LINES), summary)
         if unmatched.height > FIRST_LINES:
             pattern = rf"^[ \t\r]*{self.shape.record_pattern()}[ \t\r]*$"
-            self._pattern = pattern if len(pattern) < MAX_PATTERN else None
+            self._pattern = pattern if len(pattern) < MAX_PATTERN and self._keys_are_final() else None
+            self._outline = self._new_outline()
             self._learn(block, self._unmatched(unmatched.slice(FIRST_LINES)), summary)
         if self._has_several_files and len(self.shape.fields) <= MAX_COMPARED_KEYS:
             seen = self.keys.setdefault(block.file.label, set())
@@ -350,11 +382,35 @@ class JsonInspector:
             summary.rows += len(rows) - 1
             summary.only_objects &= isinstance(value, dict)
 
-    def _read(self, names: Sequence[str], inspected: tuple[JsonBlock, BlockSummary]) -> ParsedBlock:
-        part, shapes = ParsedBlock(*inspected, {}), {name: self.shape.fields[name] for name in names}
+    def _read(
+        self,
+        names: Sequence[str],
+        dates: Mapping[str, CellFormat],
+        outline: Outline | None,
+        inspected: tuple[JsonBlock, BlockSummary],
+    ) -> ParsedBlock:
+        columns = self._scan(names, dates, outline, inspected[0]) if outline else {}
+        columns |= self._parse([name for name in names if name not in columns], ParsedBlock(*inspected, {}))
+        return ParsedBlock(*inspected, {name: columns[name] for name in names})
+
+    def _scan(
+        self, names: Sequence[str], dates: Mapping[str, CellFormat], outline: Outline, block: JsonBlock
+    ) -> dict[str, pl.Series]:
+        """Return those of the columns that the scanner can read."""
+        positions = {field.key: position for position, field in enumerate(outline.fields)}
+        types = {name: self.shape.fields[name].stored_type() for name in names if self.shape.fields[name].is_plain()}
+        formats = {name: dates.get(name) or _FORMATS[dtype] for name, dtype in types.items() if dtype in _FORMATS}
+        scanned = formats and scan_json(block.text, outline, [(positions[name], formats[name]) for name in formats])
+        if not scanned:
+            return {}
+        found = {name: values for name, values in zip(formats, scanned[1], strict=True) if values is not None}
+        return found | {name: pl.Series(dtype=EMPTY).clear(scanned[0]) for name in types if types[name] == EMPTY}
+
+    def _parse(self, names: Sequence[str], part: ParsedBlock) -> dict[str, pl.Series]:
+        shapes = {name: self.shape.fields[name] for name in names}
         schema = {name: shape.stored_type() for name, shape in shapes.items()}
         if not (names and part.summary.rows):
-            return ParsedBlock(*inspected, {name: pl.Series(dtype=dtype) for name, dtype in schema.items()})
+            return {name: pl.Series(dtype=dtype) for name, dtype in schema.items()}
         text = part.block.text
         if (
             self._unsupported_numbers
@@ -367,10 +423,8 @@ class JsonInspector:
             normalized = (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
             text = "\n".join(map(json.dumps, normalized)).encode()
         elif large := part.block.large_object:
-            return ParsedBlock(*inspected, large.read(schema))
-        return ParsedBlock(
-            *inspected, {column.name: column.alias("") for column in pl.read_ndjson(text, schema=schema)}
-        )
+            return large.read(schema)
+        return {column.name: column.alias("") for column in pl.read_ndjson(text, schema=schema)}
 
 
 def _learn_items(shape: JsonShape, keys: list[str], items: pl.Series) -> None:

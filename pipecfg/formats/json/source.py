@@ -1,6 +1,6 @@
 """JSON files as a source of typed rows. Strings, at any depth, are typed by the code that types a CSV file's cells."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -31,6 +31,7 @@ from pipecfg.formats.json.parser import to_json_text
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.scans import RejectedSource, TextRows, after_query, apply_pushdown, stoppable
 from pipecfg.formats.widening import fields_of, items_of, with_fields, with_items
+from pipecfg.scanner import CellFormat
 from pipecfg.storage import workers
 from pipecfg.storage.files import File, head_only
 from pipecfg.tables.source_sink import Convention, Piece, PieceRows, Predicate, Source, SourceError, Work
@@ -209,7 +210,7 @@ class JsonSource(Source):
         names = [name for name in dict.fromkeys([*asked, *self._reject_columns]) if name in self._shapes]
         self._refuse(names)
         try:
-            for part in self._inspector.parts(names):
+            for part in self._inspector.parts(names, self._date_formats((name,) for name in names)):
                 constants = {NO_COLUMN: pl.Series([None]), **self._constants_of(part)}
                 columns = {name: cells.new_from_index(0, part.summary.rows) for name, cells in constants.items()}
                 good = pl.Series([True]).new_from_index(0, part.summary.rows)
@@ -238,7 +239,7 @@ class JsonSource(Source):
 
     def _typed(self, shape: JsonShape, path: JsonPath, stored: pl.Series) -> tuple[pl.Series, pl.Series | None]:
         """Return the typed values, and a mask of those that do not fit a declared type, if any."""
-        if path in self._guesses:
+        if path in self._guesses and not stored.dtype.is_temporal():
             guess = self._guesses[path]
             values, mismatches = guess.spelling.read(stored.cast(TEXT))
             return values.cast(guess.declared or values.dtype), mismatches
@@ -276,13 +277,27 @@ class JsonSource(Source):
         pending = list(self._guesses)
         while pending := [path for path in pending if not self._guesses[path].is_text]:
             before: dict[JsonPath, TypeGuess] = {}
-            for part in self._inspector.parts(list(dict.fromkeys(str(path[0]) for path in pending))):
+            names, dates = list(dict.fromkeys(str(path[0]) for path in pending)), dict[str, CellFormat]()
+            for part in self._inspector.parts(names, dates):
                 for path in pending:
-                    self._guesses[path] = self._guesses[path].learn(_cells(part, path))
-                    before.setdefault(path, self._guesses[path])
+                    if not part.columns[str(path[0])].dtype.is_temporal():  # or else they fit the guess
+                        self._guesses[path] = self._guesses[path].learn(_cells(part, path))
+                if not before:
+                    before = {path: self._guesses[path] for path in pending}
+                    dates |= self._date_formats(pending)
                 if all(self._guesses[path].is_text for path in pending):
                     return
             pending = [path for path, guess in before.items() if not still_holds(guess, self._guesses[path])]
+
+    def _date_formats(self, paths: Iterable[JsonPath]) -> dict[str, CellFormat]:
+        """Return how the scanner reads the columns that are guessed to be dates or times, in one convention."""
+        guesses = {str(path[0]): self._guesses[path] for path in paths if len(path) == 1 and path in self._guesses}
+        return {
+            name: format
+            for name, guess in guesses.items()
+            if guess.declared is None and not guess.alternative and guess.spelling.dtype.is_temporal()
+            if (format := guess.spelling.cell_format())
+        }
 
     def _learned(self, start: Mapping[JsonPath, TypeGuess]) -> dict[JsonPath, TypeGuess]:
         """Return the true types of a range."""
