@@ -8,6 +8,8 @@ if file.endswith(".csv"):
     dates = dict.fromkeys(["l_shipdate", "l_commitdate", "l_receiptdate"], pl.Date)
     options = {"semicolons.csv": {"separator": ";", "decimal_comma": True}, "missing.csv": {"null_values": "NA"}}
     lines = pl.scan_csv(f"data/{file}", schema_overrides=dates, **options.get(file, {}))
+elif file.endswith(".jsonl"):
+    lines = pl.scan_ndjson(f"data/{file}", schema_overrides={"l_shipdate": pl.Date})
 else:
     lines = pl.scan_parquet(f"data/{file}")
 

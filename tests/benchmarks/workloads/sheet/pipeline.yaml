@@ -1,0 +1,5 @@
+environment:
+  file: lineitem.xlsx
+pipeline:
+  - read: data/${file}
+  - write: out/rows.parquet
