@@ -1,19 +1,15 @@
 """Runs on several threads share an engine, and leave one another alone."""
 
 import os
-import subprocess
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
 
-import polars as pl
 import pytest
 
 from pipecfg import PipelineContext, StepError
 
-BUDGET = "POLARS_OOC_MEMORY_BUDGET_MB"
 STEPS = """
     import time
     from pathlib import Path
@@ -105,66 +101,3 @@ def test_a_library_that_another_thread_is_importing_stops_no_run(library, projec
     with project.context("- use: {value: [{n: 2}, {n: 1}]}\n- sort: n\n- write: out.csv") as pc:
         pc.execute()
     assert project.read("out.csv") == "n\n1\n2\n"
-
-
-@pytest.fixture
-def budgets(monkeypatch):
-    """Each memory budget that Polars is given, in megabytes."""
-    monkeypatch.delenv(BUDGET, raising=False)
-    given, reload = [], pl.Config.reload_env_vars
-    monkeypatch.setattr(pl.Config, "reload_env_vars", lambda: (given.append(os.getenv(BUDGET)), reload()))
-    return given
-
-
-@pytest.mark.parametrize(
-    ("first", "second", "expected"),
-    [
-        ("200MB", "600MB", ["100", "300", None]),
-        ("600MB", "200MB", ["300", "100", None]),
-        ("200MB", "200MB", ["100", None]),
-        ("200MB", None, ["100", None]),
-        (None, "200MB", ["100", None]),
-    ],
-)
-def test_the_smallest_budget_of_the_running_queries_holds(first, second, expected, project, budgets, monkeypatch):
-    """The first run's query begins before the second's, and ends before it."""
-    project.write("steps.py", "")
-    entered, released, collect_all = threading.Semaphore(0), [], pl.collect_all
-
-    def held(*arguments, **options):
-        released.append(release := threading.Event())
-        entered.release()
-        assert release.wait(60)
-        return collect_all(*arguments, **options)
-
-    monkeypatch.setattr(pl, "collect_all", held)
-    before, runs = dict(os.environ), []
-    with ThreadPoolExecutor(2) as pool:
-        for name, memory in (("first", first), ("second", second)):
-            execution = f"{{memory: {memory}}}" if memory else "{}"
-            runs.append(pool.submit(run, project, name, "use: {value: [{n: 2}, {n: 1}]}, sort: n", execution))
-            assert entered.acquire(timeout=60)
-        meanwhile = dict(os.environ)
-        for release, future in zip(released, runs, strict=True):
-            release.set()
-            assert future.result() == [{"n": 1}, {"n": 2}]
-    assert [budget for budget, last in zip(budgets, [0, *budgets], strict=False) if budget != last] == expected
-    assert before == meanwhile == dict(os.environ)
-
-
-def test_the_environments_own_budget_stays(project, budgets, monkeypatch):
-    project.write("steps.py", "")
-    monkeypatch.setenv(BUDGET, "5000")
-    run(project, "p", "use: {value: [{n: 2}, {n: 1}]}, sort: n", "{memory: 200MB}")
-    assert {*budgets, os.environ.pop(BUDGET)} == {"5000"}
-    pl.Config.reload_env_vars()
-
-
-@pytest.mark.parametrize(("memory", "spills"), [("2MB", True), ("2GB", False)])
-def test_a_sort_spills_beyond_the_budget(memory, spills, project):
-    pl.select(n=pl.int_range(2_000_000).hash()).write_parquet(project.folder / "in.parquet")
-    project.context(f"execution: {{memory: {memory}}}\npipeline: [read: in.parquet, sort: n, write: out.parquet]")
-    command = [sys.executable, "-c", "from pipecfg.cli import main; main()", "run", "p.yaml"]
-    environment = os.environ | {"POLARS_OOC_SPILL_DIR": str(folder := project.folder / "spill")}
-    subprocess.run(command, cwd=project.folder, env=environment, check=True, capture_output=True)
-    assert folder.exists() == spills

@@ -1,17 +1,18 @@
-"""An in-memory DuckDB that reaches no file, network or extension, with its types and its functions."""
+"""A DuckDB that reaches no user's file, network or extension, with its types and its functions."""
 
 import math
 import os
 import re
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import polars as pl
 
@@ -19,7 +20,9 @@ from pipecfg.column import BOOLEAN, DATE, EMPTY, FLOAT, INTEGER, TEXT, TIMESTAMP
 from pipecfg.protocols import TimedOut, deadline
 
 if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
+    from duckdb import DuckDBPyConnection, DuckDBPyRelation
+
+Value = TypeVar("Value")
 
 _SETTINGS: dict[str, Any] = {
     "enable_external_access": False,
@@ -33,6 +36,16 @@ _SETTINGS: dict[str, Any] = {
     "error_on_division_by_zero": False,
     "lambda_syntax": "ENABLE_SINGLE_ARROW",
 }
+
+_LEAST_MEMORY = 64_000_000  # for each thread; with less, DuckDB gives up where it could spill
+
+
+class Limit(NamedTuple):
+    """What a database of its own may use. Beyond `memory` bytes, it spills into the folder."""
+
+    memory: int
+    folder: Path
+    threads: int
 
 
 class ResultColumn(NamedTuple):
@@ -52,10 +65,22 @@ class DuckError(pl.exceptions.ComputeError):
 
 
 @cache
-def _database(zone: str, process: int) -> "DuckDBPyConnection":
+def _shared_database(zone: str, process: int) -> "DuckDBPyConnection":
+    return _database(zone, {})
+
+
+def _limited_database(zone: str, limit: Limit) -> "DuckDBPyConnection":
+    memory = max(limit.memory, _LEAST_MEMORY)
+    threads = min(limit.threads, memory // _LEAST_MEMORY)
+    return _database(
+        zone, {"memory_limit": f"{memory}B", "threads": threads, "temp_directory": f"{limit.folder}/duckdb"}
+    )
+
+
+def _database(zone: str, settings: Mapping[str, Any]) -> "DuckDBPyConnection":
     import duckdb
 
-    database = duckdb.connect(config=_SETTINGS)
+    database = duckdb.connect(config={**_SETTINGS, **settings})
     database.execute(f"set global timezone = {quote_text(zone)}")
     for sign in ("/", "%", "mod"):  # the setting for division by zero leaves out floats
         database.execute(f'create macro "{sign}"(a, b) as system.main."{sign}"(a, if(b = 0, null, b))')
@@ -64,11 +89,11 @@ def _database(zone: str, process: int) -> "DuckDBPyConnection":
 
 
 @contextmanager
-def session(zone: str = "UTC") -> Iterator["DuckDBPyConnection"]:
+def session(zone: str = "UTC", limit: Limit | None = None) -> Iterator["DuckDBPyConnection"]:
     """Open a connection whose tables are its own. It is interrupted at the step's deadline."""
     import duckdb
 
-    with _database(zone, os.getpid()).cursor() as connection:
+    with _limited_database(zone, limit) if limit else _shared_database(zone, os.getpid()).cursor() as connection:
         ended = threading.Event()
 
         def interrupt_after(seconds: float) -> None:
@@ -93,22 +118,38 @@ def session(zone: str = "UTC") -> Iterator["DuckDBPyConnection"]:
                 timer.join()
 
 
-class _ArrowStream:
-    """Rows that DuckDB takes as Arrow, without importing pyarrow or pandas."""
+class ArrowStream:
+    """Rows that DuckDB takes as Arrow, without importing pyarrow or pandas. Lazy ones come `batch` at a time."""
 
-    def __init__(self, rows: pl.DataFrame) -> None:
-        # DuckDB rejects the way in which Polars itself exports a column of the type Null.
-        self.rows = rows.to_arrow() if "Null" in repr(rows.dtypes) else rows
+    def __init__(self, rows: pl.DataFrame | pl.LazyFrame, batch: int | None = None) -> None:
+        self.rows, self.batch = rows, batch
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        return self.rows.__arrow_c_stream__(requested_schema)
+        rows: Any = self.rows
+        has_null = "Null" in repr(rows.collect_schema().dtypes())  # DuckDB rejects the way in which Polars exports it
+        if isinstance(rows, pl.LazyFrame):
+            import pyarrow as pa
+
+            parts = rows.collect_batches(chunk_size=self.batch, lazy=True, engine="streaming")
+            batches = (batch for part in parts for batch in part.to_arrow().to_batches())
+            rows = (
+                pa.RecordBatchReader.from_batches(rows.clear().collect().to_arrow().schema, batches)
+                if has_null
+                else parts
+            )
+        elif has_null:
+            rows = rows.to_arrow()
+        return rows.__arrow_c_stream__(requested_schema)
 
 
-def _add_tables(connection: "DuckDBPyConnection", tables: Mapping[str, pl.DataFrame]) -> None:
+def _add_tables(connection: "DuckDBPyConnection", tables: Mapping[str, pl.DataFrame | ArrowStream]) -> None:
     """Copy the tables in. The copies have statistics for the planner, and do not depend on how rows were batched."""
-    for name, rows in tables.items():
-        connection.register(" rows", _ArrowStream(pl.DataFrame({f"c{i}": column for i, column in enumerate(rows)})))
-        values = (f"{_imported(f'c{i}', column.dtype)} as {quote_name(column.name)}" for i, column in enumerate(rows))
+    for name, table in tables.items():
+        stream = table if isinstance(table, ArrowStream) else ArrowStream(table)
+        columns = list(enumerate(stream.rows.collect_schema().items()))
+        renamed = stream.rows.rename({column: f"c{index}" for index, (column, _) in columns})
+        connection.register(" rows", ArrowStream(renamed, stream.batch))
+        values = (f"{_imported(f'c{index}', dtype)} as {quote_name(column)}" for index, (column, dtype) in columns)
         connection.execute(f'create temp table {quote_name(name)} as select {", ".join(values)} from " rows"')
         connection.unregister(" rows")
 
@@ -148,19 +189,56 @@ def run(query: str, tables: Mapping[str, pl.DataFrame], columns: Columns, zone: 
     """Return the query's rows, under the names and types of `columns`."""
     try:
         with session(zone) as connection:
-            _add_tables(connection, tables)
-            found = _result_columns(connection, query, zone)
-            values, names = (column.sql for column in found), (f"c{index}" for index in range(len(found)))
-            rows = pl.DataFrame(
-                connection.sql(
-                    f"select {', '.join(f'{value} as r{index}' for index, value in enumerate(values))} "
-                    f"from ({query}\n) as result({', '.join(names)})"
-                )
-            )
+            result, typed = prepare(connection, query, tables, columns, zone)
+            rows = pl.DataFrame(result)
     except DuckError as error:
         raise DuckError(error.reason) from None
-    pairs = zip(rows, found, columns.items(), strict=True)
-    return pl.DataFrame([values.cast(own.type).cast(dtype).alias(name) for values, own, (name, dtype) in pairs])
+    return typed(rows)
+
+
+def prepare(
+    connection: "DuckDBPyConnection",
+    query: str,
+    tables: Mapping[str, pl.DataFrame | ArrowStream],
+    columns: Columns,
+    zone: str,
+) -> "tuple[DuckDBPyRelation, Callable[[pl.DataFrame], pl.DataFrame]]":
+    """Return the query's result, and what gives its rows the names and types of `columns`."""
+    _add_tables(connection, tables)
+    found = _result_columns(connection, query, zone)
+    values = (f"{column.sql} as r{index}" for index, column in enumerate(found))
+    names = (f"c{index}" for index in range(len(found)))
+
+    def typed(rows: pl.DataFrame) -> pl.DataFrame:
+        pairs = zip(rows, found, columns.items(), strict=True)
+        return pl.DataFrame([values.cast(own.type).cast(dtype).alias(name) for values, own, (name, dtype) in pairs])
+
+    return connection.sql(f"select {', '.join(values)} from ({query}\n) as result({', '.join(names)})"), typed
+
+
+def within(limit: Limit, work: "Callable[[DuckDBPyConnection], Value]", zone: str = "UTC") -> Value:
+    """Do the work in a database of its own. What DuckDB cannot spill gets more memory, so a budget fails no run."""
+    for factor in (1, 2, 4, 16, 256):
+        try:
+            with session(zone, limit._replace(memory=max(limit.memory, _LEAST_MEMORY) * factor)) as connection:
+                return work(connection)
+        except DuckError as error:
+            reason = error.reason
+            if not str(error).startswith("Out of Memory") or "offload" in reason:  # which is about the disk
+                break
+    raise DuckError(reason)
+
+
+def batches(result: "DuckDBPyRelation", height: int) -> Iterator[pl.DataFrame]:
+    """Yield the rows, so many at a time."""
+    import duckdb
+    import pyarrow as pa
+
+    try:
+        with result.to_arrow_reader(height) as reader:
+            yield from map(pl.DataFrame, reader)
+    except (OSError, pa.ArrowException) as error:  # as which Arrow hands on DuckDB's errors
+        raise duckdb.Error(str(error)) from None
 
 
 # Values and types on their way into DuckDB and out of it

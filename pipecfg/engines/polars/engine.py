@@ -1,20 +1,20 @@
 """Computes plans with Polars, all in one streaming query."""
 
 import math
-import threading
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import polars as pl
 
-from pipecfg.engines import default_variables
 from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.evaluation import Targets, as_needed, compute_as_needed
+from pipecfg.engines.polars.budget import Budget, OverBudget
 from pipecfg.engines.polars.expressions.base import column, explain
 from pipecfg.engines.polars.operations import PolarsFrame, RowOrder, query, range_join, required_order, translate
+from pipecfg.engines.polars.spilling import Disk, numbered, padded
 from pipecfg.expressions.tree import Column
 from pipecfg.formats.scans import running_query
 from pipecfg.protocols import TimedOut, deadline, stop_requests
@@ -40,32 +40,40 @@ from pipecfg.tables.source_sink import SchemaChanged, SourceError
 MAX_WEIGHT = 1_000
 LONG_CHAIN, FEW_ROWS = 20, 100_000
 
-_BUDGET_VARIABLE = "POLARS_OOC_MEMORY_BUDGET_MB"
-_BUDGET_FRACTION = 0.5  # Polars counts only what it could spill, not the interpreter or the rows on their way
-_budgets: dict[object, int] = {}  # of the running queries that have one
-_budgets_lock = threading.Lock()
-
 
 def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     """Compute each plan, into its sink if it has one."""
-    return compute_as_needed(targets, lambda needed: _run_query(needed, memory))
+    return compute_as_needed(targets, lambda needed: _within_budget(needed, memory))
 
 
 def holder(plan: Plan) -> None:
     """Results are held in this process."""
 
 
+def _within_budget(targets: Targets, memory: int | None) -> list[QueryResult]:
+    """Run the query in memory. If it comes to hold too much, run it again on disk."""
+    with suppress(OverBudget):
+        return _run_query(targets, Budget(memory))
+    for _, sink in targets:
+        if sink:
+            sink.discard()
+    disk = Disk(budget := Budget(memory))
+    try:
+        return _run_query(targets, budget, disk)
+    finally:
+        disk.remove()
+
+
 @running_query()
-def _run_query(targets: Targets, memory: int | None) -> list[QueryResult]:
+def _run_query(targets: Targets, budget: Budget, disk: Disk | None = None) -> list[QueryResult]:
     heights: list[list[int]] = [[] for _ in targets]
     try:
-        with _memory_budget(memory):
-            frames = _lazy_frames([plan for plan, _ in targets])
-            queries = [
-                sink.stage(_count_rows(frame, seen)) if sink else frame
-                for (_, sink), frame, seen in zip(targets, frames, heights, strict=True)
-            ]
-            results = pl.collect_all(queries, engine="streaming")
+        frames = _lazy_frames([plan for plan, _ in targets], budget, disk)
+        queries = [
+            sink.stage(_count_rows(frame, seen)) if sink else frame
+            for (_, sink), frame, seen in zip(targets, frames, heights, strict=True)
+        ]
+        results = pl.collect_all(queries, engine="streaming")
     except KeyboardInterrupt:
         with suppress(KeyboardInterrupt):  # Python's own handler raises it once more, which must not hit the clean-up
             time.sleep(0.1)
@@ -88,11 +96,14 @@ def _count_rows(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
     return frame.map_batches(count, streamable=True, validate_output_schema=False)
 
 
-def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
+def _lazy_frames(roots: Sequence[Plan], budget: Budget | None = None, disk: Disk | None = None) -> list[pl.LazyFrame]:
     """Return a lazy frame for each root. A plan that several of them share is computed once."""
     plans = to_compute(*roots)
     consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
+    if disk:  # which numbers the rows by itself
+        need = {plan: RowOrder.SORTED if order else order for plan, order in need.items()}
+    at_risk = budget.at_risk(plans, consumers, need, used) if budget else set()
     # A range join computes its tables beforehand. What the rest shares with them must not come out differently there.
     beforehand = to_compute(*(plan for plan in plans if isinstance(plan, RangeJoin)))
     held = {plan for plan in beforehand if isinstance(plan, Aggregate) or is_random(plan)}  # a sum's last digits vary
@@ -105,15 +116,23 @@ def _lazy_frames(roots: Sequence[Plan]) -> list[pl.LazyFrame]:
                 1,
             )
             continue
-        frame, order_columns, size, has_statistics = _operation(
-            plan, need[plan], used, [rows[parent] for parent in plan.parents]
-        )
+        parents = [rows[parent] for parent in plan.parents]
+        if disk and plan in at_risk:
+            result = PolarsFrame(disk.compute(plan, need[plan], used[plan], [parent.frame for parent in parents]))
+        else:
+            if budget and plan in at_risk:
+                parents = budget.watch(plan, need[plan], used[plan], parents)
+            result = _operation(plan, need[plan], used, parents)
+        frame, order_columns, size, has_statistics = result
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
-        if weights[plan] > MAX_WEIGHT or plan in held:
+        is_shared = consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar)
+        if disk and (is_shared or weights[plan] > MAX_WEIGHT or plan in held):
+            frame, weights[plan] = padded(disk.save([numbered(frame, plan, used[plan])]).rows(), plan), 1
+        elif weights[plan] > MAX_WEIGHT or plan in held:
             frame, weights[plan] = frame.collect().lazy(), 1
-        elif consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar):
+        elif is_shared:
             frame = _cache(frame)
         rows[plan] = PolarsFrame(frame, order_columns, size, has_statistics)
     return [rows[root].frame for root in roots]
@@ -131,7 +150,7 @@ def _operation(
         inputs = [_pruned(rows.frame, parent, used[parent]) for rows, parent in zip(parents, plan.parents, strict=True)]
         tables = pl.collect_all(inputs, engine="streaming")
         result = query(plan, tables) if isinstance(plan, Query) else range_join(plan, *tables)
-        return PolarsFrame(_padded(result, plan), size=int(result.estimated_size()))
+        return PolarsFrame(padded(result.lazy(), plan), size=int(result.estimated_size()))
     if isinstance(plan, Barrier):
         frame, order_columns, size, _ = parents[0]
         return PolarsFrame(_barrier(frame, plan, used[plan] | set(plan.names), order_columns), order_columns, size)
@@ -144,12 +163,6 @@ def _operation(
 
 def _pruned(frame: pl.LazyFrame, plan: Plan, used: set[str]) -> pl.LazyFrame:
     return frame.select(column(name) for name in plan.columns if name in used)
-
-
-def _padded(rows: pl.DataFrame, plan: Plan) -> pl.LazyFrame:
-    """Add nulls for the plan's columns that nothing uses."""
-    nulls = (pl.lit(None, dtype).alias(name) for name, dtype in plan.columns.items() if name not in rows)
-    return rows.lazy().with_columns(nulls).select(map(column, plan.columns))
 
 
 def _barrier(frame: pl.LazyFrame, plan: Plan, used: set[str], order_columns: Collection[str]) -> pl.LazyFrame:
@@ -200,28 +213,3 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
             except (SchemaChanged, SourceError):
                 continue  # about a column that the query did not use
     return None, explain(error)
-
-
-@contextmanager
-def _memory_budget(size: int | None) -> Iterator[None]:
-    """Apply `execution: {memory: …}`. Polars has one budget for the process, so that is the smallest of any query."""
-    if size is None:
-        yield
-        return
-    query = object()
-    try:
-        with _budgets_lock:
-            _budgets[query] = size
-            _tell_polars()
-        yield
-    finally:
-        with _budgets_lock:
-            _budgets.pop(query, None)
-            _tell_polars()
-
-
-def _tell_polars() -> None:
-    """Polars takes its budget only from the environment, but keeps it until it is told to read that again."""
-    megabytes = max(int(min(_budgets.values(), default=0) * _BUDGET_FRACTION / 1e6), 1)
-    with default_variables({_BUDGET_VARIABLE: str(megabytes)} if _budgets else {}):
-        pl.Config.reload_env_vars()

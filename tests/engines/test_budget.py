@@ -1,0 +1,176 @@
+"""A memory budget changes where rows are held, and no answer."""
+
+import random
+import tempfile
+from datetime import date, time, timedelta
+from decimal import Decimal
+
+import polars as pl
+import pytest
+
+from pipecfg import StepError
+from pipecfg.engines.duckdb import database
+from pipecfg.engines.polars import budget, spilling
+
+NAN, INF = float("nan"), float("inf")
+RECORD = pl.Struct({"a": pl.Float64, "A": pl.List(pl.Date), "": pl.Enum(["z", "a"])})
+VALUES = {
+    "n": (pl.Int64, [0, 1, 2, -(2**63), 2**63 - 1]),
+    "x": (pl.Float64, [0.0, -0.0, NAN, -NAN, INF, -INF, 1.5]),
+    "text": (pl.String, ["", "a", "A", "a\0", "é", "long enough to lie outside its view"]),
+    "^flag$": (pl.Boolean, [True, False]),
+    "grade": (pl.Enum(["low", "high", "above"]), ["low", "high", "above"]),
+    "kind": (pl.Categorical, ["z", "b", "m"]),
+    "money": (pl.Decimal(38, 2), [Decimal("-1.10"), Decimal(10**35), Decimal(0)]),
+    "day": (pl.Date, [date(1, 1, 1), date(2024, 2, 29)]),
+    "moment": (pl.Datetime("ns", "Europe/Berlin"), [1729989000_000000001, 1729992600_000000001, 0]),
+    "clock": (pl.Time, [time(0), time(23, 59, 59, 1)]),
+    "span": (pl.Duration("us"), [timedelta(days=30), timedelta(hours=-1)]),
+    "bytes": (pl.Binary, [b"", b"\0", b"\xff\0"]),
+    "items": (pl.List(pl.Float64), [[], [None], [0.0], [-0.0], [NAN, 1.0]]),
+    "record": (RECORD, [{"a": None, "A": None, "": None}, {"a": -0.0, "A": [date.max], "": "z"}, {"a": 0.0, "": "a"}]),
+    "nothing": (pl.Null, []),
+}
+JOIN = "join: {table: 'context:other', on: KEY, expect: many-to-many, how: %s}"
+STEPS = [
+    "sort: [KEY desc, few]",
+    "sort: [KEY nulls first]",
+    "distinct: KEY",
+    "aggregate: {by: [KEY, few], total: sum(amount), ids: list(id), one: first(x), middle: median(amount)}",
+    "derive: {before: lag(record) over (partition by KEY order by few), all: sum(id) over (partition by few % 2)}",
+    "sql: select * from input qualify row_number() over (partition by KEY order by few desc) < 3",
+    *(JOIN % how for how in ("inner", "left", "right", "full")),
+    *(f"join: {{table: 'context:other', on: KEY, how: {how}}}" for how in ("semi", "anti")),
+    "join: {table: 'context:other', on: KEY, asof: few, how: left}",
+]
+KEYS = [name for name in VALUES if name not in ("^flag$", "nothing")]
+
+
+def table(seed, height):
+    choose = random.Random(seed).choice
+    columns = [
+        pl.Series(name, [choose([None, *values]) for _ in range(height)], dtype)
+        for name, (dtype, values) in VALUES.items()
+    ]
+    few = [choose([None, 1, 2, 3]) for _ in range(height)]
+    return pl.DataFrame(columns).with_columns(
+        id=pl.row_index().cast(int), few=pl.Series(few), amount=pl.row_index() / 4
+    )
+
+
+@pytest.fixture
+def spills(monkeypatch, tmp_path):
+    """What DuckDB has done on disk. A few rows make several parts, and the temporary folder must end up empty."""
+    calls, within = [], database.within
+    monkeypatch.setattr(database, "within", lambda *arguments: calls.append(arguments) or within(*arguments))
+    monkeypatch.setattr(spilling.Disk, "_count", lambda *_: 3)
+    (folder := tmp_path / "temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield calls
+    assert not list(folder.iterdir())
+
+
+def computed(project, steps, memory, rows, other=None):
+    found = []
+
+    def given(*, name):
+        return {"rows": rows, "other": other}[name]
+
+    def keep(input: pl.DataFrame):
+        found.append(input)
+
+    config = f"execution: {{memory: {memory}}}\n" if memory else ""
+    config += "pipeline:\n" + "- other: [given: {name: other}]\n" * (other is not None)
+    config += "".join(["- result:\n", *(f"  - {step}\n" for step in ["given: {name: rows}", *steps, "keep"])])
+    project.result(config, given, keep)
+    return found[0].schema, repr(found[0].rows())  # as text, so that NaN equals itself and -0.0 differs from 0.0
+
+
+def pairs():
+    """Each step and each type of key is quick, and all their other pairs are slow."""
+    for row, step in enumerate(STEPS):
+        for place, key in enumerate(KEYS):
+            if not ("asof" in step and VALUES[key][0].is_nested()):  # which Polars lacks
+                yield pytest.param(step, key, marks=() if place % len(STEPS) == row else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("step", "key"), list(pairs()))
+def test_the_disk_gives_the_answer_of_memory(step, key, project, spills):
+    steps, tables = [step.replace("KEY", key)], (table(step, 40), table(key, 8))
+    expected = computed(project, steps, None, *tables)
+    assert not spills
+    assert computed(project, steps, "0MB", *tables) == expected
+    assert spills
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "select few, text, sum(amount), list(id) from input group by rollup (few, text) order by all",
+        "select id, grade, nothing, span, unnest(items) from input",
+    ],
+)
+def test_a_whole_query_streams_through_duckdb(query, project, spills):
+    expected = computed(project, [f"sql: {query}"], None, table(0, 40))
+    assert computed(project, [f"sql: {query}"], "0MB", table(0, 40)) == expected
+    assert spills
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        "aggregate: {by: few, total: sum(big)}",
+        "derive: {total: sum(big) over (partition by few)}",
+        "sql: select few, sum(big) from input group by rollup (few)",
+    ],
+)
+def test_an_error_stays_the_same(step, project, spills):
+    errors, rows = [], pl.DataFrame({"few": [1, 2, 2], "big": [1, 2**62, 2**62]})
+    for memory in (None, "0MB"):
+        with pytest.raises(StepError, match="integer overflow") as caught:
+            computed(project, [step], memory, rows)
+        errors.append(caught.value.fault.message)
+    assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize(
+    ("steps", "spilled"),
+    [
+        (["aggregate: {by: few, total: sum(n)}"], False),
+        (["distinct: few"], False),
+        (["sort: n desc", "limit: 3"], False),
+        (["filter: n < 100", "sort: n desc"], False),
+        (["aggregate: {by: n, total: sum(few)}", "aggregate: {most: max(total)}"], True),
+        (["aggregate: {by: few, total: median(n)}"], True),
+    ],
+)
+def test_only_what_holds_too_much_goes_to_disk(steps, spilled, project, spills):
+    rows = pl.select(n=pl.int_range(100_000)).with_columns(few=pl.col("n") % 3)
+    assert computed(project, steps, "1MB", rows) == computed(project, steps, None, rows)
+    assert bool(spills) == spilled
+
+
+def test_without_a_budget_the_machine_gives_one(project, spills, monkeypatch):
+    monkeypatch.setattr(budget, "machine_memory", lambda: 100)
+    assert computed(project, ["sort: n"], None, pl.DataFrame({"n": range(9, 0, -1)}))[1].startswith("[(1,), (2,)")
+    assert spills
+
+
+@pytest.mark.parametrize(
+    ("groups", "files"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "5000", "memory.max": "7000"}),
+        ("5:cpu:/\n4:memory:/unseen", {"memory/memory.limit_in_bytes": "5000"}),
+    ],
+)
+def test_a_container_has_less_than_its_machine(groups, files, project):
+    project.write("proc/self/cgroup", groups)
+    for name, text in files.items():
+        project.write(f"sys/fs/cgroup/{name}", text)
+    assert budget.machine_memory(project.folder) == 5000
+
+
+def test_a_database_that_spills_reaches_no_other_file(tmp_path):
+    (tmp_path / "other.csv").write_text("n\n1\n")
+    with pytest.raises(database.DuckError, match="disabled by configuration"):
+        database.within(database.Limit(0, tmp_path, 1), lambda db: db.sql(f"from '{tmp_path}/other.csv'").fetchall())
