@@ -111,7 +111,7 @@ def plan_versions(
     if options.delete_missing:
         missing = past.filter(current).join(batch, on="key", how="anti")
         ended = pl.concat([ended, missing["was"]])
-        ends = pl.concat([ends, _ends_of_missing(target.label, rows[start], missing["start"], options)])
+        ends = pl.concat([ends, _ends_of_missing(target.label, rows[start], missing["start"], past["start"], options)])
     closed = old[ended].with_columns(ends.alias(end))
     closed_keys = pl.DataFrame([*(closed[name] for name in key), _as_times(closed[start])])
     return Versions((*key, start), closed_keys, closed, added)
@@ -218,9 +218,18 @@ def _starts_of_returning(label: str, times: pl.Series, ends: pl.Series, options:
     return starts.zip_with(latest > ended, cast_exactly(label, VALID_FROM, times.dtype, ends))
 
 
-def _ends_of_missing(label: str, times: pl.Series, starts: pl.Series, options: WriteOptions) -> pl.Series:
-    """Return when the versions of missing keys end."""
+def _ends_of_missing(
+    label: str, times: pl.Series, starts: pl.Series, all_starts: pl.Series, options: WriteOptions
+) -> pl.Series:
+    """Return when the versions of missing keys end.
+
+    Rows of one time are a list of that time. Rows of several times each tell their last change, and if none of those is
+    news to the history, the latest may be from long before the keys went.
+    """
     ends = _times_of_batch(times, starts, options)
+    if len(starts) and times.n_unique() > 1:
+        noticed = _times_of_batch(times, all_starts.sort().tail(1).new_from_index(0, len(starts)), options)
+        ends = ends.zip_with(ends > noticed, noticed)
     latest, began = comparable(ends, starts)
     if (early := latest <= began).any():
         raise DataError(

@@ -14,6 +14,7 @@ from tests.write.targets import KINDS, Target, mysql, postgres  # noqa: F401 - f
 def applied(versions, batch, delete_missing):
     """Return the versions, each [id, k, from, to], after a batch of (id, k, time); None if it is an error."""
     versions = [list(version) for version in versions]
+    last_change = max((version[2] for version in versions), default=date.min)
     if len({(id, time) for id, _, time in batch}) < len(set(batch)):
         return None
     for id, k, time in sorted(batch, key=lambda row: row[2]):
@@ -28,9 +29,10 @@ def applied(versions, batch, delete_missing):
         if k != "gone":
             versions.append([id, k, time, None])
     latest = max(time for _, _, time in batch)
+    is_stale = latest <= last_change and len({time for _, _, time in batch}) > 1
     for version in versions if delete_missing else ():
         if version[3] is None and version[0] not in {id for id, _, _ in batch}:
-            version[3] = latest if latest > version[2] else date.today()
+            version[3] = latest if latest > version[2] and not is_stale else date.today()
     for id, k in {id: k for id, k, _ in sorted(batch, key=lambda row: row[2])}.items() if delete_missing else ():
         ends = [version[3] for version in versions if version[0] == id]
         if k != "gone" and None not in ends:
@@ -79,3 +81,19 @@ def test_without_at_a_version_dates_from_the_run(project, request, kind):
     assert first["valid_to"] == second["valid_from"] == other["valid_to"] and second["valid_to"] is None
     began, changed = (datetime.fromisoformat(row["valid_from"]) for row in (first, second))
     assert times[0] <= began <= times[1] and times[2] <= changed <= datetime.now(UTC)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "end"),
+    [
+        ([1, 1, 9], [1, 9], None),  # the key was still there on the 9th, and nothing tells when it went
+        ([1, 1, 9], [1, 12], "2024-01-12"),
+        ([1, 9, 9], [9, 9], "2024-01-09"),  # the list of the 9th has been corrected
+    ],
+)
+def test_a_missing_key_does_not_end_at_another_rows_old_change(project, request, first, second, end):
+    target, today = Target(project, request, "csv"), date.today()
+    for days in (first, second):
+        rows = [{"id": id, "k": day, "day": date(2024, 1, day)} for id, day in enumerate(days, 3 - len(days))]
+        target.write(rows, mode="history", key="id", at="day", delete_missing=True)
+    assert target.rows("id", "valid_from")[0]["valid_to"] in ([end] if end else [str(today), str(date.today())])
