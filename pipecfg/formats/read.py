@@ -14,7 +14,7 @@ import polars as pl
 from xxhash import xxh3_64_hexdigest
 
 from pipecfg.column import TEXT
-from pipecfg.errors import DataError, UsageError
+from pipecfg.errors import DataError, UnknownColumn, UsageError
 from pipecfg.formats.listing import (
     Listing,
     LocalFile,
@@ -30,7 +30,7 @@ from pipecfg.formats.new_files import NewFiles
 from pipecfg.formats.options import ReadOptions
 from pipecfg.formats.registry import Format, InDeltaTable, format_of, format_of_file, open_frames
 from pipecfg.protocols import Increment, NothingNew, UnknownUntilRun
-from pipecfg.storage.files import File, PreviewFile
+from pipecfg.storage.files import File, MemoryFile, PreviewFile
 from pipecfg.storage.locations import FileStamp, is_url, public_url
 from pipecfg.storage.urls import RemoteFile, RemotePath
 from pipecfg.tables.source_sink import Source
@@ -125,6 +125,11 @@ def open_files(location: str, folder: Path, options: ReadOptions) -> Source:
     return OpenSources().open(location, folder, options, head_only=False)
 
 
+def open_in_memory(name: str, content: bytes, options: ReadOptions) -> Source:
+    """Return the rows that a file with this name and content would have."""
+    return _open(Listing(name, [MemoryFile(name, content)]), options)
+
+
 def _open(listing: Listing, options: ReadOptions) -> Source:
     listing = replace(listing, files=unpack_files(listing.label, listing.files, options.format))
     return _open_as(_pick_format(listing, options), listing, options)
@@ -194,7 +199,11 @@ def open_new_files(location: str, folder: Path, options: ReadOptions, increment:
     if not (files := new.pick(files)):
         raise NothingNew
     options = replace(options, conventions=tuple(increment.conventions.items()), loaded=tuple(new.loaded))
-    source = _open(listing := Listing(public_url(location), files), options)
+    try:
+        source = _open(listing := Listing(public_url(location), files), options)
+    except UnknownColumn as error:  # the config does not show which files are new
+        more = f" and {len(files) - 1:,} more" * (len(files) > 1)
+        raise DataError(f"{files[0].label}{more}: {error}") from None
     # What an earlier batch had as text stays text, though these files may show no reason: 123 after 007.
     declared = {name.casefold() for name, _ in options.types}
     texts = [name for name in increment.texts if source.columns.get(name, TEXT) != TEXT]

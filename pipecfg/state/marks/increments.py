@@ -6,13 +6,15 @@ A progress is a value for JSON. It holds the names of columns and files, the ris
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import polars as pl
 
 from pipecfg.bind.values import as_table, is_tabular
+from pipecfg.column import only
 from pipecfg.errors import DataError
 from pipecfg.formats.new_files import short_stamp
+from pipecfg.formats.options import ReadOptions
 from pipecfg.protocols import Increment, NothingNew, Table
 from pipecfg.run.incremental import with_mark
 from pipecfg.run.state import Action, LoadSettings, RunningStep, StepCall
@@ -21,6 +23,7 @@ from pipecfg.storage.locations import is_url
 from pipecfg.storage.rows import spooled
 from pipecfg.storage.workers import has_workers, is_large
 from pipecfg.tables.plan import Scan, ancestry
+from pipecfg.tables.source_sink import Source
 from pipecfg.tables.table import LazyTable, to_table
 from pipecfg.text import counting
 
@@ -109,12 +112,27 @@ def _fetch_files(action: Action, call: StepCall, settings: LoadSettings, before:
     elif source.guesses:
         table.collect()
     table.counted_rows = len(table)
+    for label in _emptied(table, source, found.rewritten) if uses.updates else ():
+        RunningStep(call).log.warning(f"{label} has come again without rows, but its earlier rows are not deleted")
     for name, (convention, is_text) in source.conventions().items():
         texts = sorted({*texts, name}) if is_text and name not in texts else texts
         if convention:  # files that contradict each other leave none
             conventions[name] = convention if conventions.get(name, convention) == convention else ""
     progress = {"files": found.entries, "texts": texts, "conventions": conventions}
     return Batch(table, progress, found.count, found.whole.issuperset(had))
+
+
+def _emptied(table: LazyTable, source: Source, rewritten: list[str]) -> list[str]:
+    """Return the rewritten files that now have no rows, as far as a `source` column shows. They replace nothing."""
+    if not (rewritten and len(table) and source.made_of):
+        return [] if len(table) else rewritten
+    files, settings = source.made_of
+    if not (column := cast(tuple[ReadOptions, ...], settings)[0].source):
+        return []
+    rows = source.scan() if table.plan.materialized is None else table.collect().lazy()
+    labels = set(only(rows, [column]).unique().collect().to_series())
+    names_files = labels <= {file.label for file in files}  # and not sheets
+    return [label for label in rewritten if label not in labels] if names_files else []
 
 
 def _as_table(output: Any) -> LazyTable:

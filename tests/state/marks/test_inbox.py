@@ -231,3 +231,27 @@ def test_a_mark_holds_no_secret_of_a_path(project, monkeypatch):
         project.result(LOAD.replace("inbox", "inbox/${secret('KEY')}"))
     kept = (path for path in project.folder.rglob("*") if path.is_file() and "history" not in path.name)
     assert loaded(project) == [1] and not any(b"tulip" in path.read_bytes() for path in kept)
+
+
+@pytest.mark.parametrize("with_new_file", [False, True])
+def test_a_file_that_comes_again_without_rows_is_named(project, with_new_file):
+    config = "- read: {path: inbox, source: file}\n  incremental: files\n"
+    config += "- write: {path: t, mode: replace_partitions, partition_by: file}\n"
+    for name in "ab":
+        put(project, f"{name}.csv", "id,n\n1,1\n")
+    project.result(config)
+    put(project, "a.csv", "id,n\n")
+    if with_new_file:
+        put(project, "b.csv", "id,n\n1,2\n")
+        put(project, "c.csv", "id,n\n")
+    output = project.command("run", config).output
+    assert "inbox/a.csv has come again without rows" in output and output.count("has come again") == 1
+    assert sorted(loaded(project, file="t")) == [1, 1 + with_new_file]
+
+
+def test_the_new_file_that_lacks_a_declared_column_is_named(project):
+    config = "- read: {path: inbox, types: {n: integer}}\n  incremental: files\n" + APPEND
+    put(project, "a.csv", "id,n\n1,1\n")
+    project.result(config)
+    put(project, "b.csv", "<html>Bad Gateway</html>\n")
+    assert "inbox/b.csv: unknown column 'n'" in str(project.failure(config))
