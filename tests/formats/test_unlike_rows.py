@@ -40,6 +40,7 @@ REFUSED = [
     (f"{BANK},Opening balance,995\n{BOOKED},Closing balance,1100\n", "2 has no 'day'", 105),
     (f"{BANK}{BOOKED}Carried over,,105\n{BOOKED}", "5 holds the sums", 210),
     (f"{BANK}{BOOKED}Device,E5,\nModel,Echo,\nSerial,X,\n", "5 has text in 'day'", 105),
+    ("parcel,account,zone,kg\nP1,3,a,5\nP2,1,b,7\nP3,2,a,9\nTRAILER,3\n", "5 looks like a trailer", 21),
     (f"{PAY}{HR}HR,,210\n{IT}IT,,215\n", "4 holds the sums", 425),
     (f"{PAY}{HR}HR Total,,210\n{IT}IT Total,,215\nGrand Total,,999\n", "8 is labelled as a total", 425),
     (f"{PAY}{HR}HR Total,,200\n{IT}IT Total,,200\nGrand Total,,400\n", "4 is labelled as a total", 425),
@@ -337,3 +338,9 @@ def test_rows_that_are_odd_in_different_ways_can_be_settled_apart(project):
     assert "if only some are data, keep them all, and `filter` the others" in str(project.failure("- read: in.csv"))
     kept = project.result("- read: {path: in.csv, odd_rows: keep}\n- filter: text != 'Opening balance'")
     assert len(kept) == 17
+
+
+def test_a_trailer_is_no_data_in_a_file_without_rows(project):
+    project.write("in.csv", "parcel,account,zone,kg\nTRAILER,0\n")
+    assert "line 2 looks like a trailer" in str(project.failure("- read: in.csv\n- write: out.csv"))
+    assert project.json("- read: {path: in.csv, odd_rows: drop}") == []

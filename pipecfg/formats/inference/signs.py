@@ -41,6 +41,7 @@ _OF_ALL = re.compile(
     r"T|TRL|(?i:(?:all|alle|tous|toutes|todos|todas|overall|trailer)\b.*"
     r"|(?:full |whole )?year(?: \d{4})?|annual|ytd|jahr)"
 )
+_TRAILER = re.compile(r"TRL|(?i:trailer)")
 _STATISTIC = re.compile(
     r"(?i)\W*(?:mean|average|avg|median|sd|std|st(?:d|andard)?\W*dev\w*|mittelwert|durchschnitt|moyenne|promedio)\W*"
 )
@@ -64,6 +65,11 @@ def is_bare_label(cell: str) -> bool:
 def is_statistic(row: Row) -> bool:
     """Return whether the row begins with a word such as Mean, and has a value."""
     return bool(row.values and _STATISTIC.fullmatch(next(iter(row.filled.values()))))
+
+
+def is_trailer(row: Row) -> bool:
+    """Return whether a row is like the record that ends a feed: a word such as TRAILER, and mostly empty cells."""
+    return len(row.filled) * 2 <= len(row.cells) + 1 and bool(_TRAILER.fullmatch(row.filled.get(0, "")))
 
 
 def stands_for_all(row: Row) -> bool:

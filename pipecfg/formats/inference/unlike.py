@@ -25,6 +25,7 @@ from pipecfg.formats.inference.signs import (
     is_label,
     is_statistic,
     is_text,
+    is_trailer,
     labels_in,
     stands_for_all,
     texts_in,
@@ -177,6 +178,7 @@ class _Part:
         self.lead = first if first in self._texts and len(names) > 1 else None
         last = range(cells.height)[-_MAX_STATISTICS:] if has_end else ()
         self._statistics = self._mask([index for index in last if is_statistic(row_at(cells, index))])
+        self._trailer = self._mask([index for index in last[-1:] if is_trailer(row_at(cells, index))])
         ends = [index for index, is_end in ((0, has_start), (cells.height - 1, has_end)) if is_end]
         self._of_all = self._mask([index for index in ends if stands_for_all(row_at(cells, index))])
         self.first_of_all: _Labelled | None = None  # such a first row, which may hold the sums of the others
@@ -228,8 +230,10 @@ class _Part:
     def marks(self, offset: int) -> Iterator[Mark]:
         """Yield the marked rows that have no total's label."""
         texts, lacks = self._signs()
-        signs = texts + self._count([lacks, self._summed, self._summed & self._of_all, self._statistics])
-        marked = ((signs > 1) | self._at_ends) & ~self._labelled
+        named = self._statistics | self._trailer
+        signs = texts + self._count([lacks, self._summed, self._summed & self._of_all, named])
+        is_alone = self._trailer & (self._cells.height == 1)  # as on a day without rows
+        marked = ((signs > 1) | self._at_ends | is_alone) & ~self._labelled
         # A cell that does not fit a declared type has an error of its own, or goes to `rejects`.
         misfits = self._any(self._texts[place] for place in self._declared if place in self._texts)
         for index in ((marked | ((self._sure_sums | self._headings) & ~self._labelled)) & (self._sizes > 0)).arg_true():
@@ -257,6 +261,8 @@ class _Part:
             return "holds the sums of the rows above it"
         if self._sure_sums[index]:
             return "holds the sums of other rows"
+        if self._trailer[index]:
+            return "looks like a trailer"
         if places := [place for place, texts in self._texts.items() if texts[index]]:
             return f"has text in '{self._names[places[0]]}', unlike the other rows"
         if self._headings[index]:
