@@ -100,14 +100,16 @@ class PipelineTest:
     def _with_given_rows(self, run: Run, stand_ins: GivenStandIns) -> Iterator[JobSpec]:
         """Yield the jobs. One that is given, and a read that is, lose their steps and so all that those need."""
         given, registry = self.case.given, run.registry
-        reads = locations_read(run, self.case)
+        reads = list(locations_read(run, self.case))
         names = {step.id: name for step, location in reads if (name := given_name(location, self.config, self.case))}
         stand_ins.unused -= set(names.values())
+        of_files = {step.id for step, location in reads if step.name == "read" and location.kind == "path"}
 
         def replace_read(step: StepSpec) -> StepSpec:
             if (name := names.get(step.id)) is None:
                 return step
-            kept = keyfilter(("types", "source", "records").__contains__, step.arguments)
+            kept = keyfilter(("types", "source", "records", "decimal").__contains__, step.arguments)
+            kept["is_file"] = step.id in of_files
             return replace(step, name=_GIVEN, shorthand=None, arguments={"rows": given[name], "name": name, **kept})
 
         for job in self.config.jobs:

@@ -1,7 +1,7 @@
 """What a test calls in place of the declared strategies that read, write or have other effects."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from datetime import datetime
 from glob import glob
@@ -16,15 +16,17 @@ from pipecfg.bind.values import as_table, is_tabular
 from pipecfg.check.given import given_name, name_of
 from pipecfg.content import Content
 from pipecfg.errors import UsageError
+from pipecfg.formats.options import ReadOptions
 from pipecfg.plugins import strategy
 from pipecfg.preview.stand_ins import Arguments, StandIns, locations_in
-from pipecfg.protocols import StrategyContext, UnknownUntilRun
+from pipecfg.protocols import StrategyContext, Table, UnknownUntilRun
 from pipecfg.security.confinement import guard
 from pipecfg.spec.model import Config, TestSpec
 from pipecfg.storage.locations import Location
 from pipecfg.write.change import effect_of
 
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d.*")
+_AMOUNT = r"^\D{1,6}\d[\d\s.,'’]*\D{0,6}$|^\d[\d\s.,'’]*[^\d.,]{1,6}$"  # a number with something beside it
 
 
 class GivenStandIns(StandIns):
@@ -93,7 +95,8 @@ class GivenStandIns(StandIns):
         self.read.append(name_of(source))
         if name := given_name(source, self._config, self._case):
             self.unused.discard(name)
-            return given_rows(self._case.given[name], name, arguments.get("types"), arguments.get("source"))
+            options = keyfilter(("types", "source", "decimal").__contains__, arguments)
+            return given_rows(self._case.given[name], name, is_file=source.kind == "path", **options)
         if source.kind == "database":
             rows = self._written_table(source)
             return real.call(input, arguments, context) if rows is None else rows
@@ -139,7 +142,15 @@ class GivenStandIns(StandIns):
 
 
 @strategy(lazy=True, rejects=True)
-def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = None, records: Any = None) -> Any:
+def given_rows(
+    rows: Any,
+    name: Any = None,
+    types: Any = None,
+    source: Any = None,
+    records: Any = None,
+    decimal: Any = None,
+    is_file: bool = False,
+) -> Any:
     """Return rows as `read` or `request` would with these options. A job or a reply may be any other value."""
     for key in records.split(".") if isinstance(rows, Mapping) and records not in (None, ".") else ():
         if not isinstance(rows, Mapping) or key not in rows:
@@ -150,11 +161,30 @@ def given_rows(rows: Any, name: Any = None, types: Any = None, source: Any = Non
     table = as_table(_with_timestamps(rows) if isinstance(rows, list) else rows)
     if source and source not in table.type_names():
         table = as_table([row | {source: Path(name).name} for row in table])
+    if is_file and isinstance(rows, list):
+        table = _with_amounts(table, types or {}, decimal)
     if present := keyfilter(table.type_names().__contains__, types or {}):
         from pipecfg.strategies.columns import cast
 
         return cast(table, **present)  # type: ignore[arg-type]
     return table
+
+
+def _with_amounts(table: Table, declared: Container[str], decimal: str | None) -> Table:
+    """Have given text such as `$1,200.50` or `12%` count by its value, as it would in a file."""
+    from pipecfg.column import TEXT, reading_of, saved_readings
+    from pipecfg.formats.read import open_in_memory
+    from pipecfg.tables.table import to_table
+
+    frame, amounts = to_table(table).collect(), {}
+    options = ReadOptions(separator=",", skip=0, header=True, footer=0, decimal=decimal)
+    for cells in frame:
+        if cells.dtype == TEXT and cells.name not in declared and cells.str.contains(_AMOUNT).any():
+            text = cells.drop_nulls().to_frame("cell").write_csv()
+            dtype = open_in_memory("given.csv", text.encode(), options).columns["cell"]
+            if (reading := reading_of(dtype)) and reading.unit:
+                amounts[cells.name] = dtype
+    return to_table(frame, saved_readings(amounts)) if amounts else table
 
 
 def _with_timestamps(rows: list[dict[Any, Any]]) -> list[dict[Any, Any]]:

@@ -184,3 +184,11 @@ def test_a_nested_pipeline_has_the_same_stand_ins(project):
     project.write("sub/child.yaml", f"{ROUTED.partition('finally')[0]}pipeline: {steps}")
     test = "{given: {sub/in.csv: [{n: 2}]}, expect: [{n: 2, id: 1}]}"
     passes(project, ["outer: [{run_pipeline: sub/child.yaml}]"], test)
+
+
+@pytest.mark.parametrize("options", ["", ", source: file", ", types: {id: text}"])
+def test_given_money_counts_by_its_value_as_in_a_file(project, options):
+    job = "a: [read: {path: in.csv%s}, aggregate: {by: code, paid: sum(paid), rate: max(rate + 0), last: last(paid)}]"
+    rows = "[{id: 1, code: '007', paid: '£1,000.50', rate: 5%}, {id: 2, code: '007', paid: '(£100.00)', rate: 12%}]"
+    expect = "[{code: '007', paid: 900.5, rate: 0.12, last: '(£100.00)'}]"
+    passes(project, [job % options], f"{{given: {{in.csv: {rows}}}, expect: {expect}}}")
