@@ -204,6 +204,7 @@ def _no_overload_error(
         return NoOverload(
             f"{display_name} needs {' or '.join(expected)} here, but {detail}{hint}", search_word(argument)
         )
-    return NoOverload(
-        f"{display_name} needs {expected[0]}, but {describe_types(argument)}", search_word(argument) or display_name
-    )
+    is_scalar = argument.type.is_numeric() or argument.type.is_temporal()
+    hint = "; put ::text after it" if expected[0] == "text" and is_scalar else ""
+    message = f"{display_name} needs {expected[0]}, but {describe_types(argument)}{hint}"
+    return NoOverload(message, search_word(argument) or display_name)

@@ -86,7 +86,7 @@ def test_errors(text, message, table):
     ("text", "message", "near"),
     [
         ("sum(s) over ()", "sum needs a number, but 's' is text", "s"),
-        ("upper(i)", "upper needs text, but 'i' is integer", "i"),
+        ("upper(i)", "upper needs text, but 'i' is integer; put ::text after it", "i"),
         ("year(s)", "year needs a date, but 's' is text", "s"),
         ("s + t", "text is joined with ||", "s"),
         ("s > 1", "'s' is text and 1 is integer", "s"),
