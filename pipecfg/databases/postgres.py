@@ -22,7 +22,7 @@ from pipecfg.column import TEXT
 from pipecfg.databases import postgres_catalog as catalog
 from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, day_near
 from pipecfg.databases.database import DESCRIBE_TIMEOUT, Batches, Description, FetchedColumn
-from pipecfg.databases.parameters import bind_parameters
+from pipecfg.databases.parameters import bind_parameters, split_statements
 from pipecfg.databases.postgres_pages import can_join, fetch_pages
 from pipecfg.databases.postgres_types import column_type, copy_out, for_copy, register_loaders
 from pipecfg.databases.writable import MARKS, Writable
@@ -108,8 +108,16 @@ class Postgres(Writable):
         columns = result.cursor.description
         return result, list(map(self._result_type, columns))
 
+    def bulk_types(self, query: Sql) -> list[tuple[str, ColumnType]] | None:
+        columns = self._planned_columns(query)  # which fails unless the query is one SELECT
+        if len(columns) > _MAX_COLUMNS or len(split_statements(query, ["postgresql"])) != 1:
+            return None
+        # With workers, the order of the rows and the last digits of a sum would differ from run to run.
+        self.execute("set local max_parallel_workers_per_gather = 0")
+        return columns
+
     def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches:
-        statement, values = bind_parameters(query, "postgresql", "format")
+        statement, values = bind_parameters(split_statements(query, ["postgresql"])[0], "postgresql", "format")
         return self._streamed(copy_out(_driver_connection(self.connection), statement, values, types))
 
     def bulk_table(self, table: str, columns: Sequence[str], types: Sequence[ColumnType]) -> Batches | None:

@@ -11,12 +11,13 @@ from typing import Any
 import polars as pl
 import psycopg
 from psycopg.abc import Buffer
-from psycopg.adapt import AdaptersMap, Loader, Transformer
+from psycopg.adapt import AdaptersMap, Loader, PyFormat, Transformer
 from psycopg.pq import ExecStatus, Format
+from psycopg.sql import Literal
 from psycopg.types.datetime import IntervalLoader
 from psycopg.types.string import TextLoader
 
-from pipecfg.column import BOOLEAN, DATE, FLOAT, INTEGER, TEXT, TIMESTAMP, TIMESTAMPTZ
+from pipecfg.column import BOOLEAN, DATE, FLOAT, INTEGER, MAX_DIGITS, TEXT, TIMESTAMP, TIMESTAMPTZ
 from pipecfg.databases.column_types import ColumnType, canonical_type, decimal_type, type_parameters
 from pipecfg.databases.database import FetchedColumn
 from pipecfg.errors import DataError
@@ -134,9 +135,11 @@ def copy_out(
     connection: psycopg.Connection[Any], statement: str, values: Sequence[object], types: Sequence[ColumnType]
 ) -> Iterator[list[FetchedColumn]]:
     """Yield the columns of each batch of a SELECT's rows."""
-    with psycopg.ClientCursor(connection) as cursor:  # COPY takes no parameters
-        # The first column keeps a row that is one null from being an empty line.
-        query = f"select 1, * from ({cursor.mogrify(statement.encode(), values or None)}) as wanted"
+    if values:  # COPY takes no parameters
+        statement %= tuple(_constant(connection, value) for value in values)
+    # The first column keeps a row that is one null from being an empty line.
+    query = f"select 1, * from ({statement}\n) as wanted"
+    with connection.cursor() as cursor:
         oids = [column.type_code for column in cursor.execute(f"{query} limit 0".encode()).description or ()][1:]
     loaders = [Transformer(connection).get_loader(oid, Format.TEXT) for oid in oids]
     schema = dict.fromkeys(map(str, range(len(types) + 1)), TEXT)
@@ -148,6 +151,15 @@ def copy_out(
             else parsed
             for texts, declared, loader in zip(columns, types, loaders, strict=True)
         ]
+
+
+def _constant(connection: psycopg.Connection[Any], value: object) -> str:
+    """Spell a value with the type that it has as a parameter. A bare 1.5 is no float, and `order by 1` a position."""
+    oid = Transformer(connection).get_dumper(value, PyFormat.TEXT).oid
+    known = connection.adapters.types.get(oid)
+    name = known.regtype + "[]" * (oid == known.array_oid) if known else "unknown"
+    literal = Literal(repr(value) if isinstance(value, float) else value)  # as a number, -0.0 would lose its sign
+    return f"(cast({literal.as_string(connection)} as {name}))"
 
 
 def _copied(connection: psycopg.Connection[Any], statement: str) -> Iterator[bytes]:
@@ -185,6 +197,9 @@ def _copied(connection: psycopg.Connection[Any], statement: str) -> Iterator[byt
 def parse_texts(texts: pl.Series, declared: ColumnType) -> pl.Series | None:
     """Return the values in their declared type; None if it is an unusual one, or does not hold them all."""
     dtype = declared.dtype and canonical_type(declared.dtype)
+    if declared.name == "numeric" and not dtype and texts.count():  # as a sum is; it has the scale of its longest value
+        scale = (texts.str.len_bytes() - texts.str.find(".", literal=True) - 1).max() or 0
+        dtype = pl.Decimal(MAX_DIGITS, scale) if isinstance(scale, int) and scale < MAX_DIGITS else None
     if dtype == BOOLEAN:
         return texts == "t"
     if dtype in (DATE, TIMESTAMP, TIMESTAMPTZ):

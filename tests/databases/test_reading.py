@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from pipecfg import ConfigError, PipelineError, StepError
-from pipecfg.databases import read
+from pipecfg.databases import postgres_types, read
 from pipecfg.protocols import Sql
 
 
@@ -23,6 +23,7 @@ def people(db):
 @pytest.fixture
 def small_batches(monkeypatch):
     monkeypatch.setattr(read, "batch_rows", lambda columns: 2)
+    monkeypatch.setattr(postgres_types, "_BATCH_BYTES", 1)
 
 
 def test_values_are_bound(people):
