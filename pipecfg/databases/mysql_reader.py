@@ -1,7 +1,7 @@
 """Reads MySQL and MariaDB, with their declared types."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import cached_property
@@ -15,7 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from pipecfg.column import BOOLEAN, INTEGER
 from pipecfg.databases.column_types import ColumnType, day_near
-from pipecfg.databases.database import Database, Description, FetchedColumn
+from pipecfg.databases.database import Batches, Database, Description
 from pipecfg.databases.lexer import lexemes
 from pipecfg.databases.mysql_types import result_type
 from pipecfg.databases.parameters import bind_parameters, from_markers, split_statements
@@ -24,6 +24,7 @@ from pipecfg.protocols import Sql
 from pipecfg.storage.files import batch_rows
 
 NO_LIMIT = f"limit {2**64 - 1}"  # without a limit, a subquery's `order by` is ignored
+_FIRST_ROWS = 5000  # which the driver reads in the time that NumPy and Arrow take to load
 _SAMPLE_ROWS = 100_000  # so that a load does not scan a large table on each run
 
 
@@ -114,7 +115,7 @@ class MySqlReader(Database):
                 return list(zip(result.keys(), types, strict=True)) if types else None
         return None
 
-    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Generator[Sequence[FetchedColumn], None, None]:
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches:
         """Fetch each FLOAT as a double, since the server would send only six of its digits."""
         floats = [kind.dtype == pl.Float32 for kind in types]
         if any(floats):
@@ -124,10 +125,29 @@ class MySqlReader(Database):
             values = ", ".join(name + " + 0e0" * is_float for name, is_float in zip(names, floats, strict=True))
             text = f"with pipecfg_wanted ({', '.join(names)}) as ({inner.with_markers()}\n)"
             query = from_markers(f"{text} select {values} from pipecfg_wanted", inner.values)
-        with self._start(query)[0] as result:
-            for rows in result.partitions(batch_rows(len(types))):
-                columns = zip(zip(*rows, strict=True), floats, strict=True)
+        with self._start(query)[0] as result, closing(self._batches(result, types)) as batches:
+            for batch in batches:
+                columns = zip(batch, floats, strict=True)
                 yield [pl.Series(values, dtype=pl.Float32) if is_float else values for values, is_float in columns]
+
+    def _batches(self, result: CursorResult[Any], types: Sequence[ColumnType]) -> Batches:
+        """Yield the first rows and the last as the driver reads them, and those between in bulk."""
+        unbuffered: Any = result.cursor._result if self.connection.dialect.driver == "pymysql" else None
+        try:
+            if first := result.fetchmany(_FIRST_ROWS):
+                yield list(zip(*first, strict=True))
+            if unbuffered and len(first) == _FIRST_ROWS:
+                from pipecfg.databases.mysql_packets import read_ahead
+
+                yield from read_ahead(result.cursor, types)
+            for rows in result.partitions(batch_rows(len(types))):
+                yield list(zip(*rows, strict=True))
+        except BaseException as error:
+            if not isinstance(error, DBAPIError):  # the server is still sending rows
+                self.connection.invalidate()
+            if unbuffered:
+                unbuffered.unbuffered_active = False  # or PyMySQL would try to read them all when it is closed
+            raise
 
     def describe_query(self, query: Sql) -> Description | None:
         return [(name, kind.certain_dtype) for name, kind in self.bulk_types(query) or ()] or None
