@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
-from io import BytesIO
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -24,7 +23,7 @@ from pipecfg.databases.column_types import UNTYPED_COMMENT, ColumnType, day_near
 from pipecfg.databases.database import DESCRIBE_TIMEOUT, Batches, Description, FetchedColumn
 from pipecfg.databases.parameters import bind_parameters, split_statements
 from pipecfg.databases.postgres_pages import can_join, fetch_pages
-from pipecfg.databases.postgres_types import column_type, copy_out, for_copy, register_loaders
+from pipecfg.databases.postgres_types import column_type, copy_lines, copy_out, for_copy, register_loaders
 from pipecfg.databases.writable import MARKS, Writable
 from pipecfg.errors import DataError
 from pipecfg.protocols import Sql, report
@@ -248,7 +247,7 @@ class Postgres(Writable):
                 self.insert_from(table, names, f"select * from {staging}")
             return
         money = {name for name, kind in self.column_types(table).items() if kind.name == "money"}
-        statement = f"copy {table} ({self.quote_all(names)}) from stdin (format csv)"
+        statement = f"copy {table} ({self.quote_all(names)}) from stdin"
         with _driver_connection(self.connection).cursor().copy(statement.encode()) as copy:
             for batch in batches:
                 columns = [
@@ -257,9 +256,7 @@ class Postgres(Writable):
                     else for_copy(name, values)
                     for name, values in zip(names, batch, strict=True)
                 ]
-                csv = BytesIO()
-                pl.DataFrame(columns).write_csv(csv, include_header=False, quote_style="non_numeric")  # a null is bare
-                copy.write(csv.getbuffer())
+                copy.write(copy_lines(columns))
 
     @contextmanager
     def staging(
