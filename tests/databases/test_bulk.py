@@ -1,4 +1,4 @@
-"""Rows that are fetched in bulk equal those that the driver gives one by one."""
+"""Rows that are fetched or sent in bulk equal those that the driver handles one by one."""
 
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -187,3 +187,12 @@ def test_a_timeout_stops_a_query_between_its_rows(request, in_bulk, kind):
     }
     with pytest.raises(StepError, match="timed out"):
         request.getfixturevalue(kind).run([{"read": {"database": "${db}", "query": query[kind]}, "timeout": 1}])
+
+
+def test_copy_writes_any_text_as_it_is(postgres):
+    texts = [None, "", "\\N", "\\.", "a\tb", "a\r\nb\r", "\\", '"', "\\x00", "\b\f\v", "\ufeffé", " a "]
+    postgres.write({"v": texts})
+    assert postgres.sql("table t") == [(text,) for text in texts]
+    rows = {"list": [texts], "bytes": [b"\\\t\n\0"], "kind": pl.Series(["a\t\\"], dtype=pl.Categorical), "none": [None]}
+    postgres.write(rows, "u")
+    assert postgres.sql("table u") == [(texts, b"\\\t\n\0", "a\t\\", None)]
