@@ -180,13 +180,18 @@ class DuckDb(TaggedTables):
     def update_from(
         self, target: TableClause, rows: TableClause, names: Sequence[str], condition: ColumnElement[bool]
     ) -> int:
-        """DuckDB refuses to set a list or an indexed column in a row that is referred to, even to the same value."""
-        if self._is_referred_to(target.name):
-            exact = {name: [sa.func.encode(side.c[name].cast(sa.Text)) for side in (target, rows)] for name in names}
-            differs = {name: old.is_distinct_from(new) for name, (old, new) in exact.items()}
+        """Set only the columns that differ in some row, since DuckDB reads each part of a column that is set.
+
+        It also refuses to set a list or an indexed column in a row that is referred to, even to the same value.
+        """
+        is_referred_to = self._is_referred_to(target.name)
+        if is_referred_to or not self._entries("triggers", target.name):
+            types = self.column_types(target.name)
+            differs = {name: _differs(target.c[name], rows.c[name], types[name]) for name in names}
             found = self.run(sa.select(*map(sa.func.bool_or, differs.values())).where(condition)).one()
             names = list(compress(names, found))
-            condition &= sa.or_(sa.false(), *(differs[name] for name in names))
+            if is_referred_to:
+                condition &= sa.or_(sa.false(), *(differs[name] for name in names))
         return super().update_from(target, rows, names, condition) if names else 0
 
     def _is_referred_to(self, table: str) -> bool:
@@ -272,6 +277,14 @@ def _sendable(values: pl.Series, kind: Any) -> pl.Series:
     if values.dtype == TEXT and kind.id == "interval":
         return values.str.replace(", ", " ")
     return values.cast(TEXT) if values.dtype in (pl.Int128, pl.UInt128) else values
+
+
+def _differs(old: ColumnElement[Any], new: ColumnElement[Any], kind: ColumnType) -> ColumnElement[bool]:
+    """Return the condition that two values are not the same, even if they are equal, as `a` and `A` may be."""
+    if kind.dtype and (kind.dtype.is_integer() or kind.dtype in (pl.Decimal, pl.Date, pl.Datetime, pl.Boolean)):
+        return old.is_distinct_from(new)
+    spelled_alike = sa.func.encode(old.cast(sa.Text)).is_not_distinct_from(sa.func.encode(new.cast(sa.Text)))
+    return old.is_distinct_from(new) | ~spelled_alike
 
 
 def _unchanged(value: str, kind: Any) -> str:

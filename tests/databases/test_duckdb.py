@@ -202,3 +202,19 @@ def test_a_file_of_the_working_directory_does_not_stand_in(duck, monkeypatch):
         duck.query("from 'in.csv'")
     other.unlink()
     assert duck.query("from 'in.csv'").item() == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        ("text collate nocase", "a", "A"),
+        ("double", 0.5, float("nan")),
+        ("text[]", [None], ["NULL"]),
+        ("integer", 1, None),
+    ],
+)
+def test_an_upsert_sets_a_column_whose_new_value_merely_equals_the_old(duck, kind, old, new):
+    duck.sql(f"create table t (id integer primary key, same text, v {kind})")
+    for value in (old, new):
+        duck.write({"id": [1], "same": ["x"], "v": [value]}, mode="upsert", key="id")
+    assert repr(duck.sql("from t")) == repr([(1, "x", new)])
