@@ -1,7 +1,8 @@
 """Compares two versions of a table, which may be larger than memory."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from pathlib import Path
 
 import polars as pl
@@ -95,13 +96,16 @@ def _unpaired(
     ours, theirs = new.select(names), old.select(names)
     if has_repeats:
         ours, theirs = (rows.with_columns(repeat=pl.int_range(pl.len()).over(names)) for rows in (ours, theirs))
-    pairs = (
-        ours.lazy()
-        .with_row_index("new")
-        .join(theirs.lazy().with_row_index("old"), on=ours.columns, nulls_equal=True)
-        .select("new", "old")
-        .collect()
+    # Merging sorted hashes takes half the time of a join on the columns, which then only confirm each pair.
+    left, right = (
+        rows.hash_rows().to_frame("hash").lazy().with_row_index(side).sort("hash")
+        for side, rows in (("new", ours), ("old", theirs))
     )
+    pairs = left.join(right, on="hash").select("new", "old").collect().rechunk()
+    are_equal = (
+        ours[name].rechunk()[pairs["new"]].eq_missing(theirs[name].rechunk()[pairs["old"]]) for name in ours.columns
+    )
+    pairs = pairs.filter(reduce(and_, are_equal))
     fresh, stale = (
         rows.filter(pl.repeat(True, rows.height, eager=True).scatter(pairs[side], False))
         for side, rows in (("new", new), ("old", old))

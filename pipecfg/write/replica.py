@@ -318,7 +318,9 @@ def _look_back(cursors: pl.LazyFrame) -> pl.Series:
     if dtype in (pl.Date, pl.Datetime, TEXT):
         is_past = values <= tomorrow.cast(dtype).item()
         cursors = cursors.filter(is_past | ~values.str.contains(r"^\d{4}-") if dtype == TEXT else is_past)
-    newest = cursors.top_k(_LOOK_BACK + 1, by=values).collect().to_series().sort()
+    newest = pl.Series(dtype=dtype)
+    for batch in cursors.collect_batches():  # a lazy `top_k` takes ten times as long on rising values
+        newest = batch.to_series().append(newest).top_k(_LOOK_BACK + 1).sort()
     above = newest.filter(newest > newest[0]) if len(newest) > _LOOK_BACK else newest
     return (above if len(above) else newest).head(1)
 

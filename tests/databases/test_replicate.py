@@ -611,3 +611,18 @@ def test_a_difference_in_parts(monkeypatch, key_size):
     gone = dict(old).keys() - dict(new).keys() if key_size else list((Counter(old) - Counter(new)).elements())
     assert (found.added, found.deleted) == (len(gone), len(gone))
     assert not key_size or set(found.deleted_keys.collect().to_series()) == gone
+
+
+@pytest.mark.parametrize("collide", [False, True])
+def test_a_difference_goes_by_values_and_not_by_their_hashes(monkeypatch, collide):
+    if collide:
+        monkeypatch.setattr(pl.DataFrame, "hash_rows", lambda rows: pl.zeros(rows.height, pl.UInt64, eager=True))
+    same = {
+        "id": [1, 2, 3],
+        "none": [None] * 3,
+        "float": [float("nan"), None, 0.5],
+        "record": [{"a": None}, None, None],
+    }
+    new, old = (pl.LazyFrame({**same, "list": [[None, "a"], None, last]}) for last in ([], None))
+    found = Difference(new, old.reverse(), 1)
+    assert (found.added, found.changed, found.deleted, found.rows.collect()["id"].to_list()) == (0, 1, 0, [3])
