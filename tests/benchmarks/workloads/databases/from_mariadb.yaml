@@ -1,0 +1,5 @@
+pipeline:
+  - read:
+      database: ${secret('MYSQL')}
+      table: orders
+  - write: out/orders.parquet
