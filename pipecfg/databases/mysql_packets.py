@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 from numpy.typing import NDArray
-from pymysql.converters import convert_date, convert_datetime
+from pymysql.converters import convert_date, convert_datetime  # type: ignore[import-untyped]
 
 from pipecfg.column import MAX_DIGITS
 from pipecfg.databases.column_types import ColumnType
@@ -105,7 +105,7 @@ def _slices(packets: bytearray, starts: Places, ends: Places, is_null: NDArray[n
     """Take every other value of an array in which the gaps between the slices are values too."""
     count, offsets = len(starts), np.column_stack([starts, ends]).ravel()
     with_gaps = pa.Array.from_buffers(pa.large_binary(), 2 * count - 1, [None, *map(pa.py_buffer, (offsets, packets))])
-    buffers = np.packbits(~is_null, bitorder="little"), np.arange(0, 2 * count, 2, np.int64)
+    buffers = np.packbits(~is_null, bitorder="little"), np.arange(0, 2 * count, 2, dtype=np.int64)
     return with_gaps.take(pa.Array.from_buffers(pa.int64(), count, list(map(pa.py_buffer, buffers))))
 
 
