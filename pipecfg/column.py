@@ -56,8 +56,8 @@ def unknown_column(name: str, names: Iterable[str], where: str = "") -> UnknownC
 
 def only(rows: pl.LazyFrame, names: Sequence[str]) -> pl.LazyFrame:
     """Select columns by names that may look like patterns."""
-    own = rows.collect_schema().names()
-    return rows.select(pl.nth(own.index(name)) for name in names)
+    places = {name: place for place, name in enumerate(rows.collect_schema().names())}
+    return rows.select(pl.nth(places[name]) for name in names)
 
 
 def deduplicate_names(names: Sequence[str], start: int = 1) -> list[str]:

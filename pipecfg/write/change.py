@@ -125,8 +125,10 @@ def plan_change(
     counted = (*options.key, history.VALID_FROM, history.VALID_TO) if effect.keeps_versions else options.key
     has_rows = not is_empty(staying)
 
+    try_all, try_staying = values_of(rows), values_of(staying)
+
     def try_values(name: str, attempt: Any) -> object:
-        return values_of(rows if name in counted else staying)(name, attempt)
+        return (try_all if name in counted else try_staying)(name, attempt)
 
     columns = plan_columns(own, target, options, try_values if has_rows else None, by_key=effect.by_key)
     if effect.by_key and options.key:

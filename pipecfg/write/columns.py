@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import polars as pl
 
@@ -78,7 +78,8 @@ def plan_columns(
     for name in _to_add(unmatched, own, target, options, has_rows=try_values is not None):
         change.sources[name], change.added[name] = name, usual_type(without_empty_records(own[name]))
         change.after[name] = ColumnType(dtype=change.added[name] if target.has_types else None)
-    in_order = sorted(change.sources.items(), key=lambda pair: list(own).index(str(pair[1])))
+    places = {name: place for place, name in enumerate(own)}
+    in_order = sorted(change.sources.items(), key=lambda pair: places[str(pair[1])])
     change.sources.clear()
     change.sources.update(in_order)
     if try_values is None:
@@ -113,10 +114,20 @@ def new_table(own: Columns) -> ColumnChange:
 def values_of(rows: pl.LazyFrame) -> TryValues:
     """Return what tries the values of rows on this machine."""
 
+    height = cache(lambda: int(rows.select(pl.len()).collect().item()))
+    held: dict[str, pl.Series] = {}
+
     def try_values(name: str, attempt: Callable[[pl.Series], object]) -> None:
-        values, size = only(rows, [name]), VALUES_AT_ONCE
-        for start in range(0, values.select(pl.len()).collect().item(), size):
-            attempt(values.slice(start, size).collect().to_series().alias(""))
+        if height() > VALUES_AT_ONCE:
+            for start in range(0, height(), VALUES_AT_ONCE):
+                attempt(only(rows, [name]).slice(start, VALUES_AT_ONCE).collect().to_series().alias(""))
+        elif height():
+            if name not in held:  # the next columns come along, since a query for each is slow in a wide table
+                names = rows.collect_schema().names()
+                some = only(rows, names[names.index(name) :][: VALUES_AT_ONCE // height()]).collect()
+                held.clear()
+                held.update(some.to_dict())
+            attempt(held[name].alias(""))
 
     return try_values
 
@@ -133,9 +144,13 @@ def is_untyped(dtype: pl.DataType) -> bool:
     return without_empty_records(dtype) == EMPTY
 
 
-def has_fields(name: str, names: Collection[str]) -> bool:
-    """Return whether any of the names is one that `unnest` would make of this column."""
-    return any(other.casefold().startswith(f"{name.casefold()}.") for other in names)
+def unnested(names: Collection[str]) -> set[str]:
+    """Return, in lower case, each column of which `unnest` would make one of these names.
+
+    >>> sorted(unnested(["id", "Address.city.zip"]))
+    ['address', 'address.city']
+    """
+    return {name[:place] for name in map(str.casefold, names) for place, sign in enumerate(name) if sign == "."}
 
 
 def _match_names(own: Columns, target: TargetTable, change: ColumnChange) -> list[str]:
@@ -166,13 +181,14 @@ def _to_add(
     """Yield those of the columns that the target lacks which it is to get. Raise if one has values, and may not."""
     old, adds = target.columns or {}, options.new_columns == "add"
     markers = used_by(options.delete_when, own) if options.delete_when and not adds else {}
+    records = unnested(old)
     for name in unmatched:
         may_add = adds or target.takes_any_column
         if name not in (*options.key, *options.partition_by, options.at):
             if name in markers or not (has_rows or adds):
                 continue
             can_wait = is_untyped(own[name]) and (len(unmatched) < len(own) or not has_rows)
-            if can_wait and (has_fields(name, old) or target.has_types or not may_add):
+            if can_wait and (name.casefold() in records or target.has_types or not may_add):
                 continue  # it is added with its first value
         if not may_add:
             suggestion = UnknownColumn("", name, list(old)).suggestion
@@ -185,7 +201,7 @@ def _to_add(
 def _plan_lacking(name: str, own: Columns, target: TargetTable, options: WriteOptions, change: ColumnChange) -> None:
     """Decide on a column of the target that rows with a key lack."""
     old = (target.columns or {})[name]
-    was_null_record = (old.untyped or old.dtype == EMPTY) and has_fields(name, own)
+    was_null_record = (old.untyped or old.dtype == EMPTY) and name.casefold() in unnested(own)
     if options.missing_columns == "keep":
         change.kept.append(name)
     elif options.missing_columns == "clear" or was_null_record:

@@ -180,8 +180,9 @@ def as_stored(label: str, rows: pl.LazyFrame, columns: Columns, keys: Sequence[s
         if (unfit := only(rows, [key]).filter(is_null).head(1).collect()).height:
             text = unfit.item() or "empty text"
             raise DataError(f"'{key}' holds {text}, which would be null as a partition of {label}")
+    places = {name: place for place, name in enumerate(own)}
     return rows.select(
-        _exactly(pl.nth(own.names().index(name)), own[name], dtype, name)
+        _exactly(pl.nth(places[name]), own[name], dtype, name)
         if name in own
         else pl.repeat(None, pl.len(), dtype=dtype).alias(name)
         for name, dtype in columns.items()

@@ -35,7 +35,7 @@ from pipecfg.write.change import (
     lost_partitions_error,
     plan_change,
 )
-from pipecfg.write.columns import ColumnChange, has_fields, is_untyped
+from pipecfg.write.columns import ColumnChange, is_untyped, unnested
 from pipecfg.write.delta_commits import SpooledRows, check_removable, is_overtaken
 from pipecfg.write.delta_files import (
     DataFile,
@@ -54,6 +54,8 @@ from pipecfg.write.parts import BatchWriter, PartSink, SavedBatch
 from pipecfg.write.targets import RemoteTarget
 from pipecfg.write.tasks import PartFolder
 
+MAX_MERGED_COLUMNS = 100  # the time that deltalake takes to plan a merge grows with the square of their number
+_CELLS_PER_FILE = 20_000_000
 _OWN_PART = re.compile(r"part-\d{5}-[0-9a-f-]{36}-c\d{3}\..*parquet(#\d+)?")
 
 
@@ -81,12 +83,12 @@ class _Described(TargetTable):
     def __init__(self, place: Place, table: Any, own: Columns, old_type: Callable[[str], pl.DataType] | None) -> None:
         self.label, self._rows = place.label, place.scan(table)
         stored, new = self._rows.collect_schema(), {name.casefold(): dtype for name, dtype in own.items()}
-        columns = {}
+        columns, records = {}, unnested(own)
         for field in table.schema().fields:
             dtype = stored[field.name]
             other = usual_type(without_empty_records(new.get(field.name.casefold(), dtype)))
             is_declared = field.metadata or not field.nullable
-            is_unlike = common_type(usual_type(dtype), other) is None or has_fields(field.name, own)
+            is_unlike = common_type(usual_type(dtype), other) is None or field.name.casefold() in records
             if _has_text(dtype) and is_unlike and not is_declared:
                 dtype = (old_type or self._old_type)(field.name)
             columns[field.name] = ColumnType(dtype=dtype, has_default=is_generated(field))
@@ -133,20 +135,24 @@ class DeltaSink(PartSink):
             return None
         self._prepare(columns)
         place, stored = self._place, stored_types(columns)
-        if place.remote:
-            try:
-                folder = self._staged.enter_context(self._target().part_folder(self._spool.folder, shared=True))
-            except DataError as error:  # `storage` may have options that only deltalake knows
-                self._warn(f"the rows pass through the driver, since fsspec failed: {error}")
-                return None
-        else:
-            self._staged.callback((stage := StagingFolder(Path(place.uri), self.label)).remove)
-            folder = PartFolder(self.label, stage.folder, None)
+        try:
+            folder = self._new_part_folder()
+        except DataError as error:  # `storage` may have options that only deltalake knows
+            if not place.remote:
+                raise
+            self._warn(f"the rows pass through the driver, since fsspec failed: {error}")
+            return None
         with place.explaining("write"):
             keys = self._options.partition_by or _keys_of(place.open())  # the commit sees to it if they change
         self._layout = Layout(self.label, stored, keys if can_partition(stored, keys) else ())
         self._part_folder = replace(folder, executor=executor)
         return partial(parts.write_batch, folder, self._layout.write, self._options, self._item.is_in_loop)
+
+    def _new_part_folder(self) -> PartFolder:
+        if self._place.remote:
+            return self._staged.enter_context(self._target().part_folder(self._spool.folder, shared=True))
+        self._staged.callback((stage := StagingFolder(Path(self._place.uri), self.label)).remove)
+        return PartFolder(self.label, stage.folder, None)
 
     def join(self, batches: Sequence[SavedBatch[DataFile]]) -> None:
         self._batches = batches
@@ -274,7 +280,30 @@ class DeltaSink(PartSink):
             new.widen(table, stored, keys)
         computed = {name for name, column in columns.after.items() if column.has_default} - columns.sources.keys()
         stored = {name: dtype for name, dtype in stored.items() if name not in computed}
+        if isinstance(new, SpooledRows) and len(stored) > MAX_MERGED_COLUMNS and not columns.added:
+            new = self._without_merge(table, new, Layout(self.label, stored, keys))
         new.add(table, stored | stored_types(columns.added), keys, self._effect)
+
+    def _without_merge(self, table: Any, new: SpooledRows, layout: Layout) -> NewRows:
+        """Return rows that would be merged as finished files, if the table allows it."""
+        place, selection = self._place, new.selection
+        if (
+            not selection
+            or selection.is_everything
+            or obstacle(place, table, layout.columns, layout.keys, self._options)
+        ):
+            return new
+        place.check_mergeable(table)
+        try:
+            folder = self._new_part_folder()
+        except DataError:  # `storage` may have options that only deltalake knows
+            return new
+        size = max(_CELLS_PER_FILE // len(layout.columns), 1)
+        with folder.workspace() as space:
+            batches = (batch for rows in new.rows for batch in rows.collect_batches(chunk_size=size))
+            files = [file for batch in batches for file in layout.write(space, batch)]
+        remote = self._target() if place.remote else None
+        return StagedFiles(place, remote, folder, layout, files, self._record, parts.at_hand(selection))
 
     def _claim(self, new: NewRows, keys: Sequence[str], rows: pl.LazyFrame) -> None:
         places = list[object]()

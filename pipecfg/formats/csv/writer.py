@@ -3,6 +3,7 @@
 import codecs
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
@@ -57,12 +58,13 @@ def append(rows: pl.LazyFrame, path: Path, options: WriteOptions) -> None:
     rows = with_null_records(rows)
     _check_types(rows.collect_schema())
     names = rows.collect_schema().names()
-    if added := [name for name in names if name not in header]:
+    places, counts = {name: place for place, name in enumerate(names)}, Counter(header)
+    if added := [name for name in names if name not in counts]:
         _add_columns(path, added, options)
         header += added
-    if repeated := [name for name in names if header.count(name) > 1]:
+    if repeated := [name for name in names if counts[name] > 1]:
         raise DataError(f"cannot append to {path.name}: its first line has no single column '{repeated[0]}'")
-    columns = (pl.nth(names.index(name)) if name in names else pl.lit(None) for name in header)
+    columns = (pl.nth(places[name]) if name in places else pl.lit(None) for name in header)
     ordered = rows.select(column.alias(str(place)) for place, column in enumerate(columns))
     end_line(path, line_end)
     with path.open("ab") as file:
