@@ -1,13 +1,16 @@
 """Finds how a column that stays text is read by its value, and reads it so."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
+from typing import Generic, TypeVar
 
 import polars as pl
 
 from pipecfg.column import DATE, FLOAT, TEXT, TIMESTAMP, Reading, Written
+from pipecfg.errors import DataError
 from pipecfg.formats.inference.dates import DateTimeSpelling, StrftimeSpelling
 from pipecfg.formats.inference.guess import TypeGuess, ambiguous, mixed, place_of, quote_value, unclear_cast
 from pipecfg.formats.inference.numbers import NumberSpelling, narrowest_type, round_trips, units_of
@@ -16,6 +19,9 @@ from pipecfg.formats.inference.spellings import Spelling, trim
 from pipecfg.formats.options import ReadOptions
 
 _SAMPLE_CELLS = 1000
+_FEW_COLUMNS = 4
+
+Key = TypeVar("Key")
 
 
 @dataclass(eq=False)
@@ -87,14 +93,49 @@ class WrittenColumn(Written):
 
 def different_cells(parts: Iterable[pl.Series], limit: int | None = None) -> pl.Series:
     """Return each cell that is not null once, in order of first appearance. Stop reading at `limit` such cells."""
-    found = [pl.Series(dtype=TEXT)]
-    for cells in parts:
-        found.append(cells.drop_nulls().unique(maintain_order=True))
-        if limit and sum(map(len, found)) >= limit:
-            found = [pl.concat(found).unique(maintain_order=True)]
-            if len(found[0]) >= limit:
-                break
-    return pl.concat(found).unique(maintain_order=True)[:limit]
+    return different_cells_of(([cells] for cells in parts), 1, limit)[0]
+
+
+def different_cells_of(parts: Iterable[Iterable[pl.Series]], width: int, limit: int | None) -> list[pl.Series]:
+    """Return the `different_cells` of several columns. Each part has some cells of each."""
+    found = {place: [pl.Series(dtype=TEXT)] for place in range(width)}
+    done = set()
+    for part in parts:
+        for place, cells in enumerate(part):
+            if place not in done:
+                found[place].append(cells.alias("").drop_nulls().unique(maintain_order=True))
+                if limit and sum(map(len, found[place])) >= limit:
+                    found[place] = [pl.concat(found[place]).unique(maintain_order=True)]
+                    if len(found[place][0]) >= limit:
+                        done.add(place)
+        if len(done) == width:
+            break
+    return [pl.concat(cells).unique(maintain_order=True)[:limit] for cells in found.values()]
+
+
+class ReadAhead(Generic[Key]):
+    """Finds the different cells of one column after another, without a pass over the files for each.
+
+    A step that has asked about many columns will ask about more, so each pass takes as many others along.
+    """
+
+    def __init__(self) -> None:
+        self._asked: set[tuple[Key, int | None]] = set()
+        self._ready: dict[tuple[Key, int | None], pl.Series] = {}
+
+    def cells(
+        self, column: Key, limit: int | None, alike: Iterable[Key], read: Callable[[list[Key]], list[pl.Series]]
+    ) -> pl.Series:
+        """`alike` gives the columns that may be asked about next, and `read` the different cells of some."""
+        self._asked.add((column, limit))
+        if (column, limit) not in self._ready and len(self._asked) > _FEW_COLUMNS:
+            keys = ((other, limit) for other in alike)
+            others = (key[0] for key in keys if key not in self._asked and key not in self._ready)
+            columns = [column, *islice(others, len(self._asked))]
+            with suppress(DataError):  # which may be about a column that nothing uses
+                self._ready |= {(one, limit): cells for one, cells in zip(columns, read(columns), strict=True)}
+        cells = self._ready.pop((column, limit), None)
+        return read([column])[0] if cells is None else cells
 
 
 def declared_reading(name: str, cells: pl.Series, dtype: pl.DataType, options: ReadOptions) -> Reading:

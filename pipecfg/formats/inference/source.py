@@ -24,7 +24,7 @@ from pipecfg.column import (
     written_type,
 )
 from pipecfg.errors import DataError
-from pipecfg.formats.inference.by_value import WrittenColumn, different_cells
+from pipecfg.formats.inference.by_value import ReadAhead, WrittenColumn, different_cells_of
 from pipecfg.formats.inference.conventions import with_own_conventions
 from pipecfg.formats.inference.dates import DateTimeSpelling
 from pipecfg.formats.inference.guess import TypeGuess, ambiguous, learn_in_parts, mismatch, mixed, why_text
@@ -87,6 +87,7 @@ class TextSource(Source):
         self._evident: set[tuple[str, Spelling]] = set()  # conventions that each file shows for itself
         self._sample = sample.head(1000)
         self._known_types: dict[tuple[str, Spelling], pl.DataType] = {}
+        self._ahead = ReadAhead[str]()
         self._final = {name for name, guess in self._guesses.items() if whole or guess.is_text}
         for name in [name for name, guess in self._guesses.items() if guess.is_text]:
             self._try_own_conventions(name)
@@ -143,7 +144,7 @@ class TextSource(Source):
         """Return a call of the method for each range. Its types are fixed, so a value that does not fit is an error."""
         bare = copy(self)
         bare._final, bare._lock, bare.made_of = set(self.columns), nullcontext(), None
-        bare._sample, bare._taken_notes = self._sample.clear(), {}
+        bare._sample, bare._taken_notes, bare._ahead = self._sample.clear(), {}, ReadAhead()
         work = []
         for stack in self._stack.spans(size):
             span = copy(bare)
@@ -275,7 +276,7 @@ class TextSource(Source):
         if start.learn(unnamed_column(self._sample, name).head(1)).is_text:  # which spares most text a pass
             return False
         if guess := with_own_conventions(self._stack, name, start):
-            self._guesses[name] = guess
+            self._guesses[name], self._ahead = guess, ReadAhead()  # its cells are respelt from now on
             self._final.add(name)
         return guess is not None
 
@@ -381,10 +382,14 @@ class TextSource(Source):
         return {name: self._guesses[name] for name in start}
 
     def _different_cells(self, name: str, limit: int | None) -> pl.Series:
+        alike = (other for other, dtype in self.columns.items() if dtype == self.columns[name])
+        return self._ahead.cells(name, limit, alike, partial(self._different_cells_of, limit))
+
+    def _different_cells_of(self, limit: int | None, names: Sequence[str]) -> list[pl.Series]:
         if size := self._bytes_for_workers():
-            work = partial(self._work, TextSource._different_cells, (name, limit))
-            return different_cells(workers.over_spans(size, work), limit)
-        return different_cells((unnamed_column(batch.cells, name) for batch in self._stack.batches([name])), limit)
+            work = partial(self._work, TextSource._different_cells_of, (limit, names))
+            return different_cells_of(workers.over_spans(size, work), len(names), limit)
+        return different_cells_of((batch.cells for batch in self._stack.batches(names)), len(names), limit)
 
     def _learn(self, cells: pl.DataFrame, names: Sequence[str]) -> None:
         if self._reject_columns:
