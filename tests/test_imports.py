@@ -12,15 +12,26 @@ def test_no_module_imports_itself_by_way_of_others():
     assert [(one, other) for one in upstream for other in upstream[one] if one in upstream[other]] == []
 
 
-def test_a_run_of_one_function_loads_nothing_that_it_does_not_need(project):
-    project.write("steps.py", "def one():\n    return 1")
-    project.write("p.yaml", "strategies: [steps.py]\npipeline:\n  - one")
+def modules_of_a_run(project):
     script = "import sys; from pipecfg.cli import main; main(standalone_mode=False); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", script, "run", project.config], capture_output=True, text=True)
     loaded = set(done.stdout.split())
     assert "pipecfg.run.steps" in loaded, done.stderr
+    return loaded
+
+
+def test_a_run_of_one_function_loads_nothing_that_it_does_not_need(project):
+    project.write("steps.py", "def one():\n    return 1")
+    project.write("p.yaml", "strategies: [steps.py]\npipeline:\n  - one")
+    loaded = modules_of_a_run(project)
     assert not loaded & {"asyncio", "jinja2", "polars", "pydantic", "ruamel.yaml", "pipecfg.spec.flow"}
     assert not loaded & {f"pipecfg.run.{name}" for name in ("failures", "flow", "loops", "records", "settings")}
+
+
+def test_steps_without_sql_load_neither_its_parser_nor_workbooks(project):
+    project.write("in.csv", "a,b\n1,2\n")
+    project.write("p.yaml", "pipeline:\n  - read: in.csv\n  - select: a")
+    assert not modules_of_a_run(project) & {"sqlglot", "duckdb", "pipecfg.formats.excel", "pipecfg.formats.charts"}
 
 
 def test_no_folder_imports_one_that_imports_it_back():

@@ -9,7 +9,6 @@ from typing import Annotated, Any, Literal, cast
 from pipecfg.column import EMPTY, TEXT, type_name
 from pipecfg.errors import DataError, NotFound, UsageError
 from pipecfg.expressions.functions import call
-from pipecfg.formats.charts import is_continuous
 from pipecfg.formats.new_files import without_old_rows
 from pipecfg.formats.options import Condition, Mode, WriteOptions
 from pipecfg.formats.read import OpenSources, ReadOptions, open_new_files
@@ -20,7 +19,6 @@ from pipecfg.security.confinement import guard
 from pipecfg.storage.locations import LoopItem, is_web
 from pipecfg.storage.workers import has_workers
 from pipecfg.strategies.arguments import Charts, Formula, Names, SheetSpec, TypeName, about, find_columns
-from pipecfg.strategies.sheets import lay_out, sheet_specs
 from pipecfg.tables.actions import Count, Write
 from pipecfg.tables.plan import Filter, Plan, Scan, Select
 from pipecfg.tables.rules import set_aside
@@ -258,6 +256,8 @@ def write(
         _require_within(input, options.where)
     if input is None and not sheets:
         raise UsageError("the input must be a table, not None")
+    if sheets or layout:  # only then are workbooks and charts imported
+        from pipecfg.strategies.sheets import lay_out, sheet_specs
     specs = sheet_specs(sheets, layout) if sheets else {"": cast(SheetSpec, {"table": input, **layout})}
     if path and layout and format_of(path.text, format) is not EXCEL:
         word = next(iter(layout))
@@ -304,6 +304,8 @@ def _with_columns(
         with about("delete_when", delete_when):
             rows.then(lambda plan: Filter(plan, deletions.is_true(plan.columns)))  # for its faults
     if options.at and rows.types_known:
+        from pipecfg.formats.charts import is_continuous
+
         dtype = rows.columns[options.at]
         if options.at in options.key or not (dtype in (TEXT, EMPTY) or is_continuous(dtype)):
             problem = "is part of the key" if options.at in options.key else f"is {type_name(dtype)}"
