@@ -1,5 +1,6 @@
 """Binds a parsed SQL expression: resolves its column names and builds the typed expression tree."""
 
+from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -79,7 +80,7 @@ def bind_condition(sql: Sql, columns: Columns) -> Expression:
 
 def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], aliases: Mapping[str, Expression]) -> Expression:
     """Bind an expression over groups. It may use aggregates, `keys`, constants and the `aliases` above it."""
-    return bind_parsed(_parse_for(sql, {*columns, *aliases}), Scope(columns, tuple(keys), aliases))
+    return bind_parsed(_parse_for(sql, ChainMap[str, Any](columns, aliases)), Scope(columns, tuple(keys), aliases))
 
 
 def _parse_for(sql: Sql, columns: Container[str]) -> exp.Expr:

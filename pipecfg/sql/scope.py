@@ -57,6 +57,8 @@ class Scope:
         """Resolve a dotted name: `a.b` is the column of that name, or else the field `b` of `a`."""
         if len(path) == 1 and self.keys is None and path[0] in self.columns:  # without a look at every column
             return self._resolve_column(path[0])
+        if len(path) == 1 and self.keys is not None and path[0] in self.aliases:
+            return self.aliases[path[0]]
         known = {name.casefold() for name in (*self.columns, *self.aliases)}
         length = next((n for n in range(len(path), 0, -1) if ".".join(path[:n]).casefold() in known), len(path))
         name = ".".join(path[:length])

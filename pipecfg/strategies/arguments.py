@@ -28,7 +28,7 @@ Keys = str | list[str | dict[str, str]] | dict[str, str]
 
 
 def is_column(name: str, columns: Columns) -> bool:
-    return any(name.casefold() == column.casefold() for column in columns)
+    return name in columns or name.casefold() in map(str.casefold, columns)
 
 
 def listed(names: Names | None, columns: Columns) -> Sequence[str]:

@@ -131,7 +131,8 @@ def _rule(plan: Plan, formula: Formula) -> Rule:
     from pipecfg.sql.bind import bind_condition
 
     condition = bind_condition(formula, plan.columns)
-    used = [name for name in plan.columns if name in referenced_columns(condition)]
+    names = referenced_columns(condition)
+    used = list(names) if len(names) == 1 else [name for name in plan.columns if name in names]
     return Rule(call("not", condition), f"{' '.join(str(formula).split())} is false", used)
 
 

@@ -31,7 +31,6 @@ from pipecfg.formats.options import ReadOptions
 from pipecfg.plugins import strategy
 from pipecfg.protocols import Sql, Validator
 from pipecfg.spec.scalars import as_text
-from pipecfg.sql.scope import struct_field
 from pipecfg.strategies.arguments import (
     Formula,
     Names,
@@ -89,7 +88,7 @@ def drop(input: LazyTable, columns: Names) -> LazyTable:
     """
 
     def build(plan: Plan) -> Plan:
-        dropped = _matching_columns(columns, plan, is_open=input.open)
+        dropped = set(_matching_columns(columns, plan, is_open=input.open))
         kept = plan.kept(name for name in plan.columns if name not in dropped)
         return Select(plan, kept) if input.open else _select_nonempty(plan, kept)
 
@@ -144,7 +143,7 @@ def derive(input: LazyTable, /, **columns: Formula) -> LazyTable:
             with about(name, formula):
                 expression = bind(formula, known)
             used = referenced_columns(expression)
-            if used & batch.keys():
+            if not batch.keys().isdisjoint(used):
                 plan, batch = Select(plan, plan.kept() | batch), {}
             if name not in known:  # `amount: amount * 2` replaces Amount
                 name = next((column_name for column_name in used if column_name.casefold() == name.casefold()), name)
@@ -239,7 +238,8 @@ def unnest(input: LazyTable, column: Names) -> LazyTable:
                 outputs.append((name, expression))
             elif isinstance(expression.type, pl.Struct):
                 outputs += [
-                    (f"{name}.{field}", struct_field(expression, field)) for field in expression.type.to_schema()
+                    (f"{name}.{field}", Call(dtype, "field", (expression, literal(field))))
+                    for field, dtype in pl.Schema(expression.type.to_schema()).items()
                 ]
             else:
                 first = "; explode it first" if isinstance(expression.type, pl.List) else ""

@@ -64,14 +64,13 @@ def aggregate(input: LazyTable, /, by: Groups | None = None, **columns: Formula)
             for name, key in keys.items()
         }
         computed = {name: Column(keys[name].type, own) for name, own in working.items() if own != name}
+        plain, aliases = [key for key in keys if key not in computed], dict[str, Expression](computed)
         outputs: dict[str, Expression] = {}
         for name, formula in columns.items():
             with about(name):
                 if name in keys:
                     raise UsageError(f"'{name}' is in `by` too; give the new column another name")
-                outputs[name] = bind_aggregate(
-                    formula, plan.columns, [key for key in keys if key not in computed], computed | outputs
-                )
+                outputs[name] = aliases[name] = bind_aggregate(formula, plan.columns, plain, aliases)
         if not computed:
             return Aggregate(plan, list(keys), outputs)
         keyed = Select(plan, plan.kept() | {working[name]: keys[name] for name in computed})

@@ -1,6 +1,7 @@
 """Binds the clauses of a SELECT other than FROM: its columns, conditions, groups and order."""
 
 from dataclasses import replace
+from itertools import chain
 
 from sqlglot import exp
 
@@ -117,7 +118,7 @@ def _output_name(node: exp.Expr, value: Expression, scope: QueryScope) -> str:
     if not isinstance(node, exp.Column | exp.Dot):
         return node.sql("duckdb", normalize_functions="lower", comments=False)
     spellings = ".".join(part.name for part in node.parts).casefold(), node.name.casefold()
-    own = (field.name for field in scope.fields if field.value == value)
+    own = (field.name for field in chain(scope.named(node.name), scope.fields) if field.value == value)
     return next((name for name in own if name.casefold().endswith(spellings)), node.name)
 
 

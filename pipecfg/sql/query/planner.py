@@ -118,10 +118,14 @@ class Planner:
 
     def _scope(self, rows: Relation, outer: OuterQuery | None) -> QueryScope:
         nested = partial(bind_subquery, self.state, self._bind_query)
+        by_name: dict[str, list[QueryColumn]] = {}
+        for column in rows.fields:
+            by_name.setdefault(column.name.casefold(), []).append(column)
         return QueryScope(
             {},
             (),
             fields=rows.fields,
+            by_name=by_name,
             tables=rows.tables,
             outer=outer,
             lenient=self.lenient,

@@ -1,6 +1,6 @@
 """Resolves the names in a query: columns of its tables, its own aliases, and columns of the outer query."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -41,6 +41,7 @@ class QueryScope(Scope):
     """The names that a query can use. Aggregates bind anywhere, and are checked once the groups are known."""
 
     fields: Sequence[QueryColumn]
+    by_name: Mapping[str, Sequence[QueryColumn]]  # the same, by their names in lower case
     tables: Sequence[str]
     outer: OuterQuery | None
     lenient: bool  # a table is open, so a column without values may only have been assumed
@@ -73,10 +74,14 @@ class QueryScope(Scope):
         for start in (1, 0):
             for end in range(len(path), start, -1):
                 name = ".".join(path[start:end])
-                found = self.pick(name, self.table_fields(path[0])) if start else None
+                own = (field for field in self.named(name) if field.table.casefold() == path[0].casefold())
+                found = self.pick(name, own) if start else None
                 if value := (found and found.value) if start else self._lookup_unqualified(name):
                     return reduce(struct_field, path[end:], value)
         return self.outer.lookup(path) if self.outer else None
+
+    def named(self, name: str) -> Sequence[QueryColumn]:
+        return self.by_name.get(name.casefold(), ())
 
     def table_fields(self, table: str) -> list[QueryColumn]:
         return [field for field in self.fields if field.table.casefold() == table.casefold()]
@@ -95,9 +100,11 @@ class QueryScope(Scope):
         return matches[0] if matches else None
 
     def _lookup_unqualified(self, name: str) -> Expression | None:
+        fields = [field for field in self.named(name) if not field.merged]
+        if self.grouped_by is None and (found := self.pick(name, fields)):  # without a look at every alias
+            return found.value
         is_alias = name.casefold() in map(str.casefold, self.aliases)
         alias = self.aliases[find_column(name, self.aliases)] if is_alias else None
-        fields = [field for field in self.fields if not field.merged]
         if alias and self.grouped_by is not None:
             fields = [field for field in fields if field.value in self.grouped_by]
         return found.value if (found := self.pick(name, fields)) else alias

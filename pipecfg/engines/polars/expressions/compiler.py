@@ -1,6 +1,6 @@
 """Compiles typed expressions to Polars expressions, and applies them to lazy frames."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from pipecfg.engines.duckdb import expressions as duck
 from pipecfg.engines.polars.expressions import casts, dates, logic, numbers, text
 from pipecfg.engines.polars.expressions.aggregates import AggregateInputs, SortColumn, compile_aggregate
 from pipecfg.engines.polars.expressions.base import CallSite, TempColumns, column
-from pipecfg.engines.polars.expressions.windows import compile_window
+from pipecfg.engines.polars.expressions.windows import SortedRows, compile_window
 from pipecfg.expressions.tree import (
     AggregateCall,
     Call,
@@ -83,10 +83,11 @@ class ExpressionCompiler:
 
     def __init__(self, temp_columns: TempColumns, rows: "ExpressionCompiler | None" = None) -> None:
         self.temp_columns, self._rows = temp_columns, rows
-        self.reductions: dict[str, pl.Expr] = {}
+        self.reductions: dict[Hashable, tuple[str, pl.Expr]] = {}  # each with its name, by its `meta`
         self._compiled: dict[tuple[int, int], _Compiled] = {}  # by the ids of a node and a guard
         self._guards: dict[int, tuple[pl.Expr, pl.Expr | None]] = {}  # by id: each, and the one it narrows
         self._by_value: dict[Expression, pl.Expr] = {}
+        self._sorted: dict[Hashable, SortedRows] = {}  # windows with the same OVER share one sort
 
     def compile(self, node: Expression, guard: pl.Expr | None = None) -> pl.Expr:
         if isinstance(node, Column):
@@ -195,9 +196,7 @@ class ExpressionCompiler:
         return compile_aggregate(self._reduction, node, self._rows._inputs(node))
 
     def _reduction(self, value: pl.Expr) -> pl.Expr:
-        name = next((name for name, known in self.reductions.items() if known.meta.eq(value)), None)
-        name = name or f"__pipecfg_reduced_{len(self.reductions)}"
-        self.reductions[name] = value
+        name, _ = self.reductions.setdefault(value.meta, (f"__pipecfg_reduced_{len(self.reductions)}", value))
         return pl.col(name)
 
     def _inputs(self, node: AggregateCall | Call) -> AggregateInputs:
@@ -224,10 +223,14 @@ class ExpressionCompiler:
                 duck.window(duck.window_sql(node), values, node.type, node.function.sql.zone)
             )
         partition = [self._column(key) for key in node.partition if key.type != EMPTY]
-        value = compile_window(
-            node, self._inputs(node.function), partition, self._keys(node.order), self.temp_columns.share
-        )
-        return self.temp_columns.share(value.cast(node.type))
+        inputs, order, share = self._inputs(node.function), self._keys(node.order), self.temp_columns.share
+
+        def sorted_rows() -> SortedRows:
+            if (over := (node.partition, node.order, node.frame)) not in self._sorted:
+                self._sorted[over] = SortedRows(partition, order, node.frame, share)
+            return self._sorted[over]
+
+        return share(compile_window(node, inputs, partition, order, share, sorted_rows).cast(node.type))
 
 
 def _long_case(node: Call, wanted: pl.Expr) -> pl.Expr:
@@ -294,7 +297,7 @@ def aggregate(
     rows = ExpressionCompiler(TempColumns("row"))
     groups = ExpressionCompiler(TempColumns("group"), rows)
     values = [groups.compile(expression).alias(name) for name, expression in columns.items()]
-    reductions = [reduction.alias(name) for name, reduction in groups.reductions.items()]
+    reductions = [reduction.alias(name) for name, reduction in groups.reductions.values()]
     frame = rows.temp_columns.add_to(frame)
     if keys:
         frame = frame.group_by(map(column, keys), maintain_order=ordered).agg(reductions)

@@ -39,10 +39,12 @@ def _greatest(site: CallSite, *values: pl.Expr) -> pl.Expr:
 
 
 def _field(site: CallSite, record: pl.Expr, _: pl.Expr) -> pl.Expr:
-    """Select a struct field by index, since Polars would read a field called `*` as a pattern."""
+    """Select a struct field; by index if Polars would read its name as a pattern."""
     assert isinstance(site.source, pl.Struct)
+    if (name := site.constant(1)) != "*" and not name.startswith("^"):
+        return record.struct.field(name)
     names = [field.name for field in site.source.fields]
-    return record.struct.rename_fields(list(map(str, range(len(names))))).struct[names.index(site.constant(1))]
+    return record.struct.rename_fields(list(map(str, range(len(names))))).struct[names.index(name)]
 
 
 FUNCTIONS: dict[str, Implementation] = {

@@ -18,7 +18,12 @@ _NARROW_FRAME = 64  # rows
 
 
 def compile_window(
-    node: Window, inputs: AggregateInputs, partition: Sequence[pl.Expr], order: Sequence[SortColumn], share: Share
+    node: Window,
+    inputs: AggregateInputs,
+    partition: Sequence[pl.Expr],
+    order: Sequence[SortColumn],
+    share: Share,
+    sorted_rows: Callable[[], "SortedRows"],
 ) -> pl.Expr:
     function, frame = node.function, node.frame
     if isinstance(function, AggregateCall):
@@ -30,7 +35,7 @@ def compile_window(
     elif function.function == "row_number" and not order:
         number = pl.int_range(1, pl.len() + 1)
         return number.over(partition) if partition else number
-    rows = SortedRows(partition, order, frame, share)
+    rows = sorted_rows()
     values = [rows.sort(value) for value in inputs.values]
     if isinstance(function, AggregateCall):
         where = None if inputs.where is None else rows.sort(inputs.where)
@@ -49,12 +54,13 @@ class SortedRows:
         self, partition: Sequence[pl.Expr], order: Sequence[SortColumn], frame: WindowFrame, share: Share
     ) -> None:
         self.frame, self.share = frame, share
-        self._permutation = None
+        self._permutation = self._places = None
         if keys := [*map(SortColumn, partition), *order]:
             values, descending, nulls_last = zip(*keys, strict=True)
             self._permutation = share(
                 pl.arg_sort_by(values, descending=descending, nulls_last=nulls_last, maintain_order=True)
             )
+            self._places = share(self._permutation.arg_sort())
         self.position = share(pl.int_range(pl.len(), dtype=INTEGER))
         self.starts_partition = self._changes(partition, self.position == 0)
         self.starts_peers = self._changes([key.value for key in order], self.starts_partition)
@@ -66,7 +72,7 @@ class SortedRows:
         return value if self._permutation is None else self.share(value.gather(self._permutation))
 
     def unsort(self, value: pl.Expr) -> pl.Expr:
-        return value if self._permutation is None else self.share(value).gather(self._permutation.arg_sort())
+        return value if self._places is None else self.share(value).gather(self._places)
 
     @cached_property
     def bounds(self) -> tuple[pl.Expr, pl.Expr]:
