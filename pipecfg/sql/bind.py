@@ -1,6 +1,5 @@
 """Binds a parsed SQL expression: resolves its column names and builds the typed expression tree."""
 
-from collections import ChainMap
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -80,22 +79,22 @@ def bind_condition(sql: Sql, columns: Columns) -> Expression:
 
 def bind_aggregate(sql: Sql, columns: Columns, keys: Sequence[str], aliases: Mapping[str, Expression]) -> Expression:
     """Bind an expression over groups. It may use aggregates, `keys`, constants and the `aliases` above it."""
-    return bind_parsed(_parse_for(sql, ChainMap[str, Any](columns, aliases)), Scope(columns, tuple(keys), aliases))
+    return bind_parsed(_parse_for(sql, columns, aliases), Scope(columns, tuple(keys), aliases))
 
 
-def _parse_for(sql: Sql, columns: Container[str]) -> exp.Expr:
-    refuse_unquoted_names(whole := parse(sql), columns)
+def _parse_for(sql: Sql, *tables: Container[str]) -> exp.Expr:
+    refuse_unquoted_names(whole := parse(sql), *tables)
     return whole
 
 
-def refuse_unquoted_names(whole: exp.Expr, columns: Container[str]) -> None:
+def refuse_unquoted_names(whole: exp.Expr, *tables: Container[str]) -> None:
     """Refuse an expression such as `2025 - 2024`, by itself or in a query, where those numbers name columns."""
 
     def numbers_in(node: exp.Expr) -> list[str]:
         numbers = (number for number in node.find_all(exp.Literal) if number.is_number)
         return [number.name for number in numbers if not number.find_ancestor(exp.Interval, exp.DataType)]
 
-    if not any(number in columns for number in numbers_in(whole)):
+    if not (columns := {number for number in numbers_in(whole) if any(number in names for names in tables)}):
         return
     is_query = isinstance(whole, exp.Query)
     parts = whole.find_all(exp.Binary, exp.Sum, exp.Avg, exp.Min, exp.Max)

@@ -37,7 +37,7 @@ FILE_MODES = {"csv": ("append", "upsert", "history"), "jsonl": ("append", "upser
 
 def table(width, version=0):
     """Return integers, floats, text and dates. Each version changes every other row."""
-    kinds = [int, lambda n: n + 0.5, "text {}".format, lambda n: date.fromordinal(738_000 + n)]
+    kinds = [int, lambda n: n + 0.5, lambda n: "ab"[n % 2] + chr(97 + n % 26), lambda n: date.fromordinal(738_000 + n)]
     values = [2 * row + version * (row % 2) for row in range(ROWS)]
     columns = {f"c{n}": [kinds[n % 4](value + n) for value in values] for n in range(width)}
     return pl.DataFrame({"id": range(ROWS), "kind": ["a", "b"] * (ROWS // 2), **columns})

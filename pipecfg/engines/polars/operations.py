@@ -16,7 +16,7 @@ from pipecfg.engines.duckdb import database
 from pipecfg.engines.duckdb.expressions import matching_rows
 from pipecfg.engines.polars.expressions import compiler
 from pipecfg.engines.polars.expressions.base import column
-from pipecfg.expressions.tree import AggregateCall, Column, depends_on_order
+from pipecfg.expressions.tree import AggregateCall, Column, depends_on_order, is_rowwise
 from pipecfg.tables import plan as plans
 from pipecfg.tables.plan import (
     Aggregate,
@@ -30,12 +30,15 @@ from pipecfg.tables.plan import (
     Select,
     Sort,
     Union,
+    is_random,
     spare_name,
+    to_compute,
 )
 
 NUMBER_BITS, POSITION_BITS = 32, 128  # of a row's number, and of all of a joined row's numbers together
 ROW_NUMBER = "__pipecfg_number_"
 _LOOKUP_DEPTH = 2  # of joins within joined tables, that are searched for a unique key
+WIDE, _SMALL_BYTES = 100, 16_000_000  # windows or aggregates in one operation, and the size of its table
 _numbers = count()
 
 
@@ -151,6 +154,30 @@ class PolarsFrame(NamedTuple):
 
 
 def translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
+    rows = _translate(plan, need, *parents)
+    if _is_wide_and_small(plan):
+        return rows._replace(frame=rows.frame.collect(engine="in-memory").lazy())
+    return rows
+
+
+def _is_wide_and_small(plan: Plan) -> bool:
+    """Return whether to compute it at once. Polars takes quadratic time to plan a stream of many windows or totals."""
+    if not isinstance(plan, Select | Aggregate) or len(plan.outputs) < WIDE:
+        return False
+    if sum(not (isinstance(value, Column) or is_rowwise(value)) for value in plan.outputs.values()) < WIDE:
+        return False
+    size = 0.0
+    for step in to_compute(plan):
+        if step.materialized is not None:
+            size += step.materialized.estimated_size()
+        elif isinstance(step, Scan) and step.source.size is not None:
+            size += step.source.size
+        elif not isinstance(step, Select | Filter | Barrier | Sort | Distinct | Aggregate) or is_random(step):
+            return False  # it may give far more rows than it gets, or other values a second time
+    return size <= _SMALL_BYTES
+
+
+def _translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
     frame, order_columns = parents[0][:2]
     match plan:
         case plans.Select():

@@ -6,6 +6,7 @@ import deltalake
 import pytest
 
 from pipecfg import ConfigError, StepError
+from pipecfg.engines.polars.operations import WIDE
 from pipecfg.formats.inference.stack import SheetStack
 from pipecfg.write import delta_sink
 from tests.write import test_changes
@@ -84,3 +85,23 @@ def test_each_of_many_columns_is_tested_against_its_own_values(project, request)
         target.write([row(2, 2.0) | {"c99": 2.5}], mode="append")
     target.write([row(2, 2.0)], mode="append")
     assert json.dumps(target.rows("id")) == json.dumps([row(1, 1), row(2, 2)])
+
+
+@pytest.mark.slow
+def test_many_windows_and_aggregates_of_a_file_whose_type_changes_late(project):
+    names = [f"c{n}" for n in range(WIDE)]
+    project.write("in.csv", "kind,n\n" + "b,1\na,2\n" * 100_000 + "b,0.5\n")
+    windows = {name: f"lag(n, {place}) over (partition by kind)" for place, name in enumerate(names)}
+    totals = {name: f"count({name}) + sum(n)" for name in names}
+    steps = [{"read": "in.csv"}, {"derive": windows}, {"aggregate": {"by": "kind", **totals}}]
+    assert project.json(json.dumps({"pipeline": steps})) == [
+        {"kind": kind, **{name: rows - place + total for place, name in enumerate(names)}}
+        for kind, rows, total in (("b", 100_001, 100_000.5), ("a", 100_000, 200_000))
+    ]
+
+
+@pytest.mark.parametrize(("step", "over"), [("aggregate", ""), ("derive", " over ()")])
+def test_one_of_many_totals_that_nothing_uses_cannot_fail(project, step, over):
+    totals = {f"c{n}": f"count(n){over} + {n}" for n in range(WIDE)} | {"overflows": f"sum(n){over}"}
+    steps = [{"use": {"value": [{"n": 2**63 - 1}] * 2}}, {step: totals}, {"select": "c1"}, {"limit": 1}]
+    assert project.json(json.dumps({"pipeline": steps})) == [{"c1": 3}]
