@@ -19,8 +19,8 @@ from pipecfg.server.triggers.launcher import (
     Launcher,
     TriggeredRun,
     cycle_message,
-    log_not_started,
     record_faulty,
+    record_missed,
 )
 from pipecfg.spec.triggers import Trigger
 from pipecfg.state.history.runs import History
@@ -203,7 +203,7 @@ class FileTrigger:
         depth = ChainDepth() if None in depths else min(depth for depth in depths if depth is not None).child()
         if depth is None:
             self._blocked = new
-            log_not_started(pipeline, self._trigger, f"{cycle_message()}. Its files will join the next that arrives")
+            record_missed(pipeline, self._trigger, f"{cycle_message()}. Its files will join the next that arrives")
             return
         # If the queue is full, they stay waiting.
         self._launcher.start(pipeline, self._trigger, depth, sorted(new), on_stored=partial(self._handled.add, new))

@@ -18,7 +18,6 @@ from pipecfg.server.triggers.launcher import (
     Launcher,
     cycle_message,
     log,
-    log_not_started,
     pipelines_triggered_by,
     record_faulty,
     record_missed,
@@ -144,7 +143,7 @@ def dispatch_event(launcher: Launcher, name: str, data: object, depth: int) -> N
         if pipeline.config.faults:
             record_faulty(pipeline, trigger)
         elif (child_depth := parent_depth.child()) is None:
-            log_not_started(pipeline, trigger, cycle_message())
+            record_missed(pipeline, trigger, cycle_message())
         else:
             try:
                 launcher.start(pipeline, trigger, child_depth, data)

@@ -27,6 +27,7 @@ def test_a_cycle_ends(project, bench, caplog, steps, runs):
     dispatch_event(bench.launcher, "x", None, 0)
     bench.run_all()
     assert len(bench.started) == runs and "cycle" in caplog.text
+    assert "cycle" in History(project.folder).runs(status="missed")[0]["error"]
 
 
 def test_a_cycle_through_a_file_ends(project, bench):
@@ -36,3 +37,4 @@ def test_a_cycle_through_a_file_ends(project, bench):
     project.write("a.csv", "n\n1\n")
     bench.run_all()
     assert len(bench.started) == MAX_DEPTH + 1
+    assert [run["file"] for run in History(project.folder).runs(status="missed")] == ["b.yaml"]
