@@ -235,6 +235,14 @@ def bind_step(
     return BoundStep(spec, options, bind(strategy, spec, opens_job=follows is None), follows)
 
 
+def with_nested(steps: Iterable[BoundStep]) -> Iterator[BoundStep]:
+    """Yield each step, and then those of the configs that it runs."""
+    for step in steps:
+        yield step
+        for pipeline in step.nested:
+            yield from with_nested(pipeline.steps())
+
+
 def _with_sql_files(spec: StepSpec, strategy: Strategy, config: Config) -> StepSpec:
     """Return the step with the text of each file in its place. Raises `UsageError` if one cannot be read."""
     arguments = dict(spec.arguments)

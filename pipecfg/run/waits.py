@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from os.path import basename
 from pathlib import Path, PurePath
 
-from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline
+from pipecfg.bind.pipeline import BoundJob, BoundStep, CompiledPipeline, with_nested
 from pipecfg.bind.scope import Unknown
 from pipecfg.bind.signature import Strategy, takes_context
 from pipecfg.protocols import StepContext
@@ -140,15 +140,8 @@ def rewrites(job: BoundJob, steps: Iterable[BoundStep]) -> bool:
     return any(ours.writes and not _only_adds(step) and ours.overlaps(theirs) for (step, ours), (_, theirs) in pairs)
 
 
-def _with_nested(steps: Iterable[BoundStep]) -> Iterator[BoundStep]:
-    for step in steps:
-        yield step
-        for pipeline in step.nested:
-            yield from _with_nested(pipeline.steps())
-
-
 def _touched(steps: Iterable[BoundStep]) -> Iterator[tuple[BoundStep, Location]]:
-    return ((step, location) for step in _with_nested(steps) for location in step.touched)
+    return ((step, location) for step in with_nested(steps) for location in step.touched)
 
 
 def _only_adds(step: BoundStep) -> bool:
@@ -173,7 +166,7 @@ class _InUse:
     def add(self, step: BoundStep) -> set[str]:
         """Note what a step uses, and return the jobs that have to have had their turn before it."""
         job, earlier = step.spec.job, set[str]()
-        given = [value for inner in _with_nested([step]) for value in _given_to_function(inner)]
+        given = [value for inner in with_nested([step]) for value in _given_to_function(inner)]
         for thing, changes in self._things(step, {value for value in given if isinstance(value, str)}):
             users = self._users.setdefault(thing, {})
             earlier.update(name for name, changed in users.items() if changes or changed)

@@ -20,6 +20,7 @@ from pipecfg.check.compiler import compile_pipeline
 from pipecfg.check.walk import unchecked_columns
 from pipecfg.context import PipelineContext
 from pipecfg.errors import ConfigError, Fault, StepError
+from pipecfg.preview.copies import database_file
 from pipecfg.preview.rehearsal import Rehearsal
 from pipecfg.preview.report import Grid, Heading, Report
 from pipecfg.protocols import Table
@@ -80,10 +81,11 @@ def check(pc: PipelineContext, task: Task) -> dict[str, Any]:
 
 
 def _input_paths(pipeline: CompiledPipeline) -> list[str]:
-    """Return the local paths that steps read and none writes."""
-    places = [place for step in pipeline.steps() for place in step.locations if place.is_local]
-    written = [place for place in places if place.writes]
-    return sorted({place.local_text for place in places if not any(map(place.overlaps, written))})
+    """Return the local paths that steps read and none writes, with the files of databases."""
+    places = [place for step in pipeline.steps() for place in step.locations]
+    files = [(file, place.writes) for place in places if (file := place if place.is_local else database_file(place))]
+    written = [file for file, writes in files if writes]
+    return sorted({file.local_text for file, _ in files if not any(map(file.overlaps, written))})
 
 
 def _steps(config: Config) -> list[tuple[JobSpec, StepSpec]]:

@@ -11,6 +11,8 @@ from itertools import chain, islice, product
 from pathlib import Path
 from typing import Any
 
+from toolz import groupby
+
 from pipecfg.server.pipelines import Pipeline
 from pipecfg.server.settings import MAX_LISTED_FILES
 from pipecfg.state.history.runs import History, RunRecord
@@ -29,8 +31,8 @@ class Origin:
     """What an output is made from, and when. The outputs of one job mostly share it."""
 
     file: str  # of the config
-    run: RunRecord = field(hash=False)  # the last that left it up to date, if only by finding nothing new
-    failure: RunRecord | None = field(hash=False)  # a later one that should have
+    run: RunRecord = field(hash=False)  # the last that left it up to date, if only by loading nothing new
+    failure: str | None  # of a later run that should have
     sources: tuple[Location, ...]
     tables: tuple[Table, ...]
 
@@ -44,11 +46,14 @@ class Origin:
 
 @dataclass(frozen=True)
 class Output:
+    """A target of one step. Several steps may write the same."""
+
     place: Location  # its text is what history calls it
-    tables: list[Table]  # that its step writes
+    tables: tuple[Table, ...]  # that its step writes
     written: RunRecord  # the last run that wrote it
-    filled: float  # when it last got any rows
+    filled: float  # when its rows last changed
     origin: Origin
+    is_file: bool  # or a folder, on this machine
 
 
 class Outputs:
@@ -69,21 +74,28 @@ class Outputs:
                 name = owners[upstream.origin.file].name
                 reasons[origin] = f"it is made from {upstream.place.text}, which {name} has left out of date"
                 stale += [output for output in outputs if output.origin == origin]
-        return [
-            {
-                "pipeline": owners[output.origin.file].name,
-                "target": output.place.text,
-                "run": output.written["id"],
-                "written": datetime.fromtimestamp(_end(output.written), UTC).isoformat(timespec="milliseconds"),
-                "outdated": reasons[output.origin],
+        by_target = groupby(lambda output: (output.origin.file, output.place.text), outputs)
+        described = []
+        for (file, target), writes in by_target.items():
+            last = writes[0]
+            entry = {
+                "pipeline": owners[file].name,
+                "target": target,
+                "run": last.written["id"],
+                "written": datetime.fromtimestamp(_end(last.written), UTC).isoformat(timespec="milliseconds"),
+                "outdated": next(filter(None, (reasons[write.origin] for write in writes)), None),
+                "is_removed": last.is_file and not os.path.exists(last.place),
             }
-            for output in outputs
-        ]
+            described.append(entry)
+        return described
 
     def change_since(self, run: RunRecord, pipeline: Pipeline | None) -> str | None:
         """Say which of a run's input files has changed since, if any has."""
-        read, written = (_places(run["files"], verb, self._folder) for verb in ("read", "wrote"))
-        return _changed_file(read, written, run, has_code=bool(pipeline and pipeline.config.modules))
+        folder, steps = self._folder, run["steps"]
+        parts = [Location(name, folder) for name in pipeline.config.included] if pipeline and steps else []
+        sources, written = (*parts, *_sources(run, steps, folder)), _places(run["files"], "wrote", folder)
+        changed = _changed_file(sources, written, run, has_code=bool(pipeline and pipeline.config.modules))
+        return changed or _changed_database(_tables(steps, "reads"), _tables(steps, "writes"), run, folder)
 
     def _outputs_of(self, file: str) -> list[Output]:
         history = self._history
@@ -96,8 +108,8 @@ class Outputs:
         return self._known[file][1]
 
     def _own_reason(self, origin: Origin, outputs: list[Output], owners: dict[str, Pipeline]) -> str | None:
-        if failure := origin.failure:
-            return f"run {failure['id']} {_ENDINGS[failure['status']]}"
+        if origin.failure:
+            return origin.failure
         config, start = owners[origin.file].config, _start(origin.run)
         for name in (origin.file, *config.included):
             with suppress(OSError):
@@ -107,44 +119,62 @@ class Outputs:
             if other.origin.file != origin.file and other.filled > start and origin.reads_table_of(other):
                 return f"{owners[other.origin.file].name} has since written {other.place.text}"
         own = [other.place for other in outputs if other.origin.file == origin.file]
-        return _changed_file(origin.sources, own, origin.run, has_code=bool(config.modules))
+        changed = _changed_file(origin.sources, own, origin.run, has_code=bool(config.modules))
+        known = (table for other in outputs for table in other.tables)
+        return changed or _changed_database(origin.tables, known, origin.run, self._folder)
 
 
 def _outputs_in(runs: list[RunRecord], folder: Path) -> Iterator[Output]:
     """Yield what each writing step wrote when its job last got through, and since. The newest run comes first."""
     success = next((run for run in runs if run["status"] == "succeeded"), None)
     existing = {key for key, _ in _steps(success).values()} if success else set()
-    targets, settled = set[str](), set[object]()
+    seen, settled = set[object](), set[object]()
     for run in runs:
         steps = _steps(run)
         writes = [(file, *steps[file["step"]]) for file in _files(run["files"], "wrote") if file["step"] in steps]
-        for file, key, step in writes:
-            is_removed = success and run["id"] < success["id"] and key not in existing
-            if not (is_removed or key in settled or file["target"] in targets):
-                targets.add(file["target"])
-                yield _output(file["target"], step, run, runs, folder)
+        for file, key, _ in writes:
+            is_deleted = success and run["id"] < success["id"] and key not in existing
+            if not (is_deleted or key in settled or (key, _name(file)) in seen):
+                seen.add((key, _name(file)))
+                yield _output(_name(file), key, run, runs, folder)
         settled |= {key for _, key, step in writes if _is_done(run, step["job"])}
 
 
-def _output(target: str, step: Entry, written: RunRecord, runs: list[RunRecord], folder: Path) -> Output:
+def _output(target: str, key: object, written: RunRecord, runs: list[RunRecord], folder: Path) -> Output:
+    step = dict(_steps(written).values())[key]
+    job, jobs = step["job"], _with_upstream(written, step["job"])
+
     def writes_in(run: RunRecord) -> list[Entry]:
-        return [file for file in _files(run["files"], "wrote") if file["target"] == target]
+        return [file for file in _files(run["files"], "wrote") if _name(file) == target]
+
+    def got_through(run: RunRecord) -> bool:
+        """A later step may have failed, unless that has kept other items of a loop from being written."""
+        own = dict(_steps(run).values()).get(key, {})
+        wrote = own.get("status") == "succeeded" and writes_in(run) and not own.get("in_loop")
+        return bool(wrote) or _is_done(run, job)
 
     def is_current_after(run: RunRecord) -> bool:
-        failed = [other["index"] for other in run["steps"] if (other["job"], other["status"]) == (job, "failed")]
-        return _is_done(run, job) or any(failed and (file["step"] or 0) < min(failed) for file in writes_in(run))
+        """That is not so if `when` or `stop` has kept the step from its work."""
+        is_load = any(other.get("is_load") for other in run["steps"] if other["job"] in jobs)
+        status = dict(_steps(run).values()).get(key, {}).get("status")
+        return got_through(run) and (is_load or status in ("succeeded", "cached"))
 
-    job = step["job"]
-    current = next(filter(is_current_after, runs), None)
-    later = (run for run in runs if not current or _start(run) > _start(current))
-    failure = next((run for run in later if run["status"] in _ENDINGS), None)
-    filled = next((_end(run) for run in runs if any(file["rows"] != 0 for file in writes_in(run))), 0)
-    jobs = _with_upstream(written, job)
-    steps = {other["index"]: other for other in written["steps"] if other["job"] in jobs}
-    sources = _places((file for file in written["files"] if file["step"] in steps), "read", folder)
-    tables = tuple(tuple(table) for other in steps.values() for table in other.get("reads_tables", ()))
-    origin = Origin(written["file"], current or written, failure, sources, tables)
-    return Output(Location(target, folder), step.get("writes_tables", []), written, filled, origin)
+    def failure_of(run: RunRecord) -> str | None:
+        if run["status"] in _ENDINGS:
+            return f"run {run['id']} {_ENDINGS[run['status']]}"
+        failed = (entry["name"] for entry in run["jobs"] if entry["name"] in jobs and entry["status"] == "failed")
+        return next((f"job '{name}' failed in run {run['id']}" for name in failed), None)
+
+    through = next(filter(got_through, runs), None)
+    later = (run for run in runs if not through or _start(run) > _start(through))
+    failure = next(filter(None, map(failure_of, later)), None)
+    # No rows may have replaced a table's, but to `replicate` they mean that nothing has changed.
+    fills = (run for run in runs for file in writes_in(run) if file["rows"] != 0 or step["step"] != "replicate")
+    steps = [other for other in written["steps"] if other["job"] in jobs]
+    current = next(filter(is_current_after, runs), written)
+    origin = Origin(written["file"], current, failure, _sources(written, steps, folder), _tables(steps, "reads"))
+    filled, is_file = next(map(_end, fills), 0), any("path" in file for file in writes_in(written))
+    return Output(Location(target, folder), _tables([step], "writes"), written, filled, origin, is_file)
 
 
 def _steps(run: RunRecord) -> dict[int, tuple[object, Entry]]:
@@ -171,8 +201,34 @@ def _files(files: Iterable[Entry], verb: str) -> list[Entry]:
     return [file for file in files if file["verb"] == verb]
 
 
+def _name(file: Entry) -> str:
+    return str(file.get("path", file["target"]))
+
+
 def _places(files: Iterable[Entry], verb: str, folder: Path) -> tuple[Location, ...]:
-    return tuple(dict.fromkeys(Location(file["target"], folder) for file in _files(files, verb)))
+    return tuple(dict.fromkeys(Location(_name(file), folder) for file in _files(files, verb)))
+
+
+def _sources(run: RunRecord, steps: list[Entry], folder: Path) -> tuple[Location, ...]:
+    """Return what the steps were seen to read, and what they were known to."""
+    indexes = {step["index"] for step in steps}
+    seen = _places((file for file in run["files"] if file["step"] in indexes), "read", folder)
+    known = (Location(name, folder) for step in steps for name in step.get("reads_files", ()))
+    return tuple(dict.fromkeys((*seen, *known)))
+
+
+def _tables(steps: list[Entry], verb: str) -> tuple[Table, ...]:
+    return tuple(tuple(table) for step in steps for table in step.get(f"{verb}_tables", ()))
+
+
+def _changed_database(read: Iterable[Table], written: Iterable[Table], run: RunRecord, folder: Path) -> str | None:
+    """Name a database's file that has changed since the run. One with `written` tables changes whenever they do."""
+    for name in sorted({table[0] for table in read} - {table[0] for table in written}):
+        for suffix in ("", "-wal", ".wal"):  # a reader may leave an empty log
+            with suppress(OSError):
+                if (status := os.stat(folder / f"{name}{suffix}")).st_size and status.st_mtime > _end(run):
+                    return f"{name} changed"
+    return None
 
 
 def _changed_file(

@@ -1,8 +1,9 @@
 """Which outputs are out of date, what a load's targets have had, and `trace` and `diff` over HTTP."""
 
 import os
+import sqlite3
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -34,10 +35,13 @@ class Folder:
         with suppress(PipelineError):
             PipelineContext(self.path / f"{name}.yaml", history=True).execute()
 
-    def reasons(self):
+    def reasons(self, field="outdated"):
         paths = sorted(self.path.glob("*.yaml"))
         pipelines = [SimpleNamespace(name=path.stem, path=path, config=load(path)) for path in paths]
-        return {output["target"]: output["outdated"] for output in self._outputs.describe(pipelines)}
+        return {output["target"]: output[field] for output in self._outputs.describe(pipelines)}
+
+    def change_since(self, id):
+        return self._outputs.change_since(self.history.run(id), None)
 
 
 @pytest.fixture
@@ -115,6 +119,74 @@ def test_tables_are_followed_into_queries_and_a_load_with_nothing_new_is_current
 def test_a_pipeline_may_write_where_it_reads(folder):
     folder.run("p", "pipeline: [read: in/a.csv, write: in/a.csv]")
     assert folder.reasons() == {"in/a.csv": None}
+
+
+@pytest.mark.parametrize(
+    ("steps", "reason"),
+    [
+        ("{write: o.csv, when: '${previous | length < 2}'}", "in/a.csv changed"),
+        ("{stop: enough, when: '${previous | length > 1}'}, write: o.csv", "in/a.csv changed"),
+        ("check: n > 0, write: o.csv]\n  on_failure: continue #", "job 'a' failed in run 2"),
+        ("write: {path: o.csv, mode: append}, check: n > 0]\n  foreach: [1, 2] #", "run 2 failed"),
+        ("write: o.csv]\n- b: [use: 'context:a', check: n > 0, write: {path: o.csv, mode: append}", "run 2 failed"),
+        ("write: o.csv, check: n > 0", None),
+    ],
+)
+def test_a_run_leaves_an_output_current_only_if_it_wrote_all_of_it(folder, steps, reason):
+    folder.run("p", f"pipeline:\n- a: [read: in/a.csv, {steps}]")
+    assert folder.reasons() == {"o.csv": None}
+    folder.write("in/a.csv", "n\n0\n0\n")
+    folder.run("p")
+    assert folder.reasons() == {"o.csv": reason}
+
+
+@pytest.mark.parametrize(
+    ("text", "input", "output"),
+    [
+        ("pipeline: [read: in/a.csv, sql: {file: q.sql}, write: o.csv]", "q.sql", "o.csv"),
+        ("strategies: [own.py]\npipeline: [read: in/a.csv, same, write: o.csv]", "own.py", "o.csv"),
+        ("pipeline: [run_pipeline: in/inner.yaml]", "in/a.csv", "in/o.csv"),
+        ("pipeline: [{a: [read: in/a.csv], cache: true}, b: [use: 'context:a', write: o.csv]]", "in/a.csv", "o.csv"),
+    ],
+)
+def test_all_that_an_output_is_made_from_counts(folder, text, input, output):
+    folder.write("q.sql", "select n from input")
+    folder.write("own.py", "def same(rows): return rows")
+    folder.write("in/inner.yaml", "pipeline: [read: a.csv, write: o.csv]")
+    folder.run("p", text)
+    folder.run("p")
+    assert (folder.reasons(), folder.reasons("is_removed")) == ({output: None}, {output: False})
+    folder.write(input, (folder.path / input).read_text() + "\n")
+    assert folder.reasons() == {output: f"{input} changed"}
+    assert folder.change_since(2) == f"{input} changed"
+    (folder.path / output).unlink()
+    assert folder.reasons("is_removed") == {output: True}
+
+
+@pytest.mark.parametrize("journal", ["delete", "wal"])
+def test_a_database_file_that_another_program_changes(folder, journal):
+    with closing(sqlite3.connect(folder.path / "w.db")) as db:
+        db.executescript(f"pragma journal_mode = {journal}; create table t (n integer)")
+        folder.run("p", f"pipeline: [read: {{{DB}, table: t}}, write: o.csv]")
+        folder.write("other.csv", "")
+        assert folder.reasons() == {"o.csv": None}
+        db.executescript("insert into t values (1)")
+        assert folder.reasons() == {"o.csv": "w.db changed"}
+        assert folder.change_since(1) == "w.db changed"
+
+
+def test_a_table_that_is_emptied_has_changed(folder):
+    folder.run("fill", f"pipeline: [read: in/a.csv, filter: n > 0, write: {{{DB}, table: t, mode: replace}}]")
+    folder.run("p", f"pipeline: [read: {{{DB}, table: t}}, write: o.csv]")
+    folder.write("in/a.csv", "n\n0\n")
+    folder.run("fill")
+    assert folder.reasons()["o.csv"] == "fill has since written table t in w.db"
+    assert not any(folder.reasons("is_removed").values())
+
+
+def test_rows_depend_on_a_database_file(api):
+    text = "pipeline: [read: {database: 'sqlite:///in.db', table: t}, write: {database: 'sqlite:///out.db', table: t}]"
+    assert api.post("check", json={"text": text}).json()["inputs"] == ["in.db"]
 
 
 def test_marks_say_which_target_is_behind(api):

@@ -1,23 +1,23 @@
 """Record one run in history."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from threading import Event, Thread
 from typing import Any, Self
 
-from pipecfg.bind.pipeline import CompiledPipeline
+from pipecfg.bind.pipeline import BoundStep, CompiledPipeline, with_nested
 from pipecfg.errors import ConfigError, headlines
 from pipecfg.run.state import Run
 from pipecfg.state.history.listener import MAX_ENTRIES, StatsListener, StepStats, safe_brief
 from pipecfg.state.history.masking import HistoryMask
 from pipecfg.state.history.runs import History, HistoryError, RunRecord
-from pipecfg.storage.locations import Location
 
 MAX_CONFIG = 200_000  # characters
 MAX_OVERRIDES = 100
-MAX_TABLES = 50  # of a step
+MAX_PLACES = 50  # of each kind, for a step
 SAVE_INTERVAL = 0.5  # seconds
 
 
@@ -36,7 +36,8 @@ class RunRecorder:
         self._secrets, self._overrides, self._queued = run.environment.secrets, overrides, queued
         self._text, self._input = "\n".join(config.document.lines), None if input is None else safe_brief(input)
         self._history, self._upstream = History(config.folder), dict[str, set[str]]()
-        self._touched: dict[str, list[Location]] = {}  # by step
+        self._bound: dict[str, tuple[BoundStep, BoundStep]] = {}  # each step and its job, by its id
+        self._modules = run.modules
         self._listener = StatsListener(filter(None, [*config.jobs, config.finally_]), config.document.file)
         self._ended, self._saver = Event(), Thread(target=self._save_progress, daemon=True)
         self._listeners, self._on_start = run.listeners, on_start
@@ -56,7 +57,7 @@ class RunRecorder:
         for path in self._config.flow.paths if self._config.flow else ():
             upstream.setdefault(path.end, set()).add(path.start)
         self._upstream = upstream
-        self._touched = {step.spec.id: step.touched for step in pipeline.steps()}
+        self._bound = {step.spec.id: (step, job) for job in pipeline.all_jobs for step in job.steps}
 
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if self.id is None:
@@ -109,26 +110,55 @@ class RunRecorder:
             return details
         overrides = list(self._overrides.items())[:MAX_OVERRIDES]
         for step, record in zip(steps, details["steps"], strict=True):
-            record |= self._tables_of(step, mask)
+            record |= self._lineage(*self._bound[step.spec.id], mask) if step.spec.id in self._bound else {}
         return details | {
             "overrides": {mask(str(key)): mask.with_credentials(safe_brief(value)) for key, value in overrides},
             "input": self._input and mask.with_credentials(self._input),
-            "files": [file | {"target": mask(file["target"], 300)} for file in listener.lists["files"]],
+            "files": [self._file_record(file, all_steps, mask) for file in listener.lists["files"]],
             "errors": [
                 error | {key: mask(error[key], 4000) for key in ("message", "frames")}
                 for error in listener.lists["errors"]
             ],
         }
 
-    def _tables_of(self, stats: StepStats, mask: HistoryMask) -> dict[str, list[list[str]]]:
-        """Return the tables that a step reads and writes, each as its database, schema and name."""
-        found: dict[str, list[list[str]]] = {}
-        for place in self._touched.get(stats.spec.id, [])[:MAX_TABLES]:
-            if place.kind == "database" and place.table and place.known:
-                database = place.identity.removeprefix(f"{self._config.folder.resolve()}/")
-                table = list(map(mask, (database, *place.schema_and_name)))
-                found.setdefault("writes_tables" if place.writes else "reads_tables", []).append(table)
-        return found
+    def _file_record(self, file: dict[str, Any], steps: list[StepStats], mask: HistoryMask) -> dict[str, Any]:
+        """A file that was written gets its `path` from this config's folder, since a nested config has its own."""
+        record, folder = file | {"target": mask(file["target"], 300)}, self._config.folder
+        if file["verb"] == "wrote" and file["step"] is not None and file["step"] < len(steps):
+            bound = self._bound.get(steps[file["step"]].spec.id, ())[:1]
+            for start in [nested.config.folder for step in with_nested(bound) for nested in step.nested] or [folder]:
+                path = file["target"] if start == folder else os.path.relpath(start / file["target"], folder)
+                if os.path.exists(folder / path) and mask(path, 300) == path:
+                    return record | {"path": path}
+        return record
+
+    def _lineage(self, step: BoundStep, job: BoundStep, mask: HistoryMask) -> dict[str, object]:
+        """Return what tells later whether a step's outputs are out of date, also if it was cached or left out.
+
+        A table is its database, schema and name. What is empty or false is omitted.
+        """
+        steps, root = list(with_nested([step])), f"{self._config.folder.resolve()}/"
+        places = [place for inner in steps for place in inner.touched if place.known]
+        files = [place.path for place in places if place.is_local and not place.writes]
+        files += (Path(inner.spec.sql_file[1].file) for inner in steps if inner.spec.sql_file)
+        for config in (pipeline.config for inner in steps for pipeline in inner.nested):
+            files += (config.folder / name for name in (*config.included, *config.modules) if Path(name).suffix)
+        if step.binding and not getattr(step.strategy.function, "__module__", "").startswith("pipecfg."):
+            files += map(Path, self._modules.sources)
+
+        def tables(*, writes: bool) -> list[list[str]]:
+            found = (place for place in places if place.kind == "database" and place.table and place.writes == writes)
+            return [list(map(mask, (place.identity.removeprefix(root), *place.schema_and_name))) for place in found]
+
+        paths = dict.fromkeys(mask(os.path.realpath(file).removeprefix(root), 300) for file in files)
+        fields = {
+            "reads_files": list(paths)[:MAX_PLACES],
+            "reads_tables": tables(writes=False)[:MAX_PLACES],
+            "writes_tables": tables(writes=True)[:MAX_PLACES],
+            "is_load": any(inner.is_incremental for inner in steps),
+            "in_loop": any(part.options.get(key) for part in (step, job) for key in ("foreach", "per")),
+        }
+        return {name: value for name, value in fields.items() if value}
 
     def _job_record(self, stats: StepStats, mask: HistoryMask) -> dict[str, Any]:
         statuses = {step.status for step in self._listener.steps_of(stats)} | {stats.status}
