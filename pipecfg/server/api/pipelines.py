@@ -5,6 +5,7 @@ import re
 from asyncio import wrap_future
 from dataclasses import asdict
 from datetime import UTC, datetime
+from operator import itemgetter
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Request, Response
@@ -32,6 +33,7 @@ from pipecfg.server.settings import POSTED, Task
 from pipecfg.spec.document import MAX_BYTES, YamlMapping, parse_yaml
 from pipecfg.spec.templates import placeholders
 from pipecfg.spec.triggers import Trigger
+from pipecfg.state.history.runs import Status
 from pipecfg.views.labels import as_written
 
 router = APIRouter(prefix="/pipelines", tags=["pipelines"])
@@ -52,7 +54,7 @@ class RenameBody(BaseModel, extra="forbid", title="Name"):
 
 @router.get("")
 def list_pipelines(service: ServiceDep, catalogue: CatalogueDep, check: bool = True) -> list[dict[str, Any]]:
-    """Each with its faults, triggers, last run and last success. Without the slow `check`, `faults` is null."""
+    """Each with its faults, triggers, and last run, success and failure. Without the slow `check`, `faults` is null."""
     pipelines = service.pipelines()
     found = catalogue.faults(pipelines) if check else [None] * len(pipelines)
     return [
@@ -63,12 +65,22 @@ def list_pipelines(service: ServiceDep, catalogue: CatalogueDep, check: bool = T
             "faults": faults,
             "triggers": [_describe_trigger(trigger) for trigger in pipeline.config.triggers],
             "trusted": pipeline.trusted,
-            "last_run": next(iter(service.runs(pipeline.path.name, 1)), None),
-            "last_success": next(iter(service.runs(pipeline.path.name, 1, status="succeeded")), None),
+            **_last_runs(service, pipeline.path.name),
             "has_loads": any("incremental" in step.options for job in pipeline.config.jobs for step in job.steps),
         }
         for pipeline, faults in zip(pipelines, found, strict=True)
     ]
+
+
+def _last_runs(service: Service, file: str) -> dict[str, Any]:
+    def last(*statuses: Status | None) -> dict[str, Any] | None:
+        runs = (run for status in statuses for run in service.runs(file, 1, status=status))
+        return max(runs, key=itemgetter("id"), default=None)
+
+    if (run := last(None)) and run["status"] == "succeeded":
+        run |= service.history.setbacks(run["id"])
+    failure = last("failed", "missed", "interrupted")
+    return {"last_run": run, "last_success": last("succeeded"), "last_failure": failure}
 
 
 def _describe_trigger(trigger: Trigger) -> dict[str, str]:

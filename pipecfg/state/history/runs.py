@@ -126,8 +126,10 @@ class History:
         stored = status, "running" if status == "interrupted" else status  # as a run whose process died still is
         with transaction(self.home) as db:
             query += " AND status IN (ifnull(?, status), ?) ORDER BY id DESC LIMIT ?"
-            rows = db.execute(query, (self._folder, file, before, *stored, limit)).fetchall()
-            return [run for run in map(self._with_live_status, rows) if status in (None, run["status"])]
+            most = -1 if "running" in stored else limit  # since any of those may prove to have the other status
+            rows = db.execute(query, (self._folder, file, before, *stored, most)).fetchall()
+            runs = [run for run in map(self._with_live_status, rows) if status in (None, run["status"])]
+        return runs if limit < 0 else runs[:limit]
 
     def writing_runs(self, file: str, limit: int) -> list[int]:
         """Return the ids of the newest runs that wrote anything."""
@@ -136,6 +138,14 @@ class History:
         query = f"SELECT id FROM runs WHERE folder = ? AND file = ? AND EXISTS (SELECT 1 FROM {files} WHERE {wrote})"
         with transaction(self.home) as db:
             return [id for (id,) in db.execute(f"{query} ORDER BY id DESC LIMIT ?", (self._folder, file, limit))]
+
+    def setbacks(self, id: int) -> dict[str, int]:
+        """Return how many steps of a run failed, and how many rows it rejected. It may have succeeded all the same."""
+        steps = "json_each(CASE WHEN json_valid(details) THEN details END, '$.steps')"
+        sums = "total(json_extract(value, '$.status') = 'failed'), total(json_extract(value, '$.rejected'))"
+        with transaction(self.home) as db:
+            failed, rejected = db.execute(f"SELECT {sums} FROM runs, {steps} WHERE runs.id = ?", (id,)).fetchone()
+        return {"failed_steps": int(failed), "rejected": int(rejected)}
 
     def ages(self, ids: Iterable[int]) -> list[Age]:
         """Return the ages of these runs among themselves, in the order in which they are to make room."""

@@ -108,3 +108,11 @@ def test_a_config_keeps_its_last_failure_and_is_not_crowded_out(project, monkeyp
         project.result(f"- use: 1 # {'x' * 50_000}", history=True)
     assert [run["id"] for run in history.runs(status="failed")] == [3, 2, 1]
     assert [run["id"] for run in history.runs(status="succeeded")] == [11, 10, 9]
+
+
+def test_a_live_run_does_not_hide_an_interrupted_one(project):
+    history = History(project.folder)
+    history.end(interrupted := history.queue("p.yaml"), "interrupted")
+    _, lock = history.start("p.yaml", {})
+    assert [run["id"] for run in history.runs(limit=1, status="interrupted")] == [interrupted]
+    lock.remove()

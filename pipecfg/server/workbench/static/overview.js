@@ -5,29 +5,35 @@ import { reason } from "./runs.js";
 
 const MOST_SHOWN = 5; // of a pipeline's outputs
 
-export const needsAttention = ({ faults, last_run: run, webhooks, outputs, marks }) => Boolean(
-  faults.length || ["failed", "missed", "interrupted"].includes(run?.status) || webhooks.some(({ error }) => error) ||
+export const needsAttention = ({ faults, last_run: run, last_failure: failure, webhooks, outputs, marks }) => Boolean(
+  faults.length || (run && run.id === failure?.id) || run?.failed_steps || webhooks.some(({ error }) => error) ||
   outputs.some(({ outdated }) => outdated) || marks?.error || marks?.sources?.some(({ targets }) => targets.some(({ state }) => state)));
 
 export const overview = (pipelines) => grid(["Pipeline", "Last run", "Triggers", "Outputs and loads"], pipelines.map(row));
 
 const none = () => h("span.quiet.none", {}, "–");
 
-function row({ name, description, faults, triggers, webhooks, outputs, marks, last_run: run, last_success: success }) {
+function row({ name, description, faults, triggers, webhooks, outputs, marks, last_run: run, last_success: success, last_failure: failure }) {
   return [
     [h("a.name", { href: href("pipelines", name) }, name), h("p.quiet", {}, description),
       faults.length > 0 && [pill("failed", counted(faults.length, "fault")), h("p.quiet.clipped", {}, faults[0].message)]],
-    run ? runsView(run, success) : h("span.quiet", {}, "never run"),
+    run ? runsView(run, success, failure) : h("span.quiet", {}, "never run"),
     triggers.length ? triggers.map((trigger) => triggerView(trigger, webhooks)) : none(),
     outputs.length || marks ? [outputsView(outputs), marks && loadsView(marks)] : none(),
   ];
 }
 
-const runsView = (run, success) => [
-  h("a.bare", { href: href("runs", run.id) }, pill(run.status), h("p.quiet", {}, moment(run.started)), reason(run)),
-  run.id !== success?.id && h("p.quiet.success", {},
-    success ? ["last success ", h("a", { href: href("runs", success.id) }, moment(success.started))] : "no success yet"),
-];
+function runsView(run, success, failure) {
+  const earlier = (label, other) => h("p.quiet.earlier", {}, `${label} `, h("a", { href: href("runs", other.id), title: other.error }, moment(other.started)));
+  return [
+    h("a.bare", { href: href("runs", run.id) }, pill(run.status),
+      run.failed_steps > 0 && [" ", pill("unfinished", `${counted(run.failed_steps, "step")} failed`)],
+      run.rejected > 0 && [" ", pill("unfinished", `${counted(run.rejected, "row")} rejected`)],
+      h("p.quiet", {}, moment(run.started)), reason(run)),
+    run.id !== success?.id && (success ? earlier("last success", success) : h("p.quiet.earlier", {}, "no success yet")),
+    failure && run.id !== failure.id && earlier(`last ${failure.status}`, failure),
+  ];
+}
 
 function triggerView({ timezone, next, ...trigger }, webhooks) {
   const [[kind, value]] = Object.entries(trigger);
@@ -52,8 +58,8 @@ function showSecret({ name, path, secret, secret_variable: variable }) {
 const entry = (name, state, ...remarks) => h("li", {}, h("code", {}, name), " ", state, h("p.quiet", {}, remarks));
 
 function outputsView(outputs) {
-  const entries = [...outputs.filter(({ outdated }) => outdated), ...outputs.filter(({ outdated }) => !outdated)].map(({ target, outdated, written }) =>
-    entry(target, outdated && pill("behind", "out of date"), outdated && `${outdated} · `, "written ", moment(written)));
+  const entries = [...outputs.filter(({ outdated }) => outdated), ...outputs.filter(({ outdated }) => !outdated)].map(({ target, outdated, written, is_removed: isRemoved }) =>
+    entry(target, [outdated && pill("behind", "out of date"), isRemoved && [" ", pill("removed")]], outdated && `${outdated} · `, "written ", moment(written)));
   return entries.length > 0 && [
     h("ul", { "aria-label": "Outputs" }, entries.slice(0, MOST_SHOWN)),
     entries.length > MOST_SHOWN &&
