@@ -150,6 +150,13 @@ def trace(pc: PipelineContext, task: Task) -> dict[str, Any]:
             if error.refused:
                 raise
             found, faults = error.trace, [failure.fault for failure in error.failures]
+        except ConfigError as error:
+            worded = (replace(fault, message=fault.message.removeprefix("--where: ")) for fault in error.faults)
+            raise ConfigError(list(worded)) from None
+        finally:
+            if task.where and task.trusted and pc.secrets.in_sql:  # the counts could spell the secret out
+                fault = pc.config.document.fault(None, "no rows can be followed, since the run puts a secret into SQL")
+                raise ConfigError([replace(fault, refused=True)])
     mask = pc.secrets.mask
     steps = [{"job": mask(step.job), "name": mask(step.step), "rows": step.rows} for step in found]
     described = [describe_fault(fault, task.file, mask) for fault in faults]

@@ -228,3 +228,25 @@ def test_they_are_confined(api, route):
     (api.folder.parent / "outside.csv").write_text("n\n1\n")
     for steps in ("read: ../outside.csv", "use: {value: [n: 1]}, write: ../outside.csv"):
         assert api.post(route, json={"text": f"pipeline: [{steps}]"}).status_code == 403
+
+
+def test_a_condition_cannot_spell_out_the_operators_secret(serve, project, monkeypatch):
+    monkeypatch.setenv("KEY", "sesame-1234")
+    text = """pipeline: [use: {value: [n: 1]}, derive: {key: "${secret('KEY')}"}]"""
+    project.write("p.yaml", text)
+    api, draft = serve(), {"text": text, "name": "p"}
+    assert [step["rows"] for step in api.post("trace", json=draft).json()["steps"]] == [1, 1]
+    for where in ("key like 's%'", "key like 'x%'", "cast(left(key, 2) as integer) = 1"):
+        answer = api.post("trace", json=draft | {"where": where})
+        assert answer.status_code == 403 and "puts a secret into SQL" in answer.text
+
+
+def test_a_fault_in_the_condition_names_no_option(api):
+    answer = api.post("trace", json={"text": "pipeline: [use: {value: [n: 1]}]", "where": "m = 1"})
+    assert answer.json()["faults"][0]["message"].startswith("unknown column 'm'")
+
+
+def test_a_refused_path_is_not_watched(api):
+    id = api.run("pipeline: [read: ../private.csv]").json()["id"]
+    (api.folder.parent / "private.csv").write_text("n\n1\n")
+    assert api.get(f"runs/{id}/outdated").json() == {"outdated": None}

@@ -14,6 +14,7 @@ from pipecfg.run.state import Run
 from pipecfg.state.history.listener import MAX_ENTRIES, StatsListener, StepStats, safe_brief
 from pipecfg.state.history.masking import HistoryMask
 from pipecfg.state.history.runs import History, HistoryError, RunRecord
+from pipecfg.storage.locations import Location
 
 MAX_CONFIG = 200_000  # characters
 MAX_OVERRIDES = 100
@@ -110,7 +111,7 @@ class RunRecorder:
             return details
         overrides = list(self._overrides.items())[:MAX_OVERRIDES]
         for step, record in zip(steps, details["steps"], strict=True):
-            record |= self._lineage(*self._bound[step.spec.id], mask) if step.spec.id in self._bound else {}
+            record |= self._lineage(step, mask) if step.spec.id in self._bound else {}
         return details | {
             "overrides": {mask(str(key)): mask.with_credentials(safe_brief(value)) for key, value in overrides},
             "input": self._input and mask.with_credentials(self._input),
@@ -132,31 +133,34 @@ class RunRecorder:
                     return record | {"path": path}
         return record
 
-    def _lineage(self, step: BoundStep, job: BoundStep, mask: HistoryMask) -> dict[str, object]:
-        """Return what tells later whether a step's outputs are out of date, also if it was cached or left out.
+    def _lineage(self, stats: StepStats, mask: HistoryMask) -> dict[str, object]:
+        """Return what tells later whether a step's outputs are out of date, also if it was cached.
 
         A table is its database, schema and name. What is empty or false is omitted.
         """
+        step, job = self._bound[stats.spec.id]
+        may_be_refused = stats.status in ("not run", "failed")  # then nobody may learn when its inputs change
         steps, root = list(with_nested([step])), f"{self._config.folder.resolve()}/"
         places = [place for inner in steps for place in inner.touched if place.known]
+        places = [place for place in places if place.writes or not may_be_refused]
         files = [place.path for place in places if place.is_local and not place.writes]
         files += (Path(inner.spec.sql_file[1].file) for inner in steps if inner.spec.sql_file)
         for config in (pipeline.config for inner in steps for pipeline in inner.nested):
             files += (config.folder / name for name in (*config.included, *config.modules) if Path(name).suffix)
-        if step.binding and not getattr(step.strategy.function, "__module__", "").startswith("pipecfg."):
+        if step.binding and not str(getattr(step.strategy.function, "__module__", "")).startswith("pipecfg."):
             files += map(Path, self._modules.sources)
 
         def tables(*, writes: bool) -> list[list[str]]:
             found = (place for place in places if place.kind == "database" and place.table and place.writes == writes)
             return [list(map(mask, (place.identity.removeprefix(root), *place.schema_and_name))) for place in found]
 
-        paths = dict.fromkeys(mask(os.path.realpath(file).removeprefix(root), 300) for file in files)
+        paths = dict.fromkeys(mask(Location(str(file), Path()).identity.removeprefix(root), 300) for file in files)
         fields = {
             "reads_files": list(paths)[:MAX_PLACES],
             "reads_tables": tables(writes=False)[:MAX_PLACES],
             "writes_tables": tables(writes=True)[:MAX_PLACES],
             "is_load": any(inner.is_incremental for inner in steps),
-            "in_loop": any(part.options.get(key) for part in (step, job) for key in ("foreach", "per")),
+            "in_loop": any({"foreach", "per"} & part.options.keys() for part in (step, job)),
         }
         return {name: value for name, value in fields.items() if value}
 

@@ -76,6 +76,20 @@ def test_a_load_into_postgresql_that_fails_halfway_is_finished_from_the_browser(
     report.unlink()
 
 
+def test_a_success_hides_neither_an_earlier_failure_nor_its_own_setbacks(bench):
+    bench.file.write_text("pipeline: [fail: broken]")
+    failed = bench.api.post(f"pipelines/{bench.name}/run").json()["id"]
+    checks = "{check: amount > 10, rejects: bad.csv}, {check: id > 1, on_failure: skip}"
+    bench.file.write_text(f"pipeline: [read: orders.csv, {checks}, write: gone.csv]")
+    bench.api.post(f"pipelines/{bench.name}/run")
+    (bench.api.folder / "gone.csv").unlink()
+    bench.visit("pipelines")
+    row = bench.page.get_by_role("row", name=bench.name)
+    expect(row).to_contain_text(re.compile("succeeded 1 step failed 1 row rejected.*last failed.*gone.csv +removed"))
+    expect(row.locator(".earlier a")).to_have_attribute("href", f"#/runs/{failed}")
+    expect(bench.page.get_by_text("1 of 1 needs attention")).to_be_visible()
+
+
 def test_runs_are_filtered_by_pipeline_and_status(bench):
     bench.file.write_text(SALES)
     bench.api.post(f"pipelines/{bench.name}/run")
@@ -111,6 +125,8 @@ def test_the_editor_counts_rows_and_follows_one(bench):
     bench.click("Count rows")
     expect(trace.get_by_role("row", name="filter")).to_contain_text("1 matching row went here")
     expect(counts).to_have_text(["3 rows", "2 rows", "2 rows"])
+    bench.page.set_viewport_size({"width": 390, "height": 800})
+    assert trace.get_by_role("group", name="Rows").evaluate("it => it.scrollWidth <= it.clientWidth")
     bench.set("least", "100")
     expect(trace).to_contain_text("from before your last change")
     expect(counts).to_have_text(["", "", ""])

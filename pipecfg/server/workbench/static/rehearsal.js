@@ -34,5 +34,10 @@ export function rehearsalPanel({ label, hint, action, ask, since, onCurrent }) {
 }
 
 function blockView({ heading, text, header, rows, numbers }) {
-  return header ? dataGrid(header, rows, numbers) : h(heading ? "h2" : "p", {}, heading ?? text);
+  if (!header) return h(heading ? "h2" : "p", {}, heading ?? text);
+  const step = header.indexOf("step");
+  if (step < 0 || header.at(-1)) return dataGrid(header, rows, numbers);
+  // A trace's note goes under its step, since a last column would be out of view.
+  const noted = rows.map((row) => row.with(step, [row[step], row.at(-1) && h("p.note", {}, row.at(-1))]).slice(0, -1));
+  return dataGrid(header.slice(0, -1), noted, numbers);
 }
