@@ -7,6 +7,8 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from pipecfg.server.pool import WorkerProcess
+
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 ORDERS = "id,country,amount\n1,DE,120\n2,FR,8\n3,DE,45\n"
 SALES = """\
@@ -30,6 +32,18 @@ def browser():
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+
+
+@pytest.fixture
+def lasting_workers(monkeypatch):
+    """Keeps a worker that has imported a module, since a new one for each click would take most of a test's time."""
+    await_reply = WorkerProcess._await_reply
+
+    def without_restart(worker, item):
+        reply = await_reply(worker, item)
+        return reply | {"restart": False} if reply and reply["status"] == "succeeded" else reply
+
+    monkeypatch.setattr(WorkerProcess, "_await_reply", without_restart)
 
 
 class Bench:

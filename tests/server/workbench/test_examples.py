@@ -55,7 +55,7 @@ def api(tmp_path_factory):
         source.shutdown()
 
 
-def test_every_step_of_every_example_is_shown(bench):
+def test_every_step_of_every_example_is_shown(bench, lasting_workers):
     bench.refusals, failures, clicked = [422], {}, 0
     for name in map(name_of, CONFIGS):
         bench.visit(f"pipelines/{name}")
