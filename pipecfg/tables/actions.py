@@ -133,7 +133,7 @@ class Engine(Protocol):
     def compute(self, wanted: Sequence[tuple[Plan, Sink | None]], memory: int | None) -> list[QueryResult]:
         """Compute each plan, into its sink if it has one."""
 
-    def first_to_fail(self, roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
+    def first_to_fail(self, roots: Sequence[Plan], error: Exception, memory: int | None) -> tuple[Plan | None, str]:
         """Return the operation that caused a query's error, and the error in the user's terms."""
 
     def holder(self, plan: Plan) -> Holder | None:
@@ -292,7 +292,7 @@ def execute(actions: Sequence[PendingAction], settings: EngineSettings, memory: 
             for action, result in zip(actions, outcome, strict=True):
                 _complete(action, result)
             return
-    culprit, cause = _find_culprit(actions, engine, outcome)
+    culprit, cause = _find_culprit(actions, engine, outcome, memory)
     if culprit is None and len(actions) > 1:
         for action in actions:
             execute([action], settings, memory, cache)
@@ -383,14 +383,14 @@ def _comes_before(action: PendingAction, step: StrategyContext) -> bool:
 
 
 def _find_culprit(
-    actions: Sequence[PendingAction], engine: Engine, cause: Exception
+    actions: Sequence[PendingAction], engine: Engine, cause: Exception, memory: int | None
 ) -> tuple[StrategyContext | None, Exception]:
     """Return the step that caused the failure, if it is not the one that needed the rows, and its error."""
     if isinstance(cause, SourceError):
         scans = (plan for plan in to_compute(*(action.table.plan for action in actions)) if isinstance(plan, Scan))
         return next((scan.origin for scan in scans if scan.source is cause.source), None), cause
     if isinstance(cause, pl.exceptions.PolarsError):
-        culprit, message = engine.first_to_fail([action.table.plan for action in actions], cause)
+        culprit, message = engine.first_to_fail([action.table.plan for action in actions], cause, memory)
         return culprit.origin if culprit else None, DataError(message)
     return None, cause
 

@@ -6,8 +6,6 @@ types cannot tell, such as that a `float64` column with gaps holds integers, is 
 Columns are handled without their names, since a Series' methods take a name such as `^a$` for a pattern.
 """
 
-import ctypes
-import sys
 from base64 import b64decode, b64encode
 from collections.abc import Hashable
 from copy import deepcopy
@@ -23,6 +21,7 @@ import pyarrow as pa
 from pipecfg.column import written_of
 from pipecfg.protocols import current_step
 from pipecfg.spec.scalars import as_text
+from pipecfg.tables.memory import return_freed_memory
 from pipecfg.tables.plan import Plan
 from pipecfg.tables.records import require_unique_names, series_from_values, without_categories, zone_name
 
@@ -105,7 +104,7 @@ def to_pandas(plan: Plan) -> pd.DataFrame:
             converted[name] = _column_to_pandas(column)
             continue
         plan.materialized = plan.materialized.clone().replace_column(place, column.alias(name))
-        _return_freed_memory()
+        return_freed_memory()
     _step_inputs().add(Inputs(plan.materialized.height, known))
     return pd.DataFrame(converted, copy=False)
 
@@ -129,12 +128,6 @@ def _shared_numbers(column: pl.Series) -> tuple[Any, pl.Series]:
     memory = pa.foreign_buffer(numbers.ctypes.data, numbers.nbytes, base=series)
     array = pa.Array.from_buffers(pa.from_numpy_dtype(numbers.dtype), len(numbers), [None, memory])
     return series, pl.Series("", array)
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what was freed for its own later use, but Polars and Arrow have other allocators."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 def _text_from_arrow(text: Any) -> pl.Series:

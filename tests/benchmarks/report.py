@@ -38,6 +38,11 @@ def rows(workload, subject, contestants, runs):
     for contestant in contestants:
         name, own = contestant.name, figures[contestant.name]
         row = [workload, name, f"{own.time:.3f}", f"{own.cpu:.2f}", f"{own.memory:,.0f}"]
+        if contestant.budget:
+            ratios = Run(0, 0, own.memory / contestant.budget)
+            verdicts = verdict(contestant.must, ratios), verdict(contestant.aim, ratios)
+            yield [*row, "", "", f"{ratios.memory:.2f} of the budget", *verdicts]
+            continue
         if name == subject or subject not in figures or name.endswith("-start-up"):
             yield row + [""] * 5
             continue

@@ -60,6 +60,7 @@ class Contestant:
     must: dict = field(default_factory=dict)
     aim: dict = field(default_factory=dict)
     plus_start_up: bool = False
+    budget: int = 0
 
 
 def contestants(workload, entry, options):

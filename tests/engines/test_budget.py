@@ -1,6 +1,10 @@
 """A memory budget changes where rows are held, and no answer."""
 
+import json
+import os
 import random
+import subprocess
+import sys
 import tempfile
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -150,6 +154,21 @@ def test_only_what_holds_too_much_goes_to_disk(steps, spilled, project, spills):
     assert bool(spills) == spilled
 
 
+def test_a_table_that_waits_for_its_own_totals_is_saved(project, monkeypatch):
+    saves, save = [], spilling.Disk.save
+    monkeypatch.setattr(spilling.Disk, "save", lambda *arguments: saves.append(1) or save(*arguments))
+    project.write("in.csv", "k,n\n" + "".join(f"{n % 2},{n}\n" for n in range(50_000)))
+    config = """
+        execution: {memory: 1MB}
+        pipeline:
+        - rows: [read: in.csv]
+        - totals: [use: context:rows, aggregate: {by: k, most: max(n)}]
+        - gaps: [use: context:rows, join: {table: "context:totals", on: k}, aggregate: {gap: max(most - n)}]
+    """
+    assert project.json(config) == [{"gap": 49_998}]
+    assert saves
+
+
 def test_without_a_budget_the_machine_gives_one(project, spills, monkeypatch):
     monkeypatch.setattr(budget, "machine_memory", lambda: 100)
     assert computed(project, ["sort: n"], None, pl.DataFrame({"n": range(9, 0, -1)}))[1].startswith("[(1,), (2,)")
@@ -174,3 +193,37 @@ def test_a_database_that_spills_reaches_no_other_file(tmp_path):
     (tmp_path / "other.csv").write_text("n\n1\n")
     with pytest.raises(database.DuckError, match="disabled by configuration"):
         database.within(database.Limit(0, tmp_path, 1), lambda db: db.sql(f"from '{tmp_path}/other.csv'").fetchall())
+
+
+CAP, HEIGHT, LENGTH = 590_000_000, 3_000_000, 200
+# Ends the process once its highest resident size is over the cap, as a container would.
+CAPPED = f"""
+import os, re, threading, time
+from pathlib import Path
+from pipecfg.cli import main
+
+def watch():
+    while int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024 < {CAP}:
+        time.sleep(0.01)
+    os._exit(137)
+
+threading.Thread(target=watch, daemon=True).start()
+main()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize(
+    "step", ["aggregate: {by: text, n: min(n)}", "select: n, join: {table: 'context:rows', on: n}"]
+)
+def test_more_rows_than_a_hard_cap_allows(step, project):
+    assert HEIGHT * LENGTH > CAP
+    rows = pl.LazyFrame({"n": range(HEIGHT)}).with_columns(text=pl.col("n").cast(str).str.pad_end(LENGTH, "."))
+    rows.sink_parquet(project.folder / "in.parquet", row_group_size=20_000)
+    steps = f"use: context:rows, {step}, aggregate: {{last: last(n), letters: sum(length(text))}}"
+    project.context(f"execution: {{memory: 200MB}}\npipeline:\n- rows: [read: in.parquet]\n- result: [{steps}]")
+    command = [sys.executable, "-c", CAPPED, "run", "p.yaml", "--format", "json"]
+    environment = os.environ | {"POLARS_MAX_THREADS": "2"}  # each thread has buffers of its own
+    done = subprocess.run(command, cwd=project.folder, env=environment, capture_output=True, text=True, check=True)
+    assert json.loads(done.stdout) == [{"last": HEIGHT - 1, "letters": HEIGHT * LENGTH}]

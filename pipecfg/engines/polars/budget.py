@@ -3,7 +3,6 @@
 import math
 import os
 import threading
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
@@ -31,10 +30,13 @@ from pipecfg.tables.plan import (
     Union,
     is_random,
 )
+from pipecfg.tables.source_sink import Source
 
 _MACHINE_SHARE = 0.75  # of its memory, as the budget of a run that sets none
 _ROWS_SHARE = 0.25  # of the budget, for the rows that a query holds. Their copies and its buffers take the rest
+_MARGIN = 8  # by which an estimate may be too low
 _CELL_BYTES = 4  # in a file, at the least
+_COUNTED_FILES, _COMPRESSION = 100, 20
 _LIST_ITEMS = 10
 _GROUP_BYTES = 32  # in a hash table, besides the keys and results
 _SAMPLED_GROUPS = 1_000  # when they fill the room
@@ -70,48 +72,48 @@ class Budget:
     def __init__(self, memory: int | None) -> None:
         self.size = machine_memory() * _MACHINE_SHARE if memory is None else memory
         self.room = self.size * _ROWS_SHARE
-        self._unknown_height = 0 if memory is None else math.inf  # watching would cost every such query some speed
+        # Weighing costs some speed, so only a user's own budget is held against long texts and tables of unknown size.
+        self._trusted = self.room if memory is None else self.room / _MARGIN
+        self._unknown_height = 0.0 if memory is None else math.inf
         self._scales: list[Sequence[Scale]] = []
 
     def at_risk(
-        self,
-        plans: Sequence[Plan],
-        consumers: Counter[Plan],
-        need: Mapping[Plan, RowOrder],
-        used: Mapping[Plan, set[str]],
-    ) -> set[Plan]:
-        """Return the operations that may hold too much, and can work on disk. `plans` must list parents first."""
+        self, plans: Sequence[Plan], shared: set[Plan], need: Mapping[Plan, RowOrder], used: Mapping[Plan, set[str]]
+    ) -> tuple[set[Plan], set[Plan]]:
+        """Return the operations that may hold too much and can work on disk, and the shared tables that may.
+
+        `plans` must list parents first.
+        """
+        held = {plan: sides for plan in plans if (sides := held_sides(plan, need[plan], used[plan]))}
+        if not (waiting := _waiting(plans, shared)) and not held:
+            return set(), set()
         heights: dict[Plan, float] = {}
         for plan in plans:
             heights[plan] = self._height(plan, heights)
         for plan in plans:
-            if isinstance(plan, Limit) and plan.materialized is None and plan.rows is not None:
-                top = plan.parent  # Polars keeps only the first rows of a sort
-                while isinstance(top, Select) and top.materialized is None and consumers[top] == 1:
-                    top = top.parent if all(map(is_rowwise, top.outputs.values())) else plan
-                if isinstance(top, Sort) and consumers[top] == 1:
-                    heights[top] = min(heights[top], plan.rows + plan.offset)
+            if isinstance(plan, Limit) and plan.rows is not None and (sort := _sort_before(plan, shared)) in held:
+                heights[sort] = min(heights[sort], plan.rows + plan.offset)
         sizes: dict[Plan, float] = {}
-        for plan in plans:
-            if sides := held_sides(plan, need[plan], used[plan]):
-                names = input_columns(plan, used[plan])
-                tables = [plan] if isinstance(plan, Sort) else [plan.parents[side] for side in sides]
-                found = [heights[table] * _width(table, names) for table in tables]
-                sizes[plan] = sum(found) if isinstance(plan, Query) else min(found)
-        if sum(sizes.values()) <= self.room:
-            return set()
-        return {plan for plan, size in sizes.items() if size > self.room / len(sizes) and _can_spill(plan, used[plan])}
+        for plan, sides in held.items():
+            names = input_columns(plan, used[plan])
+            tables = [plan] if isinstance(plan, Sort) else [plan.parents[side] for side in sides]
+            found = [heights[table] * _width(table, names) for table in tables]
+            sizes[plan] = sum(found) if isinstance(plan, Query) else min(found)
+        buffers = {plan: heights[plan] * _width(plan, used[plan]) for plan in waiting}
+        if sum(sizes.values()) + sum(buffers.values()) <= self._trusted:
+            return set(), set()
+        share = self._trusted / (len(sizes) + len(buffers))
+        return (
+            {plan for plan, size in sizes.items() if size > share and _can_spill(plan, used[plan])},
+            {plan for plan, size in buffers.items() if size > share and all(map(can_sort, plan.columns.values()))},
+        )
 
     def _height(self, plan: Plan, heights: Mapping[Plan, float]) -> float:
         """Return about how many rows the plan has, or more. Long values count as further rows."""
-        cells = _CELL_BYTES * max(len(plan.columns), 1)
         if plan.materialized is not None:
             return max(plan.materialized.height, plan.materialized.estimated_size() / _width(plan, plan.columns))
         if isinstance(plan, Scan):
-            size = plan.source.size or sum(file.size for file in (plan.source.made_of or [()])[0])
-            if size * 10_000 < self.room and size:  # too small to be worth a count, however well it is compressed
-                return size
-            return max(plan.source.stated_height() or 0, size / cells) or self._unknown_height
+            return _source_height(plan.source, self._trusted) or self._unknown_height
         found = [heights.get(parent, 0) for parent in plan.parents]
         match plan:
             case Aggregate() if not plan.keys:
@@ -134,6 +136,11 @@ class Budget:
             for side, rows in enumerate(parents)
         ]
 
+    def watch_all(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        """As `watch`, for rows that are all held."""
+        self._scales.append([scale := Scale(self.room)])
+        return self._weighed(frame, scale)
+
     def _weighed(self, frame: pl.LazyFrame, scale: "Scale") -> pl.LazyFrame:
         def weigh(rows: pl.DataFrame) -> pl.DataFrame:
             scale.add(rows)
@@ -149,7 +156,7 @@ class Budget:
 class Scale:
     """Adds up what an operation would hold of the rows that pass: all of them, or one for each group."""
 
-    def __init__(self, room: float, plan: Plan, used: Collection[str]) -> None:
+    def __init__(self, room: float, plan: Plan | None = None, used: Collection[str] = ()) -> None:
         self.bytes = self._height = self._size = 0
         self._lock, self._groups = threading.Lock(), set[int]()
         self._keys: Sequence[str] = ()
@@ -198,6 +205,38 @@ def _values(plan: Plan, used: Collection[str]) -> list[Expression]:
     if isinstance(plan, Select | Aggregate):
         return [value for name, value in plan.outputs.items() if name in used]
     return [plan.condition] if isinstance(plan, Filter) else []
+
+
+def _source_height(source: Source, room: float) -> float:
+    files = (source.made_of or [()])[0]
+    size = source.size or sum(file.size for file in files)
+    cells = size / max(len(source.columns), 1) / _CELL_BYTES
+    if source.is_columnar and (len(files) > _COUNTED_FILES or 0 < size < room / 10_000):  # counting would take long
+        return cells * _COMPRESSION
+    return max(source.stated_height() or 0, cells)
+
+
+def _waiting(plans: Sequence[Plan], shared: set[Plan]) -> set[Plan]:
+    """Return the shared tables that reach an operation by two ways. Polars holds their rows for the later one."""
+    above: dict[Plan, set[Plan]] = {}
+    found = set[Plan]()
+    for plan in plans if shared else ():
+        parents = [above[parent] for parent in plan.parents] if plan.materialized is None else []
+        above[plan] = parents[0] if parents else set()
+        for other in parents[1:]:
+            found |= above[plan] & other
+            above[plan] = above[plan] | other
+        if plan in shared and plan.materialized is None:
+            above[plan] = above[plan] | {plan}
+    return found
+
+
+def _sort_before(limit: Limit, shared: set[Plan]) -> Plan:
+    """Return the sort of which Polars keeps only the first rows, or else the limit itself."""
+    plan = limit.parent
+    while isinstance(plan, Select) and plan not in shared and all(map(is_rowwise, plan.outputs.values())):
+        plan = plan.parent
+    return plan if isinstance(plan, Sort) and plan not in shared else limit
 
 
 def _can_spill(plan: Plan, used: set[str]) -> bool:

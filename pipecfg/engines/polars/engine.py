@@ -3,9 +3,11 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 import polars as pl
 
@@ -33,39 +35,43 @@ from pipecfg.tables.plan import (
     is_random,
     to_compute,
 )
-from pipecfg.tables.source_sink import SchemaChanged, SourceError
+from pipecfg.tables.source_sink import SchemaChanged, Sink, SourceError
 
 # Polars plans a shared frame once for each way that leads to it, and recurses down a chain. Past this many
 # operations, counted that way, a frame is computed on its own.
 MAX_WEIGHT = 1_000
 LONG_CHAIN, FEW_ROWS = 20, 100_000
 
+Result = TypeVar("Result")
+
 
 def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
     """Compute each plan, into its sink if it has one."""
-    return compute_as_needed(targets, lambda needed: _within_budget(needed, memory))
+    sinks = [sink for _, sink in targets]
+    return compute_as_needed(targets, lambda needed: _within_budget(partial(_run_query, needed), memory, sinks))
 
 
 def holder(plan: Plan) -> None:
     """Results are held in this process."""
 
 
-def _within_budget(targets: Targets, memory: int | None) -> list[QueryResult]:
-    """Run the query in memory. If it comes to hold too much, run it again on disk."""
+def _within_budget(
+    run: Callable[[Budget, Disk | None], Result], memory: int | None, sinks: Iterable[Sink | None] = ()
+) -> Result:
+    """Run a query in memory. If it comes to hold too much, run it again on disk."""
     with suppress(OverBudget):
-        return _run_query(targets, Budget(memory))
-    for _, sink in targets:
-        if sink:
-            sink.discard()
+        return run(Budget(memory), None)
+    for sink in filter(None, sinks):
+        sink.discard()
     disk = Disk(budget := Budget(memory))
     try:
-        return _run_query(targets, budget, disk)
+        return run(budget, disk)
     finally:
         disk.remove()
 
 
 @running_query()
-def _run_query(targets: Targets, budget: Budget, disk: Disk | None = None) -> list[QueryResult]:
+def _run_query(targets: Targets, budget: Budget, disk: Disk | None) -> list[QueryResult]:
     heights: list[list[int]] = [[] for _ in targets]
     try:
         frames = _lazy_frames([plan for plan, _ in targets], budget, disk)
@@ -96,14 +102,17 @@ def _count_rows(frame: pl.LazyFrame, heights: list[int]) -> pl.LazyFrame:
     return frame.map_batches(count, streamable=True, validate_output_schema=False)
 
 
-def _lazy_frames(roots: Sequence[Plan], budget: Budget | None = None, disk: Disk | None = None) -> list[pl.LazyFrame]:
+def _lazy_frames(roots: Sequence[Plan], budget: Budget, disk: Disk | None) -> list[pl.LazyFrame]:
     """Return a lazy frame for each root. A plan that several of them share is computed once."""
     plans = to_compute(*roots)
     consumers = Counter([*roots, *(parent for plan in plans if plan.materialized is None for parent in plan.parents)])
     need, used = required_order(plans, roots, consumers), used_columns(plans, roots)
     if disk:  # which numbers the rows by itself
         need = {plan: RowOrder.SORTED if order else order for plan, order in need.items()}
-    at_risk = budget.at_risk(plans, consumers, need, used) if budget else set()
+    shared = {
+        plan for plan in plans if consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar)
+    }
+    at_risk, waiting = budget.at_risk(plans, shared, need, used)
     # A range join computes its tables beforehand. What the rest shares with them must not come out differently there.
     beforehand = to_compute(*(plan for plan in plans if isinstance(plan, RangeJoin)))
     held = {plan for plan in beforehand if isinstance(plan, Aggregate) or is_random(plan)}  # a sum's last digits vary
@@ -120,20 +129,19 @@ def _lazy_frames(roots: Sequence[Plan], budget: Budget | None = None, disk: Disk
         if disk and plan in at_risk:
             result = PolarsFrame(disk.compute(plan, need[plan], used[plan], [parent.frame for parent in parents]))
         else:
-            if budget and plan in at_risk:
+            if plan in at_risk:
                 parents = budget.watch(plan, need[plan], used[plan], parents)
             result = _operation(plan, need[plan], used, parents)
         frame, order_columns, size, has_statistics = result
         if deadline.get() < math.inf and isinstance(plan, Scan | Join | Explode):
             frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
-        is_shared = consumers[plan] > 1 and not (isinstance(plan, Scan) and plan.source.is_columnar)
-        if disk and (is_shared or weights[plan] > MAX_WEIGHT or plan in held):
+        if disk and (plan in shared or weights[plan] > MAX_WEIGHT or plan in held):
             frame, weights[plan] = padded(disk.save([numbered(frame, plan, used[plan])]).rows(), plan), 1
         elif weights[plan] > MAX_WEIGHT or plan in held:
             frame, weights[plan] = frame.collect().lazy(), 1
-        elif is_shared:
-            frame = _cache(frame)
+        elif plan in shared:
+            frame = _cache(budget.watch_all(frame) if plan in waiting else frame)
         rows[plan] = PolarsFrame(frame, order_columns, size, has_statistics)
     return [rows[root].frame for root in roots]
 
@@ -193,7 +201,7 @@ def _cache(frame: pl.LazyFrame) -> pl.LazyFrame:
 
 
 @running_query(verify=False)
-def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
+def first_to_fail(roots: Sequence[Plan], error: Exception, memory: int | None = None) -> tuple[Plan | None, str]:
     """Compute each operation of a failed query in turn. Return the first that fails, and the reason."""
     for position, plan in enumerate(to_compute(*as_needed(roots)), 1):
         if plan.materialized is not None or not isinstance(plan, Scan | Select | Filter | Aggregate | Query):
@@ -203,13 +211,22 @@ def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None,
             names = [name for name, expression in plan.outputs.items() if not isinstance(expression, Column)]
         if names or isinstance(plan, Filter):
             try:
-                (frame,) = _lazy_frames([Select(plan, plan.kept(names))] if names else [plan])
-                counts = (column(name).null_count().name.prefix("_") for name in names)
-                rows = frame.select(pl.len(), *counts).collect().item(0, 0)
+                rows = _within_budget(partial(_count_values, plan, names), memory)
                 if position > LONG_CHAIN and rows < FEW_ROWS:  # or each would compute all before it once more
-                    plan.materialized = _lazy_frames([plan])[0].collect()
+                    plan.materialized = _within_budget(partial(_collect, plan), memory)
             except pl.exceptions.PolarsError as cause:
                 return plan, explain(cause)
             except (SchemaChanged, SourceError):
                 continue  # about a column that the query did not use
     return None, explain(error)
+
+
+def _count_values(plan: Plan, names: Sequence[str], budget: Budget, disk: Disk | None) -> int:
+    """Compute these columns, and return the number of rows."""
+    (frame,) = _lazy_frames([Select(plan, plan.kept(names))] if names else [plan], budget, disk)
+    counts = (column(name).null_count().name.prefix("_") for name in names)
+    return int(frame.select(pl.len(), *counts).collect().item(0, 0))
+
+
+def _collect(plan: Plan, budget: Budget, disk: Disk | None) -> pl.DataFrame:
+    return _lazy_frames([plan], budget, disk)[0].collect()

@@ -34,6 +34,7 @@ from pipecfg.expressions.tree import (
 )
 from pipecfg.protocols import raise_if_late, stop_requests
 from pipecfg.storage.files import Spool, batch_rows, scan_spooled
+from pipecfg.tables.memory import return_freed_memory
 from pipecfg.tables.plan import Aggregate, Distinct, Filter, Join, Order, Plan, Query, Select, Sort
 
 ROW, RIGHT_ROW, _PART = "__pipecfg_spilled_row", "__pipecfg_spilled_right_row", "__pipecfg_spilled_part"
@@ -41,13 +42,16 @@ _NUMBER = Column(pl.UInt32(), ROW)
 _MIN_PART_BYTES = 8_000_000
 _PART_SHARE, _DUCKDB_SHARE = 0.05, 0.4  # of the budget
 _BATCH_BYTES = 4_000_000
+_MERGED_ROWS = 300_000  # that each thread of DuckDB's sort holds, with their copies
+_TRIM_EVERY = 8  # files
 
 
 class Saved:
     """Rows in Arrow files. Each is small, since Polars maps a whole file into memory to read it."""
 
     def __init__(self, folder: Path, schema: pl.Schema) -> None:
-        self.height = self.size = 0
+        self.height = self.size = self._waiting_size = 0
+        self._waiting: list[pl.DataFrame] = []
         self._folder, self._schema, self._starts = folder, schema, list[int]()
         self._requests = stop_requests.get()
         folder.mkdir()
@@ -55,10 +59,22 @@ class Saved:
     def add(self, rows: pl.DataFrame) -> None:
         if any(request.is_set() for request in self._requests):
             raise CancelledError
-        if rows.height:
-            rows.write_ipc(self._folder / str(len(self._starts)))
+        self._waiting.append(rows)
+        self._waiting_size += size_of(rows)
+        if self._waiting_size >= _BATCH_BYTES:
+            self.flush()
+
+    def flush(self) -> "Saved":
+        """Write the rows that `add` has gathered."""
+        rows = pl.concat(self._waiting, rechunk=False) if self._waiting else pl.DataFrame()
+        for part in rows.iter_slices(rows.height // max(self._waiting_size // _BATCH_BYTES, 1) + 1):
+            part.write_ipc(self._folder / str(len(self._starts)))
+            if len(self._starts) % _TRIM_EVERY == 0:
+                return_freed_memory()
             self._starts.append(self.height)
-            self.height, self.size = self.height + rows.height, self.size + size_of(rows)
+            self.height += part.height
+        self.size, self._waiting, self._waiting_size = self.size + self._waiting_size, [], 0
+        return self
 
     def rows(self, start: int = 0, height: int | None = None) -> pl.LazyFrame:
         end = self.height if height is None else min(start + height, self.height)
@@ -126,7 +142,7 @@ class Disk:
     def save(self, frames: Iterable[pl.LazyFrame], scale: Scale | None = None) -> Saved:
         """Compute the frames, one after the other. There must be one at least."""
         first = next(frames := iter(frames))
-        saved = self._new(schema := first.collect_schema())
+        saved = self._new(first.collect_schema())
 
         def add(rows: pl.DataFrame) -> None:
             saved.add(rows)
@@ -135,8 +151,8 @@ class Disk:
 
         for frame in chain([first], frames):
             raise_if_late()
-            frame.sink_batches(add, chunk_size=2 * batch_rows(len(schema)), engine="streaming")
-        return saved
+            frame.sink_batches(add, engine="streaming")
+        return saved.flush()
 
     def _new(self, schema: pl.Schema) -> Saved:
         return Saved(self._spool.folder / str(next(self._names)), schema)
@@ -148,7 +164,7 @@ class Disk:
             saved = self._new(schema)
             for rows in read(connection):
                 saved.add(rows)
-            return saved
+            return saved.flush()
 
         return database.within(database.Limit(self._memory, self._spool.folder, threads), work, zone)
 
@@ -156,7 +172,8 @@ class Disk:
         """Sort the table, or else these `rows` of it."""
         rows = table.rows() if rows is None else rows
         read = partial(sorting.sort, rows=rows, keys=keys, batch=table.batch)
-        return self._from_duckdb(rows.collect_schema(), read, pl.thread_pool_size())
+        room = int(self._memory * table.height / max(table.size, 1) / _MERGED_ROWS)
+        return self._from_duckdb(rows.collect_schema(), read, max(min(pl.thread_pool_size(), room), 1))
 
     def _count(self, *tables: Saved) -> int:
         """Return how many parts the tables need."""

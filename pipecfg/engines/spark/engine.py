@@ -56,10 +56,10 @@ def compute(targets: Targets, memory: int | None = None) -> list[QueryResult]:
         current_step.reset(token)
 
 
-def first_to_fail(roots: Sequence[Plan], error: Exception) -> tuple[Plan | None, str]:
+def first_to_fail(roots: Sequence[Plan], error: Exception, memory: int | None = None) -> tuple[Plan | None, str]:
     if isinstance(error, WorkerError):
         return error.culprit, error.args[0]
-    return local.first_to_fail(roots if _fits_on_driver(to_compute(*roots)) else [], error)
+    return local.first_to_fail(roots if _fits_on_driver(to_compute(*roots)) else [], error, memory)
 
 
 def holder(plan: Plan) -> Holder | None:

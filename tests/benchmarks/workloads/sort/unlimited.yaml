@@ -1,4 +1,0 @@
-pipeline:
-  - read: data/lineitem.csv
-  - sort: [l_shipdate, l_partkey]
-  - write: out/sorted.parquet
