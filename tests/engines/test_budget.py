@@ -155,8 +155,8 @@ def test_only_what_holds_too_much_goes_to_disk(steps, spilled, project, spills):
 
 
 def test_a_table_that_waits_for_its_own_totals_is_saved(project, monkeypatch):
-    saves, save = [], spilling.Disk.save
-    monkeypatch.setattr(spilling.Disk, "save", lambda *arguments: saves.append(1) or save(*arguments))
+    saves, save = [], spilling.Disk.numbered
+    monkeypatch.setattr(spilling.Disk, "numbered", lambda *arguments: saves.append(1) or save(*arguments))
     project.write("in.csv", "k,n\n" + "".join(f"{n % 2},{n}\n" for n in range(50_000)))
     config = """
         execution: {memory: 1MB}

@@ -16,7 +16,7 @@ from pipecfg.engines.evaluation import Targets, as_needed, compute_as_needed
 from pipecfg.engines.polars.budget import Budget, OverBudget
 from pipecfg.engines.polars.expressions.base import column, explain
 from pipecfg.engines.polars.operations import PolarsFrame, RowOrder, query, range_join, required_order, translate
-from pipecfg.engines.polars.spilling import Disk, numbered, padded
+from pipecfg.engines.polars.spilling import Disk, padded
 from pipecfg.expressions.tree import Column
 from pipecfg.formats.scans import running_query
 from pipecfg.protocols import TimedOut, deadline, stop_requests
@@ -137,7 +137,7 @@ def _lazy_frames(roots: Sequence[Plan], budget: Budget, disk: Disk | None) -> li
             frame = _with_deadline(deadline.get(), frame)
         weights[plan] = 1 + sum(weights[parent] for parent in plan.parents if not isinstance(plan, Query | RangeJoin))
         if disk and (plan in shared or weights[plan] > MAX_WEIGHT or plan in held):
-            frame, weights[plan] = padded(disk.save([numbered(frame, plan, used[plan])]).rows(), plan), 1
+            frame, weights[plan] = padded(disk.numbered(frame, plan, used[plan]).rows(), plan), 1
         elif weights[plan] > MAX_WEIGHT or plan in held:
             frame, weights[plan] = frame.collect().lazy(), 1
         elif plan in shared:

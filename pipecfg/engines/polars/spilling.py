@@ -109,7 +109,7 @@ class Disk:
         names, frames, saved = input_columns(plan, used), list(frames), dict[int, Saved]()
 
         def save(side: int, scale: Scale | None = None) -> None:
-            saved[side] = self.save([numbered(frames[side], plan.parents[side], names, (ROW, RIGHT_ROW)[side])], scale)
+            saved[side] = self.numbered(frames[side], plan.parents[side], names, (ROW, RIGHT_ROW)[side], scale)
             frames[side] = padded(saved[side].rows(), plan.parents[side])
 
         for side in reversed(held_sides(plan, need, used)):
@@ -139,19 +139,31 @@ class Disk:
             table.remove()
         return padded(result.rows(), plan)
 
-    def save(self, frames: Iterable[pl.LazyFrame], scale: Scale | None = None) -> Saved:
-        """Compute the frames, one after the other. There must be one at least."""
-        first = next(frames := iter(frames))
-        saved = self._new(first.collect_schema())
+    def numbered(
+        self, frame: pl.LazyFrame, plan: Plan, names: Collection[str], row: str = ROW, scale: Scale | None = None
+    ) -> Saved:
+        """Save these columns with the rows' numbers. Numbering within the query would let far more rows queue up."""
+        columns = [column(name) for name in plan.columns if name in names]
+        frame = frame.select(columns) if columns else frame.with_row_index(_PART).select(_PART)  # for its height
+        saved, height = self._new(frame.with_row_index(row).collect_schema()), 0
 
         def add(rows: pl.DataFrame) -> None:
-            saved.add(rows)
+            nonlocal height
+            saved.add(rows.with_row_index(row, height))
+            height += rows.height
             if scale:
                 scale.add(rows)
 
+        frame.sink_batches(add, engine="streaming")
+        return saved.flush()
+
+    def save(self, frames: Iterable[pl.LazyFrame]) -> Saved:
+        """Compute the frames, one after the other. There must be one at least."""
+        first = next(frames := iter(frames))
+        saved = self._new(first.collect_schema())
         for frame in chain([first], frames):
             raise_if_late()
-            frame.sink_batches(add, engine="streaming")
+            frame.sink_batches(saved.add, engine="streaming")
         return saved.flush()
 
     def _new(self, schema: pl.Schema) -> Saved:
@@ -259,11 +271,6 @@ class Disk:
             return map(typed, database.batches(result, batch_rows(len(plan.columns))))
 
         return self._from_duckdb(pl.Schema(plan.columns), read, 1, plan.zone).rows()
-
-
-def numbered(frame: pl.LazyFrame, plan: Plan, names: Collection[str], row: str = ROW) -> pl.LazyFrame:
-    """Return these columns with the rows' numbers, which also keep the height where there are no columns."""
-    return frame.with_row_index(row).select(row, *(column(name) for name in plan.columns if name in names))
 
 
 def padded(rows: pl.LazyFrame, plan: Plan) -> pl.LazyFrame:
