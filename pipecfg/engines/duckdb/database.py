@@ -82,6 +82,7 @@ def _database(zone: str, settings: Mapping[str, Any]) -> "DuckDBPyConnection":
 
     database = duckdb.connect(config={**_SETTINGS, **settings})
     database.execute(f"set global timezone = {quote_text(zone)}")
+    database.execute("set enable_progress_bar = false")  # which it would print in a notebook or at a prompt
     for sign in ("/", "%", "mod"):  # the setting for division by zero leaves out floats
         database.execute(f'create macro "{sign}"(a, b) as system.main."{sign}"(a, if(b = 0, null, b))')
     database.execute("set lock_configuration = true")
