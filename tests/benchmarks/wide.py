@@ -8,9 +8,10 @@ import argparse
 import gc
 import os
 import time
-from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
+from contextlib import ExitStack, chdir, contextmanager, redirect_stderr
 from datetime import date
 from fnmatch import fnmatch
+from functools import cache
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
 from uuid import uuid4
@@ -35,6 +36,7 @@ MODES = {
 FILE_MODES = {"csv": ("append", "upsert", "history"), "jsonl": ("append", "upsert"), "parquet": ("upsert", "history")}
 
 
+@cache
 def table(width, version=0):
     """Return integers, floats, text and dates. Each version changes every other row."""
     kinds = [int, lambda n: n + 0.5, lambda n: "ab"[n % 2] + chr(97 + n % 26), lambda n: date.fromordinal(738_000 + n)]
@@ -161,7 +163,7 @@ def run(pipeline, rows):
     gc.collect()
     gc.freeze()  # or a search for garbage, through every library, would fall into one case and not the next
     start = time.process_time()
-    with PipelineContext(text) as pc, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+    with PipelineContext(text) as pc, open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
         for function in as_arrow, as_xml, in_pandas:
             pc.register(function)
         pc.execute(rows)
@@ -191,7 +193,7 @@ def scratch_databases():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=["*"], help="names or globs, such as 'delta *'")
-    parser.add_argument("--columns", type=int, default=2000, help="of the wider table")
+    parser.add_argument("--columns", type=int, default=1500, help="of the wider table")
     options = parser.parse_args()
     gc.set_threshold(200_000)  # as the command does
     with scratch_databases() as databases:
