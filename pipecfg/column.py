@@ -68,10 +68,10 @@ def deduplicate_names(names: Sequence[str], start: int = 1) -> list[str]:
     >>> deduplicate_names(["id", "id", "id_2"], start=2)
     ['id', 'id_3', 'id_2']
     """
-    unique: dict[str, None] = {}
+    unique, taken = dict[str, None](), set(names)
     for name in names:
         new, number = name, start
-        while new in unique or (new != name and new in names):
+        while new in unique or (new != name and new in taken):
             new, number = f"{name}_{number}", number + 1
         unique[new] = None
     return list(unique)

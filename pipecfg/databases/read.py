@@ -180,16 +180,19 @@ class _FetchedBatch:
             for name, values in zip(names, columns, strict=True)
         ]
         self.dtypes = [dtype for _, dtype in typed]
-        self.rows = pl.LazyFrame({str(index): values for index, (values, _) in enumerate(typed)})
+        self.hold(pl.DataFrame({str(index): values for index, (values, _) in enumerate(typed)}))
+
+    def hold(self, rows: pl.DataFrame) -> None:
+        self.rows, self._held = rows.lazy(), rows.get_columns()  # a query for each column is slow in a wide table
 
     def spill(self, path: Path) -> None:
         """Move the rows from memory to a file."""
         self.rows.collect().write_ipc(path)
-        self.rows = pl.scan_ipc(path, glob=False)
+        self.rows, self._held = pl.scan_ipc(path, glob=False), []
 
     def cast_column(self, index: int, dtype: pl.DataType) -> pl.Series | None:
         """Return a column as `dtype`, or None if that would change a value."""
-        values = self.rows.select(str(index)).collect().to_series()
+        values = self._held[index] if self._held else self.rows.select(str(index)).collect().to_series()
         if dtype == TEXT and (values.dtype.is_float() or values.dtype == pl.Duration):
             # spelled as in a batch that mixes them with text
             return _text_series(values.name, values.to_list())
@@ -217,7 +220,7 @@ class _QueryResult(Source):
         dtypes = list(self.columns.values())
         for number, batch in enumerate(self._batches):
             if batch.rows.collect_schema().dtypes() != dtypes:
-                batch.rows = pl.DataFrame([batch.cast_column(*column) for column in enumerate(dtypes)]).lazy()
+                batch.hold(pl.DataFrame([batch.cast_column(*column) for column in enumerate(dtypes)]))
                 if self._spool:
                     batch.spill(self._spool.folder / f"{number}-typed.arrow")
 

@@ -241,9 +241,10 @@ class DatabaseTable(TargetTable):
             return
         sources = names_in_table(list(own), list(declared))
         kept = [name for name, old in declared.items() if name in sources or old.has_default or old.generated]
-        unchanged = [name for name in kept if name not in sources or self._suits(declared[name], rows, sources[name])]
-        changed = {name: own[source] for name, source in sources.items() if name not in unchanged}
-        dropped = [f"'{name}'" for name in declared if name not in kept]
+        unsuited = self._unsuited(rows, {name: sources[name] for name in kept if name in sources})
+        unchanged = [name for name in kept if name not in unsuited]
+        changed = {name: own[source] for name, source in sources.items() if name in unsuited or name not in declared}
+        dropped = [f"'{name}'" for name in declared if name not in sources and name not in kept]
         if not ((changed or dropped) and self._database.commits_definitions):
             self._database.delete_rows(self._table)
         if dropped:
@@ -254,26 +255,39 @@ class DatabaseTable(TargetTable):
             self._database.alter_columns(self._quoted, types, unchanged)
             self._note_untyped(changed)
 
-    def _suits(self, column: ColumnType, rows: pl.LazyFrame, name: str) -> bool:
-        """Return whether a column is of the same kind as the new values, and holds them all."""
-        dtype = rows.collect_schema()[name]
-        if column.generated or is_untyped(dtype):  # the planner refuses the former
-            return True
-        if column.untyped:  # the planner gives it a type, but only after the rows have been deleted
-            return not self._database.commits_definitions
-        new, old = canonical_type(dtype), column.dtype and canonical_type(column.dtype)
-        if old is None:  # `numeric`, an array, or in SQLite no type at all
-            same_kind = new == TEXT or (isinstance(new, pl.List | pl.Array) if column.item else new.is_numeric())
-        else:
-            same_kind = (
-                old in (new, *WIDER_TYPES.get(new, ()))
-                or (old.is_numeric() and new.is_numeric())
-                or (new.is_nested() and column.is_json)
-                or (new, column.name) in ((BOOLEAN, "tinyint(1)"), (pl.Time, "time(6)"))  # as MySQL has them
-                or (new == TEXT and (old.is_temporal() or old.is_decimal()))
-            )
-        has_values = only(rows, [name]).select(pl.first().count().alias("count")).collect().item()
-        return (same_kind or not has_values) and self._holds(column, rows, name)
+    def _unsuited(self, rows: pl.LazyFrame, sources: Mapping[str, str]) -> set[str]:
+        """Return those of these columns that are not of the same kind as their new values, or do not hold them all."""
+        own, declared = rows.collect_schema(), self._declared
+        # The planner refuses a generated column, and gives an untyped one a type, but only once the rows are deleted.
+        typed = [name for name, source in sources.items() if not (declared[name].generated or is_untyped(own[source]))]
+        found = {name for name in typed if declared[name].untyped and self._database.commits_definitions}
+        names = [name for name in typed if not declared[name].untyped]
+        for batch in column_batches(only(rows, [sources[name] for name in names])) if names else ():
+            for name, values in zip(names, batch, strict=True):
+                if name not in found and not _suits(name, declared[name], values):
+                    found.add(name)
+        return found
+
+
+def _suits(name: str, column: ColumnType, values: pl.Series) -> bool:
+    new, old = canonical_type(values.dtype), column.dtype and canonical_type(column.dtype)
+    if old is None:  # `numeric`, an array, or in SQLite no type at all
+        same_kind = new == TEXT or (isinstance(new, pl.List | pl.Array) if column.item else new.is_numeric())
+    else:
+        same_kind = (
+            old in (new, *WIDER_TYPES.get(new, ()))
+            or (old.is_numeric() and new.is_numeric())
+            or (new.is_nested() and column.is_json)
+            or (new, column.name) in ((BOOLEAN, "tinyint(1)"), (pl.Time, "time(6)"))  # as MySQL has them
+            or (new == TEXT and (old.is_temporal() or old.is_decimal()))
+        )
+    if not same_kind and values.count():
+        return False
+    try:
+        _cast(name, column, values)
+    except DataError:
+        return False
+    return True
 
 
 def _cast(name: str, column: ColumnType, values: pl.Series) -> pl.Series:
@@ -288,8 +302,8 @@ def _cast(name: str, column: ColumnType, values: pl.Series) -> pl.Series:
 
 def names_in_table(own: Sequence[str], old: Sequence[str]) -> dict[str, str]:
     """Return each of the rows' columns by the name that it will have in the table."""
-    spelled = {name: name for name in own}
-    for name in own:
+    spelled, known = {name: name for name in own}, set(old)
+    for name in (name for name in own if name not in known):
         with suppress(UsageError):
             if (found := find_column(name, old)) not in spelled.values():
                 spelled[name] = found

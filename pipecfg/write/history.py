@@ -133,7 +133,8 @@ def _old_versions(
         names = [name for name, column in has.items() if name in needed or not column.has_default]
     selection = Selection(keys.clear(), others=True) if options.delete_missing else Selection(keys.unique())
     old = target.old_rows(names, selection) if names else pl.DataFrame()
-    lacking = (pl.repeat(None, old.height, eager=True).alias(name) for name in needed if name not in old.columns)
+    found = set(old.columns)
+    lacking = (pl.repeat(None, old.height, eager=True).alias(name) for name in needed if name not in found)
     return pl.DataFrame([*old, *lacking])
 
 

@@ -150,8 +150,10 @@ class _Copy(DatabaseTable):
         others = super()._sql_types({name: dtype for name, dtype in columns.items() if name not in declared})
         return {name: declared.get(name) or others[name] for name in columns}
 
-    def _suits(self, column: ColumnType, rows: pl.LazyFrame, name: str) -> bool:
-        return name not in self._retyped and (name in self.sql_types or super()._suits(column, rows, name))
+    def _unsuited(self, rows: pl.LazyFrame, sources: Mapping[str, str]) -> set[str]:
+        retyped = {name for name, own in sources.items() if own in self._retyped}
+        tested = {name: own for name, own in sources.items() if name not in retyped and own not in self.sql_types}
+        return retyped | super()._unsuited(rows, tested)
 
     def retype(self, names: Collection[str]) -> None:
         """Have `clear_for` give these columns the source's types, even if their own would hold the values."""
