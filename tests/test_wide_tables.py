@@ -105,3 +105,12 @@ def test_one_of_many_totals_that_nothing_uses_cannot_fail(project, step, over):
     totals = {f"c{n}": f"count(n){over} + {n}" for n in range(WIDE)} | {"overflows": f"sum(n){over}"}
     steps = [{"use": {"value": [{"n": 2**63 - 1}] * 2}}, {step: totals}, {"select": "c1"}, {"limit": 1}]
     assert project.json(json.dumps({"pipeline": steps})) == [{"c1": 3}]
+
+
+def test_the_fields_of_wide_records_are_null_where_the_record_is(project):
+    record = {"*": 1, "^a$": [2], "blank": None, "inner": {"a": 3}, **{f"c{n}": n for n in range(WIDTH)}}
+    rows = [{"one": record, "other": None}, {"one": None, "other": record}]
+    project.write("in.json", json.dumps(rows))
+    assert project.json("- read: in.json\n- unnest: [one, other]") == [
+        {f"{name}.{field}": own and own[field] for name, own in entry.items() for field in record} for entry in rows
+    ]

@@ -41,8 +41,11 @@ FUNCTIONS = {
 # These mention each argument once, so it needs no temporary column.
 _SINGLE_USE = {"=", "<>", "<", "<=", ">", ">=", "is_null", "in", "+", "-", "*", "negate", "||", "year", "field"}
 _MAX_BRANCHES = 24  # of a CASE in one query: each may add a stage of columns, which takes quadratic time to plan
+_MANY_FIELDS = 100
 _CAN_OVERFLOW = {"+", "-", "*", "//", "negate", "abs", "round", "trunc"}
 _FALLIBLE = {"%", "strptime", "make_date", "make_timestamp", "add_months", "to_timestamp", "read_text", "require"}
+
+Outputs = Mapping[str, Expression]
 
 
 def can_fail(node: Expression) -> bool:
@@ -274,12 +277,31 @@ def _last_that_can_fail(arguments: Sequence[Expression]) -> int:
 
 def select(frame: pl.LazyFrame, columns: Mapping[str, Expression]) -> pl.LazyFrame:
     """Return exactly these columns, for the same rows in the same order."""
+    frame, columns = _with_fields(frame, columns)
     compiler = ExpressionCompiler(TempColumns("row"))
     values = [compiler.compile(expression).alias(name) for name, expression in columns.items()]
     if all(isinstance(expression, Column) for expression in columns.values()):
         return frame.select(values)  # through which Polars still knows a file's statistics, and can reorder joins
     # with_columns stretches a constant over the rows, where select would give one row.
     return compiler.temp_columns.add_to(frame).with_columns(values).select(map(column, columns))
+
+
+def _with_fields(frame: pl.LazyFrame, columns: Outputs) -> tuple[pl.LazyFrame, Outputs]:
+    """Unnest the records if many of their fields are wanted. For Polars, each field costs as much as all of them."""
+    calls = {name: node for name, node in columns.items() if type(node) is Call and node.function == "field"}
+    if len(calls) < _MANY_FIELDS:
+        return frame, columns
+    found, unnested = dict(columns), dict[str, dict[object, str]]()
+    for name, node in calls.items():
+        record, field = node.arguments
+        if isinstance(record, Column) and isinstance(record.type, pl.Struct) and isinstance(field, Literal):
+            if record.name not in unnested:
+                own = f"__pipecfg_record_{len(unnested)}"
+                unnested[record.name] = {part.name: f"{own}_{place}" for place, part in enumerate(record.type.fields)}
+                renamed = column(record.name).struct.rename_fields(list(unnested[record.name].values()))
+                frame = frame.with_columns(renamed.alias(own)).unnest(own)
+            found[name] = Column(node.type, unnested[record.name][field.value])
+    return frame, found
 
 
 def filter_rows(frame: pl.LazyFrame, condition: Expression) -> pl.LazyFrame:
