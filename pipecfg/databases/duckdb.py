@@ -190,6 +190,10 @@ class DuckDb(TaggedTables):
             differs = {name: _differs(target.c[name], rows.c[name], types[name]) for name in names}
             found = self.run(sa.select(*map(sa.func.bool_or, differs.values())).where(condition)).one()
             names = list(compress(names, found))
+            for old, new in ((target.c[name], rows.c[name]) for name in names if types[name].dtype == pl.Duration):
+                # DuckDB skips a value that equals the old one, as 30 days do a month, so the old one is changed first.
+                changed = {old: old + sa.literal_column("interval 1 microsecond")}
+                self.run(sa.update(target).values(changed).where(condition, old == new, differs[old.name]))
             if is_referred_to:
                 condition &= sa.or_(sa.false(), *(differs[name] for name in names))
         return super().update_from(target, rows, names, condition) if names else 0

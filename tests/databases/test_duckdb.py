@@ -218,3 +218,15 @@ def test_an_upsert_sets_a_column_whose_new_value_merely_equals_the_old(duck, kin
     for value in (old, new):
         duck.write({"id": [1], "same": ["x"], "v": [value]}, mode="upsert", key="id")
     assert repr(duck.sql("from t")) == repr([(1, "x", new)])
+
+
+@pytest.mark.parametrize("is_referred_to", [False, True])
+def test_an_upsert_tells_thirty_days_from_a_month(duck, is_referred_to):
+    duck.sql(
+        "create table t (id integer primary key, v interval)",
+        "insert into t values (1, '1 month'), (2, '30 days'), (3, '1 month'), (4, '1 month'), (5, null)",
+        *["create table u (id integer references t)", "insert into u values (1)"] * is_referred_to,
+    )
+    duck.write({"id": [1, 2, 3, 5], "v": ["720:00:00", "1 month", "1 month", "1 month"]}, mode="upsert", key="id")
+    found = duck.sql("select cast(v as text) from t order by id")
+    assert found == [("720:00:00",), *[("1 month",)] * 4]
