@@ -111,6 +111,8 @@ def _slices(packets: bytearray, starts: Places, ends: Places, is_null: NDArray[n
 
 def _parse(values: pa.Array, declared: ColumnType, encoding: str | None, convert: Any) -> FetchedColumn:
     """Return what the driver makes of these bytes. It converts a column with an odd value, such as a zero date."""
+    if values.null_count == len(values):  # of no type, as those of `select null` are
+        return pl.Series(dtype=pl.Null).clear(len(values))
     if encoding is None and convert is None:
         return pl.Series(values)
     kind = _TYPES.get(convert) if convert else pa.large_string()

@@ -26,7 +26,7 @@ from pipecfg.databases.postgres_pages import can_join, fetch_pages
 from pipecfg.databases.postgres_types import column_type, copy_lines, copy_out, for_copy, register_loaders
 from pipecfg.databases.writable import MARKS, Writable
 from pipecfg.errors import DataError
-from pipecfg.protocols import Sql, report
+from pipecfg.protocols import Sql, current_step, report
 
 _MAX_NAME_BYTES = 63
 _MAX_COLUMNS = 1600  # dropped ones count too
@@ -109,14 +109,20 @@ class Postgres(Writable):
 
     def bulk_types(self, query: Sql) -> list[tuple[str, ColumnType]] | None:
         columns = self._planned_columns(query)  # which fails unless the query is one SELECT
-        if len(columns) > _MAX_COLUMNS or len(split_statements(query, ["postgresql"])) != 1:
+        if len(columns) > _MAX_COLUMNS:
             return None
         # With workers, the order of the rows and the last digits of a sum would differ from run to run.
         self.execute("set local max_parallel_workers_per_gather = 0")
         return columns
 
-    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches:
-        statement, values = bind_parameters(split_statements(query, ["postgresql"])[0], "postgresql", "format")
+    def bulk_select(self, query: Sql, types: Sequence[ColumnType]) -> Batches | None:
+        if len(statements := split_statements(query, ["postgresql"])) != 1:
+            return None
+        statement, values = bind_parameters(statements[0], "postgresql", "format")
+        if re.search(r";\s*(--|/\*|\Z)", statement):  # its end was missed, as after a column named `case`
+            return None
+        if (step := current_step.get()) and any(step.mask(text) != text for text in map(str, values)):
+            return None  # as a constant, a secret would show in the server's log and its list of running queries
         return self._streamed(copy_out(_driver_connection(self.connection), statement, values, types))
 
     def bulk_table(self, table: str, columns: Sequence[str], types: Sequence[ColumnType]) -> Batches | None:

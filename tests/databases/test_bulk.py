@@ -93,6 +93,22 @@ def test_any_select_can_be_copied(postgres, query):
     assert postgres.query(query).rows() == [(1,)]
 
 
+@pytest.mark.parametrize("end", [";", "; -- one", ";\n/* one */"])
+def test_a_column_named_case_does_not_hide_the_end_of_a_query(postgres, end):
+    assert postgres.query(f"select 1 as case{end}").rows() == [(1,)]
+
+
+def test_a_secret_stays_out_of_the_statement_that_the_server_shows(postgres, monkeypatch):
+    monkeypatch.setenv("WORD", "open'sesame")
+    shown = "select current_query() as statement, "
+    assert "plain" in postgres.query(shown + "${'plain'}")["statement"].item()
+    for value in ("${secret('WORD')}", "'%${secret(\"WORD\") | upper}%'", "'a' in ${[secret('WORD')]}"):
+        assert "sesame" not in postgres.query(shown + value)["statement"].item().lower()
+    postgres.sql("create view t as select current_query() as statement, 'a'::text as word")
+    steps = [{"read": {"database": "${db}", "table": "t"}}, {"filter": "word < ${secret('WORD')}"}]
+    assert "sesame" not in postgres.run(steps)["statement"].item()
+
+
 def test_a_query_is_run_once_and_without_workers(postgres):
     count = "set_config('my.runs', concat(current_setting('my.runs', true), 'x'), true)"
     assert postgres.query(f"select {count}, current_setting('max_parallel_workers_per_gather')").rows() == [("x", "0")]
@@ -149,6 +165,12 @@ def test_packets_give_what_the_driver_gives(mysql, monkeypatch, batch_bytes):
     monkeypatch.setattr(mysql_reader, "_FIRST_ROWS", 1)
     monkeypatch.setattr(mysql_packets, "_BATCH_BYTES", batch_bytes)
     assert_same(mysql.read(), expected)
+
+
+def test_a_null_has_no_type_however_many_rows_there_are(mysql, in_bulk):
+    rows = mysql.query("select null as a, cast(null as date) as b, cast(null as float) as c from seq_1_to_3")
+    assert rows.dtypes == [pl.Null, pl.Date, pl.Float64]
+    assert rows.rows() == [(None, None, None)] * 3
 
 
 def test_the_connection_goes_on_after_an_error_among_the_rows(mysql, in_bulk):
