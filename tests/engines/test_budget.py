@@ -107,6 +107,30 @@ def test_the_disk_gives_the_answer_of_memory(step, key, project, spills):
     assert spills
 
 
+@pytest.mark.parametrize("name", ["*", "^a.*$"])
+def test_the_name_of_a_field_is_no_pattern(name, project, spills):
+    records = [{name: 1, "ab": 2}, None, {name: None, "ab": 3}]
+    rows = pl.DataFrame({"n": [3, 2, 1], "record": records, "items": [records, None, []]})
+    assert computed(project, ["sort: n"], "0MB", rows) == (rows.schema, repr(rows.reverse().rows()))
+    assert spills
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it writes to /dev/full")
+def test_a_full_temporary_folder_is_not_blamed_on_the_output(project, spills, monkeypatch):
+    write = pl.DataFrame.write_ipc
+    monkeypatch.setattr(pl.DataFrame, "write_ipc", lambda rows, _: write(rows, "/dev/full"))
+    project.write("in.csv", "n\n2\n1\n")
+    with pytest.raises(StepError, match=r"cannot write temporary files in \S+temporary: No space left.*TMPDIR"):
+        project.result("execution: {memory: 0MB}\npipeline: [read: in.csv, sort: n, write: out.csv]")
+    assert not (project.folder / "out.csv").exists()
+
+
+def test_a_database_that_cannot_spill_reports_its_folder(tmp_path):
+    query = "create temp table wide as select repeat('x', 1000) || n from range(200000) as numbers(n)"
+    with pytest.raises(OSError, match="missing"):
+        database.within(database.Limit(0, tmp_path / "missing" / "too", 1), lambda db: db.execute(query))
+
+
 @pytest.mark.parametrize(
     "query",
     [

@@ -218,14 +218,19 @@ def prepare(
 
 
 def within(limit: Limit, work: "Callable[[DuckDBPyConnection], Value]", zone: str = "UTC") -> Value:
-    """Do the work in a database of its own. What DuckDB cannot spill gets more memory, so a budget fails no run."""
+    """Do the work in a database of its own. What DuckDB cannot spill gets more memory, so a budget fails no run.
+
+    A failure of the disk is an `OSError`.
+    """
     for factor in (1, 2, 4, 16, 256):
         try:
             with session(zone, limit._replace(memory=max(limit.memory, _LEAST_MEMORY) * factor)) as connection:
                 return work(connection)
         except DuckError as error:
             reason = error.reason
-            if not str(error).startswith("Out of Memory") or "offload" in reason:  # which is about the disk
+            if "failed to offload" in reason or str(limit.folder) in reason:
+                raise OSError(reason.splitlines()[0]) from None
+            if not str(error).startswith("Out of Memory"):
                 break
     raise DuckError(reason)
 

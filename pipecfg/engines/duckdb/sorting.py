@@ -50,8 +50,9 @@ def sort(
 def _packed(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     """Return the value in a type that means the same to DuckDB and Polars."""
     if isinstance(dtype, pl.Struct):
-        types = enumerate(pl.Schema(dtype.to_schema()).values())
-        fields = (_packed(value.struct[index], inner).alias(f"f{index}") for index, inner in types)
+        types = {f"f{index}": inner for index, inner in enumerate(pl.Schema(dtype.to_schema()).values())}
+        record = value.struct.rename_fields(list(types))  # Polars would read a field called `*` as a pattern
+        fields = (_packed(record.struct[name], inner).alias(name) for name, inner in types.items())
         return pl.struct(*fields, known=value.is_not_null())
     if isinstance(dtype, pl.List | pl.Array):
         items = value.arr.to_list() if isinstance(dtype, pl.Array) else value
@@ -63,9 +64,10 @@ def _packed(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
 
 def _unpacked(value: pl.Expr, dtype: pl.DataType) -> pl.Expr:
     if isinstance(dtype, pl.Struct):
-        types = enumerate(pl.Schema(dtype.to_schema()).items())
-        fields = [_unpacked(value.struct[index], inner).alias(name) for index, (name, inner) in types]
-        return pl.when(value.struct["known"]).then(pl.struct(fields) if fields else pl.lit({}, dtype))
+        types = pl.Schema(dtype.to_schema())
+        fields = [_unpacked(value.struct[n], inner).alias(f"f{n}") for n, inner in enumerate(types.values())]
+        record = pl.struct(fields).struct.rename_fields(types.names()) if fields else pl.lit({}, dtype)
+        return pl.when(value.struct["known"]).then(record)
     if isinstance(dtype, pl.List | pl.Array):
         value = value.list.eval(_unpacked(pl.element(), dtype.inner))  # type: ignore[arg-type]
     return value.cast(dtype)

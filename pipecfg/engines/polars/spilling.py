@@ -6,10 +6,12 @@ part, and DuckDB sorts the results back by their numbers. So both routes have on
 
 import math
 import shutil
+import tempfile
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
@@ -23,6 +25,7 @@ from pipecfg.engines.polars.budget import Budget, Scale, held_sides, size_of, wi
 from pipecfg.engines.polars.expressions import compiler
 from pipecfg.engines.polars.expressions.base import column
 from pipecfg.engines.polars.operations import PolarsFrame, RowOrder, translate
+from pipecfg.errors import DataError
 from pipecfg.expressions.tree import (
     AggregateCall,
     Column,
@@ -46,6 +49,18 @@ _MERGED_ROWS = 300_000  # that each thread of DuckDB's sort holds, with their co
 _TRIM_EVERY = 8  # files
 
 
+@contextmanager
+def _writing() -> Iterator[None]:
+    """Say that it is the temporary folder that failed, or the step's own output would get the blame."""
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"cannot write temporary files in {tempfile.gettempdir()}: {error.strerror or error}; "
+            "make room there, point TMPDIR at another disk, or raise `memory` under `execution`"
+        ) from None
+
+
 class Saved:
     """Rows in Arrow files. Each is small, since Polars maps a whole file into memory to read it."""
 
@@ -54,7 +69,8 @@ class Saved:
         self._waiting: list[pl.DataFrame] = []
         self._folder, self._schema, self._starts = folder, schema, list[int]()
         self._requests = stop_requests.get()
-        folder.mkdir()
+        with _writing():
+            folder.mkdir()
 
     def add(self, rows: pl.DataFrame) -> None:
         if any(request.is_set() for request in self._requests):
@@ -68,7 +84,8 @@ class Saved:
         """Write the rows that `add` has gathered."""
         rows = pl.concat(self._waiting, rechunk=False) if self._waiting else pl.DataFrame()
         for part in rows.iter_slices(rows.height // max(self._waiting_size // _BATCH_BYTES, 1) + 1):
-            part.write_ipc(self._folder / str(len(self._starts)))
+            with _writing():
+                part.write_ipc(self._folder / str(len(self._starts)))
             if len(self._starts) % _TRIM_EVERY == 0:
                 return_freed_memory()
             self._starts.append(self.height)
@@ -178,7 +195,8 @@ class Disk:
                 saved.add(rows)
             return saved.flush()
 
-        return database.within(database.Limit(self._memory, self._spool.folder, threads), work, zone)
+        with _writing():
+            return database.within(database.Limit(self._memory, self._spool.folder, threads), work, zone)
 
     def _sorted(self, table: Saved, keys: Sequence[Order], rows: pl.LazyFrame | None = None) -> Saved:
         """Sort the table, or else these `rows` of it."""
