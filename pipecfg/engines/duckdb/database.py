@@ -228,7 +228,7 @@ def within(limit: Limit, work: "Callable[[DuckDBPyConnection], Value]", zone: st
                 return work(connection)
         except DuckError as error:
             reason = error.reason
-            if "failed to offload" in reason or str(limit.folder) in reason:
+            if "failed to offload" in reason or f"{limit.folder}/duckdb" in reason:
                 raise OSError(reason.splitlines()[0]) from None
             if not str(error).startswith("Out of Memory"):
                 break
