@@ -102,9 +102,9 @@ def test_many_windows_and_aggregates_of_a_file_whose_type_changes_late(project):
 
 @pytest.mark.parametrize(("step", "over"), [("aggregate", ""), ("derive", " over ()")])
 def test_one_of_many_totals_that_nothing_uses_cannot_fail(project, step, over):
-    totals = {f"c{n}": f"count(n){over} + {n}" for n in range(WIDE)} | {"overflows": f"sum(n){over}"}
+    totals = {f"c{n}": f"count(n) filter (where n > {n}){over}" for n in range(WIDE)} | {"overflows": f"sum(n){over}"}
     steps = [{"use": {"value": [{"n": 2**63 - 1}] * 2}}, {step: totals}, {"select": "c1"}, {"limit": 1}]
-    assert project.json(json.dumps({"pipeline": steps})) == [{"c1": 3}]
+    assert project.json(json.dumps({"pipeline": steps})) == [{"c1": 2}]
 
 
 def test_the_fields_of_wide_records_are_null_where_the_record_is(project):

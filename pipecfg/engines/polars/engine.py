@@ -15,7 +15,15 @@ from pipecfg.engines.column_usage import used_columns
 from pipecfg.engines.evaluation import Targets, as_needed, compute_as_needed
 from pipecfg.engines.polars.budget import Budget, OverBudget
 from pipecfg.engines.polars.expressions.base import column, explain
-from pipecfg.engines.polars.operations import PolarsFrame, RowOrder, query, range_join, required_order, translate
+from pipecfg.engines.polars.operations import (
+    PolarsFrame,
+    RowOrder,
+    is_wide_and_small,
+    query,
+    range_join,
+    required_order,
+    translate,
+)
 from pipecfg.engines.polars.spilling import Disk, padded
 from pipecfg.expressions.tree import Column
 from pipecfg.formats.scans import running_query
@@ -164,9 +172,10 @@ def _operation(
         return PolarsFrame(_barrier(frame, plan, used[plan] | set(plan.names), order_columns), order_columns, size)
     sizes = [rows.size for rows in parents]
     size = None if None in sizes or isinstance(plan, Explode) else max(filter(None, sizes), default=0)
-    return translate(plan, need, *parents)._replace(
-        size=size, has_statistics=all(rows.has_statistics for rows in parents)
-    )
+    frame, order_columns, *_ = translate(plan, need, *parents)
+    if used[plan] and is_wide_and_small(plan):  # a column that nothing uses must not be computed, since it may fail
+        frame = _barrier(frame, plan, used[plan], order_columns).collect(engine="in-memory").lazy()
+    return PolarsFrame(frame, order_columns, size, all(rows.has_statistics for rows in parents))
 
 
 def _pruned(frame: pl.LazyFrame, plan: Plan, used: set[str]) -> pl.LazyFrame:

@@ -153,14 +153,7 @@ class PolarsFrame(NamedTuple):
     has_statistics: bool = False  # Polars knows how large its tables are, and orders the joins by itself
 
 
-def translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
-    rows = _translate(plan, need, *parents)
-    if _is_wide_and_small(plan):
-        return rows._replace(frame=rows.frame.collect(engine="in-memory").lazy())
-    return rows
-
-
-def _is_wide_and_small(plan: Plan) -> bool:
+def is_wide_and_small(plan: Plan) -> bool:
     """Return whether to compute it at once. Polars takes quadratic time to plan a stream of many windows or totals."""
     if not isinstance(plan, Select | Aggregate) or len(plan.outputs) < WIDE:
         return False
@@ -177,7 +170,7 @@ def _is_wide_and_small(plan: Plan) -> bool:
     return size <= _SMALL_BYTES
 
 
-def _translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
+def translate(plan: Plan, need: RowOrder, *parents: PolarsFrame) -> PolarsFrame:
     frame, order_columns = parents[0][:2]
     match plan:
         case plans.Select():
