@@ -4,6 +4,7 @@ Its value waits, with the columns that it is made from, until an operation or a 
 all the rows that have come that far. A `Barrier` keeps the optimiser from skipping any of them.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
@@ -109,6 +110,7 @@ class _Rewrite:
         self._before_joins, self.computes_more = before_joins, False
         plans = to_compute(*roots)
         self._used, self._certain = used_columns(plans, roots), certain_columns(plans, roots)
+        self._readers = Counter([*roots, *(parent for plan in plans if not is_ready(plan) for parent in plan.parents)])
         rows: dict[Plan, _Rows] = {}
         for plan in plans:
             if is_ready(plan):
@@ -127,7 +129,10 @@ class _Rewrite:
             case Select():
                 return self._select(plan, *parents)
             case Filter():
-                return _filter(plan, *parents)
+                (rows,) = parents
+                if isinstance(plan.parent, Aggregate) and self._readers[plan.parent] == 1:
+                    rows = rows.on(_with_wanted_keys(plan, rows.plan))
+                return _filter(plan, rows)
             case Union():
                 return _union(plan, parents)
         needed = input_columns(plan, self._used[plan] if isinstance(plan, Aggregate) else set())
@@ -208,6 +213,21 @@ def _filter(plan: Filter, rows: _Rows) -> _Rows:
         else:
             rows = rows.on(_with_parents(plan, [rows.plan], condition=test))
     return rows
+
+
+def _with_wanted_keys(plan: Filter, groups: Plan) -> Plan:
+    """Apply a filter's tests of keys before the aggregate too, from where they can reach a file's statistics."""
+    if not isinstance(groups, Aggregate) or is_ready(groups) or not _can_move(plan.condition):
+        return groups
+    if not groups.keys or any(isinstance(node, Window) for value in groups.outputs.values() for node in walk(value)):
+        return groups
+    types = {key: groups.columns[key] for key in groups.keys}
+    keys = {key for key, dtype in types.items() if not (dtype.is_float() or dtype.is_nested())}  # -0.0 groups with 0.0
+    rows = groups.parent
+    for test in and_parts(plan.condition):
+        if referenced_columns(test) <= keys and not _may_fail(test):
+            rows = _with_parents(plan, [rows], condition=test)
+    return _with_parents(groups, [rows])
 
 
 def _union(plan: Union, parents: Sequence[_Rows]) -> _Rows:

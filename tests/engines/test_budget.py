@@ -161,6 +161,16 @@ def test_an_error_stays_the_same(step, project, spills):
     assert errors[0] == errors[1]
 
 
+def test_a_group_that_a_filter_drops_by_its_key_is_not_computed(project, spills):
+    rows = pl.DataFrame({"few": [1, 2, 2, 3], "big": [1, 2**62, 2**62, 3]})
+    for memory in (None, "0MB"):
+        steps = ["aggregate: {by: few, total: sum(big)}", "filter: few <> 2 and total > 1"]
+        assert computed(project, steps, memory, rows)[1] == "[(3, 3)]"
+        steps = ["aggregate: {by: few, all: sum(count(*)) over ()}", "filter: few = 1"]
+        assert computed(project, steps, memory, rows)[1] == "[(1, 4)]"
+    assert spills
+
+
 @pytest.mark.parametrize(
     ("steps", "spilled"),
     [

@@ -174,7 +174,7 @@ def test_each_row_draws_its_own_random_value(value, project):
         "filter: id > 1.5",
         "derive: {id: id + 1}, filter: id > 2",
         "filter: id % 2 = 0 and id // 2 > 0, limit: 1",
-        "aggregate: {by: k, n: sum(id)}, filter: k = 'a'",
+        "aggregate: {by: k, n: sum(id)}, filter: n > 1",
         "derive: {n: sum(id) over (partition by k)}, filter: k = 'a'",
     ],
 )
@@ -182,6 +182,14 @@ def test_a_plan_in_which_no_error_can_hide_is_left_to_the_optimiser(step, projec
     ROWS.write_parquet(project.folder / "in.parquet")
     plan = project.context(f"- t: [read: in.parquet, {step}]").check().jobs["t"].output.plan
     assert as_needed([plan]) == [plan]
+
+
+def test_a_filter_on_the_keys_of_an_aggregate_reaches_the_file(project, monkeypatch):
+    ROWS.write_parquet(project.folder / "in.parquet")
+    queries, collect_all = [], pl.collect_all
+    monkeypatch.setattr(pl, "collect_all", lambda frames, **how: queries.extend(frames) or collect_all(frames, **how))
+    project.json("- t: [read: in.parquet, aggregate: {by: k, n: sum(id)}, filter: k = 'a']")
+    assert 'SELECTION: col("k") == "a"' in queries[0].explain()
 
 
 @pytest.mark.parametrize("join", ["cross join r b", "join r b on a.id = b.one", "left join r b on a.id = b.one"])
