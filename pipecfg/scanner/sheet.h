@@ -206,7 +206,7 @@ INLINE Outcome take_cell(Scan *scan, Xml *xml, Text styles, size_t style_count, 
         start = *at;
         if (type == 't') {
             if (!take_text(xml, true)) return GAVE_UP;
-            content = HAS_STRING, start = xml->text, end = xml->end;
+            content = HAS_STRING, start = xml->text, end = xml->end, is_stored = true;
         } else if (type == 's') {
             if (has_formula || !take_count(at, &number)) return GAVE_UP;
             content = HAS_SHARED, end = *at;

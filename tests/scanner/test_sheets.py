@@ -1,6 +1,7 @@
 """The scanner lists the cells of a worksheet as fastexcel and the patterns for its XML do, or gives up."""
 
 import io
+import os
 import random
 import zipfile
 
@@ -13,7 +14,8 @@ from pipecfg.formats.excel import scanned
 from pipecfg.formats.excel.package import XlsxPackage
 from pipecfg.formats.excel.xlsx import XlsxWorkbook
 
-pytestmark = pytest.mark.skipif(not hasattr(scanner.native, "scan_xml"), reason="the scanner is not built")
+IN_CI = os.environ.get("CI") == "true"
+pytestmark = pytest.mark.skipif(scanner.native is None and not IN_CI, reason="the scanner is not built")
 
 FORMATS = ["yyyy-mm-dd", "yyyy-mm-dd hh:mm", "[h]:mm", "00000", "0.00 USD", "0.00"]
 NUMBERS = ["0", "-0", "7", "-12", "45355", "45355.75", "0.5", "60", "1.50", "2.0", "0.0001", "0.00001", "1E-3", "1e+20"]
@@ -63,19 +65,24 @@ def content(dice, has_results):
 
 
 def workbook(dice, odd=None):
-    with xlsxwriter.Workbook(blank := io.BytesIO()) as book:
-        sheet = book.add_worksheet("S")
-        for column, format in enumerate(FORMATS):
-            sheet.write(0, column, "a", book.add_format({"num_format": format}))
     has_results = dice.random() < 0.7
     cells = [[f'<c r="{x}{y}"{content(dice, has_results)}</c>' for x in ("B", "C", "AA")] for y in range(2, 40)]
     cells.append([f'<c r="A50"{odd}</c>' if odd else '<c r="A50" s="1"/>'])
     rows = "".join(f'<row spans="1:3" x:y="a/b">{"".join(row)}</row>' for row in cells)
     rows = "".join(f'<row r="{y}"{row}' for y, row in enumerate(rows.split("<row")[1:], 2))
+    return packed(f'{rows}<row r="60"/>', f"<sst><si/>{''.join(f'<si>{runs(dice)}</si>' for _ in range(20))}</sst>")
+
+
+def packed(rows, strings="<sst></sst>", by_library=True):
+    with xlsxwriter.Workbook(blank := io.BytesIO()) as book:
+        book.set_calc_mode("auto", None if by_library else 191029)
+        sheet = book.add_worksheet("S")
+        for column, format in enumerate(FORMATS):
+            sheet.write(0, column, "a", book.add_format({"num_format": format}))
     parts = {
-        "xl/worksheets/sheet1.xml": f'<worksheet><sheetData>{rows}<row r="60"/></sheetData>'
+        "xl/worksheets/sheet1.xml": f"<worksheet><sheetData>{rows}</sheetData>"
         '<mergeCells><mergeCell ref="B2:C2"/></mergeCells></worksheet>',
-        "xl/sharedStrings.xml": f"<sst><si/>{''.join(f'<si>{runs(dice)}</si>' for _ in range(20))}</sst>",
+        "xl/sharedStrings.xml": strings,
     }
     with zipfile.ZipFile(blank) as old, zipfile.ZipFile(saved := io.BytesIO(), "w") as new:
         for name in old.namelist():
@@ -109,6 +116,34 @@ def test_odd_cells(monkeypatch, odd):
     found = cells_of(content)
     monkeypatch.setattr(scanner, "native", None)
     assert found == cells_of(content)
+
+
+@pytest.mark.parametrize(
+    ("cell", "by_library", "texts"),
+    [
+        ('t="b"><f>1=2</f><v>0</v>', True, ["=", "="]),
+        ('t="b"><f>1=2</f><v>0</v>', False, ["0", "false"]),
+        ('t="str"><f>"false"</f><v>false</v>', True, ["0", "false"]),
+        ('t="str"><f>""</f><v xml:space="preserve"></v>', False, ["0"]),
+    ],
+)
+def test_which_formulas_have_a_saved_value(monkeypatch, cell, by_library, texts):
+    content = packed(f'<row r="1"><c r="A1"><f>1+1</f><v>0</v></c><c r="B1" {cell}</c></row>', by_library=by_library)
+    found = cells_of(content)
+    assert [text for _, _, text, _ in found[1]] == texts
+    monkeypatch.setattr(scanner, "native", None)
+    assert found == cells_of(content)
+
+
+def test_a_sheet_without_shared_strings_is_scanned_whatever_their_xml(monkeypatch):
+    monkeypatch.delattr(XlsxWorkbook, "_parsed")
+    content = packed('<row r="1"><c r="A1" t="inlineStr"><is><t>a</t></is></c></row>', '<sst count="0"/>')
+    assert [text for _, _, text, _ in cells_of(content)[1]] == ["a"]
+
+
+def test_shared_strings_that_the_scanner_gives_up_at_are_still_read():
+    content = packed('<row r="1"><c r="A1" t="s"><v>0</v></c></row>', "<sst><si><t>a</t><!-- b --></si></sst>")
+    assert [text for _, _, text, _ in cells_of(content)[1]] == ["a"]
 
 
 def test_xml_that_is_cut_off_is_not_taken():

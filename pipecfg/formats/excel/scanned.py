@@ -71,7 +71,8 @@ def _scan_rows(strings: pl.Series, styles: bytes, formatted: Formatted, xml: byt
     row, column, kind, number, formula, text = pl.DataFrame(dict(zip(_SCANNED, found, strict=True)), _SCANNED)
     is_blank = formula
     if formula.any():
-        is_blank = text.str.strip_chars().is_in(["0", ""]) | (kind == Kind.UNCALCULATED)
+        is_false = (kind == Kind.PLAIN) & (text == "false")  # which is stored as 0
+        is_blank = text.str.strip_chars().is_in(["0", ""]) | is_false | (kind == Kind.UNCALCULATED)
     shared, numbers = (kind == _SHARED).arg_true(), (kind == Kind.NUMBER).arg_true()
     if ((indexes := number.gather(shared)) >= len(strings)).any():
         raise GaveUp

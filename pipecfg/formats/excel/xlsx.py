@@ -183,24 +183,21 @@ class XlsxWorkbook(FastexcelWorkbook):
 
     def _scanned(self, name: str, place: str) -> tuple[pl.DataFrame, pl.Series]:
         """Return the sheet's cells, and the rest of its XML."""
-        if (strings := self._strings) is None:
-            raise GaveUp
         styles = bytes(style in self._formats for style in range(max(self._formats, default=0) + 1))
         with self._package.open(self._package.tabs[name].link.part) as stream:
-            listed, blank_formulas, xml = scan_sheet(stream, strings, styles, self._formatted)
+            listed, blank_formulas, xml = scan_sheet(stream, self._strings, styles, self._formatted)
         check_extent(place, *listed.select("row", "column").max().fill_null(0).row(0))
         if self._saved_by_library and blank_formulas.height:
             listed = _with_unusable(listed, blank_formulas, Kind.UNCALCULATED)
         return listed, _as_text(xml)
 
     @cached_property
-    def _strings(self) -> pl.Series | None:
-        """Return the shared strings, unless the scanner gives up at them."""
-        if (part := self._package.shared.get("sharedStrings", "")).lower() not in self._package.parts:
-            return pl.Series(dtype=pl.String)
-        with suppress(GaveUp), self._package.open(part) as stream:
-            return scan_shared_strings(stream)
-        return None
+    def _strings(self) -> pl.Series:
+        """Return the shared strings, or none if the scanner gives up. It then gives up at any sheet that uses one."""
+        if (part := self._package.shared.get("sharedStrings", "")).lower() in self._package.parts:
+            with suppress(GaveUp), self._package.open(part) as stream:
+                return scan_shared_strings(stream)
+        return pl.Series(dtype=pl.String)
 
     def _parsed(self, name: str, place: str, xml: pl.Series) -> pl.DataFrame | None:
         """Return the sheet's cells, or None if they have no addresses, which some programs leave out."""
