@@ -3,6 +3,7 @@
 import polars as pl
 import pytest
 
+from pipecfg.column import written_of
 from pipecfg.errors import PipelineError
 
 MONEY = 'item,amount,fee\na,"$1,200.50",12%\nb,($45.00),0.5%\nc,$9.00,3%\nd,NA,\n'
@@ -152,3 +153,13 @@ def test_a_function_hands_on_the_reading_of_cells_that_it_leaves_alone(project, 
     steps = "".join(f"- {{{function.__name__}: {option}}}\n" for function in functions)
     config = f"- read: in.csv\n{steps}- aggregate: {{x: max(amount)}}"
     assert [project.result(config, *functions)["x"].item() for _ in range(2)] == [greatest] * 2
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+def test_each_of_many_columns_has_its_own_spellings(opened, limit):
+    """Later columns are read along with an earlier one. These reach the limit in different files, or never."""
+    cells = {f"c{number}": [f"{number}.{row // (number + 1)}0" for row in range(20)] for number in range(12)}
+    rows = pl.DataFrame(cells)
+    files = {"a.csv": rows[:10].write_csv(), "b.csv": rows[10:].select(reversed(cells)).write_csv()}
+    for name, dtype in opened(files, "*.csv").columns.items():
+        assert written_of(dtype).spellings(limit)["cell"].to_list() == list(dict.fromkeys(cells[name]))[:limit]
