@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     import polars as pl
@@ -22,11 +22,6 @@ def _load() -> ModuleType | None:
 
 
 native = _load()
-
-
-def _call(name: str, *arguments: object) -> Any:
-    """Return None if the scanner is missing, or was built from a checkout that lacked this function."""
-    return getattr(native, name)(*arguments) if hasattr(native, name) else None
 
 
 class Kind(IntEnum):
@@ -84,19 +79,19 @@ def scan_json(
     block: bytes, outline: Outline, columns: Sequence[tuple[int, CellFormat]] = ()
 ) -> "tuple[int, list[pl.Series | None]] | None":
     """Return the number of rows and these fields' values, or None unless every line is an object within the outline."""
-    found = _call("scan_json", block, outline, _requests(columns))
+    found = native and native.scan_json(block, outline, _requests(columns))
     return (found[2], _series(found[4])) if found else None
 
 
 def scan_cells(rows: bytes, styles: bytes) -> "list[pl.Series | None] | None":
     """Return the row, column, content, number, formula and text of each cell, as sheet.h has them; or give up."""
-    found = is_utf8(rows) and _call("scan_xml", rows, styles)
+    found = native and is_utf8(rows) and native.scan_xml(rows, styles)
     return _series(found[4]) if found else None
 
 
 def scan_strings(items: bytes) -> "pl.Series | None":
     """Return the texts of some of a workbook's shared strings, or give up."""
-    found = is_utf8(items) and _call("scan_xml", items)
+    found = native and is_utf8(items) and native.scan_xml(items)
     return _series(found[4])[0] if found else None
 
 
@@ -125,7 +120,7 @@ def _packed(words: Iterable[str]) -> bytes:
 
 
 def count_lines(block: bytes) -> int:
-    return _call("count_lines", block) or block.count(b"\n")
+    return int(native.count_lines(block)) if native else block.count(b"\n")
 
 
 def is_ascii(block: bytes) -> bool:
@@ -150,7 +145,7 @@ def read_mapped(descriptor: int, size: int, offset: int) -> bytes | None:
 
 
 def describe() -> str:
-    """Say which CSV reader is in use."""
-    return (
-        f"compiled CSV scanner, {native.INSTRUCTIONS}" if native else "no compiled CSV scanner, so CSV is read slowly"
-    )
+    """Say whether the scanner is in use."""
+    if native is None:
+        return "no compiled scanner, so CSV, JSON Lines and xlsx are read slowly"
+    return f"compiled scanner, {native.INSTRUCTIONS}"

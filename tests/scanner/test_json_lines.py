@@ -1,6 +1,7 @@
 """JSON Lines give the same rows, or the same error, with the scanner and without it."""
 
 import json
+import os
 import random
 
 import pytest
@@ -10,7 +11,8 @@ from pipecfg.errors import DataError
 from pipecfg.formats.json import blocks, inspector
 from pipecfg.formats.read import ReadOptions, open_files
 
-pytestmark = pytest.mark.skipif(not hasattr(scanner.native, "scan_json"), reason="the scanner is not built")
+IN_CI = os.environ.get("CI") == "true"
+pytestmark = pytest.mark.skipif(scanner.native is None and not IN_CI, reason="the scanner is not built")
 
 USUAL = {
     "id": ["1", "0", "-7", "999999999999999", "null"],

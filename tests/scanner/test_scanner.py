@@ -242,7 +242,7 @@ def test_a_file_that_shrinks_while_it_is_read_is_an_error(tmp_path, monkeypatch)
         next(chunks)
 
 
-@pytest.mark.parametrize(("setting", "words"), [("", "(compiled CSV scanner, "), ("1", "(no compiled CSV scanner")])
+@pytest.mark.parametrize(("setting", "words"), [("", "(compiled scanner, "), ("1", "(no compiled scanner")])
 def test_the_version_says_whether_there_is_a_scanner(setting, words):
     command, environment = [sys.executable, "-m", "pipecfg", "--version"], os.environ | {"PIPECFG_NO_SCANNER": setting}
     assert words in subprocess.check_output(command, env=environment, text=True)
