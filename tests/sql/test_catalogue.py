@@ -41,8 +41,8 @@ ARGUMENTS = {
     "BOOLEAN": ["b", "true"],
     "VARCHAR": [
         "s",
-        "'day'",
         "'%Y'",
+        "'day'",
         "'UTC'",
         "j",
         "'$'",
