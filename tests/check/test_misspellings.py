@@ -80,6 +80,7 @@ def misspelt(name):
     return swapped if swapped != name and len(name) > 2 else name + name[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_every_misspelt_name_is_caught(example, tmp_path):
     path = Path(shutil.copytree(example.parent, tmp_path / "copy")) / example.name

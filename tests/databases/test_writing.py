@@ -184,6 +184,7 @@ PipelineContext(sys.argv[1]).execute()
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("columns", ["n, note", "n as other, note"])
 def test_a_killed_replace_leaves_the_old_table_and_no_litter(db, tmp_path, columns):
     (spools := tmp_path / "spools").mkdir()

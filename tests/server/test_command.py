@@ -24,6 +24,7 @@ def has_ended(process):
         return True
 
 
+@pytest.mark.slow
 def test_workers_die_with_the_server_and_the_next_one_starts_its_queued_run(project, serve, api):
     project.write("steps.py", "import time\ndef nap():\n    open('napping', 'w').close()\n    time.sleep(60)\n")
     project.write("nap.yaml", "strategies: [steps.py]\npipeline: [nap]\n")

@@ -2,7 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(serve, project, tmp_path):
     project.write("example.yaml", "environment: {n: 1}\npipeline:\n- use: [{a: '${n}'}]\n- limit: 1\n")
     api = serve()

@@ -43,6 +43,7 @@ def napping(api, name="nap"):
     return id
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [

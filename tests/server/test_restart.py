@@ -32,6 +32,7 @@ def idle(project):
     service.close()
 
 
+@pytest.mark.slow
 def test_accepted_work_starts_after_a_restart(project, serve):
     project.write("steps.py", CODE)
     project.write("p.yaml", HOOK)

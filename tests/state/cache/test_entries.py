@@ -53,6 +53,7 @@ def test_the_command_clears_only_entries(project):
     assert list(other.parent.iterdir()) == [other]
 
 
+@pytest.mark.slow
 def test_eight_runs_at_once_with_some_killed(project):
     project.write("steps.py", "import polars as pl\ndef rows(*, n): return pl.select(n=pl.int_range(n * 100))")
     steps = "".join(f"- j{n}:\n  - rows: {n}\n    cache: true\n" for n in range(1, 31))

@@ -59,6 +59,7 @@ DIGITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_cached_run_equals_a_fresh_one(project, run, edit, seed, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", False)

@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import duckdb
+import pytest
 
 
+@pytest.mark.slow
 def test_three_days(tmp_path):
     demo = Path(__file__).parents[3] / "demo/daily"
     copy = shutil.copytree(demo, tmp_path / "daily", ignore=shutil.ignore_patterns("out"))
