@@ -23,7 +23,9 @@ def answer(folder):
 def comparable(table):
     """Peers keep integers in 32 bits, pandas holds dates as timestamps, and decimals differ in their precision."""
     table = table.with_columns(pl.selectors.decimal().cast(pl.Float64))
-    return table.cast({pl.UInt32: pl.Int64, pl.Int32: pl.Int64}).with_columns(pl.col(pl.Date, pl.Datetime).cast(pl.Datetime("us")))
+    return table.cast({pl.UInt32: pl.Int64, pl.Int32: pl.Int64}).with_columns(
+        pl.col(pl.Date, pl.Datetime).cast(pl.Datetime("us"))
+    )
 
 
 def main(first, second, order):
