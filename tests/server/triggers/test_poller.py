@@ -31,5 +31,7 @@ def test_a_cycle_that_fans_out_ends(project, serve, monkeypatch, caplog):
     project.write("p.yaml", "triggers: [event: x]\npipeline: [emit: x, emit: x]")
     api = serve()
     api.run("pipeline: [emit: x]")
-    api.eventually(lambda: caplog.text.count("cycle") == 7)  # of the 13 events, 6 start a run
-    assert not api.service.is_active("p") and len(api.service.runs("p.yaml", 100)) == 6
+    expected = ["missed"] * 7 + ["succeeded"] * 6  # of the 13 events, 6 start a run
+    api.eventually(lambda: sorted(run["status"] for run in api.service.runs("p.yaml", 100)) == expected)
+    api.eventually(lambda: caplog.text.count("cycle") == 7)
+    assert not api.service.is_active("p")
