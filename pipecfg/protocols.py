@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from logging import LoggerAdapter
 from pathlib import Path
-from threading import Event
+from threading import Event, Thread, current_thread
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from pipecfg.errors import StepError, UsageError
@@ -311,8 +311,8 @@ class CommitToken(ABC):
 
 current_step: ContextVar[StrategyContext | None] = ContextVar("current_step", default=None)
 deadline: ContextVar[float] = ContextVar("deadline", default=float("inf"))  # by `time.monotonic`
-# For each time limit and group of threads around a step: what has begun under `waited_for`, and whether it goes on.
-awaited_work: ContextVar[tuple[dict[object, bool], ...]] = ContextVar("awaited_work", default=())
+# For each time limit and group of threads around a step: what began under `waited_for`, and its thread until it ends.
+awaited_work: ContextVar[tuple[dict[object, Thread | None], ...]] = ContextVar("awaited_work", default=())
 # An event for the current thread, and for each that it works for. It is set when that thread is told to stop.
 stop_requests: ContextVar[tuple[Event, ...]] = ContextVar("stop_requests", default=())
 # An event for each run that is under way here, the outermost first. It is set when that run has ended.
@@ -334,11 +334,11 @@ def waited_for(work: object) -> Iterator[None]:
     limits = awaited_work.get()
     try:
         for begun in limits:
-            begun[work] = True
+            begun[work] = current_thread()
         yield
     finally:
         for begun in limits:
-            begun[work] = False
+            begun[work] = None
 
 
 class UnknownUntilRun(Exception):

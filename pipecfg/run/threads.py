@@ -79,12 +79,17 @@ def _stop(threads: Sequence[StoppableThread], reason: BaseException) -> None:
         _leave_behind(threads, have_ended=have_ended)
 
 
-def _give_time_to_end(threads: Sequence[StoppableThread], awaited: dict[object, bool]) -> bool:
+def _give_time_to_end(threads: Sequence[StoppableThread], awaited: dict[object, threading.Thread | None]) -> bool:
     """Return whether the threads end within the grace period, which starts once no awaited work goes on."""
+
+    def goes_on() -> bool:
+        # An interruption can skip the end of a `with` block, so work is also over when its thread is.
+        return any(worker and worker.is_alive() for worker in [*awaited.values()])
+
     end = time.monotonic() + GRACE
     for thread in threads:
-        while not thread.ended.is_set() and (any([*awaited.values()]) or time.monotonic() < end):
-            end = time.monotonic() + GRACE if any([*awaited.values()]) else end
+        while not thread.ended.is_set() and (goes_on() or time.monotonic() < end):
+            end = time.monotonic() + GRACE if goes_on() else end
             with suppress(TimedOut):  # which this thread may be told again
                 thread.ended.wait(POLL)
     return all(thread.ended.is_set() for thread in threads)
@@ -132,11 +137,11 @@ class Limit:
             self._outer.give_back()
 
 
-class _WorkUnderWay(dict[object, bool]):
+class _WorkUnderWay(dict[object, threading.Thread | None]):
     """An entry of `awaited_work` that forgets what has ended, so that it holds no step's rows in memory."""
 
-    def __setitem__(self, work: object, goes_on: bool) -> None:
-        self.update({work: True}) if goes_on else self.pop(work, None)
+    def __setitem__(self, work: object, thread: threading.Thread | None) -> None:
+        self.update({work: thread}) if thread else self.pop(work, None)
 
 
 def run_tasks(

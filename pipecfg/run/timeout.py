@@ -39,7 +39,7 @@ def run_timeout(action: Action, call: StepCall, *, timeout: Seconds) -> Any:
 
 def _within(seconds: float, action: Action, call: StepCall) -> Any:
     outer, own = deadline.get(), time.monotonic() + seconds
-    work, begun = partial(run_eagerly, action, call), dict[object, bool]()
+    work, begun = partial(run_eagerly, action, call), dict[object, threading.Thread | None]()
     tokens = deadline.set(until := min(outer, own)), awaited_work.set((*awaited_work.get(), begun))
     try:
         # Only a signal ends a sleep or a wait, and only on the main thread. Elsewhere the work gets a thread to leave.
